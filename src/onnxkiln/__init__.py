@@ -1,0 +1,81 @@
+"""Prepare an ONNX model once for the place where it will run."""
+
+import importlib
+import os
+from typing import TYPE_CHECKING
+
+# ONNX Runtime reads this when it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+from onnxkiln.base.errors import (
+    Cancelled,
+    CheckError,
+    DeviceError,
+    InputError,
+    KilnError,
+    ModelError,
+    UnsupportedError,
+)
+
+if TYPE_CHECKING:
+    from onnxkiln import backend
+    from onnxkiln.runtime.batcher import Batcher
+    from onnxkiln.runtime.inference_session import InferenceSession
+    from onnxkiln.runtime.loading import load, prepare
+    from onnxkiln.runtime.session import Session
+    from onnxkiln.tools.audit import audit
+    from onnxkiln.tools.doctor import doctor
+    from onnxkiln.tools.inspect import inspect
+    from onnxkiln.tools.optimize import optimize
+    from onnxkiln.tools.verify import verify
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Batcher",
+    "Cancelled",
+    "CheckError",
+    "DeviceError",
+    "InferenceSession",
+    "InputError",
+    "KilnError",
+    "ModelError",
+    "Session",
+    "UnsupportedError",
+    "audit",
+    "backend",
+    "doctor",
+    "inspect",
+    "load",
+    "optimize",
+    "prepare",
+    "verify",
+]
+
+# Names are imported at first use, so that a warm start pays only for what it runs.
+_HOMES = {
+    "Batcher": "runtime.batcher",
+    "InferenceSession": "runtime.inference_session",
+    "Session": "runtime.session",
+    "audit": "tools.audit",
+    "doctor": "tools.doctor",
+    "inspect": "tools.inspect",
+    "load": "runtime.loading",
+    "optimize": "tools.optimize",
+    "prepare": "runtime.loading",
+    "verify": "tools.verify",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name == "backend":
+            return importlib.import_module("onnxkiln.backend")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'onnxkiln' has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"onnxkiln.{_HOMES[name]}"), name)
+        return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""Errors, tensor specs, options and facts about the host."""

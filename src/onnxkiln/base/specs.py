@@ -1,0 +1,27 @@
+"""What a model takes and gives."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+DType = np.dtype[Any]
+
+# No axis is longer than this. The dimension algebra relies on it, and every run checks it.
+LONGEST_AXIS = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """One input or output.
+
+    An axis is a size, the name of a free size, or None if it is free and has no name. Inputs that
+    share a name must agree on that size. The shape itself is None if even the rank is unknown.
+    """
+
+    name: str
+    dtype: DType
+    shape: tuple[int | str | None, ...] | None
+    optional: bool = False  # The model holds a default value for this input.

@@ -1,0 +1,1 @@
+"""Comparing a prepared or rewritten model with its source."""

@@ -1,0 +1,1 @@
+"""Turns a graph into object code, packed weights and a plan."""

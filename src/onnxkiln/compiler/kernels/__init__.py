@@ -1,0 +1,1 @@
+"""The kernel templates, and the code that walks a plan."""

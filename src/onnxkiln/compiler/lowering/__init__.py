@@ -1,0 +1,1 @@
+"""ONNX operators in terms of tensors, one file a family."""

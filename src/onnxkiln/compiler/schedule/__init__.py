@@ -1,0 +1,1 @@
+"""Decides what is stored and fused, and writes the plan."""

@@ -1,0 +1,1 @@
+"""Lazy tensors: what each element is, before anything is stored or compiled."""

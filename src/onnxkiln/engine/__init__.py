@@ -1,0 +1,1 @@
+"""Runs a compiled model: its format, mapping, threads and host steps."""

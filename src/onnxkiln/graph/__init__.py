@@ -1,0 +1,1 @@
+"""Reading, writing, shapes and rewrites of ONNX graphs."""

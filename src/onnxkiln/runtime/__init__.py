@@ -1,0 +1,1 @@
+"""Loading, sessions, sharing and batching."""

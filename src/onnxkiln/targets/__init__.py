@@ -1,0 +1,1 @@
+"""The places a model can run. Each states its facts, prepares and opens."""

@@ -1,0 +1,1 @@
+"""The commands that study or rewrite a model, as functions."""
