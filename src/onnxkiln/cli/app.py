@@ -1,0 +1,120 @@
+"""The `onnxkiln` command: picks the subcommand, and turns errors into messages and exit statuses.
+
+Only the chosen subcommand is imported. It lives in `cli/<name>.py` as `command`, which is a
+function with Typer annotations or, if it has subcommands of its own, a `typer.Typer`.
+"""
+
+import difflib
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import NoReturn
+
+from onnxkiln import __version__
+from onnxkiln.base.errors import InputError, KilnError
+
+DONE, FAILED, WRONG_USAGE, INTERRUPTED = 0, 1, 2, 130
+
+COMMANDS = {
+    "run": "Run a model on your inputs, or on generated ones.",
+    "prepare": "Prepare a model ahead of time, into the cache or a .kiln file.",
+    "bench": "Measure a model beside ONNX Runtime and OpenVINO.",
+    "profile": "Show where a run spends its time.",
+    "inspect": "Show what a model holds, and what each target makes of it.",
+    "optimize": "Write a cleaned-up ONNX file.",
+    "audit": "List what keeps a model from running well on WebGPU.",
+    "verify": "Check that two models give the same answers.",
+    "serve": "Serve a folder of models over HTTP.",
+    "map": "Run a model over the rows of a Parquet file.",
+    "cache": "List, prune or clear the cache.",
+    "doctor": "Show what this machine can run.",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Run the command line, and exit with its status."""
+    sys.exit(status_of(sys.argv[1:] if arguments is None else arguments))
+
+
+def status_of(arguments: Sequence[str]) -> int:
+    """Run the command line, and return its exit status."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            status = _dispatch(arguments)
+        sys.stdout.flush()
+    except KilnError as error:
+        return _complain(str(error), WRONG_USAGE if isinstance(error, InputError) else FAILED)
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return FAILED
+    except OSError as error:
+        return _complain(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except MemoryError as error:
+        return _complain(f"out of memory. {error}".strip())
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    return status
+
+
+def _dispatch(arguments: Sequence[str]) -> int:
+    match list(arguments):
+        case []:
+            print(_overview(), file=sys.stderr)
+            return WRONG_USAGE
+        case ["--help" | "-h", *_] | ["help"]:
+            print(_overview())
+            return DONE
+        case ["--version"]:
+            print(f"onnxkiln {__version__}")
+            return DONE
+        case ["help", name]:
+            return _dispatch([name, "--help"])
+        case [name, *rest] if name in COMMANDS:
+            return _run_command(name, rest)
+    close = difflib.get_close_matches(arguments[0], COMMANDS, n=1)
+    hint = f'Did you mean "{close[0]}"?' if close else "Try `onnxkiln --help`."
+    return _complain(f'there is no command "{arguments[0]}". {hint}', WRONG_USAGE)
+
+
+def _run_command(name: str, arguments: list[str]) -> int:
+    import typer
+
+    command = importlib.import_module(f"onnxkiln.cli.{name}").command
+    if isinstance(command, typer.Typer):
+        app = command
+    else:
+        app = typer.Typer(add_completion=False)
+        app.command()(command)
+    app.rich_markup_mode = None
+    try:
+        typer.main.get_command(app).main(
+            arguments, prog_name=f"onnxkiln {name}", help_option_names=["-h", "--help"]
+        )
+    except SystemExit as stop:
+        return int(stop.code or DONE)
+    return DONE
+
+
+def _overview() -> str:
+    commands = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
+    return (
+        "Usage: onnxkiln COMMAND [ARGUMENTS]...\n\n"
+        "  Prepare an ONNX model once for the place where it will run.\n\n"
+        f"Commands:\n{commands}\n\n"
+        "Options:\n"
+        "  -h, --help  Show this message. `onnxkiln COMMAND --help` describes a command.\n"
+        "  --version   Show the version."
+    )
+
+
+def _complain(message: str, status: int = FAILED) -> int:
+    print(f"error: {message}", file=sys.stderr)
+    return status
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"warning: {message}", file=sys.stderr)
