@@ -1,0 +1,106 @@
+"""Facts about CPUs: this one, and those that code can be built for."""
+
+import functools
+import math
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from onnxkiln.base.errors import InputError
+
+_V3 = frozenset({"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "popcnt"})
+_V4 = _V3 | {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"}
+
+# Code uses these features and no others, so one entry serves every CPU that has them.
+_LEVELS = {
+    "x86-64-v3": ("x86_64", _V3),
+    "x86-64-v3-vnni": ("x86_64", _V3 | {"avxvnni"}),
+    "x86-64-v4": ("x86_64", _V4),
+    "x86-64-v4-vnni": ("x86_64", _V4 | {"avx512vnni"}),
+    "x86-64-v4-bf16": ("x86_64", _V4 | {"avx512vnni", "avx512bf16"}),
+    "armv8-a": ("aarch64", frozenset({"neon"})),
+    "armv8.2-a": ("aarch64", frozenset({"neon", "dotprod"})),
+    "armv8.6-a": ("aarch64", frozenset({"neon", "dotprod", "bf16"})),
+}
+
+
+class Cpu(NamedTuple):
+    """A level of an architecture, on an operating system."""
+
+    triple: str
+    name: str
+    features: frozenset[str]
+
+    def runs_on(self, other: "Cpu") -> bool:
+        """Whether code built for this CPU runs on `other`."""
+        return self.triple == other.triple and self.features <= other.features
+
+
+@functools.cache
+def host_cpu() -> Cpu:
+    """The highest level that this machine reaches."""
+    import llvmlite.binding as llvm
+
+    architecture, _, system = llvm.get_process_triple().partition("-")
+    architecture = "aarch64" if architecture == "arm64" else architecture
+    try:
+        present = {name for name, there in llvm.get_host_cpu_features().items() if there}
+    except RuntimeError:
+        present = set()
+    if architecture == "aarch64":  # LLVM cannot list the features of Apple's CPUs.
+        present |= {"neon", "dotprod"} if "apple" in system else {"neon"}
+    triple = f"{architecture}-{system.rstrip('0123456789.')}"
+    for name, (family, features) in reversed(_LEVELS.items()):
+        if family == architecture and features <= present:
+            return Cpu(triple, name, features)
+    return Cpu(triple, architecture, frozenset())
+
+
+def resolve_cpu(name: str | None) -> Cpu:
+    """The CPU that `name` stands for, or else `ONNXKILN_CPU`, or else this one."""
+    name = name or os.environ.get("ONNXKILN_CPU") or "native"
+    if name in ("native", "host"):
+        return host_cpu()
+    if name not in _LEVELS:
+        raise InputError(f'cpu "{name}" is not known. Choose from native, {", ".join(_LEVELS)}.')
+    architecture, features = _LEVELS[name]
+    return Cpu(f"{architecture}-{host_cpu().triple.partition('-')[2]}", name, features)
+
+
+def native_obstacle(cpu: Cpu) -> str | None:
+    """Why the native engine cannot run on `cpu`, if it cannot."""
+    if not cpu.features:
+        return f"the native engine needs AVX2 or NEON, and this {cpu.name} CPU has neither"
+    if "windows" in cpu.triple:
+        return "the native engine does not run on Windows"
+    return None
+
+
+def lacks_precision(cpu: Cpu, precision: str) -> str | None:
+    """Why the native engine cannot compute in `precision` on `cpu`, if it cannot."""
+    wanted = {"bf16": {"avx512bf16", "bf16"}, "int8": {"avx512vnni", "avxvnni", "dotprod"}}
+    if precision == "f32" or cpu.features & wanted.get(precision, set()):
+        return None
+    if precision not in wanted:
+        return f"the native engine does not compute in {precision}"
+    return f"{cpu.name} has no {precision} dot-product instructions"
+
+
+def usable_cores() -> int:
+    """How many threads can run at once, given the affinity mask and the cgroup's quota."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    return max(1, min(cores, _quota(Path("/sys/fs/cgroup")) or cores))
+
+
+@functools.cache
+def _quota(root: Path) -> int | None:
+    """The CPU quota in cores, from version 2 of cgroups or else version 1."""
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        try:
+            quota, period = map(int, " ".join((root / name).read_text() for name in names).split())
+        except (OSError, ValueError):
+            continue
+        if quota > 0:
+            return math.ceil(quota / period)
+    return None
