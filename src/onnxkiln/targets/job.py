@@ -1,0 +1,53 @@
+"""What a target is given to prepare a model, and what it gives back. Only the child imports it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxkiln.base.options import Options
+from onnxkiln.base.report import Rewrite
+from onnxkiln.graph.rows import rows_dependent
+from onnxkiln.graph.signature import input_specs, output_specs
+from onnxkiln.targets.manifest import Interface
+
+
+@dataclass(frozen=True)
+class Job:
+    """`source` is an .onnx file with its external data beside it. `progress` takes 0 to 1."""
+
+    source: Path
+    options: Options
+    progress: Callable[[float], None]
+
+
+@dataclass(frozen=True)
+class Built:
+    """A target's account of what it wrote. It holds no graph, so the weights are freed."""
+
+    interface: Interface
+    rewrites: Sequence[Rewrite] = ()  # Made and declined.
+    precision: str = "f32"
+    kept_in_float32: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    details: Mapping[str, Any] = field(default_factory=dict)  # JSON, for `open_runner`.
+
+
+def interface_of(model: ir.Model) -> Interface:
+    """Describe a cleaned-up model as a session presents it."""
+    return Interface(
+        inputs=tuple(input_specs(model)),
+        outputs=tuple(output_specs(model)),
+        metadata=dict(model.metadata_props),
+        about={
+            "producer_name": model.producer_name or "",
+            "graph_name": model.graph.name or "",
+            "domain": model.domain or "",
+            "description": model.doc_string or "",
+            "graph_description": model.graph.doc_string or "",
+            "version": model.model_version or 0,
+        },
+        rows_dependent=rows_dependent(model),
+    )

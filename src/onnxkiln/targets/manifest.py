@@ -1,0 +1,74 @@
+"""Everything that a warm start knows about a prepared model, and its form as JSON."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onnxkiln.base.report import Check, Report, Rewrite
+from onnxkiln.base.specs import DType, TensorSpec
+
+
+class Interface(NamedTuple):
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    metadata: Mapping[str, str]
+    about: Mapping[str, Any]  # The fields of ONNX Runtime's ModelMetadata.
+    rows_dependent: str | None  # Why rows of a batch may affect each other, if they may.
+
+
+class Manifest(NamedTuple):
+    interface: Interface
+    report: Report
+    facts: Mapping[str, Any]  # The target's facts at the time of preparing.
+    details: Mapping[str, Any]  # What the target needs to open its files.
+
+
+def encode_manifest(manifest: Manifest) -> dict[str, Any]:
+    interface, report = manifest.interface, manifest.report
+    return manifest._asdict() | {
+        "interface": interface._asdict()
+        | {
+            "inputs": [_encode_spec(spec) for spec in interface.inputs],
+            "outputs": [_encode_spec(spec) for spec in interface.outputs],
+        },
+        "report": vars(report)
+        | {
+            "check": vars(report.check),
+            "rewrites": [vars(rewrite) for rewrite in report.rewrites],
+            "declined": [vars(rewrite) for rewrite in report.declined],
+        },
+    }
+
+
+def decode_manifest(fields: Mapping[str, Any]) -> Manifest:
+    interface, report = dict(fields["interface"]), _with_tuples(fields["report"])
+    for side in ("inputs", "outputs"):
+        interface[side] = tuple(_decode_spec(spec) for spec in interface[side])
+    for kind in ("rewrites", "declined"):
+        report[kind] = tuple(Rewrite(**_with_tuples(rewrite)) for rewrite in report[kind])
+    report["check"] = Check(**_with_tuples(report["check"]))
+    return Manifest(Interface(**interface), Report(**report), fields["facts"], fields["details"])
+
+
+def _with_tuples(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()
+    }
+
+
+def _encode_spec(spec: TensorSpec) -> dict[str, Any]:
+    return vars(spec) | {"dtype": spec.dtype.name}
+
+
+def _decode_spec(fields: Mapping[str, Any]) -> TensorSpec:
+    return TensorSpec(**_with_tuples(fields) | {"dtype": _dtype_named(fields["dtype"])})
+
+
+def _dtype_named(name: str) -> DType:
+    try:
+        return np.dtype(name)
+    except TypeError:
+        import ml_dtypes  # bfloat16 and the like; onnx depends on it.
+
+        return np.dtype(getattr(ml_dtypes, name))
