@@ -1,0 +1,94 @@
+"""Export one model of the suite from PyTorch: `python export.py NAME OUT.onnx`.
+
+This runs in an environment of its own, which has PyTorch and does not have onnxkiln.
+"""
+
+import sys
+from collections.abc import Callable
+
+import torch
+import transformers
+from torch.export import Dim
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BATCH = {0: Dim("batch")}
+TOKENS = BATCH | {1: Dim("length")}
+
+
+class Traced(torch.nn.Module):
+    """A model behind a function of plain tensors."""
+
+    def __init__(self, model: torch.nn.Module, call: Callable) -> None:
+        super().__init__()
+        self.model, self.call = model, call
+
+    def forward(self, *tensors: torch.Tensor):
+        return self.call(self.model, *tensors)
+
+
+def export(model, call, inputs: dict, outputs: list[str], path: str) -> None:
+    """`inputs` maps each name to an example and its free axes. Examples avoid sizes 0 and 1."""
+    examples, axes = zip(*inputs.values(), strict=True)
+    torch.onnx.export(
+        Traced(model, call).eval(),
+        examples,
+        path,
+        dynamo=True,
+        dynamic_shapes=(axes,),
+        input_names=list(inputs),
+        output_names=outputs,
+        verbose=False,
+    )
+
+
+def classifier(repository: str, path: str) -> None:
+    model = transformers.AutoModelForImageClassification.from_pretrained(repository)
+    inputs = {"pixel_values": (torch.randn(2, 3, 224, 224), BATCH)}
+    export(model, lambda model, pixels: model(pixels).logits, inputs, ["logits"], path)
+
+
+def whisper_encoder(path: str) -> None:
+    model = transformers.WhisperModel.from_pretrained("openai/whisper-tiny").encoder
+    inputs = {"input_features": (torch.randn(2, 80, 3000), BATCH)}
+    export(model, lambda model, mel: model(mel).last_hidden_state, inputs, ["hidden"], path)
+
+
+def smollm2(path: str) -> None:
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
+    inputs = {"input_ids": (torch.randint(1000, (2, 8)), TOKENS)}
+    export(model, lambda model, ids: model(ids, use_cache=False).logits, inputs, ["logits"], path)
+
+
+def smollm2_with_cache(path: str) -> None:
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
+    config = model.config
+
+    def step(model, ids, mask, positions, *past):
+        cache = transformers.DynamicCache(config=config)
+        for layer, keys, values in zip(cache.layers, past[::2], past[1::2], strict=True):
+            layer.lazy_initialization(keys, values)
+            layer.keys, layer.values = keys, values
+        result = model(ids, attention_mask=mask, position_ids=positions, past_key_values=cache)
+        return result.logits, *(t for layer in cache.layers for t in (layer.keys, layer.values))
+
+    slots = [f"{n}.{part}" for n in range(config.num_hidden_layers) for part in ("key", "value")]
+    past_shape = (2, config.num_key_value_heads, 5, config.head_dim)
+    past_axes = BATCH | {2: Dim("past_length")}
+    inputs = {
+        "input_ids": (torch.randint(1000, (2, 4)), TOKENS),
+        "attention_mask": (torch.ones(2, 9, dtype=torch.int64), BATCH | {1: Dim("total_length")}),
+        "position_ids": (torch.arange(5, 9).repeat(2, 1), TOKENS),
+    } | {f"past_key_values.{slot}": (torch.randn(past_shape), past_axes) for slot in slots}
+    export(model, step, inputs, ["logits", *(f"present.{slot}" for slot in slots)], path)
+
+
+EXPORTS = {
+    "resnet50": lambda path: classifier("microsoft/resnet-50", path),
+    "vit": lambda path: classifier("google/vit-base-patch16-224", path),
+    "whisper": whisper_encoder,
+    "smollm2": smollm2,
+    "smollm2-kv": smollm2_with_cache,
+}
+
+if __name__ == "__main__":
+    EXPORTS[sys.argv[1]](sys.argv[2])

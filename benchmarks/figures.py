@@ -1,0 +1,25 @@
+"""One measured number, as every section of the benchmark reports it."""
+
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A cell of a section's table: `name` is its column. `goal` is the project's aim, in words."""
+
+    row: str
+    name: str
+    value: float
+    unit: str = ""
+    spread: tuple[float, float] | None = None  # The lowest and highest of the repeats.
+    goal: str = ""
+
+    @classmethod
+    def of(
+        cls, row: str, name: str, values: Iterable[float], unit: str = "", goal: str = ""
+    ) -> "Figure":
+        """The median of repeated measurements, with their spread."""
+        ordered = sorted(values)
+        return cls(row, name, statistics.median(ordered), unit, (ordered[0], ordered[-1]), goal)
