@@ -1,0 +1,86 @@
+"""The inputs and outputs of a model: what they declare, and pinning their free sizes."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkiln.base.errors import InputError
+from onnxkiln.base.specs import LONGEST_AXIS, TensorSpec
+
+Shapes = Mapping[str, Sequence[int | None]]
+
+# Exporters write these for "unknown". Two axes that carry one of them need not agree.
+_NO_NAMES = frozenset({"", "?", "*", "-1", "none", "null", "unk", "unknown"})
+
+
+def input_specs(model: ir.Model) -> tuple[TensorSpec, ...]:
+    return tuple(map(_spec, model.graph.inputs))
+
+
+def output_specs(model: ir.Model) -> tuple[TensorSpec, ...]:
+    """As the file declares them or, after a clean-up, as far as possible as they were inferred."""
+    return tuple(map(_spec, model.graph.outputs))
+
+
+def clean_shape(shape: ir.Shape) -> tuple[int | str | None, ...]:
+    """Each axis as a size, a name that means something, or None."""
+    return tuple(_clean_axis(axis if isinstance(axis, int) else axis.value) for axis in shape)
+
+
+def pin_shapes(model: ir.Model, shapes: Shapes) -> None:
+    """Fix sizes of inputs. A named size is fixed in every input and output that has it."""
+    inputs = {value.name: value for value in model.graph.inputs}
+    named: dict[str, int] = {}
+    for name, sizes in shapes.items():
+        if name not in inputs:
+            known = ", ".join(f'"{known}"' for known in inputs)
+            raise InputError(f'a shape was given for "{name}", but the inputs are {known}')
+        stored = inputs[name].shape
+        declared = (None,) * len(sizes) if stored is None else clean_shape(stored)
+        _check_pins(name, declared, sizes, named)
+        inputs[name].shape = ir.Shape(
+            [
+                axis if size is None else int(size)
+                for axis, size in zip(declared, sizes, strict=True)
+            ]
+        )
+    for value in (*model.graph.inputs, *model.graph.outputs) if named else ():
+        if value.shape is not None:
+            axes = clean_shape(value.shape)
+            value.shape = ir.Shape([named.get(a, a) if isinstance(a, str) else a for a in axes])
+
+
+def _check_pins(
+    name: str,
+    declared: Sequence[int | str | None],
+    sizes: Sequence[int | None],
+    named: dict[str, int],
+) -> None:
+    given = f'the shape {tuple(sizes)} given for "{name}"'
+    if len(sizes) != len(declared):
+        raise InputError(f"{given} has {len(sizes)} axes, but the input has {len(declared)}")
+    for index, (axis, size) in enumerate(zip(declared, sizes, strict=True)):
+        if size is None:
+            continue
+        if not isinstance(size, int | np.integer) or not 0 <= size <= LONGEST_AXIS:
+            raise InputError(f"{given} must hold sizes from 0 to {LONGEST_AXIS}, or None")
+        if isinstance(axis, int) and axis != size:
+            raise InputError(f"{given} does not fit: the model fixes axis {index} at {axis}")
+        if isinstance(axis, str) and named.setdefault(axis, int(size)) != size:
+            raise InputError(f"{given} makes {axis} {size}, but it is already {named[axis]}")
+
+
+def _clean_axis(axis: int | str | None) -> int | str | None:
+    if isinstance(axis, int):
+        return axis if axis >= 0 else None
+    return axis if isinstance(axis, str) and axis.strip().lower() not in _NO_NAMES else None
+
+
+def _spec(value: ir.Value) -> TensorSpec:
+    """Strings, sequences and values of unknown type all have the dtype `object`."""
+    name, optional = value.name or "", value.is_graph_input() and value.const_value is not None
+    if not isinstance(value.type, ir.TensorType) or value.type.dtype == ir.DataType.UNDEFINED:
+        return TensorSpec(name, np.dtype(object), None, isinstance(value.type, ir.OptionalType))
+    shape = None if value.shape is None else clean_shape(value.shape)
+    return TensorSpec(name, value.type.dtype.numpy(), shape, optional)
