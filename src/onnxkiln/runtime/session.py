@@ -1,0 +1,185 @@
+"""A loaded model, as its user holds it. Every method works on every target."""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any, Protocol, Self
+
+from onnxkiln.base.errors import Cancelled, InputError, KilnError
+from onnxkiln.base.report import Report
+from onnxkiln.base.runner import Request, Watch
+from onnxkiln.base.signature import Signature
+from onnxkiln.base.specs import Array, TensorSpec
+from onnxkiln.runtime.sharing import Handle
+
+if TYPE_CHECKING:
+    from onnxkiln.runtime.profile import Profile
+    from onnxkiln.runtime.trace import TracedNode
+
+
+class Event(Protocol):
+    def is_set(self) -> bool: ...
+
+
+class Session:
+    """A handle to a loaded model, from `onnxkiln.load`. Safe from many threads and after a fork."""
+
+    def __init__(self, handle: Handle, threads: int) -> None:
+        self._handle = handle
+        self._threads = threads
+        self._interface = handle.manifest.interface
+        self._rows_dependent = self._interface.rows_dependent
+        self._signature = Signature(self._interface.inputs, self._interface.outputs)
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        """The name, dtype and shape of each input."""
+        return self._interface.inputs
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        """The name, dtype and shape of each output."""
+        return self._interface.outputs
+
+    @property
+    def metadata(self) -> Mapping[str, str]:
+        """The model's own metadata."""
+        return dict(self._interface.metadata)
+
+    @property
+    def target(self) -> str:
+        """What runs the model: "native", "ort" or "webgpu"."""
+        return self._handle.manifest.report.target
+
+    @property
+    def report(self) -> Report:
+        """The rewrites made and declined, the check, and any fallback."""
+        return self._handle.manifest.report
+
+    @property
+    def threads(self) -> int:
+        """The most threads that one run of this session may use."""
+        return self._threads
+
+    @threads.setter
+    def threads(self, count: int) -> None:
+        self._threads = _count("threads", count)
+
+    def run(
+        self,
+        inputs: Mapping[str, Any],
+        outputs: Iterable[str] | None = None,
+        *,
+        out: Mapping[str, Array] | None = None,
+        timeout: float | None = None,
+        cancel: Event | None = None,
+        progress: Callable[[float], object] | None = None,
+    ) -> dict[str, Array]:
+        """Return the outputs by name, in the model's order or in the order of `outputs`.
+
+        `out` names arrays to write outputs into. The run raises Cancelled, between two kernels,
+        once `timeout` seconds have passed or `cancel` is set. `progress` is called with the share
+        that is done, which ends at 1.0.
+        """
+        request = self._request(inputs, outputs, out)
+        if timeout is not None or cancel is not None or progress is not None:
+            request.watch = _start_watch(timeout, cancel, progress)
+        with self._handle as model:
+            answer = model.runner.run(request, self._threads)
+        if progress is not None:
+            progress(1.0)
+        return answer
+
+    def profile(self, inputs: Mapping[str, Any], runs: int = 10) -> "Profile":
+        """Time every kernel over several runs."""
+        from onnxkiln.runtime.profile import summarize
+
+        runs, request = _count("runs", runs), self._request(inputs)
+        with self._handle as model:
+            model.runner.run(request, self._threads)  # The first run also pays for page faults.
+            timed = [model.runner.profile(request, self._threads) for _ in range(runs)]
+        return summarize(self.target, timed)
+
+    def trace(self, inputs: Mapping[str, Any]) -> Iterator["TracedNode"]:
+        """Yield each node of the source model with the tensors that it read and wrote."""
+        from onnxkiln.runtime.trace import trace
+
+        request = self._request(inputs)
+        with self._handle as model, model.source() as path:
+            nodes = trace(path, request.inputs, model.options, self.target, self._threads)
+        return iter(nodes)
+
+    def constant(self, name: str) -> Array:
+        """Return a copy of a weight, as the source model holds it."""
+        from onnxkiln.runtime.trace import read_constant
+
+        with self._handle as model, model.source() as path:
+            return read_constant(path, name)
+
+    def close(self) -> None:
+        """Let go of the model. Runs in progress finish, and closing again does nothing."""
+        self._handle.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        state = "closed" if self._handle.closed else f"on {self.target}"
+        return f"<Session {state}: {len(self.inputs)} inputs, {len(self.outputs)} outputs>"
+
+    def _request(
+        self,
+        inputs: Mapping[str, Any],
+        outputs: Iterable[str] | None = None,
+        out: Mapping[str, Array] | None = None,
+        watch: Watch | None = None,
+        memory_limit: int | None = None,
+    ) -> Request:
+        """Check the arguments of one run. The request may refer to the caller's arrays."""
+        arrays = self._signature.check_inputs(inputs)
+        wanted = None if outputs is None else self._signature.check_outputs(outputs)
+        if out is not None:
+            out = self._signature.check_buffers(out, inputs, wanted)
+        return Request(arrays, wanted, out, watch, memory_limit)
+
+    def _run_many(self, requests: Sequence[Request]) -> list[dict[str, Array] | KilnError]:
+        """Answer each request as a run of its own would. One that fails does so alone."""
+        with self._handle as model:
+            return model.runner.run_many(requests, self._threads)
+
+
+def _start_watch(
+    timeout: float | None, cancel: Event | None, progress: Callable[[float], object] | None
+) -> Watch:
+    """Make the watch of a run that starts now. It reports rising shares, all below 1."""
+    if timeout is not None and not (isinstance(timeout, Real) and timeout >= 0):
+        raise InputError(f"timeout must be a number of seconds, 0 or more, not {timeout!r}")
+    if cancel is not None and not hasattr(cancel, "is_set"):
+        raise InputError(f"cancel must be a threading.Event, not {cancel!r}")
+    if progress is not None and not callable(progress):
+        raise InputError(f"progress must be a function that takes a fraction, not {progress!r}")
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    reported = -1.0
+
+    def watch(share: float) -> None:
+        nonlocal reported
+        if progress is not None and reported < share < 1:
+            reported = share
+            progress(share)
+        if cancel is not None and cancel.is_set():
+            raise Cancelled("the run was cancelled")
+        if time.monotonic() >= deadline:
+            raise Cancelled(f"the run took longer than its timeout of {timeout:g} s")
+
+    watch(0.0)
+    return watch
+
+
+def _count(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
+        raise InputError(f"{name} must be a whole number, 1 or more, not {value!r}")
+    return int(value)
