@@ -1,0 +1,176 @@
+"""The check that ends every preparation: does the result still give the source's answers?
+
+A check passes only if it compared something. Where it cannot, it says "not checked", and why.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkiln.base.errors import Cancelled, InputError, ModelError, UnsupportedError
+from onnxkiln.base.report import Check
+from onnxkiln.base.specs import Array
+from onnxkiln.check.compare import Difference, differences, says_something
+from onnxkiln.check.inputs import Sample, Search, Tensors
+from onnxkiln.check.noise import random_nodes, steady_twin
+from onnxkiln.check.reference import Reference, disturbed
+from onnxkiln.check.sizes import Pins
+from onnxkiln.check.tolerance import default_tolerance, exact_outputs
+
+Run = Callable[[Mapping[str, Array]], Mapping[str, Array]]
+
+# An engine rounds at every step and the disturbed reference only once a weight, so a right engine
+# may stray this many times as far.
+ROUNDING_MARGIN = 10
+
+
+def check_model(
+    source: ir.Model,
+    run: Run,
+    rebuild: Callable[[ir.Model], Run],
+    *,
+    samples: Sequence[Mapping[str, Array]] = (),
+    shapes: Pins | None = None,
+    precision: str = "f32",
+    tolerance: float | None = None,
+) -> Check:
+    """Check `run` against the source. `rebuild` makes the same of a random model's twin."""
+    baseline = Baseline(source, samples=samples, shapes=shapes)
+    twin = baseline.twin()
+    return baseline.judge(
+        run if twin is None else rebuild(twin), precision=precision, tolerance=tolerance
+    )
+
+
+class Baseline:
+    """The source model's answers, on the user's samples or else on generated inputs.
+
+    The model may be changed afterwards. Raises InputError if it rejects a sample of the user's.
+    """
+
+    def __init__(
+        self,
+        source: ir.Model,
+        *,
+        samples: Sequence[Mapping[str, Array]] = (),
+        shapes: Pins | None = None,
+    ) -> None:
+        self._is_random = bool(random_nodes(source))
+        self._model = steady_twin(source)
+        self._exact = exact_outputs(self._model)
+        self.answers: list[Sample] = []
+        self.obstacle: str | None = None  # Why there is nothing to compare with.
+        try:
+            reference = Reference(self._model)
+            if samples:
+                self.answers = [_answer(reference, *sample) for sample in enumerate(samples, 1)]
+            else:
+                self._generate(reference, Search(self._model, shapes or {}))
+        except (ModelError, UnsupportedError) as error:
+            self.obstacle = str(error)
+
+    @property
+    def samples(self) -> list[Tensors]:
+        return [answer.inputs for answer in self.answers]
+
+    def twin(self) -> ir.Model | None:
+        """For a model with random operators, the model to prepare and judge in its place."""
+        return self._model.clone() if self._is_random else None
+
+    def judge(self, run: Run, *, precision: str = "f32", tolerance: float | None = None) -> Check:
+        return self.examine(run, precision=precision, tolerance=tolerance)[0]
+
+    def examine(
+        self, run: Run, *, precision: str = "f32", tolerance: float | None = None
+    ) -> tuple[Check, list[dict[str, Difference]]]:
+        """The verdict, and how each output differed on each sample."""
+        allowed = default_tolerance(self._model, precision) if tolerance is None else tolerance
+        if not self.answers:
+            return Check("not checked", tolerance=allowed, reason=self.obstacle), []
+        found = []
+        for answer in self.answers:
+            try:
+                found.append(differences(run(answer.inputs), answer.outputs, self._exact))
+            except Cancelled:
+                raise
+            except Exception as error:  # Whatever an engine raises, the source did not.
+                reason = f"it fails {_on(answer)}, which the source accepts: {error}"
+                return Check("failed", tolerance=allowed, reason=reason), found
+        return self._verdict(found, allowed, is_default=tolerance is None), found
+
+    def _generate(self, reference: Reference, search: Search) -> None:
+        try:
+            self.answers = search.samples(reference, count=2)
+        except InputError as error:
+            self.obstacle = str(error)
+
+    def _verdict(
+        self, found: list[dict[str, Difference]], allowed: float, *, is_default: bool
+    ) -> Check:
+        results = [
+            (difference, index, name)
+            for index, outputs in enumerate(found)
+            for name, difference in outputs.items()
+        ]
+        if not results:
+            return Check("not checked", tolerance=allowed, reason="no output is a tensor")
+        results.sort(key=lambda result: result[0].error, reverse=True)
+        excess = [result for result in results if not result[0].error <= allowed]
+        for difference, index, name in excess:
+            if not (is_default and self._is_rounding(difference, index, name)):
+                how = difference.reason or f"is off by {difference.error:.2g}, over {allowed:g},"
+                reason = f'output "{name}" {how} {_on(self.answers[index])}'
+                return Check("failed", _finite(difference.error), allowed, reason)
+        if excess:
+            difference, index, name = excess[0]
+            reason = (
+                f'output "{name}" is off by {difference.error:.2g}, but the source itself moves by'
+                f" {self._unsteadiness[index][name].error:.2g} when its numbers change in their"
+                " last bit. Give a tolerance, or other samples"
+            )
+            return Check("not checked", _finite(difference.error), allowed, reason)
+        if not any(says_something(self.answers[index].outputs[name]) for _, index, name in results):
+            reason = "every output of the source is empty, NaN or infinite on the inputs tried"
+            return Check("not checked", tolerance=allowed, reason=reason)
+        return Check("passed", results[0][0].error, allowed)
+
+    def _is_rounding(self, difference: Difference, index: int, name: str) -> bool:
+        """Whether the source is so sensitive on this sample that the difference proves nothing."""
+        if difference.reason is not None:
+            return False
+        own = self._unsteadiness[index][name]
+        return own.reason is None and difference.error <= ROUNDING_MARGIN * own.error
+
+    @cached_property
+    def _unsteadiness(self) -> list[dict[str, Difference]]:
+        """How far the source's answers move when its weights and inputs change by a rounding."""
+        reference = Reference(self._model)
+        reference.disturb_weights()
+        moved = []
+        for answer in self.answers:
+            try:
+                outputs = reference.run({k: disturbed(v) for k, v in answer.inputs.items()})
+            except InputError:
+                outputs = {}
+            moved.append(differences(outputs, answer.outputs))
+        return moved
+
+
+def _answer(reference: Reference, number: int, sample: Mapping[str, Array]) -> Sample:
+    inputs = {name: np.asarray(value) for name, value in sample.items()}
+    try:
+        return Sample(inputs, reference.run(inputs))
+    except InputError as error:
+        raise InputError(f"sample {number} does not suit the model: {error}") from error
+
+
+def _finite(error: float) -> float | None:
+    # Reports are stored and printed as JSON, which has no infinity. The reason tells the rest.
+    return error if np.isfinite(error) else None
+
+
+def _on(answer: Sample) -> str:
+    shapes = [f"{name} {array.shape}" for name, array in answer.inputs.items()]
+    return f"on the inputs {', '.join(shapes[:3])}{' and more' if shapes[3:] else ''}"

@@ -1,0 +1,176 @@
+"""Valid and varied inputs for a model that comes with none.
+
+The graph suggests shapes and values, and the reference says whether they work. The same model
+always gets the same inputs.
+"""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkiln.base.errors import InputError, ModelError
+from onnxkiln.base.specs import Array
+from onnxkiln.check.compare import says_something
+from onnxkiln.check.reference import Reference
+from onnxkiln.check.sizes import Pins, Shapes, Sizer, Sizes
+from onnxkiln.check.uses import use_of
+from onnxkiln.check.values import Style, draw
+from onnxkiln.graph.signature import input_specs, pin_shapes
+
+Tensors = dict[str, Array]
+
+# Most wrong guesses fail at once. This bounds the others, and a loop that never ends.
+SEARCH_SECONDS = 60.0
+
+# No guess gets an input larger than this, unless the model or the user fixed its shape.
+MOST_ELEMENTS = 1 << 24
+
+_NOTHING: Mapping[str, Array] = MappingProxyType({})
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Inputs, and the reference's outputs for them."""
+
+    inputs: Tensors
+    outputs: Tensors
+
+
+def generate_inputs(
+    model: ir.Model,
+    *,
+    shapes: Pins | None = None,
+    given: Mapping[str, Array] = _NOTHING,
+    count: int = 2,
+) -> list[Tensors]:
+    """Up to `count` sets of inputs, which differ in shape where the model allows.
+
+    `shapes` pins sizes, and `given` holds inputs that need not be generated. If ORT cannot load
+    the model, the result is an untested guess.
+    """
+    search = Search(model, shapes or {}, given)
+    try:
+        reference = Reference(model)
+    except ModelError:
+        return [search.guess(turn) for turn in range(count)]
+    return [sample.inputs for sample in search.samples(reference, count)]
+
+
+class Search:
+    """Tries shapes and values on the reference until it accepts them."""
+
+    def __init__(self, model: ir.Model, pins: Pins, given: Mapping[str, Array] = _NOTHING) -> None:
+        if pins or given:
+            model = model.clone()
+            pin_shapes(model, {**pins, **{name: array.shape for name, array in given.items()}})
+        self._specs = input_specs(model)
+        self._values = {str(value.name): value for value in model.graph.inputs}
+        self._uses = {spec.name: use_of(self._values[spec.name]) for spec in self._specs}
+        self._given = given
+        self._sizer = Sizer(model, self._specs, self._uses)
+        # This operator takes a mask's sum for the length, and leaves padded rows undefined.
+        self._allows_padding = all(
+            node.op_type != "GroupQueryAttention" for node in model.graph.all_nodes()
+        )
+        self._complaint = ""
+
+    def guess(self, turn: int) -> Tensors:
+        return self._draw(self._sizer.shapes(Sizes()), Style.VARIED, turn)
+
+    def samples(self, reference: Reference, count: int) -> list[Sample]:
+        """At least one sample. Raises InputError if the reference accepts none."""
+        deadline = time.monotonic() + SEARCH_SECONDS
+
+        def attempt(shapes: Shapes, style: Style, turn: int) -> Sample:
+            inputs = self._draw(shapes, style, turn)
+            return Sample(inputs, reference.run(inputs, SEARCH_SECONDS))
+
+        first = self._best(self._sizer.first_guesses(), attempt, 0, deadline)
+        if first is None:
+            raise InputError(
+                f"none of the generated inputs suits the model ({self._complaint})."
+                " Give it inputs, or their shapes"
+            )
+        sizes, sample = first
+        later = (
+            self._best(self._sizer.other_than(sizes), attempt, turn, deadline)
+            for turn in range(1, count)
+        )
+        return [sample, *(found[1] for found in later if found is not None)]
+
+    def _best(
+        self,
+        guesses: Iterable[Sizes],
+        attempt: Callable[[Shapes, Style, int], Sample],
+        turn: int,
+        deadline: float,
+    ) -> tuple[Sizes, Sample] | None:
+        """The first sample that gives finite outputs, or else the one that gives the most."""
+        best: tuple[Sizes, Sample] | None = None
+        for sizes, shapes, style in self._attempts(guesses):
+            if best is not None and sizes != best[0]:
+                continue  # The shapes are right, so only other values can help.
+            try:
+                sample = attempt(shapes, style, turn)
+            except InputError as error:
+                self._complaint = self._complaint or str(error)
+            else:
+                if best is None or _worth(sample) > _worth(best[1]):
+                    best = sizes, sample
+                if _worth(sample) == _FULL_WORTH:
+                    break
+            if time.monotonic() > deadline:
+                break
+        return best
+
+    def _attempts(self, guesses: Iterable[Sizes]) -> Iterator[tuple[Sizes, Shapes, Style]]:
+        """Every shape with varied values first, since wrong shapes are the usual cause."""
+        distinct: list[tuple[Sizes, Shapes]] = []
+        for sizes in guesses:
+            shapes = self._sizer.shapes(sizes)
+            if not distinct or (_is_modest(shapes) and all(shapes != s for _, s in distinct)):
+                distinct.append((sizes, shapes))
+        return ((sizes, shapes, style) for style in Style for sizes, shapes in distinct)
+
+    def _draw(self, shapes: Shapes, style: Style, turn: int) -> Tensors:
+        rng = np.random.default_rng(turn)
+        length = next((shape[1] for shape in shapes.values() if len(shape) > 1), 1)
+        inputs = {}
+        for spec in self._specs:
+            use, default = self._uses[spec.name], self._values[spec.name].const_value
+            if spec.name in self._given:
+                inputs[spec.name] = self._given[spec.name]
+            elif default is None:
+                own_style = Style.ONES if use.is_mask and not self._allows_padding else style
+                inputs[spec.name] = draw(
+                    spec.dtype,
+                    shapes[spec.name],
+                    use,
+                    style=own_style,
+                    turn=turn,
+                    length=length,
+                    rng=rng,
+                )
+            elif turn % 2 and style is Style.VARIED and spec.dtype.kind == "f":
+                # A default that was wrongly taken for a constant shows only when it is replaced.
+                scales = rng.uniform(0.8, 1.2, default.shape.numpy())
+                inputs[spec.name] = np.asarray(default.numpy() * scales, spec.dtype)
+        return inputs
+
+
+_FULL_WORTH = (1.0, 1.0)
+
+
+def _worth(sample: Sample) -> tuple[float, float]:
+    """The share of the outputs that say something, and the share that are free of NaN."""
+    outputs = list(sample.outputs.values()) or [np.empty(0)]
+    clean = [output.dtype.kind != "f" or not np.isnan(output).any() for output in outputs]
+    return float(np.mean([says_something(output) for output in outputs])), float(np.mean(clean))
+
+
+def _is_modest(shapes: Shapes) -> bool:
+    return all(np.prod(shape, dtype=float) <= MOST_ELEMENTS for shape in shapes.values())

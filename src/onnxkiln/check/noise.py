@@ -1,0 +1,115 @@
+"""A twin of a model whose random operators draw the same numbers on every engine.
+
+Each random node becomes a look-up in a table of its own, by the position of the element. Only
+integer arithmetic picks the entry, so two engines agree to the bit.
+"""
+
+import zlib
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkiln.base.specs import Array
+
+# A prime, so that rows of any usual length get different noise.
+TABLE_SIZE = 1021
+
+# Range and Mod, which number the elements, exist from this opset.
+NUMBERING_OPSET = 11
+
+_RANDOM = ("RandomNormal", "RandomUniform", "Bernoulli", "Multinomial")
+
+
+def random_nodes(model: ir.Model) -> list[ir.Node]:
+    return [node for node in model.graph.all_nodes() if node.domain == "" and _is_random(node)]
+
+
+def steady_twin(model: ir.Model, *, by_name: bool = True) -> ir.Model:
+    """A copy with no randomness. A node's noise depends on its name, or else on its place."""
+    twin = model.clone()
+    for place, node in enumerate(random_nodes(twin)):
+        if node.op_type == "Dropout":
+            node.resize_inputs(2)  # Without `training_mode`, it drops nothing.
+            continue
+        seed = zlib.crc32(str(node.name).encode()) if by_name else place
+        writer = _Writer(node, twin.opset_imports[""], np.random.default_rng(seed))
+        result = writer.replacement()
+        assert node.graph is not None
+        ir.convenience.replace_nodes_and_values(
+            node.graph, node, [node], writer.nodes, node.outputs, [result]
+        )
+    return twin
+
+
+def _is_random(node: ir.Node) -> bool:
+    if node.op_type != "Dropout":
+        return node.op_type.startswith(_RANDOM)
+    if len(node.inputs) < 3 or node.inputs[2] is None:
+        return False
+    training = ir.convenience.get_const_tensor(node.inputs[2])
+    return training is None or node.inputs[2].is_graph_input() or bool(training.numpy())
+
+
+class _Writer:
+    """Writes the nodes that stand in for one random node."""
+
+    def __init__(self, node: ir.Node, opset: int, rng: np.random.Generator) -> None:
+        self.node, self.opset, self.rng = node, opset, rng
+        self.nodes: list[ir.Node] = []
+
+    def replacement(self) -> ir.Value:
+        attributes = self.node.attributes
+        dtype = attributes.get_int("dtype")
+        if not self.node.inputs:
+            noise = np.resize(self.table(), attributes["shape"].as_ints())
+            return self.op("Cast", self.constant(noise), to=dtype or int(ir.DataType.FLOAT))
+        given = self.node.inputs[0]
+        assert given is not None
+        if self.node.op_type == "Multinomial":
+            return self.op("Cast", self.classes(given), to=dtype or int(ir.DataType.INT32))
+        drawn = self.noise_like(given)
+        if self.node.op_type == "Bernoulli":
+            drawn = self.op("Less", drawn, self.as_float(given))
+        if dtype is None and self.opset >= 15:
+            return self.op("CastLike", drawn, given)
+        declared = self.node.outputs[0].dtype or given.dtype or ir.DataType.FLOAT
+        return self.op("Cast", drawn, to=dtype or int(declared))
+
+    def table(self) -> Array:
+        setting = self.node.attributes.get_float
+        if self.node.op_type == "Multinomial":
+            draws = self.rng.gumbel(size=TABLE_SIZE)
+        elif "Normal" in self.node.op_type:
+            draws = self.rng.normal(setting("mean", 0.0), setting("scale", 1.0), TABLE_SIZE)
+        else:
+            draws = self.rng.uniform(setting("low", 0.0), setting("high", 1.0), TABLE_SIZE)
+        return draws.astype(np.float32)
+
+    def noise_like(self, given: ir.Value) -> ir.Value:
+        if self.opset < NUMBERING_OPSET:
+            # Every element gets one draw. Subtraction gives zeros of the right shape.
+            given = self.as_float(given)
+            return self.op("Add", self.op("Sub", given, given), self.constant(self.table()[0]))
+        zero, one, size = (self.constant(np.int64(n)) for n in (0, 1, TABLE_SIZE))
+        places = self.op("Mod", self.op("Range", zero, self.op("Size", given), one), size)
+        flat = self.op("Gather", self.constant(self.table()), places)
+        return self.op("Reshape", flat, self.op("Shape", given))
+
+    def classes(self, logits: ir.Value) -> ir.Value:
+        """The largest of the logits plus Gumbel noise is a draw from their softmax."""
+        scores = self.op("Add", self.as_float(logits), self.noise_like(logits))
+        repeats = np.array([1, self.node.attributes.get_int("sample_size", 1)], np.int64)
+        return self.op("Tile", self.op("ArgMax", scores, axis=1), self.constant(repeats))
+
+    def as_float(self, value: ir.Value) -> ir.Value:
+        return self.op("Cast", value, to=int(ir.DataType.FLOAT))
+
+    def constant(self, value: Array | np.generic) -> ir.Value:
+        return self.op("Constant", value=ir.tensor(np.asarray(value)))
+
+    def op(self, op_type: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
+        name = f"{self.node.outputs[0].name}/noise_{len(self.nodes)}"
+        outputs = [ir.Value(name=name)]
+        self.nodes.append(ir.node(op_type, inputs, attributes, outputs=outputs, name=name))
+        return outputs[0]

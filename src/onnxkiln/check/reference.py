@@ -1,0 +1,120 @@
+"""The answers that everything else is held to: ONNX Runtime with all its optimizations off.
+
+ORT never opens the model's files. It gets the graph as bytes and the large weights as extra
+inputs, which it reads in place. So symbolic links and the 2 GB limit of protobuf do not matter,
+and mapped weights are not copied.
+"""
+
+import threading
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime
+
+from onnxkiln.base.cpu import usable_cores
+from onnxkiln.base.errors import InputError, ModelError
+from onnxkiln.base.specs import Array
+
+# Smaller tensors stay in the graph, where ORT's shape inference can read them.
+LARGE_WEIGHT_BYTES = 4096
+
+# From version 4 a weight need not be an input. Later ones add only types and annotations, and
+# ORT refuses a version that it does not know.
+IR_VERSION = 10
+
+
+class Reference:
+    """A model from `read_model` on unoptimized ORT. `expose` adds inner values to its outputs."""
+
+    def __init__(self, model: ir.Model, *, expose: Iterable[str] = ()) -> None:
+        model = model.clone()
+        model.ir_version = IR_VERSION
+        _expose(model.graph, set(expose))
+        self._weights = _turn_weights_into_inputs(model)
+        self._outputs = list(dict.fromkeys(str(value.name) for value in model.graph.outputs))
+        try:
+            self._session = onnxruntime.InferenceSession(
+                ir.to_proto(model).SerializeToString(),
+                _plain_options(),
+                providers=["CPUExecutionProvider"],
+            )
+        except Exception as error:  # ORT's errors have no base class of their own.
+            raise ModelError(f"ONNX Runtime cannot load the model: {_gist(error)}") from error
+
+    def run(self, inputs: Mapping[str, Array], timeout: float | None = None) -> dict[str, Array]:
+        """Return the outputs that are tensors. Raises InputError if ORT rejects the inputs."""
+        options = onnxruntime.RunOptions()
+        options.log_severity_level = 4
+        alarm = threading.Timer(timeout or 0, setattr, (options, "terminate", True))
+        if timeout is not None:
+            alarm.start()
+        try:
+            results = self._session.run(self._outputs, {**self._weights, **inputs}, options)
+        except Exception as error:
+            raise InputError(_gist(error)) from error
+        finally:
+            alarm.cancel()
+        named = zip(self._outputs, results, strict=True)
+        return {name: result for name, result in named if isinstance(result, np.ndarray)}
+
+    def disturb_weights(self) -> None:
+        """From now on, run with the large weights changed in their last bits."""
+        self._weights = {name: disturbed(weight) for name, weight in self._weights.items()}
+
+
+def disturbed(array: Array) -> Array:
+    """Float32 values, each moved by about as much as one rounding. Other types stay as they are."""
+    if array.dtype != np.float32:
+        return array
+    # Flipping a low bit cannot overflow. It would spoil zeros, infinities and whole numbers.
+    flips = np.random.default_rng(0).integers(0, 2, array.shape, np.uint8)
+    flips &= np.rint(array) != array
+    return np.asarray(array.view(np.uint32) ^ flips).view(np.float32)
+
+
+def _plain_options() -> onnxruntime.SessionOptions:
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = usable_cores()
+    options.enable_cpu_mem_arena = False
+    options.enable_mem_pattern = False
+    options.log_severity_level = 4
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return options
+
+
+def _expose(graph: ir.Graph, names: set[str]) -> None:
+    made = [value for node in graph for value in node.outputs]
+    graph.outputs.extend([v for v in made if v.name in names and not v.is_graph_output()])
+
+
+def _turn_weights_into_inputs(model: ir.Model) -> dict[str, Array]:
+    weights: dict[str, Array] = {}
+    for graph in list(model.graphs()):
+        for name, value in list(graph.initializers.items()):
+            tensor = value.const_value
+            if tensor is None or not _can_be_fed(tensor) or value.is_graph_output():
+                continue
+            del graph.initializers[name]
+            value.const_value = None
+            if not value.is_graph_input():
+                # Branches may use one name for different weights.
+                value.name = name if graph is model.graph else f"{name}@{len(weights)}"
+                value.dtype, value.shape = tensor.dtype, tensor.shape.copy()
+                model.graph.inputs.append(value)
+            weights[str(value.name)] = np.require(tensor.numpy(), requirements="CA")
+    return weights
+
+
+def _can_be_fed(tensor: ir.TensorProtocol) -> bool:
+    # ORT takes only NumPy's own types from Python, not those that ml_dtypes adds.
+    dtype = tensor.dtype.numpy()
+    return dtype.isbuiltin == 1 and dtype.kind != "O" and tensor.nbytes >= LARGE_WEIGHT_BYTES
+
+
+def _gist(error: Exception) -> str:
+    """ORT's message on one line, without its status codes."""
+    text = " ".join(str(error).split())
+    return text.split(" : ", 3)[-1] if text.startswith("[ONNXRuntimeError]") else text

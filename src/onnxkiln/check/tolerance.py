@@ -1,0 +1,64 @@
+"""The error that a check allows when the user names none, and the outputs that allow none."""
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+# Shares of the largest reference value. docs/checking.md gives the reason for each.
+BY_PRECISION = {"f32": 1e-3, "f16": 2e-2, "bf16": 5e-2, "int8": 1e-1}
+QUANTIZED_GRAPH = 1e-1
+
+_STORED_PRECISIONS = {ir.DataType.FLOAT16: "f16", ir.DataType.BFLOAT16: "bf16"}
+
+# These round activations to a few levels. Where two right engines differ in the last bit, a value
+# lands on another level, and the next layer amplifies that. Quantized weights alone do not.
+_ROUNDING_OPERATORS = ("QuantizeLinear", "DynamicQuantize", "QLinear", "QAttention", "QGemm")
+
+
+def default_tolerance(model: ir.Model, precision: str = "f32") -> float:
+    """The loosest of what the precision asked for and the model's own arithmetic call for."""
+    allowed = [BY_PRECISION[precision]]
+    allowed += [BY_PRECISION[_STORED_PRECISIONS.get(dtype, "f32")] for dtype in _dtypes(model)]
+    if any(_rounds_activations(node) for node in model.graph.all_nodes()):
+        allowed.append(QUANTIZED_GRAPH)
+    return max(allowed)
+
+
+def exact_outputs(model: ir.Model) -> frozenset[str]:
+    """The outputs that no floating-point value feeds, so that rounding excuses no difference."""
+    sources = [*model.graph.inputs, *model.graph.initializers.values()]
+    inexact = {value for value in sources if value.dtype is None or value.dtype.is_floating_point()}
+    for node in model.graph:
+        reads_floats = node.op_type not in ("Shape", "Size") and not inexact.isdisjoint(node.inputs)
+        if reads_floats or _may_make_floats(node):
+            inexact.update(node.outputs)
+    return frozenset(str(value.name) for value in model.graph.outputs if value not in inexact)
+
+
+def _rounds_activations(node: ir.Node) -> bool:
+    if node.op_type == "MatMulNBits":
+        return node.attributes.get_int("accuracy_level", 0) == 4  # The level that means int8.
+    return node.op_type.startswith(_ROUNDING_OPERATORS)
+
+
+def _dtypes(model: ir.Model) -> set[ir.DataType]:
+    values = [value for graph in model.graphs() for value in graph.initializers.values()]
+    declared = {value.dtype for value in [*values, *model.graph.inputs] if value.dtype is not None}
+    return declared.union(*(_named_dtypes(node) for node in model.graph.all_nodes()))
+
+
+def _named_dtypes(node: ir.Node) -> Iterator[ir.DataType]:
+    for name, attribute in node.attributes.items():
+        if attribute.type == ir.AttributeType.TENSOR:
+            yield attribute.as_tensor().dtype
+        elif name in ("to", "dtype") and attribute.type == ir.AttributeType.INT:
+            yield ir.DataType(attribute.as_int())
+
+
+def _may_make_floats(node: ir.Node) -> bool:
+    kinds = {attribute.type for attribute in node.attributes.values()}
+    return (
+        bool(kinds & {ir.AttributeType.FLOAT, ir.AttributeType.FLOATS, ir.AttributeType.GRAPH})
+        or node.op_type.startswith("Random")
+        or any(dtype.is_floating_point() for dtype in _named_dtypes(node))
+    )
