@@ -17,7 +17,7 @@ from onnxkiln.check.inputs import Sample, Search, Tensors
 from onnxkiln.check.noise import random_nodes, steady_twin
 from onnxkiln.check.reference import Reference, disturbed
 from onnxkiln.check.sizes import Pins
-from onnxkiln.check.tolerance import default_tolerance, exact_outputs
+from onnxkiln.check.tolerance import default_tolerance, output_rules
 
 Run = Callable[[Mapping[str, Array]], Mapping[str, Array]]
 
@@ -59,7 +59,7 @@ class Baseline:
     ) -> None:
         self._is_random = bool(random_nodes(source))
         self._model = steady_twin(source)
-        self._exact = exact_outputs(self._model)
+        self._rules = output_rules(self._model)
         self.answers: list[Sample] = []
         self.obstacle: str | None = None  # Why there is nothing to compare with.
         try:
@@ -92,7 +92,7 @@ class Baseline:
         found = []
         for answer in self.answers:
             try:
-                found.append(differences(run(answer.inputs), answer.outputs, self._exact))
+                found.append(differences(run(answer.inputs), answer.outputs, self._rules))
             except Cancelled:
                 raise
             except Exception as error:  # Whatever an engine raises, the source did not.
@@ -154,7 +154,7 @@ class Baseline:
                 outputs = reference.run({k: disturbed(v) for k, v in answer.inputs.items()})
             except InputError:
                 outputs = {}
-            moved.append(differences(outputs, answer.outputs))
+            moved.append(differences(outputs, answer.outputs, self._rules))
         return moved
 
 

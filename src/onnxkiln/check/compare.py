@@ -27,6 +27,17 @@ class Difference:
     reason: str | None = None
 
 
+@dataclass(frozen=True)
+class Rule:
+    """What the graph says about how to compare one of its outputs."""
+
+    exact: bool = False  # One wrong integer or bool is too many.
+    least_scale: float = 0.0  # Stands in for a largest reference value that is smaller.
+
+
+USUAL = Rule()
+
+
 def is_float(array: Array) -> bool:
     # bfloat16 and the 8-bit floats come from ml_dtypes, whose kinds NumPy does not know.
     return "float" in array.dtype.name
@@ -37,18 +48,17 @@ def says_something(array: Array) -> bool:
     return bool(np.isfinite(array).any()) if is_float(array) else array.size > 0
 
 
-def difference(actual: Array, expected: Array, *, exact: bool = False) -> Difference:
-    """Compare two tensors. With `exact`, one wrong integer or bool is too many."""
+def difference(actual: Array, expected: Array, rule: Rule = USUAL) -> Difference:
     if actual.dtype != expected.dtype:
         return Difference(math.inf, f"has dtype {actual.dtype} instead of {expected.dtype}")
     if actual.shape != expected.shape:
         return Difference(math.inf, f"has shape {actual.shape} instead of {expected.shape}")
     if is_float(expected):
-        return _float_difference(actual.reshape(-1), expected.reshape(-1))
+        return _float_difference(actual.reshape(-1), expected.reshape(-1), rule.least_scale)
     wrong = int(np.count_nonzero(actual != expected))
     if not wrong:
         return Difference(0.0)
-    if exact:
+    if rule.exact:
         return Difference(math.inf, f"differs in {wrong} of {expected.size} elements")
     share = wrong / expected.size
     if expected.dtype in (np.int8, np.uint8):
@@ -59,11 +69,13 @@ def difference(actual: Array, expected: Array, *, exact: bool = False) -> Differ
 
 
 def differences(
-    actual: Mapping[str, Array], expected: Mapping[str, Array], exact: frozenset[str] = frozenset()
+    actual: Mapping[str, Array],
+    expected: Mapping[str, Array],
+    rules: Mapping[str, Rule] | None = None,
 ) -> dict[str, Difference]:
     """Compare each expected output with the actual one of the same name."""
     return {
-        name: difference(np.asarray(actual[name]), want, exact=name in exact)
+        name: difference(np.asarray(actual[name]), want, (rules or {}).get(name, USUAL))
         if name in actual
         else Difference(math.inf, "is missing")
         for name, want in expected.items()
@@ -74,8 +86,8 @@ def largest_error(actual: Mapping[str, Array], expected: Mapping[str, Array]) ->
     return max((found.error for found in differences(actual, expected).values()), default=0.0)
 
 
-def _float_difference(actual: Array, expected: Array) -> Difference:
-    largest = gap = mask_error = 0.0
+def _float_difference(actual: Array, expected: Array, least_scale: float) -> Difference:
+    largest, gap, mask_error = least_scale, 0.0, 0.0
     for start in range(0, expected.size, BLOCK):
         got, want = (a[start : start + BLOCK].astype(np.float64) for a in (actual, expected))
         finite = np.isfinite(got) & np.isfinite(want)

@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkiln.base.specs import Array
+from onnxkiln.graph.nodes import is_random, subgraphs
 
 # A prime, so that rows of any usual length get different noise.
 TABLE_SIZE = 1021
@@ -18,11 +19,9 @@ TABLE_SIZE = 1021
 # Range and Mod, which number the elements, exist from this opset.
 NUMBERING_OPSET = 11
 
-_RANDOM = ("RandomNormal", "RandomUniform", "Bernoulli", "Multinomial")
-
 
 def random_nodes(model: ir.Model) -> list[ir.Node]:
-    return [node for node in model.graph.all_nodes() if node.domain == "" and _is_random(node)]
+    return [node for node in model.graph.all_nodes() if is_random(node) and not subgraphs(node)]
 
 
 def steady_twin(model: ir.Model, *, by_name: bool = True) -> ir.Model:
@@ -40,15 +39,6 @@ def steady_twin(model: ir.Model, *, by_name: bool = True) -> ir.Model:
             node.graph, node, [node], writer.nodes, node.outputs, [result]
         )
     return twin
-
-
-def _is_random(node: ir.Node) -> bool:
-    if node.op_type != "Dropout":
-        return node.op_type.startswith(_RANDOM)
-    if len(node.inputs) < 3 or node.inputs[2] is None:
-        return False
-    training = ir.convenience.get_const_tensor(node.inputs[2])
-    return training is None or node.inputs[2].is_graph_input() or bool(training.numpy())
 
 
 class _Writer:

@@ -102,9 +102,9 @@ def _turn_weights_into_inputs(model: ir.Model) -> dict[str, Array]:
             if not value.is_graph_input():
                 # Branches may use one name for different weights.
                 value.name = name if graph is model.graph else f"{name}@{len(weights)}"
-                value.dtype, value.shape = tensor.dtype, tensor.shape.copy()
+                value.dtype, value.shape = tensor.dtype, ir.Shape(tensor.shape.numpy())
                 model.graph.inputs.append(value)
-            weights[str(value.name)] = np.require(tensor.numpy(), requirements="CA")
+            weights[str(value.name)] = np.require(tensor.numpy(), requirements=["C", "A"])
     return weights
 
 

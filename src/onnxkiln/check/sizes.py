@@ -69,10 +69,12 @@ class Sizer:
         # An axis that several inputs share takes its size from the one that says most about it.
         for spec in sorted(self._specs, key=self._vagueness):
             for axis, name in enumerate(spec.shape or ()):
-                if isinstance(name, str) and name not in named:
-                    lengths = {n for n in named.values() if n >= sizes.length}
-                    spread = replace(sizes, length=sizes.length + sizes.spread * len(lengths))
-                    named[name] = self._size(spec, axis, spread)
+                if isinstance(name, str):
+                    named.setdefault(name, self._size(spec, axis, sizes))
+        # A model may accept a mask that is too long, and then compute nonsense.
+        if not any(use.is_mask for use in self._uses.values()):
+            lengths = [name for name, size in named.items() if size == sizes.length]
+            named |= {name: sizes.length + sizes.spread * n for n, name in enumerate(lengths)}
         if not self._has_past:  # Exporters call a mask's axis "past + 1" whatever the length.
             named |= {name: _evaluate(name, named) for name in named if not name.isidentifier()}
         return {spec.name: self._shape(spec, sizes, named) for spec in self._specs}

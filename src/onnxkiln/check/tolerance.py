@@ -1,12 +1,19 @@
-"""The error that a check allows when the user names none, and the outputs that allow none."""
+"""The error that a check allows when the user names none, and how each output is compared."""
 
 from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from onnxkiln.check.compare import Rule
+from onnxkiln.graph.nodes import made_by
+
 # Shares of the largest reference value. docs/checking.md gives the reason for each.
 BY_PRECISION = {"f32": 1e-3, "f16": 2e-2, "bf16": 5e-2, "int8": 1e-1}
 QUANTIZED_GRAPH = 1e-1
+
+# The reference's Sigmoid is off by up to 2e-7 however small its result is. A detector that finds
+# nothing in noise gives only such results, and they must not fail a more accurate engine.
+LEAST_PROBABILITY_SCALE = 1e-3
 
 _STORED_PRECISIONS = {ir.DataType.FLOAT16: "f16", ir.DataType.BFLOAT16: "bf16"}
 
@@ -24,15 +31,32 @@ def default_tolerance(model: ir.Model, precision: str = "f32") -> float:
     return max(allowed)
 
 
-def exact_outputs(model: ir.Model) -> frozenset[str]:
-    """The outputs that no floating-point value feeds, so that rounding excuses no difference."""
+def output_rules(model: ir.Model) -> dict[str, Rule]:
+    inexact = _fed_by_floats(model)
+    return {
+        str(value.name): Rule(
+            exact=value not in inexact,
+            least_scale=LEAST_PROBABILITY_SCALE if _is_sigmoid(value) else 0.0,
+        )
+        for value in model.graph.outputs
+    }
+
+
+def _is_sigmoid(value: ir.Value | None) -> bool:
+    while node := made_by(value, "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"):
+        value = node.inputs[0]
+    return made_by(value, "Sigmoid") is not None
+
+
+def _fed_by_floats(model: ir.Model) -> set[ir.Value]:
+    """The values in which rounding could excuse a difference."""
     sources = [*model.graph.inputs, *model.graph.initializers.values()]
     inexact = {value for value in sources if value.dtype is None or value.dtype.is_floating_point()}
     for node in model.graph:
         reads_floats = node.op_type not in ("Shape", "Size") and not inexact.isdisjoint(node.inputs)
         if reads_floats or _may_make_floats(node):
             inexact.update(node.outputs)
-    return frozenset(str(value.name) for value in model.graph.outputs if value not in inexact)
+    return inexact
 
 
 def _rounds_activations(node: ir.Node) -> bool:
