@@ -21,6 +21,7 @@ class Job:
     source: Path
     options: Options
     progress: Callable[[float], None]
+    keep_float32: frozenset[str] = frozenset()  # Nodes that a lower precision must leave alone.
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Built:
     kept_in_float32: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     details: Mapping[str, Any] = field(default_factory=dict)  # JSON, for `open_runner`.
+    narrowed: tuple[str, ...] = ()  # Nodes in lower precision that `keep_float32` may name.
 
 
 def interface_of(model: ir.Model) -> Interface:

@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from onnxkiln.base.options import dtype_named
 from onnxkiln.base.report import Check, Report, Rewrite
-from onnxkiln.base.specs import DType, TensorSpec
+from onnxkiln.base.specs import TensorSpec
 
 
 class Interface(NamedTuple):
@@ -62,13 +61,4 @@ def _encode_spec(spec: TensorSpec) -> dict[str, Any]:
 
 
 def _decode_spec(fields: Mapping[str, Any]) -> TensorSpec:
-    return TensorSpec(**_with_tuples(fields) | {"dtype": _dtype_named(fields["dtype"])})
-
-
-def _dtype_named(name: str) -> DType:
-    try:
-        return np.dtype(name)
-    except TypeError:
-        import ml_dtypes  # bfloat16 and the like; onnx depends on it.
-
-        return np.dtype(getattr(ml_dtypes, name))
+    return TensorSpec(**_with_tuples(fields) | {"dtype": dtype_named(fields["dtype"])})

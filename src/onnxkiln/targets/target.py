@@ -5,6 +5,7 @@
 """
 
 import importlib
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, cast
@@ -44,3 +45,9 @@ class Target(Protocol):
 
 def target_named(name: str) -> Target:
     return cast(Target, importlib.import_module(f"onnxkiln.targets.{name}"))
+
+
+def facts_here(name: str, options: "Options") -> Json:
+    """Give a target's facts as they would read after being stored, with lists for tuples."""
+    facts: Json = json.loads(json.dumps(target_named(name).facts(options)))
+    return facts

@@ -1,0 +1,107 @@
+"""`onnxkiln cache list | prune | clear`."""
+
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option, Typer
+
+from onnxkiln.base.errors import KilnError
+from onnxkiln.cli.arguments import CacheDir, Json
+
+if TYPE_CHECKING:
+    from onnxkiln.store.cache import Cache
+    from onnxkiln.store.pruning import Listed
+
+command = Typer(add_completion=False, no_args_is_help=True, help="List, prune or clear the cache.")
+
+
+@command.command("list")
+def list_(cache_dir: CacheDir = None, as_json: Json = False) -> None:
+    """List the prepared models, the most recently used first."""
+    from onnxkiln.cli.printing import describe_bytes, print_json, print_table
+    from onnxkiln.store.cache import Cache
+    from onnxkiln.store.pruning import list_entries, size_limit
+
+    cache = Cache(cache_dir)
+    rows = [_describe(entry) for entry in list_entries(cache)]
+    total, limit = sum(row["bytes"] for row in rows), size_limit()
+    if as_json:
+        print_json({"folder": cache.root, "bytes": total, "limit": limit, "entries": rows})
+        return
+    if rows:
+        columns = ("model", "target", "precision", "cpu", "check", "last_used")
+        print_table(
+            ["model", "target", "precision", "cpu", "check", "last used", ">size"],
+            (
+                [*(row[name] or "" for name in columns), describe_bytes(row["bytes"])]
+                for row in rows
+            ),
+        )
+    print(f"{_count(rows)} in {cache.root}: {describe_bytes(total)} of {describe_bytes(limit)}.")
+
+
+@command.command()
+def prune(
+    max_size: Annotated[
+        str | None,
+        Option(
+            "--max-size", "--limit", metavar="SIZE", help="Such as 2G. Also ONNXKILN_CACHE_LIMIT."
+        ),
+    ] = None,
+    cache_dir: CacheDir = None,
+    as_json: Json = False,
+) -> None:
+    """Remove the least recently used entries that are not in use, down to the size limit."""
+    from onnxkiln.base.options import parse_size
+    from onnxkiln.store import pruning
+
+    limit = pruning.size_limit() if max_size is None else parse_size(max_size, "--max-size")
+    _print_removed(pruning.prune(_writable(cache_dir), limit), as_json)
+
+
+@command.command()
+def clear(cache_dir: CacheDir = None, as_json: Json = False) -> None:
+    """Remove every entry. Sessions that are open go on working."""
+    from onnxkiln.store import pruning
+
+    _print_removed(pruning.clear(_writable(cache_dir)), as_json)
+
+
+def _writable(folder: CacheDir) -> "Cache":
+    from onnxkiln.store.cache import Cache
+
+    cache = Cache(folder)
+    if cache.entries.exists() and (obstacle := cache.obstacle()):
+        raise KilnError(f"cannot change the cache {cache.root}: {obstacle}")
+    return cache
+
+
+def _describe(entry: "Listed") -> dict[str, Any]:
+    # Another release may have written it, so nothing is taken for granted.
+    manifest = entry.content.get("manifest", {})
+    report = manifest.get("report", {})
+    return {
+        "model": entry.content.get("model"),
+        "target": report.get("target"),
+        "precision": report.get("precision"),
+        "cpu": manifest.get("facts", {}).get("cpu_name"),
+        "check": report.get("check", {}).get("status"),
+        "last_used": time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used)),
+        "bytes": entry.size,
+        "folder": entry.folder,
+    }
+
+
+def _print_removed(entries: Sequence["Listed"], as_json: bool) -> None:
+    from onnxkiln.cli.printing import describe_bytes, print_json
+
+    freed = sum(entry.size for entry in entries)
+    if as_json:
+        print_json({"bytes": freed, "removed": [_describe(entry) for entry in entries]})
+    else:
+        print(f"Removed {_count(entries)}, {describe_bytes(freed)}.")
+
+
+def _count(entries: Sequence[object]) -> str:
+    return f"{len(entries)} {'entry' if len(entries) == 1 else 'entries'}"

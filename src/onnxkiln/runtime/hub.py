@@ -1,0 +1,72 @@
+"""Turn `hf://owner/repo[@revision]/path` into a local file.
+
+A file that is already in Hugging Face's cache is found there without importing its client.
+"""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from onnxkiln.base.errors import ModelError
+from onnxkiln.store.files import stays_inside
+
+SCHEME = "hf://"
+
+_ADDRESS = r"hf://([\w.-]+/[\w.-]+)(?:@(refs/(?:pr|convert)/[\w.-]+|[^/]+))?/(.+)"
+
+
+class HubFile(NamedTuple):
+    repository: str
+    revision: str
+    name: str
+
+    @classmethod
+    def parse(cls, address: str) -> "HubFile":
+        if match := re.fullmatch(_ADDRESS, address):
+            revision = (match[2] or "main").replace("%2F", "/").replace("%2f", "/")
+            if stays_inside(revision) and stays_inside(match[3]):
+                return cls(match[1], revision, match[3])
+        raise ModelError(f"{address} is not of the form hf://owner/repo[@revision]/path/model.onnx")
+
+    def fetch(self) -> Path:
+        path = self._snapshot() / self.name
+        return path if path.is_file() else self._download()
+
+    def beside(self, location: str) -> "HubFile":
+        """Name a file next to this one, from the same commit."""
+        name = os.path.normpath(Path(self.name).parent / location).replace(os.sep, "/")
+        snapshot = self.fetch().parents[self.name.count("/")]
+        return HubFile(self.repository, snapshot.name, name)
+
+    def _snapshot(self) -> Path:
+        folder = _hub_cache() / f"models--{self.repository.replace('/', '--')}"
+        try:
+            commit = (folder / "refs" / self.revision).read_text().strip()
+        except OSError:
+            commit = self.revision
+        return folder / "snapshots" / commit
+
+    def _download(self) -> Path:
+        os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+        from huggingface_hub import hf_hub_download
+
+        try:
+            return Path(
+                hf_hub_download(
+                    self.repository, self.name, revision=self.revision, cache_dir=_hub_cache()
+                )
+            )
+        except Exception as error:  # Its HTTP client's errors share no base with its own.
+            raise ModelError(
+                f"cannot download {self.name} from {self.repository}@{self.revision}: "
+                + " ".join(str(error).split())
+            ) from error
+
+
+def _hub_cache() -> Path:
+    home = os.environ.get("HF_HOME") or Path(
+        os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface"
+    )
+    named = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE")
+    return Path(os.path.expandvars(named or Path(home, "hub"))).expanduser().absolute()

@@ -1,0 +1,178 @@
+"""`load` and `prepare`."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from onnxkiln.base.cpu import host_cpu, usable_cores
+from onnxkiln.base.errors import InputError, ModelError
+from onnxkiln.base.notices import inform, warn
+from onnxkiln.base.options import Providers, Samples, Shapes, checked_count, checked_options
+from onnxkiln.base.report import Report
+from onnxkiln.base.runner import Watch
+from onnxkiln.base.watch import Event, start_watch
+from onnxkiln.runtime.loaded import LoadedModel
+from onnxkiln.runtime.origin import Origin
+from onnxkiln.runtime.session import Session
+from onnxkiln.runtime.sharing import Handle, share
+from onnxkiln.runtime.source import Model
+from onnxkiln.store.cache import Cache
+
+PathLike = str | os.PathLike[str]
+
+
+def load(
+    model: Model,
+    *,
+    target: str = "auto",
+    threads: int | None = None,
+    precision: str = "f32",
+    shapes: Shapes | None = None,
+    providers: Providers | None = None,
+    require_device: bool | None = None,
+    samples: Samples | None = None,
+    tolerance: float | None = None,
+    skip: Iterable[str] = (),
+    cpu: str | None = None,
+    cache_dir: PathLike | None = None,
+    prepare: bool = True,
+    cancel: Event | None = None,
+    progress: Callable[[float], object] | None = None,
+) -> Session:
+    """Open a model for running, preparing it first if the cache does not hold it.
+
+    Args:
+        model: A path, bytes, an `onnx.ModelProto`, a .kiln file or
+            `hf://owner/repo[@revision]/path/model.onnx`.
+        target: "native", "ort", "webgpu", or "auto" for native if it can and ort otherwise.
+        threads: The most threads that one run may use. By default, all usable cores.
+        precision: "f32", "bf16", "int8" or "f16". A target that cannot stays in float32 and warns.
+        shapes: Input name to sizes, with None for one that stays free.
+        providers: ONNX Runtime's providers, each a name or (name, options).
+        require_device: Whether to raise DeviceError instead of falling back to the CPU.
+        samples: Inputs for the check against the source, as a list of dicts.
+        tolerance: The error allowed in that check, as a share of the largest reference value.
+        skip: Names of passes to leave out.
+        cpu: The CPU to prepare for, such as "x86-64-v3". Also ONNXKILN_CPU.
+        cache_dir: The cache's folder. Also ONNXKILN_CACHE.
+        prepare: False raises ModelError instead of preparing.
+        cancel: An Event. Once it is set, loading raises Cancelled.
+        progress: Called with a fraction that rises to 1.0.
+    """
+    options = checked_options(
+        target=target,
+        precision=precision,
+        shapes=shapes,
+        providers=providers,
+        require_device=require_device,
+        samples=samples,
+        tolerance=tolerance,
+        skip=skip,
+        cpu=cpu,
+    )
+    count = usable_cores() if threads is None else checked_count("threads", threads)
+    watch = start_watch("preparing", None, cancel, progress)
+    origin = Origin(model, options, Cache(cache_dir))
+    if not origin.cpu.runs_on(host_cpu()):
+        raise InputError(
+            f"code for {origin.cpu.name} cannot run on this {host_cpu().name} CPU. "
+            "It can only be prepared here, with `onnxkiln prepare`."
+        )
+
+    def attempt() -> Handle:
+        return share(
+            origin.identity, count, lambda: _open(origin, count, prepare, watch), lambda: watch(0.0)
+        )
+
+    handle = origin.on_device_or_cpu(attempt)
+    try:
+        with handle as loaded:
+            report = _announce(loaded.manifest.report, loaded.place, origin, progress)
+    except BaseException:
+        handle.close()
+        raise
+    handle.manifest = handle.manifest._replace(report=report)
+    return Session(handle, count)
+
+
+def prepare(
+    model: Model,
+    output: PathLike | None = None,
+    *,
+    target: str = "auto",
+    threads: int | None = None,
+    precision: str = "f32",
+    shapes: Shapes | None = None,
+    providers: Providers | None = None,
+    require_device: bool | None = None,
+    samples: Samples | None = None,
+    tolerance: float | None = None,
+    skip: Iterable[str] = (),
+    cpu: str | None = None,
+    cache_dir: PathLike | None = None,
+    prepare: bool = True,
+    cancel: Event | None = None,
+    progress: Callable[[float], object] | None = None,
+) -> Report:
+    """Prepare a model into the cache without opening it, and write the .kiln file `output`.
+
+    The options are those of `load`. Here `cpu` may name a CPU that this machine cannot run, and
+    `threads` has no effect.
+    """
+    options = checked_options(
+        target=target,
+        precision=precision,
+        shapes=shapes,
+        providers=providers,
+        require_device=require_device,
+        samples=samples,
+        tolerance=tolerance,
+        skip=skip,
+        cpu=cpu,
+    )
+    if threads is not None:
+        checked_count("threads", threads)
+    if output is not None and Path(output).suffix.lower() != ".kiln":
+        raise InputError(f"the output must be a file whose name ends in .kiln, not {output}")
+    watch = start_watch("preparing", None, cancel, progress)
+    origin = Origin(model, options, Cache(cache_dir))
+    to_file = output is not None
+    prepared = origin.on_device_or_cpu(
+        lambda: origin.obtain(watch, may_prepare=prepare, exact=to_file, must_last=not to_file)
+    )
+    try:
+        if output is not None:
+            from onnxkiln.runtime.kiln import write_kiln
+
+            write_kiln(Path(output), prepared, origin.options)
+    finally:
+        prepared.release()
+    return _announce(prepared.manifest.report, prepared.place, origin, progress)
+
+
+def _open(
+    origin: Origin, threads: int, may_prepare: bool, watch: Watch, *, retry: bool = True
+) -> LoadedModel:
+    prepared = origin.obtain(watch, may_prepare=may_prepare)
+    try:
+        return LoadedModel(prepared, origin.options, threads)
+    except BaseException as error:
+        prepared.release()
+        if not (isinstance(error, ModelError) and prepared.discard and may_prepare and retry):
+            raise
+        # It opened when it was checked, so it has been damaged since.
+        inform(f"preparing again, because {prepared.place} does not open: {error}")
+        prepared.discard()
+    return _open(origin, threads, may_prepare, watch, retry=False)
+
+
+def _announce(
+    report: Report, place: str, origin: Origin, progress: Callable[[float], object] | None
+) -> Report:
+    """Tell the user how it went, and complete the report with what this call decided."""
+    for message in report.warnings:
+        warn(message, once_for=place)
+    if progress is not None:
+        progress(1.0)
+    return dataclasses.replace(report, fallback=origin.fallback) if origin.fallback else report

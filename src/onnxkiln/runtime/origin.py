@@ -1,0 +1,115 @@
+"""From what the user names to a prepared model: which targets to try, and where to look."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from onnxkiln.base.cpu import native_obstacle, resolve_cpu
+from onnxkiln.base.errors import DeviceError, ModelError
+from onnxkiln.base.notices import inform, warn
+from onnxkiln.base.options import Options
+from onnxkiln.base.runner import Watch
+from onnxkiln.base.system import map_file
+from onnxkiln.runtime.caching import Order, obtain
+from onnxkiln.runtime.keys import entry_key
+from onnxkiln.runtime.loaded import Prepared
+from onnxkiln.runtime.source import Model, Source, identify, require_file
+from onnxkiln.store.archive import MAGIC
+from onnxkiln.store.cache import Cache
+from onnxkiln.targets.target import target_named
+
+if TYPE_CHECKING:
+    from onnxkiln.runtime.kiln import Kiln
+
+T = TypeVar("T")
+
+
+class Origin:
+    """A model, the options to prepare it with, and the cache to keep it in."""
+
+    def __init__(self, model: Model, options: Options, cache: Cache) -> None:
+        self.cache = cache
+        self.fallback: str | None = None  # Why the first choice was not even tried.
+        self._found = _find(model, cache)
+        self._choose(
+            options if isinstance(self._found, Source) else self._found.options_under(options)
+        )
+
+    def obtain(
+        self,
+        watch: Watch,
+        *,
+        may_prepare: bool = True,
+        exact: bool = False,
+        must_last: bool = False,
+    ) -> Prepared:
+        """Give the prepared model from the .kiln file or the cache, preparing it if need be."""
+        source, misfit = self._found, None
+        if not isinstance(source, Source):
+            misfit = source.misfit(self.options)
+            if misfit is None and not exact:
+                return source.prepared()
+            source = source.source()
+            inform(f"using the source model inside {source.label}: {misfit or 'as asked'}")
+        named_cpu = bool(self.options.cpu or os.environ.get("ONNXKILN_CPU"))
+        exact = exact or (named_cpu and may_prepare)
+        key = entry_key(source.digest, self.options, self._targets)
+        order = Order(
+            key, source, self.options, self._targets, watch, may_prepare, exact, must_last
+        )
+        try:
+            return obtain(self.cache, order)
+        except ModelError as error:
+            if misfit is None or may_prepare:
+                raise
+            raise ModelError(f"{source.label} cannot be used as it is: {misfit}. {error}") from None
+
+    def on_device_or_cpu(self, attempt: Callable[[], T]) -> T:
+        """Call `attempt`, and again without the device if that fails and is only preferred."""
+        try:
+            return attempt()
+        except DeviceError as error:
+            on_cpu = not self.options.providers and self.options.target != "webgpu"
+            if on_cpu or target_named(self._targets[0]).requires_device(self.options):
+                raise
+            self._choose(dataclasses.replace(self.options, target="ort", providers=()))
+            self.fallback = str(error)
+        warn(f"falling back to the CPU: {self.fallback}")
+        return attempt()
+
+    def _choose(self, options: Options) -> None:
+        self.options, self.cpu = options, resolve_cpu(options.cpu)
+        if options.target != "auto":
+            self._targets = [options.target]
+        elif options.providers:
+            self._targets = ["ort"]
+        else:
+            self.fallback = native_obstacle(self.cpu)
+            self._targets = ["ort"] if self.fallback else ["native", "ort"]
+        # Equal for two origins that can share one loaded model.
+        self.identity = (
+            entry_key(self._found.digest, options, self._targets),
+            self.cpu,
+            self.cache.root,
+        )
+
+
+def _find(model: Model, cache: Cache) -> "Source | Kiln":
+    named = os.fspath(model) if isinstance(model, str | os.PathLike) else ""
+    if named.lower().endswith(".kiln") and not named.startswith("hf://"):
+        label, path = named, Path(named).absolute()
+        try:
+            require_file(path, label)
+            data = map_file(path)
+        except OSError as error:
+            raise ModelError(f"cannot read {label}: {error.strerror}") from error
+    else:
+        source = identify(model, cache.notes)
+        if source.files.view(source.name)[: len(MAGIC)] != MAGIC:
+            return source
+        label, path, data = source.label, None, source.files.view(source.name)
+    from onnxkiln.runtime.kiln import Kiln
+
+    return Kiln(data, label, path, cache.notes)

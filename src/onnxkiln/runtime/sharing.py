@@ -1,0 +1,107 @@
+"""One loaded model for all the sessions of a process that ask for it, counted by reference."""
+
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+
+from onnxkiln.base.errors import KilnError
+from onnxkiln.base.notices import calling_line
+from onnxkiln.base.system import after_fork
+from onnxkiln.runtime.loaded import LoadedModel
+
+# Re-entrant, because the collector may close a leaked handle in a thread that holds it.
+_lock = threading.RLock()
+_models: dict[Hashable, LoadedModel] = {}
+_references: dict[LoadedModel, int] = {}  # Open handles, and runs in progress.
+_turns: weakref.WeakValueDictionary[Hashable, threading.Lock] = weakref.WeakValueDictionary()
+
+
+class Handle:
+    """One session's claim on a loaded model.
+
+    `with handle as model:` keeps the model open for the block, so a close in the meantime takes
+    effect when the block ends. It raises if the handle is already closed.
+    """
+
+    def __init__(self, model: LoadedModel) -> None:
+        self.manifest = model.manifest
+        self._model = model
+        _references[model] = _references.get(model, 0) + 1
+        self.closed = False
+        self._if_leaked = weakref.finalize(self, _close_leaked, model, *calling_line()[:2])
+
+    def __enter__(self) -> LoadedModel:
+        with _lock:
+            if self.closed or self._model not in _references:
+                raise KilnError("the session is closed")
+            _references[self._model] += 1
+        return self._model
+
+    def __exit__(self, *_: object) -> None:
+        _release(self._model)
+
+    def close(self) -> None:
+        self.closed = True
+        if self._if_leaked.detach():
+            _release(self._model)
+
+
+def share(
+    key: Hashable, threads: int, load: Callable[[], LoadedModel], wait: Callable[[], None]
+) -> Handle:
+    """Give a handle to the model under `key`, calling `load` if this process has none.
+
+    Of simultaneous callers one loads, and the others call `wait` now and then; it may raise.
+    """
+    with _turn(key, wait):
+        with _lock:
+            model = _models.get((key, None)) or _models.get((key, threads))
+            if model is not None and model in _references:
+                return Handle(model)
+        model = load()
+        with _lock:
+            # ONNX Runtime fixes its threads when it opens a model. Our engine takes them per run.
+            _models[key, None if model.manifest.report.target == "native" else threads] = model
+            return Handle(model)
+
+
+@contextmanager
+def _turn(key: Hashable, wait: Callable[[], None]) -> Iterator[None]:
+    with _lock:
+        turn = _turns.setdefault(key, threading.Lock())
+    while not turn.acquire(timeout=0.05):
+        wait()
+    try:
+        yield
+    finally:
+        turn.release()
+
+
+def _release(model: LoadedModel) -> None:
+    with _lock:
+        _references[model] -= 1
+        if _references[model]:
+            return
+        del _references[model]
+        for key, shared in _models.copy().items():
+            if shared is model:
+                del _models[key]
+    model.close()
+
+
+def _close_leaked(model: LoadedModel, file: str, line: int) -> None:
+    _release(model)
+    warnings.warn_explicit(
+        f"the session opened at {file}:{line} was never closed", ResourceWarning, file, line
+    )
+
+
+def _forget_other_threads() -> None:
+    global _lock
+    _lock = threading.RLock()
+    _turns.clear()
+
+
+after_fork(_forget_other_threads)

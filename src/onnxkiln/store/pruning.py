@@ -1,0 +1,101 @@
+"""Listing the cache, and keeping it within its size limit without disturbing anyone."""
+
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from onnxkiln.base.options import size_from_environment
+from onnxkiln.store.cache import Cache
+from onnxkiln.store.digests import read_sealed, stamp_of
+from onnxkiln.store.entry import RECORD, remove, retire
+
+DEFAULT_LIMIT = 10 * 2**30
+
+# The cache may have been pointed at a folder that holds other things. Only these names are ours.
+_OURS = re.compile(r"[0-9a-f]{32}(-[0-9a-f]{8}(\.gone)?)?")
+
+
+class Listed(NamedTuple):
+    folder: Path
+    size: int
+    last_used: float
+    content: Mapping[str, Any]
+
+
+def size_limit() -> int:
+    limit = size_from_environment("ONNXKILN_CACHE_LIMIT")
+    return DEFAULT_LIMIT if limit is None else limit
+
+
+def list_entries(cache: Cache) -> list[Listed]:
+    """Give the sound entries, the most recently used first."""
+    listed = []
+    for folder in _ours_in(cache.entries):
+        with suppress(OSError, ValueError):
+            record = read_sealed(folder / RECORD)
+            size = sum(size for size, *_ in record["files"].values())
+            listed.append(Listed(folder, size, folder.stat().st_mtime, record["content"]))
+    return sorted(listed, key=lambda entry: -entry.last_used)
+
+
+def prune(cache: Cache, limit: int) -> list[Listed]:
+    """Remove debris, then the least recently used entries that nobody holds. Return those."""
+    sweep(cache)
+    entries = list_entries(cache)
+    total = sum(entry.size for entry in entries)
+    removed = []
+    for entry in reversed(entries):
+        if total > limit and remove(entry.folder):
+            total -= entry.size
+            removed.append(entry)
+    return removed
+
+
+def clear(cache: Cache) -> list[Listed]:
+    """Remove every entry. The files of one that is in use go when its last user closes it."""
+    entries = list_entries(cache)
+    for entry in entries:
+        retire(entry.folder)
+    sweep(cache)
+    for note in _ours_in(cache.noted):
+        with suppress(OSError):
+            note.unlink()
+    return [entry for entry in entries if not (entry.folder / RECORD).exists()]
+
+
+def sweep(cache: Cache) -> None:
+    """Remove what killed processes left behind, and notes on files that have changed or gone."""
+    for folder in _ours_in(cache.building):
+        remove(folder)
+    for folder in _ours_in(cache.entries):
+        try:
+            read_sealed(folder / RECORD)
+        except (FileNotFoundError, ValueError):
+            remove(folder)
+        except OSError:
+            continue
+    for note in _ours_in(cache.noted):
+        if not _is_current(note):
+            with suppress(OSError):
+                note.unlink()
+
+
+def _is_current(note: Path) -> bool:
+    try:
+        remembered = read_sealed(note)
+        return bool(remembered["stamp"] == stamp_of(Path(remembered["path"])))
+    except (OSError, ValueError):
+        return False
+
+
+def _ours_in(folder: Path) -> list[Path]:
+    try:
+        with os.scandir(folder) as found:
+            return [
+                Path(each) for each in found if _OURS.fullmatch(each.name) and not each.is_symlink()
+            ]
+    except OSError:
+        return []

@@ -1,0 +1,79 @@
+"""The native target: machine code for one kind of CPU, run by our own engine."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import llvmlite
+
+from onnxkiln.base.cpu import lacks_precision, native_obstacle, resolve_cpu
+from onnxkiln.base.errors import UnsupportedError
+from onnxkiln.base.options import Options
+from onnxkiln.base.runner import Runner
+from onnxkiln.store.files import Files
+from onnxkiln.targets.target import Json
+
+if TYPE_CHECKING:
+    from onnxkiln.targets.job import Built, Job
+
+PROGRAM = "program"
+
+
+def facts(options: Options) -> Json:
+    cpu = resolve_cpu(options.cpu)
+    return {
+        "cpu_name": cpu.name,
+        "triple": cpu.triple,
+        "features": sorted(cpu.features),
+        "llvmlite": llvmlite.__version__,
+    }
+
+
+def fits(stored: Json, here: Json) -> bool:
+    same_tools = all(stored[fact] == here[fact] for fact in ("triple", "llvmlite"))
+    return same_tools and set(stored["features"]) <= set(here["features"])
+
+
+def requires_device(options: Options) -> bool:
+    return True
+
+
+def prepare(job: "Job", folder: Path) -> "Built":
+    from onnxkiln.compiler.build import compile_model
+    from onnxkiln.graph.passes.pipeline import clean_up
+    from onnxkiln.graph.read import read_model
+    from onnxkiln.targets.job import Built, interface_of
+
+    options = job.options
+    cpu = resolve_cpu(options.cpu)
+    if obstacle := native_obstacle(cpu):
+        raise UnsupportedError(obstacle)
+    lack = lacks_precision(cpu, options.precision)
+    model = read_model(job.source)
+    rewrites = clean_up(model, shapes=options.shapes, skip=options.skip, portable=False)
+    interface = interface_of(model)
+    job.progress(0.2)
+    with (folder / PROGRAM).open("wb") as file:
+        compilation = compile_model(
+            model,
+            file,
+            cpu=cpu,
+            precision="f32" if lack else options.precision,
+            keep_float32=job.keep_float32,
+            progress=lambda share: job.progress(0.2 + 0.8 * share),
+        )
+    if options.precision != "f32" and not compilation.narrowed and not job.keep_float32:
+        lack = lack or f"the model has no product that can run in {options.precision}"
+    return Built(
+        interface._replace(outputs=compilation.outputs),
+        rewrites=[*rewrites, *compilation.rewrites],
+        precision=options.precision if compilation.narrowed else "f32",
+        kept_in_float32=tuple(sorted(job.keep_float32)),
+        narrowed=compilation.narrowed,
+        warnings=(f"staying in float32 instead of {options.precision}: {lack}",) if lack else (),
+    )
+
+
+def open_runner(files: Files, details: Json, options: Options, threads: int) -> Runner:
+    from onnxkiln.engine.program import Program
+
+    return Program(files.view(PROGRAM))
