@@ -14,7 +14,7 @@ from onnxkiln.runtime.loaded import Prepared
 from onnxkiln.runtime.source import Source
 from onnxkiln.store.archive import Archive, write_archive
 from onnxkiln.store.digests import Notes
-from onnxkiln.store.files import BufferFiles
+from onnxkiln.store.files import BufferFiles, Container
 from onnxkiln.targets.manifest import decode_manifest, encode_manifest
 from onnxkiln.targets.target import facts_here, target_named
 
@@ -22,11 +22,11 @@ _WORTH_A_NOTE = 2**21  # Smaller files are read sooner than a note on them.
 
 
 class Kiln:
-    """`path` is None unless the file is trusted to run its code."""
+    """`file` is None unless the user named it by a local path."""
 
-    def __init__(self, data: memoryview, label: str, path: Path | None, notes: Notes) -> None:
+    def __init__(self, data: memoryview, label: str, file: Container | None, notes: Notes) -> None:
         self._archive = archive = Archive(data, label)
-        self._label, self._path = label, path
+        self._label, self._file = label, file
         self._notes = notes if len(data) > _WORTH_A_NOTE else Notes(None)
         self.digest = archive.digest
         archive.verify("options")
@@ -41,7 +41,7 @@ class Kiln:
     def options_under(self, given: Options) -> Options:
         """Give the stored options, except where the user has chosen otherwise."""
         stored = self._options
-        if self._path is None or given.target == "native":
+        if self._file is None or given.target == "native":
             # A provider's options can name libraries to load.
             stored = dataclasses.replace(stored, providers=())
         if given.providers and stored.target == "native":
@@ -58,7 +58,7 @@ class Kiln:
     def misfit(self, options: Options) -> str | None:
         """Say why the stored code cannot be used, if it cannot."""
         stored = self._archive.content.get("prepared")
-        if self._path is None:
+        if self._file is None:
             return "stored code runs only from a local path that ends in .kiln"
         if not isinstance(stored, dict) or stored.get("code") != code_digest():
             return "another release of onnxkiln wrote it"
@@ -74,14 +74,16 @@ class Kiln:
         """Give what is stored, where it lies. Only for a file with no `misfit`."""
         self._verify("prepared")
         manifest = decode_manifest(self._archive.content["prepared"]["manifest"])
-        return Prepared(manifest, self._archive.files("prepared"), self.digest, self.source)
+        return Prepared(
+            manifest, self._archive.files("prepared", self._file), self.digest, self.source
+        )
 
     def _verify(self, part: str) -> None:
-        if self._path is None or not self._path.exists():
-            self._archive.verify(part)
+        if self._file is not None and self._file.is_unchanged():
+            topic = f"{part} is sound"
+            self._notes.recall(self._file.path, topic, lambda: self._archive.verify(part))
         else:
-            topic = f"{part} of {self.digest} is sound"
-            self._notes.recall(self._path, topic, lambda: self._archive.verify(part))
+            self._archive.verify(part)
 
 
 def write_kiln(path: Path, prepared: Prepared, options: Options) -> None:

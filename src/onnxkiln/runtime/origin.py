@@ -18,6 +18,8 @@ from onnxkiln.runtime.loaded import Prepared
 from onnxkiln.runtime.source import Model, Source, identify, require_file
 from onnxkiln.store.archive import MAGIC
 from onnxkiln.store.cache import Cache
+from onnxkiln.store.digests import stamp_of
+from onnxkiln.store.files import Container
 from onnxkiln.targets.target import target_named
 
 if TYPE_CHECKING:
@@ -99,17 +101,18 @@ class Origin:
 def _find(model: Model, cache: Cache) -> "Source | Kiln":
     named = os.fspath(model) if isinstance(model, str | os.PathLike) else ""
     if named.lower().endswith(".kiln") and not named.startswith("hf://"):
-        label, path = named, Path(named).absolute()
+        label = named
         try:
-            require_file(path, label)
-            data = map_file(path)
+            require_file(Path(named), label)
+            path = Path(named).resolve()
+            file, data = Container(path, stamp_of(path), {}), map_file(path)
         except OSError as error:
             raise ModelError(f"cannot read {label}: {error.strerror}") from error
     else:
         source = identify(model, cache.notes)
         if source.files.view(source.name)[: len(MAGIC)] != MAGIC:
             return source
-        label, path, data = source.label, None, source.files.view(source.name)
+        label, file, data = source.label, None, source.files.view(source.name)
     from onnxkiln.runtime.kiln import Kiln
 
-    return Kiln(data, label, path, cache.notes)
+    return Kiln(data, label, file, cache.notes)

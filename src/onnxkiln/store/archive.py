@@ -12,7 +12,7 @@ from typing import Any
 from onnxkiln.base.errors import ModelError
 from onnxkiln.base.system import sync
 from onnxkiln.store.digests import digest_of, digest_of_json, seal, unseal
-from onnxkiln.store.files import BufferFiles, Files, stays_inside
+from onnxkiln.store.files import BufferFiles, Container, Files, stays_inside
 
 MAGIC = b"\x89KILN\r\n\x1a"
 VERSION = 1
@@ -52,9 +52,12 @@ class Archive:
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             raise self.damaged(str(error)) from None
 
-    def files(self, part: str) -> BufferFiles:
-        """Give the sections whose names start with `part/`."""
-        return BufferFiles({name: self._view(f"{part}/{name}") for name in self._names(part)})
+    def files(self, part: str, on_disk: Container | None = None) -> BufferFiles:
+        """Give the sections whose names start with `part/`. `on_disk` is the archive's file."""
+        names = self._names(part)
+        starts = {name: self._start + self._sections[f"{part}/{name}"][0] for name in names}
+        views = {name: self._view(f"{part}/{name}") for name in names}
+        return BufferFiles(views, on_disk and on_disk._replace(starts=starts))
 
     def digest_of_part(self, part: str) -> str:
         """Give one digest for those sections' contents, in their order."""

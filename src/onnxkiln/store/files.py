@@ -2,13 +2,30 @@
 
 from collections.abc import Collection, Mapping
 from pathlib import Path, PureWindowsPath
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from onnxkiln.base.system import map_file
+from onnxkiln.store.digests import stamp_of
 from onnxkiln.store.scratch import Scratch
 
 
+class Container(NamedTuple):
+    """A file on disk that holds other files."""
+
+    path: Path
+    stamp: list[int]  # Its stamp from before it was mapped.
+    starts: Mapping[str, int]
+
+    def is_unchanged(self) -> bool:
+        try:
+            return stamp_of(self.path) == self.stamp
+        except OSError:
+            return False
+
+
 class Files(Protocol):
+    container: Container | None
+
     @property
     def names(self) -> Collection[str]:
         """Relative paths, with forward slashes."""
@@ -25,6 +42,7 @@ class FolderFiles:
 
     def __init__(self, folder: Path, names: Collection[str] | None = None) -> None:
         self._folder = folder
+        self.container: Container | None = None
         self.names = names_under(folder) if names is None else names
 
     def view(self, name: str) -> memoryview:
@@ -37,8 +55,8 @@ class FolderFiles:
 class BufferFiles:
     """Files in memory or in a mapping. They are written out only if someone needs a folder."""
 
-    def __init__(self, views: Mapping[str, memoryview]) -> None:
-        self._views = views
+    def __init__(self, views: Mapping[str, memoryview], container: Container | None = None) -> None:
+        self._views, self.container = views, container
         self._copies: list[Scratch] = []
         self.names: Collection[str] = views.keys()
 

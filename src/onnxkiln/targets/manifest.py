@@ -61,4 +61,4 @@ def _encode_spec(spec: TensorSpec) -> dict[str, Any]:
 
 
 def _decode_spec(fields: Mapping[str, Any]) -> TensorSpec:
-    return TensorSpec(**_with_tuples(fields) | {"dtype": dtype_named(fields["dtype"])})
+    return TensorSpec(**_with_tuples({**fields, "dtype": dtype_named(fields["dtype"])}))
