@@ -20,6 +20,10 @@ _REMEMBERED_ARRAYS = 2048  # Bounds the memory that remembering valid calls take
 _LISTED_NAMES = 12
 
 
+class SizesDisagree(InputError):
+    """Two axes that share a name differ in size."""
+
+
 class Signature:
     """The inputs and outputs of one model. Safe from many threads."""
 
@@ -126,10 +130,8 @@ def as_array(value: object, spec: TensorSpec) -> Array:
         wanted = "strings" if spec.dtype.hasobject else spec.dtype
         advice = f'. Convert it with .astype("{spec.dtype}")' if array.dtype.kind in "biuf" else ""
         raise InputError(f'input "{spec.name}" is {found}, but the model takes {wanted}{advice}')
-    # Equal dtypes may still differ in their character, as long and long long do.
-    if array.dtype.char == spec.dtype.char and array.dtype.isnative:
-        if array.flags.c_contiguous and array.flags.aligned:
-            return array
+    if array.dtype == spec.dtype and array.flags.c_contiguous and array.flags.aligned:
+        return array
     return np.array(array, spec.dtype, order="C")
 
 
@@ -156,21 +158,24 @@ def _check_shape(
     shape: tuple[int, ...], spec: TensorSpec, sizes: dict[str, tuple[int, str]]
 ) -> None:
     """`sizes` holds each named size that is known so far, with the input that gave it."""
-    fault = None
-    if spec.shape is not None and len(shape) != len(spec.shape):
-        fault = f"of rank {len(shape)}, but the model takes rank {len(spec.shape)}: {spec.shape}"
-    elif shape and max(shape) > LONGEST_AXIS:
-        fault = f"but no axis may be longer than {LONGEST_AXIS}"
-    else:
-        for size, axis in zip(shape, spec.shape or (), strict=False):
-            if isinstance(axis, str):
-                known, giver = sizes.setdefault(axis, (size, spec.name))
-                if size != known:
-                    fault = f'but "{giver}" makes {axis} {known}'
-            elif axis is not None and size != axis:
-                fault = f"but the model takes {spec.shape}"
-    if fault:
-        raise InputError(f'input "{spec.name}" has shape {shape}, {fault}')
+
+    def fault(cause: str) -> str:
+        return f'input "{spec.name}" has shape {shape}, {cause}'
+
+    if shape and max(shape) > LONGEST_AXIS:
+        raise InputError(fault(f"but no axis may be longer than {LONGEST_AXIS}"))
+    if spec.shape is None:
+        return
+    if len(shape) != len(spec.shape):
+        ranks = f"of rank {len(shape)}, but the model takes rank {len(spec.shape)}"
+        raise InputError(fault(f"{ranks}: {spec.shape}"))
+    for size, axis in zip(shape, spec.shape, strict=True):
+        if isinstance(axis, str):
+            known, giver = sizes.setdefault(axis, (size, spec.name))
+            if size != known:
+                raise SizesDisagree(fault(f'but "{giver}" makes {axis} {known}'))
+        elif axis is not None and size != axis:
+            raise InputError(fault(f"but the model takes {spec.shape}"))
 
 
 def _buffer_fault(buffer: object, spec: TensorSpec) -> str | None:

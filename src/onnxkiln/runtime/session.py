@@ -1,25 +1,20 @@
 """A loaded model, as its user holds it. Every method works on every target."""
 
-import math
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from onnxkiln.base.errors import Cancelled, InputError, KilnError
+from onnxkiln.base.errors import KilnError
+from onnxkiln.base.options import checked_count
 from onnxkiln.base.report import Report
 from onnxkiln.base.runner import Request, Watch
 from onnxkiln.base.signature import Signature
 from onnxkiln.base.specs import Array, TensorSpec
+from onnxkiln.base.watch import Event, start_watch
 from onnxkiln.runtime.sharing import Handle
 
 if TYPE_CHECKING:
     from onnxkiln.runtime.profile import Profile
     from onnxkiln.runtime.trace import TracedNode
-
-
-class Event(Protocol):
-    def is_set(self) -> bool: ...
 
 
 class Session:
@@ -64,7 +59,7 @@ class Session:
 
     @threads.setter
     def threads(self, count: int) -> None:
-        self._threads = _count("threads", count)
+        self._threads = checked_count("threads", count)
 
     def run(
         self,
@@ -84,7 +79,7 @@ class Session:
         """
         request = self._request(inputs, outputs, out)
         if timeout is not None or cancel is not None or progress is not None:
-            request.watch = _start_watch(timeout, cancel, progress)
+            request.watch = start_watch("the run", timeout, cancel, progress)
         with self._handle as model:
             answer = model.runner.run(request, self._threads)
         if progress is not None:
@@ -95,7 +90,7 @@ class Session:
         """Time every kernel over several runs."""
         from onnxkiln.runtime.profile import summarize
 
-        runs, request = _count("runs", runs), self._request(inputs)
+        runs, request = checked_count("runs", runs), self._request(inputs)
         with self._handle as model:
             model.runner.run(request, self._threads)  # The first run also pays for page faults.
             timed = [model.runner.profile(request, self._threads) for _ in range(runs)]
@@ -150,36 +145,3 @@ class Session:
         """Answer each request as a run of its own would. One that fails does so alone."""
         with self._handle as model:
             return model.runner.run_many(requests, self._threads)
-
-
-def _start_watch(
-    timeout: float | None, cancel: Event | None, progress: Callable[[float], object] | None
-) -> Watch:
-    """Make the watch of a run that starts now. It reports rising shares, all below 1."""
-    if timeout is not None and not (isinstance(timeout, Real) and timeout >= 0):
-        raise InputError(f"timeout must be a number of seconds, 0 or more, not {timeout!r}")
-    if cancel is not None and not hasattr(cancel, "is_set"):
-        raise InputError(f"cancel must be a threading.Event, not {cancel!r}")
-    if progress is not None and not callable(progress):
-        raise InputError(f"progress must be a function that takes a fraction, not {progress!r}")
-    deadline = math.inf if timeout is None else time.monotonic() + timeout
-    reported = -1.0
-
-    def watch(share: float) -> None:
-        nonlocal reported
-        if progress is not None and reported < share < 1:
-            reported = share
-            progress(share)
-        if cancel is not None and cancel.is_set():
-            raise Cancelled("the run was cancelled")
-        if time.monotonic() >= deadline:
-            raise Cancelled(f"the run took longer than its timeout of {timeout:g} s")
-
-    watch(0.0)
-    return watch
-
-
-def _count(name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
-        raise InputError(f"{name} must be a whole number, 1 or more, not {value!r}")
-    return int(value)

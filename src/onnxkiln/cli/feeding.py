@@ -1,0 +1,46 @@
+"""Loads the model of a command, and finds inputs for it."""
+
+import sys
+from collections.abc import Sequence
+
+from onnxkiln.base.errors import InputError
+from onnxkiln.base.signature import unknown_name
+from onnxkiln.base.specs import Array
+from onnxkiln.cli.arguments import LoadOptions, parse_shapes
+from onnxkiln.cli.input_files import read_inputs
+from onnxkiln.cli.printing import progress_bar
+from onnxkiln.runtime.loading import load
+from onnxkiln.runtime.session import Session
+
+
+def load_showing_progress(model: str, options: LoadOptions) -> Session:
+    with progress_bar("Preparing") as progress:
+        return load(model, progress=progress, **options)
+
+
+def gather_inputs(
+    session: Session, files: Sequence[str] | None, shape_flags: Sequence[str] | None
+) -> dict[str, Array]:
+    """Read the files, and generate the rest if there are no files or a shape was given.
+
+    An input that was left out by mistake must be an error: a made-up one gives a wrong answer.
+    """
+    given, shapes = read_inputs(files or (), session.inputs), parse_shapes(shape_flags)
+    if files and not shapes:
+        return given
+    known = [spec.name for spec in session.inputs]
+    for name in (*given, *shapes):
+        if name not in known:
+            raise InputError(unknown_name("input", name, known))
+        if name in given and name in shapes:
+            raise InputError(f'input "{name}" has both a file and a --shape')
+
+    from onnxkiln.check.inputs import generate_inputs
+    from onnxkiln.graph.read import read_model
+
+    with session._handle as model, model.source() as path:
+        pins = {**model.options.shapes, **shapes}
+        inputs = generate_inputs(read_model(path), shapes=pins, given=given, count=1)[0]
+    if given:
+        print(f"Generated {', '.join(n for n in inputs if n not in given)}", file=sys.stderr)
+    return inputs

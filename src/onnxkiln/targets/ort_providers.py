@@ -1,0 +1,158 @@
+"""What is known about ONNX Runtime's providers, and which of them can be used here."""
+
+import functools
+import importlib
+import os
+import platform
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
+
+from onnxkiln.base.errors import DeviceError
+
+CPU = "CPUExecutionProvider"
+OPENVINO = "OpenVINOExecutionProvider"
+WEBGPU = "WebGpuExecutionProvider"
+
+# Builds list this one as available, so it gets named, but it runs no standard operator.
+AZURE = "AzureExecutionProvider"
+
+Provider = tuple[str, Mapping[str, str]]
+
+
+class Traits(NamedTuple):
+    install: str = "a build of ONNX Runtime that has it"
+    gpu: str | None = None  # Whose GPU it runs on, or "any".
+    compiles: bool = False  # It compiles whole subgraphs, and makes its own fusions.
+    cache_option: str | None = None  # The option that names a folder for what it compiled.
+    cache_switches: tuple[str, ...] = ()  # Options that must be on for it to use that folder.
+    plugin: str | None = None  # A module that adds it to any build.
+
+
+_KNOWN = {
+    "CUDAExecutionProvider": Traits("onnxruntime-gpu", "nvidia"),
+    "TensorrtExecutionProvider": Traits(
+        "onnxruntime-gpu",
+        "nvidia",
+        compiles=True,
+        cache_option="trt_engine_cache_path",
+        cache_switches=("trt_engine_cache_enable",),
+    ),
+    "MIGraphXExecutionProvider": Traits(
+        "onnxruntime-migraphx", "amd", compiles=True, cache_option="migraphx_model_cache_dir"
+    ),
+    "ROCMExecutionProvider": Traits("onnxruntime-rocm", "amd"),
+    "CoreMLExecutionProvider": Traits(
+        "onnxruntime on macOS", "apple", compiles=True, cache_option="ModelCacheDirectory"
+    ),
+    "DmlExecutionProvider": Traits("onnxruntime-directml", "any"),
+    OPENVINO: Traits("onnxruntime-openvino", compiles=True, cache_option="cache_dir"),
+    WEBGPU: Traits("onnxkiln[webgpu]", "any", plugin="onnxruntime_ep_webgpu"),
+}
+
+
+def traits(name: str) -> Traits:
+    return _KNOWN.get(name, Traits())
+
+
+def runtime() -> ModuleType:
+    """Import onnxruntime, or say how to get it."""
+    try:
+        import onnxruntime
+
+        onnxruntime.get_available_providers()
+    except (ImportError, AttributeError, OSError) as error:
+        # Removing one of two builds that share the import name leaves a package with nothing in it.
+        raise DeviceError(
+            f"ONNX Runtime cannot be imported ({error}). "
+            "Run `pip install --force-reinstall onnxruntime`, or install another build of it."
+        ) from error
+    module: ModuleType = onnxruntime
+    return module
+
+
+def accelerators(providers: Sequence[Provider]) -> list[Provider]:
+    """The providers that would be given nodes before the CPU takes the rest."""
+    names = [name for name, _ in providers]
+    ahead = providers[: names.index(CPU)] if CPU in names else providers
+    return [provider for provider in ahead if provider[0] != AZURE]
+
+
+def obstacle(name: str) -> str | None:
+    """Why a provider cannot be used, as far as that shows without a model. Loads its plugin."""
+    ort, known = runtime(), traits(name)
+    if name in ort.get_available_providers():
+        return None
+    if known.plugin:
+        return _register_plugin(name, known.plugin)
+    return (
+        f"{name} is not part of this build of ONNX Runtime, which has "
+        f"{', '.join(ort.get_available_providers())}. Install {known.install}."
+    )
+
+
+@functools.cache
+def _register_plugin(name: str, module: str) -> str | None:
+    ort = runtime()
+    try:
+        path = importlib.import_module(module).get_library_path()
+        ort.register_execution_provider_library(name, path)
+    except ImportError:
+        return f"{name} is not installed. Run `pip install '{traits(name).install}'`."
+    except Exception as error:  # ONNX Runtime's errors have no base class of their own.
+        return f"the plugin for {name} does not load: {error}"
+    if all(device.ep_name != name for device in ort.get_ep_devices()):
+        return f"{name} finds no device that it can use"
+    return None
+
+
+def with_cache(provider: Provider, folder: Path) -> Provider:
+    """Have the provider keep what it compiles in `folder`, unless the user chose a place."""
+    name, options = provider
+    known = traits(name)
+    if known.cache_option is None or known.cache_option in options:
+        return provider
+    (folder / name).mkdir(parents=True, exist_ok=True)
+    ours = dict.fromkeys(known.cache_switches, "True") | {known.cache_option: str(folder / name)}
+    return name, ours | dict(options)
+
+
+def runs_on_gpu(provider: Provider) -> bool:
+    name, options = provider
+    if name == OPENVINO:
+        return "GPU" in options.get("device_type", "")
+    return traits(name).gpu is not None
+
+
+def gpus(vendor: str | None, root: Path = Path("/")) -> list[str]:
+    """Describe the GPUs of one vendor that the host's driver reports and this process may see."""
+    if vendor == "nvidia" and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
+        driver = root / "proc/driver/nvidia"
+        # A container sees the driver's files even when it was given no device.
+        if any(root.glob("dev/nvidia[0-9]*")):
+            models = _matches(driver, "gpus/*/information", r"Model:\s*(.+)") or ["NVIDIA GPU"]
+            version = "".join(_matches(driver, "version", r"\s(\d+\.\d[\d.]*)\s"))
+            return [f"{model}, driver {version or 'unknown'}" for model in models]
+    if vendor == "amd" and os.environ.get("HIP_VISIBLE_DEVICES") not in ("", "-1"):
+        nodes = root / "sys/class/kfd/kfd/topology/nodes"
+        if (root / "dev/kfd").exists():
+            versions = _matches(nodes, "*/properties", r"gfx_target_version ([1-9]\d*)")
+            return [f"AMD GPU, gfx version {version}" for version in versions]
+    if vendor == "apple" and sys.platform == "darwin" and platform.machine() == "arm64":
+        return [f"Apple silicon, macOS {platform.mac_ver()[0]}"]
+    return []
+
+
+def _matches(folder: Path, files: str, pattern: str) -> list[str]:
+    found = []
+    for path in sorted(folder.glob(files)):
+        try:
+            match = re.search(pattern, path.read_text(errors="replace"))
+        except OSError:
+            continue
+        if match:
+            found.append(match[1].strip())
+    return found
