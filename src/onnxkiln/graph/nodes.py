@@ -7,17 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkiln.base.specs import Array
-
-RANDOM_OPERATORS = frozenset(
-    {
-        "Bernoulli",
-        "Multinomial",
-        "RandomNormal",
-        "RandomNormalLike",
-        "RandomUniform",
-        "RandomUniformLike",
-    }
-)
+from onnxkiln.graph.operators import RANDOM
 
 
 def operand(node: ir.Node, index: int) -> ir.Value:
@@ -68,6 +58,18 @@ def constant(value: ir.Value | None) -> Array | None:
     return value.const_value.numpy()
 
 
+def constant_tensor(node: ir.Node) -> ir.TensorProtocol | None:
+    """What a Constant node holds, in whichever of its attributes."""
+    match list(attributes(node).items()):
+        case [("value", tensor)]:
+            return tensor  # type: ignore[no-any-return]
+        case [("value_int" | "value_ints", numbers)]:
+            return ir.Tensor(np.array(numbers, np.int64))
+        case [("value_float" | "value_floats", numbers)]:
+            return ir.Tensor(np.array(numbers, np.float32))
+    return None
+
+
 def scalar(value: ir.Value | None) -> Any:
     """The element of a constant that has exactly one, whatever its rank. Otherwise None."""
     array = constant(value)
@@ -97,7 +99,7 @@ def is_random(node: ir.Node) -> bool:
     if node.op_type == "Dropout":
         training = optional(node, 2)
         return training is not None and scalar(training) != np.False_
-    return node.op_type in RANDOM_OPERATORS or any(
+    return node.op_type in RANDOM or any(
         is_random(inner) for graph in subgraphs(node) for inner in graph
     )
 

@@ -7,7 +7,7 @@ import onnx
 import onnx.defs
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Schema:
     """The parts of an `onnx.defs.OpSchema` that are asked for often, as plain Python."""
 

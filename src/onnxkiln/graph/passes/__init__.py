@@ -1,1 +1,1 @@
-"""Rewrites of a graph."""
+"""The rewrites, one family a file. `pipeline` lists them in order."""

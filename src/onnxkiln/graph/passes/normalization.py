@@ -1,0 +1,146 @@
+"""Recognise LayerNormalization and RMSNormalization where they are spelled out.
+
+The normalizing itself is fused first, with a scale of ones. A scale and a bias that follow are
+then taken in one by one, so that every mixture of them is covered.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkiln.graph.dims import Shape
+from onnxkiln.graph.nodes import (
+    attribute,
+    constant,
+    integers,
+    made_by,
+    operand,
+    operands,
+    optional,
+    scalar,
+)
+from onnxkiln.graph.rewriting.pattern import Match, Op, Pattern, Scalar, Var
+from onnxkiln.graph.rewriting.rule import Declined, Outcome, Replacement, Site, rewrite
+from onnxkiln.graph.shape_rules import normalize_axes
+
+_ROOM_FOR_ONES = 2**17
+
+
+def _deviation(x: Pattern) -> tuple[Pattern, Pattern]:
+    """The root of the mean square of x, and its reciprocal."""
+    guarded = Op("ReduceMean", x**2 | x * x, name="variance") + Scalar(name="epsilon")
+    root = Op("Sqrt", guarded) | guarded**0.5
+    return root, Op("Reciprocal", root) | Op("Div", 1, root) | guarded**-0.5
+
+
+def _normalized(x: Pattern) -> Pattern:
+    root, reciprocal = _deviation(x)
+    return x / root | x * reciprocal
+
+
+_X = Var("x")
+_MEAN = Op("ReduceMean", _X, name="mean")
+_LAYER_NORM = _normalized(_X - _MEAN)
+_RMS_NORM = _normalized(_X)
+_GAIN = Op("Mul", _deviation(_X - _MEAN)[1], Var("scale"), name="gain")
+_KERAS_LAYER_NORM = _X * _GAIN + (Var("bias") - _MEAN * _GAIN)
+
+
+def _reduced_axes(value: ir.Value, rank: int) -> list[int] | None:
+    mean = value.producer()
+    assert mean is not None
+    axes = integers(mean, "axes", 1)
+    if not axes or not attribute(mean, "keepdims", 1):
+        return None
+    return sorted(normalize_axes(axes, rank))
+
+
+def _fuse(op_type: str, match: Match | None, site: Site) -> Outcome:
+    if match is None:
+        return None
+    x = site[match["x"]]
+    if refusal := site.lacks(op_type):
+        return refusal
+    if x.dtype != ir.DataType.FLOAT:
+        return Declined("only float32 is sure to round as it did")
+    if x.shape is None:
+        return Declined("the rank of its input is not known")
+    axes = _reduced_axes(match["variance"], x.rank)
+    if not axes or axes != _reduced_axes(match.values.get("mean", match["variance"]), x.rank):
+        return Declined("its means do not keep the same axes")
+    if axes != list(range(axes[0], x.rank)):
+        return Declined("it does not normalize the last axes")
+    sizes = [size for size in x.shape[axes[0] :] if isinstance(size, int) and size > 0]
+    if len(sizes) < len(axes) or not match.keeps_rank(x):
+        return Declined("the size of the normalized axes is not fixed, or a constant adds axes")
+    if "scale" in match.values:
+        affine = [_fitted(match[name], x.shape, -len(axes), site) for name in ("scale", "bias")]
+        if None in affine:
+            return Declined("its scale or bias is not along the normalized axes")
+    elif 4 * np.prod(sizes, dtype=object) > _ROOM_FOR_ONES:
+        return Declined("the normalized axes are too large to store a scale for")
+    else:
+        affine = [site.constant(np.ones(sizes, np.float32))]
+    epsilon = float(scalar(match["epsilon"]))
+    fused = site.op(op_type, match["x"], *affine, axis=-len(axes), epsilon=epsilon)
+    return Replacement(fused, match.nodes, allowance=_ROOM_FOR_ONES)
+
+
+@rewrite("Add", "Div", "Mul")
+def fuse_layer_norm(node: ir.Node, site: Site) -> Outcome:
+    """(x - mean) / sqrt(variance + epsilon) -> LayerNormalization(x)."""
+    pattern = _KERAS_LAYER_NORM if node.op_type == "Add" else _LAYER_NORM
+    return _fuse("LayerNormalization", pattern.match(node), site)
+
+
+@rewrite("Div", "Mul")
+def fuse_rms_norm(node: ir.Node, site: Site) -> Outcome:
+    """x / sqrt(mean(x * x) + epsilon) -> RMSNormalization(x)."""
+    return _fuse("RMSNormalization", _RMS_NORM.match(node), site)
+
+
+def _fitted(value: ir.Value, shape: Shape, axis: int, site: Site) -> ir.Value | None:
+    """`value` in exactly the normalized shape, if it varies along no other axis."""
+    own, wanted = site[value].dims, shape[axis:]
+    if own == wanted:
+        return value
+    array = constant(value)
+    if array is None or len(own) > len(shape) or any(size != 1 for size in own[: -len(wanted)]):
+        return None
+    trailing = array.reshape(array.shape[-len(wanted) :])
+    if (
+        not all(isinstance(size, int) for size in wanted)
+        or (trailing.size != 1
+        and trailing.shape != wanted)
+    ):
+        return None
+    return site.constant(np.broadcast_to(trailing, wanted).copy())  # type: ignore[arg-type]
+
+
+def _take_in(op_type: str, node: ir.Node, site: Site) -> Outcome:
+    for place in (0, 1):
+        norm, other = made_by(node.inputs[place], op_type), operand(node, 1 - place)
+        if norm is None or len(norm.outputs) > 1 or optional(norm, 2) or other in norm.outputs:
+            continue
+        x, scale = operands(norm)
+        ones = constant(scale)
+        if site[x].dtype != ir.DataType.FLOAT or site[scale].dtype != ir.DataType.FLOAT:
+            continue
+        if node.op_type == "Mul" and (ones is None or (ones != 1).any()):
+            continue
+        fitted = _fitted(other, site[x].dims, attribute(norm, "axis", -1), site)
+        if fitted is not None:
+            affine = (fitted,) if node.op_type == "Mul" else (scale, fitted)
+            return Replacement(site.like(norm, x, *affine), [norm], allowance=_ROOM_FOR_ONES)
+    return None
+
+
+@rewrite("Add", "Mul")
+def extend_layer_norm(node: ir.Node, site: Site) -> Outcome:
+    """LayerNormalization(x, ones) * scale + bias -> LayerNormalization(x, scale, bias)."""
+    return _take_in("LayerNormalization", node, site)
+
+
+@rewrite("Mul")
+def extend_rms_norm(node: ir.Node, site: Site) -> Outcome:
+    """RMSNormalization(x, ones) * scale -> RMSNormalization(x, scale)."""
+    return _take_in("RMSNormalization", node, site)

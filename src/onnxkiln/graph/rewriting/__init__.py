@@ -1,0 +1,1 @@
+"""The matcher: rules propose replacements, and a driver decides whether they are safe."""

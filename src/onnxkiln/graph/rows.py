@@ -1,0 +1,96 @@
+"""Prove that no row of a batch can change another's answer.
+
+Rows lie along the first axis of every input, and all inputs have equally many. The proof follows
+the axis that holds them through the graph. That axis may be merged with later ones, as long as
+each row's part of it stays in one piece, and no other axis may depend on the number of rows.
+"""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnxkiln.graph.dims import Dim, long_divide, symbols
+from onnxkiln.graph.guards import ShapeError
+from onnxkiln.graph.inference.fact import Unknown
+from onnxkiln.graph.inference.facts import Facts
+from onnxkiln.graph.nodes import is_random, is_used, operands, subgraphs
+from onnxkiln.graph.row_rules import ROW_RULES, Rows
+
+
+def rows_dependent(model: ir.Model) -> str | None:
+    """None if requests may be stacked and their answers cut apart again. Otherwise, why not."""
+    facts = Facts(model, shortest=1)
+    if reason := _unify_first_axes(model, facts):
+        return reason
+    count = facts[model.graph.inputs[0]].dims[0]
+    facts.infer_graph(model.graph)
+    rows = Rows(facts, count, dict.fromkeys(model.graph.inputs, 0))
+    for node in model.graph if count != 1 else ():
+        if is_random(node):
+            return f'{node.op_type} node "{node.name}" draws random numbers'
+        try:
+            _follow(node, rows)
+        except (Unknown, ShapeError, ValueError, IndexError):
+            return f'{node.op_type} node "{node.name}" may mix rows, or depend on their number'
+    for value in model.graph.outputs:
+        if (count != 1 and rows.axes.get(value) != 0) or (facts[value].shape or ())[:1] != (count,):
+            return f'output "{value.name}" does not have one row for each row of the inputs'
+    return None
+
+
+def _unify_first_axes(model: ir.Model, facts: Facts) -> str | None:
+    inputs = model.graph.inputs
+    if not inputs:
+        return "the model has no inputs"
+    for value in inputs:
+        if not facts[value].shape:
+            return f'input "{value.name}" has no axis for rows'
+        if value.const_value is not None:
+            return f'input "{value.name}" has a default, which has no rows'
+    firsts = [facts[value].dims[0] for value in inputs]
+    for value, first in zip(inputs, firsts, strict=True):
+        rest = facts[value].dims[1:]
+        if first == 0 or (first != firsts[0] and int in (type(first), type(firsts[0]))):
+            return f'inputs "{inputs[0].name}" and "{value.name}" may differ in their first axis'
+        if symbols(*rest) & symbols(*firsts):
+            return f'input "{value.name}" has the number of rows on another axis too'
+        facts[value].shape = (firsts[0], *rest)
+    return None
+
+
+def _follow(node: ir.Node, rows: Rows) -> None:
+    """Raises Unknown unless the node keeps rows apart."""
+    inputs, facts = operands(node), rows.facts
+    if subgraphs(node):
+        raise Unknown
+    if not any(value in rows.axes or value in rows.counters for value in inputs):
+        return
+    if node.domain:
+        raise Unknown
+    result = node.outputs[0]
+    measuring = node.op_type in ("Shape", "Size")
+    if measuring or (facts[result].elements is not None and rows.axes.keys().isdisjoint(inputs)):
+        # Shape arithmetic, in which a new unknown could hide the number of rows.
+        seen = [facts[v].dims if measuring else facts[v].vector for v in inputs]
+        if not symbols(*facts[result].vector) <= symbols(*(dim for each in seen for dim in each)):
+            raise Unknown
+        if rows.counts(*facts[result].vector):
+            rows.counters.add(result)
+        return
+    if node.op_type not in ROW_RULES:
+        raise Unknown
+    rule, shape_input = ROW_RULES[node.op_type]
+    if any(v in rows.counters for index, v in enumerate(node.inputs) if index != shape_input):
+        raise Unknown
+    found = rule(node, rows)
+    axes = found if isinstance(found, list) else [found] * len(node.outputs)
+    for value, axis in zip(node.outputs, axes, strict=False):
+        if is_used(value):
+            _check_axis(facts[value].dims, axis, rows)
+            rows.axes[value] = axis
+
+
+def _check_axis(shape: tuple[Dim, ...], axis: int, rows: Rows) -> None:
+    each, rest = long_divide(shape[axis], rows.count)
+    if rest != 0 or rows.counts(each, *shape[:axis], *shape[axis + 1 :]):
+        raise Unknown
