@@ -91,11 +91,8 @@ class Origin:
             self.fallback = native_obstacle(self.cpu)
             self._targets = ["ort"] if self.fallback else ["native", "ort"]
         # Equal for two origins that can share one loaded model.
-        self.identity = (
-            entry_key(self._found.digest, options, self._targets),
-            self.cpu,
-            self.cache.root,
-        )
+        key = entry_key(self._found.digest, options, self._targets)
+        self.identity = key, self.cpu, self.cache.root, bool(options.require_device)
 
 
 def _find(model: Model, cache: Cache) -> "Source | Kiln":

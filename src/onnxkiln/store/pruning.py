@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -63,6 +64,7 @@ def clear(cache: Cache) -> list[Listed]:
     for note in _ours_in(cache.noted):
         with suppress(OSError):
             note.unlink()
+    _remove_locks(cache, older_than=0)
     return [entry for entry in entries if not (entry.folder / RECORD).exists()]
 
 
@@ -81,6 +83,16 @@ def sweep(cache: Cache) -> None:
         if not _is_current(note):
             with suppress(OSError):
                 note.unlink()
+    _remove_locks(cache, older_than=3600)
+
+
+def _remove_locks(cache: Cache, older_than: float) -> None:
+    """Removing one just as it is taken would only let two processes build the same thing."""
+    building = {folder.name.partition("-")[0] for folder in _ours_in(cache.building)}
+    for lock in _ours_in(cache.locks):
+        with suppress(OSError):
+            if lock.name not in building and time.time() - lock.stat().st_mtime >= older_than:
+                lock.unlink()
 
 
 def _is_current(note: Path) -> bool:
