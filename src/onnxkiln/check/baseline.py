@@ -79,6 +79,10 @@ class Baseline:
         """For a model with random operators, the model to prepare and judge in its place."""
         return self._model.clone() if self._is_random else None
 
+    def answer_with(self, run: Run) -> None:
+        """Hold others to the answers of `run` instead of the reference's."""
+        self.answers = [Sample(inputs, dict(run(inputs))) for inputs in self.samples]
+
     def judge(self, run: Run, *, precision: str = "f32", tolerance: float | None = None) -> Check:
         return self.examine(run, precision=precision, tolerance=tolerance)[0]
 
