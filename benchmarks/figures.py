@@ -23,3 +23,18 @@ class Figure:
         """The median of repeated measurements, with their spread."""
         ordered = sorted(values)
         return cls(row, name, statistics.median(ordered), unit, (ordered[0], ordered[-1]), goal)
+
+
+def geometric_mean(
+    label: str, figures: Iterable[Figure], rows: set[str], name: str, goal: str
+) -> list[Figure]:
+    """The mean of one column over those of `rows` that were measured. Its title says how many."""
+    chosen = [figure for figure in figures if figure.row in rows and figure.name == name]
+    if not chosen:
+        return []
+    value, low, high = (
+        statistics.geometric_mean(column)
+        for column in zip(*((f.value, *(f.spread or (f.value,) * 2)) for f in chosen), strict=True)
+    )
+    title = f"Geometric mean, {label} ({len(chosen)} of {len(rows)} rows)"
+    return [Figure(title, name, value, chosen[0].unit, (low, high), goal)]

@@ -140,13 +140,20 @@ def decoder_step(length: int = 1, past: int = 64) -> Inputs:
 
 @dataclass(frozen=True)
 class Row:
-    """One model at one shape. The error allowed is a share of the largest reference value."""
+    """One model at one shape."""
 
     model: str
     title: str
     inputs: Callable[[], Inputs]
-    allowed_error: float | None = 1e-4
-    float32: bool = True  # Quantized rows stay out of the float32 and bf16 means.
+    error_goal: str = "at most 1e-4"
+    original: str | None = None  # For a quantized model, the float32 one that it was made from.
+
+
+AUDIO = "at most 1e-3"
+
+# Kokoro takes the phase of a spectrum that is mostly rounding noise. The reference itself gives
+# another waveform when its weights change in their last bit.
+CHAOTIC = "none, as the waveform is sensitive to rounding"
 
 
 ROWS = {
@@ -155,19 +162,19 @@ ROWS = {
         for b, n in [(1, 16), (1, 128), (8, 128), (1, 512)]
     },
     "minilm-int8": Row(
-        "minilm-int8", "MiniLM int8 1×128", partial(sentences, 1, 128), None, float32=False
+        "minilm-int8", "MiniLM int8 1×128", partial(sentences, 1, 128), "about ORT's", "minilm"
     ),
     "resnet50": Row("resnet50", "ResNet-50", lambda: {"pixel_values": noise(1, 3, 224, 224)}),
     "vit": Row("vit", "ViT-base", lambda: {"pixel_values": noise(1, 3, 224, 224)}),
     "whisper": Row(
-        "whisper", "Whisper encoder", lambda: {"input_features": noise(1, 80, 3000)}, 1e-3
+        "whisper", "Whisper encoder", lambda: {"input_features": noise(1, 80, 3000)}, AUDIO
     ),
     "smollm2": Row("smollm2", "SmolLM2 1×64", lambda: {"input_ids": tokens(1, 64, 1000, 30000)}),
     "smollm2-kv": Row("smollm2-kv", "SmolLM2, 1 token after 64", decoder_step),
-    "piper": Row("piper", "Piper", phonemes, 1e-3),
-    "kokoro": Row("kokoro", "Kokoro", styled_phonemes, 1e-3),
+    "piper": Row("piper", "Piper", phonemes, AUDIO),
+    "kokoro": Row("kokoro", "Kokoro", styled_phonemes, CHAOTIC),
     "ppocr": Row("ppocr", "PP-OCR detector", lambda: {"x": noise(1, 3, 640, 640)}),
-    "silero": Row("silero", "Silero VAD", audio_frame, 1e-3),
+    "silero": Row("silero", "Silero VAD", audio_frame, AUDIO),
 }
 
 

@@ -1,0 +1,57 @@
+"""Draws the README's chart: each runtime's speed on each row, with ONNX Runtime's as 1."""
+
+import math
+from xml.sax.saxutils import escape
+
+from benchmarks.figures import Figure
+
+# Told apart with any colour vision. The chart has its own background, so it suits dark pages too.
+COLOURS = {"onnxkiln": "#d55e00", "OpenVINO": "#56b4e9", "ORT": "#999999"}
+NAMES = {"ORT": "ONNX Runtime"}
+
+WIDTH, LEFT, RIGHT, TOP = 760, 190, 120, 64
+BAR, GAP = 11, 12
+
+
+def draw(figures: list[Figure]) -> str:
+    """`figures` are those of the latency section."""
+    times: dict[str, dict[str, float]] = {}
+    for figure in figures:
+        if figure.name in COLOURS:
+            times.setdefault(figure.row, {})[figure.name] = figure.value
+    fastest = max(row["ORT"] / time for row in times.values() for time in row.values())
+    ticks = math.ceil(2 * fastest)
+    unit = (WIDTH - LEFT - RIGHT) / (ticks / 2)
+    band = len(COLOURS) * BAR + GAP
+    bottom = TOP + len(times) * band - GAP // 2
+
+    parts = [_text(16, 26, "Speed relative to ONNX Runtime, 2 threads (longer is faster)", size=15)]
+    for place, (name, colour) in enumerate(COLOURS.items()):
+        x = LEFT + 120 * place
+        parts += [_bar(x, 39, BAR, colour), _text(x + 16, 49, NAMES.get(name, name))]
+    for tick in range(ticks + 1):
+        x, shade = LEFT + unit * tick / 2, "#999" if tick == 2 else "#e6e6e6"
+        parts.append(f'<path d="M{x:.1f} {TOP - 4}V{bottom}" stroke="{shade}"/>')
+        parts.append(_text(x, bottom + 16, f"{tick / 2:g}×", anchor="middle"))
+    for place, (title, row) in enumerate(times.items()):
+        top = TOP + place * band
+        parts.append(_text(LEFT - 10, top + 20, title, anchor="end"))
+        for line, (name, colour) in enumerate(COLOURS.items()):
+            if name in row:
+                y, speed = top + line * BAR, row["ORT"] / row[name]
+                label = f"{row[name]:.0f} ms" if row[name] >= 100 else f"{row[name]:.3g} ms"
+                label += f", {speed:.2f}×" if name == "onnxkiln" else ""
+                parts.append(_bar(LEFT, y, unit * speed, colour))
+                parts.append(_text(LEFT + unit * speed + 5, y + 9, label, size=10))
+    frame = f'width="{WIDTH}" height="{bottom + 28}"'
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" {frame} font-family="sans-serif">'
+    return "\n".join([opening, f'<rect {frame} rx="6" fill="#fff"/>', *parts, "</svg>\n"])
+
+
+def _bar(x: float, y: float, width: float, colour: str) -> str:
+    return f'<rect x="{x}" y="{y}" width="{width:.1f}" height="{BAR - 1}" fill="{colour}"/>'
+
+
+def _text(x: float, y: float, text: str, *, size: int = 12, anchor: str = "start") -> str:
+    place = f'x="{x:.1f}" y="{y}" text-anchor="{anchor}"'
+    return f'<text {place} font-size="{size}" fill="#222">{escape(text)}</text>'

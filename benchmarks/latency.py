@@ -1,0 +1,66 @@
+"""Latency and error of each row of the suite, beside ONNX Runtime and OpenVINO."""
+
+import statistics
+
+from benchmarks import contest
+from benchmarks.contest import ORT, OURS, PEERS, THREADS
+from benchmarks.figures import Figure, geometric_mean
+from benchmarks.suite import ROWS, Inputs, model_path
+from onnxkiln.check.compare import largest_error
+from onnxkiln.check.reference import Reference
+from onnxkiln.graph.read import read_model
+from onnxkiln.tools.bench import open_peers
+from onnxkiln.tools.bench_contenders import Run
+
+OVER_ORT, OVER_BEST = "speed over ORT", "speed over the faster peer"
+
+
+def measure(key: str, quick: bool) -> list[Figure]:
+    row = ROWS[key]
+    inputs = row.inputs()
+    with contest.load(row.model) as session:
+        runs = {OURS: session.run, **peers(row.model, inputs)}
+        times = contest.race(runs, inputs, quick)
+        # A quantized model is held to its float32 original.
+        found = errors(row.title, runs, inputs, row.original or row.model, row.error_goal)
+    best = min((name for name in times if name != OURS), key=lambda n: statistics.median(times[n]))
+    return [
+        *contest.milliseconds(row.title, times),
+        contest.ratio(row.title, OVER_ORT, times[ORT], times[OURS], "at least 1"),
+        contest.ratio(row.title, OVER_BEST, times[best], times[OURS], "at least 1"),
+        *found,
+    ]
+
+
+def summarize(figures: list[Figure]) -> list[Figure]:
+    minilm = {row.title for row in ROWS.values() if row.model == "minilm"}
+    float32 = {row.title for row in ROWS.values() if row.original is None}
+    everything = {row.title for row in ROWS.values()}
+    return [
+        *geometric_mean("MiniLM", figures, minilm, OVER_ORT, "at least 1.2"),
+        *geometric_mean("all", figures, everything, OVER_ORT, "at least 1.15"),
+        *geometric_mean("float32", figures, float32, OVER_BEST, "at least 1.2"),
+    ]
+
+
+def peers(model: str, inputs: Inputs, precision: str = "f32") -> dict[str, Run]:
+    opened, absent = open_peers(model_path(model), inputs, THREADS, precision)
+    for runtime, reason in absent.items():
+        print(f"{PEERS[runtime]} takes no part for {model}: {reason}")
+    return {PEERS[peer.runtime]: peer.run for peer in opened}
+
+
+def errors(
+    title: str, runs: dict[str, Run], inputs: Inputs, source: str, goal: str
+) -> list[Figure]:
+    """Each runtime's distance from `source` on unoptimized ORT, over its largest value."""
+    expected = Reference(read_model(model_path(source))).run(inputs)
+    return [
+        Figure(
+            title,
+            f"{name} error",
+            largest_error(run(inputs), expected),
+            goal=goal if name == OURS else "",
+        )
+        for name, run in runs.items()
+    ]

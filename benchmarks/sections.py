@@ -1,0 +1,65 @@
+"""The sections of the benchmark, in the order in which they run and are reported."""
+
+import importlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from benchmarks.figures import Figure
+from benchmarks.suite import MODELS, ROWS
+
+WHOLE = ""  # The one row of a section that is measured in one piece.
+
+
+@dataclass(frozen=True)
+class Section:
+    """`function` is `module.name` in this package. It takes a row's key, if there are rows."""
+
+    title: str
+    function: str
+    rows: Sequence[str] = (WHOLE,)
+    summary: str | None = None  # Makes further figures, such as means, from those of all rows.
+
+    def measure(self, row: str, quick: bool) -> list[Figure]:
+        return _call(self.function, *([] if row == WHOLE else [row]), quick)
+
+    def summarize(self, figures: list[Figure]) -> list[Figure]:
+        return _call(self.summary, figures) if self.summary else []
+
+
+def _call(function: str, *arguments: object) -> list[Figure]:
+    # Imported late, so that a section is not timed beside the libraries of another.
+    module, name = function.split(".")
+    return getattr(importlib.import_module(f"benchmarks.{module}"), name)(*arguments)
+
+
+def _rows_of(*models: str) -> list[str]:
+    return [key for key, row in ROWS.items() if row.model in models]
+
+
+BF16_ROWS = _rows_of("minilm", "resnet50", "vit", "whisper", "smollm2", "piper", "ppocr", "silero")
+LONG_ROWS = _rows_of("minilm", "resnet50", "vit", "whisper", "smollm2", "piper", "ppocr")[1:]
+SHARED_ROWS = ["minilm-1x16", "minilm-1x128", "vit"]
+
+SECTIONS = {
+    "preparing": Section("First preparation", "preparing.measure", list(MODELS)),
+    "growth": Section("Preparing ten times the nodes", "preparing.measure_growth"),
+    "latency": Section("Latency and error", "latency.measure", list(ROWS), "latency.summarize"),
+    "peak": Section("Share of the FMA peak", "peak.measure", ["minilm-8x128", "vit"]),
+    "bf16": Section("bf16", "precision.measure_bf16", BF16_ROWS, "precision.summarize_bf16"),
+    "int8": Section("int8", "precision.measure_int8", _rows_of("minilm")),
+    "start": Section("Warm start", "sharing.measure_start", SHARED_ROWS),
+    "memory": Section("Shared weights", "sharing.measure_memory", SHARED_ROWS[1:]),
+    "ort": Section("The ort target", "sharing.measure_ort_target", SHARED_ROWS),
+    "threads": Section("Two threads against one", "scaling.measure_threads", LONG_ROWS),
+    "processes": Section(
+        "Four busy processes", "scaling.measure_processes", ["minilm-1x128", "resnet50"]
+    ),
+    "batch": Section("Ten times the batch", "scaling.measure_batch", ["minilm-1x128", "resnet50"]),
+    "idle": Section("An idle session", "scaling.measure_idle"),
+    "decoding": Section("Greedy decoding", "decoding.measure"),
+    "merging": Section("Merged inputs", "merging.measure", ["63-inputs", "702-inputs"]),
+    "batching": Section("The Batcher", "batching.measure"),
+    "serving": Section("The server and Ray", "serving.measure"),
+    "nodes": Section("Nodes after clean-up", "nodes.measure"),
+    "webgpu": Section("WebGPU and float16", "webgpu.measure"),
+}
