@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from onnxkiln.base.errors import KilnError, ModelError
@@ -147,7 +148,9 @@ def _from_entry(entry: Entry, source: Source) -> Prepared:
 
 
 def _lasting_name(source: Source) -> str:
-    return "(from memory)" if source.label == IN_MEMORY else source.label
+    if source.label == IN_MEMORY:
+        return "(from memory)"
+    return source.label if source.label.startswith("hf://") else str(Path(source.label).absolute())
 
 
 @functools.cache

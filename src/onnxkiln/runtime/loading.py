@@ -74,9 +74,9 @@ def load(
     count = usable_cores() if threads is None else checked_count("threads", threads)
     watch = start_watch("preparing", None, cancel, progress)
     origin = Origin(model, options, Cache(cache_dir))
-    if not origin.cpu.runs_on(host_cpu()):
+    if origin.named_cpu and not origin.named_cpu.runs_on(host_cpu()):
         raise InputError(
-            f"code for {origin.cpu.name} cannot run on this {host_cpu().name} CPU. "
+            f"code for {origin.named_cpu.name} cannot run on this {host_cpu().name} CPU. "
             "It can only be prepared here, with `onnxkiln prepare`."
         )
 
@@ -172,7 +172,9 @@ def _announce(
 ) -> Report:
     """Tell the user how it went, and complete the report with what this call decided."""
     for message in report.warnings:
-        warn(message, once_for=place)
+        warn(message)
+    if report.check.status == "not checked":
+        warn(f"the model was not checked against its source: {report.check.reason}", once_for=place)
     if progress is not None:
         progress(1.0)
     return dataclasses.replace(report, fallback=origin.fallback) if origin.fallback else report

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from onnxkiln.base.cpu import native_obstacle, resolve_cpu
+from onnxkiln.base.cpu import resolve_cpu
 from onnxkiln.base.errors import DeviceError, ModelError
 from onnxkiln.base.notices import inform, warn
 from onnxkiln.base.options import Options
@@ -33,7 +33,9 @@ class Origin:
 
     def __init__(self, model: Model, options: Options, cache: Cache) -> None:
         self.cache = cache
-        self.fallback: str | None = None  # Why the first choice was not even tried.
+        self.fallback: str | None = None  # Why the device was given up, if it was.
+        name = options.cpu or os.environ.get("ONNXKILN_CPU")
+        self.named_cpu = resolve_cpu(name) if name else None  # Resolving imports LLVM.
         self._found = _find(model, cache)
         self._choose(
             options if isinstance(self._found, Source) else self._found.options_under(options)
@@ -55,8 +57,7 @@ class Origin:
                 return source.prepared()
             source = source.source()
             inform(f"using the source model inside {source.label}: {misfit or 'as asked'}")
-        named_cpu = bool(self.options.cpu or os.environ.get("ONNXKILN_CPU"))
-        exact = exact or (named_cpu and may_prepare)
+        exact = exact or (self.named_cpu is not None and may_prepare)
         key = entry_key(source.digest, self.options, self._targets)
         order = Order(
             key, source, self.options, self._targets, watch, may_prepare, exact, must_last
@@ -82,17 +83,12 @@ class Origin:
         return attempt()
 
     def _choose(self, options: Options) -> None:
-        self.options, self.cpu = options, resolve_cpu(options.cpu)
-        if options.target != "auto":
-            self._targets = [options.target]
-        elif options.providers:
-            self._targets = ["ort"]
-        else:
-            self.fallback = native_obstacle(self.cpu)
-            self._targets = ["ort"] if self.fallback else ["native", "ort"]
+        self.options, self._targets = options, [options.target]
+        if options.target == "auto":
+            self._targets = ["ort"] if options.providers else ["native", "ort"]
         # Equal for two origins that can share one loaded model.
         key = entry_key(self._found.digest, options, self._targets)
-        self.identity = key, self.cpu, self.cache.root, bool(options.require_device)
+        self.identity = key, self.named_cpu, self.cache.root, bool(options.require_device)
 
 
 def _find(model: Model, cache: Cache) -> "Source | Kiln":

@@ -26,9 +26,9 @@ class Handle:
     """
 
     def __init__(self, model: LoadedModel) -> None:
+        """Take over a reference that has been counted already."""
         self.manifest = model.manifest
         self._model = model
-        _references[model] = _references.get(model, 0) + 1
         self.closed = False
         self._if_leaked = weakref.finalize(self, _close_leaked, model, *calling_line()[:2])
 
@@ -59,12 +59,14 @@ def share(
         with _lock:
             model = _models.get((key, None)) or _models.get((key, threads))
             if model is not None and model in _references:
+                _references[model] += 1  # Before anything that could start the collector.
                 return Handle(model)
         model = load()
         with _lock:
             # ONNX Runtime fixes its threads when it opens a model. Our engine takes them per run.
             _models[key, None if model.manifest.report.target == "native" else threads] = model
-            return Handle(model)
+            _references[model] = 1
+        return Handle(model)
 
 
 @contextmanager

@@ -29,9 +29,9 @@ def prepare_on_first_able(
     def rest(share: float) -> None:
         watch(reached + (1 - reached) * share)
 
-    facts = facts_here(name, options)  # First, since a missing device shows here at no cost.
     folder.mkdir()
     try:
+        facts = facts_here(name, options)  # First, since a missing device shows here at no cost.
         return prepare_in_child(name, source, label, options, folder, first)._replace(facts=facts)
     except (UnsupportedError, CheckError, ModelError, Fault) as error:
         if not others or isinstance(error, Unreadable):

@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import llvmlite
-
 from onnxkiln.base.cpu import lacks_precision, native_obstacle, resolve_cpu
 from onnxkiln.base.errors import UnsupportedError
 from onnxkiln.base.options import Options
@@ -19,7 +17,12 @@ PROGRAM = "program"
 
 
 def facts(options: Options) -> Json:
-    cpu = resolve_cpu(options.cpu)
+    try:
+        cpu = resolve_cpu(options.cpu)
+    except (ImportError, OSError) as error:
+        raise UnsupportedError(f"the native engine needs llvmlite, which fails: {error}") from error
+    import llvmlite
+
     return {
         "cpu_name": cpu.name,
         "triple": cpu.triple,

@@ -172,9 +172,6 @@ def _between(job: Job, start: float, end: float) -> Job:
 
 
 def _manifest(name: str, built: Built, check: Check) -> Manifest:
-    warnings = built.warnings
-    if check.status == "not checked":
-        warnings += (f"the prepared model was not checked against its source: {check.reason}",)
     report = Report(
         target=name,
         precision=built.precision,
@@ -182,6 +179,6 @@ def _manifest(name: str, built: Built, check: Check) -> Manifest:
         rewrites=tuple(rewrite for rewrite in built.rewrites if rewrite.reason is None),
         declined=tuple(rewrite for rewrite in built.rewrites if rewrite.reason is not None),
         kept_in_float32=built.kept_in_float32,
-        warnings=warnings,
+        warnings=built.warnings,
     )
     return Manifest(built.interface, report, facts={}, details=built.details)
