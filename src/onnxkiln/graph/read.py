@@ -14,12 +14,14 @@ from google.protobuf.message import DecodeError, EncodeError
 from onnx_ir.passes.common import InlinePass
 
 from onnxkiln.base.errors import ModelError
+from onnxkiln.base.protobuf import CutOff
+from onnxkiln.base.system import map_file
 from onnxkiln.graph import limits, wire
 from onnxkiln.graph.names import Names, name_uniquely
 from onnxkiln.graph.nodes import graphs
 from onnxkiln.graph.signature import clean_shape
 from onnxkiln.graph.validate import node_protos, opset_versions, subgraph_protos, validate
-from onnxkiln.graph.weights import LFS_POINTER, ExternalData, densify, load_tensor, map_file
+from onnxkiln.graph.weights import LFS_POINTER, ExternalData, densify, load_tensor
 
 # Keys of `model.meta`.
 EXTERNAL_FILES = "onnxkiln.external_files"  # The paths of the external data, as a tuple.
@@ -69,7 +71,7 @@ def _parse(
         # Every writer opens with the IR version, which is field 1.
         if data[0] != 8:
             raise ModelError(f"{label} is not an ONNX model") from None
-        if isinstance(error, wire.CutOff):
+        if isinstance(error, CutOff):
             raise ModelError(
                 f"{label} is cut off (truncated) after {len(data)} bytes, or damaged. "
                 "Download or export it again."

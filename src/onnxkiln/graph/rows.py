@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from onnxkiln.base.merged import decode_mapping
 from onnxkiln.graph.dims import Dim, long_divide, symbols
 from onnxkiln.graph.guards import ShapeError
 from onnxkiln.graph.inference.fact import Unknown
@@ -20,11 +21,13 @@ from onnxkiln.graph.row_rules import ROW_RULES, Rows
 def rows_dependent(model: ir.Model) -> str | None:
     """None if requests may be stacked and their answers cut apart again. Otherwise, why not."""
     facts = Facts(model, shortest=1)
-    if reason := _unify_first_axes(model, facts):
+    merged = decode_mapping(model.metadata_props)[0]  # Their first axis counts the members.
+    axes = {value: int(value.name in merged) for value in model.graph.inputs}
+    if reason := _unify_row_axes(axes, facts):
         return reason
-    count = facts[model.graph.inputs[0]].dims[0]
+    count = next(facts[value].dims[axis] for value, axis in axes.items())
     facts.infer_graph(model.graph)
-    rows = Rows(facts, count, dict.fromkeys(model.graph.inputs, 0))
+    rows = Rows(facts, count, axes)
     for node in model.graph if count != 1 else ():
         if is_random(node):
             return f'{node.op_type} node "{node.name}" draws random numbers'
@@ -38,23 +41,23 @@ def rows_dependent(model: ir.Model) -> str | None:
     return None
 
 
-def _unify_first_axes(model: ir.Model, facts: Facts) -> str | None:
-    inputs = model.graph.inputs
-    if not inputs:
+def _unify_row_axes(axes: dict[ir.Value, int], facts: Facts) -> str | None:
+    if not axes:
         return "the model has no inputs"
-    for value in inputs:
-        if not facts[value].shape:
+    for value, axis in axes.items():
+        if len(facts[value].shape or ()) <= axis:
             return f'input "{value.name}" has no axis for rows'
         if value.const_value is not None:
             return f'input "{value.name}" has a default, which has no rows'
-    firsts = [facts[value].dims[0] for value in inputs]
-    for value, first in zip(inputs, firsts, strict=True):
-        rest = facts[value].dims[1:]
-        if first == 0 or (first != firsts[0] and int in (type(first), type(firsts[0]))):
-            return f'inputs "{inputs[0].name}" and "{value.name}" may differ in their first axis'
-        if symbols(*rest) & symbols(*firsts):
+    counts = {value: facts[value].dims[axis] for value, axis in axes.items()}
+    (first, count), free = next(iter(counts.items())), symbols(*counts.values())
+    for value, axis in axes.items():
+        before, own, after = facts[value].dims[:axis], counts[value], facts[value].dims[axis + 1 :]
+        if own == 0 or (own != count and (isinstance(own, int) or isinstance(count, int))):
+            return f'inputs "{first.name}" and "{value.name}" may differ in their first axis'
+        if symbols(*after) & free:
             return f'input "{value.name}" has the number of rows on another axis too'
-        facts[value].shape = (firsts[0], *rest)
+        facts[value].shape = (*before, count, *after)
     return None
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkiln.base.errors import InputError
+from onnxkiln.base.merged import stack_shapes
 from onnxkiln.base.specs import LONGEST_AXIS, TensorSpec
 
 Shapes = Mapping[str, Sequence[int | None]]
@@ -32,7 +33,7 @@ def pin_shapes(model: ir.Model, shapes: Shapes) -> None:
     """Fix sizes of inputs. A named size is fixed in every input and output that has it."""
     inputs = {value.name: value for value in model.graph.inputs}
     named: dict[str, int] = {}
-    for name, sizes in shapes.items():
+    for name, sizes in stack_shapes(model.metadata_props, shapes).items() if shapes else ():
         if name not in inputs:
             known = ", ".join(f'"{known}"' for known in inputs)
             raise InputError(f'a shape was given for "{name}", but the inputs are {known}')

@@ -5,7 +5,6 @@ data is exactly as long as its shape says.
 """
 
 import math
-import mmap
 from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 
@@ -14,17 +13,10 @@ import onnx
 import onnx_ir as ir
 
 from onnxkiln.base.errors import ModelError
+from onnxkiln.base.system import map_file
 from onnxkiln.graph import limits
 
 LFS_POINTER = b"version https://git-lfs"
-
-
-def map_file(path: Path) -> memoryview:
-    """The content of a file, which is read only as it is touched."""
-    with path.open("rb") as file:
-        if path.stat().st_size == 0:
-            return memoryview(b"")
-        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
 class ExternalData:

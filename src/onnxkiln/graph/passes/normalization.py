@@ -107,10 +107,8 @@ def _fitted(value: ir.Value, shape: Shape, axis: int, site: Site) -> ir.Value | 
     if array is None or len(own) > len(shape) or any(size != 1 for size in own[: -len(wanted)]):
         return None
     trailing = array.reshape(array.shape[-len(wanted) :])
-    if (
-        not all(isinstance(size, int) for size in wanted)
-        or (trailing.size != 1
-        and trailing.shape != wanted)
+    if not all(isinstance(size, int) for size in wanted) or (
+        trailing.size != 1 and trailing.shape != wanted
     ):
         return None
     return site.constant(np.broadcast_to(trailing, wanted).copy())  # type: ignore[arg-type]

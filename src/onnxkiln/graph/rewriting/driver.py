@@ -146,7 +146,7 @@ class Driver:
 
     def _replace(self, owner: Pass, node: ir.Node, replacement: Replacement, site: Site) -> None:
         values = _values(replacement)
-        # A value that is new takes the name of the one that it equals, and its node that of the old.
+        # A new value takes the name of the one that it equals, and its node that of the old node.
         heirs = {value for value in values if value.name is None}
         maker = values[0].producer()
         if maker is not None and values[0] in heirs:

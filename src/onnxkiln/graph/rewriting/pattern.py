@@ -105,7 +105,7 @@ class Either(Pattern):
 
 
 class Op(Pattern):
-    """A standard operator. Its attributes, and inputs beyond those given, are the rule's to check."""
+    """A standard operator. Its attributes and any further inputs are the rule's to check."""
 
     def __init__(self, op_type: str, *inputs: Pattern | float, name: str | None = None) -> None:
         self.op_type, self.name = op_type, name
