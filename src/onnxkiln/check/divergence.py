@@ -1,0 +1,57 @@
+"""Finds the first tensor on which two models, or two engines, part ways."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnxkiln.base.specs import Array
+from onnxkiln.check.compare import difference, is_float
+from onnxkiln.graph.nodes import operands, subgraphs
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """A tensor of the first model, the node that makes it, and how the second model's differs."""
+
+    tensor: str
+    node: str
+    op_type: str
+    error: float
+    reason: str | None = None
+
+
+def shared_ancestors(first: ir.Model, second: ir.Model, outputs: Iterable[str]) -> list[str]:
+    """The tensors that these outputs depend on and that both models name, in order of making."""
+    in_second = {value.name for node in second.graph for value in node.outputs}
+    needed: set[str | None] = set(outputs)
+    names = []
+    for node in reversed(first.graph):
+        made = [str(value.name) for value in node.outputs if value.name and value.name in needed]
+        if made:
+            inner = [each for graph in subgraphs(node) for each in graph.all_nodes()]
+            needed.update(value.name for each in (node, *inner) for value in operands(each))
+            names += [name for name in reversed(made) if name in in_second]
+    return names[::-1]
+
+
+def first_divergence(
+    model: ir.Model,
+    names: Iterable[str],
+    actual: Mapping[str, Array],
+    expected: Mapping[str, Array],
+    tolerance: float,
+) -> Divergence | None:
+    makers = {value.name: node for node in model.graph for value in node.outputs}
+    outputs = {value.name for value in model.graph.outputs}
+    for name in names:
+        if name not in actual or name not in expected:
+            continue
+        got, want = actual[name], expected[name]
+        if name not in outputs and is_float(got) == is_float(want):
+            got = got.astype(want.dtype)  # A rewrite may narrow the type of an inner tensor.
+        found = difference(got, want)
+        if not found.error <= tolerance:
+            node = makers[name]
+            return Divergence(name, str(node.name), node.op_type, found.error, found.reason)
+    return None

@@ -1,0 +1,208 @@
+"""`onnxkiln verify`: do two models, or one model on two targets, give the same answers?"""
+
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkiln.base.cpu import usable_cores
+from onnxkiln.base.errors import CheckError, InputError, KilnError
+from onnxkiln.base.options import Samples, Shapes, checked_options
+from onnxkiln.base.report import Check
+from onnxkiln.base.specs import Array, TensorSpec
+from onnxkiln.check.baseline import Baseline, Run
+from onnxkiln.check.compare import Difference
+from onnxkiln.check.divergence import Divergence, first_divergence, shared_ancestors
+from onnxkiln.check.noise import random_nodes, steady_twin
+from onnxkiln.check.reference import Reference
+from onnxkiln.check.tolerance import default_tolerance
+from onnxkiln.graph.half.rounding import with_real_rounding
+from onnxkiln.graph.read import read_model
+from onnxkiln.graph.signature import input_specs
+from onnxkiln.runtime.loading import load
+from onnxkiln.runtime.source import Model, identify
+from onnxkiln.runtime.variants import load_variant
+from onnxkiln.store.digests import Notes
+
+REFERENCE = "reference"  # Unoptimized ONNX Runtime, as a target of this command.
+
+
+@dataclass(frozen=True)
+class Verification:
+    """The verdict, each output's largest difference, and where a failure begins."""
+
+    check: Check
+    outputs: dict[str, Difference]
+    first_divergence: Divergence | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.check.status == "passed"
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+
+def verify(
+    a: Model,
+    b: "Model | None" = None,
+    *,
+    targets: str | Sequence[str] = (),
+    precision: str = "f32",
+    samples: Samples | None = None,
+    shapes: Shapes | None = None,
+    tolerance: float | None = None,
+) -> Verification:
+    """Compare `b` with `a`. A disagreement is returned, not raised.
+
+    Args:
+        a: The model whose answers count as right.
+        b: The model to compare with it. By default `a` itself, on the target "auto".
+        targets: Where `b` runs, or a pair of where `a` and `b` run. "reference", the default for
+            .onnx files, is unoptimized ONNX Runtime with real float16 arithmetic.
+        precision: The precision that `b` is prepared in.
+        samples: Inputs, as a dict or a list of dicts. By default they are generated.
+        shapes: Sizes for the generated inputs.
+        tolerance: The error allowed, as a share of the largest reference value.
+    """
+    options = checked_options(
+        precision=precision, samples=samples, shapes=shapes, tolerance=tolerance
+    )
+    first_target, second_target = _targets(targets, prepares=b is None or precision != "f32")
+    with ExitStack() as stack:
+        first = _Side(a, first_target, "f32", stack)
+        second = _Side(a if b is None else b, second_target, precision, stack)
+        _share_noise(first, second)
+        pins = _fixed_sizes(input_specs(first.model), input_specs(second.model))
+        baseline = Baseline(first.model, samples=options.samples, shapes={**pins, **options.shapes})
+        if baseline.answers:
+            baseline.answer_with(first.open())
+        needed = default_tolerance(second.model, precision)
+        if tolerance is None and needed > default_tolerance(first.model):
+            tolerance = needed
+        check, found = baseline.examine(second.open(), precision=precision, tolerance=tolerance)
+        outputs = {name: max((f[name] for f in found), key=_error) for name in (found or [{}])[0]}
+        divergence = None
+        if check.status == "failed" and len(found) == len(baseline.answers):
+            worst = max(range(len(found)), key=lambda at: max(map(_error, found[at].values())))
+            allowed = check.tolerance or 0.0
+            wrong = [name for name, each in found[worst].items() if not each.error <= allowed]
+            divergence = _locate(first, second, baseline.samples[worst], wrong, allowed)
+    return Verification(check, outputs, divergence)
+
+
+def inputs_of(model: Model) -> tuple[TensorSpec, ...]:
+    with ExitStack() as stack:
+        return input_specs(_Side(model, None, "f32", stack).model)
+
+
+class _Side:
+    """One of the two models, and where it runs."""
+
+    def __init__(self, given: Model, target: str | None, precision: str, stack: ExitStack) -> None:
+        self._given, self._precision, self._stack = given, precision, stack
+        if isinstance(given, str | os.PathLike) and os.fspath(given).lower().endswith(".kiln"):
+            opened = stack.enter_context(stack.enter_context(load(given))._handle)
+            self.model = read_model(stack.enter_context(opened.source()))
+            self.target = target or "auto"
+        else:
+            self._source = identify(given, Notes(None))  # Its files last as long as it does.
+            self.model = read_model(self._source.path())
+            self.target = target or REFERENCE
+        if self.target == REFERENCE and precision != "f32":
+            raise InputError(f'precision "{precision}" needs a target other than the reference')
+        self._is_twin = False
+
+    def steady(self, *, by_name: bool) -> None:
+        if random_nodes(self.model):
+            self.model, self._is_twin = steady_twin(self.model, by_name=by_name), True
+
+    def open(self, expose: Iterable[str] = ()) -> Run:
+        """Return a function that runs the model, with the tensors in `expose` as more outputs."""
+        model, names = self.model.clone(), set(expose)
+        made = [value for node in model.graph for value in node.outputs if value.name in names]
+        model.graph.outputs.extend([value for value in made if not value.is_graph_output()])
+        if self.target == REFERENCE:
+            run: Run = Reference(with_real_rounding(model)).run
+        else:
+            changed = model if names or self._is_twin else None
+            try:
+                run = self._load(changed, None)
+            except CheckError:  # How far off it is, and where, is what the user came to see.
+                run = self._load(changed, math.inf)
+        specs = input_specs(model)
+        return lambda inputs: run(_narrowed(inputs, specs))
+
+    def _load(self, changed: ir.Model | None, tolerance: float | None) -> Run:
+        if changed is None:
+            session = load(
+                self._given, target=self.target, precision=self._precision, tolerance=tolerance
+            )
+            return self._stack.enter_context(session).run
+        options = checked_options(
+            target=self.target, precision=self._precision, tolerance=tolerance
+        )
+        return self._stack.enter_context(load_variant(changed, options, usable_cores())).run
+
+
+def _targets(targets: str | Sequence[str], *, prepares: bool) -> list[str | None]:
+    named: list[str | None] = [targets] if isinstance(targets, str) else list(targets)
+    if len(named) > 2:
+        raise InputError(f"there are two sides to run, but {len(named)} targets were named")
+    for target in named:
+        if target != REFERENCE:
+            checked_options(target=str(target))
+    return [None, *(named or ["auto" if prepares else None])][-2:]
+
+
+def _share_noise(first: _Side, second: _Side) -> None:
+    """Pair the random nodes by name if one model kept the other's names, and else by order."""
+    ours, theirs = ({node.name for node in random_nodes(side.model)} for side in (first, second))
+    for side in (first, second):
+        side.steady(by_name=ours <= theirs or theirs <= ours)
+
+
+def _fixed_sizes(free: Sequence[TensorSpec], fixed: Sequence[TensorSpec]) -> Shapes:
+    """The sizes that the second model has pinned and the first leaves free."""
+    others = {spec.name: spec.shape for spec in fixed}
+    pins = {}
+    for spec in free:
+        other = others.get(spec.name)
+        if spec.shape is not None and other is not None and len(other) == len(spec.shape):
+            pins[spec.name] = [
+                theirs if isinstance(theirs, int) and not isinstance(ours, int) else None
+                for ours, theirs in zip(spec.shape, other, strict=True)
+            ]
+    return pins
+
+
+def _narrowed(inputs: Mapping[str, Array], specs: Sequence[TensorSpec]) -> dict[str, Array]:
+    """The inputs as a model takes them whose int64 inputs were narrowed."""
+    narrow = {spec.name for spec in specs if spec.dtype == np.int32}
+    return {
+        name: array.astype(np.int32) if name in narrow and array.dtype == np.int64 else array
+        for name, array in inputs.items()
+    }
+
+
+def _locate(
+    first: _Side, second: _Side, inputs: Mapping[str, Array], wrong: list[str], allowed: float
+) -> Divergence | None:
+    names = shared_ancestors(first.model, second.model, wrong)
+    # Making every tensor an output stops fusions. If that hides the fault, name the output.
+    for exposed in (names, []):
+        try:
+            expected, actual = (side.open(exposed)(inputs) for side in (first, second))
+        except KilnError:
+            continue
+        if found := first_divergence(first.model, names, actual, expected, allowed):
+            return found
+    return None
+
+
+def _error(difference: Difference) -> float:
+    return difference.error
