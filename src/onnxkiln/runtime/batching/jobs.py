@@ -1,0 +1,132 @@
+"""One submitted request, from its arrival until its Future is done.
+
+A job can be ended from several sides at once: by its answer, its deadline, its caller or a close.
+The first one wins, and nothing writes to the caller's buffers after the Future is done.
+"""
+
+import math
+import threading
+import time
+from collections.abc import Hashable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxkiln.base.errors import Cancelled, InputError
+from onnxkiln.base.specs import Array
+
+Answer = dict[str, Array]
+
+
+class Job:
+    def __init__(
+        self,
+        out: Mapping[str, Array] | None,
+        timeout: float | None,
+        memory_limit: int | None,
+        piece_count: int,
+    ) -> None:
+        self.future: Future[Answer] = Future()
+        self.out = out or {}
+        self.memory_limit = memory_limit
+        self.piece_count = piece_count
+        self.arrival = time.monotonic()
+        self.deadline = math.inf if timeout is None else self.arrival + timeout
+        self.ended = False
+        self._started = False
+        self._answers: dict[int, Answer] = {}
+        self._answer_bytes = 0
+        self._lock = threading.Lock()
+
+    def start(self) -> bool:
+        """Put the job beyond cancelling, and say whether it still wants an answer."""
+        with self._lock:
+            if not self._started:
+                self._started = True
+                self.ended = not self.future.set_running_or_notify_cancel()
+            return not self.ended
+
+    def fail(self, error: BaseException) -> None:
+        if self._end():
+            self.future.set_exception(error)
+
+    def expire(self) -> None:
+        timeout = self.deadline - self.arrival
+        self.fail(Cancelled(f"the request took longer than its timeout of {timeout:.6g} s"))
+
+    def answer(self, index: int, answer: Answer) -> None:
+        """Take the answer to one piece. The last one to come ends the job."""
+        if self.piece_count > 1 and not self._is_last(index, answer):
+            return
+        if not self._end():
+            return
+        try:
+            whole = self._joined() if self.piece_count > 1 else answer
+            _copy_into(self.out, whole)
+        except Exception as error:
+            self.future.set_exception(error)
+        else:
+            self.future.set_result({**whole, **self.out})
+
+    def abandon(self) -> None:
+        """End a job in a forked child, where no thread will ever run it."""
+        # This drops the parent's callbacks, and a lock that one of its threads may have held.
+        Future.__init__(self.future)
+        self.future.set_exception(Cancelled("the request belongs to the process before the fork"))
+
+    def _end(self) -> bool:
+        self.start()
+        with self._lock:
+            first, self.ended = not self.ended, True
+        return first
+
+    def _is_last(self, index: int, answer: Answer) -> bool:
+        with self._lock:
+            self._answers[index] = answer
+            self._answer_bytes += sum(array.nbytes for array in answer.values())
+            last = len(self._answers) == self.piece_count
+        if self.memory_limit is not None and self._answer_bytes > self.memory_limit:
+            self.fail(InputError(f"the answer is over the memory limit of {self.memory_limit} B"))
+        return last
+
+    def _joined(self) -> Answer:
+        answers = [self._answers.pop(index) for index in range(self.piece_count)]
+        for name in answers[0]:
+            if len({answer[name].shape[1:] for answer in answers}) > 1:
+                raise InputError(
+                    f'the shape of output "{name}" differs from row to row, so the request '
+                    "cannot be split. Pass independent_rows=False"
+                )
+        return {name: np.concatenate([answer[name] for answer in answers]) for name in answers[0]}
+
+
+@dataclass(slots=True)
+class Cut:
+    """The inputs of a whole request, or of some of its rows."""
+
+    inputs: Mapping[str, Array]
+    rows: int = 0
+    kind: Hashable = None  # Cuts of one kind can be stacked. None stays as it is.
+    large: bool = False  # It fills a batch by itself.
+
+
+@dataclass(slots=True)
+class Piece:
+    """The unit that batches are made of."""
+
+    job: Job
+    index: int
+    cut: Cut
+
+
+def _copy_into(buffers: Mapping[str, Array], answer: Answer) -> None:
+    for name, buffer in buffers.items():
+        if buffer.shape != answer[name].shape:
+            raise InputError(
+                f'the buffer for output "{name}" has shape {buffer.shape}, '
+                f"but the output has shape {answer[name].shape}"
+            )
+    for name, buffer in buffers.items():
+        if answer[name] is not buffer:
+            buffer[...] = answer[name]
