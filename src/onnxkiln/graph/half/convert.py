@@ -1,0 +1,156 @@
+"""Narrow a float32 model to float16, behind float32 inputs and outputs."""
+
+from collections.abc import Collection
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkiln.graph.half.hazards import find_hazards, fits
+from onnxkiln.graph.half.measure import Samples, measure_peaks, peak_of
+from onnxkiln.graph.inference.facts import Facts, infer_model
+from onnxkiln.graph.nodes import (
+    attribute,
+    constant,
+    graphs,
+    is_random,
+    is_used,
+    operands,
+    subgraphs,
+)
+from onnxkiln.graph.rewriting.editor import Editor, drop_constant, redirect_uses
+from onnxkiln.graph.schemas import schema
+from onnxkiln.graph.webgpu.kernels import BUILDS, takes
+
+FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
+
+_QUANTIZATION = frozenset({"DequantizeLinear", "QLinearConv", "QLinearMatMul", "QuantizeLinear"})
+_LARGE_WEIGHT = 1024  # Elements. A smaller constant is not worth a Cast, and may be a table.
+
+
+def narrow_to_half(
+    model: ir.Model, samples: Samples, *, keep: Collection[str] = frozenset(), webgpu: bool = False
+) -> dict[str, str]:
+    """Rewrite a cleaned-up model in place. Returns why each node that stays float32 does, by name.
+
+    `keep` names more nodes to leave. With `webgpu`, so are those that float16 would take off it.
+    """
+    facts, peaks = infer_model(model), measure_peaks(model, samples)
+    hazards = find_hazards(model.graph, facts, peaks)
+    kept, unable, narrowed = {}, set(), []
+    for node in model.graph.all_nodes():
+        if all(facts[value].dtype != FLOAT for value in (*operands(node), *node.outputs)):
+            continue
+        if node.name in keep:
+            kept[str(node.name)] = "it was asked for"
+        elif node in hazards and node.op_type not in ("Shape", "Size"):
+            kept[str(node.name)] = hazards[node]
+        elif reason := _obstacle(node, model.graph, facts, webgpu):
+            kept[str(node.name)] = reason
+            unable.add(node)
+        else:
+            narrowed.append(node)
+    editor = Editor(model)
+    _narrow(narrowed, facts, editor)
+    _store_in_half(model, unable, editor)
+    return kept
+
+
+def _obstacle(node: ir.Node, main: ir.Graph, facts: Facts, webgpu: bool) -> str | None:
+    """Why the node cannot be given float16 tensors, however harmless its numbers."""
+    found = None if node.domain else schema(node.op_type, facts.opset)
+    if node.graph is not main or subgraphs(node):
+        return "ranges cannot be measured inside a subgraph"
+    if found is None or any(facts[value].dtype is None for value in _tensors(node)):
+        return "its operator, or the type of one of its tensors, is not known"
+    if is_random(node) or node.op_type in _QUANTIZATION:
+        return "float16 would change its noise or its scales"
+    inputs, outputs = (
+        [
+            formals[min(at, len(formals) - 1)]
+            for at, v in enumerate(values)
+            if v and facts[v].dtype == FLOAT
+        ]
+        for formals, values in (
+            (found.definition.inputs, node.inputs),
+            (found.definition.outputs, node.outputs),
+        )
+    )
+    follows_inputs = {each.type_str for each in outputs} <= {each.type_str for each in inputs}
+    if any("tensor(float16)" not in each.types for each in (*inputs, *outputs)) or not (
+        follows_inputs or node.op_type == "Cast"
+    ):
+        return f"{node.op_type} has a slot that must be float32"
+    name = node.op_type
+    if webgpu and any(takes(b, name, FLOAT) and not takes(b, name, HALF) for b in BUILDS):
+        return f"WebGPU has no float16 kernel for {name}"
+    return None
+
+
+def _narrow(nodes: list[ir.Node], facts: Facts, editor: Editor) -> None:
+    """Put a Cast on every edge of these nodes, then drop those between two of them."""
+    halves: dict[ir.Value, ir.Value] = {}
+    widened: list[ir.Node] = []
+    for node in nodes:
+        for index, value in enumerate(node.inputs):
+            if value is None or not (value in halves or facts[value].dtype == FLOAT):
+                continue
+            if value not in halves and node.op_type not in ("Shape", "Size"):
+                halves[value] = _half_of(value, node, editor)
+            node.replace_input_with(index, halves.get(value, value))
+            drop_constant(value)
+        if node.op_type == "Cast" and attribute(node, "to") == FLOAT:
+            node.attributes["to"] = ir.AttrInt64("to", int(HALF))
+        for value in node.outputs:
+            if facts[value].dtype == FLOAT and value.name:
+                widened.append(_widen(value, node, editor))
+                halves[widened[-1].outputs[0]] = value
+    for cast in widened:
+        (wide,), (half,) = cast.outputs, operands(cast)
+        if not is_used(wide):
+            editor.remove(cast, cascade=False)
+            half.name = wide.name  # A comparison with the source finds tensors by their names.
+
+
+def _half_of(value: ir.Value, user: ir.Node, editor: Editor) -> ir.Value:
+    name = editor.fresh_name(f"{value.name}/half")
+    if (array := constant(value)) is not None:
+        half = ir.val(name, const_value=ir.Tensor(array.astype(np.float16), name=name))
+        editor.insert(user, [], [half])
+        return half
+    cast = ir.node("Cast", [value], {"to": int(HALF)}, outputs=[ir.Value(name=name)])
+    editor.insert(user, [cast])
+    return cast.outputs[0]
+
+
+def _widen(value: ir.Value, maker: ir.Node, editor: Editor) -> ir.Node:
+    """Make `value` float16, and let a Cast of it take over its name and its readers."""
+    wide = ir.Value(type=value.type, shape=value.shape, doc_string=value.doc_string)
+    wide.metadata_props.update(value.metadata_props)
+    redirect_uses(value, wide)
+    wide.name, value.name = value.name, editor.fresh_name(f"{value.name}/half")
+    value.type = None if value.type is None else ir.TensorType(HALF)
+    cast = ir.node("Cast", [value], {"to": int(FLOAT)}, outputs=[wide])
+    editor.insert(maker, [cast])
+    maker.append(cast)
+    return cast
+
+
+def _store_in_half(model: ir.Model, users: set[ir.Node], editor: Editor) -> None:
+    """Halve the large weights of nodes that compute in float32 only because they have to."""
+    for graph in graphs(model.graph):
+        for value in list(graph.initializers.values()):
+            array = constant(value)
+            if array is None or array.dtype != np.float32 or array.size < _LARGE_WEIGHT:
+                continue
+            readers = set(value.consumers())
+            plain = not any(node.op_type in _QUANTIZATION for node in readers)
+            if readers and readers <= users and plain and fits(peak_of(array)):
+                cast = ir.node("Cast", [_half_of(value, graph[0], editor)], {"to": int(FLOAT)})
+                editor.insert(graph[0], [cast])
+                for node, index in value.uses():
+                    node.replace_input_with(index, cast.outputs[0])
+                drop_constant(value)
+
+
+def _tensors(node: ir.Node) -> list[ir.Value]:
+    return [*operands(node), *(value for value in node.outputs if value.name)]

@@ -1,0 +1,1 @@
+"""Fitting a graph to WebGPU, and predicting where its nodes will run."""
