@@ -102,8 +102,11 @@ class Signature:
             if spec.dtype.hasobject and spec.shape is None and type(inputs[name]) in (list, dict):
                 arrays[name] = inputs[name]  # A sequence or a map, which the runner checks.
                 continue
-            arrays[name] = as_array(inputs[name], spec)
-            _check_shape(arrays[name].shape, spec, sizes)
+            array = _as_array(inputs[name], spec)
+            _check_shape(array.shape, spec, sizes)
+            flags = array.flags
+            is_plain = array.dtype == spec.dtype and flags.c_contiguous and flags.aligned
+            arrays[name] = array if is_plain else np.array(array, spec.dtype, order="C")
         return arrays
 
     def _wrong_names(self, inputs: Collection[str]) -> str:
@@ -119,8 +122,8 @@ class Signature:
         return lack
 
 
-def as_array(value: object, spec: TensorSpec) -> Array:
-    """`value` as an array that a kernel can read. Only Python's own values change their type."""
+def _as_array(value: object, spec: TensorSpec) -> Array:
+    """`value` as an array that fits the input's dtype. Only Python's own values may be cast."""
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -130,9 +133,7 @@ def as_array(value: object, spec: TensorSpec) -> Array:
         wanted = "strings" if spec.dtype.hasobject else spec.dtype
         advice = f'. Convert it with .astype("{spec.dtype}")' if array.dtype.kind in "biuf" else ""
         raise InputError(f'input "{spec.name}" is {found}, but the model takes {wanted}{advice}')
-    if array.dtype == spec.dtype and array.flags.c_contiguous and array.flags.aligned:
-        return array
-    return np.array(array, spec.dtype, order="C")
+    return array
 
 
 def _converts_exactly(value: object, array: Array, spec: TensorSpec) -> bool:

@@ -44,6 +44,12 @@ Tolerance = Annotated[
     Option(min=0, help="The error allowed, as a share of the largest reference value."),
 ]
 Skip = Annotated[list[str] | None, Option(metavar="PASS", help="A pass to leave out. Repeatable.")]
+Precision = Annotated[
+    Literal["f32", "bf16", "int8", "f16"], Option(help="The precision to compute in.")
+]
+Cpu = Annotated[
+    str | None, Option(help="The CPU to prepare for, such as x86-64-v3. Also ONNXKILN_CPU.")
+]
 CacheDir = Annotated[Path | None, Option(help="The cache. Also ONNXKILN_CACHE.")]
 
 LoadOptions = dict[str, Any]
@@ -102,9 +108,7 @@ def _load_options(
         Literal["auto", "native", "ort", "webgpu"], Option(help="What runs the model.")
     ] = "auto",
     threads: Threads = None,
-    precision: Annotated[
-        Literal["f32", "bf16", "int8", "f16"], Option(help="The precision to compute in.")
-    ] = "f32",
+    precision: Precision = "f32",
     provider: Annotated[
         list[str] | None,
         Option(metavar="NAME[:KEY=VALUE,...]", help="An ONNX Runtime provider. Repeatable."),
@@ -116,9 +120,7 @@ def _load_options(
     samples: Samples = None,
     tolerance: Tolerance = None,
     skip: Skip = None,
-    cpu: Annotated[
-        str | None, Option(help="The CPU to prepare for, such as x86-64-v3. Also ONNXKILN_CPU.")
-    ] = None,
+    cpu: Cpu = None,
     cache_dir: CacheDir = None,
 ) -> LoadOptions:
     from onnxkiln.cli.input_files import read_inputs

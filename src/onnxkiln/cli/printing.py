@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from onnxkiln.base.report import Check, Report
+from onnxkiln.base.report import Check, Report, Rewrite
 
 
 def print_json(value: object) -> None:
@@ -60,13 +60,11 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
 def print_report(report: Report) -> None:
     """Print the target, the rewrites made and declined, and how the check went."""
-    made = Counter(rewrite.name for rewrite in report.rewrites)
-    declined = Counter(f"{rewrite.name}: {rewrite.reason}" for rewrite in report.declined)
     sections = {
         "target": [f"{report.target}, {report.precision}"],
         "fallback": [report.fallback] if report.fallback else [],
-        "rewrites": [f"{count} × {name}" for name, count in made.most_common()],
-        "declined": [f"{count} × {why}" for why, count in declined.most_common()],
+        "rewrites": describe_rewrites(report.rewrites),
+        "declined": describe_rewrites(report.declined),
         "in float32": [f"{len(report.kept_in_float32)} nodes"] if report.kept_in_float32 else [],
         "check": [describe_check(report.check)],
     }
@@ -81,6 +79,12 @@ def print_sections(sections: Mapping[str, Sequence[str]]) -> None:
         for number, line in enumerate(lines)
     )
     print_table((), rows)
+
+
+def describe_rewrites(rewrites: Iterable[Rewrite]) -> list[str]:
+    """One line for each kind of rewrite and reason, the most frequent first."""
+    kinds = Counter(": ".join(filter(None, (each.name, each.reason))) for each in rewrites)
+    return [f"{count} × {kind}" for kind, count in kinds.most_common()]
 
 
 def describe_check(check: Check) -> str:

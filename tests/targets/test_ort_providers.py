@@ -1,0 +1,178 @@
+"""The ort target on other providers, and when they are missing."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+import onnxkiln
+from onnxkiln import DeviceError, ModelError
+from onnxkiln.base.options import Options
+from onnxkiln.targets import ort
+from onnxkiln.targets.ort_providers import accelerators, gpus, with_cache
+from tests.support.models import assert_close, save
+from tests.support.sessions import lookup_answer, lookup_inputs, lookup_model, python
+from tests.support.webgpu import software_gpu
+
+CUDA = ["CUDAExecutionProvider", "CPUExecutionProvider"]
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    monkeypatch.setattr(ort, "gpus", lambda vendor: [])
+
+
+def test_a_preferred_device_falls_back_and_says_why(no_gpu):
+    with pytest.warns(RuntimeWarning, match="CUDAExecutionProvider .* Install onnxruntime-gpu"):
+        session = onnxkiln.load(lookup_model(), providers=CUDA)
+    with session:
+        assert "CUDAExecutionProvider" in session.report.fallback
+        assert_close(session.run(lookup_inputs()), lookup_answer(lookup_inputs()))
+
+
+def test_a_required_device_raises():
+    with pytest.raises(DeviceError, match="CUDAExecutionProvider"):
+        onnxkiln.load(lookup_model(), providers=CUDA, require_device=True)
+
+
+def test_on_a_host_with_that_gpu_preferred_counts_as_required(monkeypatch):
+    monkeypatch.setattr(ort, "gpus", lambda vendor: ["H100"] if vendor == "nvidia" else [])
+    with pytest.raises(DeviceError):
+        onnxkiln.load(lookup_model(), providers=CUDA)
+    assert not ort.requires_device(Options(providers=((CUDA[0], {}),), require_device=False))
+    assert not ort.requires_device(Options(providers=(("MIGraphXExecutionProvider", {}),)))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:falling back")
+def test_a_broken_model_is_not_mistaken_for_a_missing_device(no_gpu):
+    model = lookup_model()
+    model.graph.node[1].input[0] = "nowhere"
+    with pytest.raises(ModelError, match="nowhere"):
+        onnxkiln.load(model, providers=CUDA)
+
+
+def test_gpus_are_known_from_their_drivers(tmp_path, monkeypatch):
+    for name in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"):
+        monkeypatch.delenv(name, raising=False)
+
+    def write(name, text=""):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+
+    write("proc/driver/nvidia/gpus/0000:01:00.0/information", "Model: \t NVIDIA L4\nIRQ: 9\n")
+    write("proc/driver/nvidia/version", "NVRM version: Kernel Module  550.54.15  Tue\n")
+    write("sys/class/kfd/kfd/topology/nodes/0/properties", "gfx_target_version 0\n")
+    write("sys/class/kfd/kfd/topology/nodes/1/properties", "gfx_target_version 110000\n")
+    assert gpus("nvidia", tmp_path) == gpus("amd", tmp_path) == []
+    write("dev/nvidia0")
+    write("dev/kfd")
+    assert gpus("nvidia", tmp_path) == ["NVIDIA L4, driver 550.54.15"]
+    assert gpus("amd", tmp_path) == ["AMD GPU, gfx version 110000"]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert gpus("nvidia", tmp_path) == []
+
+
+def test_only_providers_ahead_of_the_cpu_count():
+    names = ["AzureExecutionProvider", *CUDA, "TensorrtExecutionProvider"]
+    assert accelerators([(name, {}) for name in names]) == [(CUDA[0], {})]
+
+
+def test_a_cache_folder_of_the_users_own_is_left_alone(tmp_path):
+    name = "TensorrtExecutionProvider"
+    assert with_cache((name, {"device_id": "1"}), tmp_path)[1] == {
+        "trt_engine_cache_enable": "True",
+        "trt_engine_cache_path": str(tmp_path / name),
+        "device_id": "1",
+    }
+    own = (name, {"trt_engine_cache_path": "mine"})
+    assert with_cache(own, tmp_path) == own
+
+
+# It loads with the options given, runs at two shapes, and prints what happened.
+TRY_PROVIDER = """
+    import json, sys, warnings, onnxkiln
+    from tests.support.models import assert_close
+    from tests.support.sessions import lookup_answer, lookup_inputs
+
+    options = json.loads(sys.argv[2])
+    with warnings.catch_warnings(record=True) as caught:
+        try:
+            session = onnxkiln.load(sys.argv[1], **options)
+        except onnxkiln.KilnError as error:
+            print(json.dumps({"error": type(error).__name__}))
+            sys.exit()
+    with session:
+        for inputs in (lookup_inputs(), lookup_inputs(2, 7 if "shapes" in options else 30, 1)):
+            tolerance = 2e-2 if "precision" in options else 1e-4
+            assert_close(session.run(inputs), lookup_answer(inputs), tolerance)
+        assert session.profile(inputs, runs=1).kernels
+        print(json.dumps({
+            "providers": session._handle.manifest.details["providers"],
+            "precision": session.report.precision,
+            "check": session.report.check.status,
+            "warnings": [str(each.message) for each in caught],
+        }))
+"""
+
+
+def attempt(path, environment=None, **options):
+    printed = python(TRY_PROVIDER, path, json.dumps(options), **environment or {})
+    return json.loads(printed.splitlines()[-1])
+
+
+@pytest.fixture
+def openvino_build():
+    tools = os.environ.get("ONNXKILN_TEST_TOOLS", Path.home() / ".cache" / "onnxkiln-test-tools")
+    folder = Path(tools, "onnxruntime-openvino")
+    assert folder.is_dir(), "the OpenVINO build is missing: run .ci/openvino-ort-setup"
+    return {"PYTHONPATH": folder}
+
+
+@pytest.mark.system
+def test_openvino_compiles_into_the_entry_while_preparing(openvino_build, empty_cache, tmp_path):
+    path = save(lookup_model(), tmp_path)
+    providers = [("OpenVINOExecutionProvider", {"device_type": "CPU"})]
+    options = {"providers": providers, "shapes": {"ids": (2, 7)}, "require_device": True}
+    assert attempt(path, openvino_build, **options) == {
+        "providers": ["OpenVINOExecutionProvider", "CPUExecutionProvider"],
+        "precision": "f32",
+        "check": "passed",
+        "warnings": [],
+    }
+    [entry] = (empty_cache / "entries").iterdir()
+    before = {path: path.stat().st_mtime_ns for path in entry.rglob("*")}
+    assert [path for path in before if path.suffix == ".blob"]
+    assert attempt(path, openvino_build, prepare=False, **options)["check"] == "passed"
+    assert {path: path.stat().st_mtime_ns for path in entry.rglob("*")} == before
+
+
+@pytest.mark.system
+def test_openvino_without_its_device_or_with_a_broken_model(openvino_build, tmp_path):
+    path = save(lookup_model(), tmp_path)
+    npu = [("OpenVINOExecutionProvider", {"device_type": "NPU"})]
+    assert attempt(path, openvino_build, providers=npu, require_device=True) == {
+        "error": "DeviceError"
+    }
+    preferred = attempt(path, openvino_build, providers=npu)
+    assert preferred["providers"] == ["CPUExecutionProvider"]
+    assert "OpenVINOExecutionProvider" in preferred["warnings"][0]
+
+    broken = lookup_model()
+    broken.graph.node[1].input[0] = "ids"
+    cpu = [("OpenVINOExecutionProvider", {"device_type": "CPU"})]
+    path = save(broken, tmp_path)
+    assert attempt(path, openvino_build, providers=cpu, require_device=True) == {
+        "error": "ModelError"
+    }
+
+
+@pytest.mark.system
+def test_a_gpu_plugin_runs_in_float16_when_a_provider_before_it_is_missing(tmp_path):
+    software_gpu()
+    providers = ["QNNExecutionProvider", ("WebGpuExecutionProvider", {"device_id": 0})]
+    found = attempt(save(lookup_model(), tmp_path), providers=providers, precision="f16")
+    assert found["providers"][0] == "WebGpuExecutionProvider"
+    assert (found["precision"], found["check"]) == ("f16", "passed")
+    assert "going on without QNNExecutionProvider" in found["warnings"][0]
