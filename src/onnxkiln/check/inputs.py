@@ -112,7 +112,7 @@ class Search:
         """The first sample that gives finite outputs, or else the one that gives the most."""
         best: tuple[Sizes, Sample] | None = None
         for sizes, shapes, style in self._attempts(guesses):
-            if best is not None and sizes != best[0]:
+            if best is not None and sizes != best[0] and not _is_empty(best[1]):
                 continue  # The shapes are right, so only other values can help.
             try:
                 sample = attempt(shapes, style, turn)
@@ -170,6 +170,10 @@ def _worth(sample: Sample) -> tuple[float, float]:
     outputs = list(sample.outputs.values()) or [np.empty(0)]
     clean = [output.dtype.kind != "f" or not np.isnan(output).any() for output in outputs]
     return float(np.mean([says_something(output) for output in outputs])), float(np.mean(clean))
+
+
+def _is_empty(sample: Sample) -> bool:
+    return all(output.size == 0 for output in sample.outputs.values())
 
 
 def _is_modest(shapes: Shapes) -> bool:

@@ -55,7 +55,7 @@ class Sizer:
 
     def other_than(self, sizes: Sizes) -> Iterator[Sizes]:
         """Variations of sizes that worked, from the most different to the same."""
-        batch = 1 if sizes.batch > 1 else 3
+        batch = 1 if sizes.batch > 1 else 2
         shorter = replace(sizes, length=sizes.length // 3 + 1, past=0)
         turned = replace(shorter, height=sizes.width, width=sizes.height)
         for changed in (replace(turned, spread=2), turned, replace(sizes, length=sizes.length * 2)):
@@ -99,17 +99,13 @@ class Sizer:
         if sizes.inner_is_batch and 0 < axis < rank - 1 and not use.is_signal:
             return sizes.batch
         free = [a for a in range(1, rank) if not isinstance(shape[a], int)]
-        if use.is_signal and rank >= 4 and len(free) >= 2 and axis in free[-2:]:
+        if use.is_signal and rank >= 4 and axis in free[-2:]:
             return sizes.width if axis == free[-1] else sizes.height
         if use.is_past:
             return sizes.past
         if use.is_mask and self._has_past and axis == rank - 1:
-            return self._past(sizes) + self._new_tokens(sizes)
+            return sizes.past + self._new_tokens(sizes)
         return sizes.length
-
-    def _past(self, sizes: Sizes) -> int:
-        shape = next(spec.shape for spec in self._specs if self._uses[spec.name].is_past) or ()
-        return sizes.past if any(not isinstance(n, int) for n in shape[1:]) else _int(shape[-2])
 
     def _new_tokens(self, sizes: Sizes) -> int:
         for spec in self._specs:

@@ -67,7 +67,7 @@ def use_of(value: ir.Value) -> Use:
         is_shape=any((use.node.op_type, use.idx) == ("Reshape", 1) for use in value.uses()),
         is_divisor=bool(readers & {("Div", 1), ("Mod", 1)}),
         is_past=_is_past(value),
-        is_signal=any(op in ("Conv", "STFT") for op, _ in readers) or _starts_with_conv(value),
+        is_signal=_is_signal(value),
         steers_sizes=any(
             slot >= _SIZE_SLOTS.get(node.op_type, len(node.inputs))
             for node, slot in _reach(value, lambda node, _: node.op_type not in ("Shape", "Size"))
@@ -143,19 +143,23 @@ def _reads_mask(node: ir.Node, slot: int) -> bool:
 
 
 def _is_past(value: ir.Value) -> bool:
-    if value.shape is None or len(value.shape) < 3:
+    shape = value.shape
+    if shape is None or len(shape) < 3 or isinstance(shape[-2], int):
         return False
     unpacking = ("Cast", "Gather", "Identity", "Split", "Squeeze")
     for node, slot in _reach(value, lambda node, _: node.op_type in unpacking):
-        if node.op_type in _ATTENTION and slot >= 3 and len(value.shape) >= 4:
+        if node.op_type in _ATTENTION and slot >= 3 and isinstance(shape[-1], int):
             return True
-        if (node.op_type, slot) == ("Concat", 0) and node.attributes.get_int("axis") not in (0, 1):
+        if (node.op_type, slot) == ("Concat", 0) and node.attributes.get_int("axis") in (2, -2):
             return True
     return False
 
 
-def _starts_with_conv(value: ir.Value) -> bool:
-    return any(node.op_type == "Conv" for node, _ in _reach(value, _keeps_axes))
+def _is_signal(value: ir.Value) -> bool:
+    slots = _reach(value, lambda node, slot: _carries(node, slot) or _keeps_axes(node, slot))
+    return value.dtype != ir.DataType.INT64 and any(
+        node.op_type in ("Conv", "STFT") for node, _ in slots
+    )
 
 
 def _fixed_axes(value: ir.Value) -> dict[int, int]:
