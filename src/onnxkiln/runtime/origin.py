@@ -15,7 +15,7 @@ from onnxkiln.base.system import map_file
 from onnxkiln.runtime.caching import Order, obtain
 from onnxkiln.runtime.keys import entry_key
 from onnxkiln.runtime.loaded import Prepared
-from onnxkiln.runtime.source import Model, Source, identify, require_file
+from onnxkiln.runtime.source import Model, Source, identify, require_file, require_whole
 from onnxkiln.store.archive import MAGIC
 from onnxkiln.store.cache import Cache
 from onnxkiln.store.digests import stamp_of
@@ -89,6 +89,14 @@ class Origin:
         # Equal for two origins that can share one loaded model.
         key = entry_key(self._found.digest, options, self._targets)
         self.identity = key, self.named_cpu, self.cache.root, bool(options.require_device)
+
+
+def source_of(model: Model, cache: Cache | None = None) -> Source:
+    """Give the ONNX model behind anything that `load` takes, a .kiln file included."""
+    found = _find(model, cache or Cache())
+    source = found if isinstance(found, Source) else found.source()
+    require_whole(source)
+    return source
 
 
 def _find(model: Model, cache: Cache) -> "Source | Kiln":

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from onnxkiln.base.cpu import host_cpu, resolve_cpu, usable_cores
 from onnxkiln.base.errors import CheckError, InputError, ModelError
+from onnxkiln.base.merged import stack_inputs
 from onnxkiln.base.report import Check, Report
 from onnxkiln.base.runner import Request
 from onnxkiln.base.signature import Signature
@@ -159,7 +160,7 @@ def _checked_samples(job: Job, built: Built) -> list[dict[str, Array]]:
     signature, samples = _signature(built), []
     for number, sample in enumerate(job.options.samples, 1):
         try:
-            samples.append(signature.check_inputs(sample))
+            samples.append(signature.check_inputs(stack_inputs(built.interface.metadata, sample)))
         except InputError as error:
             raise InputError(f"sample {number} does not suit the model: {error}") from error
     return samples

@@ -82,21 +82,7 @@ def prepare_in_child(
 def _child(
     order: bytes, log: IO[bytes]
 ) -> Iterator[tuple["subprocess.Popen[bytes]", "queue.SimpleQueue[Any]"]]:
-    python = system.python_executable()
-    if python is None:
-        raise KilnError(
-            "preparing needs a Python interpreter, and this program has none. "
-            "Ship a .kiln file or a filled cache with it."
-        )
-    # The child must find the same packages, wherever this process found them.
-    search = [*(path for path in sys.path if path), str(Path(__file__).parents[2])]
-    child = subprocess.Popen(
-        [python, "-P", "-X", "faulthandler", "-m", "onnxkiln.targets.child"],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=log,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, search)), "PYTHONWARNINGS": ""},
-    )
+    child = _start(log)
     messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
     courier = threading.Thread(target=_converse, args=(child, order, messages), daemon=True)
     try:
@@ -107,6 +93,28 @@ def _child(
         child.wait()
         if courier.is_alive():
             courier.join(timeout=5)  # A process that the child started may still hold the pipe.
+
+
+def _start(log: IO[bytes]) -> "subprocess.Popen[bytes]":
+    python = system.python_executable()
+    if python is None:
+        raise KilnError(
+            "preparing needs a Python interpreter, and this program has none. "
+            "Ship a .kiln file or a filled cache with it."
+        )
+    # The child must find the same packages, wherever this process found them.
+    search = [*(path for path in sys.path if path), str(Path(__file__).parents[2])]
+    try:
+        return subprocess.Popen(
+            [python, "-P", "-X", "faulthandler", "-m", "onnxkiln.targets.child"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            env=os.environ
+            | {"PYTHONPATH": os.pathsep.join(map(str, search)), "PYTHONWARNINGS": ""},
+        )
+    except OSError as error:
+        raise KilnError(f"cannot start {python} to prepare the model: {error.strerror}") from error
 
 
 def _converse(

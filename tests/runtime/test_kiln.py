@@ -1,0 +1,115 @@
+"""A .kiln file needs nothing else, and outlives the release and the CPU that it was made for."""
+
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import onnxkiln
+from onnxkiln import InputError, ModelError
+from onnxkiln.base.cpu import host_cpu
+from onnxkiln.cli.app import status_of
+from onnxkiln.runtime import kiln as kiln_module
+from tests.support.models import normal, save
+from tests.support.preparing import assert_dense, dense, record_children, save_external
+
+WIDTH = 20_000
+
+
+@pytest.fixture(scope="module", params=["native", "ort"])
+def made(request, tmp_path_factory):
+    folder, elsewhere = (tmp_path_factory.mktemp("kiln") for _ in range(2))
+    source = save_external(dense(width=WIDTH), folder / "model.onnx")
+    words = ["--target", request.param, "--shape", "x=3,32", "--cache-dir", str(folder / "cache")]
+    assert status_of(["prepare", str(source), "-o", str(elsewhere / "made.kiln"), *words]) == 0
+    shutil.rmtree(folder)
+    return elsewhere / "made.kiln", request.param
+
+
+@pytest.fixture
+def kiln(made, tmp_path, empty_cache):
+    return Path(shutil.copy(made[0], tmp_path / "renamed é.kiln"))
+
+
+def test_it_loads_in_place_with_its_own_options(kiln, made, empty_cache):
+    with onnxkiln.load(kiln, prepare=False) as session:
+        assert_dense(session, width=WIDTH)
+        assert (session.target, session.inputs[0].shape) == (made[1], (3, 32))
+        maps = Path("/proc/self/maps").read_text()
+        assert str(kiln) in maps
+        assert "/onnxkiln-" not in maps  # No temporary copy.
+        np.testing.assert_array_equal(session.constant("w"), normal(32, WIDTH))
+    assert not empty_cache.exists()
+    assert str(kiln) not in Path("/proc/self/maps").read_text()
+
+
+def test_an_open_session_survives_the_file_being_replaced(kiln):
+    with onnxkiln.load(kiln, threads=1) as session:
+        kiln.with_suffix(".new").write_bytes(bytes(kiln.stat().st_size))
+        kiln.with_suffix(".new").replace(kiln)
+        session.threads = 2  # ONNX Runtime opens the model again for this.
+        assert_dense(session, width=WIDTH)
+
+
+def test_its_code_runs_only_from_a_local_kiln_path(kiln):
+    for model in (kiln.read_bytes(), shutil.copy(kiln, kiln.with_suffix(".onnx"))):
+        with pytest.raises(ModelError, match="only from a local path"):
+            onnxkiln.load(model, prepare=False)
+
+
+def test_other_options_and_other_releases_do_not_use_its_code(kiln, monkeypatch):
+    with pytest.raises(ModelError, match="other options"):
+        onnxkiln.load(kiln, shapes={"x": (4, 32)}, prepare=False)
+    monkeypatch.setattr(kiln_module, "code_digest", lambda: "later")
+    with pytest.raises(ModelError, match="another release"):
+        onnxkiln.load(kiln, prepare=False)
+
+
+@pytest.mark.slow
+def test_from_bytes_it_is_prepared_again_once(kiln, monkeypatch):
+    children = record_children(monkeypatch)
+    for _ in range(2):
+        with onnxkiln.load(kiln.read_bytes()) as session:
+            assert_dense(session, width=WIDTH)
+    assert len(children) == 1
+
+
+def test_damage_is_named(kiln):
+    data = bytearray(kiln.read_bytes())
+    data[len(data) // 4] ^= 1  # Among the packed weights.
+    kiln.write_bytes(data)
+    with pytest.raises(ModelError, match="checksum"):
+        onnxkiln.load(kiln)
+    for size, words in ((len(data) - 1, "cut off"), (100, "cut off"), (0, "header")):
+        os.truncate(kiln, size)
+        with pytest.raises(ModelError, match=words):
+            onnxkiln.load(kiln)
+
+
+@pytest.mark.slow
+def test_a_file_for_another_cpu_is_unchecked_there_and_prepared_again_here(tmp_path):
+    foreign = "armv8-a" if "x86" in host_cpu().triple else "x86-64-v3"
+    with pytest.warns(RuntimeWarning, match="not checked"):
+        report = onnxkiln.prepare(dense(3), tmp_path / "m.kiln", target="native", cpu=foreign)
+    assert report.check.status == "not checked"
+    with pytest.raises(ModelError, match="another CPU"):
+        onnxkiln.load(tmp_path / "m.kiln", prepare=False)
+    with onnxkiln.load(tmp_path / "m.kiln") as session:
+        assert_dense(session, 3)
+        assert session.report.check.status == "passed"
+
+
+def test_the_output_cannot_overwrite_a_model(tmp_path):
+    model = save(dense(), tmp_path)
+    with pytest.raises(InputError, match=r"ends in \.kiln"):
+        onnxkiln.prepare(model, model)
+
+
+def test_a_file_of_format_version_1_opens_for_ever():
+    """Never write this file again: it stands for those that users have shipped."""
+    with onnxkiln.load(Path(__file__).with_name("format-1.kiln")) as session:
+        assert session.inputs[0].shape == (2, 3)
+        x = np.arange(6, dtype=np.float32).reshape(2, 3)
+        np.testing.assert_array_equal(session.run({"x": x})["y"], x * [1, 2, 3])

@@ -1,0 +1,295 @@
+"""What `load` takes, and when the cache hits."""
+
+import json
+import os
+import shutil
+import threading
+from pathlib import Path
+
+import onnx
+import pytest
+
+import onnxkiln
+from onnxkiln import Cancelled, InputError, KilnError, ModelError
+from onnxkiln.base.cpu import host_cpu
+from onnxkiln.cli.app import status_of
+from onnxkiln.runtime import keys
+from tests.support.models import MINILM, minilm_path, normal, save
+from tests.support.preparing import (
+    X,
+    assert_dense,
+    dense,
+    entries,
+    output_of,
+    record_children,
+    save_external,
+    start_python,
+)
+
+LEAST_CPU = "x86-64-v3" if "x86" in host_cpu().triple else "armv8-a"
+
+
+@pytest.fixture(scope="module")
+def filled(tmp_path_factory):
+    """A folder with a model that has external data, and a cache in which it is prepared."""
+    folder = tmp_path_factory.mktemp("filled")
+    model = save_external(dense(), folder / "model.onnx")
+    onnxkiln.prepare(model, target="native", cpu=LEAST_CPU, cache_dir=folder / "cache")
+    return folder
+
+
+@pytest.fixture
+def model(filled, tmp_path, empty_cache):
+    """A copy of both, in another place."""
+    shutil.copytree(filled, tmp_path, dirs_exist_ok=True)
+    return tmp_path / "model.onnx"
+
+
+def load_warm(model, **options):
+    return onnxkiln.load(model, **{"target": "native", "prepare": False, **options})
+
+
+def test_the_same_content_under_another_path_hits_and_so_does_a_lesser_cpu(model, tmp_path):
+    links = tmp_path / "spaces and é"
+    links.mkdir()
+    for name in ("model.onnx", "weights.bin"):
+        (links / name).symlink_to(tmp_path / name)
+    shares = []
+    with load_warm(links / "model.onnx", threads=1, progress=shares.append) as session:
+        assert_dense(session)
+        assert session.report.check.status == "passed"
+    assert shares == [1.0]
+
+
+def test_bytes_a_proto_and_a_path_are_one_model(tmp_path, monkeypatch):
+    with onnxkiln.load(dense(), target="native") as session:
+        assert_dense(session)
+        assert (session.constant("w") == normal(32, 48)).all()
+    for same in (dense().SerializeToString(), str(save(dense(), tmp_path))):
+        with load_warm(same) as session:
+            assert_dense(session)
+
+
+def test_changed_external_weights_miss_even_with_the_old_time(model):
+    load_warm(model).close()
+    weights = model.with_name("weights.bin")
+    before = weights.stat()
+    weights.write_bytes(normal(32, 48, seed=1).tobytes())
+    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(ModelError, match="prepare=False"):
+        load_warm(model)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target": "ort"},
+        {"precision": "bf16"},
+        {"shapes": {"x": (3, 32)}},
+        {"samples": [{"x": X}]},
+        {"tolerance": 0.5},
+        {"skip": ["fold_constants"]},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_a_changed_option_misses(model, options):
+    with pytest.raises(ModelError, match="not prepared"):
+        load_warm(model, **options)
+
+
+@pytest.mark.parametrize("part", ["code_digest", "library_versions"])
+def test_an_upgrade_misses(model, monkeypatch, part):
+    monkeypatch.setattr(keys, part, lambda: "newer")
+    with pytest.raises(ModelError, match="not prepared"):
+        load_warm(model)
+
+
+def test_the_key_knows_the_installed_libraries():
+    import llvmlite
+    import onnxruntime
+
+    for library in (llvmlite, onnxruntime):
+        assert f"{library.__name__}-{library.__version__}.dist-info" in keys.library_versions()
+
+
+def test_a_warm_start_imports_nothing_heavy_and_reads_no_source(model):
+    load_warm(model).close()
+    code = """
+        import json, sys, numpy, onnxkiln
+        opened = []
+        sys.addaudithook(lambda event, args: event == "open" and opened.append(str(args[0])))
+        with onnxkiln.load(sys.argv[1], target="native", prepare=False) as session:
+            session.run({"x": numpy.ones((1, 32), numpy.float32)})
+        print(json.dumps([list(sys.modules), opened]))
+    """
+    output_of(start_python(code, model))  # By now the files are old enough to be remembered.
+    modules, opened = json.loads(output_of(start_python(code, model)))
+    heavy = {"onnx", "onnx_ir", "onnxruntime", "filelock", "huggingface_hub", "asyncio", "rich"}
+    assert heavy.isdisjoint(modules)
+    assert not {str(model), str(model.with_name("weights.bin"))} & set(opened)
+
+
+def test_a_filled_cache_needs_no_write_access(model, empty_cache, monkeypatch):
+    monkeypatch.setattr(os, "access", lambda *_: False)
+    for part in ("notes", "locks", "building"):  # Root could write them whatever their mode.
+        shutil.rmtree(empty_cache / part)
+    before = sorted(empty_cache.rglob("*"))
+    with onnxkiln.load(model, target="native") as session:
+        assert_dense(session)
+    assert sorted(empty_cache.rglob("*")) == before
+
+
+@pytest.mark.slow
+def test_with_no_writable_cache_loading_works_and_warns_once(model):
+    nowhere = model / "cache"
+    with pytest.warns(RuntimeWarning, match="not writable") as caught:
+        for _ in range(2):
+            with onnxkiln.load(model, target="native", cache_dir=nowhere) as session:
+                assert_dense(session)
+    assert [warning.filename for warning in caught] == [__file__]
+    with pytest.raises(KilnError, match="not writable"):
+        onnxkiln.prepare(dense(9), cache_dir=nowhere)
+
+
+@pytest.mark.parametrize("name", ["record", "held", "prepared/program"])
+def test_a_damaged_entry_is_never_used(model, empty_cache, name):
+    (entries(empty_cache)[0] / name).unlink()
+    with pytest.raises(ModelError, match="not prepared"):
+        load_warm(model)
+
+
+def test_a_damaged_entry_is_rebuilt(model, empty_cache):
+    program = entries(empty_cache)[0] / "prepared/program"
+    os.truncate(program, program.stat().st_size // 2)
+    with onnxkiln.load(model, target="native") as session:
+        assert_dense(session)
+    assert len(entries(empty_cache)) == 1
+    assert not program.exists()
+
+
+@pytest.mark.slow
+def test_the_size_limit_evicts_the_older_model(model, empty_cache, monkeypatch):
+    monkeypatch.setenv("ONNXKILN_CACHE_LIMIT", "1")
+    (older,) = entries(empty_cache)
+    with onnxkiln.load(dense(1), target="native") as session:
+        assert_dense(session, 1)
+    assert len(entries(empty_cache)) == 1
+    assert not older.exists()
+
+
+def test_the_cache_commands_are_safe_while_a_session_is_open(model, empty_cache, capsys):
+    def command(*words):
+        assert status_of(["cache", *words, "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    (listed,) = command("list")["entries"]
+    assert (listed["target"], listed["cpu"], listed["check"]) == ("native", LEAST_CPU, "passed")
+    assert status_of(["cache", "list"]) == 0
+    assert "model.onnx" in capsys.readouterr().out
+    with load_warm(model) as session:
+        assert command("prune", "--max-size", "0")["removed"] == []
+        assert len(command("clear")["removed"]) == 1
+        assert command("list")["entries"] == []
+        assert_dense(session)
+    assert entries(empty_cache) == []
+
+
+def test_the_prepare_command_shows_the_check(model, capsys):
+    assert status_of(["prepare", str(model), "--target", "native"]) == 0
+    assert "passed" in capsys.readouterr().out
+    assert status_of(["prepare", str(model), "--target", "native", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["check"]["status"] == "passed"
+
+
+def test_the_source_of_a_session_must_still_be_the_same(model):
+    with load_warm(model) as session:
+        save_external(dense(1), model)
+        assert_dense(session)
+        with pytest.raises(ModelError, match="has changed"):
+            session.constant("w")
+
+
+def test_a_set_cancel_starts_nothing(monkeypatch):
+    children, cancel = record_children(monkeypatch), threading.Event()
+    cancel.set()
+    with pytest.raises(Cancelled):
+        onnxkiln.load(dense(7), cancel=cancel)
+    assert children == []
+
+
+def test_what_is_no_model_is_named(tmp_path):
+    for model, words in ((tmp_path / "no.onnx", "does not exist"), (tmp_path, "is a folder")):
+        with pytest.raises(ModelError, match=words):
+            onnxkiln.load(model)
+    with pytest.raises(InputError, match="not int"):
+        onnxkiln.load(3)
+    with pytest.raises(InputError, match="threads"):
+        onnxkiln.load(dense(), threads=0)
+
+
+def test_external_data_must_be_there_and_inside(model):
+    proto = onnx.load(model, load_external_data=False)
+    with pytest.raises(ModelError, match="Pass the model's path"):
+        onnxkiln.load(proto)
+    inside = model.with_name("weights.bin")
+    cases = {"gone.bin": "missing", str(inside): "refused", f"../{inside.parent.name}/w": "refused"}
+    for location, words in cases.items():
+        proto.graph.initializer[0].external_data[0].value = location
+        model.write_bytes(proto.SerializeToString())
+        with pytest.raises(ModelError, match=words):
+            onnxkiln.load(model)
+
+
+def test_a_foreign_cpu_cannot_be_loaded(model):
+    foreign = "armv8-a" if LEAST_CPU == "x86-64-v3" else "x86-64-v3"
+    with pytest.raises(InputError, match="cannot run on this"):
+        onnxkiln.load(model, cpu=foreign)
+
+
+@pytest.fixture
+def hub(model, tmp_path, monkeypatch):
+    """Stands in for Hugging Face's client, and lists what it was asked for."""
+    asked = []
+
+    def download(repository, name, *, revision, cache_dir):
+        asked.append((repository, name, revision))
+        folder = Path(cache_dir, f"models--{repository.replace('/', '--')}")
+        path = folder / "snapshots/c0ffee" / name
+        for each in (path, folder / "refs" / revision):
+            each.parent.mkdir(parents=True, exist_ok=True)
+        (folder / "refs" / revision).write_text("c0ffee")
+        path.symlink_to(model.with_name(path.name).resolve(strict=True))
+        return str(path)
+
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    return asked
+
+
+def test_a_hub_model_is_downloaded_once_with_its_data_from_the_same_commit(hub):
+    for _ in range(2):
+        with load_warm("hf://me/it@refs/pr/1/onnx/model.onnx") as session:
+            assert_dense(session)
+    assert hub == [
+        ("me/it", "onnx/model.onnx", "refs/pr/1"),
+        ("me/it", "onnx/weights.bin", "c0ffee"),
+    ]
+
+
+def test_a_bad_hub_address_is_named(hub):
+    for address in ("hf://me/it", "hf://me/it/../model.onnx"):
+        with pytest.raises(ModelError, match="not of the form"):
+            onnxkiln.load(address)
+    with pytest.raises(ModelError, match=r"cannot download no\.onnx from me/it@main"):
+        onnxkiln.load("hf://me/it/no.onnx")
+
+
+@pytest.mark.slow
+def test_a_real_download_is_found_without_the_client():
+    code = """
+        import sys
+        from onnxkiln.runtime.hub import HubFile
+        print(HubFile.parse(sys.argv[1]).fetch(), "huggingface_hub" in sys.modules)
+    """
+    expected = f"{minilm_path()} False"
+    assert output_of(start_python(code, MINILM)) == expected

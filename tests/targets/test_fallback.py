@@ -1,0 +1,95 @@
+"""What happens when the first choice cannot take a model, or fails the check."""
+
+import warnings
+
+import numpy as np
+import pytest
+
+import onnxkiln
+from onnxkiln import CheckError, DeviceError, UnsupportedError
+from tests.support.models import build
+from tests.support.preparing import assert_dense, dense, run_first_in_children
+
+pytestmark = pytest.mark.usefixtures("empty_cache")
+
+ONLY_ON_ORT = build(
+    "(string[N] x) => (string[N] y) { y = StringConcat(x, x) }", opset=20
+).SerializeToString()
+
+WRONG_ENGINE = """
+    from onnxkiln.engine.program import Program
+    right = Program.run
+    Program.run = lambda *args: {name: value + 1 for name, value in right(*args).items()}
+"""
+CRASHING_ENGINE = """
+    import os
+    from onnxkiln.engine.program import Program
+    Program.run = lambda *args: os.abort()
+"""
+
+
+@pytest.mark.slow
+def test_an_unsupported_operator_raises_on_native_and_quietly_moves_auto_to_ort():
+    with pytest.raises(UnsupportedError, match=r"(?i)string"):
+        onnxkiln.load(ONLY_ON_ORT, target="native")
+    with warnings.catch_warnings(action="error"), onnxkiln.load(ONLY_ON_ORT) as session:
+        assert session.target == "ort"
+        assert "string" in session.report.fallback.lower()
+        assert session.run({"x": np.array(["a"], object)})["y"].tolist() == ["aa"]
+
+
+@pytest.mark.slow
+def test_a_failed_check_raises_on_a_named_target(tmp_path, monkeypatch):
+    run_first_in_children(WRONG_ENGINE, tmp_path, monkeypatch)
+    with pytest.raises(CheckError, match='output "y"'):
+        onnxkiln.load(dense(), target="native")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [(WRONG_ENGINE, "check failed"), (CRASHING_ENGINE, "SIGABRT")],
+    ids=["wrong", "crash"],
+)
+def test_auto_falls_back_with_a_warning_and_remembers(tmp_path, monkeypatch, fault, words):
+    run_first_in_children(fault, tmp_path, monkeypatch)
+    with pytest.warns(RuntimeWarning, match=words):
+        onnxkiln.prepare(dense())
+    with pytest.warns(RuntimeWarning, match=words):
+        session = onnxkiln.load(dense(), prepare=False)
+    with session:
+        assert_dense(session)
+        assert (session.target, session.report.check.status) == ("ort", "passed")
+        assert words in session.report.fallback
+
+
+@pytest.mark.slow
+def test_not_checked_keeps_the_target_and_warns_once(caplog):
+    model = build("(float[N] x) => (float[N] y) { z = Sub(x, x)  y = Div(z, z) }")
+    with pytest.warns(RuntimeWarning, match="not checked") as caught:
+        for _ in range(2):
+            with onnxkiln.load(model) as session:
+                assert (session.target, session.report.check.status) == ("native", "not checked")
+    assert len(caught) == len(caplog.records) == 1
+
+
+@pytest.mark.slow
+def test_a_random_model_is_checked_with_equal_noise():
+    model = build("(float[N,8] x) => (float[N,8] y) { r = RandomNormalLike(x)  y = Add(x, r) }")
+    with onnxkiln.load(model, target="native") as session:
+        assert session.report.check.status == "passed"
+        first, second = (session.run({"x": np.zeros((2, 8), np.float32)})["y"] for _ in range(2))
+        assert (first != second).any()
+
+
+@pytest.mark.slow
+def test_a_missing_device_falls_back_unless_required():
+    missing = ["QNNExecutionProvider"]
+    with pytest.raises(DeviceError, match="QNN"):
+        onnxkiln.load(dense(), providers=missing, require_device=True)
+    with pytest.warns(RuntimeWarning, match="QNN"):
+        session = onnxkiln.load(dense(), providers=missing)
+    with session, onnxkiln.load(dense(), target="ort", prepare=False) as plain:
+        assert_dense(session)
+        assert "QNN" in session.report.fallback
+        assert plain.report.fallback is None
