@@ -67,12 +67,12 @@ class Lanes:
 
     def is_caller(self) -> bool:
         """Whether this is a Future's callback, which must not wait for the lanes."""
-        return threading.current_thread() in self._threads
+        return threading.current_thread() in (*self._threads, self.queue.timer)
 
     def join(self) -> None:
         with self._lock:
-            threads = [] if self.is_caller() else list(self._threads)
-        for thread in threads:
+            threads = [] if self.is_caller() else [*self._threads, self.queue.timer]
+        for thread in filter(None, threads):
             thread.join()
 
     def statistics(self) -> Statistics:
@@ -129,11 +129,10 @@ class Lanes:
             live: list[Piece] = []
             wanted = []
             for stack in stacks:
-                pieces = [
-                    each for each in stack.pieces if each.job.deadline > start and each.job.start()
-                ]
-                live += pieces
-                wanted += [stack] if pieces else []
+                in_time = [piece for piece in stack.pieces if piece.job.deadline > start]
+                if started := [piece for piece in in_time if piece.job.start()]:
+                    live += started
+                    wanted.append(stack)
             if not live:
                 return []
             outcomes: Sequence[Outcome]
@@ -168,8 +167,8 @@ class Lanes:
     def _blame(self, group: Sequence[Piece], error: BaseException) -> None:
         """Fail a lone piece. In a stack, find whose fault it was by running each alone."""
         if len(group) == 1:
-            job = group[0].job
-            job.expire() if time.monotonic() >= job.deadline else job.fail(error)
+            if time.monotonic() < group[0].job.deadline:  # Or else the timer gives the cause.
+                group[0].job.fail(error)
             return
         for piece in group:
             self._deliver(self._run(self._stage([[piece]], Staging())))

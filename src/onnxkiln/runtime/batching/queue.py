@@ -32,7 +32,7 @@ class JobQueue:
         self._weight = 0  # Of the waiting pieces. A batch is full at `max_batch`.
         self._busy = 0  # Batches that were taken and have not finished running.
         self._next_deadline = math.inf
-        self._timer: threading.Thread | None = None
+        self.timer: threading.Thread | None = None
         lock = threading.RLock()  # Collecting a Batcher closes it, in whichever thread.
         self._work = threading.Condition(lock)
         self._room = threading.Condition(lock)
@@ -145,11 +145,11 @@ class JobQueue:
 
     def _set_alarm(self, deadline: float) -> None:
         self._next_deadline = deadline
-        if self._timer is None:
-            self._timer = threading.Thread(
+        if self.timer is None:
+            self.timer = threading.Thread(
                 target=self._keep_deadlines, name="onnxkiln-deadlines", daemon=True
             )
-            self._timer.start()
+            self.timer.start()
         self._alarm.notify()
 
     def _keep_deadlines(self) -> None:

@@ -1,0 +1,79 @@
+"""`onnxkiln serve`."""
+
+import sys
+from typing import Annotated
+
+from typer import Argument, Option
+
+from onnxkiln.base.errors import InputError
+from onnxkiln.base.options import parse_size
+from onnxkiln.cli.arguments import LoadOptions, Shapes, parse_shapes, takes_load_options
+from onnxkiln.serving.extras import require_extra
+
+MaxBatch = Annotated[int, Option(min=1, help="The most requests in a batch.")]
+IndependentRows = Annotated[
+    bool | None,
+    Option(
+        "--independent-rows/--dependent-rows",
+        help="Whether rows may be stacked. By default the graph decides.",
+    ),
+]
+
+
+@takes_load_options
+def command(
+    source: Annotated[str, Argument(metavar="DIR", help="A folder of models, or one model.")],
+    options: LoadOptions,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="The port. 0 takes a free one.")] = 8000,
+    name: Annotated[str | None, Option(help="The name of a model that is given directly.")] = None,
+    workers: Annotated[int, Option(min=1, help="Processes. They share the weights.")] = 1,
+    preload: Annotated[bool, Option("--preload", help="Load every model at the start.")] = False,
+    idle_timeout: Annotated[
+        float, Option(min=0, metavar="SECONDS", help="When to unload an unused model. 0 is never.")
+    ] = 600,
+    max_batch: MaxBatch = 32,
+    max_wait: Annotated[
+        float, Option(min=0, metavar="SECONDS", help="How long a request may wait for others.")
+    ] = 0,
+    max_queue: Annotated[int, Option(min=1, help="The most requests waiting for a model.")] = 1024,
+    independent_rows: IndependentRows = None,
+    max_body: Annotated[
+        str, Option(metavar="SIZE", help="The largest body, before and after decompressing.")
+    ] = "64MiB",
+    max_memory: Annotated[
+        str, Option(metavar="SIZE", help="The most memory that one request's run may need.")
+    ] = "1GiB",
+    token: Annotated[
+        str | None,
+        Option(
+            envvar="ONNXKILN_TOKEN", help="A bearer token for all but health. Also ONNXKILN_TOKEN."
+        ),
+    ] = None,
+    shape: Shapes = None,
+) -> None:
+    """Serve models over HTTP with the Open Inference Protocol (KServe v2)."""
+    require_extra("serve")
+    from onnxkiln.serving.http.server import serve
+    from onnxkiln.serving.http.settings import Settings
+
+    if token is not None and not token.strip():
+        raise InputError("the token is empty. Give one, or leave --token out to serve everyone")
+    settings = Settings(
+        source=source,
+        name=name,
+        host=host,
+        port=port,
+        workers=workers,
+        preload=preload,
+        idle_timeout=idle_timeout,
+        max_batch=max_batch,
+        max_wait=max_wait,
+        max_queue=max_queue,
+        independent_rows=independent_rows,
+        max_body=parse_size(max_body, "--max-body"),
+        max_memory=parse_size(max_memory, "--max-memory"),
+        load_options={**options, "shapes": parse_shapes(shape) or None},
+        token=token and token.strip(),
+    )
+    serve(settings, lambda url: print(f"Serving {source} at {url}", file=sys.stderr, flush=True))

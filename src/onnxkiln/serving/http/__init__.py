@@ -1,0 +1,1 @@
+"""`onnxkiln serve`: the Open Inference Protocol over Batchers."""

@@ -1,0 +1,82 @@
+"""Finds the models in a folder.
+
+Names come only from listing the folder, and a name from a request is only ever looked up among
+them. It is never joined to a path, so it cannot reach outside.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from stat import S_ISREG
+from typing import NamedTuple
+
+from onnxkiln.base.errors import InputError, ModelError
+
+_SUFFIXES = (".onnx", ".kiln")
+_HUB = "hf://"
+
+
+class ModelFile(NamedTuple):
+    """One state of one file. It compares unequal once the file has been replaced."""
+
+    source: str
+    modified: int = 0
+    identity: tuple[int, ...] = ()
+
+
+def is_one_model(source: str) -> bool:
+    return source.startswith(_HUB) or Path(source).is_file()
+
+
+def is_local_kiln(file: ModelFile) -> bool:
+    return file.source.lower().endswith(".kiln") and not file.source.startswith(_HUB)
+
+
+def check_source(source: str, name: str | None) -> None:
+    if is_one_model(source):
+        if name is not None and (not name or "/" in name):
+            raise InputError(f'--name takes a name without a slash, not "{name}"')
+    elif not Path(source).is_dir():
+        raise ModelError(f"{source} does not exist. Name a folder of models, or one model")
+    elif name is not None:
+        raise InputError(f"--name is for one model, but {source} is a folder")
+
+
+def find_models(source: str, name: str | None) -> dict[tuple[str, str], ModelFile]:
+    """The file of each (name, version). Of two files for one version, the newer counts."""
+    only = (name or PurePosixPath(source.replace("\\", "/")).stem, "1")
+    if source.startswith(_HUB):
+        return {only: ModelFile(source)}
+    path = Path(source)
+    found: dict[tuple[str, str], ModelFile] = {}
+    for key, candidate in _candidates(path) if path.is_dir() else [(only, path)]:
+        file = _state_of(candidate)
+        if file and (key not in found or file.modified > found[key].modified):
+            found[key] = file
+    return found
+
+
+def _candidates(folder: Path) -> Iterator[tuple[tuple[str, str], Path]]:
+    for entry in _listing(folder):
+        if entry.suffix.lower() in _SUFFIXES:
+            yield (entry.stem, "1"), entry
+        for version in _listing(entry):
+            if version.name.isascii() and version.name.isdecimal():
+                for suffix in _SUFFIXES:
+                    yield (entry.name, str(int(version.name))), version / f"model{suffix}"
+
+
+def _listing(folder: Path) -> list[Path]:
+    try:
+        return sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
+    except OSError:  # It is a file, it is not ours to read, or it has just gone.
+        return []
+
+
+def _state_of(path: Path) -> ModelFile | None:
+    try:
+        stat = path.stat()
+    except OSError:
+        return None
+    if not S_ISREG(stat.st_mode):
+        return None
+    return ModelFile(str(path), stat.st_mtime_ns, (stat.st_ino, stat.st_size, stat.st_ctime_ns))

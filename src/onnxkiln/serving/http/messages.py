@@ -1,0 +1,186 @@
+"""Reads inference requests and writes their responses, with the binary tensor extension."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import orjson
+
+from onnxkiln.base.errors import InputError
+from onnxkiln.base.signature import Signature, unknown_name
+from onnxkiln.base.specs import LONGEST_AXIS, Array, TensorSpec
+from onnxkiln.serving.http import tensors
+
+T = TypeVar("T")
+
+_MOST_AXES = 32
+_KINDS = {
+    str: "a string",
+    list: "a list",
+    dict: "an object",
+    bool: "true or false",
+    int: "a whole number",
+}
+# Parameters of Triton's other extensions. To ignore them would give a wrong answer.
+_UNSUPPORTED = ("classification", "shared_memory_region")
+
+
+@dataclass(slots=True)
+class Inference:
+    """What a request asks for."""
+
+    id: str | None
+    inputs: dict[str, Array]
+    outputs: dict[str, bool]  # Each wanted output, and whether it goes back as binary data.
+    timeout: float | None
+
+
+def read_object(text: bytes | memoryview) -> dict[str, Any]:
+    try:
+        document = orjson.loads(text)
+    except orjson.JSONDecodeError:
+        try:  # Slower, but it knows NaN, Infinity, byte order marks and UTF-16.
+            document = json.loads(bytes(text), parse_float=_finite)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"the request is not valid JSON: {error}") from None
+    if type(document) is not dict:
+        raise InputError("the request must be a JSON object")
+    return document
+
+
+def optional(owner: Mapping[str, Any], key: str, kind: type[T]) -> T | None:
+    value = owner.get(key)
+    if value is None or type(value) is kind:
+        return value
+    raise InputError(f'"{key}" must be {_KINDS[kind]}')
+
+
+def read_inference(body: bytes, json_length: str | None, signature: Signature) -> Inference:
+    """`json_length` is the Inference-Header-Content-Length header. Binary data follows there."""
+    end = len(body) if json_length is None else _json_end(json_length, len(body))
+    request = read_object(memoryview(body)[:end])
+    parameters = _parameters(request)
+
+    inputs: dict[str, Array] = {}
+    binary = memoryview(body)[end:]
+    _required(request, "inputs", list)
+    for name, entry in _by_name(request, "input", signature.inputs).items():
+        try:
+            inputs[name], binary = _read_tensor(entry, signature.inputs[name], binary)
+        except InputError as error:
+            raise InputError(f'input "{name}": {error}') from None
+    if len(binary):
+        raise InputError(f"the body ends in {len(binary)} bytes that belong to no input")
+
+    all_binary = bool(optional(parameters, "binary_data_output", bool))
+    outputs = {}
+    for name, entry in _by_name(request, "output", signature.outputs).items():
+        is_binary = optional(_parameters(entry), "binary_data", bool)
+        outputs[name] = all_binary if is_binary is None else is_binary
+
+    microseconds = optional(parameters, "timeout", int) or 0
+    if not 0 <= microseconds < 2**64:
+        raise InputError('"timeout" must be a count of microseconds')
+    return Inference(
+        optional(request, "id", str),
+        inputs,
+        outputs or dict.fromkeys(signature.outputs, all_binary),
+        microseconds / 1e6 or None,
+    )
+
+
+def write_inference(
+    inference: Inference, model: str, version: str, answer: Mapping[str, Array]
+) -> list[bytes]:
+    """The response's JSON, followed by the data of each binary output."""
+    entries: list[dict[str, object]] = []
+    blocks = []
+    for name, is_binary in inference.outputs.items():
+        array = answer[name]
+        entry = {"name": name, "datatype": tensors.datatype_of(array.dtype), "shape": array.shape}
+        if is_binary:
+            blocks.append(tensors.to_binary(array))
+            entries.append({**entry, "parameters": {"binary_data_size": len(blocks[-1])}})
+        else:
+            entries.append({**entry, "data": tensors.to_json(array)})
+    response: dict[str, object] = {"model_name": model, "model_version": version}
+    if inference.id is not None:
+        response["id"] = orjson.Fragment(json.dumps(inference.id))  # It may not be valid Unicode.
+    response["outputs"] = entries
+    return [orjson.dumps(response, option=orjson.OPT_SERIALIZE_NUMPY), *blocks]
+
+
+def describe_tensor(spec: TensorSpec) -> dict[str, object]:
+    axes = (None,) if spec.shape is None else spec.shape
+    shape = [axis if isinstance(axis, int) else -1 for axis in axes]
+    return {"name": spec.name, "datatype": tensors.datatype_of(spec.dtype), "shape": shape}
+
+
+def _read_tensor(
+    entry: Mapping[str, Any], spec: TensorSpec, binary: memoryview
+) -> tuple[Array, memoryview]:
+    """One input, and what it leaves of the binary data."""
+    datatype, wanted = _required(entry, "datatype", str), tensors.datatype_of(spec.dtype)
+    if datatype != wanted:
+        raise InputError(f'its datatype is "{datatype:.40}", but the model takes "{wanted}"')
+    shape = _required(entry, "shape", list)
+    if len(shape) > _MOST_AXES:
+        raise InputError(f'"shape" has more than {_MOST_AXES} axes')
+    if not all(type(size) is int and 0 <= size <= LONGEST_AXIS for size in shape):
+        raise InputError(f'"shape" must hold whole numbers from 0 to {LONGEST_AXIS}')
+
+    size = optional(_parameters(entry), "binary_data_size", int)
+    if (size is None) == ("data" not in entry):
+        raise InputError('it needs either "data" or the parameter "binary_data_size"')
+    if size is None:
+        return tensors.from_json(entry["data"], shape, spec.dtype), binary
+    if not 0 <= size <= len(binary):
+        raise InputError(f'"binary_data_size" is {size}, but {len(binary)} bytes are left for it')
+    return tensors.from_binary(binary[:size], shape, spec.dtype), binary[size:]
+
+
+def _by_name(
+    request: Mapping[str, Any], kind: str, known: Mapping[str, TensorSpec]
+) -> dict[str, dict[str, Any]]:
+    entries = {}
+    for entry in optional(request, f"{kind}s", list) or ():
+        if type(entry) is not dict:
+            raise InputError(f'each of "{kind}s" must be an object')
+        name = _required(entry, "name", str)
+        if name not in known:
+            raise InputError(unknown_name(kind, name[:200], known))
+        if name in entries:
+            raise InputError(f'{kind} "{name}" is named twice')
+        entries[name] = entry
+    return entries
+
+
+def _parameters(owner: Mapping[str, Any]) -> dict[str, Any]:
+    parameters = optional(owner, "parameters", dict) or {}
+    for key in _UNSUPPORTED:
+        if parameters.get(key):
+            raise InputError(f'this server does not support the parameter "{key}"')
+    return parameters
+
+
+def _required(owner: Mapping[str, Any], key: str, kind: type[T]) -> T:
+    value = optional(owner, key, kind)
+    if value is None:
+        raise InputError(f'"{key}" is missing')
+    return value
+
+
+def _json_end(header: str, body_length: int) -> int:
+    if not (header.isdecimal() and len(header) < 20 and int(header) <= body_length):
+        raise InputError(
+            f'Inference-Header-Content-Length is "{header:.40}", '
+            f"but must be a count of at most the body's {body_length} bytes"
+        )
+    return int(header)
+
+
+def _finite(text: str) -> float:
+    if abs(number := float(text)) == float("inf"):
+        raise ValueError(f"{text:.40} is too large a number")
+    return number

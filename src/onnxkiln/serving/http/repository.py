@@ -1,0 +1,171 @@
+"""The models that a server offers, kept in step with their folder."""
+
+import asyncio
+import time
+from http import HTTPStatus
+
+from onnxkiln.serving.http.layout import ModelFile, find_models
+from onnxkiln.serving.http.metrics import Metrics
+from onnxkiln.serving.http.orders import Orders
+from onnxkiln.serving.http.refusal import Refusal
+from onnxkiln.serving.http.settings import Settings
+from onnxkiln.serving.http.versions import Background, Version, log
+
+_WATCH_SECONDS = 0.5
+# A file may be replaced by deleting it first. Its open model serves on for this long.
+_MISSING_SECONDS = 3.0
+
+
+class Repository:
+    def __init__(self, settings: Settings, metrics: Metrics) -> None:
+        self.models: dict[str, dict[str, Version]] = {}  # By name, then by version.
+        self._defaults: dict[str, Version] = {}
+        self._preloaded: list[Version] = []
+        self._settings = settings
+        self._metrics = metrics
+        self._orders = Orders(settings.shared_folder)
+        self._background = Background()
+        self._scanning = asyncio.Lock()
+        self._scanned = 0.0
+
+    async def start(self) -> None:
+        await self.scan()
+        if self._settings.preload:
+            self._preloaded = [self._default(name) for name in self.models]
+            for version in self._preloaded:
+                version.refresh()
+        self._watcher = asyncio.create_task(self._watch())
+
+    async def stop(self) -> None:
+        self._watcher.cancel()
+        self._background.stopping.set()
+        for version in self.versions():
+            self._background.start(version.unload())
+        await self._background.finish()
+
+    @property
+    def ready(self) -> bool:
+        """Whether every model that was to load at the start has loaded."""
+        return all(version.has_loaded for version in self._preloaded)
+
+    def versions(self) -> list[Version]:
+        return [version for versions in self.models.values() for version in versions.values()]
+
+    async def find(self, name: str, number: str | None = None) -> Version:
+        if name not in self.models or (number and number not in self.models[name]):
+            await self.scan()
+        if name not in self.models:
+            raise Refusal(f'there is no model "{name:.200}"', HTTPStatus.NOT_FOUND)
+        if not number:
+            return self._default(name)
+        if number not in self.models[name]:
+            known = ", ".join(sorted(self.models[name], key=int))
+            raise Refusal(
+                f'model "{name}" has no version "{number:.40}", only {known}', HTTPStatus.NOT_FOUND
+            )
+        return self.models[name][number]
+
+    async def load(self, name: str) -> None:
+        await self.scan()
+        await self.find(name)
+        self._orders.give("load", name)
+        version = self._newest(name)
+        await self._load(name)
+        if version.failure:
+            raise Refusal(version.failure)
+
+    async def unload(self, name: str) -> None:
+        await self.find(name)
+        self._orders.give("unload", name)
+        await self._unload(name)
+
+    async def scan(self) -> None:
+        """Look at the folder. Callers that come during one look share the next."""
+        asked = time.monotonic()
+        async with self._scanning:
+            if self._scanned > asked:
+                return
+            self._scanned = time.monotonic()
+            source, name = self._settings.source, self._settings.name
+            self._update(await self._background.in_thread(lambda: find_models(source, name)))
+
+    def follow_orders(self) -> None:
+        for action, name in self._orders.news():
+            self._background.start(self._load(name) if action == "load" else self._unload(name))
+
+    def measure_queues(self) -> None:
+        for version in self.versions():
+            self._metrics.queue_depth.labels(version.name, version.number).set(version.queue_depth)
+
+    def _newest(self, name: str) -> Version:
+        return self.models[name][max(self.models[name], key=int)]
+
+    def _default(self, name: str) -> Version:
+        """The highest version. While that is not yet open, the one before it serves on."""
+        newest = self._newest(name)
+        former = self._defaults.get(name)
+        if former and former.served and not newest.served:
+            newest.refresh()
+            return former
+        self._defaults[name] = newest
+        return newest
+
+    async def _load(self, name: str) -> None:
+        if name in self.models:
+            for version in self.models[name].values():
+                version.withdrawn = False
+            await self._newest(name).reload()
+
+    async def _unload(self, name: str) -> None:
+        versions = list(self.models.get(name, {}).values())
+        for version in versions:
+            version.withdrawn = True
+        for version in versions:
+            await version.unload()
+
+    def _update(self, files: dict[tuple[str, str], ModelFile]) -> None:
+        now = time.monotonic()
+        for (name, number), file in files.items():
+            versions = self.models.setdefault(name, {})
+            if number not in versions:
+                versions[number] = Version(
+                    name, number, file, self._settings, self._metrics, self._background
+                )
+            version = versions[number]
+            if version.served and version.file == file:  # Not while it is still being written.
+                version.refresh()
+            version.file, version.last_seen = file, now
+        for version in self.versions():
+            if now - version.last_seen > (_MISSING_SECONDS if version.served else 0):
+                self._forget(version)
+
+    def _forget(self, version: Version) -> None:
+        del self.models[version.name][version.number]
+        if not self.models[version.name]:
+            del self.models[version.name]
+        self._preloaded = [each for each in self._preloaded if each is not version]
+        self._metrics.queue_depth.labels(version.name, version.number).set(0)
+        self._background.start(version.unload())
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            try:
+                await self.scan()
+                self.follow_orders()
+                self.measure_queues()
+                self._unload_idle()
+                for version in self._preloaded:
+                    if not version.has_loaded:
+                        version.refresh()
+            except OSError as error:
+                log.error("cannot look for changed models: %s", error)
+
+    def _unload_idle(self) -> None:
+        timeout = self._settings.idle_timeout
+        for version in self.versions() if timeout else ():
+            served = version.served
+            if served is None or served.users or version.loading:
+                continue
+            if time.monotonic() - served.last_used > timeout:
+                self._background.start(version.unload())
