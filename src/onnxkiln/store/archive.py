@@ -49,6 +49,8 @@ class Archive:
                     raise ValueError(f'it has a bad section, "{name}"')
                 if len(self._view(name)) < size:
                     raise ValueError("it is cut off")
+            if sum(size for _, size, _ in self._sections.values()) > len(data):
+                raise ValueError("its sections overlap")
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             raise self.damaged(str(error)) from None
 

@@ -95,6 +95,8 @@ class Notes:
 def _has_settled(stamp: list[int]) -> bool:
     """A write within the same tick of the file system's clock would leave the stamp as it is."""
     changed = stamp[-1]
+    if changed < 10**18:  # Before 2001: a reproducible image, in which all versions look alike.
+        return False
     tick = 2 * 10**9 if changed % 10**9 == 0 else 2 * 10**7
     return time.time_ns() - changed > tick
 

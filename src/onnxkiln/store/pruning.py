@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from onnxkiln.base.options import size_from_environment
 from onnxkiln.store.cache import Cache
 from onnxkiln.store.digests import read_sealed, stamp_of
-from onnxkiln.store.entry import RECORD, remove, retire
+from onnxkiln.store.entry import HELD, RECORD, remove, retire
 
 DEFAULT_LIMIT = 10 * 2**30
 
@@ -75,6 +75,7 @@ def sweep(cache: Cache) -> None:
     for folder in _ours_in(cache.entries):
         try:
             read_sealed(folder / RECORD)
+            (folder / HELD).stat()
         except (FileNotFoundError, ValueError):
             remove(folder)
         except OSError:

@@ -148,7 +148,7 @@ class _Limits:
         )
         self._looked = time.monotonic()
         self._elapsed = self._stalled = 0.0
-        self._ticks = -1
+        self._usage: system.Usage | None = None
 
     def enforce(self, pid: int) -> None:
         now = time.monotonic()
@@ -156,8 +156,8 @@ class _Limits:
         step, self._looked = min(now - self._looked, 1.0), now
         self._elapsed += step
         if usage := system.usage_of(pid):
-            self._stalled = self._stalled + step if usage.cpu_ticks == self._ticks else 0.0
-            self._ticks = usage.cpu_ticks
+            self._stalled = self._stalled + step if usage == self._usage else 0.0
+            self._usage = usage
             if self._memory and usage.private_bytes > self._memory:
                 raise Unreadable(
                     f"preparing {self._label} needs more than {self._memory >> 20} MiB of memory. "
