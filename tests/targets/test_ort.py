@@ -57,9 +57,13 @@ def test_weights_are_prepacked_aligned_and_mapped_in_subgraphs_too(empty_cache):
     [prepared] = (path.with_name("model.onnx") for path in empty_cache.rglob("outline.json"))
     found = list(regions(onnx.load(prepared, load_external_data=False)))
     assert {name for name, packed, _, _ in found if packed} == {"large", "outer", "inner"}
-    assert all(offset % (4096 if length > 2**20 else 64) == 0 for _, _, offset, length in found)
-    mapped = {int(fields[2], 16) for fields in mappings if fields[-1] == f"{prepared}.data"}
-    assert all(offset // 4096 * 4096 in mapped for _, packed, offset, _ in found if packed)
+    assert all(offset % (4096 if length >= 4096 else 64) == 0 for _, _, offset, length in found)
+    mapped = []
+    for addresses, _, offset, *_, file in mappings:
+        if file == f"{prepared}.data":
+            low, high = (int(address, 16) for address in addresses.split("-"))
+            mapped += range(int(offset, 16), int(offset, 16) + high - low, 4096)
+    assert all(offset in mapped for _, packed, offset, _ in found if packed)
 
 
 def test_a_forked_child_runs_and_ends_whether_or_not_it_uses_the_session(tmp_path):

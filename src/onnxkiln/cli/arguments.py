@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -60,7 +61,8 @@ def parse_shapes(texts: Sequence[str] | None) -> dict[str, tuple[int | None, ...
     shapes = {}
     for text in texts or ():
         name, _, sizes = text.rpartition("=")
-        words = sizes.strip("()[] ").replace("x", ",").replace("×", ",").replace(",", " ").split()
+        sizes = sizes.strip("()[] ").removesuffix(",")
+        words = re.split(r"\s*[,x×]\s*", sizes) if sizes else []
         free = {"?", "_", "-1", "None"}
         if not name or not all(word.isdecimal() or word in free for word in words):
             raise InputError(f'--shape takes NAME=1,3,224,224, not "{text}"')

@@ -4,9 +4,10 @@ import sys
 from collections.abc import Sequence
 
 from onnxkiln.base.errors import InputError
+from onnxkiln.base.options import Shapes
 from onnxkiln.base.signature import unknown_name
 from onnxkiln.base.specs import Array
-from onnxkiln.cli.arguments import LoadOptions, parse_shapes
+from onnxkiln.cli.arguments import LoadOptions
 from onnxkiln.cli.input_files import read_inputs
 from onnxkiln.cli.printing import progress_bar
 from onnxkiln.runtime.loading import load
@@ -19,13 +20,13 @@ def load_showing_progress(model: str, options: LoadOptions) -> Session:
 
 
 def gather_inputs(
-    session: Session, files: Sequence[str] | None, shape_flags: Sequence[str] | None
+    session: Session, files: Sequence[str] | None, shapes: Shapes
 ) -> dict[str, Array]:
     """Read the files, and generate the rest if there are no files or a shape was given.
 
     An input that was left out by mistake must be an error: a made-up one gives a wrong answer.
     """
-    given, shapes = read_inputs(files or (), session.inputs), parse_shapes(shape_flags)
+    given = read_inputs(files or (), session.inputs)
     if files and not shapes:
         return given
     known = [spec.name for spec in session.inputs]

@@ -23,12 +23,15 @@ _UNNAMED = ""
 def read_inputs(arguments: Sequence[str], specs: Sequence[TensorSpec] = ()) -> dict[str, Array]:
     """Read each `FILE` or `NAME=FILE`. A folder stands for its `input_N.pb`, and `-` for stdin.
 
-    Arrays that have no name go to the inputs that are still open, in the model's order.
+    An array that has no name goes to the input that its file is named for. Others go to the inputs
+    that are still open, in the model's order.
     """
     named: dict[str, Any] = {}
     unnamed: list[tuple[Path, Any]] = []
     for name, path in _files(arguments):
         found = _read(path)
+        if not name and list(found) == [_UNNAMED] and any(path.stem == it.name for it in specs):
+            name = path.stem
         if name and len(found) == 1:
             found = {name: next(iter(found.values()))}
         elif name:

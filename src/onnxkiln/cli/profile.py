@@ -5,7 +5,15 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from onnxkiln.cli.arguments import Inputs, Json, LoadOptions, Model, Shapes, takes_load_options
+from onnxkiln.cli.arguments import (
+    Inputs,
+    Json,
+    LoadOptions,
+    Model,
+    Shapes,
+    parse_shapes,
+    takes_load_options,
+)
 from onnxkiln.cli.printing import print_json, print_table
 
 if TYPE_CHECKING:
@@ -31,8 +39,9 @@ def command(
     """Show where a run spends its time, by operator type and by kernel."""
     from onnxkiln.cli.feeding import gather_inputs, load_showing_progress
 
+    shapes = parse_shapes(shape)
     with load_showing_progress(model, options) as session:
-        profile = session.profile(gather_inputs(session, inputs, shape), runs)
+        profile = session.profile(gather_inputs(session, inputs, shapes), runs)
     if trace:
         profile.write_chrome_trace(trace)
     if as_json:

@@ -7,7 +7,15 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Argument, Option
 
-from onnxkiln.cli.arguments import Inputs, Json, LoadOptions, Model, Shapes, takes_load_options
+from onnxkiln.cli.arguments import (
+    Inputs,
+    Json,
+    LoadOptions,
+    Model,
+    Shapes,
+    parse_shapes,
+    takes_load_options,
+)
 from onnxkiln.cli.output_files import check_destination, write_outputs
 from onnxkiln.cli.printing import describe_shape, print_json, print_table
 
@@ -39,10 +47,11 @@ def command(
     """Run a model once, and summarize its outputs. Without input files, inputs are generated."""
     from onnxkiln.cli.feeding import gather_inputs, load_showing_progress
 
+    shapes = parse_shapes(shape)
     with load_showing_progress(model, options) as session:
         if output:
             check_destination(output, len(session.outputs))
-        feed = gather_inputs(session, [*(files or ()), *(inputs or ())], shape)
+        feed = gather_inputs(session, [*(files or ()), *(inputs or ())], shapes)
         start = time.perf_counter()
         results = session.run(feed, timeout=timeout)
         seconds = time.perf_counter() - start

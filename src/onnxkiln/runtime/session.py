@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from onnxkiln.base.errors import KilnError
+from onnxkiln.base.merged import METADATA_KEY, MergedSignature, PackingRunner, stack_inputs
 from onnxkiln.base.options import checked_count
 from onnxkiln.base.report import Report
-from onnxkiln.base.runner import Request, Watch
+from onnxkiln.base.runner import Request, Runner, Watch
 from onnxkiln.base.signature import Signature
 from onnxkiln.base.specs import Array, TensorSpec
 from onnxkiln.base.watch import Event, start_watch
@@ -23,14 +24,21 @@ class Session:
     def __init__(self, handle: Handle, threads: int) -> None:
         self._handle = handle
         self._threads = threads
-        self._interface = handle.manifest.interface
-        self._rows_dependent = self._interface.rows_dependent
-        self._signature = Signature(self._interface.inputs, self._interface.outputs)
+        self._interface = interface = handle.manifest.interface
+        self._rows_dependent = interface.rows_dependent
+        self._signature = Signature(interface.inputs, interface.outputs)
+        # Closing drops this, so a method reads it before it enters the handle.
+        self._packer: Runner | None = None
+        if METADATA_KEY in interface.metadata:
+            merged = MergedSignature(interface.metadata, interface.inputs, interface.outputs)
+            with handle as model:
+                self._signature, self._packer = merged, PackingRunner(model.runner, merged.groups)
+        self._inputs = tuple(self._signature.inputs.values())
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
-        """The name, dtype and shape of each input."""
-        return self._interface.inputs
+        """The name, dtype and shape of each input. Merged inputs go by their original names."""
+        return self._inputs
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
@@ -77,11 +85,11 @@ class Session:
         once `timeout` seconds have passed or `cancel` is set. `progress` is called with the share
         that is done, which ends at 1.0.
         """
-        request = self._request(inputs, outputs, out)
+        request, packer = self._request(inputs, outputs, out), self._packer
         if timeout is not None or cancel is not None or progress is not None:
             request.watch = start_watch("the run", timeout, cancel, progress)
         with self._handle as model:
-            answer = model.runner.run(request, self._threads)
+            answer = (packer or model.runner).run(request, self._threads)
         if progress is not None:
             progress(1.0)
         return answer
@@ -90,19 +98,20 @@ class Session:
         """Time every kernel over several runs."""
         from onnxkiln.runtime.profile import summarize
 
-        runs, request = checked_count("runs", runs), self._request(inputs)
+        runs, request, packer = checked_count("runs", runs), self._request(inputs), self._packer
         with self._handle as model:
-            model.runner.run(request, self._threads)  # The first run also pays for page faults.
-            timed = [model.runner.profile(request, self._threads) for _ in range(runs)]
+            runner = packer or model.runner
+            runner.run(request, self._threads)  # The first run also pays for page faults.
+            timed = [runner.profile(request, self._threads) for _ in range(runs)]
         return summarize(self.target, timed)
 
     def trace(self, inputs: Mapping[str, Any]) -> Iterator["TracedNode"]:
         """Yield each node of the source model with the tensors that it read and wrote."""
         from onnxkiln.runtime.trace import trace
 
-        request = self._request(inputs)
+        arrays = stack_inputs(self._interface.metadata, self._request(inputs).inputs)
         with self._handle as model, model.source() as path:
-            nodes = trace(path, request.inputs, model.options, self.target, self._threads)
+            nodes = trace(path, arrays, model.options, self.target, self._threads)
         return iter(nodes)
 
     def constant(self, name: str) -> Array:
@@ -115,6 +124,7 @@ class Session:
     def close(self) -> None:
         """Let go of the model. Runs in progress finish, and closing again does nothing."""
         self._handle.close()
+        self._packer = None
 
     def __enter__(self) -> Self:
         return self
@@ -143,5 +153,6 @@ class Session:
 
     def _run_many(self, requests: Sequence[Request]) -> list[dict[str, Array] | KilnError]:
         """Answer each request as a run of its own would. One that fails does so alone."""
+        packer = self._packer
         with self._handle as model:
-            return model.runner.run_many(requests, self._threads)
+            return (packer or model.runner).run_many(requests, self._threads)

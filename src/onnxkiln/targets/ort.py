@@ -14,7 +14,15 @@ from onnxkiln.base.cpu import host_cpu
 from onnxkiln.base.errors import DeviceError
 from onnxkiln.base.options import Options
 from onnxkiln.store.files import Files
-from onnxkiln.targets.ort_providers import Provider, accelerators, gpus, obstacle, runtime, traits
+from onnxkiln.targets.ort_providers import (
+    Provider,
+    accelerators,
+    device_facts,
+    gpus,
+    obstacle,
+    runtime,
+    traits,
+)
 from onnxkiln.targets.ort_runner import OrtRunner
 from onnxkiln.targets.target import Json
 
@@ -30,7 +38,7 @@ def facts(options: Options) -> Json:
     return {
         "onnxruntime": runtime().__version__,
         "cpu": None if _is_portable(options) else _cpu_features(),
-        "devices": {name: gpus(traits(name).gpu) for name, _ in providers},
+        "devices": {name: device_facts(name) for name, _ in providers},
     }
 
 

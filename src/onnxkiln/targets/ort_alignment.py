@@ -1,7 +1,8 @@
 """Lays out the weights that ONNX Runtime saved so that every region can be mapped.
 
 It pads only its large regions, so one tensor of odd length shifts those after it, and kernels that
-use aligned loads then fault.
+use aligned loads then fault. A packed region that is aligned less than its kernel likes is copied
+into private memory, so whatever fills a page starts on one.
 """
 
 from collections.abc import Iterator
@@ -12,7 +13,6 @@ import onnx
 
 _CACHE_LINE = 64
 _PAGE = 4096
-_LARGE = 2**20
 _CHUNK = 2**24
 
 
@@ -46,7 +46,7 @@ def align_weights(model: onnx.ModelProto, aligned: Path) -> None:
 
 
 def _append(target: BinaryIO, source: Path, offset: int, length: int) -> int:
-    target.write(bytes(-target.tell() % (_PAGE if length > _LARGE else _CACHE_LINE)))
+    target.write(bytes(-target.tell() % (_PAGE if length >= _PAGE else _CACHE_LINE)))
     start = target.tell()
     with source.open("rb") as file:
         file.seek(offset)

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from onnxkiln.base.cpu import usable_cores
 from onnxkiln.base.errors import DeviceError, InputError
+from onnxkiln.base.merged import stack_inputs
 from onnxkiln.base.report import Rewrite
 from onnxkiln.base.specs import Array
 from onnxkiln.check.inputs import generate_inputs
@@ -72,12 +73,12 @@ def build(job: Job, folder: Path, providers: Sequence[Provider], *, prepack: boo
             f"staying in float32 instead of {options.precision}: on the ort target, only f16 on a "
             f"GPU provider is possible, and this model runs on {where}"
         )
-    samples = _samples(job) if providers else []
+    samples = _samples(job, model) if providers else []
     kept: Mapping[str, str] = {}
     if halved:
         from onnxkiln.graph.half.convert import narrow_to_half
 
-        kept = narrow_to_half(model, samples)
+        kept = narrow_to_half(model, samples, webgpu=providers[0][0] == WEBGPU)
 
     model.ir_version = min(max(model.ir_version, 4), IR_VERSION)
     if prepack:
@@ -112,9 +113,9 @@ def _rewrite(model: ir.Model, job: Job, providers: Sequence[Provider]) -> list[R
     )
 
 
-def _samples(job: Job) -> Sequence[Mapping[str, Array]]:
+def _samples(job: Job, model: ir.Model) -> Sequence[Mapping[str, Array]]:
     if job.options.samples:
-        return job.options.samples
+        return [stack_inputs(model.metadata_props, sample) for sample in job.options.samples]
     with suppress(InputError):  # The check will say that it found no valid inputs.
         return generate_inputs(read_model(job.source), shapes=job.options.shapes)
     return []

@@ -1,5 +1,6 @@
 """What is known about ONNX Runtime's providers, and which of them can be used here."""
 
+import ctypes
 import functools
 import importlib
 import os
@@ -7,6 +8,7 @@ import platform
 import re
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
@@ -15,6 +17,7 @@ from onnxkiln.base.errors import DeviceError
 
 CPU = "CPUExecutionProvider"
 OPENVINO = "OpenVINOExecutionProvider"
+TENSORRT = "TensorrtExecutionProvider"
 WEBGPU = "WebGpuExecutionProvider"
 
 # Builds list this one as available, so it gets named, but it runs no standard operator.
@@ -34,7 +37,7 @@ class Traits(NamedTuple):
 
 _KNOWN = {
     "CUDAExecutionProvider": Traits("onnxruntime-gpu", "nvidia"),
-    "TensorrtExecutionProvider": Traits(
+    TENSORRT: Traits(
         "onnxruntime-gpu",
         "nvidia",
         compiles=True,
@@ -125,6 +128,16 @@ def runs_on_gpu(provider: Provider) -> bool:
     if name == OPENVINO:
         return "GPU" in options.get("device_type", "")
     return traits(name).gpu is not None
+
+
+def device_facts(name: str) -> list[str]:
+    """What a provider's compiled cache is tied to, besides the version of ONNX Runtime."""
+    facts = gpus(traits(name).gpu)
+    if name == TENSORRT:  # It is installed apart, and refuses the engines of its other versions.
+        for library in ("libnvinfer.so.10", "nvinfer_10.dll"):
+            with suppress(OSError, AttributeError):
+                facts.append(f"TensorRT {ctypes.CDLL(library).getInferLibVersion()}")
+    return facts
 
 
 def gpus(vendor: str | None, root: Path = Path("/")) -> list[str]:
