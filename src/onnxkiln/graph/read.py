@@ -27,6 +27,9 @@ from onnxkiln.graph.weights import LFS_POINTER, ExternalData, densify, load_tens
 EXTERNAL_FILES = "onnxkiln.external_files"  # The paths of the external data, as a tuple.
 STORED_IR_VERSION = "onnxkiln.stored_ir_version"
 
+# A key of `value.meta`: the TypeProto of an input or output that holds maps, which onnx_ir lacks.
+MAP_TYPE = "onnxkiln.map_type"
+
 # What onnx and onnx_ir raise for damage that has no diagnosis of its own here.
 _DAMAGE = (ValueError, TypeError, LookupError, AssertionError, RuntimeError, OverflowError)
 
@@ -130,7 +133,11 @@ def _deserialize(
         blank = onnx.TensorProto(name=stored.name, data_type=stored.data_type, dims=stored.dims)
         blank.doc_string = str(position)
         stored.CopyFrom(blank)
+    map_types = _take_map_types(proto.graph)
     model = ir.serde.deserialize_model(proto)
+    for value in (*model.graph.inputs, *model.graph.outputs):
+        if value.name in map_types:
+            value.meta[MAP_TYPE] = map_types[value.name]
 
     def loaded(blank: ir.TensorProtocol) -> ir.TensorProtocol:
         return tensors[int(blank.doc_string or "")]
@@ -149,6 +156,18 @@ def _deserialize(
             elif entry.type == ir.AttributeType.TENSORS and entry.value is not None:
                 holder.attributes[name] = ir.AttrTensors(name, [*map(loaded, entry.value)])
     return model
+
+
+def _take_map_types(graph: onnx.GraphProto) -> dict[str, onnx.TypeProto]:
+    taken = {}
+    for info in (*graph.input, *graph.output, *graph.value_info):
+        inner = info.type
+        while (kind := inner.WhichOneof("value")) in ("sequence_type", "optional_type"):
+            inner = getattr(inner, kind).elem_type
+        if kind == "map_type":
+            taken[info.name] = onnx.TypeProto.FromString(info.type.SerializeToString())
+            info.ClearField("type")
+    return taken
 
 
 def _all_nodes(proto: onnx.ModelProto) -> list[onnx.NodeProto]:

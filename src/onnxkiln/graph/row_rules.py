@@ -297,6 +297,7 @@ def matmul(node: ir.Node, rows: Rows) -> int:
 @follows("Gemm")
 def gemm(node: ir.Node, rows: Rows) -> int:
     a, b, *bias = operands(node)
+    _need(rows.rank(a) == 2)
     _need(rows.axes.get(a) == int(bool(attribute(node, "transA"))) and b not in rows.axes)
     for value in bias:
         _need(

@@ -1,8 +1,10 @@
 """Prove that no row of a batch can change another's answer.
 
-Rows lie along the first axis of every input, and all inputs have equally many. The proof follows
-the axis that holds them through the graph. That axis may be merged with later ones, as long as
-each row's part of it stays in one piece, and no other axis may depend on the number of rows.
+Rows lie along the first axis of every required input where that is free or, if it is free in none,
+as long as in the first input. All these have equally many rows, and any other input is shared by
+the whole batch. The proof follows the axis that holds the rows through the graph. It may be merged
+with later axes, as long as each row's part stays in one piece, and no other axis may depend on the
+number of rows.
 """
 
 from __future__ import annotations
@@ -21,9 +23,8 @@ from onnxkiln.graph.row_rules import ROW_RULES, Rows
 def rows_dependent(model: ir.Model) -> str | None:
     """None if requests may be stacked and their answers cut apart again. Otherwise, why not."""
     facts = Facts(model, shortest=1)
-    merged = decode_mapping(model.metadata_props)[0]  # Their first axis counts the members.
-    axes = {value: int(value.name in merged) for value in model.graph.inputs}
-    if reason := _unify_row_axes(axes, facts):
+    axes = _row_axes(model, facts)
+    if reason := _unify_row_axes(model, axes, facts):
         return reason
     count = next(facts[value].dims[axis] for value, axis in axes.items())
     facts.infer_graph(model.graph)
@@ -41,24 +42,33 @@ def rows_dependent(model: ir.Model) -> str | None:
     return None
 
 
-def _unify_row_axes(axes: dict[ir.Value, int], facts: Facts) -> str | None:
-    if not axes:
-        return "the model has no inputs"
-    for value, axis in axes.items():
-        if len(facts[value].shape or ()) <= axis:
-            return f'input "{value.name}" has no axis for rows'
-        if value.const_value is not None:
-            return f'input "{value.name}" has a default, which has no rows'
-    counts = {value: facts[value].dims[axis] for value, axis in axes.items()}
-    (first, count), free = next(iter(counts.items())), symbols(*counts.values())
-    for value, axis in axes.items():
-        before, own, after = facts[value].dims[:axis], counts[value], facts[value].dims[axis + 1 :]
-        if own == 0 or (own != count and (isinstance(own, int) or isinstance(count, int))):
-            return f'inputs "{first.name}" and "{value.name}" may differ in their first axis'
-        if symbols(*after) & free:
+def _row_axes(model: ir.Model, facts: Facts) -> dict[ir.Value, int]:
+    merged = decode_mapping(model.metadata_props)[0]  # Their first axis counts the members.
+    axes = {value: int(value.name in merged) for value in model.graph.inputs}
+    counts = {
+        value: facts[value].dims[axis]
+        for value, axis in axes.items()
+        if len(facts[value].shape or ()) > axis and value.const_value is None
+    }
+    free = [value for value, count in counts.items() if not isinstance(count, int)]
+    first = next(iter(counts.values()), 0)
+    fixed = [value for value, count in counts.items() if count == first != 0]
+    return {value: axes[value] for value in free or fixed}
+
+
+def _unify_row_axes(model: ir.Model, axes: dict[ir.Value, int], facts: Facts) -> str | None:
+    counts = [facts[value].dims[axis] for value, axis in axes.items()]
+    free = symbols(*counts)
+    for value in model.graph.inputs:
+        if facts[value].shape is None:
+            return f'input "{value.name}" has no known shape'
+        sizes = list(facts[value].dims)
+        if free & symbols(*(size for axis, size in enumerate(sizes) if axis != axes.get(value))):
             return f'input "{value.name}" has the number of rows on another axis too'
-        facts[value].shape = (*before, count, *after)
-    return None
+        if value in axes:
+            sizes[axes[value]] = counts[0]
+            facts[value].shape = tuple(sizes)
+    return None if axes else "no input has an axis for rows"
 
 
 def _follow(node: ir.Node, rows: Rows) -> None:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import onnx
 import onnx.defs
 
+_NEWEST_STUDIED = 29
+
 
 @dataclass(frozen=True, eq=False)
 class Schema:
@@ -37,6 +39,13 @@ def schema(op_type: str, opset: int, domain: str = "") -> Schema | None:
         {name: int(attribute.type) for name, attribute in found.attributes.items()},
         frozenset(name for name, attribute in found.attributes.items() if attribute.required),
     )
+
+
+@functools.cache
+def studied_schema(op_type: str, opset: int) -> Schema | None:
+    """None also for a version of an operator that is newer than the rules written for it."""
+    found = schema(op_type, opset)
+    return found if found is not None and found.since <= _NEWEST_STUDIED else None
 
 
 @functools.cache

@@ -14,6 +14,7 @@ import onnx_ir as ir
 from onnxkiln.base.errors import KilnError
 from onnxkiln.graph import wire
 from onnxkiln.graph.nodes import graphs
+from onnxkiln.graph.read import MAP_TYPE, STORED_IR_VERSION
 
 _PROTOBUF_LIMIT = 2**31 - 2**26  # Less some room for the nodes.
 _SMALL = 1024  # Shape inference reads small tensors, and does not look for them in other files.
@@ -50,6 +51,16 @@ def staged_model(model: ir.Model, path: Path, *, external: bool = False) -> Iter
         for remove in (staged.unlink, data_path(staged).unlink, folder.rmdir):
             with contextlib.suppress(OSError):
                 remove()
+
+
+def restore_ir_version(model: ir.Model) -> None:
+    """Go back below IR version 4 if the source was, which lists the weights as inputs again."""
+    stored = model.meta.get(STORED_IR_VERSION, model.ir_version)
+    _, *inner = graphs(model.graph)
+    if stored == 3 and not any(graph.initializers for graph in inner):
+        weights = model.graph.initializers.values()
+        model.graph.inputs.extend([value for value in weights if not value.is_graph_input()])
+        model.ir_version = stored
 
 
 def needs_external_data(model: ir.Model) -> bool:
@@ -130,6 +141,10 @@ def _serialize(
     finally:
         for value, tensor in zip(large, tensors, strict=True):
             value.const_value = tensor
+    edges = (*model.graph.inputs, *model.graph.outputs)
+    for value, info in zip(edges, (*proto.graph.input, *proto.graph.output), strict=True):
+        if MAP_TYPE in value.meta:
+            info.type.CopyFrom(value.meta[MAP_TYPE])
     # onnx_ir repeats each weight's type and shape as an annotation.
     names = model.graph.initializers
     annotations = [info for info in proto.graph.value_info if info.name not in names]

@@ -18,11 +18,11 @@ from onnxkiln.graph.inference.shapes import SHAPE_RULES
 from onnxkiln.graph.inference.standard import ask_onnx, result_types
 from onnxkiln.graph.nodes import attribute, constant_tensor, is_constant, subgraphs
 from onnxkiln.graph.operators import FUSED_SINCE
-from onnxkiln.graph.schemas import schema
+from onnxkiln.graph.schemas import studied_schema
 from onnxkiln.graph.signature import clean_shape
 
 # A rule that meets a malformed node says nothing. Running the node will name the fault.
-_NO_ANSWER = (Unknown, ShapeError, ValueError, IndexError, OverflowError)
+_NO_ANSWER = (Unknown, ShapeError, ValueError, IndexError, ArithmeticError)
 
 # Larger formulas are replaced by symbols, which keeps the time for a node bounded.
 _LARGEST_FORMULA = 24
@@ -61,7 +61,7 @@ class Facts:
     def infer(self, node: ir.Node) -> None:
         """The node's inputs and subgraphs must have been inferred before."""
         # Before opset 7, operators broadcast by other rules.
-        rules = schema(node.op_type, max(self.opset, FUSED_SINCE.get(node.op_type, 0)))
+        rules = studied_schema(node.op_type, max(self.opset, FUSED_SINCE.get(node.op_type, 0)))
         if node.domain or rules is None or self.opset < 7:
             return
         inputs = [None if value is None else self[value] for value in node.inputs]

@@ -291,8 +291,20 @@ def matmul(node: ir.Node, a: Fact, *rest: Fact) -> Shape:
 
 @shapes("Gemm")
 def gemm(node: ir.Node, a: Fact, b: Fact, c: Fact | None = None) -> Shape:
-    rows = (a.shape or unknown_shape(2))[1 if attribute(node, "transA") else 0]
-    return rows, (b.shape or unknown_shape(2))[0 if attribute(node, "transB") else 1]
+    *leading, _ = (*a.dims[:-2], *a.dims[-2:][::-1]) if attribute(node, "transA") else a.dims
+    return (*leading, (b.shape or unknown_shape(2))[0 if attribute(node, "transB") else 1])
+
+
+@shapes("Einsum")
+def einsum(node: ir.Node, *inputs: Fact) -> Shape:
+    terms, result = attribute(node, "equation").replace(" ", "").split("->")
+    if "." in terms:
+        raise Unknown
+    sizes: dict[str, list[Shape]] = {letter: [] for letter in terms + result}
+    for term, fact in zip(terms.split(","), inputs, strict=True):
+        for letter, size in zip(term, fact.dims, strict=True):
+            sizes[letter].append((size,))
+    return tuple(broadcast_shapes(Guards(), *sizes[letter])[0] for letter in result)
 
 
 def _window_counts(node: ir.Node, sizes: Shape, kernel: Sequence[Dim]) -> Shape:

@@ -59,7 +59,7 @@ def _fold(linear: ir.Node, weight: Array, scale: Array | None, shift: Array, sit
 def fold_batch_norm(node: ir.Node, site: Site) -> Outcome:
     """BatchNormalization(Conv(x, w, b)) -> Conv(x, w', b')."""
     linear = producer(node, 0, *_CONVOLUTIONS, "Gemm")
-    if linear is None:
+    if linear is None or (linear.op_type == "Gemm" and site[linear.outputs[0]].rank != 2):
         return None
     if attribute(node, "training_mode") or len(node.outputs) > 1:
         return Declined("it is training, and so takes its statistics from the batch")

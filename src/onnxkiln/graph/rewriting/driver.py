@@ -27,7 +27,7 @@ from onnxkiln.graph.rewriting.editor import (
     redirect_uses,
 )
 from onnxkiln.graph.rewriting.rule import Declined, Pass, Replacement, Rule, Site, freed_bytes
-from onnxkiln.graph.schemas import schema
+from onnxkiln.graph.schemas import studied_schema
 
 # The driver does the work of these two itself, if they are among its passes.
 REMOVE_DEAD = Pass("remove_dead", "Remove nodes and weights that no output needs", routine=True)
@@ -115,7 +115,7 @@ class Driver:
                 if node.op_type in rule.op_types or not rule.op_types
             ]
         # An attribute that the standard does not have could mean anything.
-        known = None if node.domain else schema(node.op_type, self.facts.opset)
+        known = None if node.domain else studied_schema(node.op_type, self.facts.opset)
         if known is None or not node.attributes.keys() <= known.attributes.keys():
             return ()
         return self._rules[node.op_type] if self.facts.opset >= 7 or not node.inputs else ()

@@ -40,12 +40,14 @@ class Editor:
         if old.is_graph_output():
             assert node is not None and graph is not None
             if not can_be_output(new, graph):
+                for user, index in old.uses():
+                    user.replace_input_with(index, new)
                 copy = ir.node("Identity", [new])
                 self.insert(node, [copy])
-                redirect_uses(old, new)
                 new = copy.outputs[0]
             new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
             new.metadata_props.update(old.metadata_props)
+            new.meta.update(old.meta)
             rename = True
         if rename and old.name:
             new.name, old.name = old.name, None
