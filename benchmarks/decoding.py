@@ -1,8 +1,8 @@
 """Greedy decoding with SmolLM2 and its key-value cache."""
 
-import os
 import time
 from collections.abc import Iterator
+from unittest import mock
 
 import numpy as np
 
@@ -10,8 +10,8 @@ from benchmarks import contest
 from benchmarks.contest import ORT, OURS, THREADS
 from benchmarks.figures import Figure
 from benchmarks.suite import decoder_step, model_path
+from onnxkiln.engine import frame
 from onnxkiln.tools.bench_contenders import Run, open_onnxruntime
-from onnxkiln.tools.bench_processes import memory_of
 from onnxkiln.tools.bench_rounds import PAUSE_SECONDS
 
 MODEL = "smollm2-kv"
@@ -61,5 +61,6 @@ def decode(run: Run, count: int) -> Iterator[int]:
 
 
 def _steps_that_grow(run: Run, count: int) -> int:
-    sizes = [memory_of(os.getpid()).private for _ in decode(run, count)]
-    return len(set(sizes))
+    """The steps after the first at which the engine maps a new block of memory."""
+    with mock.patch.object(frame, "Block", wraps=frame.Block) as block:
+        return len({block.call_count for _ in decode(run, count)}) - 1

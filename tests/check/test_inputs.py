@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from onnxkiln import InputError
+from onnxkiln.base.merged import METADATA_KEY, encode_mapping
 from onnxkiln.check.inputs import generate_inputs
 from onnxkiln.graph.read import read_model
 from tests.support.models import build, normal, ort_answer
@@ -189,3 +190,12 @@ def test_says_what_the_reference_objected_to():
     model = build("(float[N] x) => (float[7,11,13] y) { y = Reshape(x, s) }", {"s": [7, 11, 13]})
     with pytest.raises(InputError, match=r"Reshape.*shapes"):
         generate_inputs(read_model(model))
+
+
+def test_a_given_member_takes_its_place_in_a_merged_input():
+    model = build("(float[2,N] both) => (float[2,N] y) { y = Neg(both) }")
+    model.metadata_props.add(
+        key=METADATA_KEY, value=encode_mapping({"both": ["a", "b"]}, ["a", "b"])
+    )
+    for sample in generated(model, given={"b": normal(3)}):
+        np.testing.assert_array_equal(sample["both"][1], normal(3))

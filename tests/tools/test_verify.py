@@ -101,3 +101,12 @@ def test_finds_the_divergence_on_a_target_and_in_a_kiln_file(tmp_path):
 def test_wrong_options_are_refused(options):
     with pytest.raises(onnxkiln.InputError):
         onnxkiln.verify(network(), **options)
+
+
+def test_merged_inputs_are_fed_by_their_members_on_either_side(tmp_path):
+    model = build("(float[N,2] a, float[N,2] b) => (float[N,2] y) { y = Sub(a, b) }")
+    merged = tmp_path / "merged.onnx"
+    onnxkiln.optimize(model, merged, merge_inputs=True, shapes={"a": (5, 2)})
+    assert onnxkiln.verify(model, merged)
+    assert onnxkiln.verify(merged, model)
+    assert onnxkiln.verify(merged, model, samples={"a": normal(5, 2), "b": normal(5, 2, seed=1)})

@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkiln.base.errors import Cancelled, InputError, ModelError, UnsupportedError
+from onnxkiln.base.merged import stack_inputs
 from onnxkiln.base.report import Check
 from onnxkiln.base.specs import Array
 from onnxkiln.check.compare import Difference, differences, says_something
@@ -24,24 +25,6 @@ Run = Callable[[Mapping[str, Array]], Mapping[str, Array]]
 # An engine rounds at every step and the disturbed reference only once a weight, so a right engine
 # may stray this many times as far.
 ROUNDING_MARGIN = 10
-
-
-def check_model(
-    source: ir.Model,
-    run: Run,
-    rebuild: Callable[[ir.Model], Run],
-    *,
-    samples: Sequence[Mapping[str, Array]] = (),
-    shapes: Pins | None = None,
-    precision: str = "f32",
-    tolerance: float | None = None,
-) -> Check:
-    """Check `run` against the source. `rebuild` makes the same of a random model's twin."""
-    baseline = Baseline(source, samples=samples, shapes=shapes)
-    twin = baseline.twin()
-    return baseline.judge(
-        run if twin is None else rebuild(twin), precision=precision, tolerance=tolerance
-    )
 
 
 class Baseline:
@@ -65,7 +48,8 @@ class Baseline:
         try:
             reference = Reference(self._model)
             if samples:
-                self.answers = [_answer(reference, *sample) for sample in enumerate(samples, 1)]
+                stacked = [stack_inputs(source.metadata_props, sample) for sample in samples]
+                self.answers = [_answer(reference, *sample) for sample in enumerate(stacked, 1)]
             else:
                 self._generate(reference, Search(self._model, shapes or {}))
         except (ModelError, UnsupportedError) as error:

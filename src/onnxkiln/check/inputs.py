@@ -13,6 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkiln.base.errors import InputError, ModelError
+from onnxkiln.base.merged import decode_mapping
 from onnxkiln.base.specs import Array
 from onnxkiln.check.compare import says_something
 from onnxkiln.check.reference import Reference
@@ -70,7 +71,7 @@ class Search:
         self._specs = input_specs(model)
         self._values = {str(value.name): value for value in model.graph.inputs}
         self._uses = {spec.name: use_of(self._values[spec.name]) for spec in self._specs}
-        self._given = given
+        self._given, self._groups = given, decode_mapping(model.metadata_props)[0]
         self._sizer = Sizer(model, self._specs, self._uses)
         # This operator takes a mask's sum for the length, and leaves padded rows undefined.
         self._allows_padding = all(
@@ -159,6 +160,10 @@ class Search:
                 # A default that was wrongly taken for a constant shows only when it is replaced.
                 scales = rng.uniform(0.8, 1.2, default.shape.numpy())
                 inputs[spec.name] = np.asarray(default.numpy() * scales, spec.dtype)
+        for name, members in self._groups.items():
+            for place, member in enumerate(members):
+                if member in self._given:
+                    inputs[name][place] = self._given[member]
         return inputs
 
 

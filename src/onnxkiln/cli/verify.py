@@ -1,10 +1,10 @@
 """`onnxkiln verify`."""
 
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-from onnxkiln.cli.arguments import Inputs, Json, Samples, Shapes, Tolerance, parse_shapes
+from onnxkiln.cli.arguments import Inputs, Json, Precision, Samples, Shapes, Tolerance, parse_shapes
 
 if TYPE_CHECKING:
     from onnxkiln.tools.verify import Verification
@@ -22,9 +22,7 @@ def command(
             help="Where B runs. Given twice: where A runs, and where B runs.",
         ),
     ] = None,
-    precision: Annotated[
-        Literal["f32", "bf16", "int8", "f16"], Option(help="The precision that B is prepared in.")
-    ] = "f32",
+    precision: Precision = "f32",
     inputs: Inputs = None,
     samples: Samples = None,
     shape: Shapes = None,

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from onnxkiln.base.cpu import usable_cores
 from onnxkiln.base.errors import CheckError, InputError, KilnError
+from onnxkiln.base.merged import MergedSignature, decode_mapping, stack_inputs
 from onnxkiln.base.options import Samples, Shapes, checked_options
 from onnxkiln.base.report import Check
 from onnxkiln.base.specs import Array, TensorSpec
@@ -24,9 +25,9 @@ from onnxkiln.graph.half.rounding import with_real_rounding
 from onnxkiln.graph.read import read_model
 from onnxkiln.graph.signature import input_specs
 from onnxkiln.runtime.loading import load
-from onnxkiln.runtime.source import Model, identify
+from onnxkiln.runtime.origin import source_of
+from onnxkiln.runtime.source import Model
 from onnxkiln.runtime.variants import load_variant
-from onnxkiln.store.digests import Notes
 
 REFERENCE = "reference"  # Unoptimized ONNX Runtime, as a target of this command.
 
@@ -77,14 +78,17 @@ def verify(
         first = _Side(a, first_target, "f32", stack)
         second = _Side(a if b is None else b, second_target, precision, stack)
         _share_noise(first, second)
-        pins = _fixed_sizes(input_specs(first.model), input_specs(second.model))
+        pins = _fixed_sizes(_original_inputs(first.model), _original_inputs(second.model))
         baseline = Baseline(first.model, samples=options.samples, shapes={**pins, **options.shapes})
-        if baseline.answers:
-            baseline.answer_with(first.open())
+        if not baseline.answers:
+            return Verification(Check("not checked", reason=baseline.obstacle), {})
+        baseline.answer_with(first.open(first.model))
         needed = default_tolerance(second.model, precision)
         if tolerance is None and needed > default_tolerance(first.model):
             tolerance = needed
-        check, found = baseline.examine(second.open(), precision=precision, tolerance=tolerance)
+        check, found = baseline.examine(
+            second.open(first.model), precision=precision, tolerance=tolerance
+        )
         outputs = {name: max((f[name] for f in found), key=_error) for name in (found or [{}])[0]}
         divergence = None
         if check.status == "failed" and len(found) == len(baseline.answers):
@@ -95,9 +99,9 @@ def verify(
     return Verification(check, outputs, divergence)
 
 
-def inputs_of(model: Model) -> tuple[TensorSpec, ...]:
-    with ExitStack() as stack:
-        return input_specs(_Side(model, None, "f32", stack).model)
+def inputs_of(model: Model) -> list[TensorSpec]:
+    source = source_of(model)
+    return _original_inputs(read_model(source.path()))
 
 
 class _Side:
@@ -105,14 +109,10 @@ class _Side:
 
     def __init__(self, given: Model, target: str | None, precision: str, stack: ExitStack) -> None:
         self._given, self._precision, self._stack = given, precision, stack
-        if isinstance(given, str | os.PathLike) and os.fspath(given).lower().endswith(".kiln"):
-            opened = stack.enter_context(stack.enter_context(load(given))._handle)
-            self.model = read_model(stack.enter_context(opened.source()))
-            self.target = target or "auto"
-        else:
-            self._source = identify(given, Notes(None))  # Its files last as long as it does.
-            self.model = read_model(self._source.path())
-            self.target = target or REFERENCE
+        self._source = source_of(given)  # Its files last as long as it does.
+        self.model = read_model(self._source.path())
+        is_kiln = isinstance(given, str | os.PathLike) and str(given).lower().endswith(".kiln")
+        self.target = target or ("auto" if is_kiln else REFERENCE)
         if self.target == REFERENCE and precision != "f32":
             raise InputError(f'precision "{precision}" needs a target other than the reference')
         self._is_twin = False
@@ -121,8 +121,8 @@ class _Side:
         if random_nodes(self.model):
             self.model, self._is_twin = steady_twin(self.model, by_name=by_name), True
 
-    def open(self, expose: Iterable[str] = ()) -> Run:
-        """Return a function that runs the model, with the tensors in `expose` as more outputs."""
+    def open(self, first: ir.Model, expose: Iterable[str] = ()) -> Run:
+        """Return a function of `first`'s inputs. The tensors in `expose` are further outputs."""
         model, names = self.model.clone(), set(expose)
         made = [value for node in model.graph for value in node.outputs if value.name in names]
         model.graph.outputs.extend([value for value in made if not value.is_graph_output()])
@@ -134,8 +134,7 @@ class _Side:
                 run = self._load(changed, None)
             except CheckError:  # How far off it is, and where, is what the user came to see.
                 run = self._load(changed, math.inf)
-        specs = input_specs(model)
-        return lambda inputs: run(_narrowed(inputs, specs))
+        return lambda inputs: run(_adapted(inputs, first, model))
 
     def _load(self, changed: ir.Model | None, tolerance: float | None) -> Run:
         if changed is None:
@@ -180,12 +179,19 @@ def _fixed_sizes(free: Sequence[TensorSpec], fixed: Sequence[TensorSpec]) -> Sha
     return pins
 
 
-def _narrowed(inputs: Mapping[str, Array], specs: Sequence[TensorSpec]) -> dict[str, Array]:
-    """The inputs as a model takes them whose int64 inputs were narrowed."""
-    narrow = {spec.name for spec in specs if spec.dtype == np.int32}
+def _original_inputs(model: ir.Model) -> list[TensorSpec]:
+    return list(MergedSignature(model.metadata_props, input_specs(model), ()).inputs.values())
+
+
+def _adapted(inputs: Mapping[str, Array], first: ir.Model, model: ir.Model) -> dict[str, Array]:
+    """The inputs of `first` as `model` takes them, which may have merged or narrowed them."""
+    apart = dict(inputs)
+    for name, members in decode_mapping(first.metadata_props)[0].items():
+        apart.update(zip(members, map(np.asarray, apart.pop(name)), strict=True))
+    narrow = {spec.name for spec in input_specs(model) if spec.dtype == np.int32}
     return {
         name: array.astype(np.int32) if name in narrow and array.dtype == np.int64 else array
-        for name, array in inputs.items()
+        for name, array in stack_inputs(model.metadata_props, apart).items()
     }
 
 
@@ -196,7 +202,7 @@ def _locate(
     # Making every tensor an output stops fusions. If that hides the fault, name the output.
     for exposed in (names, []):
         try:
-            expected, actual = (side.open(exposed)(inputs) for side in (first, second))
+            expected, actual = (side.open(first.model, exposed)(inputs) for side in (first, second))
         except KilnError:
             continue
         if found := first_divergence(first.model, names, actual, expected, allowed):
