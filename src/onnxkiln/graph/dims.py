@@ -19,10 +19,6 @@ from typing import TypeAlias
 
 from onnxkiln.base.specs import LONGEST_AXIS
 
-Dim: TypeAlias = "int | Formula"
-Shape: TypeAlias = "tuple[Dim, ...]"
-Monomial: TypeAlias = "tuple[Atom, ...]"
-
 # The bound of a value about which nothing is known.
 WIDEST = 2**63
 
@@ -177,6 +173,11 @@ class Formula:
             sign = "-" if coefficient < 0 else "+"
             parts.append(f"{sign} {'*'.join(map(str, [*number, *monomial]))}")
         return " ".join(parts).removeprefix("+ ")
+
+
+Dim: TypeAlias = int | Formula
+Shape: TypeAlias = tuple[Dim, ...]
+Monomial: TypeAlias = tuple[Atom, ...]
 
 
 def _serial(atom: Atom) -> int:

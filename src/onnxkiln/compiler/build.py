@@ -1,0 +1,77 @@
+"""Compiles a cleaned-up model into one program image."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import BinaryIO
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkiln.base.cpu import Cpu, native_obstacle
+from onnxkiln.base.errors import UnsupportedError
+from onnxkiln.base.report import Rewrite
+from onnxkiln.base.specs import TensorSpec
+from onnxkiln.compiler.llvm.isa import isa_for
+from onnxkiln.compiler.lowering.model import lower_model
+from onnxkiln.compiler.lowering.settings import Settings
+from onnxkiln.compiler.schedule.fusion import schedule
+from onnxkiln.compiler.schedule.library import Library, walker_object
+from onnxkiln.compiler.schedule.planner import Planner
+from onnxkiln.engine.image import ImageWriter
+
+
+@dataclass(frozen=True)
+class Compilation:
+    rewrites: tuple[Rewrite, ...]
+    outputs: tuple[TensorSpec, ...]
+    narrowed: tuple[str, ...]  # The nodes that compute in the lower precision.
+    weight_bytes: int
+    _library: Library
+
+    @property
+    def kernels(self) -> dict[str, str]:
+        """The LLVM IR of each kernel."""
+        return self._library.sources()
+
+
+def compile_model(
+    model: ir.Model,
+    file: BinaryIO,
+    *,
+    cpu: Cpu,
+    precision: str = "f32",
+    keep_float32: frozenset[str] = frozenset(),
+    progress: Callable[[float], None] | None = None,
+) -> Compilation:
+    if obstacle := native_obstacle(cpu):
+        raise UnsupportedError(obstacle)
+    report = progress or (lambda _: None)
+    settings = Settings(isa_for(cpu), precision, keep_float32)
+    lowered = lower_model(model, settings)
+    report(0.15)
+
+    image, library = ImageWriter(file), Library(settings.isa)
+    planner = Planner(library, image)
+    inputs = planner.take_inputs(lowered.inputs)
+    planner.write(schedule(lowered.scope, lowered.outputs), lowered.outputs)
+    planner.ask({"kind": "end"})
+    report(0.5)
+
+    weight_bytes = image.weight_bytes
+    image.finish(
+        header={
+            "inputs": inputs,
+            "outputs": [spec.name for spec in lowered.specs],
+            "kernels": planner.kernel_registers,
+            "errands": planner.errands,
+            "instructions": planner.code.here,
+        },
+        notes=planner.notes,
+        table=planner.code.table(),
+        registers=np.array(planner.code.registers, np.int64).tobytes(),
+        walker=walker_object(settings.isa),
+        objects=library.objects(lambda share: report(0.5 + share / 2)),
+    )
+    report(1.0)
+    rewrites = (*planner.rewrites, *settings.declined)
+    return Compilation(rewrites, lowered.specs, tuple(settings.narrowed), weight_bytes, library)

@@ -1,0 +1,251 @@
+"""Turns expressions into code, one element or one vector of elements at a time.
+
+To vectorize a loop, its index becomes `lanes * vector + lane`. What a memory offset then does with
+`lane` says whether the access is one value, neighbours, or a gather.
+"""
+
+from __future__ import annotations
+
+import collections
+import copy
+import functools
+from collections.abc import Iterator
+
+from onnxkiln.compiler.kernels.kernel import KernelCode, Subject
+from onnxkiln.compiler.llvm import operators
+from onnxkiln.compiler.llvm.memory import Memory
+from onnxkiln.compiler.llvm.values import Number, Value
+from onnxkiln.compiler.tensor import expr
+from onnxkiln.compiler.tensor.core import Tensor
+from onnxkiln.compiler.tensor.expr import Expr, Lookup, Rewriter
+from onnxkiln.graph import dims
+from onnxkiln.graph.dims import Atom, Derived, Dim, Monomial, Symbol
+
+# A loop shorter than this is not worth masks and gathers.
+SHORTEST_VECTOR_LOOP = 4
+
+
+class Emitter:
+    """Knows the values of loop indices, and of all that was computed where this code can see it."""
+
+    def __init__(self, code: KernelCode) -> None:
+        self.code = code
+        self.lanes = 1
+        self.mask: Value | None = None
+        self._lane = expr.loop(1)
+        self._known: collections.ChainMap[Expr | Atom, Value] = collections.ChainMap()
+        self._spread = Rewriter({})
+
+    def nested(self, indices: dict[Symbol, Value] | None = None) -> Emitter:
+        """An emitter for code that does not always run, or that runs for these indices."""
+        inner = copy.copy(self)
+        inner._known = self._known.new_child(dict((indices or {}).items()))
+        return inner
+
+    def hoist(self, root: Expr, *inner: Symbol) -> None:
+        """Compute here whatever in `root` is the same for all values of the `inner` indices."""
+        seen: set[Expr] = set()
+
+        def visit(node: Expr, varying: frozenset[Symbol]) -> None:
+            if node in seen or node in self._known:
+                return
+            seen.add(node)
+            if node.op != "store" and node.symbols.isdisjoint(varying):
+                self.value(node)
+            elif node.op != "guarded":
+                varying = varying | {node.data[1]} if node.op == "fold" else varying
+                for child in node.children():
+                    visit(child, varying)
+            for dim in node.dims if node.op != "result" else ():
+                self.hoist_index(dim, *varying, expr.DATA)
+
+        visit(root, frozenset([*inner, expr.RESULT]))
+
+    def hoist_index(self, dim: Dim, *inner: Symbol) -> None:
+        for atom in dim.atoms() if isinstance(dim, dims.Formula) else ():
+            if expr.is_uniform(atom):
+                continue
+            if atom.symbols.isdisjoint(inner):
+                self._atom(atom)
+            elif isinstance(atom, Derived):
+                for operand in atom.operands:
+                    self.hoist_index(operand, *inner)
+
+    def vectors(
+        self, index: Symbol, lanes: int, number: Value, mask: Value | None = None
+    ) -> Emitter:
+        """An emitter for the vector of `index` with that number."""
+        if lanes == 1:
+            inner = self.nested({index: number})
+            inner._spread = Rewriter({})
+            return inner
+        vector, lane, spread = _spreading(index, lanes)
+        inner = self.nested({vector: number, lane: self.code.lane_numbers(lanes)})
+        inner.lanes, inner.mask, inner._lane, inner._spread = lanes, mask, lane, spread
+        return inner
+
+    def sweep(
+        self, index: Symbol, lanes: int, start: Number, stop: Value
+    ) -> Iterator[tuple[Emitter, Value]]:
+        """Loop from `start`, a multiple of `lanes`, to `stop`, another or the index's extent.
+
+        Yields an emitter and the position of its first lane, once or (for a tail) twice.
+        """
+        code, first = self.code, self.code.value(start) // lanes
+        exact = expr.extent(index) % lanes == 0
+        if exact or not code.isa.cheap_masks:
+            with code.loop(stop // lanes, first) as number:
+                yield self.vectors(index, lanes, number), number * lanes
+            first = stop // lanes
+        if not exact:
+            with code.loop((stop + (lanes - 1)) // lanes, first) as number:
+                left = (stop - number * lanes).min(lanes).to(expr.INT32)
+                mask = code.lane_numbers(lanes, expr.INT32) < left
+                yield self.vectors(index, lanes, number, mask), number * lanes
+
+    def run(self, root: Expr, result_value: Value | None = None) -> Value:
+        """Emit an expression that is written in terms of the index that this emitter sweeps."""
+        if result_value is not None:
+            self._known[expr.result(result_value.dtype)] = result_value
+        return self.value(self._spread(root))
+
+    def value(self, node: Expr) -> Value:
+        if node not in self._known:
+            self._known[node] = self._compute(node)
+        return self._known[node]
+
+    def _compute(self, node: Expr) -> Value:
+        match node.op:
+            case "constant":
+                return self.code.constant(node.data, node.dtype)
+            case "size":
+                return self.index(node.dims[0])
+            case "load":
+                return self._load(node.data, node.dims[0])
+            case "store":
+                return self._store(*node.data, node.dims[0], self.value(node.args[0]))
+            case "guarded":
+                return self._guarded(node)
+            case "fold":
+                return self._fold(*node.data, node.args[0])
+            case "checked":
+                return self._checked(self.value(node.args[0]), node.dims[0], node.data)
+        return operators.apply(node.op, node.dtype, *map(self.value, node.args))
+
+    def index(self, dim: Dim) -> Value:
+        """The value of a formula. Whatever in it is uniform comes from the plan."""
+        parts = [
+            functools.reduce(Value.__mul__, map(self._atom, atoms), self.code.size(factor))
+            for atoms, factor in _by_loop_atoms(dim).items()
+        ]
+        parts.sort(key=lambda part: part.lanes)
+        return functools.reduce(Value.__add__, parts) if parts else self.code.constant(0)
+
+    def _atom(self, atom: Atom) -> Value:
+        if isinstance(atom, Lookup):
+            return self.value(atom.expr)
+        if atom not in self._known:
+            assert isinstance(atom, Derived), f"{atom} is used outside its loop"
+            self._known[atom] = _derive(atom, *map(self.index, atom.operands))
+        return self._known[atom]
+
+    def address(self, tensor: Tensor, offset: Dim) -> tuple[Memory, Value]:
+        uniform = _by_loop_atoms(offset).get((), 0)
+        return self.code.memory(tensor, uniform), self.index(offset - uniform)
+
+    def _load(self, tensor: Tensor, offset: Dim) -> Value:
+        slope, start = dims.linear(offset, self._lane) or (None, 0)
+        if slope in (0, 1):
+            memory, index = self.address(tensor, start)
+            return memory.load(index, self.lanes if slope else 1, self.mask)
+        loaded = self.code.variable(self.code.constant(0, tensor.dtype), self.lanes)
+        # A slope that is 0 or 1 comes from sizes that might broadcast, and usually do not.
+        if slope is not None and dims.at_most(slope, 1) and dims.at_most(0, slope):
+            memory, index = self.address(tensor, start)
+            for step in self.code.cases(self.index(slope), (0, 1)):
+                loaded.set(memory.load(index, self.lanes if step else 1, self.mask))
+        else:
+            memory, index = self.address(tensor, offset)
+            loaded.set(memory.load(index, index.lanes, self.mask))
+        return loaded.get()
+
+    def _store(self, tensor: Tensor, combine: str | None, offset: Dim, value: Value) -> Value:
+        slope, start = dims.linear(offset, self._lane) or (None, 0)
+        memory, index = self.address(tensor, start if slope == 1 else offset)
+        if combine not in (None, "replace"):
+            value = operators.apply(combine, value.dtype, self._load(tensor, offset), value)
+        index = index if slope == 1 else index.spread(self.lanes)
+        memory.store(index, value.spread(self.lanes), self.mask)
+        return value
+
+    def _guarded(self, node: Expr) -> Value:
+        (test,) = node.dims
+        # A boundary that falls between vectors is the same for all lanes.
+        if self._lane not in dims.symbols(coarse := (test - 1) // self.lanes + 1):
+            test = coarse
+        holds = self.index(test) > 0
+        lanes = self.lanes if {self._lane, expr.RESULT} & node.symbols else 1
+        merged = self.code.variable(self.code.constant(0, node.dtype), lanes)
+        for side, active in zip(node.args, (holds, ~holds), strict=True):
+            inner = self.nested()
+            if active.lanes > 1:
+                inner.mask = active = active if self.mask is None else active & self.mask
+            with self.code.when(active.any()):
+                merged.set(active.select(inner.value(side), merged.get()))
+        return merged.get()
+
+    def _fold(self, op: str, index: Symbol, body: Expr) -> Value:
+        code, count = self.code, expr.extent(index)
+        self.hoist(body, index)
+        start = code.constant(expr.identity(op, body.dtype), body.dtype)
+        across = self.lanes > 1 and self._lane in body.symbols
+        nests = any(part.op == "fold" and index in part.symbols for part in body.walk())
+        short = dims.at_most(count, SHORTEST_VECTOR_LOOP - 1)
+        lanes = 1 if across or nests or short else code.isa.lanes
+        total = code.variable(start, self.lanes if across else lanes)
+        for inner, _ in self.sweep(index, lanes, 0, code.size(count)):
+            term = inner.run(body)
+            if lanes > 1 and inner.mask is not None:
+                term = inner.mask.select(term, start)
+            total.set(operators.apply(op, body.dtype, total.get(), term))
+        return total.get() if across else operators.across_lanes(op, total.get())
+
+    def _checked(self, index: Value, limit: Dim, subject: Subject) -> Value:
+        code, size = self.code, self.index(limit)
+        outside = (index < -size) | (index >= size)
+        bad = outside & self.mask if self.mask is not None and index.lanes > 1 else outside
+        with code.when(bad.any()):
+            lowest = operators.across_lanes("min", bad.select(index, 2**63 - 1))
+            code.fail(subject, lowest, size)
+        return outside.select(0, (index < 0).select(index + size, index))
+
+
+@functools.lru_cache(maxsize=16)
+def _spreading(index: Symbol, lanes: int) -> tuple[Symbol, Symbol, Rewriter]:
+    vector, lane = expr.loops_over((dims.ceil_divide(expr.extent(index), lanes), lanes))
+    return vector, lane, Rewriter({index: vector.dim * lanes + lane.dim})
+
+
+def _by_loop_atoms(dim: Dim) -> dict[Monomial, Dim]:
+    """A formula as a sum of products of loop atoms, each with a uniform factor."""
+    factors: dict[Monomial, Dim] = {}
+    for monomial, coefficient in dims.terms(dim).items():
+        varying = tuple(atom for atom in monomial if not expr.is_uniform(atom))
+        uniform = tuple(atom for atom in monomial if expr.is_uniform(atom))
+        factors[varying] = factors.get(varying, 0) + dims.from_terms({uniform: coefficient})
+    return factors
+
+
+def _derive(atom: Derived, first: Value, *others: Value) -> Value:
+    match atom.operation:
+        case "floor":
+            divisor = others[0].max(1)
+            positive = dims.at_most(0, atom.operands[0])
+            return first // divisor if positive else first.floor_divide(divisor)
+        case "min":
+            return first.min(*others)
+        case "max":
+            return first.max(*others)
+        case "if":
+            return (first > 0).select(*others)
+    return functools.reduce(lambda a, b: a.equals(1).select(b, a), others, first)

@@ -1,0 +1,95 @@
+"""What all kernels share: how they are called, and where their arguments come from.
+
+A kernel is `(frame, argument list, first unit, end unit, scratch)`. Its work is a number of
+*units* that threads may do in any order. Each argument is the number of a register in the frame,
+so one function serves every step that differs only in its sizes and addresses.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from onnxkiln.compiler.llvm.code import Code, Function
+from onnxkiln.compiler.llvm.isa import Isa
+from onnxkiln.compiler.llvm.memory import Memory
+from onnxkiln.compiler.llvm.values import Number, Value
+from onnxkiln.compiler.tensor.core import Tensor
+from onnxkiln.compiler.tensor.expr import INT32
+from onnxkiln.compiler.tensor.scope import Origin
+from onnxkiln.engine import plan
+from onnxkiln.graph.dims import Dim
+
+# What an index check calls the index, and the node that uses it.
+Subject = tuple[str, Origin]
+
+
+class Address(NamedTuple):
+    """An element of a stored tensor."""
+
+    tensor: Tensor
+    offset: Dim
+
+
+class Tile(NamedTuple):
+    """The shape of a product's innermost function."""
+
+    kind: str
+    rows: int
+    vectors: int
+
+    @property
+    def name(self) -> str:
+        return f"tile_{self.kind}_{self.rows}x{self.vectors}"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    template: str
+    function: Function
+    arguments: tuple[Address | Dim, ...]
+    units: Dim
+    cost: Dim  # Roughly, in cycles of one core. It decides whether threads are worth waking.
+    faults: tuple[Subject, ...]  # What each index check is about.
+    tiles: frozenset[Tile] = frozenset()
+    flops: Dim = 0
+    panels: int = 0  # How many panels of constant weights the units go through, one by one.
+
+
+class KernelCode(Code):
+    def __init__(self, isa: Isa) -> None:
+        super().__init__(isa, 5)
+        frame, numbers, self.first, self.end, self.scratch = self.parameters
+        self._frame, self._list = Memory(frame), Memory(numbers, INT32)
+        self._arguments: dict[Address | Dim, Value] = {}
+        self._faults: list[Subject] = []
+
+    def size(self, dim: Dim) -> Value:
+        """A formula that is one number for the whole kernel."""
+        return self.constant(dim) if isinstance(dim, int) else self._argument(dim)
+
+    def memory(self, tensor: Tensor, offset: Dim = 0) -> Memory:
+        return Memory(self._argument(Address(tensor, offset)), tensor.dtype)
+
+    def _argument(self, argument: Address | Dim) -> Value:
+        if argument not in self._arguments:
+            with self.at_entry():
+                self._arguments[argument] = self._frame[self._list[len(self._arguments)]]
+        return self._arguments[argument]
+
+    def fail(self, subject: Subject, index: Number, size: Number) -> None:
+        """Record that an index lies outside its axis. The run stops after this kernel."""
+        self._faults.append(subject)
+        self._frame[plan.FAULT] = len(self._faults)
+        self._frame[plan.FAULT_INDEX] = index
+        self._frame[plan.FAULT_SIZE] = size
+
+    def kernel(
+        self,
+        template: str,
+        units: Dim,
+        cost: Dim,
+        tiles: frozenset[Tile] = frozenset(),
+        flops: Dim = 0,
+        panels: int = 0,
+    ) -> Kernel:
+        arguments, faults = tuple(self._arguments), tuple(self._faults)
+        return Kernel(template, self.finish(), arguments, units, cost, faults, tiles, flops, panels)

@@ -1,0 +1,194 @@
+"""The product kernel: matrix products and convolutions, each with its epilogue.
+
+Rows are read where they lie, through a table of their addresses, so a convolution needs no
+unrolled copy of its input. A unit is one tile of one panel. Units run through a block of rows for
+one panel, then the next panel, then the next block: few rows are shared out by columns, so that
+each thread reads its own part of the weights, and many by rows.
+"""
+
+import contextlib
+import math
+from dataclasses import dataclass
+
+from onnxkiln.compiler.kernels.emitter import Emitter
+from onnxkiln.compiler.kernels.kernel import Kernel, KernelCode, Tile
+from onnxkiln.compiler.kernels.statement import Statement, cost
+from onnxkiln.compiler.kernels.tile import WORD, TileCall, prefetch_reach
+from onnxkiln.compiler.llvm.isa import Isa
+from onnxkiln.compiler.llvm.memory import Memory
+from onnxkiln.compiler.llvm.values import Value
+from onnxkiln.compiler.tensor import expr, layout
+from onnxkiln.compiler.tensor.operations import Product
+from onnxkiln.engine.plan import SCRATCH_BYTES
+from onnxkiln.graph import dims
+
+# Scratch memory holds the sums of a block, and then its table of addresses.
+_TABLE_START = SCRATCH_BYTES // 4
+_TABLE_BYTES = SCRATCH_BYTES // 2
+MOST_TAPS = _TABLE_BYTES // 64
+
+
+@dataclass(frozen=True)
+class _Blocking:
+    tile: Tile
+    most_tiles: int  # In a block of rows.
+    # A panel is multiplied in segments: groups of taps, or parts of one tap's depth.
+    tap_step: int
+    depth_step: int
+    segmented: bool
+
+
+def _blocking(isa: Isa, product: Product) -> _Blocking:
+    vectors = product.width // isa.lanes
+    tile = Tile(product.kind, dict(isa.tile_rows)[vectors], vectors)
+    taps, depth = math.prod(product.taps), layout.typical(product.depth)
+    # The segment in use and the one being prefetched leave half of L2 to the rows.
+    longest = isa.l2_bytes // 4 // (product.width * WORD)
+    static = isinstance(product.depth, int)
+    depth_step = _even_step(depth, longest) if static else longest
+    tap_step = _even_step(taps, max(longest // depth, 1)) if static and depth <= longest else 1
+    # Weights that stay in L2 cost nothing to read again, and small blocks keep the rows in L1.
+    # Others are read once a block, so blocks are as large as the scratch memory allows.
+    resident = taps * depth * layout.typical(product.columns) * WORD <= isa.l2_bytes // 2
+    rows = min(48 if resident else 264, _TABLE_BYTES // (8 * taps))
+    segmented = not static or tap_step < taps or depth_step < depth
+    return _Blocking(tile, rows // tile.rows, tap_step, depth_step, segmented)
+
+
+def _even_step(total: int, most: int) -> int:
+    return math.ceil(total / math.ceil(total / most))
+
+
+def product_kernel(isa: Isa, product: Product, epilogue: Statement) -> Kernel:
+    """`epilogue` loops over the batch, the rows and the columns."""
+    writer = _Writer(KernelCode(isa), product, epilogue, _blocking(isa, product))
+    writer.write()
+    batches, rows, columns = epilogue.extents
+    words = math.prod(product.taps) * product.depth
+    vectors = batches * writer.panels * writer.tile.vectors
+    cycles = vectors * ((rows + 8) * words // 2 + rows * cost(epilogue.store)[0])
+    shares_weights = product.sources[1].fixed and batches == 1
+    return writer.code.kernel(
+        "conv" if product.taps else "matmul",
+        batches * writer.tiles * writer.panels,
+        cycles,
+        frozenset([writer.tile]),
+        flops=2 * product.size * words * WORD // product.sources[0].dtype.itemsize,
+        panels=writer.panels if shares_weights and isinstance(writer.panels, int) else 0,
+    )
+
+
+class _Writer:
+    def __init__(self, code: KernelCode, product: Product, epilogue: Statement, blocks: _Blocking):
+        self.code, self.product, self.epilogue, self.blocking = code, product, epilogue, blocks
+        self.tile, self.taps = blocks.tile, math.prod(product.taps)
+        self.batch, self.row, self.column = epilogue.loops
+        self.rows = code.size(expr.extent(self.row))
+        self.tiles = dims.ceil_divide(expr.extent(self.row), self.tile.rows)
+        self.panels = dims.ceil_divide(product.columns, product.width)
+        self.table = Memory(code.scratch + _TABLE_START)
+
+    def write(self) -> None:
+        code = self.code
+        blocks = dims.ceil_divide(self.tiles, self.blocking.most_tiles)
+        tiles, panels = code.size(self.tiles), code.size(self.panels)
+        block_tiles = code.size(dims.ceil_divide(self.tiles, blocks))
+        cursor, listed = code.variable(code.first), code.variable(-1)
+        with code.repeat() as leave_if:
+            unit = cursor.get()
+            leave_if(unit >= code.end)
+            batch, in_batch = unit // (tiles * panels), unit % (tiles * panels)
+            top = in_batch // (block_tiles * panels) * block_tiles
+            height = (tiles - top).min(block_tiles)
+            in_block = in_batch - top * panels
+            first = in_block % height
+            end = (first + (code.end - unit)).min(height)
+            emitter = Emitter(code).nested({self.batch: batch})
+            with code.when(~listed.get().equals(unit - in_block)):
+                self._list_rows(emitter, top * self.tile.rows, height * self.tile.rows)
+                listed.set(unit - in_block)
+            self._multiply(emitter, in_block // height, top, first, end)
+            cursor.set(unit + (end - first))
+
+    def _list_rows(self, emitter: Emitter, top: Value, count: Value) -> None:
+        """Fill the table with `[tile, tap, tile row]` addresses."""
+        code, product, height = self.code, self.product, self.tile.rows
+        taps = expr.loops_over(product.taps)
+        offset, exists = product.left(
+            layout.unflatten(self.batch.dim, product.batch),
+            layout.unflatten(self.row.dim, product.rows),
+            expr.index_of(taps),
+        )
+        with code.loop(count.min(self.rows - top)) as row, contextlib.ExitStack() as loops:
+            emitter = emitter.nested({self.row: top + row})
+            entry = code.variable(row // height * (self.taps * height) + row % height)
+            for number, tap in enumerate(taps):
+                emitter.hoist_index(offset + exists, *taps[number:])
+                emitter = emitter.nested(
+                    {tap: loops.enter_context(code.loop(product.taps[number]))}
+                )
+            memory, index = emitter.address(product.sources[0], offset)
+            padding = code.memory(product.sources[2]).address
+            found = (emitter.index(exists) > 0).select(memory.at(index).address, padding)
+            self.table[entry.get()] = found
+            entry.set(entry.get() + height)
+
+    def _multiply(
+        self, emitter: Emitter, panel: Value, top: Value, first: Value, end: Value
+    ) -> None:
+        code, product, tile, blocking = self.code, self.product, self.tile, self.blocking
+        depth, pitch = code.size(product.depth), product.width * WORD
+        batch = layout.unflatten(self.batch.dim, product.batch)
+        memory, index = emitter.address(product.sources[1], product.right(batch))
+        weights = memory.at(index).address + panel * depth * (self.taps * pitch)
+        # Together, the tiles prefetch the segment that comes next.
+        ahead_step = ((pitch - 1 + (end - first)) // (end - first)).min(
+            prefetch_reach(code.isa, tile)
+        )
+        with (
+            code.loop(self.taps, step=blocking.tap_step) as tap,
+            code.loop(depth.max(1), step=blocking.depth_step) as word,
+            code.loop(end, first) as number,
+        ):
+            taps = (self.taps - tap).min(blocking.tap_step)
+            words = (depth - word).min(blocking.depth_step)
+            segment = weights + (tap * depth + word) * pitch
+            row = (top + number) * tile.rows
+            height = (self.rows - row).min(tile.rows)
+            sums = code.scratch + number * (tile.rows * pitch * blocking.segmented)
+            call = TileCall(
+                height=height,
+                rows=self.table.at((number * self.taps + tap) * tile.rows).address,
+                taps=taps,
+                skip=word * WORD,
+                depth=words,
+                stride=WORD,
+                panel=segment,
+                sums=sums,
+                resume=(tap + word).min(1),
+                ahead=segment + taps * words * (pitch + (number - first) * ahead_step),
+                ahead_step=ahead_step,
+            )
+            code.invoke(tile.name, *call)
+            with code.when((tap + taps).equals(self.taps) & (word + words).equals(depth)):
+                self._finish(emitter, Memory(sums, product.dtype), row, height, panel)
+
+    def _finish(
+        self, emitter: Emitter, sums: Memory, top: Value, height: Value, panel: Value
+    ) -> None:
+        """Apply the epilogue to one tile, while it is in L1."""
+        code, width, lanes = self.code, self.product.width, self.code.isa.lanes
+        store, start = self.epilogue.store, panel * width
+        with code.loop(height) as row:
+            emitter = emitter.nested({self.row: top + row})
+            emitter.hoist(store, self.column)
+            line = sums.at(row * width)
+            if self.product.columns % width == 0:
+                for vector in range(self.tile.vectors):
+                    inner = emitter.vectors(self.column, lanes, panel * self.tile.vectors + vector)
+                    inner.run(store, line.load(vector * lanes, lanes))
+            else:
+                stop = (start + width).min(code.size(self.product.columns))
+                used = 1 if self.product.columns == 1 else lanes
+                for inner, column in emitter.sweep(self.column, used, start, stop):
+                    inner.run(store, line.load(column - start, used))

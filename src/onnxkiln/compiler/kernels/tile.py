@@ -1,0 +1,72 @@
+"""The innermost function of every product: a few rows times one panel, with the sums in registers.
+
+Each sum adds its terms in one fixed order, whatever the tile's height. A row's result therefore
+does not depend on the rows around it, or on how threads share the work.
+"""
+
+from typing import NamedTuple
+
+from onnxkiln.compiler.kernels.kernel import Tile
+from onnxkiln.compiler.llvm import dots
+from onnxkiln.compiler.llvm.code import Code, Function
+from onnxkiln.compiler.llvm.isa import Isa
+from onnxkiln.compiler.llvm.memory import Memory
+from onnxkiln.compiler.llvm.values import Number
+
+WORD = 4
+CACHE_LINE = 64
+
+
+class TileCall(NamedTuple):
+    height: Number  # How many of the tile's rows exist.
+    rows: Number  # The address of `[tap, tile row]` addresses in the left operand.
+    taps: Number
+    skip: Number  # Bytes to add to each of those addresses.
+    depth: Number  # Words to read from each,
+    stride: Number  # which lie this many bytes apart.
+    panel: Number  # The address of `[tap, depth, width]` words of the right operand.
+    sums: Number  # The address of `[tile row, width]` results,
+    resume: Number  # which are added to if this is 1.
+    ahead: Number  # An address to prefetch from,
+    ahead_step: Number  # and how many bytes to go on by for each word of depth.
+
+
+def prefetch_reach(isa: Isa, tile: Tile) -> int:
+    """How many bytes a tile can prefetch for each word of depth: half of what it reads."""
+    return max(CACHE_LINE, tile.vectors * isa.lanes * WORD // 2)
+
+
+def tile_function(isa: Isa, tile: Tile) -> Function:
+    code = Code(isa, len(TileCall._fields))
+    for height in code.cases(code.parameters[0], range(1, tile.rows + 1)):
+        _multiply(code, tile, height)
+    return code.finish()
+
+
+def _multiply(code: Code, tile: Tile, height: int) -> None:
+    _, rows, taps, skip, depth, stride, panel, sums, resume, ahead, ahead_step = code.parameters
+    lanes, word = code.isa.lanes, dots.word_type(tile.kind)
+    results = Memory(sums, dots.sum_type(tile.kind))
+    zero = code.constant(0, results.dtype)
+    totals = [code.variable(zero, lanes) for _ in range(height * tile.vectors)]
+    with code.when(resume > 0):
+        for place, total in enumerate(totals):
+            total.set(results.load(place * lanes, lanes))
+
+    right, coming = code.variable(panel), code.variable(ahead)
+    with code.loop(taps) as tap:
+        starts = [Memory(rows).at(tap * tile.rows)[row] + skip for row in range(height)]
+        with code.loop(depth * stride, step=stride) as offset:
+            weights = Memory(right.get(), word)
+            columns = [weights.load(vector * lanes, lanes) for vector in range(tile.vectors)]
+            for line in range(0, prefetch_reach(code.isa, tile), CACHE_LINE):
+                Memory(coming.get() + line).prefetch()
+            for row, start in enumerate(starts):
+                left = Memory(start + offset, word)[0].spread(lanes)
+                for total, column in zip(totals[row * tile.vectors :], columns, strict=False):
+                    total.set(dots.dot(tile.kind, total.get(), left, column))
+            right.set(right.get() + tile.vectors * lanes * WORD)
+            coming.set(coming.get() + ahead_step)
+
+    for place, total in enumerate(totals):
+        results.store(place * lanes, total.get())

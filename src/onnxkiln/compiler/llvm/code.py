@@ -1,0 +1,177 @@
+"""Writes one LLVM function: its control flow, its variables and its calls.
+
+Every parameter is an int64, and so is every address.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from onnxkiln.base.specs import DType
+from onnxkiln.compiler.llvm.isa import Isa
+from onnxkiln.compiler.llvm.values import Number, Value, literal, type_name
+from onnxkiln.compiler.tensor.expr import INT64
+
+
+@dataclass(frozen=True)
+class Function:
+    """A finished function. Equal ones are the same machine code, whatever they get named."""
+
+    parameters: str
+    body: str
+    declarations: frozenset[str]
+
+
+def module_text(functions: Iterable[tuple[str, Function]]) -> str:
+    named = dict(functions)
+    declared = {line for function in named.values() for line in function.declarations}
+    lines = sorted(line for line in declared if line.split("@")[1].split("(")[0] not in named)
+    for name, function in named.items():
+        lines.append(f"define void @{name}({function.parameters}) #0 {{\n{function.body}\n}}")
+    lines.append('attributes #0 = { nounwind "min-legal-vector-width"="512" }')
+    return "\n".join(lines)
+
+
+class Variable:
+    """A value that can be assigned again. LLVM keeps it in a register."""
+
+    def __init__(self, code: Code, dtype: DType, lanes: int) -> None:
+        self._code, self._dtype, self._lanes = code, dtype, lanes
+        with code.at_entry():
+            self._slot = code.emit(f"alloca {type_name(dtype, lanes)}", INT64).name
+
+    def get(self) -> Value:
+        text = f"load {type_name(self._dtype, self._lanes)}, ptr {self._slot}"
+        return self._code.emit(text, self._dtype, self._lanes)
+
+    def set(self, value: Number) -> None:
+        value = self._code.value(value, self._dtype)
+        assert value.dtype == self._dtype
+        self._code.line(f"store {value.spread(self._lanes)}, ptr {self._slot}")
+
+
+class Code:
+    def __init__(self, isa: Isa, parameters: int) -> None:
+        self.isa = isa
+        self.parameters = [Value(self, f"%p{number}", INT64) for number in range(parameters)]
+        self._entry: list[str] = []
+        self._lines: list[str] = []
+        self._declarations: set[str] = set()
+        self._numbers = itertools.count()
+
+    def finish(self) -> Function:
+        body = "\n".join(["entry:", *self._entry, *self._lines, "  ret void"])
+        return Function(", ".join(map(str, self.parameters)), body, frozenset(self._declarations))
+
+    def line(self, instruction: str) -> None:
+        self._lines.append(f"  {instruction}")
+
+    def emit(self, instruction: str, dtype: DType, lanes: int = 1) -> Value:
+        name = f"%v{next(self._numbers)}"
+        self.line(f"{name} = {instruction}")
+        return Value(self, name, dtype, lanes)
+
+    def declare(self, signature: str) -> None:
+        self._declarations.add(f"declare {signature}")
+
+    @contextlib.contextmanager
+    def at_entry(self) -> Iterator[None]:
+        """Write at the start of the function, where everything can see the result."""
+        lines, self._lines = self._lines, self._entry
+        yield
+        self._lines = lines
+
+    def constant(self, number: float, dtype: DType = INT64) -> Value:
+        return Value(self, literal(number, dtype), dtype)
+
+    def value(self, number: Number, dtype: DType = INT64) -> Value:
+        return number if isinstance(number, Value) else self.constant(number, dtype)
+
+    def lane_numbers(self, lanes: int, dtype: DType = INT64) -> Value:
+        if lanes == 1:
+            return self.constant(0, dtype)
+        elements = ", ".join(str(self.constant(lane, dtype)) for lane in range(lanes))
+        return Value(self, f"<{elements}>", dtype, lanes)
+
+    def variable(self, initial: Number, lanes: int | None = None) -> Variable:
+        initial = self.value(initial)
+        variable = Variable(self, initial.dtype, lanes or initial.lanes)
+        variable.set(initial)
+        return variable
+
+    def call(self, name: str, *operands: Value, returns: DType, lanes: int = 1) -> Value:
+        result = type_name(returns, lanes)
+        self.declare(f"{result} @{name}({', '.join(operand.type for operand in operands)})")
+        return self.emit(f"call {result} @{name}({', '.join(map(str, operands))})", returns, lanes)
+
+    def invoke(self, function: str | Value, *arguments: Number) -> None:
+        """Call a function by name or by address, for what it does."""
+        values = [self.value(argument) for argument in arguments]
+        if isinstance(function, str):
+            self.declare(f"void @{function}({', '.join(value.type for value in values)})")
+            target = f"@{function}"
+        else:
+            target = self.emit(f"inttoptr {function} to ptr", INT64).name
+        self.line(f"call void {target}({', '.join(map(str, values))})")
+
+    def _label(self) -> str:
+        return f"b{next(self._numbers)}"
+
+    def _enter(self, label: str, after: str) -> None:
+        self.line(after)
+        self._lines.append(f"{label}:")
+
+    def leave(self) -> None:
+        """Return from the function."""
+        self._enter(self._label(), after="ret void")
+
+    @contextlib.contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        inside, done = self._label(), self._label()
+        self._enter(inside, after=f"br {condition}, label %{inside}, label %{done}")
+        yield
+        self._enter(done, after=f"br label %{done}")
+
+    def cases(self, selector: Value, options: Iterable[int]) -> Iterator[int]:
+        """Yields each option in turn, to write what happens when `selector` equals it."""
+        labels, done = {option: self._label() for option in options}, self._label()
+        table = " ".join(f"{selector.type} {int(n)}, label %{at}" for n, at in labels.items())
+        ending = f"switch {selector}, label %{done} [{table}]"
+        for option, label in labels.items():
+            self._enter(label, after=ending)
+            yield option
+            ending = f"br label %{done}"
+        self._enter(done, after=ending)
+
+    @contextlib.contextmanager
+    def repeat(self) -> Iterator[Callable[[Value], None]]:
+        """An endless loop. Gives a function that leaves it if a condition holds."""
+        top, done = self._label(), self._label()
+
+        def leave_if(condition: Value) -> None:
+            onward = self._label()
+            self._enter(onward, after=f"br {condition}, label %{done}, label %{onward}")
+
+        self._enter(top, after=f"br label %{top}")
+        yield leave_if
+        self._enter(done, after=f"br label %{top}")
+
+    @contextlib.contextmanager
+    def loop(self, stop: Number, start: Number = 0, step: Number = 1) -> Iterator[Value]:
+        counter = self.variable(start)
+        with self.repeat() as leave_if:
+            index = counter.get()
+            leave_if(index >= stop)
+            yield index
+            counter.set(self.emit(f"add nsw {index}, {self.value(step).name}", INT64))
+
+    def pause(self) -> None:
+        """Tell the core that this is a wait loop."""
+        if self.isa.is_arm:
+            self.declare("void @llvm.aarch64.hint(i32)")
+            self.line("call void @llvm.aarch64.hint(i32 1)")
+        else:
+            self.invoke("llvm.x86.sse2.pause")

@@ -1,0 +1,58 @@
+"""One step of a product: in each 32-bit lane, multiply what two words hold and add it to a sum."""
+
+import numpy as np
+
+from onnxkiln.base.specs import DType
+from onnxkiln.compiler.llvm.isa import Isa
+from onnxkiln.compiler.llvm.values import Value
+from onnxkiln.compiler.tensor.expr import FLOAT32, INT8, INT32, UINT8, UINT16
+
+_INT16 = np.dtype(np.int16)
+
+
+def left_bytes(isa: Isa) -> DType:
+    """The type of an 8-bit product's left operand. The right one is always int8."""
+    return INT8 if isa.is_arm else UINT8
+
+
+def word_type(kind: str) -> DType:
+    return FLOAT32 if kind == "f32" else INT32
+
+
+def sum_type(kind: str) -> DType:
+    return INT32 if kind == "int8" else FLOAT32
+
+
+def dot(kind: str, total: Value, left: Value, right: Value) -> Value:
+    if kind == "f32":
+        return left.fma(right, total)
+    return _bfloat16(total, left, right) if kind == "bf16" else _bytes(total, left, right)
+
+
+def _bfloat16(total: Value, left: Value, right: Value) -> Value:
+    code = total.code
+    pairs = f"<{total.lanes * 2} x bfloat>"
+    name = "aarch64.neon.bfdot.v4f32.v8bf16" if code.isa.is_arm else "x86.avx512bf16.dpbf16ps.512"
+    a, b = (code.emit(f"bitcast {word} to {pairs}", UINT16).name for word in (left, right))
+    code.declare(f"{total.type} @llvm.{name}({total.type}, {pairs}, {pairs})")
+    call = f"call {total.type} @llvm.{name}({total}, {pairs} {a}, {pairs} {b})"
+    return code.emit(call, FLOAT32, total.lanes)
+
+
+def _bytes(total: Value, left: Value, right: Value) -> Value:
+    code, lanes = total.code, total.lanes
+    if code.isa.has("dotprod") or code.isa.has("avx512vnni") or code.isa.has("avxvnni"):
+        x86 = f"x86.avx512.vpdpbusd.{lanes * 32}"
+        name = "aarch64.neon.sdot.v4i32.v16i8" if code.isa.is_arm else x86
+        operands = total, left.bits_as(INT8), right.bits_as(INT8)
+        return code.call(f"llvm.{name}", *operands, returns=INT32, lanes=lanes)
+    if code.isa.is_arm:
+        for shift in (0, 8, 16, 24):
+            total = total + ((left << shift) >> 24) * ((right << shift) >> 24)
+        return total
+    # x86's byte product without VNNI saturates, so even and odd bytes go through 16 bits.
+    name = "llvm.x86.avx512.pmaddw.d.512" if lanes == 16 else "llvm.x86.avx2.pmadd.wd"
+    a, b = left.bits_as(UINT16), right.bits_as(_INT16)
+    for pair in ((a & 0xFF, (b << 8) >> 8), (a >> 8, b >> 8)):
+        total = total + code.call(name, *pair, returns=INT32, lanes=lanes)
+    return total

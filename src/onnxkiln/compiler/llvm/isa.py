@@ -1,0 +1,36 @@
+"""How the instruction sets differ."""
+
+from dataclasses import dataclass
+
+from onnxkiln.base.cpu import Cpu
+
+
+@dataclass(frozen=True)
+class Isa:
+    cpu: Cpu
+    lanes: int  # How many 32-bit values a vector register holds.
+    # The rows of a product's tile, by its width in vectors. The sums, one row of the right operand
+    # and one broadcast value must all fit in registers; 8 row pointers are all that fit beside
+    # the loop's own in x86's integer registers.
+    tile_rows: tuple[tuple[int, int], ...]
+    cheap_masks: bool  # Whether a masked access costs no more than a plain one.
+    l2_bytes: int  # A core's L2 cache on the CPUs that have the least: code serves them all.
+
+    @property
+    def is_arm(self) -> bool:
+        return self.cpu.triple.startswith("aarch64")
+
+    @property
+    def widest_tile(self) -> int:
+        return max(dict(self.tile_rows))
+
+    def has(self, feature: str) -> bool:
+        return feature in self.cpu.features
+
+
+def isa_for(cpu: Cpu) -> Isa:
+    if "avx512f" in cpu.features:
+        return Isa(cpu, 16, ((1, 8), (2, 8), (3, 8), (4, 6)), cheap_masks=True, l2_bytes=1 << 20)
+    if "avx2" in cpu.features:
+        return Isa(cpu, 8, ((1, 8), (2, 6)), cheap_masks=False, l2_bytes=1 << 19)
+    return Isa(cpu, 4, ((1, 8), (2, 8), (3, 6), (4, 6)), cheap_masks=False, l2_bytes=1 << 19)

@@ -1,0 +1,46 @@
+"""From LLVM IR to machine code."""
+
+import functools
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from onnxkiln.base.cpu import Cpu
+
+
+@functools.cache
+def _target_machine(cpu: Cpu) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(cpu.triple).create_target_machine(
+        cpu="generic" if cpu.triple.startswith("aarch64") else "x86-64-v3",
+        features=",".join(f"+{feature}" for feature in sorted(cpu.features)),
+        opt=2,
+        reloc="pic",
+        codemodel="small",
+    )
+
+
+def _optimized(text: str, cpu: Cpu) -> Any:
+    # A context of its own lets the module's constants and types go when it does.
+    module = llvm.parse_assembly(text, llvm.create_context())
+    module.triple = cpu.triple
+    module.data_layout = str(_target_machine(cpu).target_data)
+    module.verify()
+    # Kernels come vectorized, unrolled and hoisted, so a short pipeline does all that is left.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    tuning = llvm.create_pipeline_tuning_options(speed_level=1)
+    passes.run(module, llvm.create_pass_builder(_target_machine(cpu), tuning))
+    return module
+
+
+def object_code(text: str, cpu: Cpu) -> bytes:
+    return bytes(_target_machine(cpu).emit_object(_optimized(text, cpu)))
+
+
+def assembly(text: str, cpu: Cpu) -> str:
+    return str(_target_machine(cpu).emit_assembly(_optimized(text, cpu)))

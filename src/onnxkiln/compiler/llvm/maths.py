@@ -1,0 +1,135 @@
+"""Vector versions of the maths library's float32 functions.
+
+The polynomials are minimax fits of relative error. Tests hold each function to 4e-7 of the true
+value, with NaN and infinities as C has them.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+from onnxkiln.compiler.llvm.values import Value, aligned
+from onnxkiln.compiler.tensor.expr import FLOAT32, FLOAT64, INT32
+
+# ln 2 in two parts. The first has so few bits that any exponent times it is exact.
+_LN2_HIGH = 0.693359375
+_LN2_LOW = math.log(2) - _LN2_HIGH
+# Adding this leaves the nearest integer in a float's lowest bits.
+_ROUNDER = 1.5 * 2**23
+
+_EXPM1_OVER_X = (0.999999707, 0.499991485, 0.166676373, 0.0418980632, 0.00829029006)
+_ATANH_TAIL = (0.666667771, 0.399774434, 0.298745981)
+_SINE_TAIL = (-0.166666596, 0.00833306624, -0.000198096028, 2.60578045e-06)
+_ERF = (
+    (1.12837915, 0.190407053, 0.0527488054, 0.00376564341, 0.000284883546, 2.05008569e-06),
+    (1.0, 0.502076598, 0.114109358, 0.0149692694, 0.00116254235, 3.80917416e-05),
+)
+_TANH = (
+    (0.999999979, 0.133797191, 0.00349403589, 2.05835018e-05, 1.33190976e-08),
+    (1.0, 0.467130343, 0.0258710784, 0.000328309496, 7.76203056e-07),
+)
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total.fma(x, coefficient)
+    return total
+
+
+def _split_exp(x: Value, bias: int) -> tuple[Value, Value]:
+    """`exp(x)` as a factor near 1, and a word whose lowest bits are `bias` plus a power of 2."""
+    shifted = x.fma(1 / math.log(2), _ROUNDER + bias)
+    power = shifted - (_ROUNDER + bias)
+    rest = power.fma(-_LN2_LOW, power.fma(-_LN2_HIGH, x))
+    return _polynomial(rest, (1.0, *_EXPM1_OVER_X)), shifted.bits_as(INT32)
+
+
+def exp(x: Value) -> Value:
+    # Scaling in two halves reaches both denormals and infinity.
+    factor, word = _split_exp(x.max(-104.0).min(89.0), bias=254)
+    half = word >> 1
+    return factor * (half << 23).bits_as(FLOAT32) * ((word - half) << 23).bits_as(FLOAT32)
+
+
+def exp_of_negative(x: Value) -> Value:
+    """`exp(x)` for `x <= 0`, giving 0 in place of denormals, which are slow to multiply."""
+    factor, word = _split_exp(x.max(-88.0), bias=127)
+    return factor * (word << 23).bits_as(FLOAT32)
+
+
+def log(x: Value) -> Value:
+    tiny = x < 2.0**-126
+    root_half = 0x3F3504F3
+    word = tiny.select(x * 2.0**23, x).bits_as(INT32) - root_half
+    power = (word >> 23).to(FLOAT32) - tiny.select(x.like(23), 0)
+    near_one = ((word & 0x7FFFFF) + root_half).bits_as(FLOAT32)
+    ratio = (near_one - 1) / (near_one + 1)
+    result = power.fma(_LN2_HIGH, power.fma(_LN2_LOW, _odd(ratio, (2.0, *_ATANH_TAIL))))
+    special = x.equals(0).select(-math.inf, (x < 0).select(math.nan, x))
+    return ((x > 0) & (x < math.inf)).select(result, special)
+
+
+def _odd(x: Value, coefficients: Sequence[float]) -> Value:
+    return x * _polynomial(x * x, coefficients)
+
+
+def _saturating(x: Value, limit: float, fit: tuple[Sequence[float], Sequence[float]]) -> Value:
+    """An odd rational function that is exactly 1 from `limit` on, and never more."""
+    size = abs(x)
+    below = (_odd(size, fit[0]) / _polynomial(size * size, fit[1])).min(1.0)
+    return (size >= limit).select(1.0, below).intrinsic("copysign", x)
+
+
+def erf(x: Value) -> Value:
+    return _saturating(x, 3.92, _ERF)
+
+
+def tanh(x: Value) -> Value:
+    return _saturating(x, 9.02, _TANH)
+
+
+def _wave(name: str, x: Value, phase: float) -> Value:
+    """`sin(x + phase * pi)`. Float64 takes out multiples of pi well enough up to 2**30."""
+    wide = x.to(FLOAT64)
+    turns = wide.fma(1 / math.pi, phase).intrinsic("rint")
+    back = phase - turns
+    rest = back.fma(math.sin(math.pi), back.fma(math.pi, wide)).to(FLOAT32)
+    sign = turns.to(INT32) << 31
+    wave = (_odd(rest, (1.0, *_SINE_TAIL)).max(-1.0).min(1.0).bits_as(INT32) ^ sign).bits_as(
+        FLOAT32
+    )
+    result = x.code.variable(wave)
+    with x.code.when((abs(x) > 2.0**30).any()):
+        result.set((abs(x) > 2.0**30).select(by_library(name, x), wave))
+    return result.get()
+
+
+def by_library(name: str, *operands: Value) -> Value:
+    """Call C's function of that name on each lane."""
+    first, *_ = vectors = aligned(*operands)
+    code = first.code
+    function = name + "f" * (first.dtype == FLOAT32)
+    result = code.variable(first)
+    with code.loop(first.lanes) as lane:
+        scalar = code.call(function, *(v.lane(lane) for v in vectors), returns=first.dtype)
+        result.set(result.get().with_lane(lane, scalar))
+    return result.get()
+
+
+_OWN: dict[str, Callable[[Value], Value]] = {
+    "exp": exp,
+    "log": log,
+    "erf": erf,
+    "tanh": tanh,
+    "sin": lambda x: _wave("sin", x, 0.0),
+    "cos": lambda x: _wave("cos", x, 0.5),
+}
+
+
+def function(name: str, x: Value, *others: Value) -> Value:
+    """A function of floats, by its name in C's maths library."""
+    if name in ("sqrt", "floor", "ceil", "trunc", "rint"):
+        return x.intrinsic(name)
+    if name in _OWN and x.dtype == FLOAT32:
+        return _OWN[name](x)
+    return by_library(name, x, *others)

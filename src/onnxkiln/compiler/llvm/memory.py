@@ -1,0 +1,113 @@
+"""Reads and writes through an address, as an array of one element type."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from onnxkiln.base.specs import DType
+from onnxkiln.compiler.llvm.values import Number, Value, type_name, type_suffix
+from onnxkiln.compiler.tensor.expr import BOOL, INT64, UINT8
+
+
+@dataclass(frozen=True)
+class Memory:
+    """An index that is a vector gathers or scatters. Lanes outside a `mask` are not touched."""
+
+    address: Value
+    dtype: DType = INT64
+
+    @property
+    def _stored(self) -> DType:
+        return UINT8 if self.dtype == BOOL else self.dtype
+
+    def _pointer(self, index: Number) -> str:
+        code = self.address.code
+        index = code.value(index)
+        base = code.emit(f"inttoptr {self.address} to ptr", INT64).name
+        name = code.emit(
+            f"getelementptr {type_name(self._stored)}, ptr {base}, {index}", INT64
+        ).name
+        return f"ptr {name}" if index.lanes == 1 else f"<{index.lanes} x ptr> {name}"
+
+    def at(self, index: Number) -> Memory:
+        """The same array, from element `index` on."""
+        return Memory(self.address + self.address.like(index) * self.dtype.itemsize, self.dtype)
+
+    def __getitem__(self, index: Number) -> Value:
+        return self.load(index)
+
+    def __setitem__(self, index: Number, value: Number) -> None:
+        self.store(index, self.address.code.value(value, self.dtype))
+
+    def load(self, index: Number, lanes: int = 1, mask: Value | None = None) -> Value:
+        code, stored = self.address.code, self._stored
+        scattered = isinstance(index, Value) and index.lanes > 1
+        pointer, result = self._pointer(index), type_name(stored, lanes)
+        if lanes == 1 or (mask is None and not scattered):
+            return code.emit(f"load {result}, {pointer}, align 1", stored, lanes).to(self.dtype)
+        mask = code.constant(True, BOOL).spread(lanes) if mask is None else mask
+        name = self._masked_name("gather" if scattered else "load", lanes, scattered)
+        code.declare(f"{result} @{name}({pointer.rpartition(' ')[0]}, {mask.type}, {result})")
+        call = f"call {result} @{name}({pointer}, {mask}, {result} zeroinitializer)"
+        return code.emit(call, stored, lanes).to(self.dtype)
+
+    def store(self, index: Number, value: Value, mask: Value | None = None) -> None:
+        assert value.dtype == self.dtype, (value, self.dtype)
+        code, value = self.address.code, value.to(self._stored)
+        scattered = isinstance(index, Value) and index.lanes > 1
+        pointer = self._pointer(index)
+        if value.lanes == 1 or (mask is None and not scattered):
+            code.line(f"store {value}, {pointer}, align 1")
+            return
+        mask = code.constant(True, BOOL).spread(value.lanes) if mask is None else mask
+        name = self._masked_name("scatter" if scattered else "store", value.lanes, scattered)
+        code.declare(f"void @{name}({value.type}, {pointer.rpartition(' ')[0]}, {mask.type})")
+        code.line(f"call void @{name}({value}, {pointer}, {mask})")
+
+    def _masked_name(self, access: str, lanes: int, scattered: bool) -> str:
+        pointer = f"v{lanes}p0" if scattered else "p0"
+        return f"llvm.masked.{access}.{type_suffix(self._stored, lanes)}.{pointer}"
+
+    def prefetch(self, index: Number = 0, level: int = 2) -> None:
+        """Start to bring an element into the cache of that level. Any address will do."""
+        code = self.address.code
+        code.declare("void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+        pointer = self._pointer(index)
+        code.line(f"call void @llvm.prefetch.p0({pointer}, i32 0, i32 {4 - level}, i32 1)")
+
+    def copy_from(self, source: Memory, count: Value) -> None:
+        code = self.address.code
+        code.declare("void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)")
+        operands = f"{self._pointer(0)}, {source._pointer(0)}, {count * self.dtype.itemsize}"
+        code.line(f"call void @llvm.memcpy.p0.p0.i64({operands}, i1 false)")
+
+
+class SharedMemory(Memory):
+    """int64 words that several threads use. Every access is atomic, and all agree on their order."""
+
+    def __getitem__(self, index: Number) -> Value:
+        text = f"load atomic i64, {self._pointer(index)} seq_cst, align 8"
+        return self.address.code.emit(text, INT64)
+
+    def __setitem__(self, index: Number, value: Number) -> None:
+        """A write that those who see it see after every earlier write of this thread."""
+        code = self.address.code
+        code.line(f"store atomic {code.value(value)}, {self._pointer(index)} release, align 8")
+
+    def _modify(self, operation: str, index: Number, value: Number) -> Value:
+        code = self.address.code
+        text = f"atomicrmw {operation} {self._pointer(index)}, {code.value(value)} seq_cst"
+        return code.emit(text, INT64)
+
+    def exchange(self, index: Number, value: Number) -> Value:
+        return self._modify("xchg", index, value)
+
+    def add(self, index: Number, value: Number) -> Value:
+        return self._modify("add", index, value)
+
+    def replace(self, index: Number, old: Number, new: Number) -> Value:
+        """Write `new` if the word holds `old`, and say whether it did."""
+        code = self.address.code
+        operands = f"{self._pointer(index)}, {code.value(old)}, {code.value(new)}"
+        pair = code.emit(f"cmpxchg {operands} seq_cst seq_cst", INT64)
+        return code.emit(f"extractvalue {{i64, i1}} {pair.name}, 1", BOOL)

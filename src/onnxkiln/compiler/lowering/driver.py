@@ -1,0 +1,187 @@
+"""Walks the nodes of a graph, and gives each to its operator's lowering."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxkiln.base.errors import ModelError, UnsupportedError
+from onnxkiln.compiler.lowering import registry
+from onnxkiln.compiler.lowering.types import supported, widened
+from onnxkiln.compiler.tensor import scope
+from onnxkiln.compiler.tensor.control import RanksDiffer, branch
+from onnxkiln.compiler.tensor.core import Tensor, constant
+from onnxkiln.compiler.tensor.expr import FLOAT16, FLOAT32
+from onnxkiln.compiler.tensor.maths import cast
+
+# These take float16 as it is stored, and say themselves what type comes out.
+_TYPE_CHANGERS = {"Cast", "CastLike", "BitCast"}
+
+
+class Refusal(UnsupportedError):
+    """Nodes that cannot be lowered, by the reason."""
+
+    def __init__(self, reasons: Mapping[str, Sequence[str]]) -> None:
+        self.reasons = reasons
+        lines = [
+            f'{reason} (node "{nodes[0]}"{f" and {len(nodes) - 1} more" if nodes[1:] else ""})'
+            for reason, nodes in reasons.items()
+        ]
+        super().__init__("the native engine cannot run: " + "; ".join(lines))
+
+
+class _Unavailable(Exception):
+    """A value is needed whose node was refused."""
+
+
+@dataclass(frozen=True)
+class Walk:
+    """The tensors of the values so far, in a graph and the graphs around it."""
+
+    opsets: Mapping[str, int]
+    tensors: collections.ChainMap[ir.Value, Tensor]
+    halves: set[ir.Value]  # Values that are float16 in the model, and float32 here.
+
+    def inner(self) -> Walk:
+        return Walk(self.opsets, self.tensors.new_child(), self.halves)
+
+    def bind(self, value: ir.Value, tensor: Tensor) -> None:
+        if tensor.dtype == FLOAT16:
+            self.halves.add(value)
+        self.tensors[value] = widened(tensor)
+
+    def tensor(self, value: ir.Value) -> Tensor:
+        if value not in self.tensors and value.const_value is not None:
+            array = value.const_value.numpy()
+            self.bind(value, constant(array, supported(array.dtype)))
+        if value not in self.tensors:
+            raise _Unavailable
+        return self.tensors[value]
+
+    def finish(self, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> list[Tensor]:
+        """Lower `nodes`, and return the tensors of `outputs`."""
+        refused: dict[str, list[str]] = {}
+        for position, node in enumerate(nodes):
+            try:
+                self._bind_results(node, self._lower(node))
+            except RanksDiffer as fork:
+                # No one tensor can stand for both results, so all that follows is lowered twice.
+                rest = functools.partial(self._finish_after, node, nodes[position + 1 :], outputs)
+                return branch(fork.test, *(functools.partial(rest, arm) for arm in fork.arms))
+            except Refusal as inner:
+                for reason, names in inner.reasons.items():
+                    refused.setdefault(reason, []).extend(names)
+            except UnsupportedError as error:
+                refused.setdefault(f"{_title(node)}: {error}", []).append(node.name or "")
+            except _Unavailable:
+                continue
+        if refused:
+            raise Refusal(refused)
+        return [self.tensor(value) for value in outputs]
+
+    def _finish_after(
+        self, node: ir.Node, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], arm: Any
+    ) -> list[Tensor]:
+        walk = self.inner()
+        walk._bind_results(node, arm())
+        return walk.finish(nodes, outputs)
+
+    def _bind_results(self, node: ir.Node, results: Sequence[Tensor | None]) -> None:
+        first = next((v for v in node.inputs if v and self.tensors[v].dtype.kind == "f"), None)
+        half = first in self.halves and node.op_type not in _TYPE_CHANGERS
+        for number, value in enumerate(node.outputs):
+            result = results[number] if number < len(results) else None
+            if result is not None:
+                self.bind(value, result)
+                if half and result.dtype == FLOAT32:
+                    self.halves.add(value)
+            elif value.uses() or value.is_graph_output():
+                raise UnsupportedError(f"output {number} is not supported")
+
+    def _lower(self, node: ir.Node) -> Sequence[Tensor | None]:
+        operator = self._operator(node)
+        inputs = [None if value is None else self._operand(node, value) for value in node.inputs]
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        named = zip(node.inputs, inputs, strict=False)
+        shapes = tuple((v.name or "", x.shape) for v, x in named if v and x is not None)
+        scope.current().move_to(scope.Origin(node.name or "", node.op_type, shapes[:8]))
+
+        keywords = {name: self._attribute(given) for name, given in node.attributes.items()}
+        extras = {"opset": self.opsets.get(node.domain, 1), "outputs": len(node.outputs)}
+        keywords |= {
+            key: extra for key, extra in extras.items() if key in operator.signature.parameters
+        }
+        try:
+            operator.signature.bind(*inputs, **keywords)
+        except TypeError as error:
+            raise UnsupportedError(str(error).replace("keyword argument", "attribute")) from None
+        try:
+            results = operator.lower(*inputs, **keywords)
+        except ModelError as error:
+            described = ", ".join(f'"{name}" ({", ".join(map(str, s))})' for name, s in shapes)
+            place = f'in node "{node.name}" ({node.op_type}) on {described}'
+            raise type(error)(f"{error}, {place}") from None
+        return [results] if isinstance(results, Tensor) else results
+
+    def _operator(self, node: ir.Node) -> registry.Operator:
+        operator = registry.find(node.domain, node.op_type, self.opsets.get(node.domain, 1))
+        if operator is None:
+            raise UnsupportedError("the operator is not supported")
+        return operator
+
+    def _operand(self, node: ir.Node, value: ir.Value) -> Tensor:
+        tensor = self.tensor(value)
+        stored_as_half = node.op_type in _TYPE_CHANGERS and value in self.halves
+        return cast(tensor, FLOAT16) if stored_as_half else tensor
+
+    def _attribute(self, attribute: ir.Attr) -> Any:
+        match attribute.type:
+            case ir.AttributeType.GRAPH:
+                return Subgraph(self, attribute.as_graph())
+            case ir.AttributeType.TENSOR:
+                array = attribute.as_tensor().numpy()
+                return constant(array, supported(array.dtype))
+        value = attribute.value
+        return tuple(value) if isinstance(value, list | tuple) else value
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """A graph attribute. Calling it lowers its nodes on these inputs, in the present scope."""
+
+    walk: Walk
+    graph: ir.Graph
+
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        if len(inputs) != len(self.graph.inputs):
+            raise ModelError(f"a subgraph takes {len(self.graph.inputs)} inputs, not {len(inputs)}")
+        walk, origin = self.walk.inner(), scope.current().origin
+        for value, tensor in zip(self.graph.inputs, inputs, strict=True):
+            walk.bind(value, tensor)
+        results = walk.finish(list(self.graph), list(self.graph.outputs))
+        scope.current().move_to(origin)
+        return results
+
+
+def _title(node: ir.Node) -> str:
+    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+
+
+def unknown_operators(model: ir.Model) -> dict[str, list[str]]:
+    """The nodes that have no lowering at all, subgraphs included, by the reason."""
+    unknown: dict[str, list[str]] = {}
+    for node in model.graph.all_nodes():
+        if (
+            registry.find(node.domain, node.op_type, model.opset_imports.get(node.domain, 1))
+            is None
+        ):
+            unknown.setdefault(f"{_title(node)}: the operator is not supported", []).append(
+                node.name or ""
+            )
+    return unknown

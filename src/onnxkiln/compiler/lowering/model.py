@@ -1,0 +1,91 @@
+"""Lowers a whole model: from its declared inputs to tensors that its caller can own."""
+
+import collections
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnxkiln.base.errors import UnsupportedError
+from onnxkiln.base.specs import TensorSpec
+from onnxkiln.compiler.lowering import operators as _registered  # noqa: F401
+from onnxkiln.compiler.lowering import settings as settings_module
+from onnxkiln.compiler.lowering.driver import Refusal, Walk, unknown_operators
+from onnxkiln.compiler.lowering.settings import Settings
+from onnxkiln.compiler.lowering.types import SUPPORTED
+from onnxkiln.compiler.tensor.control import owned
+from onnxkiln.compiler.tensor.core import Input, Tensor
+from onnxkiln.compiler.tensor.expr import FLOAT16, FLOAT32
+from onnxkiln.compiler.tensor.maths import cast
+from onnxkiln.compiler.tensor.scope import Origin, Scope, new_scope
+from onnxkiln.graph import dims
+from onnxkiln.graph.dims import Dim, Shape
+from onnxkiln.graph.signature import input_specs
+
+
+@dataclass(frozen=True)
+class Lowered:
+    scope: Scope
+    inputs: list[Input]
+    outputs: dict[Tensor, tuple[str, Shape]]  # The row-major memory of each output.
+    specs: tuple[TensorSpec, ...]
+
+
+def lower_model(model: ir.Model, settings: Settings) -> Lowered:
+    token = settings_module.active.set(settings)
+    try:
+        with new_scope() as scope:
+            return _lower(model, scope)
+    except Refusal as refusal:
+        raise Refusal({**refusal.reasons, **unknown_operators(model)}) from None
+    finally:
+        settings_module.active.reset(token)
+
+
+def _lower(model: ir.Model, scope: Scope) -> Lowered:
+    graph, named_sizes = model.graph, dict[str, Dim]()
+    walk = Walk(model.opset_imports, collections.ChainMap(), set())
+    inputs = []
+    for value, spec in zip(graph.inputs, input_specs(model), strict=True):
+        inputs.append(_input(value, spec, named_sizes))
+        walk.bind(value, inputs[-1])
+
+    values = list(dict.fromkeys(graph.outputs))
+    results = walk.finish(list(graph), values)
+    scope.move_to(Origin("", ""))
+    results = [
+        cast(result, FLOAT16) if result.dtype == FLOAT32 and _is_half(value, walk) else result
+        for value, result in zip(values, results, strict=True)
+    ]
+    names = {size: name for name, size in named_sizes.items()}
+    specs = tuple(
+        TensorSpec(
+            value.name or "",
+            result.dtype,
+            tuple(size if isinstance(size, int) else names.get(size) for size in result.shape),
+        )
+        for value, result in zip(values, results, strict=True)
+    )
+    shaped = [(spec.name, result.shape) for spec, result in zip(specs, results, strict=True)]
+    return Lowered(scope, inputs, dict(zip(owned(results), shaped, strict=True)), specs)
+
+
+def _is_half(output: ir.Value, walk: Walk) -> bool:
+    return output in walk.halves if output.dtype is None else output.dtype == ir.DataType.FLOAT16
+
+
+def _input(value: ir.Value, spec: TensorSpec, named_sizes: dict[str, Dim]) -> Input:
+    if not isinstance(value.type, ir.TensorType) or spec.dtype not in SUPPORTED:
+        raise UnsupportedError(f'the native engine cannot take input "{spec.name}": {value.type}')
+    if spec.shape is None:
+        raise UnsupportedError(
+            f'the native engine needs the rank of input "{spec.name}". Give it with shapes=.'
+        )
+
+    def size(declared: int | str | None, axis: int) -> Dim:
+        if isinstance(declared, str):
+            return named_sizes.setdefault(declared, dims.symbol(declared))
+        return dims.symbol(f"{spec.name}[{axis}]") if declared is None else declared
+
+    shape = tuple(size(declared, axis) for axis, declared in enumerate(spec.shape))
+    default = None if value.const_value is None else value.const_value.numpy()
+    return Input(spec.name, spec.dtype, shape, default)

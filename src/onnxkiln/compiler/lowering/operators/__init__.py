@@ -1,0 +1,12 @@
+"""ONNX operators, one file a family. Importing a family registers its operators."""
+
+from onnxkiln.compiler.lowering.operators import (  # noqa: F401
+    activations,
+    control_flow,
+    convolution,
+    elementwise,
+    indexing,
+    matmul,
+    normalization,
+    shapes,
+)

@@ -1,0 +1,69 @@
+"""Matrix products."""
+
+from onnxkiln.compiler.lowering.fused_attention import fused_attention, note_product
+from onnxkiln.compiler.lowering.precision import float_product
+from onnxkiln.compiler.lowering.registry import lowers
+from onnxkiln.compiler.tensor.core import Tensor
+from onnxkiln.compiler.tensor.expr import FLOAT32, FLOAT64
+from onnxkiln.compiler.tensor.maths import cast, reduce
+from onnxkiln.compiler.tensor.movement import expand, move_axis, reshape, squeeze, take, unsqueeze
+from onnxkiln.compiler.tensor.scope import guards
+from onnxkiln.graph.dims import Shape
+from onnxkiln.graph.guards import ShapeError
+from onnxkiln.graph.shape_rules import broadcast_shapes
+
+
+@lowers("MatMul")
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    if not (a.rank and b.rank):
+        raise ShapeError("a matrix product needs operands of rank 1 or more")
+    if b.rank == 1:
+        return squeeze(matmul(a, unsqueeze(b, 1)), -1)
+    if a.rank == 1:
+        return squeeze(matmul(unsqueeze(a, 0), b), -2)
+    depth = guards().equal(a.shape[-1], b.shape[-2], "{} columns cannot be multiplied by {} rows")
+    batch = broadcast_shapes(guards(), a.shape[:-2], b.shape[:-2])
+    if {a.dtype, b.dtype} != {FLOAT32}:
+        return squeeze(reduce("add", unsqueeze(a, -1) * unsqueeze(b, -3), [len(batch) + 1]), -2)
+    if (fused := fused_attention(a, b, batch)) is not None:
+        return fused
+    a, b = take(a, a.rank - 1, 0, depth), take(b, b.rank - 2, 0, depth)
+    if a.fixed and not b.fixed:  # Weights go on the right, where they are packed ahead.
+        return move_axis(_multiply(move_axis(b, -1, -2), move_axis(a, -1, -2), batch), -1, -2)
+    result = _multiply(a, b, batch)
+    if not b.fixed:
+        note_product(result, *(expand(x, (*batch, *x.shape[-2:])) for x in (a, b)))
+    return result
+
+
+def _multiply(a: Tensor, b: Tensor, batch: Shape) -> Tensor:
+    a = expand(a, (*batch, *a.shape[-2:]))
+    if all(size == 1 for size in b.shape[:-2]):  # Then the whole batch is rows of one product.
+        return float_product(a, reshape(b, b.shape[-2:]), (), a.shape[:-1], lambda _, row, __: row)
+    return float_product(a, b, batch, a.shape[-2:-1], lambda at, row, _: (*at, *row))
+
+
+@lowers("Gemm", since=7)
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    if (a.rank, b.rank) != (2, 2):
+        raise ShapeError("both operands must be matrices")
+    result = matmul(move_axis(a, 0, 1) if transA else a, move_axis(b, 0, 1) if transB else b)
+    result = _scaled(result, alpha)
+    if c is not None and beta != 0:
+        result = result + expand(_scaled(c, beta), result.shape)
+    return result
+
+
+def _scaled(x: Tensor, factor: float) -> Tensor:
+    if factor == 1:
+        return x
+    return x * factor if x.dtype.kind == "f" else cast(cast(x, FLOAT64) * factor, x.dtype)

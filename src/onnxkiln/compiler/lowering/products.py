@@ -1,0 +1,127 @@
+"""Builds products: chooses the panels, packs the right operand and locates the left one."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from onnxkiln.base.errors import UnsupportedError
+from onnxkiln.base.specs import Array
+from onnxkiln.compiler.kernels.product import MOST_TAPS
+from onnxkiln.compiler.kernels.tile import WORD
+from onnxkiln.compiler.lowering.settings import settings
+from onnxkiln.compiler.tensor import layout, scope
+from onnxkiln.compiler.tensor.core import Constant, Tensor
+from onnxkiln.compiler.tensor.evaluate import value
+from onnxkiln.compiler.tensor.layout import Order
+from onnxkiln.compiler.tensor.movement import (
+    contiguous_along,
+    copy,
+    expand,
+    full,
+    inside,
+    locate,
+    move_axis,
+    pad,
+    reshape,
+    static,
+)
+from onnxkiln.compiler.tensor.operations import Product
+from onnxkiln.graph import dims
+from onnxkiln.graph.dims import Dim, Shape
+
+# Given a batch, a row and a tap index: the index into the left operand, without its last axis.
+Place = Callable[[Shape, Shape, Shape], Sequence[Dim]]
+
+_KINDS = {4: "f32", 2: "bf16", 1: "int8"}
+
+
+def product(
+    left: Tensor,
+    right: Tensor,
+    batch: Shape,
+    rows: Shape,
+    place: Place,
+    tap_axes: int = 0,
+    order: Order | None = None,
+) -> Tensor:
+    """`out[batch, row, n]`, the sum of `left[*place(batch, row, tap), k] * right[batch, tap, k, n]`.
+
+    A place outside `left` counts as zeros, and `right` broadcasts over the batch. Both are float32,
+    or both bfloat16 as uint16, or else `left` is of `dots.left_bytes` and `right` is int8.
+    """
+    taps = static(right.shape[right.rank - 2 - tap_axes : -2])
+    if math.prod(taps) > MOST_TAPS:
+        raise UnsupportedError(f"a window of more than {MOST_TAPS} taps is not supported")
+    per_word = WORD // left.dtype.itemsize
+    depth, columns = dims.ceil_divide(left.shape[-1], per_word), right.shape[-1]
+    width = _panel_width(columns)
+    rows_in_memory = once("rows", left, lambda: _in_whole_words(left, depth * per_word))
+    packed = once("panels", right, lambda: _packed(right, tap_axes, width, depth, per_word))
+    starts = expand(packed, (*batch, *packed.shape[-5:]))
+    zeros = full([depth * per_word], 0, left.dtype)
+
+    def locate_left(at_batch: Shape, row: Shape, tap: Shape) -> tuple[Dim, Dim]:
+        index = place(at_batch, row, tap)
+        exists: Dim = 1
+        for position, size in zip(index, left.shape, strict=False) if taps else ():
+            exists = dims.minimum(exists, inside(position, size))
+        return locate(rows_in_memory, (*index, 0))[1], exists
+
+    def locate_right(at_batch: Shape) -> Dim:
+        return locate(starts, (*at_batch, 0, 0, 0, 0, 0))[1]
+
+    base = locate(rows_in_memory, [0] * left.rank)[0]
+    sources = (base, packed, zeros if taps else base)
+    kind = _KINDS[left.dtype.itemsize]
+    return Product(
+        kind, batch, rows, columns, taps, depth, width, locate_left, locate_right, sources, order
+    )
+
+
+def once(purpose: object, tensor: Tensor, build: Callable[[], Tensor]) -> Tensor:
+    """Share a tensor made from `tensor` among all the nodes that want it for one purpose."""
+    memo = scope.current().memo
+    if (purpose, tensor) not in memo:
+        memo[purpose, tensor] = build()
+    built: Tensor = memo[purpose, tensor]
+    return built
+
+
+def _panel_width(columns: Dim) -> int:
+    """The width that wastes the least on padding, allowing for narrow tiles being slower."""
+    isa = settings().isa
+    count = layout.typical(columns)
+
+    def time(tile: tuple[int, int]) -> float:
+        vectors, rows = tile
+        loads_a_product = (vectors + rows) / (vectors * rows)
+        return math.ceil(count / (vectors * isa.lanes)) * vectors * (1 + loads_a_product / 2)
+
+    return min(isa.tile_rows, key=time)[0] * isa.lanes
+
+
+def _in_whole_words(left: Tensor, depth: Dim) -> Tensor:
+    widths = [(0, 0)] * (left.rank - 1)
+    return contiguous_along(pad(left, [*widths, (0, depth - left.shape[-1])]), -1)
+
+
+def _packed(right: Tensor, tap_axes: int, width: int, depth: Dim, per_word: int) -> Tensor:
+    """`[..., panel, tap, depth, width, per_word]`, padded with zeros."""
+    batch = right.shape[: right.rank - 2 - tap_axes]
+    taps = dims.product(right.shape[len(batch) : -2])
+    panels = dims.ceil_divide(right.shape[-1], width)
+    extra = [(0, depth * per_word - right.shape[-2]), (0, panels * width - right.shape[-1])]
+    widths = [*[(0, 0)] * (right.rank - 2), *extra]
+    split = (*batch, taps, depth, per_word, panels, width)
+    if not right.fixed:
+        padded = reshape(pad(right, widths), split)
+        return copy(move_axis(move_axis(padded, -2, -5), -2, -1))
+
+    def load() -> Array:
+        array = value(right)
+        if any(after for _, after in extra):
+            array = np.pad(array, [static(pair) for pair in widths])
+        return np.moveaxis(array.reshape(static(split)), (-2, -3), (-5, -1))
+
+    return Constant(right.dtype, static((*batch, panels, taps, depth, width, per_word)), load)

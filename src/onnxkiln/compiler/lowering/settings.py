@@ -1,0 +1,27 @@
+"""What a model is being lowered for, and what lowering has to report."""
+
+import contextvars
+from dataclasses import dataclass, field
+
+from onnxkiln.base.report import Rewrite
+from onnxkiln.compiler.llvm.isa import Isa
+from onnxkiln.compiler.tensor import scope
+
+
+@dataclass(frozen=True)
+class Settings:
+    isa: Isa
+    precision: str = "f32"
+    keep_float32: frozenset[str] = frozenset()
+    narrowed: dict[str, None] = field(default_factory=dict)
+    declined: list[Rewrite] = field(default_factory=list)
+
+    def decline(self, fusion: str, reason: str) -> None:
+        self.declined.append(Rewrite(fusion, (scope.current().origin.name,), reason))
+
+
+active: contextvars.ContextVar[Settings] = contextvars.ContextVar("settings")
+
+
+def settings() -> Settings:
+    return active.get()

@@ -1,0 +1,30 @@
+"""Element types. float16 is a storage type: arithmetic on it happens in float32."""
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkiln.base.errors import UnsupportedError
+from onnxkiln.base.specs import DType
+from onnxkiln.compiler.tensor.core import Tensor
+from onnxkiln.compiler.tensor.expr import FLOAT16, FLOAT32
+from onnxkiln.compiler.tensor.maths import cast
+
+SUPPORTED = frozenset(map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]))
+
+
+def supported(dtype: DType) -> DType:
+    if dtype not in SUPPORTED:
+        raise UnsupportedError(f"type {dtype} is not supported")
+    return dtype
+
+
+def element_type(code: int) -> DType:
+    """The type that an attribute such as Cast's `to` names."""
+    try:
+        return supported(ir.DataType(code).numpy())
+    except (TypeError, ValueError):
+        raise UnsupportedError(f"type number {code} is not supported") from None
+
+
+def widened(x: Tensor) -> Tensor:
+    return cast(x, FLOAT32) if x.dtype == FLOAT16 else x

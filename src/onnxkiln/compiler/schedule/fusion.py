@@ -1,0 +1,267 @@
+"""Decides which tensors are stored, and which are computed inside the kernels that read them.
+
+Tensors are visited from last to first. By the time that one is reached, every kernel that needs
+it has said at which indices, so the choice rests on how often each element would be computed.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from onnxkiln.compiler.kernels.statement import Statement, store
+from onnxkiln.compiler.schedule.epilogue import Relooping, reloop
+from onnxkiln.compiler.tensor import expr, layout
+from onnxkiln.compiler.tensor.core import Computed, Elementwise, Tensor, View
+from onnxkiln.compiler.tensor.evaluate import value
+from onnxkiln.compiler.tensor.expr import Expr, Rewriter
+from onnxkiln.compiler.tensor.movement import locate
+from onnxkiln.compiler.tensor.operations import (
+    Assembly,
+    Attention,
+    Block,
+    Branch,
+    Operation,
+    Piece,
+    Repeat,
+    Result,
+    Template,
+)
+from onnxkiln.compiler.tensor.scope import Origin, Scope
+from onnxkiln.graph.dims import Shape, Symbol
+
+# Bounds the size of a kernel's code, and the depth of recursion over its expression.
+_MOST_INLINED = 64
+_LIGHT_OPERATORS = {"add", "sub", "mul", "neg", "cast", "min", "max"}
+_MOST_LIGHT_REPEATS = 4
+# Values known while preparing become weights unless that makes the weights much larger.
+_SMALL_WEIGHT_BYTES = 1 << 16
+
+
+@dataclass(eq=False)
+class Draft:
+    """One kernel, as fusion shapes it."""
+
+    target: Tensor
+    statement: Statement
+    origins: list[Origin]
+    template: Template | Attention | None = None
+    relooping: Relooping | None = None
+    inlined: dict[Expr, Expr] = field(default_factory=dict)
+    declined: str | None = None
+
+    @property
+    def operator(self) -> str:
+        """The ONNX operator that a profile charges this kernel to."""
+        if isinstance(self.template, Attention):
+            return "Attention"
+        return (
+            self.target if self.template is None else self.template
+        ).origin.operator or "Identity"
+
+    def finished(self) -> Statement:
+        """The statement with its formulas filled in, in the loops that its template has."""
+
+        def resolve(read: Expr) -> Expr:
+            if read in self.inlined:
+                return self.inlined[read]
+            return expr.make("load", read.dtype, (), (read.data.offset(read.dims),), read.data)
+
+        loops, indices = self.relooping or (self.statement.loops, {})
+        return Statement(loops, Rewriter(indices, resolve)(self.statement.store))
+
+
+@dataclass(eq=False)
+class Errand:
+    """An operation, with the schedule of each of its blocks."""
+
+    operation: Operation
+    blocks: list[Schedule]
+
+
+@dataclass(eq=False)
+class Schedule:
+    scope: Scope
+    steps: list[Draft | Errand]
+    results: list[Tensor]
+    captured: set[Tensor]  # What it reads from the scopes around it.
+
+
+class _Place(NamedTuple):
+    """Where in a kernel a read happens."""
+
+    loops: tuple[Symbol, ...]
+    # How many of the outer loops nothing is hoisted out of.
+    pinned: int
+
+    def hoisted(self, node: Expr) -> _Place:
+        """Where `node` runs, once it is moved out of the inner loops that it does not depend on."""
+        loops = self.loops
+        while len(loops) > self.pinned and loops[-1] not in node.symbols:
+            loops = loops[:-1]
+        return _Place(loops, self.pinned)
+
+    @property
+    def repeats(self) -> int:
+        return math.prod(layout.typical(expr.extent(loop)) for loop in self.loops)
+
+
+def schedule(scope: Scope, results: Iterable[Tensor]) -> Schedule:
+    return _Fusion(scope, list(results)).run()
+
+
+class _Fusion:
+    def __init__(self, scope: Scope, results: list[Tensor]) -> None:
+        self._schedule = Schedule(scope, [], results, set())
+        self._reads: dict[Tensor, dict[tuple[Draft, Expr], _Place]] = {}
+        self._waiting: list[tuple[int, Tensor]] = []
+        self._stored: set[Tensor] = set()
+        self._store(*results, *scope.definitions)
+
+    def run(self) -> Schedule:
+        while self._waiting:
+            _, tensor = heapq.heappop(self._waiting)
+            self._decide(tensor, self._reads[tensor])
+        self._schedule.steps.reverse()
+        return self._schedule
+
+    def _reads_of(self, tensor: Tensor) -> dict[tuple[Draft, Expr], _Place]:
+        if tensor not in self._reads:
+            heapq.heappush(self._waiting, (-tensor.serial, tensor))
+        return self._reads.setdefault(tensor, {})
+
+    def _store(self, *tensors: Tensor) -> None:
+        self._stored.update(tensors)
+        for tensor in tensors:
+            self._reads_of(tensor)
+
+    def _note_reads(self, draft: Draft, node: Expr, place: _Place) -> None:
+        place = place.hoisted(node)
+        if node.op == "read":
+            reads = self._reads_of(node.data)
+            earlier = reads.get((draft, node), place)
+            reads[draft, node] = max(earlier, place, key=lambda where: where.repeats)
+        elif node.op == "fold":
+            place = place._replace(loops=(*place.loops, node.data[1]))
+        elif node.op == "guarded":
+            place = place._replace(pinned=len(place.loops))
+        for child in node.children():
+            self._note_reads(draft, child, place)
+
+    def _decide(self, tensor: Tensor, reads: dict[tuple[Draft, Expr], _Place]) -> None:
+        free = tensor not in self._stored
+        outside = tensor.serial < self._schedule.scope.serial
+        if free and tensor.fixed and tensor.size == 1:
+            number = expr.constant(value(tensor).item(), tensor.dtype)
+            for draft, read in reads:
+                draft.inlined[read] = number
+        elif free and isinstance(tensor, Computed) and _is_worth_inlining(tensor, reads, outside):
+            for (draft, read), place in reads.items():
+                draft.inlined[read] = formula = tensor.define(read.dims)
+                draft.origins.append(tensor.origin)
+                self._note_reads(draft, formula, place)
+        elif _is_weight(tensor, growth=8):
+            pass
+        elif outside:
+            self._schedule.captured.add(tensor)
+        elif isinstance(tensor, Template):
+            self._add_template(tensor, reads if free else {})
+        elif isinstance(tensor, Computed):
+            self._add_draft(tensor, tensor, tensor.define)
+        elif isinstance(tensor, Assembly):
+            for piece in reversed(tensor.pieces):
+                self._add_draft(tensor, piece.value, piece.value.at, piece)
+        elif isinstance(tensor, Attention):
+            self._add_attention(tensor)
+        elif isinstance(tensor, Result):
+            self._store(*tensor.sources)
+        elif isinstance(tensor, Operation):
+            blocks = [schedule(block.scope, block.results) for block in blocks_of(tensor)]
+            self._schedule.steps.append(Errand(tensor, blocks))
+            self._store(*tensor.sources, *(used for block in blocks for used in block.captured))
+
+    def _add_draft(
+        self,
+        target: Tensor,
+        source: Tensor,
+        element: Callable[[Shape], Expr],
+        piece: Piece | None = None,
+    ) -> None:
+        loops = expr.loops_over(source.shape)
+        index = expr.index_of(loops)
+        combine = piece.combine if piece else None
+        order = target.order if source.rank == target.rank and not combine else range(source.rank)
+        nest = tuple(loops[axis] for axis in order if source.shape[axis] != 1)
+        offset = target.offset(piece.place(index) if piece else index)
+        statement = Statement(nest, store(target, offset, element(index), combine))
+        draft = Draft(target, statement, [target.origin])
+        self._schedule.steps.append(draft)
+        self._note_reads(draft, statement.store, _Place(nest, max(len(nest) - 1, 0)))
+
+    def _add_template(self, tensor: Template, reads: dict[tuple[Draft, Expr], _Place]) -> None:
+        """Make the only kernel that reads a product its epilogue, or else store the product."""
+        self._store(*tensor.sources)
+        declined = "its result is read more than once" if reads else None
+        if len(reads) == 1:
+            ((draft, read),) = reads
+            declined = "its reader is not elementwise work on it alone"
+            if draft.template is None and (relooping := reloop(draft.statement, tensor, read.dims)):
+                draft.template, draft.relooping = tensor, relooping
+                draft.inlined[read] = expr.result(tensor.dtype)
+                draft.origins.append(tensor.origin)
+                return
+        loops = expr.loops_over(tensor.epilogue_extents)
+        position = layout.flatten(expr.index_of(loops), tensor.epilogue_extents)
+        offset = tensor.offset(layout.unflatten(position, tensor.shape))
+        statement = Statement(loops, store(tensor, offset, expr.result(tensor.dtype)))
+        self._schedule.steps.append(
+            Draft(tensor, statement, [tensor.origin], tensor, declined=declined)
+        )
+
+    def _add_attention(self, tensor: Attention) -> None:
+        origins = [tensor.origin, *tensor.origins]
+        draft = Draft(tensor, Statement(tensor.loops, tensor.score), origins, tensor)
+        self._schedule.steps.append(draft)
+        self._note_reads(draft, tensor.score, _Place(tensor.loops, len(tensor.loops)))
+        self._store(*(locate(operand, [0] * operand.rank)[0] for operand in tensor.sources))
+
+
+def blocks_of(operation: Operation) -> tuple[Block, ...]:
+    if isinstance(operation, Branch):
+        return operation.blocks
+    return (operation.body,) if isinstance(operation, Repeat) else ()
+
+
+def _is_weight(tensor: Tensor, growth: int) -> bool:
+    limit = tensor.fixed_bytes * growth + _SMALL_WEIGHT_BYTES
+    return tensor.fixed and layout.typical(tensor.nbytes) <= limit
+
+
+def _is_worth_inlining(
+    tensor: Computed, reads: dict[tuple[Draft, Expr], _Place], outside: bool
+) -> bool:
+    drafts = {draft for draft, _ in reads}
+    if not tensor.sources:
+        return True
+    if isinstance(tensor, View):
+        return all(len(draft.inlined) < 2 * _MOST_INLINED for draft in drafts)
+    if outside or len(drafts) > 1 or _is_weight(tensor, growth=1):
+        return False
+    if any(len(draft.inlined) >= _MOST_INLINED for draft in drafts):
+        return False
+    size = layout.typical(tensor.size)
+    repeats = sum(place.repeats for place in reads.values()) / size
+    if len(reads) == 1 and repeats <= 1.25:
+        return True
+    # One cheap step on one large operand costs less to repeat than to store, unless it could
+    # ride in a product's epilogue for nothing.
+    return (
+        isinstance(tensor, Elementwise)
+        and tensor.op in _LIGHT_OPERATORS
+        and not isinstance(tensor.anchor, Template)
+        and sum(layout.typical(source.size) == size for source in tensor.sources) <= 1
+        and max(len(reads), repeats) <= _MOST_LIGHT_REPEATS
+    )

@@ -1,0 +1,65 @@
+"""The kernels of one model, each compiled once however many steps call it."""
+
+import functools
+from collections.abc import Callable
+
+from onnxkiln.compiler.kernels import walker
+from onnxkiln.compiler.kernels.attention import attention_kernel
+from onnxkiln.compiler.kernels.kernel import Kernel, Tile
+from onnxkiln.compiler.kernels.map import map_kernel
+from onnxkiln.compiler.kernels.product import product_kernel
+from onnxkiln.compiler.kernels.tile import tile_function
+from onnxkiln.compiler.llvm.code import Function, module_text
+from onnxkiln.compiler.llvm.isa import Isa
+from onnxkiln.compiler.llvm.machine import object_code
+from onnxkiln.compiler.schedule.fusion import Draft
+from onnxkiln.compiler.tensor.operations import Attention, Product
+
+_TEMPLATES: dict[type, Callable[..., Kernel]] = {
+    Product: product_kernel,
+    Attention: attention_kernel,
+}
+
+# LLVM's memory grows with a module, and linking takes longer with each object.
+_FUNCTIONS_A_MODULE = 48
+
+
+class Library:
+    def __init__(self, isa: Isa) -> None:
+        self._isa = isa
+        self._names: dict[Function, str] = {}
+        self._tiles: set[Tile] = set()
+
+    def add(self, draft: Draft) -> tuple[str, Kernel]:
+        if draft.template is None:
+            kernel = map_kernel(self._isa, draft.finished())
+        else:
+            kernel = _TEMPLATES[type(draft.template)](self._isa, draft.template, draft.finished())
+        self._tiles |= kernel.tiles
+        name = self._names.setdefault(kernel.function, f"{kernel.template}_{len(self._names)}")
+        return name, kernel
+
+    def sources(self) -> dict[str, str]:
+        """The LLVM IR of each function."""
+        named = [(name, function) for function, name in self._names.items()]
+        named += [(tile.name, tile_function(self._isa, tile)) for tile in sorted(self._tiles)]
+        return {name: module_text([(name, function)]) for name, function in named}
+
+    def objects(self, progress: Callable[[float], None]) -> list[bytes]:
+        named = [(name, function) for function, name in self._names.items()]
+        compiled = [_tile_object(self._isa, tile) for tile in sorted(self._tiles)]
+        for first in range(0, len(named), _FUNCTIONS_A_MODULE):
+            progress(first / len(named))
+            text = module_text(named[first : first + _FUNCTIONS_A_MODULE])
+            compiled.append(object_code(text, self._isa.cpu))
+        return compiled
+
+
+@functools.cache
+def _tile_object(isa: Isa, tile: Tile) -> bytes:
+    return object_code(module_text([(tile.name, tile_function(isa, tile))]), isa.cpu)
+
+
+@functools.cache
+def walker_object(isa: Isa) -> bytes:
+    return object_code(module_text(walker.functions(isa)), isa.cpu)

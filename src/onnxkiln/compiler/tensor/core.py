@@ -1,0 +1,240 @@
+"""Lazy tensors. Making one computes nothing: it only says what each element would be.
+
+Whether a tensor is ever stored is decided later, by scheduling. Its `order`, the layout that it
+has if it is, is fixed when it is made, and affects only speed.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from onnxkiln.base.errors import ModelError
+from onnxkiln.base.specs import Array, DType
+from onnxkiln.compiler.tensor import expr, layout, scope
+from onnxkiln.compiler.tensor.expr import Expr
+from onnxkiln.compiler.tensor.layout import Order
+from onnxkiln.graph import dims
+from onnxkiln.graph.dims import Dim, Shape
+from onnxkiln.graph.shape_rules import broadcast_shapes
+
+Operand: TypeAlias = "Tensor | float"
+
+
+class Tensor:
+    # Keeps NumPy from treating a tensor as a sequence in `numpy_number * tensor`.
+    __array_ufunc__ = None
+
+    def __init__(
+        self,
+        dtype: DType,
+        shape: Sequence[Dim],
+        order: Order | None = None,
+        sources: Sequence[Tensor] = (),
+    ) -> None:
+        self.dtype, self.shape, self.sources = dtype, tuple(shape), tuple(sources)
+        self.order = layout.natural(len(shape)) if order is None else order
+        self.serial = next(scope.serials)
+        self.origin = scope.current().origin
+        # The latest tensor behind this one that is more than elementwise work or a rearrangement.
+        self.anchor: Tensor = self
+        # Whether the value is known while preparing, and how many bytes of weights it comes from.
+        self.fixed, self.fixed_bytes = False, 0
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @functools.cached_property
+    def size(self) -> Dim:
+        return dims.product(self.shape)
+
+    @property
+    def nbytes(self) -> Dim:
+        return self.size * self.dtype.itemsize
+
+    def at(self, index: Sequence[Dim]) -> Expr:
+        return expr.make("read", self.dtype, sizes=tuple(index), data=self)
+
+    def offset(self, index: Sequence[Dim]) -> Dim:
+        """Where an element lies, in elements, if this tensor is stored."""
+        return layout.flatten(index, self.shape, self.order)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a tensor has no truth value until the model runs")
+
+    def __add__(self, other: Operand) -> Tensor:
+        return elementwise("add", self, other)
+
+    def __radd__(self, other: float) -> Tensor:
+        return elementwise("add", self, other)
+
+    def __sub__(self, other: Operand) -> Tensor:
+        return elementwise("sub", self, other)
+
+    def __rsub__(self, other: float) -> Tensor:
+        return elementwise("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Tensor:
+        return elementwise("mul", self, other)
+
+    def __rmul__(self, other: float) -> Tensor:
+        return elementwise("mul", self, other)
+
+    def __truediv__(self, other: Operand) -> Tensor:
+        """Division. Integers round toward zero, and give 0 for a divisor of 0."""
+        return elementwise("div", self, other)
+
+    def __rtruediv__(self, other: float) -> Tensor:
+        return elementwise("div", other, self)
+
+    def __neg__(self) -> Tensor:
+        return elementwise("neg", self)
+
+    def __abs__(self) -> Tensor:
+        return elementwise("abs", self)
+
+    def __and__(self, other: Operand) -> Tensor:
+        return elementwise("and", self, other)
+
+    def __or__(self, other: Operand) -> Tensor:
+        return elementwise("or", self, other)
+
+    def __xor__(self, other: Operand) -> Tensor:
+        return elementwise("xor", self, other)
+
+    def __invert__(self) -> Tensor:
+        return elementwise("not", self)
+
+    def __lshift__(self, other: Operand) -> Tensor:
+        return elementwise("shl", self, other)
+
+    def __rshift__(self, other: Operand) -> Tensor:
+        return elementwise("shr", self, other)
+
+    def __lt__(self, other: Operand) -> Tensor:
+        return elementwise("lt", self, other)
+
+    def __le__(self, other: Operand) -> Tensor:
+        return elementwise("le", self, other)
+
+    def __gt__(self, other: Operand) -> Tensor:
+        return elementwise("lt", other, self)
+
+    def __ge__(self, other: Operand) -> Tensor:
+        return elementwise("le", other, self)
+
+
+class Input(Tensor):
+    """An input of the model. `default` stands in if the caller leaves it out."""
+
+    def __init__(self, name: str, dtype: DType, shape: Shape, default: Array | None) -> None:
+        super().__init__(dtype, shape)
+        self.name, self.default = name, default
+
+
+class Constant(Tensor):
+    """A weight. `load` is called whenever it is needed, so that big ones do not pile up."""
+
+    def __init__(self, dtype: DType, shape: Sequence[int], load: Callable[[], Array]) -> None:
+        super().__init__(dtype, shape)
+        self.load = load
+        self.fixed, self.fixed_bytes = True, math.prod(shape) * dtype.itemsize
+
+    def at(self, index: Sequence[Dim]) -> Expr:
+        if self.size == 1:
+            return expr.constant(self.load().item(), self.dtype)
+        return super().at(index)
+
+
+class Computed(Tensor):
+    """A tensor with a formula for each element. `sources` are all the tensors that it reads."""
+
+    def __init__(
+        self,
+        dtype: DType,
+        shape: Sequence[Dim],
+        define: Callable[[Shape], Expr],
+        sources: Sequence[Tensor] = (),
+        order: Order | None = None,
+    ) -> None:
+        super().__init__(dtype, shape, order, sources)
+        self.define = define
+        if not dims.symbols(*self.shape) and all(source.fixed for source in sources):
+            body = define(expr.index_of(expr.loops_over(self.shape)))
+            sizeless = all(symbol.extent is not None for symbol in body.symbols)
+            self.fixed = sizeless and not any(part.op == "fold" for part in body.walk())
+            self.fixed_bytes = max((source.fixed_bytes for source in sources), default=0)
+
+
+class View(Computed):
+    """Elements of one tensor in another arrangement. `whole` views show each exactly once."""
+
+    def __init__(
+        self,
+        source: Tensor,
+        shape: Sequence[Dim],
+        place: Callable[[Shape], Sequence[Dim]],
+        order: Order | None = None,
+        whole: bool = False,
+        on_array: Callable[[Array], Array] | None = None,
+    ) -> None:
+        super().__init__(source.dtype, shape, lambda at: source.at(place(at)), [source], order)
+        self.source, self.place, self.whole, self.on_array = source, place, whole, on_array
+        if whole:
+            self.anchor = source.anchor
+
+
+class Elementwise(Computed):
+    def __init__(self, op: str, operands: Sequence[Tensor], dtype: DType) -> None:
+        guards = scope.guards()
+        shape = broadcast_shapes(guards, *(operand.shape for operand in operands))
+        self.op = op
+        # The operands' shapes, with sizes that the guards make equal to ours spelled as ours.
+        self.shapes = [match_sizes(operand.shape, shape) for operand in operands]
+
+        def define(index: Shape) -> Expr:
+            reads = (x.at(place) for x, place in zip(operands, self.places(index), strict=True))
+            return expr.apply(op, *reads, dtype=dtype)
+
+        leader = max(operands, key=lambda t: (not t.fixed, layout.typical(t.size), t.serial))
+        added = len(shape) - leader.rank
+        order = (*range(added), *(axis + added for axis in leader.order))
+        self.shape = shape
+        super().__init__(dtype, shape, define, operands, order)
+        moving = [operand.anchor for operand in operands if not operand.fixed]
+        self.anchor = max(moving, key=lambda anchor: anchor.serial, default=self)
+
+    def places(self, index: Shape) -> list[Shape]:
+        """Where each operand is read for the element at `index`."""
+        return [layout.stretch_index(index, shape, self.shape) for shape in self.shapes]
+
+
+def match_sizes(shape: Shape, target: Shape) -> Shape:
+    simplest = scope.guards().simplest
+    return tuple(
+        wanted if simplest(size) == simplest(wanted) else size
+        for size, wanted in zip(shape, target[len(target) - len(shape) :], strict=True)
+    )
+
+
+def constant(value: Array | float | Sequence[float], dtype: DType | None = None) -> Tensor:
+    array = np.asarray(value, dtype)
+    return Constant(array.dtype, array.shape, lambda: array)
+
+
+def elementwise(op: str, *operands: Operand, dtype: DType | None = None) -> Tensor:
+    """Apply an operator with broadcasting. Plain numbers take the type of the tensors."""
+    alike = operands[1:] if op == "select" else operands
+    types = {operand.dtype for operand in alike if isinstance(operand, Tensor)}
+    if len(types) != 1:
+        raise ModelError(
+            f"operands must have one type, not {' and '.join(sorted(map(str, types)))}"
+        )
+    (common,) = types
+    tensors = [x if isinstance(x, Tensor) else constant(x, common) for x in operands]
+    return Elementwise(op, tensors, expr.result_type(op, common) if dtype is None else dtype)

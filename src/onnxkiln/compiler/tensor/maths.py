@@ -1,0 +1,156 @@
+"""Elementwise functions and reductions of tensors, beyond Python's operators."""
+
+from collections.abc import Callable, Sequence
+
+from onnxkiln.base.errors import ModelError
+from onnxkiln.base.specs import DType
+from onnxkiln.compiler.tensor import expr
+from onnxkiln.compiler.tensor.core import Computed, Operand, Tensor, elementwise
+from onnxkiln.compiler.tensor.expr import BOOL, Expr
+from onnxkiln.compiler.tensor.layout import Order
+from onnxkiln.graph import dims
+from onnxkiln.graph.dims import Dim, Shape
+
+
+def cast(x: Tensor, dtype: DType) -> Tensor:
+    return x if x.dtype == dtype else elementwise("cast", x, dtype=dtype)
+
+
+def bitcast(x: Tensor, dtype: DType) -> Tensor:
+    assert x.dtype.itemsize == dtype.itemsize
+    return x if x.dtype == dtype else elementwise("bitcast", x, dtype=dtype)
+
+
+def where(condition: Tensor, yes: Operand, no: Operand) -> Tensor:
+    if condition.dtype != BOOL:
+        raise ModelError(f"a condition must be bool, not {condition.dtype}")
+    return elementwise("select", condition, yes, no)
+
+
+def equal(a: Tensor, b: Operand) -> Tensor:
+    return elementwise("eq", a, b)
+
+
+def minimum(a: Tensor, b: Operand) -> Tensor:
+    """The lesser, or NaN if either is."""
+    return elementwise("min", a, b)
+
+
+def maximum(a: Tensor, b: Operand) -> Tensor:
+    """The greater, or NaN if either is."""
+    return elementwise("max", a, b)
+
+
+def clip(x: Tensor, low: Operand, high: Operand) -> Tensor:
+    return minimum(maximum(x, low), high)
+
+
+def remainder(a: Tensor, b: Operand) -> Tensor:
+    """The remainder that has the sign of `a`."""
+    return elementwise("rem", a, b)
+
+
+def real(name: str, x: Tensor, *others: Operand) -> Tensor:
+    """A function of floats, by its name in C's maths library."""
+    if x.dtype.kind != "f":
+        raise ModelError(f"{name} needs floats, not {x.dtype}")
+    return elementwise(name, x, *others)
+
+
+def exp(x: Tensor) -> Tensor:
+    return real("exp", x)
+
+
+def log(x: Tensor) -> Tensor:
+    return real("log", x)
+
+
+def sqrt(x: Tensor) -> Tensor:
+    return real("sqrt", x)
+
+
+def tanh(x: Tensor) -> Tensor:
+    return real("tanh", x)
+
+
+def floor(x: Tensor) -> Tensor:
+    return real("floor", x)
+
+
+def rint(x: Tensor) -> Tensor:
+    """Round to the nearest integer, and halves to the even one."""
+    return real("rint", x)
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    return 1 / (1 + exp(-x))
+
+
+class Reduction(Computed):
+    """Each element combines `term(index, inner)` over every index `inner` into `extents`.
+
+    `op` is add, mul, min or max. The last of the extents is the innermost loop.
+    """
+
+    def __init__(
+        self,
+        op: str,
+        dtype: DType,
+        shape: Sequence[Dim],
+        extents: Shape,
+        term: Callable[[Shape, Shape], Expr],
+        sources: Sequence[Tensor],
+        order: Order | None = None,
+    ) -> None:
+        def define(index: Shape) -> Expr:
+            loops = expr.loops_over(extents)
+            body = term(index, expr.index_of(loops))
+            for loop in reversed(loops):
+                body = body if loop.extent == 1 else expr.fold(op, loop, body)
+            return body
+
+        super().__init__(dtype, shape, define, sources, order)
+
+
+def reduce(op: str, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """Combine along `axes`, which stay with size 1."""
+    inner_axes = [axis for axis in x.order if axis in axes]
+
+    def term(index: Shape, inner: Shape) -> Expr:
+        moved = dict(zip(inner_axes, inner, strict=True))
+        return x.at([moved.get(axis, position) for axis, position in enumerate(index)])
+
+    shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    extents = tuple(x.shape[axis] for axis in inner_axes)
+    return Reduction(op, x.dtype, shape, extents, term, [x], x.order)
+
+
+def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
+    count = dims.product(x.shape[axis] for axis in axes)
+    return reduce("add", x, axes) / scalar(count, x.dtype)
+
+
+def generate(shape: Sequence[Dim], formula: Callable[[Shape], Dim]) -> Tensor:
+    """An int64 tensor whose elements are a formula of their index."""
+    return Computed(expr.INT64, shape, lambda index: expr.size(formula(index)))
+
+
+def scalar(size: Dim, dtype: DType = expr.INT64) -> Tensor:
+    return cast(generate((), lambda _: size), dtype)
+
+
+def positions(shape: Sequence[Dim], axis: int) -> Tensor:
+    """The index along `axis`, in a shape that broadcasts to `shape`."""
+    axis %= len(shape)
+    thin = [size if other == axis else 1 for other, size in enumerate(shape)]
+    return generate(thin, lambda index: index[axis])
+
+
+def from_sizes(sizes: Sequence[Dim]) -> Tensor:
+    def pick(index: Shape) -> Dim:
+        picked = sizes[-1] if sizes else 0
+        for position in reversed(range(len(sizes) - 1)):
+            picked = dims.choose(index[0] - position, picked, sizes[position])
+        return picked
+
+    return generate([len(sizes)], pick)

@@ -1,0 +1,186 @@
+"""Tensors that have no formula for an element, and need a step of their own in the plan."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from onnxkiln.base.specs import DType
+from onnxkiln.compiler.tensor import scope
+from onnxkiln.compiler.tensor.core import Tensor
+from onnxkiln.compiler.tensor.expr import BOOL, FLOAT32, INT32, Expr
+from onnxkiln.compiler.tensor.layout import Order
+from onnxkiln.graph.dims import Dim, Shape, Symbol, product
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """Each element of `value` goes to the index `place` gives.
+
+    `combine` is None if no two elements go to one place. Otherwise they are written one after
+    another, and it is "replace" or the operator that joins an element to what is there.
+    """
+
+    value: Tensor
+    place: Callable[[Shape], Sequence[Dim]]
+    combine: str | None = None
+
+
+class Assembly(Tensor):
+    """A tensor written piece by piece, in order. The pieces must cover it."""
+
+    def __init__(
+        self, dtype: DType, shape: Sequence[Dim], pieces: Sequence[Piece], order: Order | None
+    ) -> None:
+        super().__init__(dtype, shape, order, [piece.value for piece in pieces])
+        self.pieces = pieces
+
+
+class Template(Tensor):
+    """A tensor made by a kernel template that can apply an epilogue to what it computes.
+
+    Its `sources` are the tensors that the template reads from memory. The epilogue loops over
+    `epilogue_extents`, which hold the elements in row-major order.
+    """
+
+    epilogue_extents: Shape
+
+
+class Product(Template):
+    """`out[batch, row, column]`, summed over taps and depth: a matrix product or a convolution.
+
+    `left` gives, for a batch, row and tap index, where `depth` neighbouring words start in the
+    first source, and a formula that is positive unless they are padding. Padding is read from the
+    third source. `right` gives, for a batch index, where the panels start in the second source,
+    which holds `[panel, tap, depth, width]` words. A word is 4 bytes: one float32, two bfloat16 or
+    four 8-bit integers, as `kind` says.
+    """
+
+    def __init__(
+        self,
+        kind: str,
+        batch: Shape,
+        rows: Shape,
+        columns: Dim,
+        taps: tuple[int, ...],
+        depth: Dim,
+        width: int,
+        left: Callable[[Shape, Shape, Shape], tuple[Dim, Dim]],
+        right: Callable[[Shape], Dim],
+        sources: tuple[Tensor, Tensor, Tensor],
+        order: Order | None = None,
+    ) -> None:
+        dtype = INT32 if kind == "int8" else FLOAT32
+        super().__init__(dtype, (*batch, *rows, columns), order, sources)
+        self.epilogue_extents = (product(batch), product(rows), columns)
+        self.kind, self.batch, self.rows, self.columns = kind, batch, rows, columns
+        self.taps, self.depth, self.width, self.left, self.right = taps, depth, width, left, right
+
+
+class Attention(Tensor):
+    """`softmax(score(q @ k.T)) @ v`, over operands that share their leading axes.
+
+    Operands are `[..., position, feature]`, with neighbouring features and evenly spaced
+    positions. `score` is in terms of the raw product and of `loops`: the leading axes as one, the
+    query and the key. With `safe`, a query for which softmax gives NaN gets zeros.
+    """
+
+    def __init__(
+        self,
+        operands: tuple[Tensor, Tensor, Tensor],
+        loops: tuple[Symbol, ...],
+        score: Expr,
+        safe: bool,
+        order: Order,
+        origins: Sequence[scope.Origin] = (),
+    ) -> None:
+        query, _, value = operands
+        super().__init__(FLOAT32, (*query.shape[:-1], value.shape[-1]), order, operands)
+        self.loops, self.score, self.safe, self.origins = loops, score, safe, origins
+
+
+class Operation(Tensor):
+    """A step that is no kernel. It is no value either: its `results` are.
+
+    Its `sources` are stored before it runs. The sizes in `defines` are known once it has.
+    """
+
+    def __init__(self, sources: Sequence[Tensor], defines: Sequence[Symbol] = ()) -> None:
+        super().__init__(BOOL, (), None, sources)
+        self.defines = tuple(defines)
+        self.results: list[Result] = []
+        if defines:
+            scope.current().definitions.append(self)
+
+    def add_result(self, dtype: DType, shape: Sequence[Dim]) -> Tensor:
+        self.results.append(Result(dtype, shape, None, [self]))
+        return self.results[-1]
+
+
+class Result(Tensor):
+    """A row-major tensor in memory that an operation provides."""
+
+
+class Measure(Operation):
+    """Reads the elements of a small int64 tensor as sizes."""
+
+
+class HostCall(Operation):
+    """Calls a NumPy function of the engine. `shapes` are those of its row-major sources."""
+
+    def __init__(
+        self,
+        function: str,
+        sources: Sequence[Tensor],
+        shapes: Sequence[Shape | None],
+        attributes: Mapping[str, Any],
+        defines: Sequence[Symbol],
+    ) -> None:
+        super().__init__(sources, defines)
+        self.function, self.shapes, self.attributes = function, shapes, attributes
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """A subgraph. Each of its `results` is row-major, and is made inside it for this purpose."""
+
+    scope: scope.Scope
+    results: Sequence[Tensor]
+    # The values that it gives to the sizes that its operation defines.
+    sizes: Mapping[Symbol, Dim]
+
+
+class Branch(Operation):
+    """Runs the first block if `test` is positive and the second if not, and takes its results."""
+
+    def __init__(self, test: Dim, blocks: tuple[Block, Block]) -> None:
+        super().__init__((), tuple(blocks[0].sizes))
+        self.test, self.blocks = test, blocks
+
+
+class Carried(Tensor):
+    """Row-major memory that a loop fills before each turn of its body."""
+
+
+class Repeat(Operation):
+    """Runs `body` while `counter < limit` and `going` is positive.
+
+    `start` gives the first values of `going` and of the sizes that change from turn to turn, and
+    the body gives the next ones. The sources fill `carried` for the first turn, and the body's
+    first results for the next. Its other results are stacked, one for each turn.
+    """
+
+    def __init__(
+        self,
+        counter: Symbol,
+        limit: Dim,
+        going: Symbol,
+        start: Mapping[Symbol, Dim],
+        sources: Sequence[Tensor],
+        carried: Sequence[Carried],
+        body: Block,
+    ) -> None:
+        super().__init__(sources, (counter, *start))
+        self.counter, self.limit, self.going, self.start = counter, limit, going, start
+        self.carried, self.body = carried, body

@@ -1,0 +1,178 @@
+"""One run's registers and memory, and the errands that a plan has for Python."""
+
+import ctypes
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from onnxkiln.base.errors import InputError, KilnError
+from onnxkiln.base.runner import Request
+from onnxkiln.base.specs import Array
+from onnxkiln.engine import plan
+from onnxkiln.engine.blocks import Block
+from onnxkiln.engine.loaded import Loaded
+from onnxkiln.engine.plan import COUNTER, FAULT, FIRST_FREE, PARKED, WORDS, Op
+
+_MACHINE_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+_ASK, _RESERVE = int(Op.ASK), int(Op.RESERVE)
+
+
+class Frame:
+    """Serves one request at a time, and keeps its arena for the next."""
+
+    def __init__(self, program: Loaded) -> None:
+        self._program = program
+        self._own = Block(8 * len(program.registers), huge=False), Block(plan.SCRATCH_BYTES)
+        self.address, self.scratch = (block.address for block in self._own)
+        self.registers = self._own[0].words()
+        self.registers[: len(program.registers)] = program.registers
+        self.registers[plan.ALONE] = self.address
+        self._inputs = np.asarray(self.registers[FIRST_FREE : FIRST_FREE + len(program.inputs)])
+        self._blocks: dict[int, Block] = {}  # By the register of their capacity.
+        self._held: dict[int, Any] = {}  # What the run points into.
+        self._needs: dict[int, int] = {}
+        self._limit = _MACHINE_BYTES
+        self._furthest = 0
+        self._out: Mapping[str, Array] = {}
+        self.outputs: dict[str, Array] = {}
+
+    @property
+    def arena_bytes(self) -> int:
+        """What the last run needed, if it had a memory limit."""
+        return sum(self._needs.get(capacity, 0) for capacity in self._blocks)
+
+    def share_done(self) -> float:
+        """How far along the plan the run has come. A loop does not take it back."""
+        self._furthest = max(self._furthest, self.registers[COUNTER])
+        return self._furthest / int(self._program.header["instructions"])
+
+    def begin(self, request: Request) -> None:
+        registers, program = self.registers, self._program
+        given = {**program.defaults, **request.inputs} if program.defaults else request.inputs
+        self._inputs[:] = [id(given[name]) for name in program.inputs]
+        registers[COUNTER] = registers[PARKED] = registers[FAULT] = self._furthest = 0
+        self._out, self._needs, self._limit = request.out or {}, {}, _MACHINE_BYTES
+        if request.memory_limit is not None:
+            self._limit = min(request.memory_limit, _MACHINE_BYTES)
+            # Have the plan ask for every block, so that all of them are counted.
+            for capacity in self._blocks:
+                registers[capacity] = 0
+
+    def end(self) -> None:
+        self._out, self._held, self.outputs = {}, {}, {}
+
+    def serve(self) -> bool:
+        """Do what the parked plan waits for. Says whether the run is over."""
+        registers, program = self.registers, self._program
+        at = registers[COUNTER]
+        op, *operands = program.table[at * WORDS : (at + 1) * WORDS]
+        if op == _ASK:
+            errand = program.errands[operands[0]]
+            if errand["kind"] == "end":
+                return True
+            if errand["kind"] == "outputs":
+                self._make_outputs(errand["arrays"])
+            else:
+                self._call_host(errand)
+        elif op == _RESERVE:
+            self._reserve(*operands[:4])
+        else:
+            raise self._failure(op, program.image.notes.get(str(at), {}))
+        registers[COUNTER], registers[PARKED] = at + 1, 0
+        return False
+
+    def _count(self, register: int, length: int) -> None:
+        self._needs[register] = length
+        if (total := sum(self._needs.values())) > self._limit:
+            whose = "this machine has" if self._limit == _MACHINE_BYTES else "the limit is"
+            raise InputError(
+                f"these inputs need at least {total:,} bytes of memory, and {whose} {self._limit:,}"
+            )
+
+    def _reserve(self, length: int, base: int, capacity: int, keep: int) -> None:
+        registers, old = self.registers, self._blocks.get(capacity)
+        needed = registers[length]
+        self._count(capacity, needed)
+        if old is None or old.length < needed:
+            # Room to grow makes a sequence that gets longer with every run rarely come back here.
+            roomy = max(needed, min(old.length * 2, self._limit // 4)) if old else needed
+            try:
+                block = self._blocks[capacity] = Block(roomy)
+            except (OSError, MemoryError):
+                raise InputError(f"there is no memory for an arena of {needed:,} bytes") from None
+            if old and keep:
+                ctypes.memmove(block.address, old.address, old.length)
+        block = self._blocks[capacity]
+        registers[base], registers[capacity] = block.address, min(block.length, self._limit)
+
+    def _make_outputs(self, wanted: Sequence[Any]) -> None:
+        registers = self.registers
+        for name, dtype, sizes, register in wanted:
+            shape = tuple([registers[size] for size in sizes])
+            array = self._out.get(name)
+            if array is None:
+                try:
+                    array = np.empty(shape, dtype)
+                except (MemoryError, ValueError):
+                    raise InputError(f'there is no memory for output "{name}" {shape}') from None
+                if array.nbytes > 4096:
+                    self._count(register, array.nbytes)
+            elif (array.shape, array.dtype) != (shape, dtype):
+                raise InputError(
+                    f'the buffer for output "{name}" is {array.dtype} of shape {array.shape}, '
+                    f"but the output is {np.dtype(dtype)} of shape {shape}"
+                )
+            self.outputs[name], registers[register] = array, id(array)
+
+    def _call_host(self, errand: Mapping[str, Any]) -> None:
+        from onnxkiln.engine.host.registry import call
+
+        registers = self.registers
+        inputs = [None if given is None else self._view(*given) for given in errand["inputs"]]
+        try:
+            results = call(errand["function"], inputs, errand["attributes"])
+        except (ArithmeticError, LookupError, MemoryError, ValueError) as error:
+            raise InputError(self._blame(errand["node"], str(error))) from error
+        undefined = set(errand["defines"])
+        for result, (register, dtype, sizes) in zip(results, errand["results"], strict=False):
+            array = np.require(result, dtype, "COA")
+            for size, length in zip(sizes, array.shape, strict=False):
+                if size in undefined:
+                    undefined.remove(size)
+                    registers[size] = length
+            if array.shape != (shape := tuple(registers[size] for size in sizes)):
+                problem = f"it gave shape {array.shape} where {shape} was expected"
+                raise InputError(self._blame(errand["node"], problem))
+            self._count(register, array.nbytes)
+            self._held[register], registers[register] = array, id(array)
+
+    def _view(self, address: int, dtype: str, sizes: Sequence[int]) -> Array:
+        shape = [self.registers[size] for size in sizes]
+        if 0 in shape:
+            return np.empty(shape, dtype)
+        endless = (ctypes.c_char * 2**60).from_address(self.registers[address])
+        return np.ndarray(shape, dtype, memoryview(endless).toreadonly())
+
+    def _failure(self, op: int, note: Mapping[str, Any]) -> KilnError:
+        registers = self.registers
+        if op == Op.GUARD:
+            details = (registers[detail] for detail in note["details"])
+            return InputError(self._blame(note["node"], note["message"].format(*details)))
+        if op == Op.CALL:
+            subject, node = note["faults"][min(registers[FAULT], len(note["faults"])) - 1]
+            index, size = registers[plan.FAULT_INDEX], registers[plan.FAULT_SIZE]
+            problem = f"{subject} is {index}, outside an axis of size {size}"
+            return InputError(self._blame(node, problem))
+        return InputError("these inputs make a size overflow 64 bits")
+
+    def _blame(self, node: Sequence[Any], problem: str) -> str:
+        name, operator, inputs = node
+        if not operator:
+            return problem
+        shapes = ", ".join(
+            f'"{source}" ({", ".join("?" if r is None else str(self.registers[r]) for r in sizes)})'
+            for source, sizes in inputs
+        )
+        return f'{problem}, in node "{name}" ({operator}) on {shapes}'

@@ -1,0 +1,1 @@
+"""Operators that run as NumPy calls between kernels: the rare, and those that define sizes."""

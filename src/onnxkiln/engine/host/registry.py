@@ -1,0 +1,18 @@
+"""Finds a host function by its name, `module.function` within this package."""
+
+import importlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from onnxkiln.base.specs import Array
+
+
+def call(name: str, inputs: Sequence[Array | None], attributes: Mapping[str, Any]) -> list[Array]:
+    """Inputs are read-only. A function says that they are bad by raising ValueError or IndexError."""
+    module, _, function = name.partition(".")
+    home = importlib.import_module(f"onnxkiln.engine.host.{module}")
+    with np.errstate(all="ignore"):
+        results = getattr(home, function)(*inputs, **attributes)
+    return list(results) if isinstance(results, tuple | list) else [results]

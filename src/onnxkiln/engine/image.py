@@ -1,0 +1,82 @@
+"""The file that a compiled model is: weights, then code and plan, then a table of contents.
+
+weights    each on a multiple of 64 bytes, to be used where they are mapped
+sections   the plan's table, a frame's first values, the walker, the notes and the kernels
+header     JSON: the model's interface, its errands, and the length of each section
+footer     the magic word, where the sections and the header start, and their checksum
+"""
+
+import functools
+import json
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any, BinaryIO
+
+import numpy as np
+import xxhash
+
+from onnxkiln.base.errors import ModelError
+from onnxkiln.base.specs import Array
+from onnxkiln.engine.plan import ALIGNMENT
+
+_MAGIC = b"kilnprog"
+_FOOTER = struct.Struct("<8sQQQ")
+
+
+class ImageWriter:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.weight_bytes = 0
+        self._offsets: dict[bytes, int] = {}
+
+    def add_weight(self, array: Array) -> int:
+        """Store an array, once however often it is given, and return its offset."""
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+        digest = xxhash.xxh3_128_digest(data)
+        if digest not in self._offsets:
+            self._offsets[digest] = self.weight_bytes
+            padding = bytes(-len(data) % ALIGNMENT)
+            self._file.writelines([data, padding])
+            self.weight_bytes += len(data) + len(padding)
+        return self._offsets[digest]
+
+    def finish(
+        self,
+        header: Mapping[str, Any],
+        notes: Mapping[int, Any],
+        table: bytes,
+        registers: bytes,
+        walker: bytes,
+        objects: Sequence[bytes],
+    ) -> None:
+        sections = [table, registers, walker, json.dumps(notes).encode(), *objects]
+        body = b"".join(sections)
+        checked = body + json.dumps({**header, "lengths": [*map(len, sections)]}).encode()
+        starts = self.weight_bytes, self.weight_bytes + len(body)
+        footer = _FOOTER.pack(_MAGIC, *starts, xxhash.xxh3_64_intdigest(checked))
+        self._file.writelines([checked, footer])
+
+
+class Image:
+    """The parts of an image, as views of its memory."""
+
+    def __init__(self, memory: memoryview) -> None:
+        end = max(len(memory) - _FOOTER.size, 0)
+        magic, start, header_start, checksum = _FOOTER.unpack(bytes(memory[end:]).ljust(32))
+        if magic != _MAGIC or xxhash.xxh3_64_intdigest(memory[start:end]) != checksum:
+            raise ModelError("the compiled model is damaged: its code fails its checksum")
+        try:
+            self.header: dict[str, Any] = json.loads(bytes(memory[header_start:end]))
+        except ValueError:
+            raise ModelError("the compiled model is damaged: its header is misplaced") from None
+        self.weights = np.frombuffer(memory, np.uint8, start)
+        sections = []
+        for length in self.header["lengths"]:
+            sections.append(memory[start : start + length])
+            start += length
+        self.table, self.registers, self.walker, self._notes, *self.objects = sections
+
+    @functools.cached_property
+    def notes(self) -> dict[str, Any]:
+        """What there is to say about instructions. Only failures and profiles read it."""
+        return dict(json.loads(bytes(self._notes)))

@@ -1,0 +1,60 @@
+"""The plan's instructions, and the memory that Python and native code both know the layout of.
+
+A plan is a table of instructions for a small machine. Its registers are the int64 words of a
+*frame*, one frame for each run. Native code walks the table, and parks a frame at any instruction
+that needs Python.
+"""
+
+import enum
+
+# An instruction is this many int32: an `Op` and its operands, which name registers unless noted.
+WORDS = 6
+
+
+class Op(enum.IntEnum):
+    ADD = 0  # result, a, b; parks on overflow
+    MULTIPLY = 1  # result, a, b; parks on overflow
+    FLOOR = 2  # result, a, b: `a // max(b, 1)`
+    MIN = 3  # result, a, b
+    MAX = 4  # result, a, b
+    CHOOSE = 5  # result, test, a, b: `a if test > 0 else b`
+    MOVE = 6  # result, a
+    LOAD = 7  # result, address, a number of bytes to add
+    PLACE = 8  # result, base, offset, length: where a tensor lies
+    COPY = 9  # destination, source, length
+    JUMP = 10  # test, the number of the instruction to go to unless the test is positive
+    GUARD = 11  # test; parks unless it is positive
+    RESERVE = 12  # length, base, capacity, the number 1 to keep the contents; parks if it is short
+    ASK = 13  # the number of an errand for Python; always parks
+    CALL = 14  # kernel, the position of its argument list, units, cost, a number of weight panels
+
+
+# The first registers of every frame.
+COUNTER = 0  # The number of the next instruction.
+PARKED = 1
+FAULT = 2  # Which of its index checks a kernel failed, from 1; then the index and the axis's size.
+FAULT_INDEX = 3
+FAULT_SIZE = 4
+WEIGHTS = 5
+ALONE = 6  # The frame's own address and a spare word: the list of frames for a walk of one.
+FIRST_FREE = 8
+
+# Sizes read from tensors are clamped to this, so that arithmetic on "the end" cannot overflow.
+LARGEST_SIZE = 2**61
+
+# Arrays are handed over by their `id`, which is several times quicker than asking for an address.
+# NumPy's ABI puts the data, the rank and the address of the sizes right after the object header.
+ARRAY_ADDRESS = object.__basicsize__
+ARRAY_SIZES = ARRAY_ADDRESS + 16
+
+ALIGNMENT = 64
+# Every thread that runs kernels has this much memory of its own.
+SCRATCH_BYTES = 1 << 20
+
+# The thread pool, in words. It starts with its size and three functions to call.
+POOL_SIZE, POOL_SLEEP, POOL_WAKE, POOL_YIELD = range(4)
+MOST_THREADS = 256
+LINE = 8  # Words in a cache line.
+# Then come the workers, each a line of its own and a board on which a run posts its jobs.
+WORKER_BOARD, WORKER_SEAT, WORKER_ASLEEP, WORKER_LOCK, WORKER_SCRATCH, WORKER_POOL = range(6)
+WORKER_WORDS = LINE * (4 + MOST_THREADS)

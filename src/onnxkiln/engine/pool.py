@@ -1,0 +1,85 @@
+"""The process's worker threads.
+
+Workers run native code from start to end, and sleep on CPython's own locks, which need no GIL and
+are the same on every system.
+"""
+
+import ctypes
+import os
+import threading
+from typing import Any
+
+from onnxkiln.engine import plan
+from onnxkiln.engine.blocks import Block
+from onnxkiln.engine.linker import link
+
+_WORD, _POINTER = ctypes.c_int64, ctypes.c_void_p
+_Walk = ctypes.CFUNCTYPE(None, *[_WORD] * 7)
+
+_new_lock = ctypes.PYFUNCTYPE(_POINTER)(("PyThread_allocate_lock", ctypes.pythonapi))
+_acquire = ctypes.PYFUNCTYPE(ctypes.c_int, _POINTER, ctypes.c_int)(
+    ("PyThread_acquire_lock", ctypes.pythonapi)
+)
+_start_thread = ctypes.PYFUNCTYPE(ctypes.c_long, _POINTER, _POINTER)(
+    ("PyThread_start_new_thread", ctypes.pythonapi)
+)
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, _POINTER).value or 0
+
+
+def _keep_for_ever(thing: object) -> None:
+    """Workers outlive the interpreter, so what they use may not be freed when it shuts down."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+
+
+class Pool:
+    def __init__(self, walker: memoryview) -> None:
+        self._code = link([walker], ["walk", "work"])
+        self.walk = _Walk(self._code["walk"])
+        self.start_afresh()
+        _keep_for_ever(self)
+
+    def start_afresh(self) -> None:
+        self.threads = 1
+        self._growing = threading.Lock()
+        self._blocks = [Block(8 * (plan.LINE + plan.MOST_THREADS * plan.WORKER_WORDS), huge=False)]
+        self.address, self._words = self._blocks[0].address, self._blocks[0].words()
+        self._words[plan.POOL_SLEEP] = _address(_acquire)
+        self._words[plan.POOL_WAKE] = _address(ctypes.pythonapi.PyThread_release_lock)
+        self._words[plan.POOL_YIELD] = _address(ctypes.CDLL(None).sched_yield)
+
+    def grow(self, threads: int) -> None:
+        """Have enough workers for a run on `threads` threads, or as many as the system allows."""
+        with self._growing:
+            while self.threads < min(threads, plan.MOST_THREADS):
+                worker = plan.LINE + (self.threads - 1) * plan.WORKER_WORDS
+                self._blocks.append(Block(plan.SCRATCH_BYTES))
+                self._words[worker + plan.WORKER_SCRATCH] = self._blocks[-1].address
+                self._words[worker + plan.WORKER_POOL] = self.address
+                self._words[worker + plan.WORKER_LOCK] = lock = _new_lock()
+                _acquire(lock, 1)
+                if _start_thread(self._code["work"], self.address + 8 * worker) == -1:
+                    self._blocks.pop()
+                    return
+                self._words[plan.POOL_SIZE] = self.threads
+                self.threads += 1
+
+
+_pools: list[Pool] = []
+
+
+def shared_pool(walker: memoryview) -> Pool:
+    """The one pool. Every model that this release can open carries an equivalent walker."""
+    if not _pools:
+        _pools.append(Pool(walker))
+    return _pools[0]
+
+
+def _forget_workers() -> None:
+    for pool in _pools:
+        pool.start_afresh()
+
+
+os.register_at_fork(after_in_child=_forget_workers)

@@ -1,0 +1,140 @@
+"""Runs a compiled model."""
+
+import ctypes
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+from onnxkiln.base.errors import KilnError
+from onnxkiln.base.report import StepTime
+from onnxkiln.base.runner import Request
+from onnxkiln.base.specs import Array
+from onnxkiln.engine.frame import Frame
+from onnxkiln.engine.image import Image
+from onnxkiln.engine.loaded import Loaded
+from onnxkiln.engine.plan import ALONE, COUNTER, PARKED
+from onnxkiln.engine.pool import shared_pool
+
+# How many cycles of work native code does before Python gets a look. Only the main thread sees
+# Ctrl-C, and each look has to wait for the GIL, so other threads go on until they are done.
+_WATCHED_BUDGET = 5_000_000
+_MAIN_THREAD_BUDGET = 100_000_000
+_ENDLESS_BUDGET = 2**62
+
+
+def _budget(watched: bool) -> int:
+    if watched:
+        return _WATCHED_BUDGET
+    on_main = threading.get_ident() == threading.main_thread().ident
+    return _MAIN_THREAD_BUDGET if on_main else _ENDLESS_BUDGET
+
+
+class Program:
+    """A `Runner` over the memory of an image, which must start on a multiple of 64 bytes."""
+
+    def __init__(self, image: memoryview) -> None:
+        self._loaded = Loaded(Image(image))
+        self._pool = shared_pool(self._loaded.image.walker)
+        self._idle: list[Frame] = []
+
+    def close(self) -> None:
+        self._idle.clear()
+        vars(self).pop("_loaded", None)
+
+    def _take_frame(self, request: Request, threads: int) -> Frame:
+        if threads > self._pool.threads:
+            self._pool.grow(threads)
+        try:
+            frame = self._idle.pop()
+        except IndexError:
+            frame = Frame(self._loaded)
+        frame.begin(request)
+        return frame
+
+    def _give_back(self, frame: Frame) -> None:
+        frame.end()
+        self._idle.append(frame)
+
+    def _walk(self, frame: Frame, threads: int, budget: int) -> None:
+        pool, table = self._pool, self._loaded.table_address
+        pool.walk(table, frame.address + 8 * ALONE, 1, threads, budget, pool.address, frame.scratch)
+
+    def _is_over(self, frame: Frame, request: Request) -> bool:
+        if request.watch:
+            request.watch(frame.share_done())
+        return bool(frame.registers[PARKED]) and frame.serve()
+
+    def _answer(self, frame: Frame, request: Request) -> dict[str, Array]:
+        names = self._loaded.outputs if request.outputs is None else request.outputs
+        return {name: frame.outputs[name] for name in names}
+
+    def run(self, request: Request, threads: int) -> dict[str, Array]:
+        frame, budget = self._take_frame(request, threads), _budget(request.watch is not None)
+        try:
+            while not self._is_over(frame, request):
+                self._walk(frame, threads, budget)
+            return self._answer(frame, request)
+        finally:
+            self._give_back(frame)
+
+    def run_many(
+        self, requests: Sequence[Request], threads: int
+    ) -> list[dict[str, Array] | KilnError]:
+        """Walk the plan for all requests together, so that each weight is read once for all."""
+        frames = [self._take_frame(request, threads) for request in requests]
+        budget = _budget(any(request.watch for request in requests))
+        answers: dict[int, dict[str, Array] | KilnError] = {}
+        running = dict(enumerate(zip(frames, requests, strict=True)))
+        pool, table = self._pool, self._loaded.table_address
+        try:
+            while running:
+                count = len(running)
+                listed = (ctypes.c_int64 * (2 * count))(*[f.address for f, _ in running.values()])
+                address, scratch = ctypes.addressof(listed), frames[0].scratch
+                pool.walk(table, address, count, threads, budget, pool.address, scratch)
+                for number, (frame, request) in list(running.items()):
+                    try:
+                        if self._is_over(frame, request):
+                            answers[number] = self._answer(frame, request)
+                    except KilnError as error:
+                        answers[number] = error
+                    if number in answers:
+                        del running[number]
+            return [answers[number] for number in range(len(requests))]
+        finally:
+            for frame in reversed(frames):
+                self._give_back(frame)
+
+    def profile(self, request: Request, threads: int) -> list[StepTime]:
+        frame, notes = self._take_frame(request, threads), self._loaded.image.notes
+        steps: list[StepTime] = []
+        clock: Callable[[], float] = time.perf_counter
+        begun = clock()
+        try:
+            while True:
+                self._walk(frame, threads, -1)  # Up to the next step, without running it.
+                note, start = notes.get(str(frame.registers[COUNTER]), {}), clock()
+                if frame.registers[PARKED]:
+                    if frame.serve():
+                        return steps
+                else:
+                    self._walk(frame, threads, 0)
+                seconds = clock() - start
+                if "kernel" in note:
+                    names = note["kernel"], note["operator"], tuple(note["nodes"])
+                    flops = frame.registers[note["flops"]]
+                    steps.append(StepTime(*names, start - begun, seconds, flops))
+        finally:
+            self._give_back(frame)
+
+    def arena_bytes(self, inputs: Mapping[str, Array]) -> int:
+        """The working memory of a run on these inputs. Sizes can depend on data, so it runs."""
+        request = Request(inputs, memory_limit=sys.maxsize)
+        frame = self._take_frame(request, 1)
+        try:
+            while not self._is_over(frame, request):
+                self._walk(frame, self._pool.threads, _budget(watched=False))
+            return frame.arena_bytes
+        finally:
+            self._give_back(frame)

@@ -1,0 +1,47 @@
+"""The native engine without the cache, the child process or any fallback."""
+
+import numpy as np
+
+from onnxkiln.base.cpu import host_cpu, resolve_cpu
+from onnxkiln.base.runner import Request
+from onnxkiln.compiler.jit import compile_and_open
+from onnxkiln.graph.passes.pipeline import clean_up
+from onnxkiln.graph.read import read_model
+from tests.support.models import assert_close, ort_answer
+
+ALL_CPUS = [
+    "x86-64-v3",
+    "x86-64-v3-vnni",
+    "x86-64-v4",
+    "x86-64-v4-bf16",
+    "armv8-a",
+    "armv8.6-a",
+]
+RUNNABLE_CPUS = [name for name in ALL_CPUS if resolve_cpu(name).runs_on(host_cpu())]
+
+
+class Native:
+    def __init__(self, model, cpu=None, precision="f32"):
+        graph = read_model(model)
+        clean_up(graph, portable=False)
+        self.program, self.compilation = compile_and_open(graph, resolve_cpu(cpu), precision)
+
+    def run(self, inputs, threads=2):
+        return self.program.run(request(inputs), threads)
+
+    def kernels(self, inputs):
+        """The template of each step of a run, in order."""
+        steps = self.program.profile(request(inputs), 1)
+        return [step.kernel.partition("_")[0] for step in steps]
+
+
+def request(inputs, **options):
+    return Request({name: np.require(x, None, "CA") for name, x in inputs.items()}, **options)
+
+
+def agrees(model, *feeds, cpu=None, tolerance=1e-5):
+    """Compile once, and compare with unoptimized ORT on each set of inputs."""
+    native = Native(model, cpu)
+    for inputs in feeds:
+        assert_close(native.run(inputs), ort_answer(model, inputs), tolerance)
+    return native
