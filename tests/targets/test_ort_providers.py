@@ -108,7 +108,9 @@ TRY_PROVIDER = """
             tolerance = 2e-2 if "precision" in options else 1e-4
             assert_close(session.run(inputs), lookup_answer(inputs), tolerance)
         assert session.profile(inputs, runs=1).kernels
+        scratch = session._handle._model.runner._scratch
         print(json.dumps({
+            "blobs": sorted(path.name for path in scratch.path.rglob("*.blob")) if scratch else [],
             "providers": session._handle.manifest.details["providers"],
             "precision": session.report.precision,
             "check": session.report.check.status,
@@ -135,16 +137,23 @@ def test_openvino_compiles_into_the_entry_while_preparing(openvino_build, empty_
     path = save(lookup_model(), tmp_path)
     providers = [("OpenVINOExecutionProvider", {"device_type": "CPU"})]
     options = {"providers": providers, "shapes": {"ids": (2, 7)}, "require_device": True}
-    assert attempt(path, openvino_build, **options) == {
-        "providers": ["OpenVINOExecutionProvider", "CPUExecutionProvider"],
-        "precision": "f32",
-        "check": "passed",
-        "warnings": [],
-    }
+    first = attempt(path, openvino_build, **options)
     [entry] = (empty_cache / "entries").iterdir()
     before = {path: path.stat().st_mtime_ns for path in entry.rglob("*")}
-    assert [path for path in before if path.suffix == ".blob"]
-    assert attempt(path, openvino_build, prepare=False, **options)["check"] == "passed"
+    stored = sorted(path.name for path in before if path.suffix == ".blob")
+    assert stored
+    # OpenVINO would have added a blob if it had not found its own.
+    assert (
+        first
+        == attempt(path, openvino_build, prepare=False, **options)
+        == {
+            "blobs": stored,
+            "providers": ["OpenVINOExecutionProvider", "CPUExecutionProvider"],
+            "precision": "f32",
+            "check": "passed",
+            "warnings": [],
+        }
+    )
     assert {path: path.stat().st_mtime_ns for path in entry.rglob("*")} == before
 
 

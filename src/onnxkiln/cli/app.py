@@ -10,7 +10,7 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from onnxkiln import __version__
 from onnxkiln.base.errors import InputError, KilnError
@@ -80,7 +80,8 @@ def _dispatch(arguments: Sequence[str]) -> int:
     return _complain(f'there is no command "{arguments[0]}". {hint}', WRONG_USAGE)
 
 
-def _run_command(name: str, arguments: list[str]) -> int:
+def load_command(name: str) -> Any:
+    """Import a subcommand, and give its parser."""
     import typer
 
     command = importlib.import_module(f"onnxkiln.cli.{name}").command
@@ -90,8 +91,12 @@ def _run_command(name: str, arguments: list[str]) -> int:
         app = typer.Typer(add_completion=False)
         app.command()(command)
     app.rich_markup_mode = None
+    return typer.main.get_command(app)
+
+
+def _run_command(name: str, arguments: list[str]) -> int:
     try:
-        typer.main.get_command(app).main(
+        load_command(name).main(
             arguments, prog_name=f"onnxkiln {name}", help_option_names=["-h", "--help"]
         )
     except SystemExit as stop:

@@ -41,7 +41,7 @@ def write_outputs(outputs: Mapping[str, Any], path: Path) -> None:
                     np.save(member, array)
     elif suffix == ".npy":
         with path.open("wb") as file:
-            np.save(file, *arrays.values())
+            np.save(file, next(iter(arrays.values())))
     elif suffix == ".pb":
         from onnx import numpy_helper
 

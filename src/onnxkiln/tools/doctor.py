@@ -113,7 +113,7 @@ def _onnxruntime_installs() -> dict[str, str]:
     """Plugins and extensions have modules of their own, and so do not count."""
     installs = {}
     for found in importlib.metadata.distributions():
-        name = found.metadata.get("Name") or ""
+        name = found.name or ""
         if not name.startswith(("onnxruntime", "ort")):
             continue
         modules = {line.partition("/")[0] for line in (found.read_text("RECORD") or "").split()}

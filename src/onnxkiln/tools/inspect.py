@@ -166,7 +166,7 @@ def _ort_obstacle(model: ir.Model) -> str | None:
 
 
 def _weight_bytes(model: ir.Model) -> int:
-    tensors = []
+    tensors: list[ir.TensorProtocol] = []
     for graph in graphs(model.graph):
         tensors += graph.initializers.tensors()
         stored = (constant_tensor(node) for node in graph if node.op_type == "Constant")
