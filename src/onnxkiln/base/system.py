@@ -1,5 +1,6 @@
 """Every call that differs between operating systems. Only the Linux branches have been run."""
 
+import ctypes
 import mmap
 import os
 import stat
@@ -151,3 +152,15 @@ def total_memory() -> int | None:
         with suppress(OSError, ValueError):
             sizes.append(int(Path("/sys/fs/cgroup", name).read_text()))
     return min(sizes)
+
+
+def c_function(name: str) -> int:
+    """The address of a function of the C library or its maths library."""
+    return ctypes.cast(ctypes.CDLL(None)[name], ctypes.c_void_p).value or 0
+
+
+def protect(address: int, length: int, rights: int) -> None:
+    """Set what may be done with whole pages of memory, as `mmap.PROT_*` flags."""
+    mprotect = ctypes.CDLL(None, use_errno=True).mprotect
+    if mprotect(ctypes.c_void_p(address), ctypes.c_size_t(length), rights):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

@@ -16,7 +16,6 @@ from onnxkiln.runtime.caching import Order, obtain
 from onnxkiln.runtime.keys import entry_key
 from onnxkiln.runtime.loaded import Prepared
 from onnxkiln.runtime.source import Model, Source, identify, require_file, require_whole
-from onnxkiln.store.archive import MAGIC
 from onnxkiln.store.cache import Cache
 from onnxkiln.store.digests import stamp_of
 from onnxkiln.store.files import Container
@@ -111,7 +110,7 @@ def _find(model: Model, cache: Cache) -> "Source | Kiln":
             raise ModelError(f"cannot read {label}: {error.strerror}") from error
     else:
         source = identify(model, cache.notes)
-        if source.files.view(source.name)[: len(MAGIC)] != MAGIC:
+        if not source.is_kiln:
             return source
         label, file, data = source.label, None, source.files.view(source.name)
     from onnxkiln.runtime.kiln import Kiln

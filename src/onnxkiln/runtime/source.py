@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from onnxkiln.base.errors import InputError, ModelError
 from onnxkiln.base.system import map_file
+from onnxkiln.store.archive import is_archive
 from onnxkiln.store.digests import Notes, digest_of, digest_of_file, digest_of_json
 from onnxkiln.store.files import BufferFiles, Files, FolderFiles, stays_inside
 
@@ -32,6 +33,7 @@ class Source(NamedTuple):
     digest: str
     files: Files
     name: str  # Which of the files is the model.
+    is_kiln: bool = False  # It turned out to be a .kiln file, which holds the real source.
 
     def path(self) -> Path:
         """Give a file that holds the model. It lasts as long as `files` does."""
@@ -57,7 +59,7 @@ def identify(model: Model, notes: Notes) -> Source:
             f"not {type(model).__name__}"
         )
     digest = digest_of_json([digest_of(view) for view in views.values()])
-    return Source(IN_MEMORY, digest, BufferFiles(views), MODEL_NAME)
+    return Source(IN_MEMORY, digest, BufferFiles(views), MODEL_NAME, is_archive(views[MODEL_NAME]))
 
 
 def require_whole(source: Source) -> None:
@@ -92,12 +94,13 @@ def require_file(path: Path, label: str) -> None:
 
 
 def _from_path(path: Path, label: str, notes: Notes, remote: "HubFile | None" = None) -> Source:
-    def survey() -> list[str]:
-        return [digest_of_file(path), *_external_locations(map_file(path), label)]
+    def survey() -> tuple[str, list[str], bool]:
+        data = map_file(path)
+        return digest_of_file(path), _external_locations(data, label), is_archive(data)
 
     try:
         require_file(path, label)
-        digest, *locations = notes.recall(path, "survey", survey)
+        digest, locations, is_kiln = notes.recall(path, "model", survey)
         digests = [digest]
         for location in locations:
             data = path.parent / location
@@ -111,7 +114,7 @@ def _from_path(path: Path, label: str, notes: Notes, remote: "HubFile | None" = 
     except OSError as error:
         raise ModelError(f"cannot read {error.filename or label}: {error.strerror}") from error
     files = FolderFiles(path.parent, [path.name, *locations])
-    return Source(label, digest_of_json(digests), files, path.name)
+    return Source(label, digest_of_json(digests), files, path.name, is_kiln)
 
 
 def _external_locations(model: memoryview, label: str) -> list[str]:

@@ -26,7 +26,7 @@ class Archive:
 
     def __init__(self, data: memoryview, label: str) -> None:
         self._data, self._label = data, label
-        if data[: len(MAGIC)] != MAGIC or len(data) < _HEADER.size:
+        if not is_archive(data) or len(data) < _HEADER.size:
             raise self.damaged("it does not start with the header of one")
         _, version, length = _HEADER.unpack_from(data)
         if version != VERSION:
@@ -82,6 +82,10 @@ class Archive:
     def _view(self, name: str) -> memoryview:
         offset, size, _ = self._sections[name]
         return self._data[self._start + offset : self._start + offset + size]
+
+
+def is_archive(data: memoryview) -> bool:
+    return data[: len(MAGIC)] == MAGIC
 
 
 def write_archive(path: Path, content: Mapping[str, Any], parts: Mapping[str, Files]) -> None:
