@@ -59,7 +59,8 @@ def deformable_block(
 
     def conv(x: str, outputs: int, inputs: int, gain: float = 1.0, **attributes: object) -> str:
         weight = rng.standard_normal((outputs, inputs, 3, 3)) * gain / np.sqrt(inputs * taps)
-        return g("Conv", x, weight, rng.standard_normal(outputs) / 10, **attributes)
+        bias = rng.standard_normal(outputs) / 10
+        return g("Conv", x, weight, bias, kernel_shape=[3, 3], **attributes)
 
     same = {"pads": [1, 1, 1, 1]}
     strips = g("Concat", *g.many(patches, "Split", "x", axis=3), axis=1)

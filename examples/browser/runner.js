@@ -21,6 +21,7 @@ function nodesOnCpu() {
     const node = line.match(/\]\s+(\w+) \((.*)\)/);
     if (heading) provider = heading[2];
     if (provider !== "CPUExecutionProvider") continue;
+    // In this case the log gives a count, and no names.
     if (heading?.[1] === "All nodes") return Array(+heading[3]).fill({ operator: "", name: "" });
     if (node && !heading) nodes.push({ operator: node[1], name: node[2] });
   }

@@ -3,7 +3,6 @@
 `.ci/webgpu-setup` installs both. Neither says anything about speed.
 """
 
-import base64
 import functools
 import os
 import shutil
@@ -85,7 +84,21 @@ def run_on_plugin(model: onnx.ModelProto, inputs: Mapping[str, Array] | None = N
     return Outcome(on_cpu, [], dict(zip(names, session.run(names, dict(inputs)), strict=True)))
 
 
-class _Quiet(SimpleHTTPRequestHandler):
+class _Handler(SimpleHTTPRequestHandler):
+    """Serves the example's folder, and at /model.onnx the model under test."""
+
+    model = b""
+
+    def do_GET(self) -> None:
+        if self.path != "/model.onnx":
+            return super().do_GET()
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(self.model)))
+        self.send_header("Cache-Control", "no-store")
+        self.end_headers()
+        self.wfile.write(self.model)
+        return None
+
     def log_message(self, *_: object) -> None:
         pass
 
@@ -99,7 +112,7 @@ def chromium_page() -> Iterator[tuple[Any, str]]:
     assert executable, "chromium is missing: run .ci/webgpu-setup"
     # The browser brings its own software adapter.
     environment = {name: value for name, value in os.environ.items() if name != "VK_ICD_FILENAMES"}
-    server = ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(_Quiet, directory=EXAMPLE))
+    server = ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(_Handler, directory=EXAMPLE))
     threading.Thread(target=server.serve_forever, daemon=True).start()
     try:
         with sync_playwright() as playwright:
@@ -131,10 +144,8 @@ class WebRuntime:
             name: {"type": array.dtype.name, "dims": array.shape, "data": array.ravel().tolist()}
             for name, array in inputs.items()
         }
-        result = self._page.evaluate(
-            "([model, inputs]) => run(Uint8Array.fromBase64(model), inputs)",
-            [base64.b64encode(model.SerializeToString()).decode(), tensors],
-        )
+        _Handler.model = model.SerializeToString()
+        result = self._page.evaluate("inputs => run('/model.onnx', inputs)", tensors)
         outputs = {
             name: np.array(tensor["data"]).astype(tensor["type"]).reshape(tensor["dims"])
             for name, tensor in result["outputs"].items()

@@ -1,9 +1,10 @@
 """Narrow a float32 model to float16, behind float32 inputs and outputs."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import onnx_ir as ir
+from onnx.defs import OpSchema
 
 from onnxkiln.graph.half.hazards import find_hazards, fits
 from onnxkiln.graph.half.measure import Samples, measure_peaks, peak_of
@@ -64,17 +65,8 @@ def _obstacle(node: ir.Node, main: ir.Graph, facts: Facts, webgpu: bool) -> str 
         return "its operator, or the type of one of its tensors, is not known"
     if is_random(node) or node.op_type in _QUANTIZATION:
         return "float16 would change its noise or its scales"
-    inputs, outputs = (
-        [
-            formals[min(at, len(formals) - 1)]
-            for at, v in enumerate(values)
-            if v and facts[v].dtype == FLOAT
-        ]
-        for formals, values in (
-            (found.definition.inputs, node.inputs),
-            (found.definition.outputs, node.outputs),
-        )
-    )
+    inputs = _float_slots(found.definition.inputs, _data_inputs(node), facts)
+    outputs = _float_slots(found.definition.outputs, node.outputs, facts)
     follows_inputs = {each.type_str for each in outputs} <= {each.type_str for each in inputs}
     if any("tensor(float16)" not in each.types for each in (*inputs, *outputs)) or not (
         follows_inputs or node.op_type == "Cast"
@@ -86,12 +78,24 @@ def _obstacle(node: ir.Node, main: ir.Graph, facts: Facts, webgpu: bool) -> str 
     return None
 
 
+def _data_inputs(node: ir.Node) -> Sequence[ir.Value | None]:
+    """A Resize takes float16 data, while its region and scales stay float32."""
+    return node.inputs[:1] if node.op_type == "Resize" else node.inputs
+
+
+def _float_slots(
+    formals: Sequence[OpSchema.FormalParameter], values: Sequence[ir.Value | None], facts: Facts
+) -> list[OpSchema.FormalParameter]:
+    last = len(formals) - 1  # It may be variadic.
+    return [formals[min(at, last)] for at, v in enumerate(values) if v and facts[v].dtype == FLOAT]
+
+
 def _narrow(nodes: list[ir.Node], facts: Facts, editor: Editor) -> None:
     """Put a Cast on every edge of these nodes, then drop those between two of them."""
     halves: dict[ir.Value, ir.Value] = {}
     widened: list[ir.Node] = []
     for node in nodes:
-        for index, value in enumerate(node.inputs):
+        for index, value in enumerate(_data_inputs(node)):
             if value is None or not (value in halves or facts[value].dtype == FLOAT):
                 continue
             if value not in halves and node.op_type not in ("Shape", "Size"):

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from onnxkiln.graph.inference.facts import Facts
 from onnxkiln.graph.nodes import attribute, is_constant, operand, operands, optional, scalar
+from onnxkiln.graph.webgpu.kernels import reads_on_host
 from onnxkiln.graph.webgpu.ranges import MOVERS, size_of
 
 Hazard = tuple[ir.Node, str]
@@ -18,7 +19,9 @@ LARGEST = 65504 / 8  # The rest is headroom for inputs that the samples did not 
 SMALLEST = 2**-14  # Below this float16 loses digits, and GPUs may flush it to zero.
 
 _MOVES = MOVERS | {"Cast", "Concat", "Pad", "ScatterElements", "ScatterND", "Trilu", "Where"}
-_ARITHMETIC = frozenset({"Add", "Clip", "Div", "Max", "Min", "Mul", "Neg", "Relu", "Sub", "Sum"})
+_ARITHMETIC = frozenset(
+    {"Abs", "Add", "Clip", "Div", "Max", "Min", "Mul", "Neg", "Relu", "Sub", "Sum"}
+)
 _NORMALIZATIONS = frozenset(
     {
         *("BatchNormalization", "GroupNormalization", "InstanceNormalization", "LRN"),
@@ -39,23 +42,22 @@ _EXACT_INPUTS = {
     "GridSample": (1,),
     "Mod": (0, 1),
     "NonMaxSuppression": (0, 1, 3, 4),
+    "OneHot": (0, 1),
     "Range": (0, 1, 2),
-    "Resize": (1, 2),
     "RoiAlign": (1,),
-    "Upsample": (1,),
 }
 
 
 def find_hazards(graph: ir.Graph, facts: Facts, peaks: Mapping[str, float]) -> dict[ir.Node, str]:
     """The nodes that float16 would damage, each with the first reason found."""
     found: dict[ir.Node, str] = {}
-    for hazards in (
-        _measured(graph, peaks),
-        _masks(graph, facts, peaks),
-        _structural(graph, facts),
+    for node, reason in (
+        *_measured(graph, peaks),
+        *_masks(graph, facts, peaks),
+        *_structural(graph, facts),
+        *_sizing(graph),
     ):
-        for node, reason in hazards:
-            found.setdefault(node, reason)
+        found.setdefault(node, reason)
     return found
 
 
@@ -111,13 +113,27 @@ def _structural(graph: ir.Graph, facts: Facts) -> Iterator[Hazard]:
         yield node, "it computes an index, a coordinate or a phase"
 
 
+def _sizing(graph: ir.Graph) -> Iterator[Hazard]:
+    """Everything that a size is computed from, such as the durations in a speech model."""
+    sizes: set[ir.Value | None] = set()
+    for node in reversed(graph):
+        if node.op_type in ("Shape", "Size"):
+            continue
+        if not sizes.isdisjoint(node.outputs):
+            sizes.update(operands(node))
+            yield node, "it decides the size of a tensor"
+        elif node.op_type not in ("Clip", "If", "Pad"):  # Their host inputs need not be sizes.
+            sizes.update(v for at, v in enumerate(node.inputs) if reads_on_host(node, at))
+
+
 def _divisor(node: ir.Node) -> ir.Value | None:
     """The operand near whose zero the operator is steep, unless that is a constant."""
-    value = None
-    if node.op_type == "Div":
-        value = operand(node, 1)
-    elif node.op_type in ("Log", "Reciprocal", "Sqrt") or (node.op_type == "Pow" and ((power := scalar(operand(node, 1))) is None or power < 1)):
-        value = operand(node, 0)
+    if node.op_type == "Pow":
+        power = scalar(operand(node, 1))
+        steep = power is None or power < 1
+    else:
+        steep = node.op_type in ("Div", "Log", "Reciprocal", "Sqrt")
+    value = operand(node, int(node.op_type == "Div")) if steep else None
     return None if is_constant(value) else value
 
 
@@ -132,7 +148,7 @@ def _feeds_divisor(node: ir.Node) -> Iterable[ir.Value] | None:
     """The walk ends at the square or exponential that widened the range."""
     if node.op_type in ("Exp", "Pow") or (node.op_type == "Mul" and len(set(node.inputs)) == 1):
         return ()
-    if node.op_type in _MOVES | _ARITHMETIC | {"Abs", "ReduceMean", "ReduceSum", "Sqrt"}:
+    if node.op_type in _MOVES | _ARITHMETIC | {"ReduceMean", "ReduceSum", "Sqrt"}:
         return operands(node)
     return None
 
@@ -140,7 +156,12 @@ def _feeds_divisor(node: ir.Node) -> Iterable[ir.Value] | None:
 def _feeds_coordinate(node: ir.Node, facts: Facts) -> Iterable[ir.Value] | None:
     """The walk ends before a learned layer. An outer product of positions is none."""
     outer = node.op_type == "MatMul" and size_of(facts[operand(node, 0)], -1) == 1
-    if outer or node.op_type in _MOVES | _ARITHMETIC | {"Abs", "Exp", "Pow"}:
+    if outer or node.op_type in _MOVES | _ARITHMETIC | _SUMS | {
+        "Exp",
+        "Pow",
+        "ReduceMax",
+        "ReduceMin",
+    }:
         return operands(node)
     return None
 

@@ -14,7 +14,7 @@ from onnxkiln.graph.rewriting.editor import Editor, redirect_uses
 _FLOAT, _HALF = {"to": int(ir.DataType.FLOAT)}, {"to": int(ir.DataType.FLOAT16)}
 
 # The provider keeps a pair of Casts that loses something and has other operators on both sides.
-_ROUND_TRIP = (
+_ROUND_TRIP: tuple[tuple[str, dict[str, int]], ...] = (
     ("Cast", _FLOAT),
     ("Neg", {}),
     ("Cast", _HALF),

@@ -7,6 +7,7 @@ from typing import Literal
 
 import onnx_ir as ir
 
+from onnxkiln.graph.dims import symbols
 from onnxkiln.graph.inference.fact import Fact
 from onnxkiln.graph.inference.facts import Facts, infer_model
 from onnxkiln.graph.nodes import attribute, operand, operands
@@ -57,12 +58,14 @@ def audit_model(model: ir.Model, max_buffers: int) -> Audit:
     facts = infer_model(model)
     running = running_nodes(model, facts)
     on_cpu = {build: nodes_on_cpu(running, build, facts) for build in BUILDS}
-    truncated = _truncated_casts(model, facts)
+    truncated, selecting = _truncated_casts(model, facts), _indexed_by_nonzero(running, facts)
     findings = []
     for node in running:
         builds: dict[tuple[Kind, str], list[str]] = {}
         for build in BUILDS:
             faults: list[tuple[Kind, str]] = list(_faults(node, build, max_buffers, facts))
+            if build == "jsep" and node in selecting:
+                faults.append(("fails", "its kernel refuses no indices, which NonZero may give"))
             if node in truncated:
                 faults.append(("wrong", "its result may need more than the 32 bits that it keeps"))
             if node in on_cpu[build]:
@@ -112,9 +115,11 @@ def _faults(
 def _jsep_faults(node: ir.Node, rank: int) -> Iterator[tuple[Kind, str]]:
     if node.op_type == "GatherND" and rank > 4:
         yield "wrong", "its shader does not compile for data of rank 5 or more, and leaves zeros"
-    if node.op_type == "Conv" and "kernel_shape" not in node.attributes:
-        if not all(name in node.attributes for name in ("dilations", "pads", "strides")):
-            yield "fails", "without kernel_shape it has no defaults for its other attributes"
+    elif node.op_type == "Conv" and not (
+        "kernel_shape" in node.attributes
+        or {"dilations", "pads", "strides"} <= set(node.attributes)
+    ):
+        yield "fails", "without kernel_shape it has no defaults for its other attributes"
     elif node.op_type in ("AveragePool", "MaxPool") and attribute(node, "ceil_mode", 0):
         yield "fails", "its kernel refuses ceil_mode"
     elif node.op_type in ("AveragePool", "ConvTranspose", "MaxPool") and rank > 4:
@@ -134,6 +139,19 @@ def _truncated_casts(model: ir.Model, facts: Facts) -> set[ir.Node]:
         and not ranges[result := node.outputs[0]].within(INT32)
         and not (result in spans and spans[result].within(INT32))
         and (result.is_graph_output() or not _only_sizes(result))
+    }
+
+
+def _indexed_by_nonzero(nodes: list[ir.Node], facts: Facts) -> set[ir.Node]:
+    """GatherND and ScatterND nodes that may be given no indices at all, as `x[mask]` may."""
+    counts = symbols(
+        *(size for n in nodes if n.op_type == "NonZero" for size in facts[n.outputs[0]].shape or ())
+    )
+    return {
+        node
+        for node in nodes
+        if node.op_type in ("GatherND", "ScatterND")
+        and not counts.isdisjoint(symbols(*facts[operand(node, 1)].shape or ()))
     }
 
 

@@ -5,7 +5,6 @@ that succeeds every index lies within its axis, so int32 holds it whatever its p
 """
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -80,10 +79,10 @@ def _positions(site: Site, indices: ir.Value, narrow: ir.Value, axis: int, size:
 
 
 def _gather_rows(site: Site, data: ir.Value, indexed: int, flat: ir.Value) -> ir.Value:
-    row: Sequence[Dim] = site[data].dims[indexed:]
+    row = [size_of(site[data], axis) or 0 for axis in range(indexed, site[data].rank)]
     if indexed == 1:
         return site.op("Gather", data, flat)
-    if all(isinstance(size, int) and size > 0 for size in row):
+    if all(row):  # No size is free or 0, either of which would leave -1 undecided.
         return site.op("Gather", site.op("Reshape", data, site.constant([-1, *row])), flat)
     rows = site.op("Flatten", data, axis=indexed)
     if len(row) == 1:

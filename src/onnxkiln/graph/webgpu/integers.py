@@ -58,6 +58,7 @@ def integer_rules(model: ir.Model) -> list[Rule]:
         and ranges[operand(node, 0)].within(intervals.INT32)
     }
     carried: set[ir.Value] = set()  # Results in a carrier type, which hold whole numbers.
+    restored: set[ir.Value] = set()  # Their Casts back, which lose nothing.
 
     def origin(site: Site, value: ir.Value) -> ir.Value | None:
         """The narrower value of which this one is only a Cast."""
@@ -65,8 +66,9 @@ def integer_rules(model: ir.Model) -> list[Rule]:
         if cast is None:
             return None
         source = operand(cast, 0)
-        widened = site[value].dtype == INT64 and runs_everywhere("Cast", site[source].dtype)
-        return source if widened or source in carried else None
+        dtype = site[source].dtype
+        widened = site[value].dtype == INT64 and dtype and runs_everywhere("Cast", dtype)
+        return source if widened or value in restored else None
 
     def carry(site: Site, value: ir.Value, carrier: ir.DataType) -> ir.Value:
         if (array := constant(value)) is not None:
@@ -101,6 +103,7 @@ def integer_rules(model: ir.Model) -> list[Rule]:
         if node.op_type not in COMPARISONS:
             carried.update(results)
             results = [site.op("Cast", result, to=int(wide or 0)) for result in results]
+            restored.update(results)
         return Replacement(results, allowance=_constant_bytes(site))
 
     @rewrite("Cast")
@@ -124,7 +127,13 @@ def integer_rules(model: ir.Model) -> list[Rule]:
             site.like(node, node.inputs[0], carry(site, index, INT32), *node.inputs[2:])
         )
 
-    return [narrow_node, narrow_cast, narrow_index]
+    @rewrite("Shape", "Size")
+    def measure_origin(node: ir.Node, site: Site) -> Outcome:
+        """Shape(Cast(x, to=int64)) -> Shape(x)."""
+        source = origin(site, operand(node, 0))
+        return None if source is None else Replacement(site.like(node, source))
+
+    return [narrow_node, narrow_cast, narrow_index, measure_origin]
 
 
 def _data(node: ir.Node) -> dict[int, ir.Value]:

@@ -1,31 +1,52 @@
 """Predict which nodes ONNX Runtime will leave on the CPU, by following its own steps.
 
-It first folds what is constant. Of the rest, a node goes to the CPU if the provider has no kernel
-for it, or if it continues a chain of CPU work that began at a Shape. Fusions are not predicted.
+It first folds constants and fixed Reshape targets, and merges duplicates. Of the rest, a node goes
+to the CPU if the provider has no kernel for it, or if it continues a chain of CPU work that began
+at a Shape. Its other fusions are not predicted.
 """
 
 import math
+from collections.abc import Hashable, Iterator
 
 import onnx_ir as ir
 
 from onnxkiln.graph.inference.facts import Facts
-from onnxkiln.graph.nodes import attribute, is_constant, is_random, operand, operands, subgraphs
+from onnxkiln.graph.nodes import (
+    attribute,
+    attributes,
+    constant,
+    graphs,
+    is_constant,
+    is_random,
+    made_by,
+    operand,
+    operands,
+    producer,
+    subgraphs,
+)
 from onnxkiln.graph.webgpu.kernels import missing_kernel, reads_on_host
 
 _SMALL_CONSTANT = 100  # Elements. ONNX Runtime will keep a copy of one this small on the CPU.
+_SHARED_CONSTANT = 8  # And it merges equal ones up to this size.
 
 
 def running_nodes(model: ir.Model, facts: Facts) -> list[ir.Node]:
-    """The nodes that are left when ONNX Runtime has folded constants and dropped no-ops."""
+    """The nodes that are left after ONNX Runtime's basic optimizations."""
     folded: set[ir.Value] = set()
-    running = []
+    nodes = []
     for node in model.graph.all_nodes():
         fixed = all(is_constant(value) or value in folded for value in operands(node))
-        if (fixed and _can_be_folded(node)) or _is_fixed_shape(node, facts):
+        if (fixed and _can_be_folded(node)) or _has_fixed_elements(node, facts):
             folded.update(node.outputs)
-        elif not _is_dropped(node, facts):
+        else:
+            nodes.append(node)
+    needed = {value for graph in graphs(model.graph) for value in graph.outputs}
+    running = []
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(operands(node)[: 1 if _has_folded_target(node, facts) else None])
             running.append(node)
-    return running
+    return [node for node in _distinct(running[::-1]) if not _is_dropped(node, facts)]
 
 
 def nodes_on_cpu(running: list[ir.Node], build: str, facts: Facts) -> dict[ir.Node, str]:
@@ -58,12 +79,50 @@ def _can_be_folded(node: ir.Node) -> bool:
     return not (is_random(node) or subgraphs(node) or node.op_type == "DequantizeLinear")
 
 
-def _is_fixed_shape(node: ir.Node, facts: Facts) -> bool:
-    shape = facts[operand(node, 0)].shape if node.op_type == "Shape" else None
-    if shape is None:
+def _has_fixed_elements(node: ir.Node, facts: Facts) -> bool:
+    elements = facts[node.outputs[0]].elements if node.op_type == "Shape" else None
+    return elements is not None and all(isinstance(size, int) for size in elements.flat)
+
+
+def _has_folded_target(reshape: ir.Node, facts: Facts) -> bool:
+    """Whether a Concat of sizes can be written with numbers, 0 for "as it is" and one -1."""
+    concat = producer(reshape, 1, "Concat") if reshape.op_type == "Reshape" else None
+    if concat is None or attribute(reshape, "allowzero", 0):
         return False
-    wanted = list(shape)[attribute(node, "start", 0) : attribute(node, "end")]
-    return all(isinstance(size, int) for size in wanted)
+    sizes, target = facts[operand(reshape, 0)].shape or (), facts[concat.outputs[0]].elements
+    if target is None or len(target) != len(concat.inputs):
+        return False
+    unknown = 0
+    for axis, (value, size) in enumerate(zip(concat.inputs, target, strict=True)):
+        if isinstance(size, int):
+            unknown += size == -1
+            continue
+        unsqueeze = made_by(value, "Unsqueeze")
+        gather = unsqueeze and producer(unsqueeze, 0, "Gather")
+        direct = gather is not None and producer(gather, 0, "Shape") is not None
+        unknown += not (direct and sizes[axis : axis + 1] == (size,))
+    return unknown <= 1
+
+
+def _distinct(nodes: list[ir.Node]) -> Iterator[ir.Node]:
+    """The first of each set of nodes with one operator, the same attributes and equal inputs."""
+    equal: dict[ir.Value | None, Hashable] = {}
+    seen: dict[Hashable, ir.Node] = {}
+
+    def identity(value: ir.Value | None) -> Hashable:
+        array = constant(value)
+        if array is not None and array.size <= _SHARED_CONSTANT:
+            return array.dtype, array.shape, array.tobytes()
+        return equal.get(value, value)
+
+    for node in nodes:
+        inputs = tuple(map(identity, node.inputs))
+        key = node.graph, node.op_identifier(), inputs, repr(attributes(node)), len(node.outputs)
+        unique = is_random(node) or subgraphs(node) or node.outputs[0].is_graph_output()
+        first = node if unique else seen.setdefault(key, node)
+        equal.update(zip(node.outputs, first.outputs, strict=True))
+        if first is node:
+            yield node
 
 
 def _is_dropped(node: ir.Node, facts: Facts) -> bool:

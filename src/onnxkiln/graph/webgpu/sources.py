@@ -51,7 +51,7 @@ def bound_indices(model: ir.Model) -> list[Rewrite]:
         if span.within(FLOAT32_INTEGERS)
         and _is_source(value, ranges)
         and value.producer() not in on_host
-        and not all(is_index(*use) or use.node in on_host for use in value.uses())
+        and not all(_takes_any_range(*use) or use.node in on_host for use in value.uses())
     ]
     for value, span in chosen:
         maker, uses = value.producer(), value.uses()
@@ -65,6 +65,10 @@ def bound_indices(model: ir.Model) -> list[Rewrite]:
         if maker is not None and not is_used(value):
             editor.remove(maker)
     return rewrites
+
+
+def _takes_any_range(node: ir.Node, position: int) -> bool:
+    return node.op_type == "Cast" or is_index(node, position)
 
 
 def _is_source(value: ir.Value, ranges: Ranges) -> bool:

@@ -23,7 +23,16 @@ def spelling_rules(model: ir.Model) -> list[Rule]:
 
         return Rule(rule.op_types, propose)
 
-    rules = (choose_by_where, logic_by_integers, signs, remainder, prelu, softplus, slice_by_gather)
+    rules = (
+        choose_by_where,
+        logic_by_integers,
+        signs,
+        remainder,
+        is_nan,
+        prelu,
+        softplus,
+        slice_by_gather,
+    )
     return [*map(unless_on_host, rules), fill_by_expand]
 
 
@@ -40,9 +49,10 @@ def choose_by_where(node: ir.Node, site: Site) -> Outcome:
             and np.isfinite(bound)
             and site[other].rank <= len(site[x].shape or ())
         ):
-            limit = site.constant(bound)
-            bounds = [limit] if node.op_type == "Max" else [None, limit]
-            return Replacement(site.op("Clip", x, *bounds))
+            # An absent bound would be the largest finite number, and so clip an infinity.
+            bounds = (bound, np.inf) if node.op_type == "Max" else (-np.inf, bound)
+            limits = (site.constant(each, bound.dtype) for each in bounds)
+            return Replacement(site.op("Clip", x, *limits))
     a, b = operands(node)
     chosen = site.op("Where", site.op("Greater" if node.op_type == "Max" else "Less", a, b), a, b)
     if dtype in _FLOATS:  # A NaN in `b` is chosen already.
@@ -81,6 +91,13 @@ def remainder(node: ir.Node, site: Site) -> Outcome:
     aligned = site.op("Where", site.op("Less", b, zero), site.op("Neg", rest), rest)
     moved = site.op("Add", rest, site.op("Where", site.op("Less", aligned, zero), b, zero))
     return Replacement(moved)
+
+
+@rewrite("IsNaN")
+def is_nan(node: ir.Node, site: Site) -> Outcome:
+    """IsNaN(x) -> Not(Equal(x, x)). The shader sees two buffers, so it cannot fold that away."""
+    x = operand(node, 0)
+    return Replacement(site.op("Not", site.op("Equal", x, x))) if site[x].dtype in _FLOATS else None
 
 
 @rewrite("PRelu")

@@ -38,8 +38,8 @@ def tree_rules(max_buffers: int) -> list[Rule]:
     @rewrite("Concat")
     def concat_tree(node: ir.Node, site: Site) -> Outcome:
         """Concat(a, ..., z) -> Concat(Concat(a, ...), ..., Concat(..., z))."""
-        if len(node.inputs) <= width or site[node.outputs[0]].elements is not None:
-            return None  # A Concat of sizes stays on the CPU, which has no such limit.
+        if len(node.inputs) <= width:
+            return None
         return Replacement(_join(operands(node), width, lambda group: site.like(node, *group)))
 
     @rewrite("Split")
