@@ -70,7 +70,10 @@ class Notes:
         self._folder = folder
 
     def recall(self, path: Path, topic: str, work_out: Callable[[], T]) -> T:
-        """Give the JSON value that `work_out` gives, calling it only if the file has changed."""
+        """Give the JSON value that `work_out` gives, calling it only if the file has changed.
+
+        Notes outlive releases, so a fact that changes its form needs a new topic.
+        """
         if self._folder is None:
             return work_out()
         note = self._folder / digest_of_json([str(path), topic])

@@ -18,11 +18,11 @@ PROGRAM = "program"
 
 def facts(options: Options) -> Json:
     try:
+        import llvmlite
+
         cpu = resolve_cpu(options.cpu)
     except (ImportError, OSError) as error:
         raise UnsupportedError(f"the native engine needs llvmlite, which fails: {error}") from error
-    import llvmlite
-
     return {
         "cpu_name": cpu.name,
         "triple": cpu.triple,
