@@ -7,11 +7,14 @@ import onnx
 import pytest
 
 import onnxkiln
-from onnxkiln import InputError, UnsupportedError
+from onnxkiln import InputError, ModelError, UnsupportedError
 from onnxkiln.base.options import Options
-from onnxkiln.targets import ort
+from onnxkiln.base.runner import Request
+from onnxkiln.store.files import FolderFiles
+from onnxkiln.targets import ort, ort_build
+from onnxkiln.targets.job import Job
 from onnxkiln.targets.ort_alignment import nested_graphs
-from onnxkiln.targets.ort_opening import plain_message
+from onnxkiln.targets.ort_opening import open_session, plain_message
 from tests.support.models import assert_close, build, normal, ort_answer, save
 from tests.support.sessions import lookup_answer, lookup_inputs, lookup_model, python
 
@@ -93,6 +96,21 @@ def test_what_is_packed_fits_only_its_cpu_and_what_is_for_a_named_cpu_fits_any()
     assert ort.fits(here, here) and ort.fits(named, here) and ort.fits(named, elsewhere)
     assert not ort.fits(elsewhere, here) and not ort.fits(here, named)
     assert not ort.fits(named, {**here, "onnxruntime": "0.1"})
+
+
+def test_a_model_that_only_the_optimizer_refuses_still_runs(tmp_path, monkeypatch):
+    def refuse_to_optimize(model, options):
+        if options.graph_optimization_level.name != "ORT_DISABLE_ALL":
+            raise ModelError("a fusion failed")
+        return open_session(model, options)
+
+    monkeypatch.setattr(ort_build, "open_session", refuse_to_optimize)
+    job, folder = Job(save(lookup_model(), tmp_path), Options(), lambda _: None), tmp_path / "built"
+    folder.mkdir()
+    built = ort.prepare(job, folder)
+    assert "a fusion failed" in built.warnings[0]
+    runner = ort.open_runner(FolderFiles(folder), built.details, job.options, 1)
+    assert_close(runner.run(Request(lookup_inputs()), 1), lookup_answer(lookup_inputs()))
 
 
 def test_messages_lose_their_codes_and_cpp_signatures():

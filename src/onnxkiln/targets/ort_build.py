@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxkiln.base.cpu import usable_cores
-from onnxkiln.base.errors import DeviceError, InputError
+from onnxkiln.base.errors import DeviceError, InputError, ModelError
 from onnxkiln.base.merged import stack_inputs
 from onnxkiln.base.report import Rewrite
 from onnxkiln.base.specs import Array
@@ -82,7 +82,11 @@ def build(job: Job, folder: Path, providers: Sequence[Provider], *, prepack: boo
 
     model.ir_version = min(max(model.ir_version, 4), IR_VERSION)
     if prepack:
-        session = _save_prepacked(model, folder)
+        try:
+            session = _save_prepacked(model, folder, optimize=True)
+        except ModelError as error:  # Its fusions fail on some valid models, in float16 above all.
+            session = _save_prepacked(model, folder, optimize=False)
+            warnings.append(f"going on without ONNX Runtime's optimizations: with them, {error}")
     else:
         write_model(model, folder / MODEL, external=True)
         session = _compile(folder, providers, samples)
@@ -121,12 +125,12 @@ def _samples(job: Job, model: ir.Model) -> Sequence[Mapping[str, Array]]:
     return []
 
 
-def _save_prepacked(model: ir.Model, folder: Path) -> dict[str, Any]:
+def _save_prepacked(model: ir.Model, folder: Path, *, optimize: bool) -> dict[str, Any]:
     ours, saved = folder / "rewritten.onnx", folder / "saved.data"
     write_model(model, ours, external=True)
     weights = (tensor for graph in graphs(model.graph) for tensor in graph.initializers.tensors())
     largest = max((each.nbytes for each in weights if each.dtype != ir.DataType.STRING), default=0)
-    options = session_options(usable_cores(), optimize=True)
+    options = session_options(usable_cores(), optimize=optimize)
     options.optimized_model_filepath = str(folder / MODEL)
     for key, value in {
         "session.optimized_model_external_initializers_file_name": saved.name,
@@ -135,14 +139,14 @@ def _save_prepacked(model: ir.Model, folder: Path) -> dict[str, Any]:
         "optimization.constant_folding_max_output_size_in_bytes": max(_ALWAYS_FOLDED, 8 * largest),
     }.items():
         options.add_session_config_entry(key, str(value))
-    described = _describe(open_session(ours, options))
+    open_session(ours, options)
 
     optimized = onnx.load(folder / MODEL, load_external_data=False)
     align_weights(optimized, data_path(folder / MODEL))
     (folder / MODEL).write_bytes(optimized.SerializeToString())
     for path in (ours, data_path(ours), saved):
         path.unlink(missing_ok=True)
-    return described
+    return _describe(open_session(folder / MODEL, session_options(1, optimize=False)))
 
 
 def _compile(
