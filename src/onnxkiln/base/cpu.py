@@ -1,8 +1,10 @@
 """Facts about CPUs: this one, and those that code can be built for."""
 
+import contextlib
 import functools
 import math
 import os
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +24,7 @@ _LEVELS = {
     "armv8.2-a": ("aarch64", frozenset({"neon", "dotprod"})),
     "armv8.6-a": ("aarch64", frozenset({"neon", "dotprod", "bf16"})),
 }
+_LLVM_NAMES = {"bmi1": "bmi", "abm": "lzcnt", "asimd": "neon", "asimddp": "dotprod"}
 
 
 class Cpu(NamedTuple):
@@ -31,6 +34,10 @@ class Cpu(NamedTuple):
     name: str
     features: frozenset[str]
 
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith("aarch64")
+
     def runs_on(self, other: "Cpu") -> bool:
         """Whether code built for this CPU runs on `other`."""
         return self.triple == other.triple and self.features <= other.features
@@ -39,21 +46,34 @@ class Cpu(NamedTuple):
 @functools.cache
 def host_cpu() -> Cpu:
     """The highest level that this machine reaches."""
-    import llvmlite.binding as llvm
-
-    architecture, _, system = llvm.get_process_triple().partition("-")
-    architecture = "aarch64" if architecture == "arm64" else architecture
-    try:
-        present = {name for name, there in llvm.get_host_cpu_features().items() if there}
-    except RuntimeError:
-        present = set()
+    machine = os.uname().machine if hasattr(os, "uname") else "unknown"
+    architecture = {"arm64": "aarch64", "amd64": "x86_64"}.get(machine, machine)
+    present = _features_from_linux() or _features_from_llvm()
     if architecture == "aarch64":  # LLVM cannot list the features of Apple's CPUs.
-        present |= {"neon", "dotprod"} if "apple" in system else {"neon"}
-    triple = f"{architecture}-{system.rstrip('0123456789.')}"
+        present |= {"neon", "dotprod"} if sys.platform == "darwin" else {"neon"}
+    triple = f"{architecture}-{sys.platform}"
     for name, (family, features) in reversed(_LEVELS.items()):
         if family == architecture and features <= present:
             return Cpu(triple, name, features)
     return Cpu(triple, architecture, frozenset())
+
+
+def _features_from_linux() -> set[str]:
+    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open("rb") as lines:
+        for line in lines:
+            if line.startswith((b"flags", b"Features")):
+                names = line.decode().replace("_", "").split()
+                return {_LLVM_NAMES.get(name, name) for name in names}
+    return set()
+
+
+def _features_from_llvm() -> set[str]:
+    import llvmlite.binding as llvm
+
+    try:
+        return {name for name, there in llvm.get_host_cpu_features().items() if there}
+    except RuntimeError:
+        return set()
 
 
 def resolve_cpu(name: str | None) -> Cpu:
@@ -69,10 +89,10 @@ def resolve_cpu(name: str | None) -> Cpu:
 
 def native_obstacle(cpu: Cpu) -> str | None:
     """Why the native engine cannot run on `cpu`, if it cannot."""
+    if cpu.triple.endswith("win32"):
+        return "the native engine does not run on Windows"
     if not cpu.features:
         return f"the native engine needs AVX2 or NEON, and this {cpu.name} CPU has neither"
-    if "windows" in cpu.triple:
-        return "the native engine does not run on Windows"
     return None
 
 

@@ -15,7 +15,7 @@ from onnxkiln.compiler.llvm.isa import isa_for
 from onnxkiln.compiler.lowering.model import lower_model
 from onnxkiln.compiler.lowering.settings import Settings
 from onnxkiln.compiler.schedule.fusion import schedule
-from onnxkiln.compiler.schedule.library import Library, walker_object
+from onnxkiln.compiler.schedule.library import Library, linked_walker
 from onnxkiln.compiler.schedule.planner import Planner
 from onnxkiln.engine.image import ImageWriter
 
@@ -69,8 +69,8 @@ def compile_model(
         notes=planner.notes,
         table=planner.code.table(),
         registers=np.array(planner.code.registers, np.int64).tobytes(),
-        walker=walker_object(settings.isa),
-        objects=library.objects(lambda share: report(0.5 + share / 2)),
+        walker=linked_walker(settings.isa),
+        kernels=library.linked(lambda share: report(0.5 + share / 2)),
     )
     report(1.0)
     rewrites = (*planner.rewrites, *settings.declined)

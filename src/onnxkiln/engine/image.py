@@ -1,7 +1,7 @@
 """The file that a compiled model is: weights, then code and plan, then a table of contents.
 
 weights    each on a multiple of 64 bytes, to be used where they are mapped
-sections   the plan's table, a frame's first values, the walker, the notes and the kernels
+sections   the plan's table, a frame's first values, the notes, the walker and the kernels
 header     JSON: the model's interface, its errands, and the length of each section
 footer     the magic word, where the sections and the header start, and their checksum
 """
@@ -17,6 +17,7 @@ import xxhash
 
 from onnxkiln.base.errors import ModelError
 from onnxkiln.base.specs import Array
+from onnxkiln.engine.code import Linked
 from onnxkiln.engine.plan import ALIGNMENT
 
 _MAGIC = b"kilnprog"
@@ -46,12 +47,13 @@ class ImageWriter:
         notes: Mapping[int, Any],
         table: bytes,
         registers: bytes,
-        walker: bytes,
-        objects: Sequence[bytes],
+        walker: Linked,
+        kernels: Linked,
     ) -> None:
-        sections = [table, registers, walker, json.dumps(notes).encode(), *objects]
+        sections = [table, registers, json.dumps(notes).encode(), walker.code, kernels.code]
+        contents = {"lengths": [*map(len, sections)], "symbols": [walker[1:], kernels[1:]]}
         body = b"".join(sections)
-        checked = body + json.dumps({**header, "lengths": [*map(len, sections)]}).encode()
+        checked = body + json.dumps({**header, **contents}).encode()
         starts = self.weight_bytes, self.weight_bytes + len(body)
         footer = _FOOTER.pack(_MAGIC, *starts, xxhash.xxh3_64_intdigest(checked))
         self._file.writelines([checked, footer])
@@ -74,7 +76,9 @@ class Image:
         for length in self.header["lengths"]:
             sections.append(memory[start : start + length])
             start += length
-        self.table, self.registers, self.walker, self._notes, *self.objects = sections
+        self.table, self.registers, self._notes, *code = sections
+        pairs = zip(code, self.header["symbols"], strict=True)
+        self.walker, self.kernels = (Linked(section, *symbols) for section, symbols in pairs)
 
     @functools.cached_property
     def notes(self) -> dict[str, Any]:

@@ -7,11 +7,11 @@ are the same on every system.
 import ctypes
 import os
 import threading
-from typing import Any
 
+from onnxkiln.base.system import c_function
 from onnxkiln.engine import plan
 from onnxkiln.engine.blocks import Block
-from onnxkiln.engine.linker import link
+from onnxkiln.engine.code import Executable, Linked
 
 _WORD, _POINTER = ctypes.c_int64, ctypes.c_void_p
 _Walk = ctypes.CFUNCTYPE(None, *[_WORD] * 7)
@@ -25,19 +25,15 @@ _start_thread = ctypes.PYFUNCTYPE(ctypes.c_long, _POINTER, _POINTER)(
 )
 
 
-def _address(function: Any) -> int:
-    return ctypes.cast(function, _POINTER).value or 0
-
-
 def _keep_for_ever(thing: object) -> None:
     """Workers outlive the interpreter, so what they use may not be freed when it shuts down."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 
 
 class Pool:
-    def __init__(self, walker: memoryview) -> None:
-        self._code = link([walker], ["walk", "work"])
-        self.walk = _Walk(self._code["walk"])
+    def __init__(self, walker: Linked) -> None:
+        self._code = Executable(walker)
+        self.walk = _Walk(self._code.addresses["walk"])
         self.start_afresh()
         _keep_for_ever(self)
 
@@ -46,9 +42,9 @@ class Pool:
         self._growing = threading.Lock()
         self._blocks = [Block(8 * (plan.LINE + plan.MOST_THREADS * plan.WORKER_WORDS), huge=False)]
         self.address, self._words = self._blocks[0].address, self._blocks[0].words()
-        self._words[plan.POOL_SLEEP] = _address(_acquire)
-        self._words[plan.POOL_WAKE] = _address(ctypes.pythonapi.PyThread_release_lock)
-        self._words[plan.POOL_YIELD] = _address(ctypes.CDLL(None).sched_yield)
+        self._words[plan.POOL_SLEEP] = c_function("PyThread_acquire_lock")
+        self._words[plan.POOL_WAKE] = c_function("PyThread_release_lock")
+        self._words[plan.POOL_YIELD] = c_function("sched_yield")
 
     def grow(self, threads: int) -> None:
         """Have enough workers for a run on `threads` threads, or as many as the system allows."""
@@ -60,7 +56,7 @@ class Pool:
                 self._words[worker + plan.WORKER_POOL] = self.address
                 self._words[worker + plan.WORKER_LOCK] = lock = _new_lock()
                 _acquire(lock, 1)
-                if _start_thread(self._code["work"], self.address + 8 * worker) == -1:
+                if _start_thread(self._code.addresses["work"], self.address + 8 * worker) == -1:
                     self._blocks.pop()
                     return
                 self._words[plan.POOL_SIZE] = self.threads
@@ -70,7 +66,7 @@ class Pool:
 _pools: list[Pool] = []
 
 
-def shared_pool(walker: memoryview) -> Pool:
+def shared_pool(walker: Linked) -> Pool:
     """The one pool. Every model that this release can open carries an equivalent walker."""
     if not _pools:
         _pools.append(Pool(walker))

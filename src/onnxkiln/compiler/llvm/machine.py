@@ -12,9 +12,12 @@ from onnxkiln.base.cpu import Cpu
 def _target_machine(cpu: Cpu) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(cpu.triple).create_target_machine(
-        cpu="generic" if cpu.triple.startswith("aarch64") else "x86-64-v3",
-        features=",".join(f"+{feature}" for feature in sorted(cpu.features)),
+    # The code is ELF on every system, since only our own linker reads it. macOS reserves x18.
+    architecture = "aarch64" if cpu.is_arm else "x86_64"
+    features = sorted(cpu.features) + ["reserve-x18"] * cpu.is_arm
+    return llvm.Target.from_triple(f"{architecture}-unknown-linux-gnu").create_target_machine(
+        cpu="generic" if cpu.is_arm else "x86-64-v3",
+        features=",".join(f"+{feature}" for feature in features),
         opt=2,
         reloc="pic",
         codemodel="small",
@@ -24,7 +27,7 @@ def _target_machine(cpu: Cpu) -> Any:
 def _optimized(text: str, cpu: Cpu) -> Any:
     # A context of its own lets the module's constants and types go when it does.
     module = llvm.parse_assembly(text, llvm.create_context())
-    module.triple = cpu.triple
+    module.triple = _target_machine(cpu).triple
     module.data_layout = str(_target_machine(cpu).target_data)
     module.verify()
     # Kernels come vectorized, unrolled and hoisted, so a short pipeline does all that is left.
