@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,13 +15,15 @@ from onnxkiln.base.errors import ModelError, UnsupportedError
 from onnxkiln.compiler.lowering import registry
 from onnxkiln.compiler.lowering.types import supported, widened
 from onnxkiln.compiler.tensor import scope
-from onnxkiln.compiler.tensor.control import RanksDiffer, branch
+from onnxkiln.compiler.tensor.control import Arm, RanksDiffer, branch
 from onnxkiln.compiler.tensor.core import Tensor, constant
 from onnxkiln.compiler.tensor.expr import FLOAT16, FLOAT32
 from onnxkiln.compiler.tensor.maths import cast
 
 # These take float16 as it is stored, and say themselves what type comes out.
 _TYPE_CHANGERS = {"Cast", "CastLike", "BitCast"}
+# Each fork can double the code that follows it.
+_MOST_FORKS = 12
 
 
 class Refusal(UnsupportedError):
@@ -46,9 +49,10 @@ class Walk:
     opsets: Mapping[str, int]
     tensors: collections.ChainMap[ir.Value, Tensor]
     halves: set[ir.Value]  # Values that are float16 in the model, and float32 here.
+    forks: int = 0
 
     def inner(self) -> Walk:
-        return Walk(self.opsets, self.tensors.new_child(), self.halves)
+        return dataclasses.replace(self, tensors=self.tensors.new_child())
 
     def bind(self, value: ir.Value, tensor: Tensor) -> None:
         if tensor.dtype == FLOAT16:
@@ -70,9 +74,9 @@ class Walk:
             try:
                 self._bind_results(node, self._lower(node))
             except RanksDiffer as fork:
-                # No one tensor can stand for both results, so all that follows is lowered twice.
-                rest = functools.partial(self._finish_after, node, nodes[position + 1 :], outputs)
-                return branch(fork.test, *(functools.partial(rest, arm) for arm in fork.arms))
+                if refused:
+                    break
+                return self._fork(fork, node, nodes[position + 1 :], outputs)
             except Refusal as inner:
                 for reason, names in inner.reasons.items():
                     refused.setdefault(reason, []).extend(names)
@@ -84,12 +88,23 @@ class Walk:
             raise Refusal(refused)
         return [self.tensor(value) for value in outputs]
 
-    def _finish_after(
-        self, node: ir.Node, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], arm: Any
+    def _fork(
+        self, fork: RanksDiffer, node: ir.Node, rest: Sequence[ir.Node], outputs: Sequence[ir.Value]
     ) -> list[Tensor]:
-        walk = self.inner()
-        walk._bind_results(node, arm())
-        return walk.finish(nodes, outputs)
+        """No one tensor can stand for both results of `node`, so the rest is lowered for each."""
+        if self.forks == _MOST_FORKS:
+            reason = f"{_title(node)}: too many ranks depend on the inputs"
+            raise Refusal({reason: [node.name or ""]})
+
+        def finish_with(arm: Arm) -> list[Tensor]:
+            walk = dataclasses.replace(self.inner(), forks=self.forks + 1)
+            try:
+                walk._bind_results(node, arm())
+            except RanksDiffer as again:
+                return walk._fork(again, node, rest, outputs)
+            return walk.finish(rest, outputs)
+
+        return branch(fork.test, *(functools.partial(finish_with, arm) for arm in fork.arms))
 
     def _bind_results(self, node: ir.Node, results: Sequence[Tensor | None]) -> None:
         first = next((v for v in node.inputs if v and self.tensors[v].dtype.kind == "f"), None)

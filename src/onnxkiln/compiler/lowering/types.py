@@ -3,19 +3,28 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnxkiln.base.errors import UnsupportedError
+from onnxkiln.base.errors import ModelError, UnsupportedError
 from onnxkiln.base.specs import DType
 from onnxkiln.compiler.tensor.core import Tensor
 from onnxkiln.compiler.tensor.expr import FLOAT16, FLOAT32
 from onnxkiln.compiler.tensor.maths import cast
 
-SUPPORTED = frozenset(map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]))
+SUPPORTED = frozenset(
+    map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"])
+)
 
 
 def supported(dtype: DType) -> DType:
     if dtype not in SUPPORTED:
         raise UnsupportedError(f"type {dtype} is not supported")
     return dtype
+
+
+def of_kind(x: Tensor, kinds: str) -> Tensor:
+    """`x`, which must be of one of these kinds of element, as NumPy spells them."""
+    if x.dtype.kind not in kinds:
+        raise ModelError(f"an input of type {x.dtype} is not valid")
+    return x
 
 
 def element_type(code: int) -> DType:

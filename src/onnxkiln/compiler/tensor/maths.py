@@ -31,6 +31,10 @@ def equal(a: Tensor, b: Operand) -> Tensor:
     return elementwise("eq", a, b)
 
 
+def is_nan(x: Tensor) -> Tensor:
+    return ~equal(x, x)
+
+
 def minimum(a: Tensor, b: Operand) -> Tensor:
     """The lesser, or NaN if either is."""
     return elementwise("min", a, b)

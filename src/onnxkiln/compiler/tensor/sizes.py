@@ -84,6 +84,18 @@ def size(tensor: Tensor) -> Dim:
     return sizes(reshape(tensor, ()))[0]
 
 
+def lengths(tensor: Tensor) -> Shape:
+    """The elements of a tensor as sizes of axes, which cannot be negative."""
+    for length in sizes(tensor):
+        scope.guards().ordered(0, length, "a size cannot be {1}")
+    return tuple(dims.maximum(length, 0) for length in sizes(tensor))
+
+
+def foreseen(tensor: Tensor) -> Dim | None:
+    """The only element of a tensor as a formula, unless the run would have to read it."""
+    return _try(tensor.at([0] * tensor.rank))
+
+
 def _try(element: Expr) -> Dim | None:
     try:
         return _formula(element, _DEEPEST)

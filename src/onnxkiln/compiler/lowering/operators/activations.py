@@ -4,21 +4,106 @@ import math
 
 from onnxkiln.base.errors import ModelError
 from onnxkiln.compiler.lowering.registry import lowers
+from onnxkiln.compiler.lowering.types import of_kind
 from onnxkiln.compiler.tensor.core import Tensor
-from onnxkiln.compiler.tensor.maths import maximum, real, sigmoid, tanh
+from onnxkiln.compiler.tensor.expr import FLOAT64
+from onnxkiln.compiler.tensor.maths import (
+    cast,
+    clip,
+    equal,
+    exp,
+    log,
+    maximum,
+    real,
+    sigmoid,
+    tanh,
+    where,
+)
 
 lowers("Sigmoid")(sigmoid)
 
 
 @lowers("Relu")
 def relu(x: Tensor) -> Tensor:
-    return maximum(x, 0)
+    return maximum(of_kind(x, "iuf"), 0)
+
+
+@lowers("LeakyRelu")
+def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
+    return where(of_kind(x, "f") < 0, x * alpha, x)
+
+
+@lowers("PRelu", since=7)
+def parametric_relu(x: Tensor, slope: Tensor) -> Tensor:
+    return where(of_kind(x, "iuf") < 0, x * slope, x)
+
+
+@lowers("ThresholdedRelu")
+def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return where(of_kind(x, "f") > alpha, x, 0)
+
+
+@lowers("Elu")
+def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    # exp(x) - 1, in a form that keeps its digits near 0.
+    half = tanh(of_kind(x, "f") * 0.5)
+    return where(x < 0, half * (2 * alpha) / (1 - half), x)
+
+
+@lowers("Selu", since=6)
+def selu(x: Tensor, *, alpha: float = 1.67326319217681, gamma: float = 1.05070102214813) -> Tensor:
+    return elu(x, alpha=alpha) * gamma
+
+
+@lowers("Celu")
+def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return where(of_kind(x, "f") < 0, real("expm1", x / alpha) * alpha, x)
 
 
 @lowers("Gelu")
 def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
+    x = of_kind(x, "f")
     if approximate == "tanh":
         return x * (0.5 + 0.5 * tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
     if approximate != "none":
         raise ModelError(f"approximate={approximate!r} is not valid")
     return x * (0.5 + 0.5 * real("erf", x * math.sqrt(0.5)))
+
+
+@lowers("HardSigmoid")
+def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+    return clip(of_kind(x, "f") * alpha + beta, 0, 1)
+
+
+@lowers("HardSwish")
+def hard_swish(x: Tensor) -> Tensor:
+    return x * hard_sigmoid(x, alpha=1 / 6)
+
+
+@lowers("Swish")
+def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return x * sigmoid(x if alpha == 1 else of_kind(x, "f") * alpha)
+
+
+@lowers("Softplus")
+def softplus(x: Tensor) -> Tensor:
+    # The quotient undoes the rounding of `1 + small`, which makes this log1p.
+    small = exp(-abs(x))
+    rounded = 1 + small
+    return maximum(x, 0) + where(equal(rounded, 1), small, log(rounded) * small / (rounded - 1))
+
+
+@lowers("Mish")
+def mish(x: Tensor) -> Tensor:
+    return x * tanh(softplus(x))
+
+
+@lowers("Softsign")
+def softsign(x: Tensor) -> Tensor:
+    return x / (1 + abs(of_kind(x, "f")))
+
+
+@lowers("Shrink")
+def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
+    y = x if x.dtype.kind == "f" else cast(x, FLOAT64)
+    return cast(where(y < -lambd, y + bias, where(y > lambd, y - bias, 0)), x.dtype)

@@ -1,38 +1,175 @@
 """Arithmetic, comparison, logic and conversion."""
 
 import functools
+import math
 import operator
+from collections.abc import Callable
 
+from onnxkiln.base.errors import ModelError
 from onnxkiln.compiler.lowering.registry import lowers
-from onnxkiln.compiler.lowering.types import element_type
+from onnxkiln.compiler.lowering.types import element_type, of_kind
+from onnxkiln.compiler.tensor import maths
 from onnxkiln.compiler.tensor.core import Tensor
 from onnxkiln.compiler.tensor.evaluate import value
-from onnxkiln.compiler.tensor.maths import cast, equal, real, where
+from onnxkiln.compiler.tensor.expr import BOOL, FLOAT64
+from onnxkiln.compiler.tensor.maths import cast, equal, is_nan, maximum, minimum, real, sqrt, where
+from onnxkiln.compiler.tensor.movement import full, reshape
 
-_BINARY = {
-    "Add": operator.add,
-    "Sub": operator.sub,
-    "Mul": operator.mul,
-    "Div": operator.truediv,
-    "Equal": equal,
+# Whole powers up to this are products. Each factor adds half a unit of rounding error.
+_HIGHEST_MULTIPLIED_POWER = 8
+
+# The kinds of element that each takes, as NumPy spells them, and what it does.
+_BINARY: dict[str, tuple[str, Callable[[Tensor, Tensor], Tensor]]] = {
+    "Add": ("iuf", operator.add),
+    "Sub": ("iuf", operator.sub),
+    "Mul": ("iuf", operator.mul),
+    "Div": ("iuf", operator.truediv),
+    "Equal": ("biuf", equal),
+    "Less": ("iuf", operator.lt),
+    "LessOrEqual": ("iuf", operator.le),
+    "Greater": ("iuf", operator.gt),
+    "GreaterOrEqual": ("iuf", operator.ge),
+    "And": ("b", operator.and_),
+    "Or": ("b", operator.or_),
+    "Xor": ("b", operator.xor),
+    "BitwiseAnd": ("iu", operator.and_),
+    "BitwiseOr": ("iu", operator.or_),
+    "BitwiseXor": ("iu", operator.xor),
 }
-for _name, _function in _BINARY.items():
-    lowers(_name, since=7)(_function)
+_UNARY: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = {
+    "Abs": ("iuf", abs),
+    "Neg": ("if", operator.neg),
+    "Not": ("b", operator.invert),
+    "BitwiseNot": ("iu", operator.invert),
+    "Reciprocal": ("f", lambda x: 1 / x),
+    "Round": ("f", maths.rint),
+    "IsNaN": ("f", is_nan),
+}
+# These go by the same name in C.
+_REAL = (
+    *("Ceil", "Floor", "Sqrt", "Erf", "Exp", "Expm1", "Log", "Log1p"),
+    *("Sin", "Cos", "Tan", "Sinh", "Cosh", "Tanh"),
+    *("Asin", "Acos", "Atan", "Asinh", "Acosh", "Atanh"),
+)
 
-for _name in ("Erf", "Exp", "Log", "Sqrt", "Tanh"):
-    lowers(_name)(functools.partial(real, _name.lower()))
+
+def _binary(kinds: str, function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    return lambda a, b: function(of_kind(a, kinds), b)
+
+
+def _unary(kinds: str, function: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
+    return lambda x: function(of_kind(x, kinds))
+
+
+for _name, _entry in _BINARY.items():
+    lowers(_name, since=7)(_binary(*_entry))
+for _name, _single in _UNARY.items():
+    lowers(_name)(_unary(*_single))
+for _name in _REAL:
+    lowers(_name)(_unary("f", functools.partial(real, _name.lower())))
 
 lowers("Where")(where)
 
 
+@lowers("Sum")
+def sum_(first: Tensor, *others: Tensor) -> Tensor:
+    return functools.reduce(operator.add, others, of_kind(first, "iuf"))
+
+
+@lowers("Mean")
+def mean(first: Tensor, *others: Tensor) -> Tensor:
+    return sum_(of_kind(first, "f"), *others) / (1 + len(others))
+
+
+@lowers("Min")
+def min_(first: Tensor, *others: Tensor) -> Tensor:
+    return functools.reduce(minimum, others, of_kind(first, "iuf"))
+
+
+@lowers("Max")
+def max_(first: Tensor, *others: Tensor) -> Tensor:
+    return functools.reduce(maximum, others, of_kind(first, "iuf"))
+
+
+@lowers("Clip", since=11)
+def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+    x = x if low is None else max_(x, reshape(low, ()))
+    return x if high is None else min_(x, reshape(high, ()))
+
+
+@lowers("Clip", since=6)
+def clip_by_attributes(x: Tensor, *, min: float = -3.402823e38, max: float = 3.402823e38) -> Tensor:
+    return maths.clip(of_kind(x, "f"), min, max)
+
+
+@lowers("Sign")
+def sign(x: Tensor) -> Tensor:
+    positive = where(of_kind(x, "iuf") > 0, 1, x)
+    return positive if x.dtype.kind == "u" else where(x < 0, -1, positive)
+
+
+@lowers("IsInf")
+def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    x = of_kind(x, "f")
+    if detect_negative and detect_positive:
+        return equal(abs(x), math.inf)
+    if detect_negative or detect_positive:
+        return equal(x, math.inf if detect_positive else -math.inf)
+    return full(x.shape, False, BOOL)
+
+
 @lowers("Pow", since=7)
 def power(x: Tensor, exponent: Tensor) -> Tensor:
-    if exponent.fixed and exponent.shape == () and value(exponent).item() == 2:
-        return x * x
-    return real("pow", x, cast(exponent, x.dtype))
+    x = of_kind(x, "iuf")
+    if exponent.fixed and exponent.size == 1 and exponent.rank <= x.rank:
+        number = value(exponent).item()
+        if number in range(1, _HIGHEST_MULTIPLIED_POWER + 1):
+            return _whole_power(x, int(number))
+        if x.dtype.kind == "f" and number in (-1, -0.5, 0.5):
+            root = x if number == -1 else sqrt(x)
+            return root if number > 0 else 1 / root
+    working = x.dtype if x.dtype == exponent.dtype and x.dtype.kind == "f" else FLOAT64
+    return cast(real("pow", cast(x, working), cast(exponent, working)), x.dtype)
+
+
+def _whole_power(x: Tensor, exponent: int) -> Tensor:
+    if exponent == 1:
+        return x
+    half = _whole_power(x, exponent // 2)
+    return half * half * x if exponent % 2 else half * half
+
+
+@lowers("Mod")
+def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+    """The remainder has the sign of `b`, or with `fmod` that of `a`."""
+    rest = maths.remainder(of_kind(a, "iuf"), b)
+    if fmod or a.dtype.kind == "u":
+        return rest
+    moved = where(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), rest + b, rest)
+    return real("copysign", moved, b) if a.dtype.kind == "f" else moved
+
+
+@lowers("BitShift")
+def bit_shift(x: Tensor, by: Tensor, *, direction: str) -> Tensor:
+    if direction not in ("LEFT", "RIGHT"):
+        raise ModelError(f"direction={direction!r} is not valid")
+    return of_kind(x, "iu") << by if direction == "LEFT" else of_kind(x, "iu") >> by
 
 
 @lowers("Cast", since=6)
 def cast_(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
     """The last two attributes only concern 8-bit floats, which are refused."""
     return cast(x, element_type(to))
+
+
+@lowers("CastLike")
+def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return cast(x, like.dtype)
+
+
+@lowers("BitCast")
+def bit_cast(x: Tensor, *, to: int) -> Tensor:
+    dtype = element_type(to)
+    if dtype.itemsize != x.dtype.itemsize:
+        raise ModelError(f"{x.dtype} and {dtype} differ in width")
+    return cast(x, dtype) if BOOL in (x.dtype, dtype) else maths.bitcast(x, dtype)

@@ -1,12 +1,31 @@
 """Softmax and the normalizations."""
 
+import functools
+from collections.abc import Callable, Sequence
+
+from onnxkiln.base.errors import ModelError, UnsupportedError
 from onnxkiln.compiler.lowering.fused_attention import note_softmax
+from onnxkiln.compiler.lowering.operators.reductions import position_of
 from onnxkiln.compiler.lowering.registry import lowers
+from onnxkiln.compiler.lowering.types import of_kind
 from onnxkiln.compiler.tensor.core import Tensor
-from onnxkiln.compiler.tensor.maths import exp, mean, reduce, sqrt
+from onnxkiln.compiler.tensor.expr import FLOAT32, INT32
+from onnxkiln.compiler.tensor.maths import (
+    cast,
+    equal,
+    exp,
+    log,
+    mean,
+    positions,
+    reduce,
+    sqrt,
+    where,
+)
 from onnxkiln.compiler.tensor.movement import expand, reshape
+from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.graph import dims
-from onnxkiln.graph.shape_rules import normalize_axis
+from onnxkiln.graph.guards import ShapeError
+from onnxkiln.graph.shape_rules import normalize_axes, normalize_axis
 
 
 @lowers("Softmax", since=13)
@@ -19,10 +38,36 @@ def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
     return result
 
 
-@lowers("Softmax")
-def softmax_of_trailing_axes(x: Tensor, *, axis: int = 1) -> Tensor:
+@lowers("LogSoftmax", since=13)
+def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
+    axes = [normalize_axis(axis, x.rank)]
+    shifted = x - reduce("max", x, axes)
+    return shifted - log(reduce("add", exp(shifted), axes))
+
+
+@lowers("Hardmax", since=13)
+def hardmax(x: Tensor, *, axis: int = -1) -> Tensor:
     axis = normalize_axis(axis, x.rank)
-    return reshape(softmax(reshape(x, [*x.shape[:axis], dims.product(x.shape[axis:])])), x.shape)
+    return cast(equal(position_of("max", x, axis), cast(positions(x.shape, axis), INT32)), x.dtype)
+
+
+def _over_trailing_axes(
+    function: Callable[[Tensor], Tensor], x: Tensor, *, axis: int = 1
+) -> Tensor:
+    """Before opset 13, these three take all the axes from `axis` on as one."""
+    axis = normalize_axis(axis, x.rank)
+    return reshape(function(reshape(x, [*x.shape[:axis], dims.product(x.shape[axis:])])), x.shape)
+
+
+for _name, _function in (("Softmax", softmax), ("LogSoftmax", log_softmax), ("Hardmax", hardmax)):
+    lowers(_name)(functools.partial(_over_trailing_axes, _function))
+
+
+def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean, the distances from it, and the variance."""
+    centre = mean(of_kind(x, "f"), axes)
+    centred = x - centre
+    return centre, centred, mean(centred * centred, axes)
 
 
 @lowers("LayerNormalization")
@@ -35,9 +80,102 @@ def layer_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> list[Tensor]:
-    axes = range(normalize_axis(axis, x.rank), x.rank)
-    centre = mean(x, axes)
-    centred = x - centre
-    inverse = 1 / sqrt(mean(centred * centred, axes) + epsilon)
+    centre, centred, variance = _moments(x, range(normalize_axis(axis, x.rank), x.rank))
+    inverse = 1 / sqrt(variance + epsilon)
     result = centred * inverse * expand(scale, x.shape)
-    return [result if bias is None else result + expand(bias, x.shape), centre, inverse]
+    result = result if bias is None else result + expand(bias, x.shape)
+    return [result, *(cast(y, FLOAT32) if stash_type == 1 else y for y in (centre, inverse))]
+
+
+@lowers("RMSNormalization")
+def rms_normalization(
+    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
+    axes = range(normalize_axis(axis, x.rank), x.rank)
+    inverse = 1 / sqrt(mean(of_kind(x, "f") * x, axes) + epsilon)
+    return cast(x * inverse, scale.dtype) * expand(scale, x.shape)
+
+
+def _by_channel(parameter: Tensor, x: Tensor) -> Tensor:
+    """`parameter`, whose axes are those of `x` from the second on, in a form that broadcasts."""
+    if not 0 < parameter.rank < x.rank:
+        raise ShapeError(f"a parameter of rank {parameter.rank} does not fit rank {x.rank}")
+    message = "a parameter has size {} where the input has size {}"
+    pairs = zip(parameter.shape, x.shape[1:], strict=False)
+    shape = [guards().equal(own, wanted, message) for own, wanted in pairs]
+    return reshape(cast(parameter, x.dtype), [*shape, *[1] * (x.rank - 1 - parameter.rank)])
+
+
+@lowers("BatchNormalization", since=7)
+def batch_normalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    centre: Tensor,
+    variance: Tensor,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
+    outputs: int,
+) -> list[Tensor]:
+    if outputs > 1 and not training_mode:
+        raise UnsupportedError("statistics are supported only with training_mode=1")
+    data = reshape(x, [*x.shape, 1]) if x.rank == 1 else x
+    running = []
+    if training_mode:
+        own_centre, _, own_variance = _moments(data, [0, *range(2, data.rank)])
+        fresh = [reshape(own, [own.size]) for own in (own_centre, own_variance)]
+        running = [
+            old * momentum + cast(new, old.dtype) * (1 - momentum)
+            for old, new in zip((centre, variance), fresh, strict=True)
+        ]
+        centre, variance = fresh
+    factor = _by_channel(scale, data) / sqrt(_by_channel(variance, data) + epsilon)
+    shift = _by_channel(bias, data) - _by_channel(centre, data) * factor
+    return [reshape(data * factor + shift, x.shape), *running]
+
+
+@lowers("InstanceNormalization", since=6)
+def instance_normalization(
+    x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5
+) -> Tensor:
+    _, centred, variance = _moments(x, range(2, x.rank))
+    return centred * (_by_channel(scale, x) / sqrt(variance + epsilon)) + _by_channel(bias, x)
+
+
+@lowers("GroupNormalization")
+def group_normalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+    opset: int,
+) -> Tensor:
+    if x.rank < 2 or num_groups < 1:
+        raise ShapeError("the input needs a channel axis, and at least one group")
+    grouped = reshape(x, [x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]])
+    if opset >= 21:  # Before that, the parameters are one to a group.
+        scale, bias = (reshape(parameter, grouped.shape[1:3]) for parameter in (scale, bias))
+    return reshape(instance_normalization(grouped, scale, bias, epsilon=epsilon), x.shape)
+
+
+@lowers("LpNormalization")
+def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+    if p not in (1, 2):
+        raise ModelError(f"p must be 1 or 2, not {p}")
+    axes, x = [normalize_axis(axis, x.rank)], of_kind(x, "f")
+    norm = reduce("add", abs(x), axes) if p == 1 else sqrt(reduce("add", x * x, axes))
+    return where(equal(norm, 0), 0, x / norm)
+
+
+@lowers("MeanVarianceNormalization", since=9)
+def mean_variance_normalization(
+    x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
+) -> Tensor:
+    _, centred, variance = _moments(x, normalize_axes(axes, x.rank) or range(x.rank))
+    return centred / (sqrt(variance) + epsilon)

@@ -1,14 +1,21 @@
-"""Operators that read, make or change shapes."""
+"""Operators that read or change shapes."""
 
+import functools
+import itertools
 from collections.abc import Sequence
 
+from onnxkiln.compiler.lowering.axes import mark_axes, with_axes, without_axes
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.tensor import movement
+from onnxkiln.compiler.tensor.control import RanksDiffer
 from onnxkiln.compiler.tensor.core import Tensor
-from onnxkiln.compiler.tensor.maths import from_sizes
+from onnxkiln.compiler.tensor.maths import from_sizes, scalar
 from onnxkiln.compiler.tensor.scope import guards
-from onnxkiln.compiler.tensor.sizes import sizes
-from onnxkiln.graph.shape_rules import normalize_axes, normalize_axis, reshaped
+from onnxkiln.compiler.tensor.sizes import lengths, sizes
+from onnxkiln.graph import dims
+from onnxkiln.graph.dims import Dim
+from onnxkiln.graph.guards import ShapeError
+from onnxkiln.graph.shape_rules import broadcast_shapes, normalize_axis, reshaped
 
 
 @lowers("Identity")
@@ -21,9 +28,20 @@ def shape(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
     return from_sizes(x.shape[start:end])
 
 
+@lowers("Size")
+def size(x: Tensor) -> Tensor:
+    return scalar(x.size)
+
+
 @lowers("Reshape", since=5)
 def reshape(x: Tensor, target: Tensor, *, allowzero: int = 0) -> Tensor:
     return movement.reshape(x, reshaped(guards(), x.shape, sizes(target), bool(allowzero)))
+
+
+@lowers("Flatten")
+def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
+    axis = axis if axis == x.rank else normalize_axis(axis, x.rank)
+    return movement.reshape(x, [dims.product(x.shape[:axis]), dims.product(x.shape[axis:])])
 
 
 @lowers("Transpose")
@@ -32,10 +50,105 @@ def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
 
 
 @lowers("Unsqueeze")
-def unsqueeze(x: Tensor, *, axes: Sequence[int]) -> Tensor:
-    return movement.unsqueeze(x, *normalize_axes(axes, x.rank + len(axes)))
+def unsqueeze(x: Tensor, *, axes: Sequence[Dim]) -> Tensor:
+    return movement.reshape(x, with_axes(x.shape, mark_axes(axes, x.rank + len(axes))))
+
+
+@lowers("Unsqueeze", since=13)
+def unsqueeze_by_input(x: Tensor, axes: Tensor) -> Tensor:
+    return unsqueeze(x, axes=sizes(axes))
+
+
+@lowers("Squeeze")
+def squeeze(x: Tensor, *, axes: Sequence[Dim] = ()) -> Tensor:
+    if not axes:
+        return _squeeze_all(x, 0)[0]
+    marks = mark_axes(axes, x.rank)
+    for length, mark in zip(x.shape, marks, strict=True):
+        guards().equal(dims.choose(mark, length, 1), 1, "an axis of size {} cannot be squeezed")
+    return movement.reshape(x, without_axes(x.shape, marks, len(axes)))
+
+
+@lowers("Squeeze", since=13)
+def squeeze_by_input(x: Tensor, axes: Tensor | None = None) -> Tensor:
+    return squeeze(x, axes=() if axes is None else sizes(axes))
+
+
+def _squeeze_all(x: Tensor, first: int) -> list[Tensor]:
+    """Drop each axis of size 1 from `first` on. A size that may or may not be 1 forks the graph."""
+    for axis in range(first, x.rank):
+        single = dims.is_equal(guards().simplest(x.shape[axis]), 1)
+        if single == 0:
+            continue
+
+        def drop(axis: int = axis) -> list[Tensor]:
+            return _squeeze_all(movement.squeeze(x, axis), axis)
+
+        if single == 1:
+            return drop()
+        raise RanksDiffer(single, (drop, functools.partial(_squeeze_all, x, axis + 1)))
+    return [x]
+
+
+@lowers("Expand")
+def expand(x: Tensor, target: Tensor) -> Tensor:
+    return movement.expand(x, broadcast_shapes(guards(), x.shape, lengths(target)))
+
+
+@lowers("Tile", since=6)
+def tile(x: Tensor, repeats: Tensor) -> Tensor:
+    counts = lengths(repeats)
+    if len(counts) != x.rank:
+        raise ShapeError(f"{len(counts)} repeats do not fit a tensor of rank {x.rank}")
+    for axis, count in enumerate(counts):
+        x = x if count == 1 else _repeated(x, axis, count)
+    return x
+
+
+def _repeated(x: Tensor, axis: int, count: Dim) -> Tensor:
+    length = x.shape[axis]
+    return movement.remap(
+        x, axis, length * count, lambda at: at - length * dims.floor_divide(at, length)
+    )
 
 
 @lowers("Concat", since=4)
 def concat(*parts: Tensor, axis: int) -> Tensor:
     return movement.concat(parts, normalize_axis(axis, parts[0].rank))
+
+
+@lowers("Split", since=2)
+def split(x: Tensor, *, axis: int = 0, split: Sequence[Dim] = (), outputs: int) -> list[Tensor]:
+    axis = normalize_axis(axis, x.rank)
+    counts = split or [x.shape[axis] // outputs] * outputs
+    if len(counts) != outputs:
+        raise ShapeError(f"{len(counts)} sizes do not fit {outputs} outputs")
+    return split_into(x, axis, counts)
+
+
+@lowers("Split", since=13)
+def split_by_input(
+    x: Tensor,
+    counts: Tensor | None = None,
+    *,
+    axis: int = 0,
+    num_outputs: int | None = None,
+    outputs: int,
+) -> list[Tensor]:
+    given = [] if counts is None else list(sizes(counts))
+    if not given and num_outputs:
+        length = x.shape[normalize_axis(axis, x.rank)]
+        most = dims.ceil_divide(length, num_outputs)
+        given = [dims.clamp(length - part * most, 0, most) for part in range(num_outputs - 1)]
+        given.append(length - sum(given))
+    return split(x, axis=axis, split=given, outputs=outputs)
+
+
+def split_into(x: Tensor, axis: int, counts: Sequence[Dim]) -> list[Tensor]:
+    for count in counts:
+        guards().ordered(0, count, "a part cannot have the size {1}")
+    counts = [dims.maximum(count, 0) for count in counts]
+    *starts, total = itertools.accumulate(counts, initial=0)
+    message = "parts with sizes that add up to {} do not fill an axis of size {}"
+    guards().require(dims.is_equal(total, x.shape[axis]), message, total, x.shape[axis])
+    return [movement.take(x, axis, *part) for part in zip(starts, counts, strict=True)]

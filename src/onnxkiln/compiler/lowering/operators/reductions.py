@@ -1,0 +1,142 @@
+"""Reductions, and the position of the largest or least element."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+from onnxkiln.compiler.lowering.axes import mark_axes, resolve_axis, without_axes
+from onnxkiln.compiler.lowering.registry import lowers
+from onnxkiln.compiler.lowering.types import of_kind
+from onnxkiln.compiler.tensor.core import Tensor
+from onnxkiln.compiler.tensor.expr import BOOL, FLOAT64, INT32, INT64, UINT8, Expr
+from onnxkiln.compiler.tensor.maths import (
+    Reduction,
+    cast,
+    equal,
+    exp,
+    is_nan,
+    log,
+    positions,
+    reduce,
+    scalar,
+    sqrt,
+    where,
+)
+from onnxkiln.compiler.tensor.movement import reshape, squeeze
+from onnxkiln.compiler.tensor.scope import guards
+from onnxkiln.compiler.tensor.sizes import sizes
+from onnxkiln.graph import dims
+from onnxkiln.graph.dims import Dim, Shape
+from onnxkiln.graph.shape_rules import normalize_axis
+
+# Combines along the marked axes, which stay with size 1.
+Reducer = Callable[[Tensor, Shape], Tensor]
+
+
+def _fold(op: str, x: Tensor, marks: Shape) -> Tensor:
+    if not dims.symbols(*marks):
+        axes = [axis for axis, mark in enumerate(marks) if mark == 1]
+        return reduce(op, x, axes) if axes else x
+
+    # Every axis gets an outer and an inner loop, and the run says which of them has one turn.
+    def term(index: Shape, inner: Shape) -> Expr:
+        return x.at([a + b for a, b in zip(index, inner, strict=True)])
+
+    shape = [dims.choose(mark, 1, size) for mark, size in zip(marks, x.shape, strict=True)]
+    return Reduction(op, x.dtype, shape, _extents(x, marks), term, [x])
+
+
+def _extents(x: Tensor, marks: Shape) -> Shape:
+    return tuple(dims.choose(mark, size, 1) for mark, size in zip(marks, x.shape, strict=True))
+
+
+def _sum(x: Tensor, marks: Shape) -> Tensor:
+    return _fold("add", of_kind(x, "iuf"), marks)
+
+
+def _extreme(op: str, x: Tensor, marks: Shape) -> Tensor:
+    return cast(_fold(op, cast(x, UINT8) if x.dtype == BOOL else x, marks), x.dtype)
+
+
+def _mean(x: Tensor, marks: Shape) -> Tensor:
+    return _sum(x, marks) / scalar(dims.product(_extents(x, marks)), x.dtype)
+
+
+def _log_sum_exp(x: Tensor, marks: Shape) -> Tensor:
+    largest = _fold("max", x, marks)
+    shift = where(abs(largest) < math.inf, largest, 0)
+    return log(_sum(exp(x - shift), marks)) + shift
+
+
+def _in_floats(reducer: Reducer) -> Reducer:
+    def widening(x: Tensor, marks: Shape) -> Tensor:
+        return cast(reducer(x if x.dtype.kind == "f" else cast(x, FLOAT64), marks), x.dtype)
+
+    return widening
+
+
+_REDUCERS: dict[str, Reducer] = {
+    "ReduceSum": _sum,
+    "ReduceProd": lambda x, marks: _fold("mul", of_kind(x, "iuf"), marks),
+    "ReduceMin": functools.partial(_extreme, "min"),
+    "ReduceMax": functools.partial(_extreme, "max"),
+    "ReduceMean": _mean,
+    "ReduceSumSquare": lambda x, marks: _sum(x * x, marks),
+    "ReduceL1": lambda x, marks: _sum(abs(x), marks),
+    "ReduceL2": _in_floats(lambda x, marks: sqrt(_sum(x * x, marks))),
+    "ReduceLogSum": _in_floats(lambda x, marks: log(_sum(x, marks))),
+    "ReduceLogSumExp": _in_floats(_log_sum_exp),
+}
+
+
+def _reduce(reducer: Reducer, x: Tensor, axes: Sequence[Dim], keep: int) -> Tensor:
+    axes = list(dict.fromkeys(resolve_axis(axis, x.rank) for axis in axes))
+    marks = mark_axes(axes, x.rank)
+    result = reducer(x, marks)
+    return result if keep else reshape(result, without_axes(result.shape, marks, len(axes)))
+
+
+def _by_attribute(
+    reducer: Reducer, x: Tensor, *, axes: Sequence[int] = (), keepdims: int = 1
+) -> Tensor:
+    return _reduce(reducer, x, axes or range(x.rank), keepdims)
+
+
+def _by_input(
+    reducer: Reducer,
+    x: Tensor,
+    axes: Tensor | None = None,
+    *,
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
+) -> Tensor:
+    given = () if axes is None else sizes(axes)
+    return _reduce(reducer, x, given if given or noop_with_empty_axes else range(x.rank), keepdims)
+
+
+for _name, _reducer in _REDUCERS.items():
+    lowers(_name)(functools.partial(_by_attribute, _reducer))
+    lowers(_name, since=13 if _name == "ReduceSum" else 18)(functools.partial(_by_input, _reducer))
+
+
+def position_of(op: str, x: Tensor, axis: int, last: bool = False) -> Tensor:
+    """Where along `axis` the first or last "min" or "max" lies, as int32. NaN beats any number."""
+    hit = equal(of_kind(x, "iuf"), reduce(op, x, [axis]))
+    hit = hit | is_nan(x) if x.dtype.kind == "f" else hit
+    pick = "max" if last else "min"
+    candidates = where(hit, cast(positions(x.shape, axis), INT32), -1 if last else 2**31 - 1)
+    return reduce(pick, candidates, [axis])
+
+
+def _arg(
+    op: str, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+) -> Tensor:
+    axis = normalize_axis(axis, x.rank)
+    result = cast(position_of(op, x, axis, bool(select_last_index)), INT64)
+    usable = x.shape[axis] + dims.is_equal(result.size, 0)
+    guards().require(usable, "an empty axis has no largest or least element")
+    return result if keepdims else squeeze(result, axis)
+
+
+lowers("ArgMax")(functools.partial(_arg, "max"))
+lowers("ArgMin")(functools.partial(_arg, "min"))

@@ -1,0 +1,70 @@
+"""Scatters: a copy of the data, with updates written over it in order."""
+
+from onnxkiln.base.errors import ModelError
+from onnxkiln.compiler.lowering.operators.indexing import Place, element_places, slice_places
+from onnxkiln.compiler.lowering.registry import lowers
+from onnxkiln.compiler.tensor.core import Tensor
+from onnxkiln.compiler.tensor.expr import BOOL, INT64
+from onnxkiln.compiler.tensor.maths import cast, positions, remainder, scalar, where
+from onnxkiln.compiler.tensor.movement import checked_index, full, replaced, reshape
+from onnxkiln.compiler.tensor.operations import Assembly, Piece
+from onnxkiln.compiler.tensor.scope import guards
+from onnxkiln.graph.dims import Shape
+from onnxkiln.graph.guards import ShapeError
+from onnxkiln.graph.shape_rules import normalize_axis
+
+_COMBINATIONS = {"none": "replace", "add": "add", "mul": "mul", "min": "min", "max": "max"}
+_OF_BOOLS = {"replace": "replace", "add": "or", "max": "or", "mul": "and", "min": "and"}
+
+
+def _scatter(x: Tensor, updates: Tensor, shape: Shape, place: Place, reduction: str) -> Tensor:
+    if reduction not in _COMBINATIONS:
+        raise ModelError(f"reduction={reduction!r} is not valid")
+    if (updates.dtype, updates.rank) != (x.dtype, len(shape)):
+        raise ModelError(f"the updates must be {x.dtype} and of rank {len(shape)}")
+    for size, wanted in zip(updates.shape, shape, strict=True):
+        guards().equal(size, wanted, "the updates have size {} on an axis that needs {}")
+    combine = _COMBINATIONS[reduction]
+    combine = _OF_BOOLS[combine] if x.dtype == BOOL else combine
+    pieces = [Piece(x, lambda index: index), Piece(updates, place, combine)]
+    return Assembly(x.dtype, x.shape, pieces, x.order)
+
+
+@lowers("Scatter", "ScatterElements")
+def scatter_elements(
+    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
+) -> Tensor:
+    return _scatter(x, updates, indices.shape, element_places(x, indices, axis), reduction)
+
+
+@lowers("ScatterND")
+def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
+    return _scatter(x, updates, *slice_places(x, indices), reduction)
+
+
+@lowers("TensorScatter")
+def tensor_scatter(
+    cache: Tensor,
+    update: Tensor,
+    starts: Tensor | None = None,
+    *,
+    axis: int = -2,
+    mode: str = "linear",
+) -> Tensor:
+    axis = normalize_axis(axis, min(cache.rank, update.rank))
+    if axis == 0 or mode not in ("linear", "circular"):
+        raise ShapeError("the axis cannot be the batch, and the mode must be linear or circular")
+    batch, length, count = cache.shape[0], cache.shape[axis], update.shape[axis]
+    guards().ordered(count, length, "an update of length {} does not fit a cache of length {}")
+    first = full([batch, 1], 0, INT64) if starts is None else reshape(starts, [batch, 1])
+    slots = cast(first, INT64) + positions([batch, count], 1)
+    if mode == "circular":
+        slots = remainder(slots, scalar(length))
+    else:  # A negative slot is an error, not a position from the end.
+        slots = where(slots < 0, slots - scalar(length), slots)
+    slot = checked_index(slots, length)
+
+    def place(index: Shape) -> Shape:
+        return replaced(index, axis, slot([index[0], index[axis]]))
+
+    return _scatter(cache, update, replaced(cache.shape, axis, count), place, "none")
