@@ -37,3 +37,9 @@ def empty_cache(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Path:
     folder = tmp_path / "cache"
     monkeypatch.setenv("ONNXKILN_CACHE", str(folder))
     return folder
+
+
+@pytest.fixture
+def guard_pages(monkeypatch):
+    """Make any stray read or write of the native engine fail the test."""
+    monkeypatch.setenv("ONNXKILN_DEBUG", "1")

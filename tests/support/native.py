@@ -17,7 +17,9 @@ ALL_CPUS = [
     "armv8-a",
     "armv8.6-a",
 ]
-RUNNABLE_CPUS = [name for name in ALL_CPUS if resolve_cpu(name).runs_on(host_cpu())]
+_RUNNABLE = [name for name in ALL_CPUS if resolve_cpu(name).runs_on(host_cpu())]
+# The least and the best that this machine can execute.
+RUNNABLE_CPUS = list(dict.fromkeys([_RUNNABLE[0], _RUNNABLE[-1]]))
 
 
 class Native:

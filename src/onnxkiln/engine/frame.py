@@ -68,10 +68,15 @@ class Frame:
         registers, program = self.registers, self._program
         at = registers[COUNTER]
         op, *operands = program.table[at * WORDS : (at + 1) * WORDS]
+        if op == _ASK and program.errands[operands[0]]["kind"] == "end":
+            return True
+        self._serve(op, operands)
+        registers[COUNTER], registers[PARKED] = at + 1, 0
+        return False
+
+    def _serve(self, op: int, operands: Sequence[int]) -> None:
         if op == _ASK:
-            errand = program.errands[operands[0]]
-            if errand["kind"] == "end":
-                return True
+            errand = self._program.errands[operands[0]]
             if errand["kind"] == "outputs":
                 self._make_outputs(errand["arrays"])
             else:
@@ -79,9 +84,11 @@ class Frame:
         elif op == _RESERVE:
             self._reserve(*operands[:4])
         else:
-            raise self._failure(op, program.image.notes.get(str(at), {}))
-        registers[COUNTER], registers[PARKED] = at + 1, 0
-        return False
+            notes = self._program.image.notes
+            raise self._failure(op, notes.get(str(self.registers[COUNTER]), {}))
+
+    def _new_output(self, shape: Sequence[int], dtype: str) -> Array:
+        return np.empty(shape, dtype)
 
     def _count(self, register: int, length: int) -> None:
         self._needs[register] = length
@@ -114,7 +121,7 @@ class Frame:
             array = self._out.get(name)
             if array is None:
                 try:
-                    array = np.empty(shape, dtype)
+                    array = self._new_output(shape, dtype)
                 except (MemoryError, ValueError):
                     raise InputError(f'there is no memory for output "{name}" {shape}') from None
                 if array.nbytes > 4096:

@@ -9,7 +9,7 @@ footer     the magic word, where the sections and the header start, and their ch
 import functools
 import json
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, BinaryIO
 
 import numpy as np

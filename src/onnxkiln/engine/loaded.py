@@ -4,12 +4,12 @@ import numpy as np
 
 from onnxkiln.base.specs import Array
 from onnxkiln.engine import plan
+from onnxkiln.engine.code import Executable
 from onnxkiln.engine.image import Image
-from onnxkiln.engine.linker import link
 
 
 class Loaded:
-    def __init__(self, image: Image) -> None:
+    def __init__(self, image: Image, park_at_places: bool) -> None:
         header = self.header = image.header
         self.image, self.errands, self.outputs = image, header["errands"], header["outputs"]
         self.inputs = [spec["name"] for spec in header["inputs"]]
@@ -18,10 +18,14 @@ class Loaded:
             for spec in header["inputs"]
             if (default := spec["default"])
         }
-        table = np.frombuffer(image.table, np.int32)
-        self.table, self.table_address = table.data, table.ctypes.data
+        self.table = image.table.cast("i")
+        self._walked = np.array(self.table)
+        if park_at_places:
+            ops = self._walked[: header["instructions"] * plan.WORDS : plan.WORDS]
+            ops[ops == plan.Op.PLACE] = plan.Op.ASK
+        self.table_address = self._walked.ctypes.data
         self.registers = memoryview(bytearray(image.registers)).cast("q")
         self.registers[plan.WEIGHTS] = image.weights.ctypes.data
-        self._code = link(image.objects, header["kernels"])
+        self._code = Executable(image.kernels)
         for name, register in header["kernels"].items():
-            self.registers[register] = self._code[name]
+            self.registers[register] = self._code.addresses[name]

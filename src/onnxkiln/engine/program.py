@@ -1,15 +1,17 @@
 """Runs a compiled model."""
 
 import ctypes
+import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from onnxkiln.base.errors import KilnError
 from onnxkiln.base.report import StepTime
 from onnxkiln.base.runner import Request
 from onnxkiln.base.specs import Array
+from onnxkiln.engine.debug import GuardedFrame
 from onnxkiln.engine.frame import Frame
 from onnxkiln.engine.image import Image
 from onnxkiln.engine.loaded import Loaded
@@ -34,7 +36,9 @@ class Program:
     """A `Runner` over the memory of an image, which must start on a multiple of 64 bytes."""
 
     def __init__(self, image: memoryview) -> None:
-        self._loaded = Loaded(Image(image))
+        debugging = os.environ.get("ONNXKILN_DEBUG") == "1"
+        self._loaded = Loaded(Image(image), park_at_places=debugging)
+        self._new_frame = GuardedFrame if debugging else Frame
         self._pool = shared_pool(self._loaded.image.walker)
         self._idle: list[Frame] = []
 
@@ -48,7 +52,7 @@ class Program:
         try:
             frame = self._idle.pop()
         except IndexError:
-            frame = Frame(self._loaded)
+            frame = self._new_frame(self._loaded)
         frame.begin(request)
         return frame
 
@@ -109,7 +113,7 @@ class Program:
     def profile(self, request: Request, threads: int) -> list[StepTime]:
         frame, notes = self._take_frame(request, threads), self._loaded.image.notes
         steps: list[StepTime] = []
-        clock: Callable[[], float] = time.perf_counter
+        clock = time.perf_counter
         begun = clock()
         try:
             while True:

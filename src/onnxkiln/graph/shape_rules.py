@@ -140,6 +140,10 @@ class Window:
     after: Dim
     count: Dim
 
+    def position(self, place: Dim, tap: Dim) -> Dim:
+        """Where a tap of the window at `place` lies in the input. Padding lies outside it."""
+        return place * self.stride + tap * self.dilation - self.before
+
 
 def windows(
     guards: Guards,

@@ -63,7 +63,7 @@ def product_kernel(isa: Isa, product: Product, epilogue: Statement) -> Kernel:
     """`epilogue` loops over the batch, the rows and the columns."""
     writer = _Writer(KernelCode(isa), product, epilogue, _blocking(isa, product))
     writer.write()
-    batches, rows, columns = epilogue.extents
+    batches, rows, _ = epilogue.extents
     words = math.prod(product.taps) * product.depth
     vectors = batches * writer.panels * writer.tile.vectors
     cycles = vectors * ((rows + 8) * words // 2 + rows * cost(epilogue.store)[0])

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from onnxkiln.base.specs import DType
@@ -90,11 +90,14 @@ class Code:
     def value(self, number: Number, dtype: DType = INT64) -> Value:
         return number if isinstance(number, Value) else self.constant(number, dtype)
 
+    def numbers(self, numbers: Sequence[int], dtype: DType = INT64) -> Value:
+        if len(numbers) == 1:
+            return self.constant(numbers[0], dtype)
+        elements = ", ".join(str(self.constant(number, dtype)) for number in numbers)
+        return Value(self, f"<{elements}>", dtype, len(numbers))
+
     def lane_numbers(self, lanes: int, dtype: DType = INT64) -> Value:
-        if lanes == 1:
-            return self.constant(0, dtype)
-        elements = ", ".join(str(self.constant(lane, dtype)) for lane in range(lanes))
-        return Value(self, f"<{elements}>", dtype, lanes)
+        return self.numbers(range(lanes), dtype)
 
     def variable(self, initial: Number, lanes: int | None = None) -> Variable:
         initial = self.value(initial)

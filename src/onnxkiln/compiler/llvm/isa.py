@@ -9,6 +9,7 @@ from onnxkiln.base.cpu import Cpu
 class Isa:
     cpu: Cpu
     lanes: int  # How many 32-bit values a vector register holds.
+    registers: int
     # The rows of a product's tile, by its width in vectors. The sums, one row of the right operand
     # and one broadcast value must all fit in registers; 8 row pointers are all that fit beside
     # the loop's own in x86's integer registers.
@@ -18,7 +19,7 @@ class Isa:
 
     @property
     def is_arm(self) -> bool:
-        return self.cpu.triple.startswith("aarch64")
+        return self.cpu.is_arm
 
     @property
     def widest_tile(self) -> int:
@@ -30,7 +31,9 @@ class Isa:
 
 def isa_for(cpu: Cpu) -> Isa:
     if "avx512f" in cpu.features:
-        return Isa(cpu, 16, ((1, 8), (2, 8), (3, 8), (4, 6)), cheap_masks=True, l2_bytes=1 << 20)
+        return Isa(
+            cpu, 16, 32, ((1, 8), (2, 8), (3, 8), (4, 6)), cheap_masks=True, l2_bytes=1 << 20
+        )
     if "avx2" in cpu.features:
-        return Isa(cpu, 8, ((1, 8), (2, 6)), cheap_masks=False, l2_bytes=1 << 19)
-    return Isa(cpu, 4, ((1, 8), (2, 8), (3, 6), (4, 6)), cheap_masks=False, l2_bytes=1 << 19)
+        return Isa(cpu, 8, 16, ((1, 8), (2, 6)), cheap_masks=False, l2_bytes=1 << 19)
+    return Isa(cpu, 4, 32, ((1, 8), (2, 8), (3, 6), (4, 6)), cheap_masks=False, l2_bytes=1 << 19)

@@ -73,7 +73,9 @@ class _Object:
         """The kind, the place, the target and the addend of each."""
         for section in self._sections:
             if section.kind == _RELOCATIONS and section.info in self._starts:
-                for at, kind, symbol, addend in struct.iter_unpack("<QIIq", self._contents(section)):
+                for at, kind, symbol, addend in struct.iter_unpack(
+                    "<QIIq", self._contents(section)
+                ):
                     yield kind, self._starts[section.info] + at, self._targets[symbol], addend
 
 

@@ -83,7 +83,7 @@ class Memory:
 
 
 class SharedMemory(Memory):
-    """int64 words that several threads use. Every access is atomic, and all agree on their order."""
+    """int64 words that several threads use. All accesses are atomic, in one agreed order."""
 
     def __getitem__(self, index: Number) -> Value:
         text = f"load atomic i64, {self._pointer(index)} seq_cst, align 8"

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 
 from onnxkiln.base.specs import DType
-from onnxkiln.compiler.tensor.expr import BOOL, FLOAT32, INT32, INT64
+from onnxkiln.compiler.tensor.expr import BOOL, FLOAT16, FLOAT32, INT32, INT64
 
 if TYPE_CHECKING:
     from onnxkiln.compiler.llvm.code import Code
@@ -222,6 +222,8 @@ class Value:
             return self
         if dtype == BOOL:
             return ~self.equals(0)
+        if dtype == FLOAT16 and source != FLOAT32:  # The only conversion that CPUs have.
+            return self.to(FLOAT32).to(dtype)
         if source.kind == "f" and dtype.kind == "f":
             return self._convert("fpext" if dtype.itemsize > source.itemsize else "fptrunc", dtype)
         if source.kind == "f":
@@ -229,8 +231,6 @@ class Value:
             whole = self._convert("fptoui" if wide.kind == "u" else "fptosi", wide)
             return self.code.emit(f"freeze {whole}", wide, self.lanes).to(dtype)
         if dtype.kind == "f":
-            if dtype.itemsize == 2:
-                return self.to(FLOAT32).to(dtype)
             return self._convert(self._by_kind("", "sitofp", "uitofp"), dtype)
         if source == BOOL or dtype.itemsize > source.itemsize:
             return self._convert(self._by_kind("", "sext", "zext"), dtype)

@@ -19,7 +19,7 @@ from onnxkiln.compiler.tensor.movement import (
     copy,
     expand,
     full,
-    inside,
+    inside_all,
     locate,
     move_axis,
     pad,
@@ -45,7 +45,7 @@ def product(
     tap_axes: int = 0,
     order: Order | None = None,
 ) -> Tensor:
-    """`out[batch, row, n]`, the sum of `left[*place(batch, row, tap), k] * right[batch, tap, k, n]`.
+    """`out[batch, row, n]` sums `left[*place(batch, row, tap), k] * right[batch, tap, k, n]`.
 
     A place outside `left` counts as zeros, and `right` broadcasts over the batch. Both are float32,
     or both bfloat16 as uint16, or else `left` is of `dots.left_bytes` and `right` is int8.
@@ -63,9 +63,7 @@ def product(
 
     def locate_left(at_batch: Shape, row: Shape, tap: Shape) -> tuple[Dim, Dim]:
         index = place(at_batch, row, tap)
-        exists: Dim = 1
-        for position, size in zip(index, left.shape, strict=False) if taps else ():
-            exists = dims.minimum(exists, inside(position, size))
+        exists = inside_all(index, left.shape) if taps else 1
         return locate(rows_in_memory, (*index, 0))[1], exists
 
     def locate_right(at_batch: Shape) -> Dim:

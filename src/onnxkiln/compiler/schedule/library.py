@@ -5,22 +5,26 @@ from collections.abc import Callable
 
 from onnxkiln.compiler.kernels import walker
 from onnxkiln.compiler.kernels.attention import attention_kernel
+from onnxkiln.compiler.kernels.depthwise import depthwise_kernel
 from onnxkiln.compiler.kernels.kernel import Kernel, Tile
 from onnxkiln.compiler.kernels.map import map_kernel
 from onnxkiln.compiler.kernels.product import product_kernel
 from onnxkiln.compiler.kernels.tile import tile_function
 from onnxkiln.compiler.llvm.code import Function, module_text
 from onnxkiln.compiler.llvm.isa import Isa
+from onnxkiln.compiler.llvm.linker import link
 from onnxkiln.compiler.llvm.machine import object_code
 from onnxkiln.compiler.schedule.fusion import Draft
-from onnxkiln.compiler.tensor.operations import Attention, Product
+from onnxkiln.compiler.tensor.operations import Attention, Depthwise, Product
+from onnxkiln.engine.code import Linked
 
 _TEMPLATES: dict[type, Callable[..., Kernel]] = {
     Product: product_kernel,
+    Depthwise: depthwise_kernel,
     Attention: attention_kernel,
 }
 
-# LLVM's memory grows with a module, and linking takes longer with each object.
+# LLVM's memory grows with the size of a module.
 _FUNCTIONS_A_MODULE = 48
 
 
@@ -45,14 +49,14 @@ class Library:
         named += [(tile.name, tile_function(self._isa, tile)) for tile in sorted(self._tiles)]
         return {name: module_text([(name, function)]) for name, function in named}
 
-    def objects(self, progress: Callable[[float], None]) -> list[bytes]:
+    def linked(self, progress: Callable[[float], None]) -> Linked:
         named = [(name, function) for function, name in self._names.items()]
         compiled = [_tile_object(self._isa, tile) for tile in sorted(self._tiles)]
         for first in range(0, len(named), _FUNCTIONS_A_MODULE):
             progress(first / len(named))
             text = module_text(named[first : first + _FUNCTIONS_A_MODULE])
             compiled.append(object_code(text, self._isa.cpu))
-        return compiled
+        return link(compiled, self._isa.cpu)
 
 
 @functools.cache
@@ -61,5 +65,5 @@ def _tile_object(isa: Isa, tile: Tile) -> bytes:
 
 
 @functools.cache
-def walker_object(isa: Isa) -> bytes:
-    return object_code(module_text(walker.functions(isa)), isa.cpu)
+def linked_walker(isa: Isa) -> Linked:
+    return link([object_code(module_text(walker.functions(isa)), isa.cpu)], isa.cpu)

@@ -8,7 +8,7 @@ Expressions are interned, so equal ones are the same object. Besides the element
     load       element `dims[0]` of the memory of the stored tensor `data`
     guarded    `args[0]` where `dims[0] > 0`, else `args[1]`; the other side touches no memory
     fold       `args[0]` combined by the operator `data[0]` over the loop index `data[1]`
-    checked    the index `args[0]` into an axis of size `dims[0]`; outside, the run fails with `data`
+    checked    the index `args[0]` into an axis of size `dims[0]`; the run fails outside it
     result     what the kernel's template has just computed: a sum of products, or a score
     store      writes `args[0]` to element `dims[0]` of a tensor; the root of a kernel
 """

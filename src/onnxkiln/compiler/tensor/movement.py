@@ -1,5 +1,6 @@
 """Tensors that rearrange others. None of them moves data unless scheduling decides to."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 
@@ -140,6 +141,10 @@ def inside(position: Dim, size: Dim) -> Dim:
     """A formula that is positive where `0 <= position < size`."""
     tests = [test for test in (position + 1, size - position) if not dims.at_most(1, test)]
     return dims.minimum(*tests) if len(tests) == 2 else next(iter(tests), 1)
+
+
+def inside_all(index: Sequence[Dim], shape: Shape) -> Dim:
+    return functools.reduce(dims.minimum, map(inside, index, shape), 1)
 
 
 def concat(parts: Sequence[Tensor], axis: int) -> Tensor:

@@ -12,6 +12,7 @@ from onnxkiln.compiler.tensor.core import Tensor
 from onnxkiln.compiler.tensor.expr import BOOL, FLOAT32, INT32, Expr
 from onnxkiln.compiler.tensor.layout import Order
 from onnxkiln.graph.dims import Dim, Shape, Symbol, product
+from onnxkiln.graph.shape_rules import Window
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +77,32 @@ class Product(Template):
         self.epilogue_extents = (product(batch), product(rows), columns)
         self.kind, self.batch, self.rows, self.columns = kind, batch, rows, columns
         self.taps, self.depth, self.width, self.left, self.right = taps, depth, width, left, right
+
+
+class Depthwise(Template):
+    """`out[*row, pixel, channel]`, a convolution in which channels do not mix.
+
+    `window` slides along the pixels, and `taps` are the filter's other axes. `line` gives, for a
+    row and a tap index, where a line of pixels starts in the first source, and a formula that is
+    positive unless it is padding. The second source holds `[*taps, window, channel]` weights, with
+    the channels padded to whole vectors, and the third one pixel of zeros.
+    """
+
+    def __init__(
+        self,
+        rows: Shape,
+        window: Window,
+        channels: int,
+        taps: tuple[int, ...],
+        line: Callable[[Shape, Shape], tuple[Dim, Dim]],
+        input_width: Dim,
+        pixel_stride: Dim,
+        sources: tuple[Tensor, Tensor, Tensor],
+    ) -> None:
+        super().__init__(FLOAT32, (*rows, window.count, channels), None, sources)
+        self.epilogue_extents = (product(rows), window.count, channels)
+        self.window, self.channels, self.taps, self.line = window, channels, taps, line
+        self.input_width, self.pixel_stride = input_width, pixel_stride
 
 
 class Attention(Tensor):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from onnxkiln.base.errors import UnsupportedError
+from onnxkiln.compiler.lowering.depthwise import depthwise, suits_depthwise
 from onnxkiln.compiler.lowering.precision import float_product
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.tensor.core import Tensor, View
@@ -57,6 +58,8 @@ def conv(
 
 def convolve(x: Tensor, weights: Tensor, slides: Sequence[Window], group: int) -> Tensor:
     """A convolution from channels-last to channels-last, with weights as ONNX has them."""
+    if suits_depthwise(weights, group):
+        return depthwise(x, weights, slides, group)
     filters, channels, *kernel = static(weights.shape)
     rank, rows = len(kernel), (x.shape[0], *(slide.count for slide in slides))
     # [group, *taps, channel, filter]
@@ -70,8 +73,7 @@ def convolve(x: Tensor, weights: Tensor, slides: Sequence[Window], group: int) -
     x = reshape(x, [*x.shape[:-1], group, weights.shape[-2]])
 
     def place(batch: Shape, row: Shape, tap: Shape) -> list[Dim]:
-        steps = zip(slides, row[1:], tap, strict=True)
-        return [row[0], *(at * s.stride + t * s.dilation - s.before for s, at, t in steps), *batch]
+        return [row[0], *map(Window.position, slides, row[1:], tap), *batch]
 
     order = (*range(1, rank + 2), 0, rank + 2)
     result = float_product(x, weights, (group,), rows, place, rank, order)
