@@ -61,7 +61,7 @@ def test_free_rows_are_merged_and_stay_independent(rows):
     model = merged(recommender(rows=rows))
     assert len(model.graph.inputs) == 3
     assert rows_dependent(model) is None
-    pin_shapes(model, {"f0_7": (9, 1)})
+    pin_shapes(model, {"f0_7": (9, 1), "f1_0": (9, 5)})
     assert shapes(model) == [(60, 9, 1), (2, 9, 5), (9, 50)]
 
 

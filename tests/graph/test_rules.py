@@ -145,6 +145,15 @@ def test_a_computed_size_of_zero_still_copies():
     assert ort_answer(result.proto, feeds[1])["y"].tolist() == [3, 3, 0]
 
 
+def test_an_empty_batch_still_runs_where_only_the_runtime_allowed_it():
+    text = """(float[N,M,4] x) => (float[] y) {
+        n = Shape <end = 1> (x)
+        target = Concat <axis = 0> (n, back)
+        y = Reshape <allowzero = 1> (x, target)
+    }"""
+    assert not cleaned(build(text, CONSTANTS), feeds=[{"x": normal(0, 2, 4)}]).reasons
+
+
 def test_old_opsets_keep_their_spelling():
     text = """(float[N,4] x) => (float[N,1,4,1] y) {
         a = Unsqueeze <axes = [1]> (x)

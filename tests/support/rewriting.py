@@ -48,6 +48,7 @@ def cleaned(
 ) -> Cleaned:
     model = read_model(source)
     rewrites = clean_up(model, **options)
+    assert not [each for each in rewrites if "malformed" in (each.reason or "")]
     proto = ir.to_proto(model)
     onnx.checker.check_model(proto, full_check=True)
     for inputs in [inputs_for(source, size) for size in sizes] if feeds is None else feeds:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnxkiln.base.specs import Array
 from onnxkiln.graph.inference.fact import Fact
-from onnxkiln.graph.nodes import attribute
+from onnxkiln.graph.nodes import attribute, fill_of
 from onnxkiln.graph.operators import RESHAPING
 
 # IEEE 754 leaves these no freedom, so NumPy agrees with every runtime.
@@ -63,8 +63,7 @@ def _in_numpy(node: ir.Node, inputs: Sequence[Array], result: Fact) -> Array | N
     if node.op_type == "Concat":
         return np.concatenate(inputs, attribute(node, "axis"))
     if node.op_type == "ConstantOfShape":
-        fill = attribute(node, "value").numpy().reshape(()) if node.attributes else np.float32(0)
-        return np.full(shape, fill)
+        return np.full(shape, fill_of(node))
     if node.op_type == "Cast" and x.dtype.kind in "biuf" and result.dtype == ir.DataType.FLOAT:
         return x.astype(np.float32)
     if node.op_type in _EXACT and x.dtype in (np.float16, np.float32, np.float64):

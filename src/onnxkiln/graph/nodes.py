@@ -70,6 +70,12 @@ def constant_tensor(node: ir.Node) -> ir.TensorProtocol | None:
     return None
 
 
+def fill_of(node: ir.Node) -> Array:
+    """The element with which a ConstantOfShape fills, as an array of no axes."""
+    tensor: ir.TensorProtocol | None = attribute(node, "value")
+    return np.zeros((), np.float32) if tensor is None else tensor.numpy().reshape(())
+
+
 def scalar(value: ir.Value | None) -> Any:
     """The element of a constant that has exactly one, whatever its rank. Otherwise None."""
     array = constant(value)

@@ -31,7 +31,15 @@ STORED_IR_VERSION = "onnxkiln.stored_ir_version"
 MAP_TYPE = "onnxkiln.map_type"
 
 # What onnx and onnx_ir raise for damage that has no diagnosis of its own here.
-_DAMAGE = (ValueError, TypeError, LookupError, AssertionError, RuntimeError, OverflowError)
+_DAMAGE = (
+    ValueError,
+    TypeError,
+    LookupError,
+    AssertionError,
+    RuntimeError,
+    OverflowError,
+    ir.passes.InvariantError,
+)
 
 
 def read_model(source: Path | bytes | onnx.ModelProto) -> ir.Model:

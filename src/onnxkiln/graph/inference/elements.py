@@ -14,7 +14,7 @@ from onnxkiln.base.specs import Array
 from onnxkiln.graph.dims import Dim, at_most, choose, is_equal, is_less, maximum, minimum, product
 from onnxkiln.graph.inference.fact import Fact, Unknown
 from onnxkiln.graph.inference.shapes import slice_bounds
-from onnxkiln.graph.nodes import attribute
+from onnxkiln.graph.nodes import attribute, fill_of
 
 # A rule takes the node, the fact about its result, whose shape is static, and one for each input.
 # What it gives is reshaped to that shape.
@@ -127,7 +127,7 @@ def expand(node: ir.Node, result: Fact, x: Fact, target: Fact) -> Array:
 
 @elements("ConstantOfShape")
 def constant_of_shape(node: ir.Node, result: Fact, target: Fact) -> Array:
-    return np.full(result.static_shape or (), int(attribute(node, "value").numpy().item()), object)
+    return np.full(result.static_shape or (), int(fill_of(node)), object)
 
 
 @elements("ReduceProd", "ReduceSum")

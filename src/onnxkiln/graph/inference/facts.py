@@ -22,7 +22,7 @@ from onnxkiln.graph.schemas import studied_schema
 from onnxkiln.graph.signature import clean_shape
 
 # A rule that meets a malformed node says nothing. Running the node will name the fault.
-_NO_ANSWER = (Unknown, ShapeError, ValueError, IndexError, ArithmeticError)
+_NO_ANSWER = (Unknown, ShapeError, ValueError, TypeError, LookupError, ArithmeticError)
 
 # Larger formulas are replaced by symbols, which keeps the time for a node bounded.
 _LARGEST_FORMULA = 24

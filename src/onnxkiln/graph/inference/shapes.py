@@ -170,7 +170,9 @@ def transpose(node: ir.Node, x: Fact) -> Shape:
 @shapes("Concat")
 def concat(node: ir.Node, *parts: Fact) -> Shape:
     axis = normalize_axis(attribute(node, "axis"), parts[0].rank)
-    columns = list(zip(*(part.dims for part in parts), strict=True))
+    # ONNX Runtime lets an empty part disagree on the other axes.
+    full = [part.dims for part in parts if part.dims[axis] != 0] or [parts[0].dims]
+    columns = list(zip(*full, strict=True))
     guards = Guards()
     result = [column[0] for column in columns]
     for index, column in enumerate(columns):

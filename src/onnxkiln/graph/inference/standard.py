@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnxkiln.graph.dims import Dim
 from onnxkiln.graph.inference.fact import MOST_ELEMENTS, Fact, unknown_size
-from onnxkiln.graph.nodes import attribute
+from onnxkiln.graph.nodes import attribute, fill_of
 from onnxkiln.graph.schemas import Schema
 
 # Its sizes are taken for these, where it only copies or multiplies them. Elsewhere, only its ranks.
@@ -32,7 +32,12 @@ _EXACT = frozenset(
         "TopK",
     }
 )
-_REFUSALS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError)
+_REFUSALS = (
+    onnx.shape_inference.InferenceError,
+    onnx.checker.ValidationError,
+    ValueError,
+    ir.serde.SerdeError,
+)
 
 
 def result_types(
@@ -42,7 +47,7 @@ def result_types(
     if node.op_type == "Cast":
         return [ir.DataType(attribute(node, "to"))]
     if node.op_type == "ConstantOfShape":
-        return [attribute(node, "value").dtype if node.attributes else ir.DataType.FLOAT]
+        return [ir.DataType.from_numpy(fill_of(node).dtype)]
     sources = _type_sources(rules)
     types = []
     for index in range(len(node.outputs)):

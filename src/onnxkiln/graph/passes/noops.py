@@ -9,6 +9,7 @@ from onnxkiln.graph.nodes import (
     attribute,
     attributes,
     constant,
+    fill_of,
     integers,
     is_random,
     made_by,
@@ -166,12 +167,7 @@ def remove_needless_expand(node: ir.Node, site: Site) -> Outcome:
         others = (site[other].dims for index, other in enumerate(inputs) if index != place)
         if broadcast_shapes(Guards(), small, *others) != site[node.outputs[0]].dims:
             continue
-        if spread.op_type == "Expand":
-            inputs[place] = operand(spread, 0)
-        else:
-            fill = attribute(spread, "value").numpy() if spread.attributes else np.float32(0)
-            if fill.size != 1:
-                return None
-            inputs[place] = site.constant(fill.reshape(()))
+        filled = spread.op_type == "ConstantOfShape"
+        inputs[place] = site.constant(fill_of(spread)) if filled else operand(spread, 0)
         return Replacement(site.like(node, *inputs))
     return None

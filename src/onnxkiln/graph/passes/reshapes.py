@@ -55,6 +55,10 @@ def fold_reshape_target(node: ir.Node, site: Site) -> Outcome:
                 target.append(0)
             else:
                 return None
+        if (
+            literal and -1 in target
+        ):  # ONNX Runtime resolves it beside a literal 0, not a copied one.
+            return None
     return _reshape(site, x, target)
 
 

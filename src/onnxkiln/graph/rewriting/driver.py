@@ -92,6 +92,9 @@ class Driver:
                 outcome = rule.propose(node, site)
             except (Unknown, ShapeError):
                 outcome = None
+            except (ValueError, TypeError, LookupError, ArithmeticError) as error:
+                # Attributes or constants that do not fit the operator. Running it will name them.
+                outcome = Declined(f"the node seems malformed: {error}")
             if isinstance(outcome, Replacement) and not _is_futile(node, outcome):
                 outcome = self._objection(node, outcome, site) or outcome
                 if isinstance(outcome, Replacement):
