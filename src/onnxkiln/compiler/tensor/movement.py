@@ -65,6 +65,15 @@ def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
     return View(x, shape, place, order, whole=True, on_array=lambda a: a.reshape(static(shape)))
 
 
+def with_shape(x: Tensor, shape: Sequence[Dim], name: str) -> Tensor:
+    """`x`, required to have `shape` and with its sizes spelled that way."""
+    if x.rank != len(shape):
+        raise ShapeError(f"{name} must have rank {len(shape)}, not {x.rank}")
+    for actual, wanted in zip(x.shape, shape, strict=True):
+        guards().equal(actual, wanted, f"an axis of {name} has size {{}}, not {{}}")
+    return x if x.shape == tuple(shape) else View(x, shape, lambda at: at, x.order, whole=True)
+
+
 def static(shape: Sequence[Dim]) -> tuple[int, ...]:
     sizes = tuple(size for size in shape if isinstance(size, int))
     if len(sizes) < len(shape):

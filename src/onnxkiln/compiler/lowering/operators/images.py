@@ -1,0 +1,124 @@
+"""Operators that move elements between channels and pixels, and LRN."""
+
+from collections.abc import Sequence
+
+from onnxkiln.base.errors import ModelError
+from onnxkiln.compiler.lowering.registry import lowers
+from onnxkiln.compiler.tensor import expr, layout
+from onnxkiln.compiler.tensor.core import Tensor, View
+from onnxkiln.compiler.tensor.expr import Expr
+from onnxkiln.compiler.tensor.maths import Reduction, real
+from onnxkiln.compiler.tensor.movement import inside, inside_all, replaced
+from onnxkiln.compiler.tensor.scope import guards
+from onnxkiln.compiler.tensor.sizes import lengths
+from onnxkiln.graph import dims
+from onnxkiln.graph.dims import Dim, Shape
+from onnxkiln.graph.guards import ShapeError
+
+
+def _block_order(x: Tensor, blocksize: int, mode: str) -> layout.Order:
+    """How `[channel, row in block, column in block]` lie among the channels of the deep tensor."""
+    if x.rank != 4 or blocksize < 1:
+        raise ShapeError("the input must have rank 4, and blocksize must be positive")
+    if mode not in ("DCR", "CRD"):
+        raise ModelError(f"mode {mode!r} is not valid")
+    return (1, 2, 0) if mode == "DCR" else (0, 1, 2)
+
+
+def _divided(size: Dim, divisor: Dim) -> Dim:
+    whole = dims.is_equal(size % divisor, 0)
+    guards().require(whole, "an axis of size {} cannot be divided by {}", size, divisor)
+    return size // divisor
+
+
+@lowers("DepthToSpace")
+def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    order = _block_order(x, blocksize, mode)
+    batch, depth, height, width = x.shape
+    channels = _divided(depth, blocksize**2)
+
+    def place(index: Shape) -> Shape:
+        n, channel, row, column = index
+        within = (channel, row % blocksize, column % blocksize)
+        deep = layout.flatten(within, (channels, blocksize, blocksize), order)
+        return n, deep, row // blocksize, column // blocksize
+
+    shape = (batch, channels, height * blocksize, width * blocksize)
+    return View(x, shape, place, x.order, whole=True)
+
+
+@lowers("SpaceToDepth")
+def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    order = _block_order(x, blocksize, mode)
+    batch, channels, height, width = x.shape
+    block = (channels, blocksize, blocksize)
+
+    def place(index: Shape) -> Shape:
+        n, deep, row, column = index
+        digits = layout.unflatten(deep, tuple(block[axis] for axis in order))
+        channel, down, across = (digits[order.index(axis)] for axis in range(3))
+        return n, channel, row * blocksize + down, column * blocksize + across
+
+    shape = (batch, dims.product(block), _divided(height, blocksize), _divided(width, blocksize))
+    return View(x, shape, place, x.order, whole=True)
+
+
+@lowers("Col2Im", since=18)
+def columns_to_image(
+    x: Tensor,
+    image_shape: Tensor,
+    block_shape: Tensor,
+    *,
+    dilations: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Tensor:
+    """Each pixel sums the blocks that cover it."""
+    image, block = lengths(image_shape), lengths(block_shape)
+    rank = len(image)
+    strides, dilations, pads = (
+        strides or [1] * rank,
+        dilations or [1] * rank,
+        pads or [0] * 2 * rank,
+    )
+    if x.rank != 3 or {len(block), len(strides), len(dilations), len(pads) / 2} != {rank}:
+        raise ShapeError(f"the input or the attributes do not fit {rank} spatial axes")
+    if min((*strides, *dilations), default=0) < 1 or min(pads) < 0:
+        raise ShapeError("strides and dilations must be positive, and pads not less")
+
+    def blocks_along(axis: int) -> Dim:
+        guards().require(block[axis], "a block cannot be empty")
+        slack = image[axis] + sum(pads[axis::rank]) - (block[axis] - 1) * dilations[axis] - 1
+        return dims.maximum(slack // strides[axis] + 1, 0)
+
+    counts = tuple(map(blocks_along, range(rank)))
+    guards().equal(x.shape[2], dims.product(counts), "there are {} blocks, but the image has {}")
+    channels = _divided(x.shape[1], dims.product(block))
+
+    def term(index: Shape, tap: Shape) -> Expr:
+        starts = [index[2 + n] + pads[n] - tap[n] * dilations[n] for n in range(rank)]
+        which = [start // stride for start, stride in zip(starts, strides, strict=True)]
+        missed = sum(start % stride for start, stride in zip(starts, strides, strict=True))
+        row = layout.flatten((index[1], *tap), (channels, *block))
+        element = x.at((index[0], row, layout.flatten(which, counts)))
+        covers = dims.minimum(inside_all(which, counts), 1 - missed)
+        return expr.guarded(covers, element, expr.constant(0, x.dtype))
+
+    return Reduction("add", x.dtype, (x.shape[0], channels, *image), block, term, [x])
+
+
+@lowers("LRN")
+def local_response_normalization(
+    x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Tensor:
+    if x.rank < 2 or size < 1:
+        raise ShapeError("the input must have channels, and size must be positive")
+
+    def square(index: Shape, tap: Shape) -> Expr:
+        channel = index[1] + tap[0] - (size - 1) // 2
+        element = x.at(replaced(index, 1, channel))
+        squared = expr.apply("mul", element, element)
+        return expr.guarded(inside(channel, x.shape[1]), squared, expr.constant(0, x.dtype))
+
+    energy = Reduction("add", x.dtype, x.shape, (size,), square, [x], x.order)
+    return x / real("pow", bias + energy * (alpha / size), beta)

@@ -1,0 +1,222 @@
+"""Pools, as reductions over a sliding window that keep the layout of their input."""
+
+from collections.abc import Callable, Sequence
+
+from onnxkiln.base.errors import ModelError, UnsupportedError
+from onnxkiln.compiler.lowering.registry import lowers
+from onnxkiln.compiler.lowering.types import of_kind
+from onnxkiln.compiler.tensor import expr, layout
+from onnxkiln.compiler.tensor.core import Computed, Tensor
+from onnxkiln.compiler.tensor.expr import INT64, Expr
+from onnxkiln.compiler.tensor.maths import Reduction, cast, generate, mean, real, reduce, sqrt
+from onnxkiln.compiler.tensor.movement import checked_index, full, inside, reshape
+from onnxkiln.compiler.tensor.operations import Assembly, Piece
+from onnxkiln.compiler.tensor.scope import guards
+from onnxkiln.compiler.tensor.sizes import sizes
+from onnxkiln.graph import dims
+from onnxkiln.graph.dims import Dim, Shape
+from onnxkiln.graph.guards import ShapeError
+from onnxkiln.graph.shape_rules import Window, windows
+
+Ints = Sequence[int] | None
+
+
+def _spatial_axes(x: Tensor) -> range:
+    if x.rank < 3:
+        raise ShapeError("a pool needs a batch axis, a channel axis and at least one more")
+    return range(2, x.rank)
+
+
+def _slides(
+    x: Tensor,
+    kernel_shape: Sequence[int],
+    auto_pad: str,
+    ceil_mode: int,
+    dilations: Ints,
+    pads: Ints,
+    strides: Ints,
+) -> tuple[Window, ...]:
+    return windows(
+        guards(),
+        tuple(x.shape[axis] for axis in _spatial_axes(x)),
+        kernel_shape,
+        strides=strides,
+        dilations=dilations,
+        pads=pads,
+        auto_pad=auto_pad,
+        ceil_mode=bool(ceil_mode),
+    )
+
+
+def _tap(x: Tensor, slides: Sequence[Window], index: Shape, tap: Shape) -> tuple[Shape, Dim]:
+    """Where one tap of the window at `index` lies in `x`, and whether that is inside it."""
+    steps = zip(slides, index[2:], tap, strict=True)
+    place = [at * slide.stride + t * slide.dilation - slide.before for slide, at, t in steps]
+    exists: Dim = 1
+    for slide, position, size in zip(slides, place, x.shape[2:], strict=True):
+        if not _stays_inside(slide, size):
+            exists = dims.minimum(exists, inside(position, size))
+    return (*index[:2], *place), exists
+
+
+def _stays_inside(slide: Window, size: Dim) -> bool:
+    """Whether there is no padding, and no partial window of the kind that `ceil_mode` adds."""
+    whole = (size - (slide.size - 1) * slide.dilation - 1) // slide.stride + 1
+    return (slide.before, slide.after) == (0, 0) and slide.count == dims.maximum(whole, 0)
+
+
+def _pool(op: str, x: Tensor, slides: Sequence[Window]) -> Tensor:
+    nothing = expr.constant(expr.identity(op, x.dtype), x.dtype)
+
+    def term(index: Shape, tap: Shape) -> Expr:
+        place, exists = _tap(x, slides, index, tap)
+        return expr.guarded(exists, x.at(place), nothing)
+
+    shape = (*x.shape[:2], *(slide.count for slide in slides))
+    return Reduction(op, x.dtype, shape, tuple(slide.size for slide in slides), term, [x], x.order)
+
+
+@lowers("MaxPool")
+def max_pool(
+    x: Tensor,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = None,
+    pads: Ints = None,
+    storage_order: int = 0,
+    strides: Ints = None,
+) -> list[Tensor]:
+    slides = _slides(x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides)
+    largest = _pool("max", x, slides)
+    nowhere = expr.constant(expr.identity("min", INT64), INT64)
+
+    def position_if_largest(index: Shape, tap: Shape) -> Expr:
+        place, exists = _tap(x, slides, index, tap)
+        beaten = expr.apply("lt", x.at(place), largest.at(index))
+        position = expr.size(layout.flatten(place, x.shape))
+        return expr.guarded(exists, expr.apply("select", beaten, nowhere, position), nowhere)
+
+    taps, sources = tuple(kernel_shape), [x, largest]
+    first = Reduction("min", INT64, largest.shape, taps, position_if_largest, sources, x.order)
+    return [largest, _column_major(first, x.shape) if storage_order else first]
+
+
+def _column_major(positions: Tensor, shape: Shape) -> Tensor:
+    """Positions in a row-major tensor, renumbered as if its spatial axes were reversed."""
+    order = (0, 1, *reversed(range(2, len(shape))))
+
+    def define(index: Shape) -> Expr:
+        place = layout.unflatten(positions.at(index).lookup, shape)
+        return expr.size(layout.flatten(place, shape, order))
+
+    return Computed(INT64, positions.shape, define, [positions], positions.order)
+
+
+@lowers("AveragePool", since=7)
+def average_pool(
+    x: Tensor,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    slides = _slides(x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides)
+    if ceil_mode and count_include_pad and max(dilations or [1]) > 1:
+        # ONNX counts the taps beyond the padding in this one case, and ONNX Runtime does not.
+        raise UnsupportedError("dilations with both ceil_mode and count_include_pad are ambiguous")
+
+    def taps_counted(slide: Window, size: Dim, position: Dim) -> Dim:
+        if _stays_inside(slide, size) or (count_include_pad and not ceil_mode):
+            return slide.size
+        low, high = (-slide.before, size + slide.after) if count_include_pad else (0, size)
+        start = position * slide.stride - slide.before
+        first = dims.maximum(dims.ceil_divide(low - start, slide.dilation), 0)
+        end = dims.minimum(dims.ceil_divide(high - start, slide.dilation), slide.size)
+        return dims.maximum(end - first, 1)
+
+    counts = generate(
+        [slide.count for slide in slides],
+        lambda index: dims.product(map(taps_counted, slides, x.shape[2:], index)),
+    )
+    return _pool("add", of_kind(x, "f"), slides) / cast(counts, x.dtype)
+
+
+def _norm(x: Tensor, p: int, total: Callable[[Tensor], Tensor]) -> Tensor:
+    if p < 1:
+        raise ModelError(f"p must be positive, not {p}")
+    if p == 2:
+        return sqrt(total(x * x))
+    return real("pow", total(real("pow", abs(x), p)), 1 / p)
+
+
+@lowers("LpPool", since=2)
+def lp_pool(
+    x: Tensor,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = None,
+    p: int = 2,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    slides = _slides(x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides)
+    return _norm(x, p, lambda powers: _pool("add", powers, slides))
+
+
+@lowers("GlobalAveragePool")
+def global_average_pool(x: Tensor) -> Tensor:
+    return mean(of_kind(x, "f"), _spatial_axes(x))
+
+
+@lowers("GlobalMaxPool")
+def global_max_pool(x: Tensor) -> Tensor:
+    return reduce("max", x, _spatial_axes(x))
+
+
+@lowers("GlobalLpPool", since=2)
+def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
+    return _norm(x, p, lambda powers: reduce("add", powers, _spatial_axes(x)))
+
+
+@lowers("MaxUnpool", since=9)
+def max_unpool(
+    x: Tensor,
+    indices: Tensor,
+    output_shape: Tensor | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    rank = len(_spatial_axes(x))
+    strides, pads = strides or [1] * rank, pads or [0] * 2 * rank
+    if {len(kernel_shape), len(strides), len(pads) / 2, indices.rank - 2} != {rank}:
+        raise ShapeError(f"the indices or the attributes do not fit {rank} spatial axes")
+    for ours, theirs in zip(x.shape, indices.shape, strict=True):
+        guards().equal(ours, theirs, "{} values cannot go with {} indices")
+    shape = list(x.shape[:2])
+    for axis, size in enumerate(x.shape[2:]):
+        shape.append((size - 1) * strides[axis] + kernel_shape[axis] - sum(pads[axis::rank]))
+        guards().ordered(0, shape[-1], "the padding leaves an axis of size {1}")
+    if output_shape is not None:
+        if len(given := sizes(output_shape)) != x.rank:
+            raise ShapeError(f"the output shape must have {x.rank} sizes")
+        for least, size in zip(shape, given, strict=True):
+            guards().ordered(least, size, "the output needs a size of {} or more, not {}")
+        shape = list(given)
+    shape = [dims.maximum(size, 0) for size in shape]
+    total = dims.product(shape)
+    position = checked_index(indices, total)
+    pieces = [
+        Piece(full([total], 0, x.dtype), lambda index: index),
+        Piece(x, lambda index: [position(index)], "replace"),
+    ]
+    return reshape(Assembly(x.dtype, [total], pieces, None), shape)

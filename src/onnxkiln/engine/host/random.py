@@ -1,0 +1,30 @@
+"""What the random operators need of the host."""
+
+import itertools
+import os
+from collections.abc import Iterator
+
+import numpy as np
+
+from onnxkiln.base.specs import Array
+
+
+def key(*, seed: float | None, state: dict[str, Iterator[int]]) -> Array:
+    """A new key. With a seed, every opening of a model goes through the same series of them.
+
+    `state` starts empty, and belongs to one node of one opened model.
+    """
+    if seed is None:
+        return np.frombuffer(os.urandom(8), np.uint64).reshape(())
+    drawn = next(state.setdefault("drawn", itertools.count()))
+    entropy = [int(np.float64(seed).view(np.uint64)), drawn]
+    return np.random.SeedSequence(entropy).generate_state(1, np.uint64).reshape(())
+
+
+def choose(logits: Array, fractions: Array) -> Array:
+    """For each fraction, the class at that point of its row's cumulative distribution."""
+    totals = np.exp(logits - logits.max(1, keepdims=True)).cumsum(1, np.float64)
+    chosen = np.empty(fractions.shape, np.int64)
+    for row, (total, wanted) in enumerate(zip(totals, fractions, strict=True)):
+        chosen[row] = np.searchsorted(total[:-1], wanted * total[-1], "right")
+    return chosen
