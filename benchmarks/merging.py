@@ -13,6 +13,7 @@ from benchmarks.figures import Figure
 from onnxkiln.check.compare import largest_error
 from onnxkiln.tools.bench_contenders import open_onnxruntime
 from tests.support.many_inputs import LARGE, SMALL, recommender, recommender_inputs
+from tests.support.webgpu import software_gpu
 
 # Each model, and the speed to reach over ORT.
 MODELS = {"63-inputs": (SMALL, "at least 1"), "702-inputs": (LARGE, "at least 1.5")}
@@ -27,7 +28,7 @@ def measure(key: str, quick: bool) -> list[Figure]:
         onnx.save(model, folder / "unmerged.onnx")
         onnxkiln.optimize(folder / "unmerged.onnx", folder / "merged.onnx", merge_inputs=True)
         runs = {ORT: open_onnxruntime(str(folder / "unmerged.onnx"), threads=THREADS)}
-        for target in ("native", "ort", "webgpu"):
+        for target, label in {"native": "native", "ort": "ort", "webgpu": _adapter()}.items():
             for form in ("merged", "unmerged"):
                 options = contest.options_for("merging", target=target, require_device=True)
                 try:
@@ -35,7 +36,7 @@ def measure(key: str, quick: bool) -> list[Figure]:
                 except onnxkiln.DeviceError as error:
                     print(f"{target} takes no part: {error}")
                     break
-                runs[f"{target}, {form}"] = stack.enter_context(session).run
+                runs[f"{label}, {form}"] = stack.enter_context(session).run
         times = contest.race(runs, inputs, quick)
         errors = {name: largest_error(run(inputs), runs[ORT](inputs)) for name, run in runs.items()}
     figures = []
@@ -47,3 +48,12 @@ def measure(key: str, quick: bool) -> list[Figure]:
             Figure(title, "error", errors[name]),
         ]
     return figures
+
+
+def _adapter() -> str:
+    """Choose the software adapter of the tests where it is installed, and say so in the row."""
+    try:
+        software_gpu()
+    except AssertionError:
+        return "webgpu"
+    return "webgpu (software adapter)"

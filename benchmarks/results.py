@@ -93,7 +93,8 @@ def _cell(figure: Figure | None) -> str:
         return ""
     text = _number(figure.value) + ("" if figure.unit in ("×", "%") else " ") + figure.unit
     low, high = figure.spread or (0, 0)
-    return text.strip() + (f" ({_number(low)}–{_number(high)})" if low != high else "")
+    dash = " to " if low < 0 else "–"
+    return text.strip() + (f" ({_number(low)}{dash}{_number(high)})" if low != high else "")
 
 
 def _number(value: float) -> str:
