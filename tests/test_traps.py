@@ -22,6 +22,7 @@ def test_gives_the_right_answer(name, target):
             assert_close(session.run(inputs), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_both_random_nodes_survive_preparing(target):
     model = trap("random_twins").model
@@ -37,6 +38,7 @@ def test_both_random_nodes_survive_optimizing(tmp_path):
     assert operators.count("RandomUniform") == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_large_fill_is_not_stored(target, tmp_path):
     source = save(trap("large_constant_of_shape").model, tmp_path)
