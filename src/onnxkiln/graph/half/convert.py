@@ -52,7 +52,8 @@ def narrow_to_half(
             narrowed.append(node)
     editor = Editor(model)
     _narrow(narrowed, facts, editor)
-    _store_in_half(model, unable, editor)
+    if facts.opset >= 7:
+        _store_in_half(model, unable, editor)
     return kept
 
 
@@ -63,8 +64,8 @@ def _obstacle(node: ir.Node, main: ir.Graph, facts: Facts, webgpu: bool) -> str 
         return "ranges cannot be measured inside a subgraph"
     if found is None or any(facts[value].dtype is None for value in _tensors(node)):
         return "its operator, or the type of one of its tensors, is not known"
-    if is_random(node) or node.op_type in _QUANTIZATION:
-        return "float16 would change its noise or its scales"
+    if is_random(node) or node.op_type in _QUANTIZATION | {"BitCast"}:
+        return "float16 would change its noise, its scales or its bits"
     inputs = _float_slots(found.definition.inputs, _data_inputs(node), facts)
     outputs = _float_slots(found.definition.outputs, node.outputs, facts)
     follows_inputs = {each.type_str for each in outputs} <= {each.type_str for each in inputs}

@@ -109,7 +109,7 @@ def _faults(
             size = f"{_bytes(facts[value]) / 2**20:.0f} MiB"
             yield "fails", f'"{value.name}" takes {size}, and a binding holds 128 MiB'
     if build == "jsep" and not node.domain and operands(node):
-        yield from _jsep_faults(node, len(facts[operand(node, 0)].shape or ()))
+        yield from _jsep_faults(node, len(facts[operands(node)[0]].shape or ()))
 
 
 def _jsep_faults(node: ir.Node, rank: int) -> Iterator[tuple[Kind, str]]:

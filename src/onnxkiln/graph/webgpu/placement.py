@@ -18,6 +18,7 @@ from onnxkiln.graph.nodes import (
     graphs,
     is_constant,
     is_random,
+    is_used,
     made_by,
     operand,
     operands,
@@ -133,4 +134,6 @@ def _is_dropped(node: ir.Node, facts: Facts) -> bool:
     if node.op_type == "Cast":
         same = attribute(node, "to") == facts[operand(node, 0)].dtype
         return same and not node.outputs[0].is_graph_output()
-    return node.op_type == "Dropout" and not is_random(node)
+    return node.op_type == "Dropout" and not (
+        is_random(node) or any(map(is_used, node.outputs[1:]))
+    )

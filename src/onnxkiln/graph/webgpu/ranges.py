@@ -77,7 +77,7 @@ class Ranges:
         def of(index: int) -> Interval:
             return self._earlier(operand(node, index))
 
-        first = self.facts[operand(node, 0)] if node.inputs else Fact()
+        first = self.facts[operands(node)[0]] if operands(node) else Fact()
         match node.op_type:
             case name if name in MOVERS:
                 return of(0)

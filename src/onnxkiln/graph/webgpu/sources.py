@@ -34,6 +34,7 @@ def narrow_int64_inputs(model: ir.Model) -> list[Rewrite]:
         value.type = ir.TensorType(ir.DataType.INT32)
         if uses := value.uses():
             widened = ir.node("Cast", [value], {"to": int(ir.DataType.INT64)})
+            model.opset_imports.setdefault("", 17)  # A model may use only other domains.
             editor.insert(model.graph[0], [widened])
             for node, index in uses:
                 node.replace_input_with(index, widened.outputs[0])
