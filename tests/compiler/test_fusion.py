@@ -70,7 +70,8 @@ def test_free_sizes_with_different_names_broadcast_as_they_turn_out():
 
 def test_a_very_long_chain_compiles():
     steps = " ".join(f"t{n} = Transpose(x{n}) x{n + 1} = Tanh(t{n})" for n in range(400))
-    agrees(build(f"(float[N,N] x0) => (float[N,N] x400) {{ {steps} }}"), {"x0": normal(5, 5)})
+    model = build(f"(float[N,N] x0) => (float[N,N] x400) {{ {steps} }}")
+    agrees(model, {"x0": normal(5, 5)}, tolerance=400 * 4e-7)
 
 
 def test_no_output_shares_memory_with_an_input_a_weight_or_another_output():

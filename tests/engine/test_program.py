@@ -90,7 +90,7 @@ def test_a_forked_child_starts_workers_of_its_own(lookup):
 def test_an_endless_loop_can_be_cancelled():
     model = build(
         """(float[1] x, int64 turns) => (float[1] y) {
-            y = Loop(turns, , x) <body = turn (int64 i, bool go, float[1] a) => (bool on, float[1] b) {
+            y = Loop(turns, , x) <body = f (int64 i, bool go, float[1] a) => (bool on, float[1] b) {
                 on = Identity(go)
                 b = Add(a, x)
             }>

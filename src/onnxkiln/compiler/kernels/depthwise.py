@@ -73,7 +73,7 @@ class _Writer:
                     inner.run(store, self.sums.load(number * self.pitch + at, lanes))
 
     def _list_pixels(self, emitter: Emitter, first: Value) -> Value:
-        """Fill the table with `[line of the window, input pixel]` addresses, and count the lines."""
+        """Fill the table with `[line of the window, input pixel]` addresses. Gives the lines."""
         code, depthwise, window = self.code, self.depthwise, self.depthwise.window
         source, _, zeros = depthwise.sources
         reaches = code.numbers(sorted(self.uses))

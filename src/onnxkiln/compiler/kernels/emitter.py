@@ -202,6 +202,8 @@ class Emitter:
         nests = any(part.op == "fold" and index in part.symbols for part in body.walk())
         short = dims.at_most(count, SHORTEST_VECTOR_LOOP - 1)
         lanes = 1 if across or nests or short else code.isa.lanes
+        # Several vectors at once are independent chains, which hides the latency of each.
+        lanes *= next(n for n in (4, 2, 1) if n == 1 or (lanes > 1 and count % (n * lanes) == 0))
         total = code.variable(start, self.lanes if across else lanes)
         for inner, _ in self.sweep(index, lanes, 0, code.size(count)):
             term = inner.run(body)

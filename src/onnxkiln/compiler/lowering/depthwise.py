@@ -31,7 +31,8 @@ _LONGEST_ROW = 128
 def suits_depthwise(weights: Tensor, group: int) -> bool:
     filters, channels, *kernel = static(weights.shape)
     fits = filters <= MOST_CHANNELS and math.prod(kernel) <= MOST_TAPS
-    return group > 1 and channels == 1 and fits and kernel[-1] <= _LONGEST_ROW
+    exact = weights.dtype == FLOAT32 or math.prod(kernel) * 255**2 < 2**24  # Levels, as floats.
+    return exact and group > 1 and channels == 1 and fits and kernel[-1] <= _LONGEST_ROW
 
 
 def depthwise(x: Tensor, weights: Tensor, slides: Sequence[Window], group: int) -> Tensor:

@@ -110,6 +110,7 @@ def _build(
     for operand in (operands[0], values):
         if not isinstance(size := operand.shape[-1], int) or not 0 < size <= MOST_FEATURES:
             raise _Declined(f"a head has {size} features, not a fixed number up to {MOST_FEATURES}")
+    score = expr.replace(score, _division_as_product)
     raw = scaled = expr.result(FLOAT32)
     for factor in factors:
         scaled = expr.apply("mul", scaled, factor.at([0] * factor.rank))
@@ -117,6 +118,14 @@ def _build(
     origins = [tensor.origin for tensor in (softmax, *reversed(chain))]
     order = layout.with_fastest(q.order, q.rank - 1)
     return Attention((q, k, v), loops, expr.replace(score, {raw: scaled}.get), safe, order, origins)
+
+
+def _division_as_product(node: Expr) -> Expr | None:
+    """Dividing scores by a number would take longer than their exponentials."""
+    if node.op == "div" and node.dtype == FLOAT32 and node.args[1].op == "constant":
+        if 1e-30 < abs(divisor := node.args[1].data) < 1e30:
+            return expr.apply("mul", node.args[0], expr.constant(1 / divisor, FLOAT32))
+    return None
 
 
 def _chain_to_product(scores: Tensor) -> list[Tensor]:
@@ -157,7 +166,7 @@ def _without_scale(x: Tensor) -> tuple[Tensor, list[Tensor]]:
     """Take off a single factor, which can be applied to the scores without a pass of its own."""
     if isinstance(x, View):
         source, factors = _without_scale(x.source)
-        return (View(source, x.shape, x.place, x.order, x.whole), factors) if factors else (x, [])
+        return (x.over(source), factors) if factors else (x, [])
     if isinstance(x, Elementwise) and x.op == "mul" and not isinstance(x.anchor, Template):
         for rest, factor in (x.sources, x.sources[::-1]):
             if factor.size == 1 and rest.shape == x.shape:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,14 +12,13 @@ from onnxkiln.compiler.kernels.product import MOST_TAPS
 from onnxkiln.compiler.kernels.tile import WORD
 from onnxkiln.compiler.lowering.settings import settings
 from onnxkiln.compiler.tensor import layout, scope
-from onnxkiln.compiler.tensor.core import Constant, Tensor
+from onnxkiln.compiler.tensor.core import Constant, Tensor, View, constant
 from onnxkiln.compiler.tensor.evaluate import value
 from onnxkiln.compiler.tensor.layout import Order
 from onnxkiln.compiler.tensor.movement import (
     contiguous_along,
     copy,
     expand,
-    full,
     inside_all,
     locate,
     move_axis,
@@ -30,26 +30,53 @@ from onnxkiln.compiler.tensor.operations import Product
 from onnxkiln.graph import dims
 from onnxkiln.graph.dims import Dim, Shape
 
-# Given a batch, a row and a tap index: the index into the left operand, without its last axis.
-Place = Callable[[Shape, Shape, Shape], Sequence[Dim]]
-
 _KINDS = {4: "f32", 2: "bf16", 1: "int8"}
 
 
-def product(
-    left: Tensor,
-    right: Tensor,
-    batch: Shape,
-    rows: Shape,
-    place: Place,
-    tap_axes: int = 0,
-    order: Order | None = None,
-) -> Tensor:
+@dataclass(frozen=True)
+class Geometry:
     """`out[batch, row, n]` sums `left[*place(batch, row, tap), k] * right[batch, tap, k, n]`.
 
-    A place outside `left` counts as zeros, and `right` broadcasts over the batch. Both are float32,
-    or both bfloat16 as uint16, or else `left` is of `dots.left_bytes` and `right` is int8.
+    `right` broadcasts over the batch. Only a product with taps may have places outside `left`.
     """
+
+    batch: Shape
+    rows: Shape
+    place: Callable[[Shape, Shape, Shape], Sequence[Dim]]
+    tap_axes: int = 0
+    order: Order | None = None
+
+    def summed_axes(self, right: Tensor) -> range:
+        return range(right.rank - 2 - self.tap_axes, right.rank - 1)
+
+    def by_row(self, x: Tensor) -> Tensor:
+        """Line up with the result a tensor that is like `left`, but of size 1 along the sum."""
+        if x.size == 1:
+            return reshape(x, ())
+        split = len(self.batch)
+
+        def place(index: Shape) -> list[Dim]:
+            at = self.place(index[:split], index[split:-1], (0,) * self.tap_axes)
+            return [
+                0 if size == 1 else position
+                for position, size in zip((*at, 0), x.shape, strict=True)
+            ]
+
+        return View(x, (*self.batch, *self.rows, 1), place, self.order)
+
+    def by_column(self, x: Tensor) -> Tensor:
+        """Line up with the result a tensor that is like `right`, but of size 1 along the sum."""
+        batch = x.shape[: self.summed_axes(x).start]
+        return reshape(x, (*batch, *[1] * len(self.rows), x.shape[-1]))
+
+
+def product(left: Tensor, right: Tensor, geometry: Geometry, fill: Tensor | float = 0) -> Tensor:
+    """Places outside `left` count as `fill`.
+
+    Both operands are float32, or both bfloat16 as uint16, or else `left` is of `dots.left_bytes`
+    and `right` is int8.
+    """
+    batch, tap_axes = geometry.batch, geometry.tap_axes
     taps = static(right.shape[right.rank - 2 - tap_axes : -2])
     if math.prod(taps) > MOST_TAPS:
         raise UnsupportedError(f"a window of more than {MOST_TAPS} taps is not supported")
@@ -59,10 +86,11 @@ def product(
     rows_in_memory = once("rows", left, lambda: _in_whole_words(left, depth * per_word))
     packed = once("panels", right, lambda: _packed(right, tap_axes, width, depth, per_word))
     starts = expand(packed, (*batch, *packed.shape[-5:]))
-    zeros = full([depth * per_word], 0, left.dtype)
+    filler = fill if isinstance(fill, Tensor) else constant(fill, left.dtype)
+    padding = copy(expand(filler, [depth * per_word]))
 
     def locate_left(at_batch: Shape, row: Shape, tap: Shape) -> tuple[Dim, Dim]:
-        index = place(at_batch, row, tap)
+        index = geometry.place(at_batch, row, tap)
         exists = inside_all(index, left.shape) if taps else 1
         return locate(rows_in_memory, (*index, 0))[1], exists
 
@@ -70,10 +98,20 @@ def product(
         return locate(starts, (*at_batch, 0, 0, 0, 0, 0))[1]
 
     base = locate(rows_in_memory, [0] * left.rank)[0]
-    sources = (base, packed, zeros if taps else base)
+    sources = (base, packed, padding if taps else base)
     kind = _KINDS[left.dtype.itemsize]
     return Product(
-        kind, batch, rows, columns, taps, depth, width, locate_left, locate_right, sources, order
+        kind,
+        batch,
+        geometry.rows,
+        columns,
+        taps,
+        depth,
+        width,
+        locate_left,
+        locate_right,
+        sources,
+        geometry.order,
     )
 
 

@@ -27,14 +27,27 @@ class Operator:
 OPERATORS: dict[tuple[str, str], list[Operator]] = {}
 
 
-def lowers(*names: str, since: int = 1, domain: str = "") -> Callable[[_Function], _Function]:
-    """Register a function for these operators, from opset `since` until a newer one takes over."""
+def lowers(
+    *names: str, since: int = 1, domain: str = "", attributes_of: Lowering | None = None
+) -> Callable[[_Function], _Function]:
+    """Register a function for these operators, from opset `since` until a newer one takes over.
+
+    A function that hands its `**attributes` on to another names that one as `attributes_of`.
+    """
 
     def register(function: _Function) -> _Function:
+        signature = inspect.signature(function)
+        if attributes_of is not None:
+            *own, _ = signature.parameters.values()
+            theirs = inspect.signature(attributes_of).parameters.values()
+            handed_on = [
+                parameter for parameter in theirs if parameter.kind == parameter.KEYWORD_ONLY
+            ]
+            signature = signature.replace(parameters=[*own, *handed_on])
         for name in names:
             versions = OPERATORS.setdefault((domain, name), [])
             assert all(version.since != since for version in versions), f"{name} is lowered twice"
-            versions.append(Operator(function, inspect.signature(function), since))
+            versions.append(Operator(function, signature, since))
             versions.sort(key=lambda version: -version.since)
         return function
 

@@ -1,5 +1,7 @@
 """Element types. float16 is a storage type: arithmetic on it happens in float32."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir as ir
 
@@ -12,6 +14,16 @@ from onnxkiln.compiler.tensor.maths import cast
 SUPPORTED = frozenset(
     map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"])
 )
+
+
+class TensorList(Tensor):
+    """A sequence of tensors. It exists only while lowering, and only sequence operators get one."""
+
+    def __init__(self, dtype: DType, items: Sequence[Tensor]) -> None:
+        if any(isinstance(item, TensorList) or item.dtype != dtype for item in items):
+            raise ModelError(f"a sequence of {dtype} tensors can hold nothing else")
+        super().__init__(dtype, [len(items)])
+        self.items = tuple(items)
 
 
 def supported(dtype: DType) -> DType:

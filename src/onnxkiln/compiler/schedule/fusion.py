@@ -248,7 +248,7 @@ def _is_worth_inlining(
         return True
     if isinstance(tensor, View):
         return all(len(draft.inlined) < 2 * _MOST_INLINED for draft in drafts)
-    if outside or len(drafts) > 1 or _is_weight(tensor, growth=1):
+    if outside or tensor.kept or len(drafts) > 1 or _is_weight(tensor, growth=1):
         return False
     if any(len(draft.inlined) >= _MOST_INLINED for draft in drafts):
         return False

@@ -58,6 +58,8 @@ def branch(test: Dim, yes: Arm, no: Arm) -> list[Tensor]:
             with scope.new_scope() as inner:
                 tensors = arm()
                 built.append((inner, tensors, owned(tensors)))
+        except RanksDiffer:  # An inner fork means nothing outside its arm, so this one goes first.
+            raise RanksDiffer(test, (yes, no)) from None
         except ModelError as error:
             # Exporters leave branches that no input could get through. Taking one is the error.
             reason = str(error).replace("{", "{{").replace("}", "}}")
@@ -107,7 +109,10 @@ def repeat(limit: Dim, going: Dim, initial: Sequence[Tensor], body: Body) -> lis
         ]
         carried = [Carried(x.dtype, shape) for x, shape in zip(initial, shapes, strict=True)]
         with scope.new_scope() as inner:
-            again, following, stacked = body(counter.dim, carried)
+            try:
+                again, following, stacked = body(counter.dim, carried)
+            except RanksDiffer:
+                raise UnsupportedError("the rank of its body's output is not fixed") from None
             changed = _changed_axes(carried, following) - set(changing)
             if changed:
                 changing |= {place: _new_size() for place in changed}

@@ -164,6 +164,7 @@ class Computed(Tensor):
     ) -> None:
         super().__init__(dtype, shape, order, sources)
         self.define = define
+        self.kept = False  # Whether to store it even where it could be computed in passing.
         if not dims.symbols(*self.shape) and all(source.fixed for source in sources):
             body = define(expr.index_of(expr.loops_over(self.shape)))
             sizeless = all(symbol.extent is not None for symbol in body.symbols)
@@ -187,6 +188,10 @@ class View(Computed):
         self.source, self.place, self.whole, self.on_array = source, place, whole, on_array
         if whole:
             self.anchor = source.anchor
+
+    def over(self, source: Tensor) -> View:
+        """The same arrangement of another tensor of the source's shape."""
+        return View(source, self.shape, self.place, self.order, self.whole, self.on_array)
 
 
 class Elementwise(Computed):

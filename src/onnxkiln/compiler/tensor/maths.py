@@ -1,11 +1,19 @@
 """Elementwise functions and reductions of tensors, beyond Python's operators."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from onnxkiln.base.errors import ModelError
 from onnxkiln.base.specs import DType
 from onnxkiln.compiler.tensor import expr
-from onnxkiln.compiler.tensor.core import Computed, Operand, Tensor, elementwise
+from onnxkiln.compiler.tensor.core import (
+    Computed,
+    Elementwise,
+    Operand,
+    Tensor,
+    constant,
+    elementwise,
+)
 from onnxkiln.compiler.tensor.expr import BOOL, Expr
 from onnxkiln.compiler.tensor.layout import Order
 from onnxkiln.graph import dims
@@ -69,6 +77,12 @@ def log(x: Tensor) -> Tensor:
     return real("log", x)
 
 
+def log1p(x: Tensor) -> Tensor:
+    """`log(1 + x)`. The quotient makes up for the rounding of the sum."""
+    total = 1 + x
+    return where(equal(total, 1) | equal(x, math.inf), x, log(total) * (x / (total - 1)))
+
+
 def sqrt(x: Tensor) -> Tensor:
     return real("sqrt", x)
 
@@ -127,6 +141,24 @@ def reduce(op: str, x: Tensor, axes: Sequence[int]) -> Tensor:
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
     extents = tuple(x.shape[axis] for axis in inner_axes)
     return Reduction(op, x.dtype, shape, extents, term, [x], x.order)
+
+
+def extremes(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
+    """The least and the greatest float along `axes`, which include the last, side by side on it.
+
+    The last axis goes first and by itself, so that threads can share its rows.
+    """
+    signs = constant([-1, 1], x.dtype)
+
+    def term(index: Shape, inner: Shape) -> Expr:
+        return expr.apply("mul", x.at((*index[:-1], *inner)), signs.at(index[-1:]))
+
+    rows = Reduction("max", x.dtype, (*x.shape[:-1], 2), x.shape[-1:], term, [x, signs])
+    others = [axis for axis in range(x.rank - 1) if axes is None or axis in axes]
+    rows.kept = bool(others)
+    both = Elementwise("mul", [reduce("max", rows, others) if others else rows, signs], x.dtype)
+    both.kept = True
+    return both
 
 
 def mean(x: Tensor, axes: Sequence[int]) -> Tensor:

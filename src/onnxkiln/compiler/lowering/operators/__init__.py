@@ -2,6 +2,7 @@
 
 from onnxkiln.compiler.lowering.operators import (  # noqa: F401
     activations,
+    algebra,
     control_flow,
     convolution,
     detection,
@@ -14,6 +15,7 @@ from onnxkiln.compiler.lowering.operators import (  # noqa: F401
     normalization,
     padding,
     pooling,
+    quantization,
     random,
     recurrent,
     reductions,
@@ -21,7 +23,9 @@ from onnxkiln.compiler.lowering.operators import (  # noqa: F401
     sampling,
     scatters,
     selection,
+    sequences,
     shapes,
     signals,
+    text,
     transposed_convolution,
 )

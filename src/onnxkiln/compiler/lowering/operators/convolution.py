@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 from onnxkiln.base.errors import UnsupportedError
 from onnxkiln.compiler.lowering.depthwise import depthwise, suits_depthwise
-from onnxkiln.compiler.lowering.precision import float_product
+from onnxkiln.compiler.lowering.precision import has_kernel, multiply
+from onnxkiln.compiler.lowering.products import Geometry
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.tensor.core import Tensor, View
 from onnxkiln.compiler.tensor.expr import FLOAT32
+from onnxkiln.compiler.tensor.maths import cast
 from onnxkiln.compiler.tensor.movement import copy, move_axis, pad, reshape, static, transpose
 from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.graph import dims
@@ -32,7 +34,7 @@ def conv(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Tensor:
-    if x.dtype != FLOAT32 or weights.dtype != FLOAT32 or dims.symbols(*weights.shape):
+    if not (has_kernel(x) and has_kernel(weights)) or dims.symbols(*weights.shape):
         raise UnsupportedError("only float32 and float16 weights of a fixed shape are supported")
     filters, channels, *kernel = static(weights.shape)
     if (
@@ -59,24 +61,30 @@ def conv(
 def convolve(x: Tensor, weights: Tensor, slides: Sequence[Window], group: int) -> Tensor:
     """A convolution from channels-last to channels-last, with weights as ONNX has them."""
     if suits_depthwise(weights, group):
-        return depthwise(x, weights, slides, group)
+        return cast(depthwise(cast(x, FLOAT32), cast(weights, FLOAT32), slides, group), x.dtype)
     filters, channels, *kernel = static(weights.shape)
     rank, rows = len(kernel), (x.shape[0], *(slide.count for slide in slides))
     # [group, *taps, channel, filter]
     weights = reshape(weights, [group, filters // group, channels, *kernel])
     weights = transpose(weights, [0, *range(3, 3 + rank), 2, 1])
     last = slides[-1]
-    if group == 1 and channels < _FEW_CHANNELS and last.dilation == 1 and last.size > 1:
+    few = group == 1 and channels < _FEW_CHANNELS and x.dtype == FLOAT32
+    if few and last.dilation == 1 and last.size > 1:
         x = _with_last_window_as_channels(x, last)
         weights = reshape(weights, [1, *kernel[:-1], 1, last.size * channels, filters])
         slides = [*slides[:-1], Window(1, 1, 1, 0, 0, last.count)]
     x = reshape(x, [*x.shape[:-1], group, weights.shape[-2]])
 
+    # A single tap that never meets padding makes a plain matrix product.
+    plain = all((slide.size, slide.before, slide.after) == (1, 0, 0) for slide in slides)
+    if plain:
+        weights = reshape(weights, [group, *weights.shape[-2:]])
+
     def place(batch: Shape, row: Shape, tap: Shape) -> list[Dim]:
-        return [row[0], *map(Window.position, slides, row[1:], tap), *batch]
+        return [row[0], *map(Window.position, slides, row[1:], tap or [0] * rank), *batch]
 
     order = (*range(1, rank + 2), 0, rank + 2)
-    result = float_product(x, weights, (group,), rows, place, rank, order)
+    result = multiply(x, weights, Geometry((group,), rows, place, 0 if plain else rank, order))
     return reshape(move_axis(result, 0, -2), [*rows, filters])
 
 

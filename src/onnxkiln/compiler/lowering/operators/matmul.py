@@ -1,10 +1,11 @@
 """Matrix products."""
 
 from onnxkiln.compiler.lowering.fused_attention import fused_attention, note_product
-from onnxkiln.compiler.lowering.precision import float_product
+from onnxkiln.compiler.lowering.precision import has_kernel, multiply
+from onnxkiln.compiler.lowering.products import Geometry
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.tensor.core import Tensor
-from onnxkiln.compiler.tensor.expr import FLOAT32, FLOAT64
+from onnxkiln.compiler.tensor.expr import FLOAT64
 from onnxkiln.compiler.tensor.maths import cast, reduce
 from onnxkiln.compiler.tensor.movement import expand, move_axis, reshape, squeeze, take, unsqueeze
 from onnxkiln.compiler.tensor.scope import guards
@@ -23,7 +24,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         return squeeze(matmul(unsqueeze(a, 0), b), -2)
     depth = guards().equal(a.shape[-1], b.shape[-2], "{} columns cannot be multiplied by {} rows")
     batch = broadcast_shapes(guards(), a.shape[:-2], b.shape[:-2])
-    if {a.dtype, b.dtype} != {FLOAT32}:
+    if not (has_kernel(a) and has_kernel(b)):
         return squeeze(reduce("add", unsqueeze(a, -1) * unsqueeze(b, -3), [len(batch) + 1]), -2)
     if (fused := fused_attention(a, b, batch)) is not None:
         return fused
@@ -39,8 +40,10 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 def _multiply(a: Tensor, b: Tensor, batch: Shape) -> Tensor:
     a = expand(a, (*batch, *a.shape[-2:]))
     if all(size == 1 for size in b.shape[:-2]):  # Then the whole batch is rows of one product.
-        return float_product(a, reshape(b, b.shape[-2:]), (), a.shape[:-1], lambda _, row, __: row)
-    return float_product(a, b, batch, a.shape[-2:-1], lambda at, row, _: (*at, *row))
+        return multiply(
+            a, reshape(b, b.shape[-2:]), Geometry((), a.shape[:-1], lambda _, row, __: row)
+        )
+    return multiply(a, b, Geometry(batch, a.shape[-2:-1], lambda at, row, _: (*at, *row)))
 
 
 @lowers("Gemm", since=7)
@@ -53,10 +56,12 @@ def gemm(
     beta: float = 1.0,
     transA: int = 0,
     transB: int = 0,
+    opset: int = 13,
 ) -> Tensor:
-    if (a.rank, b.rank) != (2, 2):
+    if b.rank != 2 or (a.rank != 2 and opset < 29):
         raise ShapeError("both operands must be matrices")
-    result = matmul(move_axis(a, 0, 1) if transA else a, move_axis(b, 0, 1) if transB else b)
+    a = move_axis(a, -1, -2) if transA and a.rank > 1 else a
+    result = matmul(a, move_axis(b, 0, 1) if transB else b)
     result = _scaled(result, alpha)
     if c is not None and beta != 0:
         result = result + expand(_scaled(c, beta), result.shape)

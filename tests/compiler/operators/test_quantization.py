@@ -1,0 +1,74 @@
+import numpy as np
+import pytest
+
+from tests.support.models import build, normal
+from tests.support.native import RUNNABLE_CPUS, Native, agrees
+
+pytestmark = pytest.mark.usefixtures("guard_pages")
+
+
+def levels(dtype, *shape, seed=0):
+    limits = np.iinfo(dtype)
+    return np.random.default_rng(seed).integers(limits.min, limits.max, shape, dtype, endpoint=True)
+
+
+@pytest.mark.parametrize("cpu", RUNNABLE_CPUS)
+@pytest.mark.parametrize(("left", "right"), [("uint8", "int8"), ("int8", "uint8")])
+def test_integer_products_are_exact_with_or_without_dot_instructions(cpu, left, right):
+    weights, zeros = levels(right, 131, 37), levels(right, 37, seed=1)
+    weights[:, 0] = np.iinfo(right).max
+    model = build(
+        f"({left}[N,131] x, {left}[N] z) => (int32[N,37] y) {{ y = MatMulInteger(x, w, z, wz) }}",
+        {"w": weights, "wz": zeros},
+    )
+    x, z = levels(left, 9, 131, seed=2), levels(left, 9, seed=3)
+    x[0] = np.iinfo(left).max
+    expected = (x.astype(int) - z[:, None]) @ (weights.astype(int) - zeros)
+    np.testing.assert_array_equal(Native(model, cpu).run({"x": x, "z": z})["y"], expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "group"), [((6, 5, 3, 3), 1), ((4, 1, 3, 3), 4), ((8, 3, 1, 1), 2)]
+)
+def test_integer_convolutions_pad_with_the_zero_point(shape, group):
+    channels = shape[1] * group
+    model = build(
+        f"""(uint8[N,{channels},H,W] x, uint8 z) => (int32[N,?,?,?] y) {{
+            y = ConvInteger <pads = [1, 0, 2, 1], group = {group}> (x, w, z, wz)
+        }}""",
+        {"w": levels("uint8", *shape), "wz": np.uint8(7)},
+    )
+    agrees(model, {"x": levels("uint8", 2, channels, 7, 9), "z": np.array(200, np.uint8)})
+
+
+def test_dynamic_quantization_agrees():
+    model = build(
+        """(float[B,N,40] x) => (float[B,N,24] y) {
+            q, step, zero = DynamicQuantizeLinear(x)
+            sums = MatMulInteger(q, w, zero)
+            real = Cast <to = 1> (sums)
+            y = Mul(real, step)
+        }""",
+        {"w": levels("int8", 40, 24)},
+    )
+    inputs = [normal(2, 9, 40), abs(normal(1, 1, 40)), np.zeros((1, 2, 40), np.float32)]
+    agrees(model, *({"x": x} for x in inputs))
+
+
+def test_a_convolution_between_dequantizations_runs_on_integers():
+    model = build(
+        """(float[N,16,H,W] x) => (float[N,6,H,W] y) {
+            q = QuantizeLinear(x, step, zero)
+            d = DequantizeLinear(q, step, zero)
+            w = DequantizeLinear <axis = 0> (levels, steps)
+            y = Conv <pads = [1, 1, 1, 1]> (d, w)
+        }""",
+        {
+            "step": np.float32(0.03),
+            "zero": np.int8(-5),
+            "levels": levels("int8", 6, 16, 3, 3),
+            "steps": abs(normal(6)),
+        },
+    )
+    native = agrees(model, {"x": normal(2, 16, 5, 6)})
+    assert any(name.startswith("tile_int8") for name in native.compilation.kernels)

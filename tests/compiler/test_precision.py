@@ -1,0 +1,65 @@
+import io
+
+import numpy as np
+import pytest
+
+from onnxkiln.base.cpu import host_cpu, lacks_precision, resolve_cpu
+from onnxkiln.compiler.build import compile_model
+from onnxkiln.graph.read import read_model
+from tests.support.models import assert_close, build, normal, ort_answer
+from tests.support.native import ALL_CPUS, Native
+
+pytestmark = pytest.mark.usefixtures("guard_pages")
+
+# 8-bit products run everywhere, if slowly. There is no code for bf16 without its instructions.
+PRECISIONS = ["int8"] + ["bf16"] * (lacks_precision(host_cpu(), "bf16") is None)
+
+MIXED = build(
+    """(float[N,33,H,W] x) => (float[N,?,19] y) {
+        wide = Conv <pads = [1, 1, 1, 1]> (x, window)
+        apart = Conv <group = 34> (wide, own)
+        thin = Conv <strides = [2, 2]> (apart, point)
+        flat = Reshape(thin, rows)
+        tokens = Transpose <perm = [0, 2, 1]> (flat)
+        scores = MatMul(tokens, flat)
+        small = Mul(scores, tenth)
+        weights = Softmax(small)
+        mixed = MatMul(weights, tokens)
+        waves = Sin(mixed)
+        dense = MatMul(waves, w)
+        y = LayerNormalization(dense, gain)
+    }""",
+    {
+        "window": normal(34, 33, 3, 3) / 20,
+        "own": normal(34, 1, 2, 2) / 2,
+        "point": normal(21, 34, 1, 1) / 8,
+        "rows": np.array([0, 0, -1]),
+        "tenth": np.float32(0.1),
+        "w": normal(21, 19),
+        "gain": normal(19),
+    },
+)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_lower_precision_is_used_and_stays_close(precision):
+    native, feed = Native(MIXED, precision=precision), {"x": normal(2, 33, 9, 8)}
+    assert len(native.compilation.narrowed) == 3
+    assert_close(native.run(feed), ort_answer(MIXED, feed), 0.05)
+    assert not np.allclose(native.run(feed)["y"], ort_answer(MIXED, feed)["y"], atol=1e-4)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_a_narrowed_row_does_not_depend_on_its_neighbours(precision):
+    native, x = Native(MIXED, precision=precision), normal(2, 33, 9, 8)
+    x[1] *= 1000
+    np.testing.assert_array_equal(native.run({"x": x})["y"][:1], native.run({"x": x[:1]})["y"])
+
+
+@pytest.mark.parametrize("name", ALL_CPUS)
+def test_every_template_compiles_for_every_instruction_set(name):
+    cpu = resolve_cpu(name)
+    precision = "int8" if lacks_precision(cpu, "bf16") else "bf16"
+    kernels = compile_model(read_model(MIXED), io.BytesIO(), cpu=cpu, precision=precision).kernels
+    templates = {kernel.partition("_")[0] for kernel in kernels}
+    assert templates >= {"conv", "depthwise", "matmul", "attention", "reduce", "tile"}
