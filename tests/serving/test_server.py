@@ -168,7 +168,9 @@ def test_the_repository_lists_loads_and_unloads(client, server, triton):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("data", [[1, 2, 3], [[1.0, 2, 3e0]]])
 def test_json_may_be_flat_or_nested_in_any_unicode(server, data, encoding):
-    status, answer = server.ask(INFER, json.dumps(request_for(data=data)).encode(encoding))
+    status, answer = server.ask(
+        INFER, json.dumps(request_for(data=data, shape=[1.0, 3])).encode(encoding)
+    )
     assert status == 200
     assert "id" not in answer
     np.testing.assert_allclose(answer["outputs"][0]["data"], np.array([1, 2, 3]) @ W, atol=1e-5)

@@ -127,8 +127,10 @@ def _read_tensor(
     shape = _required(entry, "shape", list)
     if len(shape) > _MOST_AXES:
         raise InputError(f'"shape" has more than {_MOST_AXES} axes')
-    if not all(type(size) is int and 0 <= size <= LONGEST_AXIS for size in shape):
-        raise InputError(f'"shape" must hold whole numbers from 0 to {LONGEST_AXIS}')
+    for size in shape:
+        if type(size) not in (int, float) or not 0 <= size <= LONGEST_AXIS or size % 1:
+            raise InputError(f'"shape" must hold whole numbers from 0 to {LONGEST_AXIS}')
+    shape = [int(size) for size in shape]
 
     size = optional(_parameters(entry), "binary_data_size", int)
     if (size is None) == ("data" not in entry):

@@ -3,7 +3,6 @@
 import json
 import logging
 import math
-import os
 import re
 import shutil
 import time
@@ -60,8 +59,6 @@ def map_parquet(
     row_counts, names = _survey(parts.find_files(source), actor)
     total = sum(row_counts.values())
 
-    # Or Ray Data's own actors make Ray's core print a false alarm about restarting them.
-    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     ray = joined_ray(address) if address else local_ray(object_store_memory=_OBJECT_STORE_BYTES)
     with _draft_of(output) as draft:
         with ray:
@@ -134,6 +131,8 @@ def _run(
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
     context.target_max_block_size = None
+    context.max_consecutive_actor_init_deaths = 3
+    context.execution_no_progress_timeout_s = -1  # A slow model may take hours over one part.
 
     items = [{"part": part.to_json()} for part in divided]
     blocks = ray.data.from_items(items, override_num_blocks=min(len(items), _MOST_BLOCKS))
