@@ -90,6 +90,20 @@ def test_a_result_that_disagrees_is_not_written(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_branch_that_pinned_sizes_rule_out_does_not_stop_the_check(tmp_path):
+    text = """(float[N,M] x) => (float[N,?] y) {
+        width = Shape <start = 1> (x)
+        wide = Equal(width, four)
+        y = If(wide) <then_branch = t () => (float[N,?] p) { p = MatMul(x, w) },
+                      else_branch = e () => (float[N,?] q) { q = Relu(x) }>
+    }"""
+    source, out = build(text, {"four": [4], "w": normal(4, 4)}), tmp_path / "out.onnx"
+    assert onnxkiln.optimize(source, out, shapes={"x": (None, 3)}).check.status == "passed"
+    assert operators(out) == ["Relu"]
+    with pytest.raises(InputError, match='"x" has shape'):
+        onnxkiln.optimize(source, out, shapes={"x": (None, 3)}, samples={"x": normal(1, 4)})
+
+
 def test_the_command_pins_skips_and_reports(tmp_path, capsys):
     source, out = str(save(dense(), tmp_path)), str(tmp_path / "out.onnx")
     assert status_of(["optimize", source, out]) == 0

@@ -77,7 +77,7 @@ def _on_runtime(node: ir.Node, inputs: Sequence[Array | None], opset: int) -> li
     except ImportError:
         return None
     feeds = {
-        value.name or "": np.require(array, requirements="CA")
+        value.name or "": np.require(array, requirements=["C", "A"])
         for value, array in zip(node.inputs, inputs, strict=True)
         if value is not None and array is not None
     }

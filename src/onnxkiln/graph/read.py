@@ -10,7 +10,7 @@ from pathlib import Path
 
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import DecodeError, EncodeError
+from google.protobuf.message import DecodeError, EncodeError  # type: ignore[import-untyped]
 from onnx_ir.passes.common import InlinePass
 
 from onnxkiln.base.errors import ModelError
@@ -72,7 +72,7 @@ def _parse(
             source = source.SerializeToString()
         except (EncodeError, ValueError):  # Over 2 GB.
             copy = onnx.ModelProto()
-            copy.CopyFrom(source)  # type: ignore[arg-type]
+            copy.CopyFrom(source)
             return copy, {}
     data = _map_model(source) if isinstance(source, Path) else memoryview(source)
     _refuse_impostors(bytes(data[:256]), label)
@@ -155,7 +155,7 @@ def _deserialize(
             for value in graph.initializers.values():
                 assert value.const_value is not None
                 value.const_value = loaded(value.const_value)
-    holders = [*model.graph.all_nodes(), *model.functions.values()]
+    holders: list[ir.Node | ir.Function] = [*model.graph.all_nodes(), *model.functions.values()]
     holders += [node for function in model.functions.values() for node in function.all_nodes()]
     for holder in holders:
         for name, entry in list(holder.attributes.items()):

@@ -186,7 +186,7 @@ def reduce(node: ir.Node, rows: Rows) -> int:
 @follows("Slice", shape_input=2)
 def slice_(node: ir.Node, rows: Rows) -> int:
     axis, x = rows.only_in_first(node), rows.facts[operand(node, 0)]
-    taken = slice_bounds(node, x, *(value and rows.facts[value] for value in node.inputs[1:]))
+    taken = slice_bounds(node, x, *rows.facts.of_inputs(node)[1:])
     _need(taken.get(axis) in (None, (0, x.dims[axis], 1)))
     _need(not any(rows.counts(count) for at, (_, count, _) in taken.items() if at != axis))
     return axis
@@ -247,7 +247,7 @@ def _counting_axis(value: ir.Value, rows: Rows) -> int:
 
 @follows("Concat")
 def concat(node: ir.Node, rows: Rows) -> int:
-    axis = broadcast(node, rows)
+    axis = rows.rank(node.outputs[0]) + rows.aligned(operands(node), node.outputs[0])
     _need(axis != normalize_axis(attribute(node, "axis"), rows.rank(node.outputs[0])))
     return axis
 

@@ -36,7 +36,7 @@ def schema(op_type: str, opset: int, domain: str = "") -> Schema | None:
         range(found.min_input, found.max_input + 1),
         range(found.min_output, found.max_output + 1),
         frozenset(i for i, formal in enumerate(found.inputs) if formal.option == optional),
-        {name: int(attribute.type) for name, attribute in found.attributes.items()},
+        {name: int(entry.type) for name, entry in found.attributes.items()},  # type: ignore[call-overload]
         frozenset(name for name, attribute in found.attributes.items() if attribute.required),
     )
 

@@ -13,10 +13,11 @@ import onnx
 import onnx_ir as ir
 
 from onnxkiln.base.errors import CheckError, InputError
-from onnxkiln.base.merged import decode_mapping, stack_inputs
+from onnxkiln.base.merged import decode_mapping, stack_inputs, stack_shapes
 from onnxkiln.base.notices import warn
-from onnxkiln.base.options import Samples, Shapes, checked_count, checked_options
+from onnxkiln.base.options import Options, Samples, Shapes, checked_count, checked_options
 from onnxkiln.base.report import Check, Rewrite
+from onnxkiln.base.signature import Signature
 from onnxkiln.base.specs import Array
 from onnxkiln.check.baseline import Baseline, Run
 from onnxkiln.check.reference import Reference
@@ -103,11 +104,9 @@ def optimize(
     files = [source.path(), *result.meta[EXTERNAL_FILES]]
     path, nodes_before = _checked_output(output, files), count_nodes(result)
 
-    pin_shapes(result, options.shapes)
     if plan.groups is not None:
         tie_free_axes(result, plan.groups)
-    given = [stack_inputs(result.metadata_props, sample) for sample in options.samples]
-    baseline = Baseline(result, samples=given)
+    baseline = _pin_and_measure(result, options)
     if fp16 and not baseline.samples:
         raise CheckError(
             f"float16 needs the ranges of values, which cannot be measured: {baseline.obstacle}"
@@ -186,6 +185,15 @@ def _checked_output(output: str | os.PathLike[str], sources: Sequence[Path]) -> 
         if written.exists() and any(map(written.samefile, sources)):
             raise InputError(f"{written} is a file of the source model. Choose another output.")
     return path
+
+
+def _pin_and_measure(model: ir.Model, options: Options) -> Baseline:
+    """The baseline is not pinned, as a runtime may refuse a branch that pinned sizes rule out."""
+    free, metadata = model.clone(), model.metadata_props
+    pin_shapes(model, options.shapes)
+    signature = Signature(input_specs(model), ())
+    samples = [signature.check_inputs(stack_inputs(metadata, each)) for each in options.samples]
+    return Baseline(free, samples=samples, shapes=stack_shapes(metadata, options.shapes))
 
 
 def _fed(model: ir.Model, inputs: Mapping[str, Array]) -> dict[str, Array]:

@@ -52,6 +52,9 @@ class Facts:
             fact = self._known[value] = _given(value)
         return fact
 
+    def of_inputs(self, node: ir.Node) -> list[Fact | None]:
+        return [None if value is None else self[value] for value in node.inputs]
+
     def infer_graph(self, graph: ir.Graph) -> None:
         for node in graph:
             for inner in subgraphs(node):
@@ -64,7 +67,7 @@ class Facts:
         rules = studied_schema(node.op_type, max(self.opset, FUSED_SINCE.get(node.op_type, 0)))
         if node.domain or rules is None or self.opset < 7:
             return
-        inputs = [None if value is None else self[value] for value in node.inputs]
+        inputs = self.of_inputs(node)
         results: Sequence[Fact] = ()
         with contextlib.suppress(*_NO_ANSWER):
             if node.op_type == "Constant":
@@ -146,7 +149,9 @@ def _given(value: ir.Value) -> Fact:
 
 
 def _of_tensor(tensor: ir.TensorProtocol | None) -> Fact:
-    return Fact() if tensor is None else Fact(tensor.dtype, tensor.shape.numpy(), None, tensor)
+    return (
+        Fact() if tensor is None else Fact(tensor.dtype, tuple(tensor.shape.numpy()), None, tensor)
+    )
 
 
 def _fill(results: Sequence[Fact], others: Sequence[Fact]) -> None:

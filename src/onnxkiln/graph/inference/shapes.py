@@ -90,8 +90,9 @@ def size_of(node: ir.Node, x: Fact) -> Shape:
 
 @shapes("Range")
 def count_range(node: ir.Node, start: Fact, limit: Fact, delta: Fact) -> Shape:
-    if start.constant and limit.constant and delta.constant and not start.is_followed:
-        first, last, step = (float(f.constant.numpy().item()) for f in (start, limit, delta))  # type: ignore[union-attr]
+    stored = [fact.constant for fact in (start, limit, delta) if fact.constant is not None]
+    if len(stored) == 3 and not start.is_followed:
+        first, last, step = (float(tensor.numpy().item()) for tensor in stored)
         # Runtimes round this quotient differently, so only whole numbers are certain.
         if step and all(x.is_integer() and abs(x) < 2**23 for x in (first, last, step)):
             return (len(range(int(first), int(last), int(step))),)

@@ -77,16 +77,17 @@ def _type_sources(rules: Schema) -> list[ir.DataType | tuple[int, ...] | None]:
 def ask_onnx(node: ir.Node, rules: Schema, inputs: Sequence[Fact | None]) -> list[Fact]:
     results = [Fact() for _ in node.outputs]
     names: dict[Dim, str] = {}
+
+    def spelled(size: Dim) -> int | str:
+        return size if isinstance(size, int) else names.setdefault(size, f"d{len(names)}")
+
     types, data = {}, {}
     for value, fact in zip(node.inputs, inputs, strict=True):
         if value is None or fact is None:
             continue
         if fact.dtype is None:
             return results
-        shape = fact.shape and [
-            size if isinstance(size, int) else names.setdefault(size, f"d{len(names)}")
-            for size in fact.shape
-        ]
+        shape = None if fact.shape is None else [*map(spelled, fact.shape)]
         types[value.name or ""] = onnx.helper.make_tensor_type_proto(fact.dtype, shape)
         if fact.constant is not None and fact.constant.size <= MOST_ELEMENTS:
             data[value.name or ""] = ir.serde.serialize_tensor(fact.constant)

@@ -20,12 +20,12 @@ def _channels(linear: ir.Node, weight: Array) -> int:
 
 def _scaled(linear: ir.Node, weight: Array, scale: Array) -> Array:
     if linear.op_type == "Gemm" and not attribute(linear, "transB"):
-        return weight * scale  # type: ignore[no-any-return]
+        return weight * scale
     if linear.op_type == "ConvTranspose":  # Its weight is [groups * inputs, outputs, ...].
         groups = attribute(linear, "group", 1)
         grouped = weight.reshape(groups, weight.shape[0] // groups, weight.shape[1], -1)
-        return (grouped * scale.reshape(groups, 1, -1, 1)).reshape(weight.shape)  # type: ignore[no-any-return]
-    return weight * scale.reshape(-1, *[1] * (weight.ndim - 1))  # type: ignore[no-any-return]
+        return (grouped * scale.reshape(groups, 1, -1, 1)).reshape(weight.shape)
+    return weight * scale.reshape(-1, *[1] * (weight.ndim - 1))
 
 
 def _weight(linear: ir.Node) -> Array | None:

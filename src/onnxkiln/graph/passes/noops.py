@@ -73,9 +73,8 @@ def remove_same_shape(node: ir.Node, site: Site) -> Outcome:
 @rewrite("Slice")
 def remove_whole_slice(node: ir.Node, site: Site) -> Outcome:
     """x[0:] -> x. A reversal has the same shape, but is not whole."""
-    x, *rest = (None if value is None else site[value] for value in node.inputs)
-    assert x is not None
-    taken = slice_bounds(node, x, *rest).items()
+    x = site[node.inputs[0]]
+    taken = slice_bounds(node, x, *site.facts.of_inputs(node)[1:]).items()
     whole = (count == x.dims[axis] and (step > 0 or count == 1) for axis, (_, count, step) in taken)
     return _bypass(node, all(whole))
 
@@ -145,7 +144,7 @@ def remove_decided_where(node: ir.Node, site: Site) -> Outcome:
 
 @rewrite("Concat")
 def remove_empty_parts(node: ir.Node, site: Site) -> Outcome:
-    axis = attribute(node, "axis")
+    axis: int = attribute(node, "axis")
 
     def is_empty(part: ir.Value) -> bool:
         shape = site[part].shape or ()
