@@ -12,6 +12,7 @@ from onnxkiln.graph.dims import (
     ceil_divide,
     choose,
     clamp,
+    floor_divide,
     is_equal,
     is_less,
     long_divide,
@@ -79,7 +80,7 @@ def reshaped(guards: Guards, shape: Shape, target: Sequence[Dim], allow_zero: bo
     guards.ordered(sum(free), 1, "only one target size may be -1")
     total = product(shape)
     known = product(choose(flag, 1, size) for flag, size in zip(free, sizes, strict=True))
-    left = total // known
+    left = floor_divide(total, known)
     result = tuple(
         maximum(choose(flag, left, size), 0) for flag, size in zip(free, sizes, strict=True)
     )

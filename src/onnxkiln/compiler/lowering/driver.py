@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +13,8 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxkiln.base.errors import ModelError, UnsupportedError
-from onnxkiln.compiler.lowering import registry
-from onnxkiln.compiler.lowering.types import supported, widened
+from onnxkiln.compiler.lowering import functions, registry
+from onnxkiln.compiler.lowering.types import TensorList, supported, widened
 from onnxkiln.compiler.tensor import scope
 from onnxkiln.compiler.tensor.control import Arm, RanksDiffer, branch
 from onnxkiln.compiler.tensor.core import Tensor, constant
@@ -86,7 +87,10 @@ class Walk:
                 continue
         if refused:
             raise Refusal(refused)
-        return [self.tensor(value) for value in outputs]
+        results = [self.tensor(value) for value in outputs]
+        if any(isinstance(result, TensorList) for result in results):
+            raise UnsupportedError("a sequence cannot be an output on the native engine")
+        return results
 
     def _fork(
         self, fork: RanksDiffer, node: ir.Node, rest: Sequence[ir.Node], outputs: Sequence[ir.Value]
@@ -123,6 +127,8 @@ class Walk:
         inputs = [None if value is None else self._operand(node, value) for value in node.inputs]
         while inputs and inputs[-1] is None:
             inputs.pop()
+        if "Sequence" not in node.op_type and any(isinstance(x, TensorList) for x in inputs):
+            raise UnsupportedError("a sequence is not supported as its input")
         named = zip(node.inputs, inputs, strict=False)
         shapes = tuple((v.name or "", x.shape) for v, x in named if v and x is not None)
         scope.current().move_to(scope.Origin(node.name or "", node.op_type, shapes[:8]))
@@ -145,10 +151,19 @@ class Walk:
         return [results] if isinstance(results, Tensor) else results
 
     def _operator(self, node: ir.Node) -> registry.Operator:
-        operator = registry.find(node.domain, node.op_type, self.opsets.get(node.domain, 1))
-        if operator is None:
+        opset = self.opsets.get(node.domain, 1)
+        if operator := registry.find(node.domain, node.op_type, opset):
+            return operator
+        if not functions.has_body(node.domain, node.op_type, opset):
             raise UnsupportedError("the operator is not supported")
-        return operator
+
+        def expand(*inputs: Tensor | None, **_: Any) -> list[Tensor | None]:
+            graph, version = functions.body_of(node, inputs, opset)
+            body = Subgraph(dataclasses.replace(self, opsets={"": version}), graph)
+            results = iter(body(*(x for x in inputs if x is not None)))
+            return [next(results) if value.name else None for value in node.outputs]
+
+        return registry.Operator(expand, inspect.signature(expand), opset)
 
     def _operand(self, node: ir.Node, value: ir.Value) -> Tensor:
         tensor = self.tensor(value)
@@ -192,11 +207,8 @@ def unknown_operators(model: ir.Model) -> dict[str, list[str]]:
     """The nodes that have no lowering at all, subgraphs included, by the reason."""
     unknown: dict[str, list[str]] = {}
     for node in model.graph.all_nodes():
-        if (
-            registry.find(node.domain, node.op_type, model.opset_imports.get(node.domain, 1))
-            is None
-        ):
-            unknown.setdefault(f"{_title(node)}: the operator is not supported", []).append(
-                node.name or ""
-            )
+        version = (node.domain, node.op_type, model.opset_imports.get(node.domain, 1))
+        if not (registry.find(*version) or functions.has_body(*version)):
+            reason = f"{_title(node)}: the operator is not supported"
+            unknown.setdefault(reason, []).append(node.name or "")
     return unknown

@@ -12,7 +12,7 @@ from onnxkiln.compiler.lowering import settings as settings_module
 from onnxkiln.compiler.lowering.driver import Refusal, Walk, unknown_operators
 from onnxkiln.compiler.lowering.settings import Settings
 from onnxkiln.compiler.lowering.types import SUPPORTED
-from onnxkiln.compiler.tensor.control import owned
+from onnxkiln.compiler.tensor.control import RanksDiffer, owned
 from onnxkiln.compiler.tensor.core import Input, Tensor
 from onnxkiln.compiler.tensor.expr import FLOAT16, FLOAT32
 from onnxkiln.compiler.tensor.maths import cast
@@ -37,6 +37,11 @@ def lower_model(model: ir.Model, settings: Settings) -> Lowered:
             return _lower(model, scope)
     except Refusal as refusal:
         raise Refusal({**refusal.reasons, **unknown_operators(model)}) from None
+    except RanksDiffer:
+        raise UnsupportedError(
+            "the native engine cannot run a model in which the rank of an output depends on the "
+            "inputs, through an If or a Squeeze without axes. Fix their sizes with shapes=."
+        ) from None
     finally:
         settings_module.active.reset(token)
 

@@ -10,9 +10,8 @@ from onnxkiln.compiler.tensor.expr import FLOAT64
 from onnxkiln.compiler.tensor.maths import (
     cast,
     clip,
-    equal,
     exp,
-    log,
+    log1p,
     maximum,
     real,
     sigmoid,
@@ -87,10 +86,7 @@ def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
 
 @lowers("Softplus")
 def softplus(x: Tensor) -> Tensor:
-    # The quotient undoes the rounding of `1 + small`, which makes this log1p.
-    small = exp(-abs(x))
-    rounded = 1 + small
-    return maximum(x, 0) + where(equal(rounded, 1), small, log(rounded) * small / (rounded - 1))
+    return maximum(x, 0) + log1p(exp(-abs(x)))
 
 
 @lowers("Mish")

@@ -2,15 +2,21 @@
 
 from collections.abc import Sequence
 
+from onnxkiln.base.errors import ModelError, UnsupportedError
 from onnxkiln.compiler.lowering.driver import Subgraph
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.tensor.control import branch, repeat
 from onnxkiln.compiler.tensor.core import Tensor, constant
 from onnxkiln.compiler.tensor.maths import scalar
+from onnxkiln.compiler.tensor.movement import move_axis, squeeze, take
+from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.compiler.tensor.sizes import size
 from onnxkiln.engine.plan import LARGEST_SIZE
 from onnxkiln.graph import dims
 from onnxkiln.graph.dims import Dim
+from onnxkiln.graph.shape_rules import normalize_axis
+
+_Turn = tuple[Dim, list[Tensor], list[Tensor]]
 
 
 @lowers("If")
@@ -22,9 +28,88 @@ def if_(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -> l
 def loop(
     limit: Tensor | None = None, condition: Tensor | None = None, *initial: Tensor, body: Subgraph
 ) -> list[Tensor]:
-    def turn(number: Dim, carried: Sequence[Tensor]) -> tuple[Dim, list[Tensor], list[Tensor]]:
-        again, *results = body(scalar(number), constant(True), *carried)
-        return size(again), results[: len(carried)], results[len(carried) :]
+    def turn(number: Dim, carried: Sequence[Tensor]) -> _Turn:
+        results = body(scalar(number), constant(True), *carried)
+        if len(results) <= len(carried):
+            raise ModelError("the body must give a condition and each carried value")
+        return size(results[0]), results[1 : 1 + len(carried)], results[1 + len(carried) :]
 
     turns = LARGEST_SIZE if limit is None else dims.clamp(size(limit), 0, LARGEST_SIZE)
     return repeat(turns, 1 if condition is None else size(condition), initial, turn)
+
+
+@lowers("Scan", since=9)
+def scan(
+    *inputs: Tensor,
+    body: Subgraph,
+    num_scan_inputs: int,
+    scan_input_axes: Sequence[int] = (),
+    scan_input_directions: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    scan_output_directions: Sequence[int] = (),
+) -> list[Tensor]:
+    if not 0 < num_scan_inputs <= len(inputs):
+        raise ModelError(f"{num_scan_inputs} of {len(inputs)} inputs cannot be scanned")
+    states = len(inputs) - num_scan_inputs
+    scanned = [
+        _oriented(move_axis(x, normalize_axis(axis, x.rank), 0), backward)
+        for x, axis, backward in _each(inputs[states:], scan_input_axes, scan_input_directions)
+    ]
+
+    def turn(number: Dim, carried: Sequence[Tensor]) -> _Turn:
+        results = body(*carried, *(_row(x, number) for x in scanned))
+        return 1, results[:states], results[states:]
+
+    results = repeat(_common_length(scanned), 1, inputs[:states], turn)
+    return results[:states] + [
+        move_axis(_oriented(y, backward), 0, normalize_axis(axis, y.rank))
+        for y, axis, backward in _each(results[states:], scan_output_axes, scan_output_directions)
+    ]
+
+
+@lowers("Scan", since=8)
+def scan_of_batches(
+    lengths: Tensor | None,
+    *inputs: Tensor,
+    body: Subgraph,
+    num_scan_inputs: int,
+    directions: Sequence[int] = (),
+) -> list[Tensor]:
+    if lengths is not None:
+        raise UnsupportedError("sequence_lens is not supported")
+
+    def turn(number: Dim, _: Sequence[Tensor]) -> _Turn:
+        rows = (_row(x, number) for x in inputs)
+        return (
+            1,
+            [],
+            scan(
+                *rows, body=body, num_scan_inputs=num_scan_inputs, scan_input_directions=directions
+            ),
+        )
+
+    return repeat(_common_length(inputs), 1, [], turn)
+
+
+def _each(
+    tensors: Sequence[Tensor], axes: Sequence[int], directions: Sequence[int]
+) -> list[tuple[Tensor, int, int]]:
+    axes, directions = axes or [0] * len(tensors), directions or [0] * len(tensors)
+    if not len(tensors) == len(axes) == len(directions):
+        raise ModelError("there must be one axis and one direction for each scanned tensor")
+    return list(zip(tensors, axes, directions, strict=True))
+
+
+def _common_length(tensors: Sequence[Tensor]) -> Dim:
+    length, *others = (x.shape[normalize_axis(0, x.rank)] for x in tensors)
+    for other in others:
+        length = guards().equal(length, other, "scanned axes have the sizes {} and {}")
+    return length
+
+
+def _oriented(x: Tensor, backward: int) -> Tensor:
+    return take(x, 0, x.shape[0] - 1, x.shape[0], -1) if backward else x
+
+
+def _row(x: Tensor, number: Dim) -> Tensor:
+    return squeeze(take(x, 0, number, 1), 0)

@@ -42,12 +42,13 @@ _UNARY: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = {
     "Not": ("b", operator.invert),
     "BitwiseNot": ("iu", operator.invert),
     "Reciprocal": ("f", lambda x: 1 / x),
+    "Log1p": ("f", maths.log1p),
     "Round": ("f", maths.rint),
     "IsNaN": ("f", is_nan),
 }
 # These go by the same name in C.
 _REAL = (
-    *("Ceil", "Floor", "Sqrt", "Erf", "Exp", "Expm1", "Log", "Log1p"),
+    *("Ceil", "Floor", "Sqrt", "Erf", "Exp", "Expm1", "Log"),
     *("Sin", "Cos", "Tan", "Sinh", "Cosh", "Tanh"),
     *("Asin", "Acos", "Atan", "Asinh", "Acosh", "Atanh"),
 )

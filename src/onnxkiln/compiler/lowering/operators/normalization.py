@@ -14,7 +14,7 @@ from onnxkiln.compiler.tensor.maths import (
     cast,
     equal,
     exp,
-    log,
+    log1p,
     mean,
     positions,
     reduce,
@@ -42,7 +42,10 @@ def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
 def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
     axes = [normalize_axis(axis, x.rank)]
     shifted = x - reduce("max", x, axes)
-    return shifted - log(reduce("add", exp(shifted), axes))
+    # The largest term is 1. Summing the others apart keeps the digits of a result near 0.
+    others = reduce("add", where(shifted < 0, exp(shifted), 0), axes)
+    ties = reduce("add", cast(equal(shifted, 0), x.dtype), axes) - 1
+    return shifted - log1p(others + ties)
 
 
 @lowers("Hardmax", since=13)

@@ -28,6 +28,11 @@ lowers("CumSum")(functools.partial(_accumulate, "add"))
 lowers("CumProd")(functools.partial(_accumulate, "multiply"))
 
 
+@lowers("LogCumSumExp")
+def log_cum_sum_exp(x: Tensor, *, axis: int = 0) -> list[Tensor]:
+    return _accumulate("logaddexp", of_kind(x, "f"), constant(normalize_axis(axis, x.rank)))
+
+
 @lowers("NonZero")
 def non_zero(x: Tensor) -> list[Tensor]:
     return host("selection.non_zero", [x], [(INT64, [max(x.rank, 1), "count"])])
