@@ -69,7 +69,7 @@ class _Writer:
             with code.loop(count) as number:
                 at_pixel = emitter.nested({pixel: first + number})
                 at_pixel.hoist(store, channel)
-                for inner, at in at_pixel.sweep(channel, lanes, 0, channels):
+                for inner, at in at_pixel.sweep(channel, lanes):
                     inner.run(store, self.sums.load(number * self.pitch + at, lanes))
 
     def _list_pixels(self, emitter: Emitter, first: Value) -> Value:

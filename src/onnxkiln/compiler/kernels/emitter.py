@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import copy
 import functools
+import math
 from collections.abc import Iterator
 
 from onnxkiln.compiler.kernels.kernel import KernelCode, Subject
@@ -23,6 +24,8 @@ from onnxkiln.graph.dims import Atom, Derived, Dim, Monomial, Symbol
 
 # A loop shorter than this is not worth masks and gathers.
 SHORTEST_VECTOR_LOOP = 4
+# Loops of a few turns are written out, as long as that makes no more copies of a body than this.
+_MOST_COPIES = 9
 
 
 class Emitter:
@@ -35,6 +38,7 @@ class Emitter:
         self._lane = expr.loop(1)
         self._known: collections.ChainMap[Expr | Atom, Value] = collections.ChainMap()
         self._spread = Rewriter({})
+        self._unroll = _MOST_COPIES
 
     def nested(self, indices: dict[Symbol, Value] | None = None) -> Emitter:
         """An emitter for code that does not always run, or that runs for these indices."""
@@ -85,14 +89,26 @@ class Emitter:
         return inner
 
     def sweep(
-        self, index: Symbol, lanes: int, start: Number, stop: Value
+        self, index: Symbol, lanes: int, start: Number = 0, stop: Value | None = None
     ) -> Iterator[tuple[Emitter, Value]]:
         """Loop from `start`, a multiple of `lanes`, to `stop`, another or the index's extent.
 
-        Yields an emitter and the position of its first lane, once or (for a tail) twice.
+        Yields an emitter and the position of its first lane for each copy of the loop's body.
         """
-        code, first = self.code, self.code.value(start) // lanes
-        exact = expr.extent(index) % lanes == 0
+        code, count = self.code, expr.extent(index)
+        if stop is None and isinstance(count, int) and 0 < count <= min(self._unroll, 4) * lanes:
+            for number, position in enumerate(range(0, count, lanes)):
+                mask = (
+                    code.lane_numbers(lanes) < count - position
+                    if position + lanes > count
+                    else None
+                )
+                inner = self.vectors(index, lanes, code.constant(number), mask)
+                inner._unroll = self._unroll // math.ceil(count / lanes)
+                yield inner, code.constant(position)
+            return
+        first, exact = code.value(start) // lanes, count % lanes == 0
+        stop = code.size(count) if stop is None else stop
         if exact or not code.isa.cheap_masks:
             with code.loop(stop // lanes, first) as number:
                 yield self.vectors(index, lanes, number), number * lanes
@@ -102,6 +118,10 @@ class Emitter:
                 left = (stop - number * lanes).min(lanes).to(expr.INT32)
                 mask = code.lane_numbers(lanes, expr.INT32) < left
                 yield self.vectors(index, lanes, number, mask), number * lanes
+
+    def spread(self, dim: Dim) -> Dim:
+        """A formula in the index that this emitter sweeps, in terms of its vectors and lanes."""
+        return self._spread.dim(dim)
 
     def run(self, root: Expr, result_value: Value | None = None) -> Value:
         """Emit an expression that is written in terms of the index that this emitter sweeps."""
@@ -205,7 +225,7 @@ class Emitter:
         # Several vectors at once are independent chains, which hides the latency of each.
         lanes *= next(n for n in (4, 2, 1) if n == 1 or (lanes > 1 and count % (n * lanes) == 0))
         total = code.variable(start, self.lanes if across else lanes)
-        for inner, _ in self.sweep(index, lanes, 0, code.size(count)):
+        for inner, _ in self.sweep(index, lanes):
             term = inner.run(body)
             if lanes > 1 and inner.mask is not None:
                 term = inner.mask.select(term, start)
@@ -238,10 +258,18 @@ def _by_loop_atoms(dim: Dim) -> dict[Monomial, Dim]:
     return factors
 
 
+def _is_power_of_two(dim: Dim) -> bool:
+    return isinstance(dim, int) and dim.bit_count() == 1
+
+
 def _derive(atom: Derived, first: Value, *others: Value) -> Value:
     match atom.operation:
         case "floor":
             divisor = others[0].max(1)
+            if first.lanes > 1 and not _is_power_of_two(atom.operands[1]):
+                # There is no vector division of integers, and float64 is exact for any index.
+                ratio = first.to(expr.FLOAT64) / divisor.to(expr.FLOAT64)
+                return ratio.intrinsic("floor").to(expr.INT64)
             positive = dims.at_most(0, atom.operands[0])
             return first // divisor if positive else first.floor_divide(divisor)
         case "min":

@@ -16,34 +16,46 @@ from onnxkiln.graph.dims import Symbol
 # Elements in a unit: enough to hide the cost of starting one, few enough to share out evenly.
 _BLOCK = 2048
 _BLOCK_OF_FOLDS = 64
+_ROW_COST = 32  # In sixteenths of a cycle.
 
 
 def map_kernel(isa: Isa, statement: Statement) -> Kernel:
-    statement = statement.without_divisions().with_long_inner_loop()
-    if not statement.loops:
-        statement = statement.flattened([])
-    statement = statement.flattened(statement.loops[:-1])
-    (row, column), (rows, columns), store = statement.loops, statement.extents, statement.store
+    statement = _in_three_loops(statement.without_divisions().with_long_inner_loop())
+    (plane, row, column), store = statement.loops, statement.store
+    planes, rows, columns = statement.extents
     folds = [node for node in store.walk() if node.op == "fold"]
-    shared = any(fold.symbols <= {row, expr.DATA} | _sizes(fold) for fold in folds)
+    shared = any(fold.symbols <= {plane, row, expr.DATA} | _sizes(fold) for fold in folds)
     block = _BLOCK_OF_FOLDS if folds else _BLOCK
     blocks = 1 if shared or statement.is_serial else dims.ceil_divide(columns, block)
     lanes = isa.lanes if _is_worth_vectors(statement, folds) else 1
 
     code = KernelCode(isa)
-    first, end = (0, code.size(rows)) if statement.is_serial else (code.first, code.end)
-    with code.loop(end, first) as unit:
-        emitter = Emitter(code).nested({row: unit // code.size(blocks)})
-        emitter.hoist(store, column)
-        start = unit % code.size(blocks) * block
-        stop = code.size(columns) if blocks == 1 else (start + block).min(code.size(columns))
-        for inner, _ in emitter.sweep(column, lanes, start, stop):
-            inner.run(store)
+    units, per_plane = planes * rows * blocks, code.size(rows * blocks)
+    first, end = (
+        (code.constant(0), code.size(units)) if statement.is_serial else (code.first, code.end)
+    )
+    with code.loop((end - 1) // per_plane + 1, first // per_plane) as number:
+        in_plane, skipped = Emitter(code).nested({plane: number}), number * per_plane
+        in_plane.hoist(store, row, column)
+        with code.loop((end - skipped).min(per_plane), (first - skipped).max(0)) as unit:
+            in_row = in_plane.nested({row: unit // code.size(blocks)})
+            in_row.hoist(store, column)
+            start = 0 if blocks == 1 else unit % code.size(blocks) * block
+            stop = None if blocks == 1 else (code.value(start) + block).min(code.size(columns))
+            for inner, _ in in_row.sweep(column, lanes, start, stop):
+                inner.run(store)
 
-    units = dims.choose(rows * columns, 1 if statement.is_serial else rows * blocks, 0)
+    units = dims.choose(planes * rows * columns, 1 if statement.is_serial else units, 0)
     each_element, each_row = cost(store, column)
-    template = "reduce" if folds else "map"
-    return code.kernel(template, units, rows * (columns * each_element + each_row) // 16)
+    cycles = planes * rows * (columns * each_element + each_row + _ROW_COST) // 16
+    return code.kernel("reduce" if folds else "map", units, cycles)
+
+
+def _in_three_loops(statement: Statement) -> Statement:
+    """Keep the two inner loops, and make one of the rest. Only that one needs divisions."""
+    while len(statement.loops) < 2:
+        statement = statement.flattened([])
+    return statement.flattened(statement.loops[:-2])
 
 
 def _sizes(node: Expr) -> set[Symbol]:

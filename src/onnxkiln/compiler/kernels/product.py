@@ -105,7 +105,7 @@ class _Writer:
             end = (first + (code.end - unit)).min(height)
             emitter = Emitter(code).nested({self.batch: batch})
             with code.when(~listed.get().equals(unit - in_block)):
-                self._list_rows(emitter, top * self.tile.rows, height * self.tile.rows)
+                self._list_rows(emitter, top, height)
                 listed.set(unit - in_block)
             self._multiply(emitter, in_block // height, top, first, end)
             cursor.set(unit + (end - first))
@@ -119,9 +119,11 @@ class _Writer:
             layout.unflatten(self.row.dim, product.rows),
             expr.index_of(taps),
         )
-        with code.loop(count.min(self.rows - top)) as row, contextlib.ExitStack() as loops:
-            emitter = emitter.nested({self.row: top + row})
-            entry = code.variable(row // height * (self.taps * height) + row % height)
+        with code.loop(count) as tile, contextlib.ExitStack() as loops:
+            # A tile's rows go along the lanes. Those past the last row are never read.
+            emitter = emitter.vectors(self.row, height, top + tile)
+            offset, exists = emitter.spread(offset), emitter.spread(exists)
+            entry = code.variable(tile * (self.taps * height))
             for number, tap in enumerate(taps):
                 emitter.hoist_index(offset + exists, *taps[number:])
                 emitter = emitter.nested(
@@ -130,7 +132,7 @@ class _Writer:
             memory, index = emitter.address(product.sources[0], offset)
             padding = code.memory(product.sources[2]).address
             found = (emitter.index(exists) > 0).select(memory.at(index).address, padding)
-            self.table[entry.get()] = found
+            self.table.store(entry.get(), found.spread(height))
             entry.set(entry.get() + height)
 
     def _multiply(
@@ -178,7 +180,10 @@ class _Writer:
     ) -> None:
         """Apply the epilogue to one tile, while it is in L1."""
         code, width, lanes = self.code, self.product.width, self.code.isa.lanes
-        store, start = self.epilogue.store, panel * width
+        store, start, stop = self.epilogue.store, code.constant(0), None
+        if self.panels != 1:
+            start = panel * width
+            stop = (start + width).min(code.size(self.product.columns))
         with code.loop(height) as row:
             emitter = emitter.nested({self.row: top + row})
             emitter.hoist(store, self.column)
@@ -188,7 +193,6 @@ class _Writer:
                     inner = emitter.vectors(self.column, lanes, panel * self.tile.vectors + vector)
                     inner.run(store, line.load(vector * lanes, lanes))
             else:
-                stop = (start + width).min(code.size(self.product.columns))
                 used = 1 if self.product.columns == 1 else lanes
                 for inner, column in emitter.sweep(self.column, used, start, stop):
                     inner.run(store, line.load(column - start, used))

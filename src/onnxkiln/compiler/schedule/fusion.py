@@ -24,6 +24,7 @@ from onnxkiln.compiler.tensor.operations import (
     Attention,
     Block,
     Branch,
+    Joined,
     Operation,
     Piece,
     Repeat,
@@ -37,6 +38,9 @@ from onnxkiln.graph.dims import Shape, Symbol
 _MOST_INLINED = 64
 _LIGHT_OPERATORS = {"add", "sub", "mul", "neg", "cast", "min", "max"}
 _MOST_LIGHT_REPEATS = 4
+_LEAST_IN_PIECES = 4096
+# An epilogue works along a product's columns. Fewer than this leave most of its lanes idle.
+_FEWEST_EPILOGUE_COLUMNS = 5
 # Values known while preparing become weights unless that makes the weights much larger.
 _SMALL_WEIGHT_BYTES = 1 << 16
 
@@ -169,9 +173,9 @@ class _Fusion:
             self._schedule.captured.add(tensor)
         elif isinstance(tensor, Template):
             self._add_template(tensor, reads if free else {})
-        elif isinstance(tensor, Computed):
+        elif isinstance(tensor, Computed) and not _is_worth_pieces(tensor):
             self._add_draft(tensor, tensor, tensor.define)
-        elif isinstance(tensor, Assembly):
+        elif isinstance(tensor, Assembly | Joined):
             for piece in reversed(tensor.pieces):
                 self._add_draft(tensor, piece.value, piece.value.at, piece)
         elif isinstance(tensor, Attention):
@@ -205,7 +209,10 @@ class _Fusion:
         """Make the only kernel that reads a product its epilogue, or else store the product."""
         self._store(*tensor.sources)
         declined = "its result is read more than once" if reads else None
-        if len(reads) == 1:
+        *others, columns = map(layout.typical, tensor.epilogue_extents)
+        if reads and columns < _FEWEST_EPILOGUE_COLUMNS and math.prod(others) >= _LEAST_IN_PIECES:
+            declined = "it has too few columns to fill a vector"
+        elif len(reads) == 1:
             ((draft, read),) = reads
             declined = "its reader is not elementwise work on it alone"
             if draft.template is None and (relooping := reloop(draft.statement, tensor, read.dims)):
@@ -233,6 +240,11 @@ def blocks_of(operation: Operation) -> tuple[Block, ...]:
     if isinstance(operation, Branch):
         return operation.blocks
     return (operation.body,) if isinstance(operation, Repeat) else ()
+
+
+def _is_worth_pieces(tensor: Computed) -> bool:
+    """Written piece by piece, a Concat costs more steps, but a product can write its piece."""
+    return isinstance(tensor, Joined) and layout.typical(tensor.size) >= _LEAST_IN_PIECES
 
 
 def _is_weight(tensor: Tensor, growth: int) -> bool:

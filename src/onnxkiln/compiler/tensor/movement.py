@@ -10,7 +10,7 @@ from onnxkiln.compiler.tensor import expr, layout
 from onnxkiln.compiler.tensor.core import Computed, Input, Tensor, View, constant, match_sizes
 from onnxkiln.compiler.tensor.expr import INT64, Expr
 from onnxkiln.compiler.tensor.layout import Order
-from onnxkiln.compiler.tensor.operations import Assembly, Piece
+from onnxkiln.compiler.tensor.operations import Assembly, Joined, Piece
 from onnxkiln.compiler.tensor.scope import current, guards
 from onnxkiln.graph import dims
 from onnxkiln.graph.dims import Dim, Shape
@@ -181,10 +181,10 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
             value = expr.guarded(starts[number + 1] - index[axis], here, value)
         return value
 
+    pieces = [Piece(part, shifted(start)) for part, start in zip(parts, starts, strict=True)]
     holds_sizes = first.rank == 1 and first.dtype.kind == "i" and len(parts) <= 16
     if len(parts) <= _MOST_CHOICES or holds_sizes:
-        return Computed(first.dtype, shape, define, parts, order)
-    pieces = [Piece(part, shifted(start)) for part, start in zip(parts, starts, strict=True)]
+        return Joined(first.dtype, shape, define, pieces, order)
     return Assembly(first.dtype, shape, pieces, order)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from onnxkiln.base.specs import DType
 from onnxkiln.compiler.tensor import scope
-from onnxkiln.compiler.tensor.core import Tensor
+from onnxkiln.compiler.tensor.core import Computed, Tensor
 from onnxkiln.compiler.tensor.expr import BOOL, FLOAT32, INT32, Expr
 from onnxkiln.compiler.tensor.layout import Order
 from onnxkiln.graph.dims import Dim, Shape, Symbol, product
@@ -35,6 +35,21 @@ class Assembly(Tensor):
         self, dtype: DType, shape: Sequence[Dim], pieces: Sequence[Piece], order: Order | None
     ) -> None:
         super().__init__(dtype, shape, order, [piece.value for piece in pieces])
+        self.pieces = pieces
+
+
+class Joined(Computed):
+    """An assembly that also has a formula, so that a kernel can read its pieces in passing."""
+
+    def __init__(
+        self,
+        dtype: DType,
+        shape: Sequence[Dim],
+        define: Callable[[Shape], Expr],
+        pieces: Sequence[Piece],
+        order: Order,
+    ) -> None:
+        super().__init__(dtype, shape, define, [piece.value for piece in pieces], order)
         self.pieces = pieces
 
 
