@@ -96,6 +96,7 @@ def _status(find_obstacle: Callable[[], str | None]) -> TargetStatus:
 
 
 def _native_obstacle() -> str | None:
+    importlib.import_module("llvmlite.binding")
     cpu = resolve_cpu(None)
     if not cpu.runs_on(host_cpu()):
         return f"ONNXKILN_CPU names {cpu.name}, and this CPU cannot run code built for that"
