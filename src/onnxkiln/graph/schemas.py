@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import onnx
 import onnx.defs
 
-_NEWEST_STUDIED = 29
+NEWEST_STUDIED = 29
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +45,7 @@ def schema(op_type: str, opset: int, domain: str = "") -> Schema | None:
 def studied_schema(op_type: str, opset: int) -> Schema | None:
     """None also for a version of an operator that is newer than the rules written for it."""
     found = schema(op_type, opset)
-    return found if found is not None and found.since <= _NEWEST_STUDIED else None
+    return found if found is not None and found.since <= NEWEST_STUDIED else None
 
 
 @functools.cache

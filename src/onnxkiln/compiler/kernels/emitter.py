@@ -24,8 +24,12 @@ from onnxkiln.graph.dims import Atom, Derived, Dim, Monomial, Symbol
 
 # A loop shorter than this is not worth masks and gathers.
 SHORTEST_VECTOR_LOOP = 4
+# A float32 total loses the digits of terms far smaller than itself, so longer sums go in stretches.
+_LONGEST_RUNNING_SUM = 1024
 # Loops of a few turns are written out, as long as that makes no more copies of a body than this.
 _MOST_COPIES = 9
+# Elements this close together are quicker to load all together and pick from than to gather.
+_WIDEST_STRIDE = 4
 
 
 class Emitter:
@@ -38,7 +42,10 @@ class Emitter:
         self._lane = expr.loop(1)
         self._known: collections.ChainMap[Expr | Atom, Value] = collections.ChainMap()
         self._spread = Rewriter({})
+        self._spreading = functools.cache(_spreading)
         self._unroll = _MOST_COPIES
+        # Vector accesses that move with this index prefetch this many elements on.
+        self.lookahead: tuple[Symbol, Dim] | None = None
 
     def nested(self, indices: dict[Symbol, Value] | None = None) -> Emitter:
         """An emitter for code that does not always run, or that runs for these indices."""
@@ -83,7 +90,7 @@ class Emitter:
             inner = self.nested({index: number})
             inner._spread = Rewriter({})
             return inner
-        vector, lane, spread = _spreading(index, lanes)
+        vector, lane, spread = self._spreading(index, lanes)
         inner = self.nested({vector: number, lane: self.code.lane_numbers(lanes)})
         inner.lanes, inner.mask, inner._lane, inner._spread = lanes, mask, lane, spread
         return inner
@@ -173,11 +180,19 @@ class Emitter:
         uniform = _by_loop_atoms(offset).get((), 0)
         return self.code.memory(tensor, uniform), self.index(offset - uniform)
 
+    def _prefetch(self, memory: Memory, index: Value, start: Dim, slope: Dim | None) -> None:
+        if self.lookahead and slope == 1 and self.lookahead[0] in dims.symbols(start):
+            memory.prefetch(index + self.code.size(self.lookahead[1]))
+
     def _load(self, tensor: Tensor, offset: Dim) -> Value:
         slope, start = dims.linear(offset, self._lane) or (None, 0)
         if slope in (0, 1):
             memory, index = self.address(tensor, start)
+            self._prefetch(memory, index, start, slope)
             return memory.load(index, self.lanes if slope else 1, self.mask)
+        if isinstance(slope, int) and abs(slope) <= _WIDEST_STRIDE:
+            memory, index = self.address(tensor, start)
+            return memory.load_every(index, slope, self.lanes, self.mask)
         loaded = self.code.variable(self.code.constant(0, tensor.dtype), self.lanes)
         # A slope that is 0 or 1 comes from sizes that might broadcast, and usually do not.
         if slope is not None and dims.at_most(slope, 1) and dims.at_most(0, slope):
@@ -194,6 +209,7 @@ class Emitter:
         memory, index = self.address(tensor, start if slope == 1 else offset)
         if combine not in (None, "replace"):
             value = operators.apply(combine, value.dtype, self._load(tensor, offset), value)
+        self._prefetch(memory, index, start, slope)
         index = index if slope == 1 else index.spread(self.lanes)
         memory.store(index, value.spread(self.lanes), self.mask)
         return value
@@ -224,13 +240,23 @@ class Emitter:
         lanes = 1 if across or nests or short else code.isa.lanes
         # Several vectors at once are independent chains, which hides the latency of each.
         lanes *= next(n for n in (4, 2, 1) if n == 1 or (lanes > 1 and count % (n * lanes) == 0))
-        total = code.variable(start, self.lanes if across else lanes)
-        for inner, _ in self.sweep(index, lanes):
-            term = inner.run(body)
-            if lanes > 1 and inner.mask is not None:
-                term = inner.mask.select(term, start)
-            total.set(operators.apply(op, body.dtype, total.get(), term))
-        return total.get() if across else operators.across_lanes(op, total.get())
+
+        def combined(*span: Value) -> Value:
+            total = code.variable(start, self.lanes if across else lanes)
+            for inner, _ in self.sweep(index, lanes, *span):
+                term = inner.run(body)
+                if lanes > 1 and inner.mask is not None:
+                    term = inner.mask.select(term, start)
+                total.set(operators.apply(op, body.dtype, total.get(), term))
+            return total.get()
+
+        stretch = _LONGEST_RUNNING_SUM * lanes
+        if (op, body.dtype) != ("add", expr.FLOAT32) or dims.at_most(count, stretch):
+            return combined() if across else operators.across_lanes(op, combined())
+        whole = code.variable(start, self.lanes if across else lanes)
+        with code.loop(code.size(count), step=stretch) as first:
+            whole.set(combined(first, (first + stretch).min(code.size(count))) + whole.get())
+        return whole.get() if across else operators.across_lanes(op, whole.get())
 
     def _checked(self, index: Value, limit: Dim, subject: Subject) -> Value:
         code, size = self.code, self.index(limit)
@@ -242,7 +268,6 @@ class Emitter:
         return outside.select(0, (index < 0).select(index + size, index))
 
 
-@functools.lru_cache(maxsize=16)
 def _spreading(index: Symbol, lanes: int) -> tuple[Symbol, Symbol, Rewriter]:
     vector, lane = expr.loops_over((dims.ceil_divide(expr.extent(index), lanes), lanes))
     return vector, lane, Rewriter({index: vector.dim * lanes + lane.dim})

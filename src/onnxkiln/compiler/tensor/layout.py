@@ -38,7 +38,7 @@ def unflatten(position: Dim, shape: Shape) -> Shape:
     index: list[Dim] = []
     for axis in reversed(range(len(shape))):
         outermost = all(size == 1 for size in shape[:axis])
-        above = 0 if outermost and shape[axis] != 1 else position // shape[axis]
+        above = 0 if outermost and shape[axis] != 1 else dims.floor_divide(position, shape[axis])
         index.append(position - above * shape[axis])
         position = above
     return tuple(reversed(index))

@@ -19,6 +19,7 @@ from onnxkiln.graph.passes import (
     pads,
     reshapes,
     slices,
+    softmax,
     transposes,
 )
 from onnxkiln.graph.rewriting.driver import MERGE_DUPLICATES, REMOVE_DEAD, Driver
@@ -112,6 +113,7 @@ _PASSES = (
         [normalization.fuse_rms_norm, normalization.extend_rms_norm],
     ),
     Pass("fuse_gelu", "Recognise a spelled-out Gelu, by erf or by tanh", [activations.fuse_gelu]),
+    Pass("fuse_softmax", "Recognise a spelled-out Softmax or LogSoftmax", [softmax.fuse_softmax]),
     Pass(
         "fuse_hard_swish",
         "Recognise a spelled-out HardSwish",

@@ -21,9 +21,10 @@ from onnxkiln.compiler.tensor.maths import (
     sqrt,
     where,
 )
-from onnxkiln.compiler.tensor.movement import expand, reshape
+from onnxkiln.compiler.tensor.movement import Reshaped, copy, expand, reshape
 from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.graph import dims
+from onnxkiln.graph.dims import Dim
 from onnxkiln.graph.guards import ShapeError
 from onnxkiln.graph.shape_rules import normalize_axes, normalize_axis
 
@@ -144,8 +145,43 @@ def batch_normalization(
 def instance_normalization(
     x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5
 ) -> Tensor:
-    _, centred, variance = _moments(x, range(2, x.rank))
-    return centred * (_by_channel(scale, x) / sqrt(variance + epsilon)) + _by_channel(bias, x)
+    if isinstance(x, Reshaped) and _merges_channels(image := x.source, x):
+        # This is how PyTorch exports a group normalization.
+        scale, bias = (_for_members(parameter, x.shape[1], image) for parameter in (scale, bias))
+        return reshape(_in_groups(image, x.shape[1], scale, bias, epsilon), x.shape)
+    centre, _, variance = _moments(x, range(2, x.rank))
+    return (x - centre) * (_by_channel(scale, x) / sqrt(variance + epsilon)) + _by_channel(bias, x)
+
+
+def _merges_channels(image: Tensor, grouped: Tensor) -> bool:
+    match image.shape, grouped.shape:
+        case (batch, int(channels), _, *_), (same, int(groups), _) if batch == same:
+            return 0 < groups < channels and channels % groups == 0
+    return False
+
+
+def _for_members(parameter: Tensor, groups: Dim, x: Tensor) -> Tensor:
+    """A number for each channel of `x`, from one for each group."""
+    repeated = expand(reshape(parameter, (groups, 1)), (groups, x.shape[1] // groups))
+    return reshape(repeated, [x.shape[1]])
+
+
+def _in_groups(x: Tensor, groups: Dim, scale: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+    """Sums are taken channel by channel and then pooled, so that every pass is in memory order."""
+    batch, channels = of_kind(x, "f").shape[:2]
+    members = (groups, channels // groups)
+
+    def group_mean(values: Tensor) -> Tensor:
+        own = mean(values, range(2, x.rank))
+        pooled = mean(reshape(own, (batch, *members)), [2])
+        shared = copy(reshape(expand(pooled, (batch, *members)), own.shape))
+        own.kept = shared.kept = True
+        return shared
+
+    centre = group_mean(x)
+    centred = x - centre
+    factor = _by_channel(scale, x) / sqrt(group_mean(centred * centred) + epsilon)
+    return (x - centre) * factor + _by_channel(bias, x)
 
 
 @lowers("GroupNormalization")
@@ -161,10 +197,9 @@ def group_normalization(
 ) -> Tensor:
     if x.rank < 2 or num_groups < 1:
         raise ShapeError("the input needs a channel axis, and at least one group")
-    grouped = reshape(x, [x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]])
-    if opset >= 21:  # Before that, the parameters are one to a group.
-        scale, bias = (reshape(parameter, grouped.shape[1:3]) for parameter in (scale, bias))
-    return reshape(instance_normalization(grouped, scale, bias, epsilon=epsilon), x.shape)
+    if opset < 21:
+        scale, bias = (_for_members(parameter, num_groups, x) for parameter in (scale, bias))
+    return _in_groups(x, num_groups, scale, bias, epsilon)
 
 
 @lowers("LpNormalization")

@@ -1,12 +1,16 @@
 """Scatters: a copy of the data, with updates written over it in order."""
 
+import numpy as np
+
 from onnxkiln.base.errors import ModelError
+from onnxkiln.compiler.lowering.operators.elementwise import mod
 from onnxkiln.compiler.lowering.operators.indexing import Place, element_places, slice_places
 from onnxkiln.compiler.lowering.registry import lowers
+from onnxkiln.compiler.lowering.types import of_kind
 from onnxkiln.compiler.tensor.core import Tensor
 from onnxkiln.compiler.tensor.expr import BOOL, INT64
 from onnxkiln.compiler.tensor.maths import cast, positions, remainder, scalar, where
-from onnxkiln.compiler.tensor.movement import checked_index, full, replaced, reshape
+from onnxkiln.compiler.tensor.movement import checked_index, full, replaced, reshape, with_shape
 from onnxkiln.compiler.tensor.operations import Assembly, Piece
 from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.graph.dims import Shape
@@ -14,20 +18,27 @@ from onnxkiln.graph.guards import ShapeError
 from onnxkiln.graph.shape_rules import normalize_axis
 
 _COMBINATIONS = {"none": "replace", "add": "add", "mul": "mul", "min": "min", "max": "max"}
-_OF_BOOLS = {"replace": "replace", "add": "or", "max": "or", "mul": "and", "min": "and"}
+_OF_BOOLS = {"none": "replace", "add": "or", "mul": "and", "min": "and", "max": "or"}
 
 
 def _scatter(x: Tensor, updates: Tensor, shape: Shape, place: Place, reduction: str) -> Tensor:
-    if reduction not in _COMBINATIONS:
+    if updates.dtype != x.dtype:
+        raise ModelError(f"the updates are {updates.dtype}, but the data is {x.dtype}")
+    if reduction == "mean":
+        return _average(of_kind(x, "iuf"), updates, shape, place)
+    combine = (_OF_BOOLS if x.dtype == BOOL else _COMBINATIONS).get(reduction)
+    if combine is None:
         raise ModelError(f"reduction={reduction!r} is not valid")
-    if (updates.dtype, updates.rank) != (x.dtype, len(shape)):
-        raise ModelError(f"the updates must be {x.dtype} and of rank {len(shape)}")
-    for size, wanted in zip(updates.shape, shape, strict=True):
-        guards().equal(size, wanted, "the updates have size {} on an axis that needs {}")
-    combine = _COMBINATIONS[reduction]
-    combine = _OF_BOOLS[combine] if x.dtype == BOOL else combine
-    pieces = [Piece(x, lambda index: index), Piece(updates, place, combine)]
-    return Assembly(x.dtype, x.shape, pieces, x.order)
+    written = Piece(with_shape(updates, shape, "the updates"), place, combine)
+    return Assembly(x.dtype, x.shape, [Piece(x, lambda index: index), written], x.order)
+
+
+def _average(x: Tensor, updates: Tensor, shape: Shape, place: Place) -> Tensor:
+    """The mean of each element and its updates. Integers round down."""
+    wide = np.dtype(f"{x.dtype.kind}8")
+    total = _scatter(cast(x, wide), cast(updates, wide), shape, place, "add")
+    count = _scatter(full(x.shape, 1, wide), full(shape, 1, wide), shape, place, "add")
+    return cast((total if wide.kind == "f" else total - mod(total, count)) / count, x.dtype)
 
 
 @lowers("Scatter", "ScatterElements")

@@ -1,0 +1,89 @@
+import numpy as np
+import pytest
+
+from onnxkiln import InputError, ModelError, UnsupportedError
+from tests.support.native import Native, agrees
+from tests.support.operators import SIZES, agrees_at, feed, graph
+
+X = "float[N,M] x"
+
+
+def test_scan_takes_axes_and_directions():
+    body = """
+        y0, y1, y2 = Scan<num_scan_inputs=2, scan_input_axes=[1, -1], scan_input_directions=[0, 1],
+            scan_output_axes=[1, 0], scan_output_directions=[1, 0],
+            body=g(float[N] total, float[N] a, float[N] b) => (float[N] n, float[N] o, float[N] p)
+            { n = Add(total, a) o = Mul(n, b) p = Sub(a, first) }>(first, x, x)
+    """
+    agrees_at(SIZES, f"{X}, float[N] first", body)
+
+
+def test_scan_of_opset_8_has_a_batch_axis():
+    body = """
+        y0, y1 = Scan<num_scan_inputs=1, directions=[1],
+            body=g(float[2] total, float[2] a) => (float[2] n, float[2] o)
+            { n = Add(total, a) o = Neg(n) }>("", first, x)
+    """
+    agrees_at(SIZES, "float[N,M,2] x, float[N,2] first", body, opset=8)
+
+
+def test_a_loop_reads_rows_by_its_counter_and_grows_what_it_carries():
+    body = """
+        y0, y1 = Loop<body=g(int64 i, bool go, float[K] kept) => (bool on, float[L] more, float[M] r)
+            { on = Identity(go) r = Gather(x, i) more = Concat<axis=0>(kept, r) }>(n, "", seed)
+    """
+    model = graph(f"{X}, int64 n", body, {"seed": [1.0]})
+    native = agrees(model, *(feed(model, SIZES[0], n=n) for n in (1, 3)))
+    with pytest.raises(InputError, match="index 3 lies outside"):
+        native.run(feed(model, SIZES[0], n=4))
+
+
+def test_nested_branches_of_different_ranks():
+    def choice(test, yes, no):
+        return f"If<then_branch=t() => (a{test}) {{ a{test} = {yes} }}, else_branch=e() => (b{test}) {{ b{test} = {no} }}>({test})"
+
+    inner = choice("d", "Reshape(x, row)", "Neg(x)")
+    body = f"v = {choice('c', inner, 'Unsqueeze(x, zero)')} s = Shape(v) y0 = Size(s) y1 = Reshape(v, row)"
+    model = graph(f"{X}, bool c, bool d", body, {"row": [-1], "zero": [0]})
+    native = Native(model)
+    for c, d, rank, sign in ((1, 1, 1, 1), (1, 0, 2, -1), (0, 1, 3, 1), (0, 0, 3, 1)):
+        inputs = feed(model, SIZES[0], c=c, d=d)
+        y0, y1 = native.run(inputs).values()
+        assert y0 == rank
+        np.testing.assert_array_equal(y1, sign * inputs["x"].ravel())
+
+
+def test_sequences_of_known_length_are_unrolled():
+    body = """
+        parts = SplitToSequence<axis=1, keepdims=0>(x) last = SequenceAt(parts, back)
+        fewer = SequenceErase(parts, one) more = SequenceInsert(fewer, last, one)
+        y0 = ConcatFromSequence<axis=-1, new_axis=1>(more) y1 = SequenceLength(fewer)
+        chunks = SplitToSequence<axis=1>(x, three) y2 = SequenceAt(chunks, i)
+    """
+    model = graph("float[N,7,M] x, int64 i", body, {"back": -1, "one": 1, "three": 3})
+    native = agrees(model, *(feed(model, SIZES[0], i=i) for i in (0, 1, -1)))
+    with pytest.raises(InputError, match="position 3 lies outside"):
+        native.run(feed(model, SIZES[0], i=3))
+
+
+@pytest.mark.parametrize(
+    ("body", "complaint"),
+    [
+        ("s = SplitToSequence(x) y = SequenceLength(s)", "number of parts"),
+        ("y = SequenceConstruct(x, x)", "cannot be an output"),
+    ],
+)
+def test_other_sequences_are_refused(body, complaint):
+    with pytest.raises(UnsupportedError, match=complaint):
+        Native(graph(X, body))
+
+
+def test_a_function_body_takes_free_sizes_and_left_out_inputs():
+    model = graph(f"{X}, int64[N] t", 'y0, y1 = SoftmaxCrossEntropyLoss<reduction="sum">(x, t)')
+    agrees(model, *(feed(model, sizes, t=[0] * sizes["N"]) for sizes in SIZES))
+
+
+def test_a_failure_inside_a_function_body_names_the_node():
+    model = graph("float[2,3] a, float[2,4] b", "[gate] y = SwiGLU(a, b)", opset=28)
+    with pytest.raises(ModelError, match=r'"gate" \(SwiGLU\)'):
+        Native(model)
