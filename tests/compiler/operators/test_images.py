@@ -3,8 +3,8 @@ import pytest
 
 from onnxkiln.base.errors import InputError
 from tests.support.layers import agrees_at, floats, layer
-from tests.support.models import normal
-from tests.support.native import Native
+from tests.support.models import build, normal
+from tests.support.native import RUNNABLE_CPUS, Native
 
 IMAGE = ["N", 12, "H", "W"]
 GRID = ("grid", np.float32, ["N", "P", "Q", 2])
@@ -75,3 +75,29 @@ def test_overlapping_boxes_are_suppressed(centred, least_score):
     scores = normal(2, 3, 60, seed=1).round(1)
     model = layer("NonMaxSuppression", [2, "K", 4], scores, *limits, center_point_box=centred)
     agrees_at(model, (2, 60, 4), x=np.abs(normal(2, 60, 4)))
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_a_group_normalization_may_be_spelled_with_reshapes(channels_last):
+    order = "[0, 3, 1, 2]" if channels_last else "[0, 1, 2, 3]"
+    model = build(
+        f"""(float[N,12,H,12] x) => (float[N,12,P,Q] y) {{
+            image = Transpose <perm = {order}> (x)
+            grouped = Reshape(image, groups)
+            normal = InstanceNormalization(grouped, scale, bias)
+            shape = Shape(image)
+            y = Reshape(normal, shape)
+        }}""",
+        {"groups": [0, 3, -1], "scale": normal(3), "bias": normal(3, seed=1)},
+    )
+    agrees_at(model, (2, 12, 5, 12), (1, 12, 1, 12))
+
+
+@pytest.mark.parametrize("cpu", RUNNABLE_CPUS)
+@pytest.mark.parametrize("step", [2, 3, 4, -1, -3])
+def test_strided_rows_are_read_up_to_their_very_end(step, cpu):
+    start, end = (0, 2**62) if step > 0 else (-1, -(2**62))
+    native = Native(layer("Slice", ["N", "T"], [start], [end], [1], [step]), cpu)
+    for length in (1, 16 * abs(step), 16 * abs(step) + 1, 101):
+        x = normal(2, length)
+        np.testing.assert_array_equal(native.run({"x": x})["y0"], x[:, ::step])

@@ -72,6 +72,7 @@ def _is_worth_vectors(statement: Statement, folds: list[Expr]) -> bool:
     return not any(
         _slope(load, fold.data[1]) == 1 and _slope(load, column) not in (0, 1)
         for fold in folds
+        if not dims.at_most(expr.extent(fold.data[1]), SHORTEST_VECTOR_LOOP - 1)
         for load in fold.walk()
         if load.op == "load"
     )

@@ -51,6 +51,17 @@ class Memory:
         call = f"call {result} @{name}({pointer}, {mask}, {result} zeroinitializer)"
         return code.emit(call, stored, lanes).to(self.dtype)
 
+    def load_every(self, index: Value, step: int, lanes: int, mask: Value | None = None) -> Value:
+        """Elements that are `step` apart, with one wide load that skips those between them."""
+        code, span = self.address.code, abs(step) * lanes
+        first = 0 if step > 0 else span - 1
+        places = [first + lane * step for lane in range(lanes)]
+        never, always = (code.constant(flag, BOOL).spread(lanes) for flag in (False, True))
+        picks = [places.index(place) if place in places else lanes for place in range(span)]
+        wanted = (always if mask is None else mask).shuffle(never, picks)
+        loaded = self.load(index - first, span, wanted)
+        return loaded.shuffle(loaded, places)
+
     def store(self, index: Number, value: Value, mask: Value | None = None) -> None:
         assert value.dtype == self.dtype, (value, self.dtype)
         code, value = self.address.code, value.to(self._stored)

@@ -42,8 +42,14 @@ def move_axis(x: Tensor, source: int, destination: int) -> Tensor:
     return transpose(x, axes)
 
 
+class Reshaped(View):
+    """The elements of its source, in the same row-major order."""
+
+
 def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
     shape = tuple(shape)
+    if isinstance(x, Reshaped) and x.source.order[-1:] == (1,) and x.source.rank > 2:
+        x = x.source  # Merging channels with pixels would forget that the channels come last.
     if shape == x.shape:
         return x
     if x.size != (wanted := dims.product(shape)):
@@ -62,7 +68,7 @@ def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
         return max((x.order.index(axis) for axis in pair[0] if x.shape[axis] != 1), default=-1)
 
     order = tuple(axis for _, new in sorted(pairs, key=speed) for axis in new)
-    return View(x, shape, place, order, whole=True, on_array=lambda a: a.reshape(static(shape)))
+    return Reshaped(x, shape, place, order, True, lambda array: array.reshape(static(shape)))
 
 
 def with_shape(x: Tensor, shape: Sequence[Dim], name: str) -> Tensor:
