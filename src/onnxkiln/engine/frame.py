@@ -144,7 +144,7 @@ class Frame:
             raise InputError(self._blame(errand["node"], str(error))) from error
         undefined = set(errand["defines"])
         for result, (register, dtype, sizes) in zip(results, errand["results"], strict=False):
-            array = np.require(result, dtype, "COA")
+            array = np.require(result, dtype, ["C", "O", "A"])
             for size, length in zip(sizes, array.shape, strict=False):
                 if size in undefined:
                     undefined.remove(size)

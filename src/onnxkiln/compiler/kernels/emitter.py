@@ -104,13 +104,13 @@ class Emitter:
         """
         code, count = self.code, expr.extent(index)
         if stop is None and isinstance(count, int) and 0 < count <= min(self._unroll, 4) * lanes:
-            for number, position in enumerate(range(0, count, lanes)):
+            for position in range(0, count, lanes):
                 mask = (
                     code.lane_numbers(lanes) < count - position
                     if position + lanes > count
                     else None
                 )
-                inner = self.vectors(index, lanes, code.constant(number), mask)
+                inner = self.vectors(index, lanes, code.constant(position // lanes), mask)
                 inner._unroll = self._unroll // math.ceil(count / lanes)
                 yield inner, code.constant(position)
             return
@@ -150,11 +150,13 @@ class Emitter:
             case "load":
                 return self._load(node.data, node.dims[0])
             case "store":
-                return self._store(*node.data, node.dims[0], self.value(node.args[0]))
+                return self._store(
+                    node.data[0], node.data[1], node.dims[0], self.value(node.args[0])
+                )
             case "guarded":
                 return self._guarded(node)
             case "fold":
-                return self._fold(*node.data, node.args[0])
+                return self._fold(node.data[0], node.data[1], node.args[0])
             case "checked":
                 return self._checked(self.value(node.args[0]), node.dims[0], node.data)
         return operators.apply(node.op, node.dtype, *map(self.value, node.args))

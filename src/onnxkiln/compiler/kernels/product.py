@@ -26,6 +26,8 @@ from onnxkiln.graph import dims
 _TABLE_START = SCRATCH_BYTES // 4
 _TABLE_BYTES = SCRATCH_BYTES // 2
 MOST_TAPS = _TABLE_BYTES // 64
+# How far ahead rows are prefetched: those of the left operand, the result and any residual.
+_TILES_AHEAD = 2
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class _Blocking:
     tap_step: int
     depth_step: int
     segmented: bool
+    resident: bool
 
 
 def _blocking(isa: Isa, product: Product) -> _Blocking:
@@ -52,7 +55,7 @@ def _blocking(isa: Isa, product: Product) -> _Blocking:
     resident = taps * depth * layout.typical(product.columns) * WORD <= isa.l2_bytes // 2
     rows = min(48 if resident else 264, _TABLE_BYTES // (8 * taps))
     segmented = not static or tap_step < taps or depth_step < depth
-    return _Blocking(tile, rows // tile.rows, tap_step, depth_step, segmented)
+    return _Blocking(tile, rows // tile.rows, tap_step, depth_step, segmented, resident)
 
 
 def _even_step(total: int, most: int) -> int:
@@ -143,10 +146,6 @@ class _Writer:
         batch = layout.unflatten(self.batch.dim, product.batch)
         memory, index = emitter.address(product.sources[1], product.right(batch))
         weights = memory.at(index).address + panel * depth * (self.taps * pitch)
-        # Together, the tiles prefetch the segment that comes next.
-        ahead_step = ((pitch - 1 + (end - first)) // (end - first)).min(
-            prefetch_reach(code.isa, tile)
-        )
         with (
             code.loop(self.taps, step=blocking.tap_step) as tap,
             code.loop(depth.max(1), step=blocking.depth_step) as word,
@@ -158,6 +157,12 @@ class _Writer:
             row = (top + number) * tile.rows
             height = (self.rows - row).min(tile.rows)
             sums = code.scratch + number * (tile.rows * pitch * blocking.segmented)
+            if blocking.resident:
+                ahead, ahead_step = self._coming_rows(number, taps * words)
+            else:  # Together, the tiles prefetch the segment that comes next.
+                share = (pitch - 1 + (end - first)) // (end - first)
+                ahead_step = share.min(prefetch_reach(code.isa, tile))
+                ahead = segment + taps * words * (pitch + (number - first) * ahead_step)
             call = TileCall(
                 height=height,
                 rows=self.table.at((number * self.taps + tap) * tile.rows).address,
@@ -168,12 +173,18 @@ class _Writer:
                 panel=segment,
                 sums=sums,
                 resume=(tap + word).min(1),
-                ahead=segment + taps * words * (pitch + (number - first) * ahead_step),
+                ahead=ahead,
                 ahead_step=ahead_step,
             )
             code.invoke(tile.name, *call)
             with code.when((tap + taps).equals(self.taps) & (word + words).equals(depth)):
                 self._finish(emitter, Memory(sums, product.dtype), row, height, panel)
+
+    def _coming_rows(self, tile: Value, words: Value) -> tuple[Value, Value]:
+        """Where a later tile's rows probably start, and the step that covers them in `words`."""
+        last_tap = self.table.at((tile * self.taps + self.taps - 1) * self.tile.rows)
+        span = (last_tap[1] - last_tap[0]) * self.tile.rows
+        return last_tap[0] + span * _TILES_AHEAD, span // words.max(1)
 
     def _finish(
         self, emitter: Emitter, sums: Memory, top: Value, height: Value, panel: Value
@@ -186,6 +197,7 @@ class _Writer:
             stop = (start + width).min(code.size(self.product.columns))
         with code.loop(height) as row:
             emitter = emitter.nested({self.row: top + row})
+            emitter.lookahead = (self.row, _TILES_AHEAD * self.tile.rows * self.product.columns)
             emitter.hoist(store, self.column)
             line = sums.at(row * width)
             if self.product.columns % width == 0:

@@ -32,7 +32,7 @@ class Job(NamedTuple):
     kernel: Value
     arguments: Value
     frames: Value
-    count: Value
+    requests: Value  # How many frames there are.
     units: Value  # The register that says how many units a frame has.
     panels: Value
 
@@ -88,9 +88,9 @@ class Crew:
             self._recruit()
         seats = worth_threads.select(self._seats.get(), 1)
         # Frames in lockstep take each panel of weights in turn, so that it is read once for all.
-        by_panel = (job.count > 1) & (job.panels > 0)
+        by_panel = (job.requests > 1) & (job.panels > 0)
         wanted = seats.equals(1).select(1, (seats * _PARTS_A_SEAT).min(units))
-        parts = by_panel.select(job.panels, (wanted + job.count - 1) // job.count)
+        parts = by_panel.select(job.panels, (wanted + job.requests - 1) // job.requests)
         for alone in code.cases(seats.equals(1), (True, False)):
             # Alone, the job is described at the end of the scratch memory, which no kernel uses.
             notes = scratch + (plan.SCRATCH_BYTES - 8 * LINE)
@@ -98,9 +98,9 @@ class Crew:
             for word, value in enumerate((*job, parts)):
                 posted[word] = value
             if alone:
-                code.invoke("run_parts", posted.address, 0, parts * job.count, scratch)
+                code.invoke("run_parts", posted.address, 0, parts * job.requests, scratch)
             else:
-                self._share(SharedMemory(self._board.get()), seats, parts * job.count, scratch)
+                self._share(SharedMemory(self._board.get()), seats, parts * job.requests, scratch)
 
     def _share(self, board: SharedMemory, seats: Value, parts: Value, scratch: Value) -> None:
         code = self._code
@@ -122,13 +122,13 @@ def _run_parts(isa: Isa) -> Function:
     address, first, end, scratch = code.parameters
     *fields, parts = (Memory(address)[word] for word in range(len(Job._fields) + 1))
     job = Job(*fields)
-    by_panel = (job.count > 1) & (job.panels > 0)
+    by_panel = (job.requests > 1) & (job.panels > 0)
     cursor = code.variable(first)
     with code.repeat() as leave_if:
         at = cursor.get()
         leave_if(at >= end)
-        frame = Memory(Memory(job.frames)[by_panel.select(at % job.count, at // parts)])
-        part = by_panel.select(at // job.count, at % parts)
+        frame = Memory(Memory(job.frames)[by_panel.select(at % job.requests, at // parts)])
+        part = by_panel.select(at // job.requests, at % parts)
         span = by_panel.select(1, (parts - part).min(end - at))
         units = frame[job.units]
         start, stop = units * part // parts, units * (part + span) // parts

@@ -114,7 +114,7 @@ def _walk(isa: Isa) -> Function:
             kernel=Memory(ready[0])[kernel],
             arguments=Memory(table, INT32).at(arguments).address,
             frames=ready.address,
-            count=present.get(),
+            requests=present.get(),
             units=units,
             panels=panels,
         )

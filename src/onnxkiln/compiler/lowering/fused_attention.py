@@ -44,7 +44,7 @@ def fused_attention(weights: Tensor, values: Tensor, batch: Shape) -> Tensor | N
     safe = False
     while ("softmax", source) not in scope.current().memo:
         if isinstance(source, View):
-            source, index = source.source, tuple(source.place(index))
+            index, source = tuple(source.place(index)), source.source
         elif (kept := _without_nan_guard(source)) is not None:
             source, safe = kept, True
         else:
@@ -122,9 +122,9 @@ def _build(
 
 def _division_as_product(node: Expr) -> Expr | None:
     """Dividing scores by a number would take longer than their exponentials."""
-    if node.op == "div" and node.dtype == FLOAT32 and node.args[1].op == "constant":
-        if 1e-30 < abs(divisor := node.args[1].data) < 1e30:
-            return expr.apply("mul", node.args[0], expr.constant(1 / divisor, FLOAT32))
+    by_number = node.op == "div" and node.dtype == FLOAT32 and node.args[1].op == "constant"
+    if by_number and 1e-30 < abs(divisor := node.args[1].data) < 1e30:
+        return expr.apply("mul", node.args[0], expr.constant(1 / divisor, FLOAT32))
     return None
 
 

@@ -87,10 +87,10 @@ def _levels_behind(x: Tensor, dtype: DType) -> Levels | None:
             return None
         levels, zero, scale = found
         return Levels(x.over(levels), x.over(zero), None if scale is None else x.over(scale))
-    found = scope.current().memo.get(("levels", x))
-    if found is None or found.levels.dtype == dtype:
-        return found
-    return found._replace(levels=_shifted(found.levels, dtype), zero=_shifted(found.zero, dtype))
+    own: Levels | None = scope.current().memo.get(("levels", x))
+    if own is None or own.levels.dtype == dtype:
+        return own
+    return own._replace(levels=_shifted(own.levels, dtype), zero=_shifted(own.zero, dtype))
 
 
 def _shifted(x: Tensor, dtype: DType) -> Tensor:

@@ -30,7 +30,7 @@ def write(planner: Planner, errand: Errand) -> None:
 
 def _measure(planner: Planner, measure: Measure) -> None:
     code = planner.code
-    address = planner.address(*measure.sources)
+    address = planner.address(measure.sources[0])
     for number, symbol in enumerate(measure.defines):
         size = code.new_register()
         code.emit(Op.LOAD, size, address, 8 * number)

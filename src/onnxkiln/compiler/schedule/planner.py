@@ -137,7 +137,7 @@ class Planner:
         """Ask for a stage's memory. Gives the registers of each tensor's base and offset."""
         code = self.code
         base, end = code.new_register(), code.register(0)
-        places = {}
+        places: dict[Tensor, tuple[int, int]] = {}
         for slot in assign_slots(lives):
             places |= dict.fromkeys(slot.tenants, (base, end))
             end = code.compute(Op.ADD, end, code.combine(Op.MAX, [*map(code.register, slot.sizes)]))

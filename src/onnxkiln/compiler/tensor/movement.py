@@ -159,7 +159,8 @@ def inside(position: Dim, size: Dim) -> Dim:
 
 
 def inside_all(index: Sequence[Dim], shape: Shape) -> Dim:
-    return functools.reduce(dims.minimum, map(inside, index, shape), 1)
+    tests: list[Dim] = [1, *map(inside, index, shape)]
+    return functools.reduce(dims.minimum, tests)
 
 
 def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
@@ -204,7 +205,7 @@ def copy(x: Tensor, order: Order | None = None) -> Tensor:
 def locate(x: Tensor, index: Sequence[Dim]) -> tuple[Tensor, Dim]:
     """The tensor behind any views of `x`, and the offset of an element in its memory."""
     while isinstance(x, View):
-        x, index = x.source, x.place(tuple(index))
+        index, x = x.place(tuple(index)), x.source
     return x, x.offset(index)
 
 

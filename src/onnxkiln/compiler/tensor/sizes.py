@@ -138,7 +138,9 @@ def _derive(node: Expr, formula: Callable[[Expr], Dim]) -> Dim:
         case op, _ if node.dtype.kind == "b" and op in _LOGIC:
             return _LOGIC[op](*map(formula, node.args))
         case op, _ if op == "cast" or op in _OPERATORS:
-            result = _OPERATORS.get(op, lambda same: same)(*map(formula, node.args))
+            result = (
+                formula(node.args[0]) if op == "cast" else _OPERATORS[op](*map(formula, node.args))
+            )
             if isinstance(result, int):
                 return int(np.array(result % 2**64, np.uint64).astype(node.dtype))
             # A size that wraps around in 32 bits is no size in the source model either.
