@@ -40,3 +40,10 @@ def test_short_frames_are_one_product_and_need_a_whole_frame():
     assert native.kernels({"x": normal(1, 99, 1)}) == ["matmul"]
     with pytest.raises(InputError, match="longer than the signal's 19"):
         native.run({"x": normal(1, 19, 1)})
+
+
+def test_a_negative_real_bin_lies_above_the_cut_of_the_phase():
+    x = np.tile(np.float32([-3, 1]), 20).reshape(1, 40, 1)
+    real_bins = spectrum(layer("STFT", ["N", "T", 1], 4, None, 20), x)[..., [0, 10]]
+    np.testing.assert_allclose(real_bins[0, 0], [-20, -40])
+    assert (real_bins.imag > 0).all()

@@ -111,8 +111,13 @@ def stft(
 
 def _waves(length: int, bins: int) -> Tensor:
     """The transform of each unit impulse, as `[length, bins * 2]`."""
-    spectra = np.fft.fft(np.eye(length))[:, :bins].astype(np.complex64)
-    return constant(np.ascontiguousarray(spectra).view(np.float32))
+    spectra = np.fft.fft(np.eye(length))[:, :bins].astype(np.complex64, order="C")
+    # The first and the middle bin are real. Exported graphs take the phase of a negative number
+    # to be pi, as the model did in training, only if its imaginary part is above 0. So those two
+    # bins get one that is far too small to matter otherwise.
+    real = 2 * np.arange(bins) % length == 0
+    spectra.imag[:, real] = spectra.real[:, real] * -(2.0**-60)
+    return constant(spectra.view(np.float32))
 
 
 @lowers("MelWeightMatrix", since=17)
