@@ -58,6 +58,7 @@ CONVOLUTIONS = {
     "pointwise": ((24, 32, 1, 1), ""),
     "few channels": ((20, 3, 5, 5), "strides=[2,2], pads=[2,1,2,3]"),
     "padded": ((40, 33, 3, 3), "pads=[1,1,1,1]"),
+    "winograd": ((50, 49, 3, 3), "pads=[1,0,2,1]"),
     "many taps": ((16, 200, 3, 3), "pads=[1,1,1,1], strides=[2,1]"),
     "dilated": ((8, 16, 3, 2), "dilations=[2,3], pads=[3,3,0,1]"),
     "same": ((8, 16, 4, 3), 'auto_pad="SAME_LOWER", strides=[2,3]'),

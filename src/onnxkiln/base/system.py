@@ -164,3 +164,14 @@ def protect(address: int, length: int, rights: int) -> None:
     mprotect = ctypes.CDLL(None, use_errno=True).mprotect
     if mprotect(ctypes.c_void_p(address), ctypes.c_size_t(length), rights):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def flush_instructions(address: int, length: int) -> None:
+    """Have the cores fetch code that was just written. Arm's instruction caches do not notice."""
+    start = ctypes.c_void_p(address)
+    if sys.platform == "darwin":
+        ctypes.CDLL(None).sys_icache_invalidate(start, ctypes.c_size_t(length))
+    elif sys.platform == "linux" and os.uname().machine == "aarch64":
+        # Without libgcc there is still the kernel, which flushes a page that becomes executable.
+        with suppress(OSError):
+            ctypes.CDLL("libgcc_s.so.1")["__clear_cache"](start, ctypes.c_void_p(address + length))

@@ -41,12 +41,13 @@ def compile_model(
     cpu: Cpu,
     precision: str = "f32",
     keep_float32: frozenset[str] = frozenset(),
+    skip: frozenset[str] = frozenset(),
     progress: Callable[[float], None] | None = None,
 ) -> Compilation:
     if obstacle := native_obstacle(cpu):
         raise UnsupportedError(obstacle)
     report = progress or (lambda _: None)
-    settings = Settings(isa_for(cpu), precision, keep_float32)
+    settings = Settings(isa_for(cpu), precision, keep_float32, skip)
     lowered = lower_model(model, settings)
     report(0.15)
 
@@ -73,5 +74,5 @@ def compile_model(
         kernels=library.linked(lambda share: report(0.5 + share / 2)),
     )
     report(1.0)
-    rewrites = (*planner.rewrites, *settings.declined)
+    rewrites = (*planner.rewrites, *settings.rewrites)
     return Compilation(rewrites, lowered.specs, tuple(settings.narrowed), weight_bytes, library)

@@ -5,7 +5,7 @@ import mmap
 from typing import NamedTuple
 
 from onnxkiln.base.errors import UnsupportedError
-from onnxkiln.base.system import c_function, protect
+from onnxkiln.base.system import c_function, flush_instructions, protect
 
 
 class Linked(NamedTuple):
@@ -29,4 +29,5 @@ class Executable:
             protect(start, len(self._memory), mmap.PROT_READ | mmap.PROT_EXEC)
         except OSError as error:
             raise UnsupportedError(f"this process may not run generated code: {error}") from None
+        flush_instructions(start, len(self._memory))
         self.addresses = {name: start + place for name, place in linked.exports.items()}

@@ -1,7 +1,6 @@
 """One run's registers and memory, and the errands that a plan has for Python."""
 
 import ctypes
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,12 +9,16 @@ import numpy as np
 from onnxkiln.base.errors import InputError, KilnError
 from onnxkiln.base.runner import Request
 from onnxkiln.base.specs import Array
+from onnxkiln.base.system import total_memory
 from onnxkiln.engine import plan
 from onnxkiln.engine.blocks import Block
 from onnxkiln.engine.loaded import Loaded
 from onnxkiln.engine.plan import COUNTER, FAULT, FIRST_FREE, PARKED, WORDS, Op
 
-_MACHINE_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+_MACHINE_BYTES = total_memory() or plan.LARGEST_SIZE
+# Between runs, a frame keeps a small arena for good, a large one while it is needed, a huge one never.
+LARGE_ARENA = 16 << 20
+HUGE_ARENA = min(1 << 30, _MACHINE_BYTES // 16)
 _ASK, _RESERVE = int(Op.ASK), int(Op.RESERVE)
 
 
@@ -31,6 +34,8 @@ class Frame:
         self.registers[plan.ALONE] = self.address
         self._inputs = np.asarray(self.registers[FIRST_FREE : FIRST_FREE + len(program.inputs)])
         self._blocks: dict[int, Block] = {}  # By the register of their capacity.
+        self._in_doubt: set[int] = set()  # Blocks of which no recent run has needed a quarter.
+        self.kept_bytes = 0
         self._held: dict[int, Any] = {}  # What the run points into.
         self._needs: dict[int, int] = {}
         self._limit = _MACHINE_BYTES
@@ -62,6 +67,22 @@ class Frame:
 
     def end(self) -> None:
         self._out, self._held, self.outputs = {}, {}, {}
+        if self.kept_bytes > HUGE_ARENA:
+            self._free(list(self._blocks))
+
+    def trim(self) -> None:
+        """Free the blocks that have been far too large for every run since the last call."""
+        self._free(list(self._in_doubt))
+        self._in_doubt = set(self._blocks)
+        for capacity, block in self._blocks.items():
+            # A run that needs more than this parks to ask for it, which lifts the doubt.
+            self.registers[capacity] = min(self.registers[capacity], block.length // 4)
+
+    def _free(self, capacities: Sequence[int]) -> None:
+        for capacity in capacities:
+            self.registers[capacity] = 0
+            self._in_doubt.discard(capacity)
+            self.kept_bytes -= self._blocks.pop(capacity).length
 
     def serve(self) -> bool:
         """Do what the parked plan waits for. Says whether the run is over."""
@@ -109,10 +130,14 @@ class Frame:
                 block = self._blocks[capacity] = Block(roomy)
             except (OSError, MemoryError):
                 raise InputError(f"there is no memory for an arena of {needed:,} bytes") from None
+            self.kept_bytes += block.length - (old.length if old else 0)
             if old and keep:
                 ctypes.memmove(block.address, old.address, old.length)
         block = self._blocks[capacity]
-        registers[base], registers[capacity] = block.address, min(block.length, self._limit)
+        if block is not old or needed > block.length // 4:
+            self._in_doubt.discard(capacity)
+        offered = block.length // 4 if capacity in self._in_doubt else block.length
+        registers[base], registers[capacity] = block.address, min(offered, self._limit)
 
     def _make_outputs(self, wanted: Sequence[Any]) -> None:
         registers = self.registers

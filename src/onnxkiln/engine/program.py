@@ -12,7 +12,7 @@ from onnxkiln.base.report import StepTime
 from onnxkiln.base.runner import Request
 from onnxkiln.base.specs import Array
 from onnxkiln.engine.debug import GuardedFrame
-from onnxkiln.engine.frame import Frame
+from onnxkiln.engine.frame import LARGE_ARENA, Frame
 from onnxkiln.engine.image import Image
 from onnxkiln.engine.loaded import Loaded
 from onnxkiln.engine.plan import ALONE, COUNTER, PARKED
@@ -23,6 +23,8 @@ from onnxkiln.engine.pool import shared_pool
 _WATCHED_BUDGET = 5_000_000
 _MAIN_THREAD_BUDGET = 100_000_000
 _ENDLESS_BUDGET = 2**62
+
+RUNS_BETWEEN_TRIMS = 50
 
 
 def _budget(watched: bool) -> int:
@@ -41,6 +43,7 @@ class Program:
         self._new_frame = GuardedFrame if debugging else Frame
         self._pool = shared_pool(self._loaded.image.walker)
         self._idle: list[Frame] = []
+        self._runs = 0
 
     def close(self) -> None:
         self._idle.clear()
@@ -59,6 +62,19 @@ class Program:
     def _give_back(self, frame: Frame) -> None:
         frame.end()
         self._idle.append(frame)
+
+    def _count_run(self) -> None:
+        """Now and then, let go of what a rare large request or a burst of them has left."""
+        self._runs += 1
+        if self._runs % RUNS_BETWEEN_TRIMS:
+            return
+        for frame in [frame for frame in self._idle[:] if frame.kept_bytes > LARGE_ARENA]:
+            try:
+                self._idle.remove(frame)
+            except ValueError:  # Another thread has taken it.
+                continue
+            frame.trim()
+            self._idle.append(frame)
 
     def _walk(self, frame: Frame, threads: int, budget: int) -> None:
         pool, table = self._pool, self._loaded.table_address
@@ -81,6 +97,7 @@ class Program:
             return self._answer(frame, request)
         finally:
             self._give_back(frame)
+            self._count_run()
 
     def run_many(
         self, requests: Sequence[Request], threads: int
@@ -109,6 +126,7 @@ class Program:
         finally:
             for frame in reversed(frames):
                 self._give_back(frame)
+            self._count_run()
 
     def profile(self, request: Request, threads: int) -> list[StepTime]:
         frame, notes = self._take_frame(request, threads), self._loaded.image.notes

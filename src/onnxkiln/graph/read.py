@@ -10,7 +10,7 @@ from pathlib import Path
 
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import DecodeError, EncodeError  # type: ignore[import-untyped]
+from google.protobuf.message import DecodeError, EncodeError
 from onnx_ir.passes.common import InlinePass
 
 from onnxkiln.base.errors import ModelError
@@ -68,11 +68,12 @@ def _parse(
     source: Path | bytes | onnx.ModelProto, label: str
 ) -> tuple[onnx.ModelProto, dict[int, memoryview]]:
     if isinstance(source, onnx.ModelProto):
+        given = source
         try:
-            source = source.SerializeToString()
+            source = given.SerializeToString()
         except (EncodeError, ValueError):  # Over 2 GB.
             copy = onnx.ModelProto()
-            copy.CopyFrom(source)
+            copy.CopyFrom(given)
             return copy, {}
     data = _map_model(source) if isinstance(source, Path) else memoryview(source)
     _refuse_impostors(bytes(data[:256]), label)
@@ -179,7 +180,8 @@ def _take_map_types(graph: onnx.GraphProto) -> dict[str, onnx.TypeProto]:
 
 
 def _all_nodes(proto: onnx.ModelProto) -> list[onnx.NodeProto]:
-    return [node for body in (proto.graph, *proto.functions) for node in node_protos(body.node)]
+    bodies = [proto.graph.node, *(function.node for function in proto.functions)]
+    return [node for body in bodies for node in node_protos(body)]
 
 
 def _tensor_protos(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
@@ -230,9 +232,9 @@ def _respell(proto: onnx.ModelProto, external: ExternalData) -> None:
     for function in proto.functions:
         function.output[:] = own_outputs(function, list(function.output))
         opsets = opset_versions(function.opset_import) | opsets
-    for importer in (proto, *proto.functions):
-        del importer.opset_import[:]
-        importer.opset_import.extend(onnx.helper.make_opsetid(*entry) for entry in opsets.items())
+    for imports in (proto.opset_import, *(function.opset_import for function in proto.functions)):
+        del imports[:]
+        imports.extend(onnx.helper.make_opsetid(*entry) for entry in opsets.items())
 
 
 def _normalize(model: ir.Model) -> None:

@@ -63,6 +63,7 @@ def prepare(job: "Job", folder: Path) -> "Built":
             cpu=cpu,
             precision="f32" if lack else options.precision,
             keep_float32=job.keep_float32,
+            skip=options.skip,
             progress=lambda share: job.progress(0.2 + 0.8 * share),
         )
     if options.precision != "f32" and not compilation.narrowed and not job.keep_float32:

@@ -126,7 +126,9 @@ def _try_native(path: Path, original: ir.Model, options: Options, cpu: Cpu) -> _
             model = read_model(path)
             rewrites = clean_up(model, skip=options.skip, portable=False)
             with image.open("wb") as file:
-                compiled = compile_model(model, file, cpu=cpu, precision=precision)
+                compiled = compile_model(
+                    model, file, cpu=cpu, precision=precision, skip=options.skip
+                )
         except (UnsupportedError, ModelError) as error:
             return _Native(clean_up(read_model(path), skip=options.skip), obstacle=str(error))
         arena = _arena(image, original, options) if cpu.runs_on(host_cpu()) else None

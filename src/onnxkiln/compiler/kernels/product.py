@@ -157,12 +157,16 @@ class _Writer:
             row = (top + number) * tile.rows
             height = (self.rows - row).min(tile.rows)
             sums = code.scratch + number * (tile.rows * pitch * blocking.segmented)
-            if blocking.resident:
-                ahead, ahead_step = self._coming_rows(number, taps * words)
-            else:  # Together, the tiles prefetch the segment that comes next.
-                share = (pitch - 1 + (end - first)) // (end - first)
-                ahead_step = share.min(prefetch_reach(code.isa, tile))
-                ahead = segment + taps * words * (pitch + (number - first) * ahead_step)
+            # Together, the tiles prefetch the segment that comes next.
+            share = (pitch - 1 + (end - first)) // (end - first)
+            ahead_step = share.min(prefetch_reach(code.isa, tile))
+            ahead = segment + taps * words * (pitch + (number - first) * ahead_step)
+            if blocking.resident:  # Then only the first block has to wait for weights.
+                rows, rows_step = self._coming_rows(number, taps * words)
+                ahead, ahead_step = (
+                    (top > 0).select(rows, ahead),
+                    (top > 0).select(rows_step, ahead_step),
+                )
             call = TileCall(
                 height=height,
                 rows=self.table.at((number * self.taps + tap) * tile.rows).address,

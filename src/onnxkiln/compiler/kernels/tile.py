@@ -49,9 +49,6 @@ def _multiply(code: Code, tile: Tile, height: int) -> None:
     results = Memory(sums, dots.sum_type(tile.kind))
     zero = code.constant(0, results.dtype)
     totals = [code.variable(zero, lanes) for _ in range(height * tile.vectors)]
-    with code.when(resume > 0):
-        for place, total in enumerate(totals):
-            total.set(results.load(place * lanes, lanes))
 
     right, coming = code.variable(panel), code.variable(ahead)
     with code.loop(taps) as tap:
@@ -68,5 +65,9 @@ def _multiply(code: Code, tile: Tile, height: int) -> None:
             right.set(right.get() + tile.vectors * lanes * WORD)
             coming.set(coming.get() + ahead_step)
 
+    # Adding last, not first, keeps the chains of rounding errors short.
+    with code.when(resume > 0):
+        for place, total in enumerate(totals):
+            total.set(total.get() + results.load(place * lanes, lanes))
     for place, total in enumerate(totals):
         results.store(place * lanes, total.get())

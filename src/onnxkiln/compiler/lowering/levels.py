@@ -40,6 +40,12 @@ def dequantized(levels: Tensor, zero: Tensor, scale: Tensor | None = None) -> Te
     return result
 
 
+def is_quantized(x: Tensor) -> bool:
+    while isinstance(x, View):
+        x = x.source
+    return ("levels", x) in scope.current().memo
+
+
 def quantized_product(left: Tensor, right: Tensor, geometry: Geometry) -> Tensor | None:
     """The product in integers, if both operands are quantized in a way that allows it."""
     a, b = _levels_behind(left, left_bytes(settings().isa)), _levels_behind(right, INT8)

@@ -8,12 +8,13 @@ from onnxkiln.compiler.lowering.levels import (
     Levels,
     column_sums,
     integer_product,
+    is_quantized,
     quantized_product,
 )
 from onnxkiln.compiler.lowering.products import Geometry, once, product
 from onnxkiln.compiler.lowering.settings import settings
 from onnxkiln.compiler.tensor import scope
-from onnxkiln.compiler.tensor.core import Constant, Tensor, View, constant
+from onnxkiln.compiler.tensor.core import Constant, Tensor, constant
 from onnxkiln.compiler.tensor.evaluate import value
 from onnxkiln.compiler.tensor.expr import FLOAT32, INT8, INT32, UINT16, UINT32
 from onnxkiln.compiler.tensor.maths import (
@@ -36,9 +37,7 @@ _SMALLEST_STEP = 1e-30
 
 def has_kernel(x: Tensor) -> bool:
     """Whether the product kernel can take this operand."""
-    while isinstance(x, View):
-        x = x.source
-    return x.dtype == FLOAT32 or (x.dtype == INT32 and ("levels", x) in scope.current().memo)
+    return x.dtype == FLOAT32 or (x.dtype == INT32 and is_quantized(x))
 
 
 def multiply(left: Tensor, right: Tensor, geometry: Geometry) -> Tensor:
@@ -48,7 +47,7 @@ def multiply(left: Tensor, right: Tensor, geometry: Geometry) -> Tensor:
     if (left.dtype, right.dtype) != (FLOAT32, FLOAT32):
         raise UnsupportedError("zero points that vary along a sum are not supported")
     chosen, node = settings(), scope.current().origin.name
-    if chosen.precision == "f32" or not right.fixed or node in chosen.keep_float32:
+    if not (right.fixed and chosen.narrows_this_node()):
         return product(left, right, geometry)
     if right.size == 0 or (geometry.tap_axes and static(right.shape)[-2] < _FEWEST_NARROW_CHANNELS):
         return product(left, right, geometry)

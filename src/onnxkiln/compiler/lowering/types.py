@@ -7,8 +7,8 @@ import onnx_ir as ir
 
 from onnxkiln.base.errors import ModelError, UnsupportedError
 from onnxkiln.base.specs import DType
-from onnxkiln.compiler.tensor.core import Tensor
-from onnxkiln.compiler.tensor.expr import FLOAT16, FLOAT32
+from onnxkiln.compiler.tensor.core import Constant, Tensor
+from onnxkiln.compiler.tensor.expr import FLOAT16, FLOAT32, INT8
 from onnxkiln.compiler.tensor.maths import cast
 
 SUPPORTED = frozenset(
@@ -45,6 +45,16 @@ def element_type(code: int) -> DType:
         return supported(ir.DataType(code).numpy())
     except (TypeError, ValueError):
         raise UnsupportedError(f"type number {code} is not supported") from None
+
+
+def small_integers(weight: ir.Value) -> Tensor | None:
+    """A weight of 2- or 4-bit integers, signed or not, as int8."""
+    stored = weight.const_value
+    if stored is None or weight.is_graph_input():
+        return None
+    if not stored.dtype.is_integer() or stored.dtype.bitwidth >= 8:
+        return None
+    return Constant(INT8, stored.shape.numpy(), lambda: stored.numpy().astype(INT8))
 
 
 def widened(x: Tensor) -> Tensor:

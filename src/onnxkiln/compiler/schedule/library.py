@@ -10,17 +10,19 @@ from onnxkiln.compiler.kernels.kernel import Kernel, Tile
 from onnxkiln.compiler.kernels.map import map_kernel
 from onnxkiln.compiler.kernels.product import product_kernel
 from onnxkiln.compiler.kernels.tile import tile_function
+from onnxkiln.compiler.kernels.transform import transform_kernel
 from onnxkiln.compiler.llvm.code import Function, module_text
 from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.llvm.linker import link
 from onnxkiln.compiler.llvm.machine import object_code
 from onnxkiln.compiler.schedule.fusion import Draft
-from onnxkiln.compiler.tensor.operations import Attention, Depthwise, Product
+from onnxkiln.compiler.tensor.operations import Attention, Depthwise, Product, Transform
 from onnxkiln.engine.code import Linked
 
 _TEMPLATES: dict[type, Callable[..., Kernel]] = {
     Product: product_kernel,
     Depthwise: depthwise_kernel,
+    Transform: transform_kernel,
     Attention: attention_kernel,
 }
 

@@ -120,6 +120,24 @@ class Depthwise(Template):
         self.input_width, self.pixel_stride = input_width, pixel_stride
 
 
+class Transform(Template):
+    """`[image, row, pixel, channel]` in square patches, each `matrix @ patch @ matrix.T`.
+
+    `pixel` gives, for the index of a patch and one within it, where a pixel starts in the first
+    source, and a formula that is positive unless it is padding. The second is a pixel of zeros.
+    """
+
+    def __init__(
+        self,
+        shape: Shape,
+        matrix: Sequence[Sequence[float]],
+        pixel: Callable[[Shape, Shape], tuple[Dim, Dim]],
+        sources: tuple[Tensor, Tensor],
+    ) -> None:
+        super().__init__(FLOAT32, shape, None, sources)
+        self.epilogue_extents, self.matrix, self.pixel = shape, matrix, pixel
+
+
 class Attention(Tensor):
     """`softmax(score(q @ k.T)) @ v`, over operands that share their leading axes.
 

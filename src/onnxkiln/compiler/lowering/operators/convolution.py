@@ -7,6 +7,7 @@ from onnxkiln.compiler.lowering.depthwise import depthwise, suits_depthwise
 from onnxkiln.compiler.lowering.precision import has_kernel, multiply
 from onnxkiln.compiler.lowering.products import Geometry
 from onnxkiln.compiler.lowering.registry import lowers
+from onnxkiln.compiler.lowering.winograd import suits_winograd, winograd
 from onnxkiln.compiler.tensor.core import Tensor, View
 from onnxkiln.compiler.tensor.expr import FLOAT32
 from onnxkiln.compiler.tensor.maths import cast
@@ -62,6 +63,8 @@ def convolve(x: Tensor, weights: Tensor, slides: Sequence[Window], group: int) -
     """A convolution from channels-last to channels-last, with weights as ONNX has them."""
     if suits_depthwise(weights, group):
         return cast(depthwise(cast(x, FLOAT32), cast(weights, FLOAT32), slides, group), x.dtype)
+    if suits_winograd(x, weights, slides, group):
+        return winograd(x, weights, slides)
     filters, channels, *kernel = static(weights.shape)
     rank, rows = len(kernel), (x.shape[0], *(slide.count for slide in slides))
     # [group, *taps, channel, filter]

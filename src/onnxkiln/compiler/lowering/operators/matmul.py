@@ -4,6 +4,7 @@ from onnxkiln.compiler.lowering.fused_attention import fused_attention, note_pro
 from onnxkiln.compiler.lowering.precision import has_kernel, multiply
 from onnxkiln.compiler.lowering.products import Geometry
 from onnxkiln.compiler.lowering.registry import lowers
+from onnxkiln.compiler.lowering.signed_selection import signed_selection
 from onnxkiln.compiler.tensor.core import Tensor
 from onnxkiln.compiler.tensor.expr import FLOAT64
 from onnxkiln.compiler.tensor.maths import cast, reduce
@@ -29,6 +30,8 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     if (fused := fused_attention(a, b, batch)) is not None:
         return fused
     a, b = take(a, a.rank - 1, 0, depth), take(b, b.rank - 2, 0, depth)
+    if (picked := signed_selection(a, b)) is not None:
+        return picked
     if a.fixed and not b.fixed:  # Weights go on the right, where they are packed ahead.
         return move_axis(_multiply(move_axis(b, -1, -2), move_axis(a, -1, -2), batch), -1, -2)
     result = _multiply(a, b, batch)

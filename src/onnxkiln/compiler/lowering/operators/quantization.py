@@ -102,7 +102,7 @@ def dynamic_quantize_linear(x: Tensor) -> list[Tensor]:
     return [_quantized(x, scale, zero), scale, zero]
 
 
-def _operand(x: Tensor, scale: Tensor | None, zero: Tensor | None, axis: int) -> Tensor:
+def operand(x: Tensor, scale: Tensor | None, zero: Tensor | None, axis: int) -> Tensor:
     """An operand whose parameters are for all of it, or for each place along `axis`."""
 
     def placed(part: Tensor) -> Tensor:
@@ -122,7 +122,7 @@ def _bytes(x: Tensor) -> Tensor:
 def matmul_integer(
     a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    return matmul(_operand(a, None, a_zero, -2), _operand(b, None, b_zero, -1))
+    return matmul(operand(a, None, a_zero, -2), operand(b, None, b_zero, -1))
 
 
 @lowers("QLinearMatMul", since=10)
@@ -136,7 +136,7 @@ def q_linear_matmul(
     scale: Tensor,
     zero: Tensor,
 ) -> Tensor:
-    result = matmul(_operand(a, a_scale, a_zero, -2), _operand(b, b_scale, b_zero, -1))
+    result = matmul(operand(a, a_scale, a_zero, -2), operand(b, b_scale, b_zero, -1))
     return quantize_linear(result, scale, zero, axis=-2)
 
 
@@ -148,7 +148,7 @@ def conv_integer(
     weight_zero: Tensor | None = None,
     **window: Any,
 ) -> Tensor:
-    return conv(_operand(x, None, x_zero, 1), _operand(weights, None, weight_zero, 0), **window)
+    return conv(operand(x, None, x_zero, 1), operand(weights, None, weight_zero, 0), **window)
 
 
 @lowers("QLinearConv", since=10, attributes_of=conv)
@@ -164,6 +164,6 @@ def q_linear_conv(
     bias: Tensor | None = None,
     **window: Any,
 ) -> Tensor:
-    operands = _operand(x, x_scale, x_zero, 1), _operand(weights, weight_scale, weight_zero, 0)
+    operands = operand(x, x_scale, x_zero, 1), operand(weights, weight_scale, weight_zero, 0)
     offset = None if bias is None else cast(bias, FLOAT32) * (x_scale * weight_scale)
     return quantize_linear(conv(*operands, offset, **window), scale, zero)
