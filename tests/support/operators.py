@@ -15,8 +15,7 @@ EMPTY = ({"N": 0, "M": 5}, {"N": 4, "M": 0})
 
 def graph(inputs, body, constants=None, opset=18):
     """A model whose outputs are the values named y, y0, y1 and so on."""
-    top = re.sub(r"<[^<>]*\{.*?\}[^<>]*>", "", body, flags=re.DOTALL)
-    outputs = ", ".join(dict.fromkeys(re.findall(r"\by\d*\b", top)))
+    outputs = ", ".join(dict.fromkeys(re.findall(r"\by\d*\b", body)))
     return build(f"({inputs}) => ({outputs}) {{ {body} }}", constants, opset=opset, ir_version=10)
 
 

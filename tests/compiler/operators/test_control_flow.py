@@ -29,7 +29,8 @@ def test_scan_of_opset_8_has_a_batch_axis():
 
 def test_a_loop_reads_rows_by_its_counter_and_grows_what_it_carries():
     body = """
-        y0, y1 = Loop<body=g(int64 i, bool go, float[K] kept) => (bool on, float[L] more, float[M] r)
+        y0, y1 = Loop<
+            body=g(int64 i, bool go, float[K] kept) => (bool on, float[L] more, float[M] r)
             { on = Identity(go) r = Gather(x, i) more = Concat<axis=0>(kept, r) }>(n, "", seed)
     """
     model = graph(f"{X}, int64 n", body, {"seed": [1.0]})
@@ -39,11 +40,13 @@ def test_a_loop_reads_rows_by_its_counter_and_grows_what_it_carries():
 
 
 def test_nested_branches_of_different_ranks():
-    def choice(test, yes, no):
-        return f"If<then_branch=t() => (a{test}) {{ a{test} = {yes} }}, else_branch=e() => (b{test}) {{ b{test} = {no} }}>({test})"
-
-    inner = choice("d", "Reshape(x, row)", "Neg(x)")
-    body = f"v = {choice('c', inner, 'Unsqueeze(x, zero)')} s = Shape(v) y0 = Size(s) y1 = Reshape(v, row)"
+    body = """
+        v = If<then_branch=t() => (inner) {
+                inner = If<then_branch=tt() => (flat) { flat = Reshape(x, row) },
+                           else_branch=te() => (minus) { minus = Neg(x) }>(d) },
+               else_branch=e() => (deep) { deep = Unsqueeze(x, zero) }>(c)
+        s = Shape(v) y0 = Size(s) y1 = Reshape(v, row)
+    """
     model = graph(f"{X}, bool c, bool d", body, {"row": [-1], "zero": [0]})
     native = Native(model)
     for c, d, rank, sign in ((1, 1, 1, 1), (1, 0, 2, -1), (0, 1, 3, 1), (0, 0, 3, 1)):

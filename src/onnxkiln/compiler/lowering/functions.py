@@ -1,6 +1,7 @@
 """The function bodies by which the ONNX standard defines some operators in terms of others."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -13,8 +14,14 @@ from onnxkiln.graph.schemas import studied_schema
 
 def has_body(domain: str, operator: str, opset: int) -> bool:
     # The body of SequenceMap is a loop over a sequence, which is refused in turn.
-    schema = None if domain or operator == "SequenceMap" else studied_schema(operator, opset)
-    return schema is not None and bool(schema.definition.all_function_opset_versions)
+    schema = None if domain or operator == "SequenceMap" else _definition(operator, opset)
+    return schema is not None and bool(schema.all_function_opset_versions)
+
+
+def _definition(operator: str, opset: int) -> Any:
+    """The OpSchema or None. It is untyped because onnx's stubs lack its function methods."""
+    schema = studied_schema(operator, opset)
+    return None if schema is None else schema.definition
 
 
 def body_of(node: ir.Node, inputs: Sequence[Tensor | None], opset: int) -> tuple[ir.Graph, int]:
@@ -22,23 +29,22 @@ def body_of(node: ir.Node, inputs: Sequence[Tensor | None], opset: int) -> tuple
 
     It takes the inputs that are not None, and gives the outputs that have names.
     """
-    schema = studied_schema(node.op_type, opset)
-    assert schema is not None
+    schema = _definition(node.op_type, opset)
     call = ir.serde.serialize_node(node)
-    function = _function(schema.definition, call, inputs, opset)
-    defaults = schema.definition.attributes.items()
+    function = _function(schema, call, inputs, opset)
+    defaults = schema.attributes.items()
     attributes = {name: own.default_value for name, own in defaults if own.default_value.type}
     attributes |= {given.name: given for given in call.attribute}
     given = [name for name, x in zip(function.input, inputs, strict=False) if x is not None]
     wanted = [name for name, own in zip(function.output, call.output, strict=False) if own]
     _specialize(function.node, call.name, attributes, set(function.input) - set(given))
-    edges = ([helper.make_empty_tensor_value_info(n) for n in names] for names in (given, wanted))
-    graph = ir.serde.deserialize_graph(helper.make_graph(function.node, call.op_type, *edges))
+    takes, gives = (list(map(helper.make_empty_tensor_value_info, n)) for n in (given, wanted))
+    graph = ir.serde.deserialize_graph(helper.make_graph(function.node, call.op_type, takes, gives))
     return graph, next(entry.version for entry in function.opset_import if not entry.domain)
 
 
 def _function(
-    schema: onnx.defs.OpSchema, call: onnx.NodeProto, inputs: Sequence[Tensor | None], opset: int
+    schema: Any, call: onnx.NodeProto, inputs: Sequence[Tensor | None], opset: int
 ) -> onnx.FunctionProto:
     versions = schema.all_function_opset_versions
     version = max((own for own in versions if own <= opset), default=min(versions))

@@ -4,8 +4,8 @@ import numpy as np
 
 from onnxkiln.base.specs import Array
 
-# Beyond this length, finding the threshold first is quicker than sorting the whole axis.
-_LONGEST_SORTED_AXIS = 256
+# With more elements than this, finding each row's threshold first is quicker than sorting them all.
+_MOST_SORTED = 512
 
 
 def accumulate(x: Array, axis: Array, *, op: str, exclusive: int, reverse: int) -> Array:
@@ -39,7 +39,7 @@ def top_k(x: Array, k: Array, *, axis: int, largest: int) -> tuple[Array, Array]
     count, keys = k.item(), x.swapaxes(axis, -1)
     if largest:
         keys = -keys if x.dtype.kind == "f" else ~keys
-    candidates = _least(keys, count) if keys.shape[-1] > _LONGEST_SORTED_AXIS else None
+    candidates = _least(keys, count) if keys.size > _MOST_SORTED else None
     if candidates is None:
         order = keys.argsort(kind="stable")[..., :count]
     else:
@@ -58,4 +58,5 @@ def _least(keys: Array, count: int) -> Array | None:
     if np.count_nonzero(chosen) > threshold.size * count:
         below, tied = keys < threshold, keys == threshold
         chosen = below | (tied & (tied.cumsum(-1) <= count - below.sum(-1, keepdims=True)))
-    return (np.flatnonzero(chosen) % keys.shape[-1]).reshape(*keys.shape[:-1], count)
+    positions: Array = np.flatnonzero(chosen) % keys.shape[-1]
+    return positions.reshape(*keys.shape[:-1], count)

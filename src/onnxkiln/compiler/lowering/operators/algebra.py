@@ -126,5 +126,5 @@ def _contract(a: _Term, b: _Term, needed: set[str], sizes: Mapping[str, Dim]) ->
 def determinant(x: Tensor) -> list[Tensor]:
     if x.rank < 2:
         raise ShapeError("a determinant needs a tensor of rank 2 or more")
-    guards().equal(*x.shape[-2:], message="a matrix of {} by {} has no determinant")
+    guards().equal(x.shape[-2], x.shape[-1], "a matrix of {} by {} has no determinant")
     return host("algebra.determinant", [of_kind(x, "f")], [(x.dtype, x.shape[:-2])])

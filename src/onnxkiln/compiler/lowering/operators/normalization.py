@@ -8,7 +8,7 @@ from onnxkiln.compiler.lowering.fused_attention import note_softmax
 from onnxkiln.compiler.lowering.operators.reductions import position_of
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.lowering.types import of_kind
-from onnxkiln.compiler.tensor.core import Tensor
+from onnxkiln.compiler.tensor.core import Computed, Tensor
 from onnxkiln.compiler.tensor.expr import FLOAT32, INT32
 from onnxkiln.compiler.tensor.maths import (
     cast,
@@ -175,7 +175,9 @@ def _in_groups(x: Tensor, groups: Dim, scale: Tensor, bias: Tensor, epsilon: flo
         own = mean(values, range(2, x.rank))
         pooled = mean(reshape(own, (batch, *members)), [2])
         shared = copy(reshape(expand(pooled, (batch, *members)), own.shape))
-        own.kept = shared.kept = True
+        for small in (own, shared):
+            assert isinstance(small, Computed)
+            small.kept = True
         return shared
 
     centre = group_mean(x)

@@ -48,8 +48,8 @@ def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> list[T
 @lowers("Unique")
 def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> list[Tensor]:
     x, axis = _along(x, axis)
-    each = (INT64, ["count"])
-    results = [(x.dtype, _counted(x, axis)), each, (INT64, [x.shape[axis]]), each]
+    shapes: list[list[Dim | str]] = [["count"], [x.shape[axis]], ["count"]]
+    results = [(x.dtype, _counted(x, axis)), *((INT64, shape) for shape in shapes)]
     return host("selection.unique", [x], results, axis=axis, ascending=sorted)
 
 
