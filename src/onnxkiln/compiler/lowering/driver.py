@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from onnxkiln.base.errors import ModelError, UnsupportedError
 from onnxkiln.compiler.lowering import functions, registry
-from onnxkiln.compiler.lowering.types import TensorList, supported, widened
+from onnxkiln.compiler.lowering.types import TensorList, small_integers, supported, widened
 from onnxkiln.compiler.tensor import scope
 from onnxkiln.compiler.tensor.control import Arm, RanksDiffer, branch
 from onnxkiln.compiler.tensor.core import Tensor, constant
@@ -23,6 +23,8 @@ from onnxkiln.compiler.tensor.maths import cast
 
 # These take float16 as it is stored, and say themselves what type comes out.
 _TYPE_CHANGERS = {"Cast", "CastLike", "BitCast"}
+# These take weights of fewer than 8 bits, as int8. Other operators would need the true range.
+_DEQUANTIZERS = {"DequantizeLinear", "GatherBlockQuantized"}
 # Each fork can double the code that follows it.
 _MOST_FORKS = 12
 
@@ -111,7 +113,8 @@ class Walk:
         return branch(fork.test, *(functools.partial(finish_with, arm) for arm in fork.arms))
 
     def _bind_results(self, node: ir.Node, results: Sequence[Tensor | None]) -> None:
-        first = next((v for v in node.inputs if v and self.tensors[v].dtype.kind == "f"), None)
+        bound = (value for value in node.inputs if value and value in self.tensors)
+        first = next((value for value in bound if self.tensors[value].dtype.kind == "f"), None)
         half = first in self.halves and node.op_type not in _TYPE_CHANGERS
         for number, value in enumerate(node.outputs):
             result = results[number] if number < len(results) else None
@@ -133,11 +136,9 @@ class Walk:
         shapes = tuple((v.name or "", x.shape) for v, x in named if v and x is not None)
         scope.current().move_to(scope.Origin(node.name or "", node.op_type, shapes[:8]))
 
-        keywords = {name: self._attribute(given) for name, given in node.attributes.items()}
         extras = {"opset": self.opsets.get(node.domain, 1), "outputs": len(node.outputs)}
-        keywords |= {
-            key: extra for key, extra in extras.items() if key in operator.signature.parameters
-        }
+        keywords = {key: own for key, own in extras.items() if key in operator.signature.parameters}
+        keywords |= {name: self._attribute(given) for name, given in node.attributes.items()}
         try:
             operator.signature.bind(*inputs, **keywords)
         except TypeError as error:
@@ -166,6 +167,8 @@ class Walk:
         return registry.Operator(expand, inspect.signature(expand), opset)
 
     def _operand(self, node: ir.Node, value: ir.Value) -> Tensor:
+        if node.op_type in _DEQUANTIZERS and (levels := small_integers(value)) is not None:
+            return levels
         tensor = self.tensor(value)
         stored_as_half = node.op_type in _TYPE_CHANGERS and value in self.halves
         return cast(tensor, FLOAT16) if stored_as_half else tensor

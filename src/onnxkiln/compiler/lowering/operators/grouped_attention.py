@@ -1,0 +1,183 @@
+"""ONNX Runtime's GroupQueryAttention, whose cache holds a different length for each batch item."""
+
+from typing import NamedTuple
+
+from onnxkiln.base.errors import ModelError, UnsupportedError
+from onnxkiln.compiler.lowering.operators.heads import (
+    attend,
+    capped,
+    merge_heads,
+    scaled_scores,
+    split_heads,
+    within,
+    zeros_if_blind,
+)
+from onnxkiln.compiler.lowering.operators.normalization import rms_normalization, softmax
+from onnxkiln.compiler.lowering.operators.rotary import rotate, rows_at
+from onnxkiln.compiler.lowering.registry import lowers
+from onnxkiln.compiler.tensor import expr, scope
+from onnxkiln.compiler.tensor.core import Computed, Tensor, constant
+from onnxkiln.compiler.tensor.expr import INT64, Expr
+from onnxkiln.compiler.tensor.maths import cast, maximum, minimum, positions, reduce, scalar, where
+from onnxkiln.compiler.tensor.movement import (
+    expand,
+    pad,
+    replaced,
+    reshape,
+    take,
+    unsqueeze,
+    with_shape,
+)
+from onnxkiln.compiler.tensor.scope import guards
+from onnxkiln.compiler.tensor.sizes import lengths, size
+from onnxkiln.graph import dims
+from onnxkiln.graph.dims import Dim, Shape
+from onnxkiln.graph.guards import ShapeError
+
+
+class _Step(NamedTuple):
+    """Where the new positions fall. All the layers of a model share one."""
+
+    total: Dim  # The most positions that an item has afterwards.
+    longest_past: Dim
+    starts: Tensor  # [batch]: how many positions of the past count.
+    places: Tensor  # [batch, position]
+    last_seen: Tensor  # [batch, 1, position, 1]: as `places`, but never beyond an item's end.
+    ends: Tensor  # [batch, 1, 1, 1]: the last position that is no padding.
+
+
+def _step(last_places: Tensor, total_length: Tensor, batch: Dim, length: Dim) -> _Step:
+    memo, key = scope.current().memo, ("step", last_places, total_length, batch, length)
+    if key not in memo:
+        (total,) = lengths(reshape(total_length, [1]))
+        guards().ordered(length, total, "{} new positions exceed a total_sequence_length of {}")
+        ends = cast(reshape(last_places, [batch]), INT64)
+        # A first prompt starts at 0 and is padded at its end. Later steps have no padding.
+        starts = (ends + 1 - scalar(length)) * scalar(dims.is_less(length, total))
+        fits = (minimum(starts, ends) >= 0) & (ends < scalar(total))
+        misfits = size(reduce("add", cast(~fits, INT64), [0]))
+        message = "seqlens_k does not fit {} new positions and a total_sequence_length of {}"
+        guards().require(1 - misfits, message, length, total)
+        longest = size(maximum(reduce("max", starts, [0]), 0))
+        places = unsqueeze(starts, 1) + positions([1, length], 1)
+        ends = unsqueeze(ends, 1, 2, 3)
+        last_seen = minimum(unsqueeze(places, 1, 3), ends)
+        memo[key] = _Step(total, longest, starts, places, last_seen, ends)
+    step: _Step = memo[key]
+    return step
+
+
+@lowers("GroupQueryAttention", domain="com.microsoft")
+def group_query_attention(
+    query: Tensor,
+    key: Tensor | None,
+    value: Tensor | None,
+    past_key: Tensor | None,
+    past_value: Tensor | None,
+    last_places: Tensor,
+    total_length: Tensor,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    places: Tensor | None = None,
+    bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+    key_scale: Tensor | None = None,
+    value_scale: Tensor | None = None,
+    query_norm: Tensor | None = None,
+    key_norm: Tensor | None = None,
+    *,
+    kv_num_heads: int,
+    num_heads: int,
+    causal: int = 1,
+    do_rotary: int = 0,
+    k_quant_type: str = "NONE",
+    local_window_size: int = -1,
+    qk_norm_epsilon: float = 1e-6,
+    qk_output: int = 0,
+    rotary_interleaved: int = 0,
+    scale: float = 0.0,
+    sliding_window_cache: int = 0,
+    smooth_softmax: int = -1,
+    softcap: float = 0.0,
+    v_quant_type: str = "NONE",
+) -> list[Tensor]:
+    if {k_quant_type, v_quant_type} != {"NONE"} or (key_scale, value_scale) != (None, None):
+        raise UnsupportedError("a quantized cache is not supported")
+    if sliding_window_cache or qk_output:
+        raise UnsupportedError("sliding_window_cache and qk_output are not supported")
+    query, key, value = _operands(query, key, value, num_heads, kv_num_heads)
+    step = _step(last_places, total_length, query.shape[0], query.shape[2])
+    if query_norm is not None:
+        query = rms_normalization(query, query_norm, epsilon=qk_norm_epsilon)
+    if key_norm is not None:
+        key = rms_normalization(key, key_norm, epsilon=qk_norm_epsilon)
+    if do_rotary:
+        if cos is None or sin is None:
+            raise ModelError("do_rotary needs cos_cache and sin_cache")
+        cos, sin = (
+            rows_at(table, step.places if places is None else places) for table in (cos, sin)
+        )
+        query, key = (rotate(x, cos, sin, rotary_interleaved) for x in (query, key))
+    present = [_appended(past_key, key, step), _appended(past_value, value, step)]
+    key, value = (take(x, 2, 0, step.total) for x in present)
+
+    if sinks is None and smooth_softmax == 1:
+        sinks = constant([0] * num_heads, query.dtype)
+    # A sink is one more key, which has a score of its own and no value.
+    extra = int(sinks is not None)
+    scores = capped(scaled_scores(query, _longer(key, 2, extra), scale or None), softcap)
+    if bias is not None:
+        scores = scores + expand(_longer(_cut(bias, step.total), 3, extra), scores.shape)
+    scores = within(scores, last=step.last_seen if causal else step.ends)
+    if windowed := local_window_size >= 0:
+        scores = within(scores, first=unsqueeze(step.places, 1, 3) + (1 - local_window_size))
+    if sinks is not None:
+        is_key = positions(scores.shape, 3) < scalar(step.total)
+        scores = where(is_key, scores, unsqueeze(with_shape(sinks, [num_heads], "head_sink"), 1, 2))
+    weights = zeros_if_blind(softmax(scores)) if windowed else softmax(scores)
+    return [merge_heads(attend(weights, _longer(value, 2, extra))), *present]
+
+
+def _longer(x: Tensor, axis: int, extra: int) -> Tensor:
+    return pad(x, [(0, extra if other == axis else 0) for other in range(x.rank)])
+
+
+def _operands(
+    query: Tensor, key: Tensor | None, value: Tensor | None, heads: int, shared_heads: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    if min(heads, shared_heads) < 1 or (key is None) != (value is None):
+        raise ModelError("there must be heads, and either both a key and a value or neither")
+    if key is None or value is None:
+        packed = split_heads(query, heads + 2 * shared_heads)
+        key, value = (take(packed, 1, heads + n * shared_heads, shared_heads) for n in (0, 1))
+        return take(packed, 1, 0, heads), key, value
+    query = split_heads(query, heads)
+    shape = replaced(query.shape, 1, shared_heads)
+    key = with_shape(split_heads(key, shared_heads), shape, "the key")
+    return query, key, with_shape(split_heads(value, shared_heads), shape, "the value")
+
+
+def _cut(bias: Tensor, total: Dim) -> Tensor:
+    if bias.rank != 4:
+        raise ShapeError(f"attention_bias must have rank 4, not {bias.rank}")
+    guards().ordered(total, bias.shape[3], "there are {} keys, but attention_bias covers {}")
+    return take(bias, 3, 0, total)
+
+
+def _appended(past: Tensor | None, new: Tensor, step: _Step) -> Tensor:
+    """Each item's past, its new positions, and then zeros. A past with room keeps its length."""
+    if past is not None and past.rank != 4:
+        raise ShapeError(f"a past must have rank 4, not {past.rank}")
+    room = 0 if past is None else past.shape[2]
+    old = take(new, 2, 0, 0) if past is None else past
+    old = with_shape(cast(old, new.dtype), replaced(new.shape, 2, room), "the past")
+    guards().ordered(step.longest_past, room, "seqlens_k needs a past of {}, but it has {}")
+
+    def define(index: Shape) -> Expr:
+        since = index[2] - step.starts.at(index[:1]).lookup
+        fresh = new.at(replaced(index, 2, since))
+        fresh = expr.guarded(new.shape[2] - since, fresh, expr.constant(0, new.dtype))
+        return fresh if room == 0 else expr.guarded(-since, old.at(index), fresh)
+
+    shape = replaced(new.shape, 2, dims.maximum(room, step.total))
+    return Computed(new.dtype, shape, define, [old, new, step.starts])

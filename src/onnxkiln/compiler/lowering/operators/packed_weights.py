@@ -1,0 +1,133 @@
+"""ONNX Runtime's operators on weights of 2, 4 or 8 bits that have a scale for each block."""
+
+from onnxkiln.base.errors import ModelError, UnsupportedError
+from onnxkiln.compiler.lowering.operators.indexing import gather
+from onnxkiln.compiler.lowering.operators.matmul import matmul
+from onnxkiln.compiler.lowering.registry import lowers
+from onnxkiln.compiler.lowering.types import of_kind
+from onnxkiln.compiler.tensor.core import Operand, Tensor, constant
+from onnxkiln.compiler.tensor.expr import INT64, UINT8
+from onnxkiln.compiler.tensor.maths import cast, scalar, where
+from onnxkiln.compiler.tensor.movement import (
+    move_axis,
+    remap,
+    replaced,
+    reshape,
+    take,
+    unsqueeze,
+    with_shape,
+)
+from onnxkiln.compiler.tensor.scope import guards
+from onnxkiln.graph import dims
+from onnxkiln.graph.dims import Dim
+from onnxkiln.graph.shape_rules import normalize_axis
+
+
+def _check_format(bits: int, block_size: int) -> None:
+    if bits not in (2, 4, 8):
+        raise UnsupportedError(f"weights of {bits} bits are not supported")
+    if block_size < 1 or block_size * bits % 8:
+        raise ModelError(f"a block of {block_size} weights does not fill whole bytes")
+
+
+def _unpacked(packed: Tensor, bits: int, count: Dim) -> Tensor:
+    """The `count` numbers in each row of bytes, lowest bits first."""
+    if packed.dtype != UINT8:
+        raise ModelError(f"packed numbers must be uint8, not {packed.dtype}")
+    *rows, length = packed.shape
+    guards().equal(length, dims.ceil_divide(count * bits, 8), "a row has {} bytes, not {}")
+    if bits == 8:
+        return take(packed, len(rows), 0, count)
+    numbers = (unsqueeze(packed, -1) >> constant(range(0, 8, bits), UINT8)) & (2**bits - 1)
+    return take(reshape(numbers, [*rows, length * (8 // bits)]), len(rows), 0, count)
+
+
+@lowers("MatMulNBits", domain="com.microsoft")
+def matmul_n_bits(
+    x: Tensor,
+    packed: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None = None,
+    groups: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    accuracy_level: int = 0,
+    bits: int = 4,
+    weight_prepacked: int = 0,
+) -> Tensor:
+    """Constant weights become floats while preparing, which meets any `accuracy_level`."""
+    _check_format(bits, block_size)
+    if weight_prepacked or min(K, N) < 1 or packed.size == 0:
+        raise UnsupportedError("weights that are empty or packed for a GPU are not supported")
+    blocks, dtype = dims.ceil_divide(K, block_size), of_kind(scales, "f").dtype
+    width = blocks * block_size
+    levels = cast(_unpacked(reshape(packed, [N, width * bits // 8]), bits, width), dtype)
+
+    def by_weight(parameter: Tensor) -> Tensor:
+        table = reshape(cast(parameter, dtype), [N, blocks])
+        if groups is None:
+            return unsqueeze(table, 2)
+        return gather(table, take(_long_enough(groups, K), 0, 0, K), axis=1)
+
+    if zeros is not None and zeros.dtype.kind != "f":
+        zeros = _unpacked(reshape(zeros, [N, dims.ceil_divide(blocks * bits, 8)]), bits, blocks)
+    levels = reshape(levels, [N, blocks, block_size]) if groups is None else take(levels, 1, 0, K)
+    weights = (levels - (2 ** (bits - 1) if zeros is None else by_weight(zeros))) * by_weight(
+        scales
+    )
+    if groups is None:
+        weights = take(reshape(weights, [N, width]), 1, 0, K)
+    result = matmul(x, move_axis(weights, 0, 1))
+    return result if bias is None else result + reshape(bias, [N])
+
+
+def _long_enough(groups: Tensor, count: int) -> Tensor:
+    guards().ordered(count, groups.size, "there are {} rows of weights, but g_idx has {} entries")
+    return reshape(groups, [groups.size])
+
+
+@lowers("GatherBlockQuantized", domain="com.microsoft")
+def gather_block_quantized(
+    table: Tensor,
+    indices: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Tensor:
+    """The table stays small: only what is looked up becomes floats. A bad index gives zeros.
+
+    A uint8 table is packed along its last axis. A table of 4-bit integers arrives as int8.
+    """
+    _check_format(bits, block_size)
+    axis, blocked = (normalize_axis(own, table.rank) for own in (gather_axis, quantize_axis))
+    shape, packed = table.shape, of_kind(table, "iu").dtype == UINT8
+    if packed:
+        shape = replaced(shape, table.rank - 1, shape[-1] * (8 // bits))
+        if bits < 8 and axis == table.rank - 1:
+            raise ModelError("a table cannot be gathered along the axis that is packed")
+    blocks = replaced(shape, blocked, dims.ceil_divide(shape[blocked], block_size))
+    indices = cast(of_kind(indices, "iu"), INT64)
+    valid = (indices >= scalar(-shape[axis])) & (indices < scalar(shape[axis]))
+    indices = where(valid, indices, 0)
+
+    def looked_up(parameter: Tensor, name: str) -> Tensor:
+        parameter = with_shape(parameter, blocks, name)
+        by_weight = remap(parameter, blocked, shape[blocked], lambda at: at // block_size)
+        return cast(gather(by_weight, indices, axis=axis), scales.dtype)
+
+    levels = gather(table, indices, axis=axis)
+    zero: Operand = 0
+    if packed:
+        levels = levels if bits == 8 else _unpacked(levels, bits, shape[-1])
+        zero = 2 ** (bits - 1)
+    if zeros is not None:
+        zero = looked_up(_unpacked(zeros, bits, blocks[-1]) if packed else zeros, "the zero points")
+    result = (cast(levels, scales.dtype) - zero) * looked_up(of_kind(scales, "f"), "the scales")
+    return where(reshape(valid, [*valid.shape, *[1] * (table.rank - 1 - axis)]), result, 0)

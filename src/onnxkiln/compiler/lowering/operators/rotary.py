@@ -1,0 +1,98 @@
+"""Rotary position embeddings."""
+
+from onnxkiln.base.errors import UnsupportedError
+from onnxkiln.compiler.lowering.operators.heads import merge_heads, split_heads
+from onnxkiln.compiler.lowering.operators.indexing import gather
+from onnxkiln.compiler.lowering.products import once
+from onnxkiln.compiler.lowering.registry import lowers
+from onnxkiln.compiler.tensor.core import Tensor
+from onnxkiln.compiler.tensor.expr import INT64
+from onnxkiln.compiler.tensor.maths import cast, generate, positions
+from onnxkiln.compiler.tensor.movement import concat, expand, remap, reshape, take, unsqueeze
+from onnxkiln.compiler.tensor.scope import guards
+from onnxkiln.graph.dims import Dim
+from onnxkiln.graph.guards import ShapeError
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
+    """Turn the first features of `[batch, head, position, feature]` in pairs.
+
+    `cos` and `sin` are `[batch, position, pair]`. A pair is two neighbours if `interleaved`, and
+    otherwise one feature from each half.
+    """
+    if (cos.rank, sin.rank) != (3, 3):
+        raise ShapeError("the cosines or the sines have the wrong rank")
+    pairs = guards().equal(cos.shape[2], sin.shape[2], "there are {} cosines for {} sines")
+    guards().ordered(2 * pairs, x.shape[3], "{} features cannot be turned in a head of {}")
+    cos, sin = (expand(unsqueeze(table, 1), (*x.shape[:3], pairs)) for table in (cos, sin))
+    if interleaved:
+        cos, sin = (remap(table, 3, 2 * pairs, lambda at: at // 2) for table in (cos, sin))
+        partner = remap(x, 3, 2 * pairs, lambda at: at + 1 - 2 * (at % 2))
+        signs = cast(generate([2 * pairs], lambda at: 2 * (at[0] % 2) - 1), x.dtype)
+        turned = [take(x, 3, 0, 2 * pairs) * cos + partner * signs * sin]
+    else:
+        real, imaginary = take(x, 3, 0, pairs), take(x, 3, pairs, pairs)
+        turned = [real * cos - imaginary * sin, imaginary * cos + real * sin]
+    return concat([*turned, take(x, 3, 2 * pairs, x.shape[3] - 2 * pairs)], 3)
+
+
+def rows_at(table: Tensor, places: Tensor) -> Tensor:
+    """The rows of a table of cosines or sines, looked up once for all layers."""
+    if table.rank != 2:
+        raise ShapeError(f"a table of cosines or sines must have rank 2, not {table.rank}")
+    return once(("rows at", places), table, lambda: gather(table, places))
+
+
+@lowers("RotaryEmbedding", since=23)
+def rotary_embedding(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    places: Tensor | None = None,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+) -> Tensor:
+    return _embedding(x, cos, sin, places, interleaved, num_heads, rotary_embedding_dim)
+
+
+@lowers("RotaryEmbedding", domain="com.microsoft")
+def ort_rotary_embedding(
+    x: Tensor,
+    places: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    interleaved: int = 0,
+    is_packed_batching: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+) -> Tensor:
+    if is_packed_batching or scale != 1:
+        raise UnsupportedError("is_packed_batching and scale are not supported")
+    if x.rank not in (3, 4) or cos.rank != 2:
+        raise ShapeError("the input must have rank 3 or 4, and the tables rank 2")
+    if places.rank < 2:  # One number: the first position.
+        places = positions([1, x.shape[-2]], 1) + reshape(cast(places, INT64), ())
+    heads = num_heads or x.shape[-1] // (2 * cos.shape[1])
+    return _embedding(x, cos, sin, places, interleaved, heads, rotary_embedding_dim)
+
+
+def _embedding(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    places: Tensor | None,
+    interleaved: int,
+    heads: Dim,
+    turned_features: int,
+) -> Tensor:
+    split = x if x.rank == 4 else split_heads(x, heads)
+    if places is not None:
+        cos, sin = rows_at(cos, places), rows_at(sin, places)
+    result = rotate(split, cos, sin, interleaved)
+    wanted = turned_features or split.shape[3]
+    guards().equal(2 * cos.shape[2], wanted, "the tables turn {} features, not {}")
+    return result if x.rank == 4 else merge_heads(result)
