@@ -101,3 +101,19 @@ def test_strided_rows_are_read_up_to_their_very_end(step, cpu):
     for length in (1, 16 * abs(step), 16 * abs(step) + 1, 101):
         x = normal(2, length)
         np.testing.assert_array_equal(native.run({"x": x})["y0"], x[:, ::step])
+
+
+@pytest.mark.parametrize("cpu", RUNNABLE_CPUS)
+@pytest.mark.parametrize("colours", [2, 3])
+def test_a_few_colours_are_interleaved(colours, cpu):
+    native = Native(layer("Transpose", ["N", colours, "H", "W"], perm=[0, 2, 3, 1]), cpu)
+    for x in (normal(2, colours, 1, 1), normal(2, colours, 47, 45)):
+        np.testing.assert_array_equal(native.run({"x": x})["y0"], x.transpose(0, 2, 3, 1))
+
+
+@pytest.mark.parametrize("filters", [1, 3])
+def test_a_last_layer_of_few_filters_multiplies_each_pixel_once(filters):
+    operands = normal(filters, 24, 3, 2), normal(filters)
+    options = {"pads": [2, 0, 1, 1], "dilations": [2, 1], "channels_last": True}
+    native = agrees_at(layer("Conv", ["N", 24, "H", "W"], *operands, **options), (2, 4, 19, 24))
+    assert native.kernels({"x": normal(1, 4, 4, 24)}) == ["matmul", "reduce"]

@@ -14,6 +14,7 @@ WINDOWS = [
     {"kernel_shape": [2, 2], "strides": [2, 2], "ceil_mode": 1},
     {"kernel_shape": [2, 3], "dilations": [2, 1], "pads": [1, 2, 0, 1]},
     {"kernel_shape": [2, 3], "strides": [1, 2], "auto_pad": "SAME_LOWER"},
+    {"kernel_shape": [5, 5], "strides": [1, 2], "pads": [2, 2, 2, 1], "ceil_mode": 1},
 ]
 
 

@@ -29,7 +29,7 @@ _LONGEST_RUNNING_SUM = 1024
 # Loops of a few turns are written out, as long as that makes no more copies of a body than this.
 _MOST_COPIES = 9
 # Elements this close together are quicker to load all together and pick from than to gather.
-_WIDEST_STRIDE = 4
+WIDEST_STRIDE = 4
 
 
 class Emitter:
@@ -192,7 +192,7 @@ class Emitter:
             memory, index = self.address(tensor, start)
             self._prefetch(memory, index, start, slope)
             return memory.load(index, self.lanes if slope else 1, self.mask)
-        if isinstance(slope, int) and abs(slope) <= _WIDEST_STRIDE:
+        if isinstance(slope, int) and abs(slope) <= WIDEST_STRIDE:
             memory, index = self.address(tensor, start)
             return memory.load_every(index, slope, self.lanes, self.mask)
         loaded = self.code.variable(self.code.constant(0, tensor.dtype), self.lanes)
@@ -208,6 +208,10 @@ class Emitter:
 
     def _store(self, tensor: Tensor, combine: str | None, offset: Dim, value: Value) -> Value:
         slope, start = dims.linear(offset, self._lane) or (None, 0)
+        if isinstance(slope, int) and 1 < slope <= WIDEST_STRIDE and combine is None:
+            memory, index = self.address(tensor, start)
+            memory.store_every(index, slope, value.spread(self.lanes), self.mask)
+            return value
         memory, index = self.address(tensor, start if slope == 1 else offset)
         if combine not in (None, "replace"):
             value = operators.apply(combine, value.dtype, self._load(tensor, offset), value)

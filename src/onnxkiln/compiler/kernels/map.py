@@ -8,8 +8,8 @@ from onnxkiln.compiler.kernels.emitter import SHORTEST_VECTOR_LOOP, Emitter
 from onnxkiln.compiler.kernels.kernel import Kernel, KernelCode
 from onnxkiln.compiler.kernels.statement import Statement, cost
 from onnxkiln.compiler.llvm.isa import Isa
-from onnxkiln.compiler.tensor import expr
-from onnxkiln.compiler.tensor.expr import Expr
+from onnxkiln.compiler.tensor import expr, layout
+from onnxkiln.compiler.tensor.expr import Expr, Rewriter
 from onnxkiln.graph import dims
 from onnxkiln.graph.dims import Symbol
 
@@ -20,7 +20,8 @@ _ROW_COST = 32  # In sixteenths of a cycle.
 
 
 def map_kernel(isa: Isa, statement: Statement) -> Kernel:
-    statement = _in_three_loops(statement.without_divisions().with_long_inner_loop())
+    statement, short = _without_short_loop(statement.without_divisions().with_long_inner_loop())
+    statement = _in_three_loops(statement)
     (plane, row, column), store = statement.loops, statement.store
     planes, rows, columns = statement.extents
     folds = [node for node in store.walk() if node.op == "fold"]
@@ -29,6 +30,8 @@ def map_kernel(isa: Isa, statement: Statement) -> Kernel:
     blocks = 1 if shared or statement.is_serial else dims.ceil_divide(columns, block)
     lanes = isa.lanes if _is_worth_vectors(statement, folds) else 1
 
+    copies = [Rewriter({short: turn})(store) for turn in range(layout.typical(expr.extent(short)))]
+
     code = KernelCode(isa)
     units, per_plane = planes * rows * blocks, code.size(rows * blocks)
     first, end = (
@@ -36,19 +39,39 @@ def map_kernel(isa: Isa, statement: Statement) -> Kernel:
     )
     with code.loop((end - 1) // per_plane + 1, first // per_plane) as number:
         in_plane, skipped = Emitter(code).nested({plane: number}), number * per_plane
-        in_plane.hoist(store, row, column)
+        for copy in copies:
+            in_plane.hoist(copy, row, column)
         with code.loop((end - skipped).min(per_plane), (first - skipped).max(0)) as unit:
             in_row = in_plane.nested({row: unit // code.size(blocks)})
-            in_row.hoist(store, column)
+            for copy in copies:
+                in_row.hoist(copy, column)
             start = 0 if blocks == 1 else unit % code.size(blocks) * block
             stop = None if blocks == 1 else (code.value(start) + block).min(code.size(columns))
             for inner, _ in in_row.sweep(column, lanes, start, stop):
-                inner.run(store)
+                for copy in copies:
+                    inner.run(copy)
 
     units = dims.choose(planes * rows * columns, 1 if statement.is_serial else units, 0)
     each_element, each_row = cost(store, column)
-    cycles = planes * rows * (columns * each_element + each_row + _ROW_COST) // 16
+    cycles = planes * rows * (len(copies) * (columns * each_element + each_row) + _ROW_COST) // 16
     return code.kernel("reduce" if folds else "map", units, cycles)
+
+
+def _without_short_loop(statement: Statement) -> tuple[Statement, Symbol]:
+    """Take out an innermost loop that is too short for vectors, such as one over three colours.
+
+    Its turns are written out one after another, each with vectors along the loop around it.
+    """
+    if len(statement.loops) > 1 and not statement.is_serial:
+        *outer, short = statement.loops
+        rest = Statement(tuple(outer), statement.store).with_long_inner_loop()
+        if (
+            short.extent in range(2, SHORTEST_VECTOR_LOOP)
+            and _slope(rest.store, rest.loops[-1]) == short.extent
+            and _is_worth_vectors(rest, [node for node in rest.store.walk() if node.op == "fold"])
+        ):
+            return rest, short
+    return statement, expr.loop(1)
 
 
 def _in_three_loops(statement: Statement) -> Statement:

@@ -53,14 +53,23 @@ class Memory:
 
     def load_every(self, index: Value, step: int, lanes: int, mask: Value | None = None) -> Value:
         """Elements that are `step` apart, with one wide load that skips those between them."""
-        code, span = self.address.code, abs(step) * lanes
-        first = 0 if step > 0 else span - 1
-        places = [first + lane * step for lane in range(lanes)]
-        never, always = (code.constant(flag, BOOL).spread(lanes) for flag in (False, True))
-        picks = [places.index(place) if place in places else lanes for place in range(span)]
-        wanted = (always if mask is None else mask).shuffle(never, picks)
-        loaded = self.load(index - first, span, wanted)
+        places, owners, wanted = self._spaced(step, lanes, mask)
+        loaded = self.load(index - places[0], len(owners), wanted)
         return loaded.shuffle(loaded, places)
+
+    def store_every(self, index: Value, step: int, value: Value, mask: Value | None = None) -> None:
+        places, owners, wanted = self._spaced(step, value.lanes, mask)
+        self.store(index - places[0], value.shuffle(value, owners), wanted)
+
+    def _spaced(
+        self, step: int, lanes: int, mask: Value | None
+    ) -> tuple[list[int], list[int], Value]:
+        """Each lane's place in a wide vector, each place's lane, and the wide vector's mask."""
+        span = abs(step) * lanes
+        places = [(0 if step > 0 else span - 1) + lane * step for lane in range(lanes)]
+        owners = [places.index(place) if place in places else lanes for place in range(span)]
+        never, always = (self.address.code.constant(on, BOOL).spread(lanes) for on in (False, True))
+        return places, owners, (always if mask is None else mask).shuffle(never, owners)
 
     def store(self, index: Number, value: Value, mask: Value | None = None) -> None:
         assert value.dtype == self.dtype, (value, self.dtype)
@@ -71,6 +80,10 @@ class Memory:
             code.line(f"store {value}, {pointer}, align 1")
             return
         mask = code.constant(True, BOOL).spread(value.lanes) if mask is None else mask
+        if value.dtype.kind != "f" and code.isa.has("avx512f"):
+            # LLVM joins a truncation to the store and then, if it can see that the mask has just
+            # one lane, writes that lane at its full width. No address is 0, but it cannot know.
+            mask = mask & (self.address > 0).spread(value.lanes)
         name = self._masked_name("scatter" if scattered else "store", value.lanes, scattered)
         code.declare(f"void @{name}({value.type}, {pointer.rpartition(' ')[0]}, {mask.type})")
         code.line(f"call void @{name}({value}, {pointer}, {mask})")

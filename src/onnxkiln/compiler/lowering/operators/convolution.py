@@ -1,5 +1,6 @@
 """Convolutions, as products over channels-last tensors."""
 
+import math
 from collections.abc import Sequence
 
 from onnxkiln.base.errors import UnsupportedError
@@ -9,9 +10,18 @@ from onnxkiln.compiler.lowering.products import Geometry
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.lowering.winograd import suits_winograd, winograd
 from onnxkiln.compiler.tensor.core import Tensor, View
-from onnxkiln.compiler.tensor.expr import FLOAT32
-from onnxkiln.compiler.tensor.maths import cast
-from onnxkiln.compiler.tensor.movement import copy, move_axis, pad, reshape, static, transpose
+from onnxkiln.compiler.tensor.expr import FLOAT32, Expr, constant, guarded
+from onnxkiln.compiler.tensor.layout import flatten
+from onnxkiln.compiler.tensor.maths import Reduction, cast
+from onnxkiln.compiler.tensor.movement import (
+    copy,
+    inside_all,
+    move_axis,
+    pad,
+    reshape,
+    static,
+    transpose,
+)
 from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.graph import dims
 from onnxkiln.graph.dims import Dim, Shape
@@ -66,6 +76,8 @@ def convolve(x: Tensor, weights: Tensor, slides: Sequence[Window], group: int) -
     if suits_winograd(x, weights, slides, group):
         return winograd(x, weights, slides)
     filters, channels, *kernel = static(weights.shape)
+    if group == 1 and x.dtype == FLOAT32 and _has_few_filters(filters, channels, slides):
+        return _with_taps_as_filters(x, weights, slides)
     rank, rows = len(kernel), (x.shape[0], *(slide.count for slide in slides))
     # [group, *taps, channel, filter]
     weights = reshape(weights, [group, filters // group, channels, *kernel])
@@ -89,6 +101,30 @@ def convolve(x: Tensor, weights: Tensor, slides: Sequence[Window], group: int) -
     order = (*range(1, rank + 2), 0, rank + 2)
     result = multiply(x, weights, Geometry((group,), rows, place, 0 if plain else rank, order))
     return reshape(move_axis(result, 0, -2), [*rows, filters])
+
+
+def _has_few_filters(filters: int, channels: int, slides: Sequence[Window]) -> bool:
+    """Whether the filters leave most of a vector empty, as those of a model's last layer do."""
+    taps = math.prod(slide.size for slide in slides)
+    dense = all(slide.stride == 1 for slide in slides)
+    return dense and 0 < filters <= min(3, channels // 8) and 1 < taps <= 64
+
+
+def _with_taps_as_filters(x: Tensor, weights: Tensor, slides: Sequence[Window]) -> Tensor:
+    """Multiply each pixel by all the taps at once, and then add up its neighbours' shares."""
+    filters, channels, *kernel = static(weights.shape)
+    weights = reshape(
+        move_axis(weights, 1, -1), [weights.size // channels, channels, *[1] * len(kernel)]
+    )
+    shares = convolve(x, weights, [Window(1, 1, 1, 0, 0, size) for size in x.shape[1:-1]], 1)
+
+    def term(index: Shape, tap: Shape) -> Expr:
+        place = list(map(Window.position, slides, index[1:-1], tap))
+        share = shares.at((index[0], *place, flatten((index[-1], *tap), (filters, *kernel))))
+        return guarded(inside_all(place, x.shape[1:-1]), share, constant(0, FLOAT32))
+
+    shape = (x.shape[0], *(slide.count for slide in slides), filters)
+    return Reduction("add", FLOAT32, shape, tuple(kernel), term, [shares])
 
 
 def _with_last_window_as_channels(x: Tensor, slide: Window) -> Tensor:

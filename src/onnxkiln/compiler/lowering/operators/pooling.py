@@ -1,5 +1,6 @@
 """Pools, as reductions over a sliding window that keep the layout of their input."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from onnxkiln.base.errors import ModelError, UnsupportedError
@@ -50,8 +51,7 @@ def _slides(
 
 def _tap(x: Tensor, slides: Sequence[Window], index: Shape, tap: Shape) -> tuple[Shape, Dim]:
     """Where one tap of the window at `index` lies in `x`, and whether that is inside it."""
-    steps = zip(slides, index[2:], tap, strict=True)
-    place = [at * slide.stride + t * slide.dilation - slide.before for slide, at, t in steps]
+    place = list(map(Window.position, slides, index[2:], tap))
     exists: Dim = 1
     for slide, position, size in zip(slides, place, x.shape[2:], strict=True):
         if not _stays_inside(slide, size):
@@ -66,6 +66,17 @@ def _stays_inside(slide: Window, size: Dim) -> bool:
 
 
 def _pool(op: str, x: Tensor, slides: Sequence[Window]) -> Tensor:
+    """A large window goes one axis at a time, so that neighbours share most of the work."""
+    widths = [slide.size for slide in slides]
+    if math.prod(widths) <= 2 * sum(widths):
+        return _pool_at_once(op, x, slides)
+    for axis, slide in reversed(list(enumerate(slides))):
+        single = [Window(1, 1, 1, 0, 0, size) for size in x.shape[2:]]
+        x = _pool_at_once(op, x, [*single[:axis], slide, *single[axis + 1 :]])
+    return x
+
+
+def _pool_at_once(op: str, x: Tensor, slides: Sequence[Window]) -> Tensor:
     nothing = expr.constant(expr.identity(op, x.dtype), x.dtype)
 
     def term(index: Shape, tap: Shape) -> Expr:

@@ -153,8 +153,8 @@ def deformable_convolution(
 
     def coordinates(axis: int) -> Tensor:
         def regular(index: Shape) -> Dim:
-            tap, slide = layout.unflatten(index[0], tuple(kernel))[axis], slides[axis]
-            return index[1 + axis] * slide.stride + tap * slide.dilation - slide.before
+            tap = layout.unflatten(index[0], tuple(kernel))[axis]
+            return slides[axis].position(index[1 + axis], tap)
 
         shift = squeeze(take(offsets, 2, axis, 1), 2)
         return shift + cast(generate((taps, *counts), regular), shift.dtype)
