@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks import contest
 from benchmarks.contest import ORT, OURS, THREADS
 from benchmarks.figures import Figure
-from benchmarks.suite import decoder_step, model_path
+from benchmarks.suite import decoder_start, model_path
 from onnxkiln.engine import frame
 from onnxkiln.tools.bench_contenders import Run, open_onnxruntime
 from onnxkiln.tools.bench_rounds import PAUSE_SECONDS
@@ -48,7 +48,7 @@ def measure(quick: bool) -> list[Figure]:
 
 
 def decode(run: Run, count: int) -> Iterator[int]:
-    inputs = decoder_step(len(PROMPT), past=0) | {"input_ids": np.array([PROMPT], np.int64)}
+    inputs = decoder_start(len(PROMPT)) | {"input_ids": np.array([PROMPT], np.int64)}
     for known in range(len(PROMPT), len(PROMPT) + count):
         outputs = dict(run(inputs))
         token = int(outputs.pop("logits")[0, -1].argmax())

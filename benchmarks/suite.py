@@ -128,14 +128,31 @@ def audio_frame() -> Inputs:
     }
 
 
-def decoder_step(length: int = 1, past: int = 64) -> Inputs:
-    """`length` new tokens for SmolLM2, after `past` earlier ones."""
+def decoder_start(length: int) -> Inputs:
+    """The first `length` tokens for SmolLM2, with an empty past."""
     slots = [f"past_key_values.{n}.{part}" for n in range(30) for part in ("key", "value")]
     return {
         "input_ids": tokens(1, length, 1000, 30000),
-        "attention_mask": np.ones((1, past + length), np.int64),
-        "position_ids": np.arange(past, past + length, dtype=np.int64)[None],
-    } | {slot: noise(1, 3, past, 64, scale=0.5) for slot in slots}
+        "attention_mask": np.ones((1, length), np.int64),
+        "position_ids": np.arange(length, dtype=np.int64)[None],
+    } | {slot: noise(1, 3, 0, 64) for slot in slots}
+
+
+def decoder_step(past: int = 64) -> Inputs:
+    """One token for SmolLM2, after the keys and values that ONNX Runtime gives for `past` others.
+
+    Noise would not do as a past: the logits then move by 1e-4 when its last bits change.
+    """
+    import onnxruntime
+
+    start = decoder_start(past)
+    _, *presents = onnxruntime.InferenceSession(model_path("smollm2-kv")).run(None, start)
+    slots = [name for name in start if name.startswith("past")]
+    return {
+        "input_ids": tokens(1, 1, 1000, 30000),
+        "attention_mask": np.ones((1, past + 1), np.int64),
+        "position_ids": np.array([[past]], np.int64),
+    } | dict(zip(slots, presents, strict=True))
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,21 @@ def test_a_chain_of_elementwise_and_moving_operators_is_one_kernel(cpu):
     assert agrees(model, *feeds, cpu=cpu).kernels(feeds[0]) == ["map"]
 
 
+@pytest.mark.parametrize("cpu", RUNNABLE_CPUS)
+@pytest.mark.parametrize("channels", [2, 3, 4])
+def test_planes_become_pixels_at_any_width(cpu, channels):
+    model = build(
+        f"""(uint8[N,{channels},H,W] x) => (float[N,H,?,{channels}] y) {{
+            real = Cast <to = 1> (x)
+            padded = Pad(real, pads)
+            y = Transpose <perm = [0, 2, 3, 1]> (padded)
+        }}""",
+        {"pads": ints(0, 0, 0, 3, 0, 0, 0, 1)},
+    )
+    images = [abs(normal(2, channels, 3, width) * 50).astype(np.uint8) for width in (1, 12, 41)]
+    agrees(model, *({"x": image} for image in images), cpu=cpu)
+
+
 def test_a_normalization_spelled_in_any_way_is_one_kernel():
     model = build(
         """(float[N,C] x) => (float[N,C] y) {
