@@ -18,8 +18,6 @@ from onnxkiln.graph.guards import ShapeError
 
 # A Concat of more parts than this is written part by part, not chosen from element by element.
 _MOST_CHOICES = 4
-# Parts thinner than this lie one after another, since side by side each would be a scatter.
-_THIN_PIECE = 8
 
 
 def transpose(x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -194,8 +192,6 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     holds_sizes = first.rank == 1 and first.dtype.kind == "i" and len(parts) <= 16
     if len(parts) <= _MOST_CHOICES or holds_sizes:
         return Joined(first.dtype, shape, define, pieces, order)
-    if layout.typical(shape[axis]) < _THIN_PIECE * len(parts):
-        order = (axis, *(other for other in order if other != axis))
     return Assembly(first.dtype, shape, pieces, order)
 
 
