@@ -36,7 +36,8 @@ def _rows_of(*models: str) -> list[str]:
     return [key for key, row in ROWS.items() if row.model in models]
 
 
-BF16_ROWS = _rows_of("minilm", "resnet50", "vit", "whisper", "smollm2", "piper", "ppocr", "silero")
+# OpenVINO cannot run Piper in bf16: it fails at a Range node.
+BF16_ROWS = _rows_of("minilm", "resnet50", "vit", "whisper", "smollm2", "ppocr", "silero")
 LONG_ROWS = _rows_of("minilm", "resnet50", "vit", "whisper", "smollm2", "piper", "ppocr")[1:]
 SHARED_ROWS = ["minilm-1x16", "minilm-1x128", "vit"]
 
