@@ -387,6 +387,7 @@ def is_less(a: Dim, b: Dim) -> Dim:
     return choose(b - a, 1, 0)
 
 
+@functools.lru_cache(maxsize=1024, typed=True)
 def is_equal(a: Dim, b: Dim) -> Dim:
     """1 where `a == b`, and 0 elsewhere."""
     if at_most(a + 1, b) or at_most(b + 1, a):

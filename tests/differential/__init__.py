@@ -1,0 +1,1 @@
+"""Random graphs, and the comparison of every target with ONNX Runtime on them."""
