@@ -132,3 +132,14 @@ def test_the_default_tolerance_follows_the_models_own_arithmetic(body, expected)
     constants = {"levels": np.ones(8, np.int8), "step": 0.1}
     model = build(f"(float[8] x) => (float[8] y) {{ {body} }}", constants)
     assert default_tolerance(read_model(model)) == expected
+
+
+def test_the_rounding_of_small_weights_counts_too():
+    table = normal(50)
+    model = build(
+        "(int64[N] i) => (float[N] y) { x = Gather(table, i)  z = Mul(x, large)  y = Sin(z) }",
+        {"table": table, "large": 1e6},
+    )
+    exact = np.sin(table.astype(float) * 1e6).astype(np.float32)
+    check = Baseline(read_model(model)).judge(lambda feed: {"y": exact[feed["i"]]})
+    assert check.status == "not checked"

@@ -16,15 +16,19 @@ from onnxkiln.base.specs import Array
 from onnxkiln.check.compare import Difference, differences, says_something
 from onnxkiln.check.inputs import Sample, Search, Tensors
 from onnxkiln.check.noise import random_nodes, steady_twin
-from onnxkiln.check.reference import Reference, disturbed
+from onnxkiln.check.reference import Reference
+from onnxkiln.check.rounding import disturbed, with_disturbed_weights
 from onnxkiln.check.sizes import Pins
-from onnxkiln.check.tolerance import default_tolerance, output_rules
+from onnxkiln.check.tolerance import default_tolerance, output_rules, quantizes_activations
 
 Run = Callable[[Mapping[str, Array]], Mapping[str, Array]]
 
-# An engine rounds at every step and the disturbed reference only once a weight, so a right engine
-# may stray this many times as far.
-ROUNDING_MARGIN = 10
+# The bit to disturb, and how many times as far as the disturbed reference a right engine may stray.
+# An engine rounds at every step, and the disturbance acts only once a weight.
+FLOAT_ROUNDING = 0, 10
+# A quantized graph hides the last bit, until one value lands on another level. From there the error
+# grows to the size of the quantization's own and no further. A higher bit makes sure it starts.
+QUANTIZED_ROUNDING = 7, 3
 
 
 class Baseline:
@@ -43,6 +47,8 @@ class Baseline:
         self._is_random = bool(random_nodes(source))
         self._model = steady_twin(source)
         self._rules = output_rules(self._model)
+        is_quantized = quantizes_activations(source)
+        self._bit, self._margin = QUANTIZED_ROUNDING if is_quantized else FLOAT_ROUNDING
         self.answers: list[Sample] = []
         self.obstacle: str | None = None  # Why there is nothing to compare with.
         try:
@@ -116,7 +122,7 @@ class Baseline:
             reason = (
                 f'output "{name}" is off by {difference.error:.2g}, but the source itself moves by'
                 f" {self._unsteadiness[index][name].error:.2g} when its numbers change in their"
-                " last bit. Give a tolerance, or other samples"
+                " last bits. Give a tolerance, or other samples"
             )
             return Check("not checked", _finite(difference.error), allowed, reason)
         if not any(says_something(self.answers[index].outputs[name]) for _, index, name in results):
@@ -129,17 +135,18 @@ class Baseline:
         if difference.reason is not None:
             return False
         own = self._unsteadiness[index][name]
-        return own.reason is None and difference.error <= ROUNDING_MARGIN * own.error
+        return own.reason is None and difference.error <= self._margin * own.error
 
     @cached_property
     def _unsteadiness(self) -> list[dict[str, Difference]]:
         """How far the source's answers move when its weights and inputs change by a rounding."""
-        reference = Reference(self._model)
-        reference.disturb_weights()
+        reference = Reference(with_disturbed_weights(self._model, self._bit))
         moved = []
         for answer in self.answers:
             try:
-                outputs = reference.run({k: disturbed(v) for k, v in answer.inputs.items()})
+                outputs = reference.run(
+                    {k: disturbed(v, self._bit) for k, v in answer.inputs.items()}
+                )
             except InputError:
                 outputs = {}
             moved.append(differences(outputs, answer.outputs, self._rules))

@@ -58,20 +58,6 @@ class Reference:
         named = zip(self._outputs, results, strict=True)
         return {name: result for name, result in named if isinstance(result, np.ndarray)}
 
-    def disturb_weights(self) -> None:
-        """From now on, run with the large weights changed in their last bits."""
-        self._weights = {name: disturbed(weight) for name, weight in self._weights.items()}
-
-
-def disturbed(array: Array) -> Array:
-    """Float32 values, each moved by about as much as one rounding. Other types stay as they are."""
-    if array.dtype != np.float32:
-        return array
-    # Flipping a low bit cannot overflow. It would spoil zeros, infinities and whole numbers.
-    flips = np.random.default_rng(0).integers(0, 2, array.shape, np.uint8)
-    flips &= np.rint(array) != array
-    return np.asarray(array.view(np.uint32) ^ flips).view(np.float32)
-
 
 def _plain_options() -> onnxruntime.SessionOptions:
     options = onnxruntime.SessionOptions()

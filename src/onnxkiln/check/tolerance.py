@@ -26,9 +26,13 @@ def default_tolerance(model: ir.Model, precision: str = "f32") -> float:
     """The loosest of what the precision asked for and the model's own arithmetic call for."""
     allowed = [BY_PRECISION[precision]]
     allowed += [BY_PRECISION[_STORED_PRECISIONS.get(dtype, "f32")] for dtype in _dtypes(model)]
-    if any(_rounds_activations(node) for node in model.graph.all_nodes()):
+    if quantizes_activations(model):
         allowed.append(QUANTIZED_GRAPH)
     return max(allowed)
+
+
+def quantizes_activations(model: ir.Model) -> bool:
+    return any(_rounds_activations(node) for node in model.graph.all_nodes())
 
 
 def output_rules(model: ir.Model) -> dict[str, Rule]:
