@@ -23,5 +23,5 @@ def test_minilm_agrees_on_each_instruction_set(cpu, monkeypatch):
         assert session.run(empty)["last_hidden_state"].shape == (0, 5, 384)
         with pytest.raises(onnxkiln.InputError, match=r'"input_ids" is 30522, outside'):
             session.run(inputs | {"input_ids": np.full((1, 512), 30522)})
-        with pytest.raises(onnxkiln.InputError, match=r"512 and 513|513 and 512"):
+        with pytest.raises(onnxkiln.InputError, match=r'513 and 512 .* shape of "input_ids"'):
             session.run(minilm_inputs(1, 513))

@@ -40,6 +40,7 @@ class Planner:
         # What to say about an instruction if it fails or is profiled, by its number.
         self.notes: dict[int, dict[str, Any]] = {}
         self._library, self._image = library, image
+        self._givers: dict[Symbol, str] = {}  # The input that each free size is read from.
         self._weights: dict[Tensor, int] = {}
 
     def take_inputs(self, inputs: Sequence[Input]) -> list[dict[str, Any]]:
@@ -53,6 +54,7 @@ class Planner:
                 symbol = dims.as_atom(size)
                 if isinstance(symbol, Symbol) and symbol not in code.known:
                     code.known[symbol] = code.compute(Op.LOAD, sizes, 8 * axis)
+                    self._givers[symbol] = tensor.name
                     continue
                 given = Symbol("given")
                 code.known[given] = code.compute(Op.LOAD, sizes, 8 * axis)
@@ -103,7 +105,11 @@ class Planner:
             return False
         if ("checked", guard.holds) not in code.known:
             details = [code.register(detail) for detail in guard.details]
-            note = {"message": guard.message, "details": details, "node": self.describe(origin)}
+            givers = {self._givers.get(symbol) for symbol in dims.symbols(guard.holds)}
+            names = " and ".join(sorted(f'"{_literal(name)}"' for name in givers if name))
+            cause = f", given the shape of {names}" if names and origin.operator else ""
+            message = guard.message + cause
+            note = {"message": message, "details": details, "node": self.describe(origin)}
             code.known["checked", guard.holds] = holds = code.register(guard.holds)
             self.notes[code.emit(Op.GUARD, holds)] = note
         return True
