@@ -21,8 +21,12 @@ def measure(key: str, quick: bool) -> list[Figure]:
     with contest.load(row.model) as session:
         runs = {OURS: session.run, **peers(row.model, inputs)}
         times = contest.race(runs, inputs, quick)
-        # A quantized model is held to its float32 original.
-        found = errors(row.title, runs, inputs, row.original or row.model, row.error_goal)
+        # A quantized model is held to its float32 original. Its error is rounding noise that
+        # moves by a third from input to input, so it is taken on several.
+        samples = [inputs]
+        if row.original:
+            samples = [inputs | {"input_ids": inputs["input_ids"] + shift} for shift in range(16)]
+        found = errors(row.title, runs, samples, row.original or row.model, row.error_goal)
     best = min((name for name in times if name != OURS), key=lambda n: statistics.median(times[n]))
     return [
         *contest.milliseconds(row.title, times),
@@ -51,15 +55,15 @@ def peers(model: str, inputs: Inputs, precision: str = "f32") -> dict[str, Run]:
 
 
 def errors(
-    title: str, runs: dict[str, Run], inputs: Inputs, source: str, goal: str
+    title: str, runs: dict[str, Run], samples: list[Inputs], source: str, goal: str
 ) -> list[Figure]:
     """Each runtime's distance from `source` on unoptimized ORT, over its largest value."""
-    expected = Reference(read_model(model_path(source))).run(inputs)
+    expected = list(map(Reference(read_model(model_path(source))).run, samples))
     return [
-        Figure(
+        Figure.of(
             title,
             f"{name} error",
-            largest_error(run(inputs), expected),
+            list(map(largest_error, map(run, samples), expected)),
             goal=goal if name == OURS else "",
         )
         for name, run in runs.items()

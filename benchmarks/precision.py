@@ -42,5 +42,5 @@ def _against(
         return [
             *contest.milliseconds(row.title, times),
             contest.ratio(row.title, f"speed over {name}", times[name], times[OURS], speed_goal),
-            *errors(row.title, runs, inputs, row.model, error_goal),
+            *errors(row.title, runs, [inputs], row.model, error_goal),
         ]

@@ -177,7 +177,12 @@ class Driver:
     def _record(self, owner: Pass, nodes: Sequence[ir.Node]) -> None:
         self._changed = True
         if not owner.routine:
-            self._made.append(Rewrite(owner.name, _names(nodes)))
+            names = _names(nodes)
+            # A fusion that goes on to take in another node is still one fusion.
+            last = self._made[-1] if self._made else None
+            if last and last.name == owner.name and not set(last.nodes).isdisjoint(names):
+                names = tuple(dict.fromkeys(self._made.pop().nodes + names))
+            self._made.append(Rewrite(owner.name, names))
         elif names := _names([node for node in nodes if node.op_type != "Constant"]):
             self._routine.setdefault(owner.name, []).extend(names)
 
