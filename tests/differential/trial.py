@@ -1,5 +1,6 @@
 """Puts a case through the native engine, the portable clean-up and the WebGPU rewrites."""
 
+import contextlib
 import os
 import traceback
 from typing import NamedTuple
@@ -74,13 +75,15 @@ def _row_by_row(case):
     """The source's answers, from running the first row of each batch apart from the others."""
     firsts = {x.name: x.type.tensor_type.shape.dim[:1] for x in case.model.graph.input}
     batched = [name for name, axes in firsts.items() if axes and not axes[0].HasField("dim_value")]
-    answers = []
-    for feed in case.feeds:
+    answers = run_on_ort(case.model, case.feeds)
+    for run, feed in enumerate(case.feeds):
         counts = {len(feed[name]) for name in batched}
-        cuts = [slice(1), slice(1, None)] if len(counts) == 1 and min(counts) > 1 else []
-        feeds = [feed | {name: feed[name][cut] for name in batched} for cut in cuts]
-        first, *rest = run_on_ort(case.model, feeds or [feed])
-        answers += [{n: np.concatenate([first[n], rest[0][n]]) for n in first} if rest else first]
+        if len(counts) == 1 and min(counts) > 1:
+            cuts = slice(1), slice(1, None)
+            feeds = [feed | {name: feed[name][cut] for name in batched} for cut in cuts]
+            with contextlib.suppress(Exception):  # A shape that is an input may no longer fit.
+                parts = run_on_ort(case.model, feeds)
+                answers[run] = {n: np.concatenate([part[n] for part in parts]) for n in parts[0]}
     return answers
 
 

@@ -203,6 +203,11 @@ def _respell(proto: onnx.ModelProto, external: ExternalData) -> None:
     for graph in (proto.graph, *inner):
         graph.initializer.extend(densify(sparse, external) for sparse in graph.sparse_initializer)
         graph.ClearField("sparse_initializer")
+    # An input that is also an output is one value, and what counts is its declaration as an input.
+    declared = {info.name: info.type for info in proto.graph.input}
+    for info in (*proto.graph.output, *proto.graph.value_info):
+        if info.name in declared:
+            info.type.CopyFrom(declared[info.name])
     for node in nodes:
         for entry in node.attribute if node.op_type == "Constant" else ():
             if entry.HasField("sparse_tensor"):

@@ -41,7 +41,9 @@ def owned(tensors: Sequence[Tensor]) -> list[Tensor]:
     for tensor in tensors:
         base = row_major(tensor)
         written = isinstance(base, Computed | Template | Attention | Assembly) and not base.fixed
-        if base in claimed or not written or base.serial < scope.current().serial:
+        # An empty tensor can be viewed in sizes that were still unknown when it was made.
+        early = not dims.symbols(*tensor.shape) <= dims.symbols(*base.shape)
+        if base in claimed or early or not written or base.serial < scope.current().serial:
             base = copy(tensor)
             base.fixed = False
         claimed[base] = None

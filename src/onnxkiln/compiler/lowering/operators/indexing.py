@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from onnxkiln.base.specs import LONGEST_AXIS
 from onnxkiln.compiler.lowering.axes import spread
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.lowering.types import of_kind
@@ -43,6 +44,9 @@ def _slice(
     starts, ends = spread(axes, starts, [0] * x.rank), spread(axes, ends, x.shape)
     for axis, step in enumerate(spread(axes, steps, [1] * x.rank)):
         guards().require(1 - dims.is_equal(step, 0), "a slice step cannot be 0")
+        # A step that is longer than the axis takes one element, and could make offsets overflow.
+        if not (isinstance(step, int) and abs(step) <= LONGEST_AXIS):
+            step = dims.clamp(step, -x.shape[axis] - 1, x.shape[axis] + 1)
         x = take(x, axis, *sliced(x.shape[axis], starts[axis], ends[axis], step), step)
     return x
 
