@@ -4,6 +4,7 @@ The graph suggests shapes and values, and the reference says whether they work. 
 always gets the same inputs.
 """
 
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -29,6 +30,8 @@ SEARCH_SECONDS = 60.0
 
 # No guess gets an input larger than this, unless the model or the user fixed its shape.
 MOST_ELEMENTS = 1 << 24
+# Nothing is generated for a shape beyond this, whoever fixed it.
+MOST_FIXED_ELEMENTS = 1 << 28
 
 _NOTHING: Mapping[str, Array] = MappingProxyType({})
 
@@ -146,6 +149,11 @@ class Search:
             if spec.name in self._given:
                 inputs[spec.name] = self._given[spec.name]
             elif default is None:
+                if math.prod(shapes[spec.name]) > MOST_FIXED_ELEMENTS:
+                    shape = shapes[spec.name]
+                    raise InputError(
+                        f'input "{spec.name}" of shape {shape} is too large to make up'
+                    )
                 own_style = Style.ONES if use.is_mask and not self._allows_padding else style
                 inputs[spec.name] = draw(
                     spec.dtype,

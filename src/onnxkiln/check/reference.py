@@ -38,6 +38,7 @@ class Reference:
                 ir.to_proto(model).SerializeToString(),
                 _plain_options(),
                 providers=["CPUExecutionProvider"],
+                enable_fallback=False,
             )
         except Exception as error:  # ORT's errors have no base class of their own.
             raise ModelError(f"ONNX Runtime cannot load the model: {_gist(error)}") from error

@@ -1,6 +1,7 @@
 """Compiles a cleaned-up model into one program image."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -34,6 +35,17 @@ class Compilation:
         return self._library.sources()
 
 
+@contextmanager
+def _within_the_stack() -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise UnsupportedError(
+            "the native engine cannot run a model whose sizes or indices are nested so deeply"
+        ) from None
+
+
+@_within_the_stack()
 def compile_model(
     model: ir.Model,
     file: BinaryIO,

@@ -16,7 +16,7 @@ from onnxkiln.engine.loaded import Loaded
 from onnxkiln.engine.plan import COUNTER, FAULT, FIRST_FREE, PARKED, WORDS, Op
 
 _MACHINE_BYTES = total_memory() or plan.LARGEST_SIZE
-# Between runs, a frame keeps a small arena for good, a large one while it is needed, a huge one never.
+# Between runs, a frame keeps a small arena always, a large one while needed, and a huge one never.
 LARGE_ARENA = 16 << 20
 HUGE_ARENA = min(1 << 30, _MACHINE_BYTES // 16)
 _ASK, _RESERVE = int(Op.ASK), int(Op.RESERVE)

@@ -261,9 +261,19 @@ def _normalize(model: ir.Model) -> None:
     for graph in graphs(model.graph):
         graph.name = graph.name or "graph"
         _drop_annotations(graph)
+        _check_loops(graph)
         domains.update(node.domain for node in graph)
     for domain in model.opset_imports.keys() - domains:
         del model.opset_imports[domain]
+
+
+def _check_loops(graph: ir.Graph) -> None:
+    """ONNX Runtime reads a Loop's count and condition without looking whether there is one."""
+    for node in graph:
+        controls = node.inputs[:2] if (node.domain, node.op_type) == ("", "Loop") else ()
+        for value in controls:
+            if value is not None and value.const_value is not None and not value.const_value.size:
+                raise ModelError(f'Loop node "{node.name}" is controlled by an empty tensor')
 
 
 def _sort(graph: ir.Graph) -> None:

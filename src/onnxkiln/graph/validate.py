@@ -1,6 +1,7 @@
 """Refuse a ModelProto that is damaged, too new or beyond the limits, and say why."""
 
 import graphlib
+import re
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -12,6 +13,11 @@ from onnxkiln.graph import limits
 from onnxkiln.graph.schemas import schema
 
 _FunctionKey = tuple[str, str, str]
+
+_TYPE_ATTRIBUTES = {"dtype", "output_datatype", "output_dtype", "stash_type", "to"}
+# onnx's shape inference, and with it ONNX Runtime, never returns from some other equations.
+_TERM = rb"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?"
+_EQUATION = re.compile(rb"%b(,%b)*(->%b)?" % (_TERM, _TERM, _TERM))
 
 
 def validate(model: onnx.ModelProto) -> None:
@@ -220,3 +226,13 @@ def _check_operator(node: onnx.NodeProto, opsets: Mapping[str, int]) -> None:
     for attribute in node.attribute:
         if attribute.type != rules.attributes.get(attribute.name, attribute.type):
             raise ModelError(f'attribute "{attribute.name}" of {_describe(node)} has a wrong type')
+        if not _is_meaningful(attribute, node.op_type):
+            raise ModelError(f'attribute "{attribute.name}" of {_describe(node)} is not valid')
+
+
+def _is_meaningful(attribute: onnx.AttributeProto, operator: str) -> bool:
+    if attribute.name in _TYPE_ATTRIBUTES:
+        return attribute.i in onnx.TensorProto.DataType.values()
+    if operator == "Einsum":
+        return _EQUATION.fullmatch(attribute.s.replace(b" ", b"")) is not None
+    return True

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxkiln.base.errors import KilnError
+from onnxkiln.base.errors import KilnError, ModelError
 from onnxkiln.graph import wire
 from onnxkiln.graph.nodes import graphs
 from onnxkiln.graph.read import MAP_TYPE, STORED_IR_VERSION
@@ -138,6 +138,11 @@ def _serialize(
                 location, offset, tensor.nbytes, tensor.dtype, shape=shape, name=value.name or ""
             )
         proto = ir.serde.serialize_model(model)
+    except ir.serde.SerdeError as error:  # Such as text that is not UTF-8, which reading lets by.
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        raise ModelError(f"the model is damaged, and cannot be written: {cause}") from error
     finally:
         for value, tensor in zip(large, tensors, strict=True):
             value.const_value = tensor

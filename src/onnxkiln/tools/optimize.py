@@ -19,11 +19,15 @@ from onnxkiln.base.options import Options, Samples, Shapes, checked_count, check
 from onnxkiln.base.report import Check, Rewrite
 from onnxkiln.base.signature import Signature
 from onnxkiln.base.specs import Array
+from onnxkiln.base.system import total_memory
 from onnxkiln.check.baseline import Baseline, Run
 from onnxkiln.check.reference import Reference
 from onnxkiln.graph.half.convert import narrow_to_half
 from onnxkiln.graph.half.rounding import with_real_rounding
+from onnxkiln.graph.inference.facts import infer_model
+from onnxkiln.graph.limits import LARGEST_TENSOR
 from onnxkiln.graph.nodes import count_nodes
+from onnxkiln.graph.oversize import refuse_oversized
 from onnxkiln.graph.passes import merge_inputs as merging
 from onnxkiln.graph.passes import pipeline
 from onnxkiln.graph.passes.input_groups import InputGroup, parse_group, tie_free_axes
@@ -191,6 +195,8 @@ def _pin_and_measure(model: ir.Model, options: Options) -> Baseline:
     """The baseline is not pinned, as a runtime may refuse a branch that pinned sizes rule out."""
     free, metadata = model.clone(), model.metadata_props
     pin_shapes(model, options.shapes)
+    # The reference runs in this process, where nothing else would bound its memory.
+    refuse_oversized(model, infer_model(model), total_memory() or LARGEST_TENSOR)
     signature = Signature(input_specs(model), ())
     samples = [signature.check_inputs(stack_inputs(metadata, each)) for each in options.samples]
     return Baseline(free, samples=samples, shapes=stack_shapes(metadata, options.shapes))

@@ -181,6 +181,8 @@ class Walk:
                 array = attribute.as_tensor().numpy()
                 return constant(array, supported(array.dtype))
         value = attribute.value
+        if isinstance(value, bytes):
+            raise UnsupportedError(f'attribute "{attribute.name}" is not UTF-8 text')
         return tuple(value) if isinstance(value, list | tuple) else value
 
 

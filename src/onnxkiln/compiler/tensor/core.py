@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from onnxkiln.base.errors import ModelError
+from onnxkiln.base.errors import ModelError, UnsupportedError
 from onnxkiln.base.specs import Array, DType
 from onnxkiln.compiler.tensor import expr, layout, scope
 from onnxkiln.compiler.tensor.expr import Expr
@@ -23,6 +23,11 @@ from onnxkiln.graph.dims import Dim, Shape
 from onnxkiln.graph.shape_rules import broadcast_shapes
 
 Operand: TypeAlias = "Tensor | float"
+
+MOST_AXES = 64  # NumPy's own limit.
+# A few bytes can describe a constant of any size. One that outgrows its weights by more than this
+# factor and this allowance is left to the run, which counts its memory before it takes it.
+MOST_GROWTH, FREE_BYTES = 64, 64 << 20
 
 
 class Tensor:
@@ -36,6 +41,8 @@ class Tensor:
         order: Order | None = None,
         sources: Sequence[Tensor] = (),
     ) -> None:
+        if len(shape) > MOST_AXES:
+            raise UnsupportedError(f"a tensor has {len(shape)} axes; the limit is {MOST_AXES}")
         self.dtype, self.shape, self.sources = dtype, tuple(shape), tuple(sources)
         self.order = layout.natural(len(shape)) if order is None else order
         self.serial = next(scope.serials)
@@ -52,6 +59,11 @@ class Tensor:
     @functools.cached_property
     def size(self) -> Dim:
         return dims.product(self.shape)
+
+    @functools.cached_property
+    def distinct(self) -> int:
+        """About how many elements there are, not counting those that broadcasting repeats."""
+        return layout.typical(self.size)
 
     @property
     def nbytes(self) -> Dim:
@@ -168,8 +180,9 @@ class Computed(Tensor):
         if not dims.symbols(*self.shape) and all(source.fixed for source in sources):
             body = define(expr.index_of(expr.loops_over(self.shape)))
             sizeless = all(symbol.extent is not None for symbol in body.symbols)
-            self.fixed = sizeless and not any(part.op == "fold" for part in body.walk())
             self.fixed_bytes = max((source.fixed_bytes for source in sources), default=0)
+            modest = layout.typical(self.nbytes) <= self.fixed_bytes * MOST_GROWTH + FREE_BYTES
+            self.fixed = sizeless and modest and not any(part.op == "fold" for part in body.walk())
 
 
 class View(Computed):
@@ -186,6 +199,7 @@ class View(Computed):
     ) -> None:
         super().__init__(source.dtype, shape, lambda at: source.at(place(at)), [source], order)
         self.source, self.place, self.whole, self.on_array = source, place, whole, on_array
+        self.distinct = min(self.distinct, source.distinct)
         if whole:
             self.anchor = source.anchor
 
@@ -206,11 +220,12 @@ class Elementwise(Computed):
             reads = (x.at(place) for x, place in zip(operands, self.places(index), strict=True))
             return expr.apply(op, *reads, dtype=dtype)
 
-        leader = max(operands, key=lambda t: (not t.fixed, layout.typical(t.size), t.serial))
+        leader = max(operands, key=lambda t: (not t.fixed, t.distinct, t.serial))
         added = len(shape) - leader.rank
         order = (*range(added), *(axis + added for axis in leader.order))
         self.shape = shape
         super().__init__(dtype, shape, define, operands, order)
+        self.distinct = max(operand.distinct for operand in operands)
         moving = [operand.anchor for operand in operands if not operand.fixed]
         self.anchor = max(moving, key=lambda anchor: anchor.serial, default=self)
 

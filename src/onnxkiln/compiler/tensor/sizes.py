@@ -22,6 +22,7 @@ from onnxkiln.graph.dims import Dim, Shape, Symbol
 # Shape arithmetic is a few operators deep. Anything deeper is left to the run.
 _DEEPEST = 100
 _LONGEST_FOLD = 64
+LONGEST_LIST = 1 << 14
 
 
 def _truncating_divide(a: Dim, b: Dim) -> Dim:
@@ -64,6 +65,8 @@ def sizes(tensor: Tensor) -> Shape:
     """
     if dims.symbols(*tensor.shape):
         raise UnsupportedError("a list of sizes has a length that is not known while preparing")
+    if (length := static([tensor.size])[0]) > LONGEST_LIST:
+        raise UnsupportedError(f"a list of sizes has {length:,}; the limit is {LONGEST_LIST:,}")
     if tensor.fixed:
         return tuple(map(int, value(tensor).flat))
     memo = scope.current().memo

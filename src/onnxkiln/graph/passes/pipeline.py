@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onnxkiln.base.errors import InputError
 from onnxkiln.base.report import Rewrite
 from onnxkiln.graph.inference.annotate import annotate_outputs
+from onnxkiln.graph.oversize import refuse_oversized
 from onnxkiln.graph.passes import (
     activations,
     affine,
@@ -159,6 +160,7 @@ def clean_up(
     wanted = [each for each in _PASSES if each.name not in skip and (portable or each.native)]
     driver = Driver(model, [_STORE_CONSTANTS, *wanted], portable=portable)
     rewrites = driver.run()
+    refuse_oversized(model, driver.facts)
     annotate_outputs(model, driver.facts)
     return rewrites
 
