@@ -1,0 +1,58 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+FENCED = re.compile(r"^```(\w*)[^\n]*\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+
+
+def script_of(page):
+    """The page's Python blocks, each on the lines that it has in the page."""
+    text, script = page.read_text(), ""
+    for block in FENCED.finditer(text):
+        if block[1] == "python":
+            script += "\n" * (text.count("\n", 0, block.start(2)) - script.count("\n")) + block[2]
+    return script
+
+
+def prose_of(page):
+    return FENCED.sub("", page.read_text())
+
+
+def anchors_of(page):
+    titles = re.findall(r"^#+ (.*)$", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+def links_of(page):
+    targets = re.findall(r"\]\(([^)\s]+)\)", re.sub(r"`[^`]*`", "", prose_of(page)))
+    return [target for target in targets if "://" not in target]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [*filter(script_of, PAGES)], ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path):
+    script = tmp_path / f"{page.stem}-examples.py"
+    script.write_text(script_of(page))
+    result = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("page", [*PAGES, *ROOT.glob("examples/*/README.md")], ids=lambda p: p.name)
+def test_links_resolve(page):
+    for link in links_of(page):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors_of(target), link
+
+
+def test_the_readme_leads_to_every_page():
+    linked = {ROOT / link.partition("#")[0] for link in links_of(PAGES[0])}
+    assert [page.name for page in PAGES[1:] if page not in linked] == []
