@@ -71,10 +71,10 @@ def test_regions_are_pooled(options):
 
 @pytest.mark.parametrize(("centred", "least_score"), [(0, 0.2), (1, -9), (0, 9)])
 def test_overlapping_boxes_are_suppressed(centred, least_score):
-    limits = [12], floats(0.2), floats(least_score)
-    scores = normal(2, 3, 60, seed=1).round(1)
+    limits = [40], floats(0.2), floats(least_score)
+    scores = normal(2, 3, 300, seed=1).round(1)
     model = layer("NonMaxSuppression", [2, "K", 4], scores, *limits, center_point_box=centred)
-    agrees_at(model, (2, 60, 4), x=np.abs(normal(2, 60, 4)))
+    agrees_at(model, (2, 300, 4), x=np.abs(normal(2, 300, 4)))
 
 
 @pytest.mark.parametrize("channels_last", [False, True])

@@ -56,3 +56,8 @@ def test_unpooling_puts_values_back_and_checks_their_places():
 def test_a_window_of_the_wrong_rank_is_an_error():
     with pytest.raises(ModelError, match="2 spatial axes"):
         Native(layer("MaxPool", IMAGE, kernel_shape=[2]))
+
+
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
+def test_an_image_just_smaller_than_the_window_gets_a_partial_one(op):
+    agrees_at(layer(op, IMAGE, **WINDOWS[0]), (1, 19, 1, 5), (2, 19, 4, 1))

@@ -1,11 +1,14 @@
 """NonMaxSuppression and RoiAlign."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from onnxkiln.base.specs import Array
+
+# How many boxes are compared with one another at once.
+_BLOCK = 128
 
 
 def suppress(
@@ -26,27 +29,42 @@ def suppress(
         lows, highs = first - second / 2, first + second / 2
     else:
         lows, highs = np.minimum(first, second), np.maximum(first, second)
+    corners = np.concatenate([lows, highs], axis=-1)
     eligible = np.ones(scores.shape, bool) if least_score is None else scores > least_score
     selected = []
-    for image, label in np.argwhere(eligible.any(axis=2)):
+    for image, label in np.argwhere(eligible.any(axis=2)).tolist():
         candidates = np.flatnonzero(eligible[image, label])
         ranked = candidates[np.argsort(-scores[image, label, candidates], kind="stable")]
-        kept = _survivors(lows[image, ranked].T, highs[image, ranked].T, overlap, limit)
-        selected += [(image, label, ranked[rank]) for rank in kept]
+        kept = _survivors(corners[image], ranked, overlap, max(limit, 0))
+        selected += [(image, label, box) for box in kept.tolist()]
     return np.array(selected, np.int64).reshape(-1, 3)
 
 
-def _survivors(lows: Array, highs: Array, most_overlap: Array | float, limit: int) -> Iterator[int]:
-    """Boxes are columns, best first."""
-    areas = (highs - lows).prod(axis=0)
-    left = np.arange(len(areas))
-    while len(left) and limit > 0:
-        best, left, limit = left[0], left[1:], limit - 1
-        yield int(best)
-        start = np.maximum(lows[:, left], lows[:, best, None])
-        end = np.minimum(highs[:, left], highs[:, best, None])
-        shared = np.maximum(end - start, 0).prod(axis=0)
-        left = left[~(shared / (areas[best] + areas[left] - shared) > most_overlap)]
+def _survivors(corners: Array, ranked: Array, most_overlap: Array | float, limit: int) -> Array:
+    """Go through the boxes from the best, a block at a time, until enough are kept."""
+    kept = ranked[:0]
+    for start in range(0, len(ranked), _BLOCK):
+        if len(kept) >= limit:
+            break
+        block = ranked[start : start + _BLOCK]
+        if len(kept):
+            block = block[~(_overlaps(corners[kept], corners[block]) > most_overlap).any(axis=0)]
+        beats = np.triu(_overlaps(corners[block], corners[block]) > most_overlap, 1)
+        beaten = np.zeros(len(block), bool)
+        for box in np.flatnonzero(beats.any(axis=1)):
+            if not beaten[box]:
+                beaten |= beats[box]
+        kept = np.concatenate([kept, block[~beaten]])
+    return kept[:limit]
+
+
+def _overlaps(first: Array, second: Array) -> Array:
+    """Intersection over union, for each of the first boxes with each of the second."""
+    a, b = first.T[:, :, None], np.ascontiguousarray(second.T)[:, None, :]
+    sides = np.maximum(np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2]), 0)
+    area_a, area_b = ((box[2] - box[0]) * (box[3] - box[1]) for box in (a, b))
+    shared = sides[0] * sides[1]
+    return np.asarray(shared / (area_a + area_b - shared))
 
 
 def align_regions(

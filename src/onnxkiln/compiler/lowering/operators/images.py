@@ -7,7 +7,7 @@ from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.tensor import expr, layout
 from onnxkiln.compiler.tensor.core import Tensor, View
 from onnxkiln.compiler.tensor.expr import Expr
-from onnxkiln.compiler.tensor.maths import Reduction, real
+from onnxkiln.compiler.tensor.maths import Reduction, exp, log
 from onnxkiln.compiler.tensor.movement import inside, inside_all, replaced
 from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.compiler.tensor.sizes import lengths
@@ -121,4 +121,4 @@ def local_response_normalization(
         return expr.guarded(inside(channel, x.shape[1]), squared, expr.constant(0, x.dtype))
 
     energy = Reduction("add", x.dtype, x.shape, (size,), square, [x], x.order)
-    return x / real("pow", bias + energy * (alpha / size), beta)
+    return x * exp(-beta * log(bias + energy * (alpha / size)))

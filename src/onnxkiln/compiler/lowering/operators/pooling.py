@@ -1,5 +1,6 @@
 """Pools, as reductions over a sliding window that keep the layout of their input."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 
@@ -37,7 +38,7 @@ def _slides(
     pads: Ints,
     strides: Ints,
 ) -> tuple[Window, ...]:
-    return windows(
+    slides = windows(
         guards(),
         tuple(x.shape[axis] for axis in _spatial_axes(x)),
         kernel_shape,
@@ -47,6 +48,16 @@ def _slides(
         auto_pad=auto_pad,
         ceil_mode=bool(ceil_mode),
     )
+    return slides if ceil_mode else tuple(map(_with_partial_window, slides, x.shape[2:]))
+
+
+def _with_partial_window(slide: Window, size: Dim) -> Window:
+    """ONNX Runtime rounds toward 0, so an axis that is a little too short still gets a window."""
+    lacking = (slide.size - 1) * slide.dilation + 1 - (size + slide.before + slide.after)
+    if dims.at_most(lacking + size, 1) or slide.stride == 1:
+        return slide
+    count = dims.maximum(slide.count, dims.is_less(lacking, slide.stride))
+    return dataclasses.replace(slide, count=count)
 
 
 def _tap(x: Tensor, slides: Sequence[Window], index: Shape, tap: Shape) -> tuple[Shape, Dim]:

@@ -44,14 +44,23 @@ Activation = Callable[[Tensor], Tensor]
 # `[direction, batch, feature]`, and the first state is the output.
 Cell = Callable[[Tensor, Sequence[Tensor]], Sequence[Tensor]]
 
+
+def _affine(x: Tensor, *, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
+    return alpha * x + beta
+
+
+def _scaled_tanh(x: Tensor, *, alpha: float = 1.0, beta: float = 1.0) -> Tensor:
+    return alpha * tanh(beta * x)
+
+
 # Each activation by its name in lower case, and how many of alpha and beta it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], int]] = {
-    "affine": (lambda x, alpha=1.0, beta=0.0: alpha * x + beta, 2),
+    "affine": (_affine, 2),
     "elu": (elu, 1),
     "hardsigmoid": (hard_sigmoid, 2),
     "leakyrelu": (leaky_relu, 1),
     "relu": (relu, 0),
-    "scaledtanh": (lambda x, alpha=1.0, beta=1.0: alpha * tanh(beta * x), 2),
+    "scaledtanh": (_scaled_tanh, 2),
     "sigmoid": (sigmoid, 0),
     "softplus": (softplus, 0),
     "softsign": (softsign, 0),

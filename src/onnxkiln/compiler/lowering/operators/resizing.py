@@ -14,10 +14,10 @@ import numpy as np
 
 from onnxkiln.base.errors import ModelError, UnsupportedError
 from onnxkiln.compiler.lowering.registry import lowers
-from onnxkiln.compiler.tensor import expr
+from onnxkiln.compiler.tensor import expr, layout
 from onnxkiln.compiler.tensor.core import Computed, Tensor, constant
 from onnxkiln.compiler.tensor.evaluate import value
-from onnxkiln.compiler.tensor.expr import FLOAT32, INT64, Expr
+from onnxkiln.compiler.tensor.expr import FLOAT32, FLOAT64, INT64, Expr
 from onnxkiln.compiler.tensor.maths import (
     Reduction,
     cast,
@@ -206,8 +206,7 @@ def _resized(x: Tensor, axes: Sequence[_Axis], method: _Method, roi: Tensor | No
     region = _elements(roi, 2 * len(axes)) if crops and roi is not None else []
     repeats = method.mode == "nearest" and (method.transform, method.rounding) in _REPEATING
     beyond = []
-    # The slowest axis goes last, where the largest step reads whole lines of the one before.
-    for n, axis in sorted(enumerate(axes), key=lambda pair: -x.order.index(pair[1].number)):
+    for n, axis in sorted(enumerate(axes), key=lambda pair: _turn(pair[1], x)):
         usable = axis.old + dims.is_equal(axis.new, 0)
         guards().require(usable, "an empty axis cannot be resized to {}", axis.new)
         if axis.whole_scale == 1:
@@ -220,6 +219,12 @@ def _resized(x: Tensor, axes: Sequence[_Axis], method: _Method, roi: Tensor | No
         if crops:
             beyond.append(_along((at < 0) | (at > scalar(axis.old - 1, FLOAT32)), axis, x.rank))
     return where(functools.reduce(operator.or_, beyond), method.extrapolation, x) if beyond else x
+
+
+def _turn(axis: _Axis, x: Tensor) -> int:
+    """Steps along slow axes read whole lines, so they take the turns when the tensor is largest."""
+    speed = x.order.index(axis.number)
+    return speed if layout.typical(axis.new) < layout.typical(axis.old) else 2 * x.rank - speed
 
 
 def _repeated(x: Tensor, axis: int, times: int) -> Tensor:
@@ -241,7 +246,8 @@ def _coordinates(axis: _Axis, transform: str, region: Sequence[Tensor]) -> Tenso
         case "half_pixel":
             moved = centred
         case "half_pixel_symmetric":
-            moved = old / 2 * (1 - new / (scale * old)) + centred
+            shift = cast(old / 2 * (1 - new / (scale * old)), FLOAT64)
+            moved = cast(shift + cast(at + 0.5, FLOAT64) / cast(scale, FLOAT64) - 0.5, FLOAT32)
         case "pytorch_half_pixel":
             moved = where(new > 1, centred, 0)
         case "tf_half_pixel_for_nn":

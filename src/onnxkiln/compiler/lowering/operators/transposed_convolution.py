@@ -6,7 +6,7 @@ one `q` are more filters over the same short window, and no inserted zero is eve
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from onnxkiln.base.errors import UnsupportedError
 from onnxkiln.compiler.lowering.operators.convolution import convolve
@@ -30,7 +30,8 @@ from onnxkiln.graph.guards import ShapeError
 from onnxkiln.graph.shape_rules import Window
 
 
-class _Spread(NamedTuple):
+@dataclass(frozen=True)
+class _Spread:
     """One spatial axis: `count` outputs are kept, after the first `before`."""
 
     size: int
