@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
@@ -116,6 +117,19 @@ def test_each_item_of_a_grouped_batch_has_its_own_length(window):
     with_room = feed(model, {"B": 2, "S": 1, "P": 30}, last=[6, 3], total=7)
     prompt_with_room = feed(model, {"B": 1, "S": 4, "P": 30}, last=[3], total=4)
     agrees(model, padded_prompt, ragged_step, with_room, prompt_with_room, tolerance=2e-5)
+
+
+def test_a_float16_cache_stays_float16():
+    model = grouped()
+    for value in model.graph.input[:5]:
+        value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
+    agrees(model, full_step(model, STEPS[2]), tolerance=2e-3)
+
+
+def test_an_empty_batch_gives_empty_results():
+    model = grouped()
+    results = Native(model).run(feed(model, {"B": 0, "S": 1, "P": 4}, total=5))
+    assert [x.shape for x in results.values()] == [(0, 1, 96), (0, 2, 5, 16), (0, 2, 5, 16)]
 
 
 def test_lengths_beyond_the_cache_are_an_error():

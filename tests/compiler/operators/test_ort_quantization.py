@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
+from onnxruntime import quantization
 
-from tests.support.models import normal, ort_answer
+from tests.support.models import build, normal, ort_answer, save
 from tests.support.native import Native, agrees
 from tests.support.ort_operators import levels, ort_graph
 
@@ -87,3 +88,53 @@ def test_a_quantized_lstm_is_within_orts_own_rounding(shape):
         },
     )
     agrees(model, {"x": normal(7, 2, 6)}, tolerance=2e-2)
+
+
+def test_quantized_embeddings():
+    shapes = {"words": (30, 20), "places": (9, 20), "kinds": (2, 20), "g": (20,), "b": (20,)}
+    model = ort_graph(
+        "int32[B,S] ids, int32[B,S] flags",
+        """y, y1 = ms.QEmbedLayerNormalization(ids, flags, words, places, kinds, g, b, flags,
+            xs, step, xs, step, xs, xz, xz, xz, xz, xz)""",
+        {name: levels("uint8", *shape) for name, shape in shapes.items()}
+        | {"xs": 0.03, "step": 0.01, "xz": np.uint8(120)},
+    )
+    ids = np.arange(14, dtype=np.int32).reshape(2, 7)
+    agrees(model, {"ids": ids, "flags": ids % 2})
+
+
+class Samples(quantization.CalibrationDataReader):
+    def __init__(self, *samples):
+        self._left = iter(samples)
+
+    def get_next(self):
+        return next(self._left, None)
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+def test_a_statically_quantized_network_stays_channels_last(form, tmp_path):
+    source = build(
+        """(float[N,32,12,12] x) => (float[N,10] y) {
+            a = Conv <pads=[1, 1, 1, 1]> (x, wide, bias) b = Relu(a) c = Conv(b, point)
+            d = Add(b, c) e = Conv(d, point) f = Add(d, e) last = Conv(f, point)
+            g = GlobalAveragePool(last) h = Flatten(g) y = Gemm(h, head)
+        }""",
+        {
+            "wide": normal(32, 32, 3, 3) / 17,
+            "point": normal(32, 32, 1, 1) / 6,
+            "bias": normal(32),
+            "head": normal(32, 10),
+        },
+    )
+    given, path = {"x": normal(2, 32, 12, 12)}, tmp_path / "quantized.onnx"
+    quantization.quantize_static(
+        save(source, tmp_path),
+        path,
+        Samples(given),
+        quantization.QuantFormat[form],
+        activation_type=quantization.QuantType.QUInt8,
+        reduce_range=True,
+    )
+    steps = agrees(path, given, tolerance=2e-2).kernels(given)
+    first = steps.index("conv")
+    assert steps[first : first + 4] == ["conv", "matmul", "matmul", "matmul"]

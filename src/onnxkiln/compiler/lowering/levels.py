@@ -115,4 +115,10 @@ def _thinned(found: Levels, axes: Iterable[int]) -> Levels | None:
             if loops[axis] in dims.symbols(locate(part, expr.index_of(loops))[1]):
                 return None
             parts[number] = take(part, axis, 0, 1)
-    return Levels(found.levels, *parts)
+    return Levels(found.levels, *map(_single, parts))
+
+
+def _single(x: Tensor) -> Tensor:
+    """`x`, or the one weight that it repeats. Unlike a broadcast to free sizes, that can fold."""
+    base = locate(x, [0] * x.rank)[0]
+    return reshape(base, [1] * x.rank) if base.fixed and base.size == 1 else x

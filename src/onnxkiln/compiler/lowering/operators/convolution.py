@@ -47,6 +47,8 @@ def conv(
 ) -> Tensor:
     if not (has_kernel(x) and has_kernel(weights)) or dims.symbols(*weights.shape):
         raise UnsupportedError("only float32 and float16 weights of a fixed shape are supported")
+    if weights.rank < 3:
+        raise ShapeError(f"the weights must have rank 3 or more, not {weights.rank}")
     filters, channels, *kernel = static(weights.shape)
     if (
         x.rank != weights.rank

@@ -46,6 +46,8 @@ def merge_heads(x: Tensor) -> Tensor:
 
 
 def after_past(past: Tensor | None, new: Tensor) -> Tensor:
+    if past is not None and past.rank != 4:
+        raise ShapeError(f"a past must have rank 4, not {past.rank}")
     return new if past is None else concat([past, new], 2)
 
 

@@ -9,6 +9,7 @@ from onnxkiln.base.errors import ModelError
 from onnxkiln.compiler.lowering import registry
 from onnxkiln.compiler.lowering.operators.activations import leaky_relu
 from onnxkiln.compiler.lowering.operators.matmul import gemm, matmul
+from onnxkiln.compiler.lowering.operators.ort_fusions import embed_layer_normalization
 from onnxkiln.compiler.lowering.operators.pooling import average_pool, global_average_pool
 from onnxkiln.compiler.lowering.operators.quantization import (
     dequantize_linear,
@@ -166,6 +167,25 @@ def dynamic_quantize_matmul(
 ) -> Tensor:
     levels, a_scale, a_zero = dynamic_quantize_linear(a)
     return matmul_integer_to_float(levels, b, a_scale, b_scale, a_zero, b_zero, bias)
+
+
+@lowers("QEmbedLayerNormalization", domain="com.microsoft")
+def q_embed_layer_normalization(
+    tokens: Tensor, segments: Tensor | None, *others: Tensor | None, epsilon: float = 1e-12
+) -> list[Tensor]:
+    """The others are five quantized weights, the mask, five scales and five zero points."""
+    if len(others) != 16:
+        raise ModelError(f"18 inputs are needed, not {len(others) + 2}")
+    token_table, position_table, segment_table, scale, shift = (
+        None if levels is None or step is None else dequantize_linear(levels, step, zero)
+        for levels, step, zero in zip(others[:5], others[6:11], others[11:], strict=True)
+    )
+    if token_table is None or position_table is None or scale is None or shift is None:
+        raise ModelError("only the segments' weights may be left out")
+    tables = token_table, position_table, segment_table
+    return embed_layer_normalization(
+        tokens, segments, *tables, scale, shift, others[5], epsilon=epsilon
+    )
 
 
 @lowers("DynamicQuantizeLSTM", domain="com.microsoft", attributes_of=lstm)

@@ -32,8 +32,8 @@ def _check_format(bits: int, block_size: int) -> None:
 
 def _unpacked(packed: Tensor, bits: int, count: Dim) -> Tensor:
     """The `count` numbers in each row of bytes, lowest bits first."""
-    if packed.dtype != UINT8:
-        raise ModelError(f"packed numbers must be uint8, not {packed.dtype}")
+    if packed.dtype != UINT8 or not packed.rank:
+        raise ModelError("packed numbers must be rows of uint8")
     *rows, length = packed.shape
     guards().equal(length, dims.ceil_divide(count * bits, 8), "a row has {} bytes, not {}")
     if bits == 8:
