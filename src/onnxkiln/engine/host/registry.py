@@ -10,7 +10,7 @@ from onnxkiln.base.specs import Array
 
 
 def call(name: str, inputs: Sequence[Array | None], attributes: Mapping[str, Any]) -> list[Array]:
-    """Inputs are read-only. A function says that they are bad by raising ValueError or IndexError."""
+    """Inputs are read-only. A function refuses bad ones with ValueError or IndexError."""
     module, _, function = name.partition(".")
     home = importlib.import_module(f"onnxkiln.engine.host.{module}")
     with np.errstate(all="ignore"):
