@@ -17,7 +17,7 @@ from tests.differential.sketch import unoptimized
 
 _TOLERANCE = 1e-4
 _ROUNDING = 2e-6
-_SHAKES = 12
+_SHAKES = 40
 # What these give is never rounded.
 _EXACT = set(
     """Constant Identity Reshape Transpose Concat Split Slice Gather Squeeze Unsqueeze Flatten
@@ -118,6 +118,9 @@ class Oracle:
 def _add_noise(graph, known):
     nodes = []
     for node in graph.node:
+        if node.op_type.startswith("QLinear"):  # These round inside, by the scale of the result.
+            scale, node.input[6] = node.input[6], f"{node.input[6]}_moved"
+            nodes += _noise(scale, node.input[6], known[scale])
         nodes.append(node)
         if node.op_type == "RMSNormalization":  # Its name in ONNX Runtime before opset 23.
             node.op_type = "SimplifiedLayerNormalization"
@@ -127,34 +130,34 @@ def _add_noise(graph, known):
         for place, name in enumerate(node.output if node.op_type not in _EXACT else ()):
             if known[name].dtype == np.float32:
                 node.output[place] = f"{name}_plain"
-                nodes += _noise(name, known[name])
+                nodes += _noise(node.output[place], name, known[name])
     copies = [onnx.NodeProto.FromString(node.SerializeToString()) for node in nodes]
     del graph.node[:]
     graph.node.extend(copies)
 
 
-def _noise(name, value):
+def _noise(source, target, value):
     """Nodes that move each element by a few roundings, of itself and of a usual neighbour.
 
     What lies within that distance of 0 may land on it.
     """
     sizes = np.abs(np.concatenate([array[np.isfinite(array)] for array in value.arrays]))
     reach = _ROUNDING * max(float(np.median(sizes)) if sizes.size else 0, 1)
-    seed = int(name[1:])
+    seed = int(value.name[1:])
 
     def draw(middle, spread, seed):
         limits = f"low = {middle - spread:.9f}, high = {middle + spread:.9f}"
-        return f"RandomUniformLike <{limits}, seed = {seed:.1f}> (@plain)"
+        return f"RandomUniformLike <{limits}, seed = {seed:.1f}> ({source})"
 
     text = f"""noise () => () {{
         @factor = {draw(1, _ROUNDING, seed)}
         @shift = {draw(0, reach, 10_000 + seed)}
         @least = Constant <value = float {{ {reach / 2:.9f} }}> ()
-        @scaled = Mul (@plain, @factor)
+        @scaled = Mul ({source}, @factor)
         @moved = Add (@scaled, @shift)
         @size = Abs (@moved)
         @stays = Greater (@size, @least)
         @kept = Cast <to = 1> (@stays)
-        {name} = Mul (@moved, @kept)
+        {target} = Mul (@moved, @kept)
     }}"""
-    return onnx.parser.parse_graph(text.replace("@", f"{name}_")).node
+    return onnx.parser.parse_graph(text.replace("@", f"{target}_")).node

@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
+from onnxkiln import InputError
 from onnxkiln.graph.read import read_model
 from onnxkiln.graph.signature import input_specs
 from tests.support.models import build, normal
-from tests.support.native import RUNNABLE_CPUS, agrees
+from tests.support.native import RUNNABLE_CPUS, Native, agrees, request
 
 pytestmark = pytest.mark.usefixtures("guard_pages")
 
@@ -43,3 +44,16 @@ def test_a_slice_step_may_be_longer_than_any_axis(step):
         constants,
     )
     agrees(model, {"x": normal(4, 5), "given": np.array([step])})
+
+
+@pytest.mark.parametrize("exponent", [0.5, -0.5])
+def test_a_power_of_one_half_is_never_negative(exponent):
+    model = build("(float[N] x) => (float[N] y) { y = Pow (x, exponent) }", {"exponent": exponent})
+    agrees(model, {"x": np.array([-np.inf, np.inf, -1, 0, -0.0, 4], np.float32)})
+
+
+def test_an_output_beyond_the_memory_limit_is_refused_before_it_is_allocated():
+    model = build("(float[N] x, int64[1] times) => (float[?] y) { y = Tile (x, times) }")
+    inputs = {"x": normal(2), "times": np.array([2**50])}
+    with pytest.raises(InputError, match="the limit is 1,000"):
+        Native(model).program.run(request(inputs, memory_limit=1000), 1)

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxkiln import KilnError, UnsupportedError
+from onnxkiln import InputError, KilnError, UnsupportedError
 from onnxkiln.graph.dims import as_atom, substitution
 from onnxkiln.graph.inference.facts import infer_model
 from onnxkiln.graph.passes.pipeline import clean_up
@@ -18,6 +18,7 @@ from onnxkiln.graph.read import read_model
 from onnxkiln.graph.rows import rows_dependent
 from onnxkiln.graph.webgpu.pipeline import fit_webgpu
 from tests.differential.oracle import Oracle, run_on_ort
+from tests.differential.spoiling import spoiled_feeds
 from tests.support.native import Native, request
 
 
@@ -26,7 +27,7 @@ class Verdict(NamedTuple):
 
     agreed     every route gave ONNX Runtime's answers
     excused    they did but for elements on which the standard or rounding leaves room
-    refused    the native compiler said that it does not support the graph; the others agreed
+    refused    the native engine said that it does not support the graph; the others agreed
     invalid    the graph is no valid model after all
     failed     `route` was wrong, or raised
     """
@@ -50,6 +51,9 @@ def native(case):
             if isinstance(answer, KilnError):
                 raise answer
         yield answers[::order]
+    for feed in spoiled_feeds(case.model, case.feeds[0], count=6):
+        with contextlib.suppress(InputError):
+            program.run(request(feed, memory_limit=1 << 24), case.threads)
 
 
 def rewritten(case):
@@ -125,6 +129,8 @@ def try_case(case, routes=tuple(ROUTES)):
             return Verdict("refused", route, str(error))
         except KilnError as error:
             outcome = "failed" if oracle.is_valid() else "invalid"
+            if "a computed target size is 0" in str(error):  # A limit that the manual states.
+                outcome = "refused"
             return Verdict(outcome, route, f"{type(error).__name__}: {error}")
         except Exception:
             return Verdict("failed", route, traceback.format_exc(limit=-4))

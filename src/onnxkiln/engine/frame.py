@@ -1,6 +1,7 @@
 """One run's registers and memory, and the errands that a plan has for Python."""
 
 import ctypes
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -145,12 +146,13 @@ class Frame:
             shape = tuple([registers[size] for size in sizes])
             array = self._out.get(name)
             if array is None:
+                # Counting first keeps the debug frame, which fills its memory, within the limit.
+                if (count := math.prod(shape)) > 512:
+                    self._count(register, count * np.dtype(dtype).itemsize)
                 try:
                     array = self._new_output(shape, dtype)
-                except (MemoryError, ValueError):
+                except (MemoryError, OSError, ValueError):
                     raise InputError(f'there is no memory for output "{name}" {shape}') from None
-                if array.nbytes > 4096:
-                    self._count(register, array.nbytes)
             elif (array.shape, array.dtype) != (shape, dtype):
                 raise InputError(
                     f'the buffer for output "{name}" is {array.dtype} of shape {array.shape}, '

@@ -108,6 +108,7 @@ def transposed_convolution(g):
     (groups, depth, width), attributes = filters(g, x), window(g, x)
     require("pads" in attributes)
     weight = g.weight([groups * depth, width, *attributes["kernel_shape"]])
+    require(weight.holds(np.isfinite))
     bias = g.weight([groups * width]) if g.one_in(2) else None
     if attributes["strides"] and g.one_in(3):
         attributes["output_padding"] = [stride - 1 for stride in attributes["strides"]]

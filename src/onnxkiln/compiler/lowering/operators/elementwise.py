@@ -127,7 +127,8 @@ def power(x: Tensor, exponent: Tensor) -> Tensor:
         if number in range(1, _HIGHEST_MULTIPLIED_POWER + 1):
             return _whole_power(x, int(number))
         if x.dtype.kind == "f" and number in (-1, -0.5, 0.5):
-            root = x if number == -1 else sqrt(x)
+            # Unlike a square root, a power of -0 or of minus infinity is positive.
+            root = x if number == -1 else abs(sqrt(where(equal(x, -math.inf), math.inf, x)))
             return root if number > 0 else 1 / root
     working = x.dtype if x.dtype == exponent.dtype and x.dtype.kind == "f" else FLOAT64
     return cast(real("pow", cast(x, working), cast(exponent, working)), x.dtype)
