@@ -9,6 +9,8 @@ import onnx_ir as ir
 from onnxkiln.base.specs import Array
 from onnxkiln.graph.operators import RANDOM
 
+SOURCES = "onnxkiln.sources"  # The key of `source_names` in the meta of a node that a rewrite made.
+
 
 def operand(node: ir.Node, index: int) -> ir.Value:
     """An input that the operator requires."""
@@ -35,6 +37,11 @@ def made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
 def producer(node: ir.Node, index: int, *op_types: str) -> ir.Node | None:
     """The node that makes an input, if it is one of these standard operators."""
     return made_by(optional(node, index), *op_types)
+
+
+def source_names(node: ir.Node) -> tuple[str, ...]:
+    """The nodes of the source model whose work this node does."""
+    return tuple(node.meta.get(SOURCES, [node.name or ""]))
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:

@@ -7,6 +7,7 @@ from onnxkiln.base.cpu import lacks_precision, native_obstacle, resolve_cpu
 from onnxkiln.base.errors import UnsupportedError
 from onnxkiln.base.options import Options
 from onnxkiln.base.runner import Runner
+from onnxkiln.base.specs import TensorSpec
 from onnxkiln.store.files import Files
 from onnxkiln.targets.target import Json
 
@@ -68,14 +69,27 @@ def prepare(job: "Job", folder: Path) -> "Built":
         )
     if options.precision != "f32" and not compilation.narrowed and not job.keep_float32:
         lack = lack or f"the model has no product that can run in {options.precision}"
+    inferred = {spec.name: spec for spec in compilation.outputs}
+    outputs = tuple(_with_axis_names(inferred[spec.name], spec) for spec in interface.outputs)
     return Built(
-        interface._replace(outputs=compilation.outputs),
+        interface._replace(outputs=outputs),
         rewrites=[*rewrites, *compilation.rewrites],
         precision=options.precision if compilation.narrowed else "f32",
         kept_in_float32=tuple(sorted(job.keep_float32)),
         narrowed=compilation.narrowed,
         warnings=(f"staying in float32 instead of {options.precision}: {lack}",) if lack else (),
     )
+
+
+def _with_axis_names(inferred: TensorSpec, declared: TensorSpec) -> TensorSpec:
+    """An axis that the compiler has no name for keeps the model's, as on the other targets."""
+    if inferred.shape is None or declared.shape is None:
+        return inferred
+    if len(inferred.shape) != len(declared.shape):
+        return inferred
+    axes = zip(inferred.shape, declared.shape, strict=True)
+    shape = tuple(name if size is None and isinstance(name, str) else size for size, name in axes)
+    return TensorSpec(inferred.name, inferred.dtype, shape)
 
 
 def open_runner(files: Files, details: Json, options: Options, threads: int) -> Runner:

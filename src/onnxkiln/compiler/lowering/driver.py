@@ -20,6 +20,7 @@ from onnxkiln.compiler.tensor.control import Arm, RanksDiffer, branch
 from onnxkiln.compiler.tensor.core import Tensor, constant
 from onnxkiln.compiler.tensor.expr import FLOAT16, FLOAT32
 from onnxkiln.compiler.tensor.maths import cast
+from onnxkiln.graph.nodes import source_names
 
 # These take float16 as it is stored, and say themselves what type comes out.
 _TYPE_CHANGERS = {"Cast", "CastLike", "BitCast"}
@@ -134,7 +135,8 @@ class Walk:
             raise UnsupportedError("a sequence is not supported as its input")
         named = zip(node.inputs, inputs, strict=False)
         shapes = tuple((v.name or "", x.shape) for v, x in named if v and x is not None)
-        scope.current().move_to(scope.Origin(node.name or "", node.op_type, shapes[:8]))
+        origin = scope.Origin(node.name or "", node.op_type, shapes[:8], source_names(node))
+        scope.current().move_to(origin)
 
         extras = {"opset": self.opsets.get(node.domain, 1), "outputs": len(node.outputs)}
         keywords = {key: own for key, own in extras.items() if key in operator.signature.parameters}

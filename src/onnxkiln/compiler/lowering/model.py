@@ -51,7 +51,12 @@ def _lower(model: ir.Model, scope: Scope) -> Lowered:
     walk = Walk(model.opset_imports, collections.ChainMap(), set())
     inputs = []
     for value, spec in zip(graph.inputs, input_specs(model), strict=True):
-        inputs.append(_input(value, spec, named_sizes))
+        try:
+            inputs.append(_input(value, spec, named_sizes))
+        except UnsupportedError as error:
+            unknown = unknown_operators(model)
+            also = f"; and {Refusal(unknown)}" if unknown else ""
+            raise UnsupportedError(f"{error}{also}") from None
         walk.bind(value, inputs[-1])
 
     values = list(dict.fromkeys(graph.outputs))
@@ -83,7 +88,7 @@ def _input(value: ir.Value, spec: TensorSpec, named_sizes: dict[str, Dim]) -> In
         raise UnsupportedError(f'the native engine cannot take input "{spec.name}": {value.type}')
     if spec.shape is None:
         raise UnsupportedError(
-            f'the native engine needs the rank of input "{spec.name}". Give it with shapes=.'
+            f'the native engine needs the rank of input "{spec.name}". Give it with shapes='
         )
 
     def size(declared: int | str | None, axis: int) -> Dim:

@@ -60,7 +60,7 @@ def _host_call(planner: Planner, call: HostCall) -> None:
     planner.notes[planner.ask({"kind": "host", **errand, **arrays})] = {
         "kernel": f"host_{call.function}",
         "operator": call.origin.operator,
-        "nodes": [call.origin.name],
+        "nodes": call.origin.sources,
         "flops": code.register(0),
     }
     for result, (array, *_) in zip(call.results, results, strict=True):

@@ -18,6 +18,7 @@ from onnxkiln.compiler.tensor import expr, layout
 from onnxkiln.compiler.tensor.core import Computed, Elementwise, Tensor, View
 from onnxkiln.compiler.tensor.evaluate import value
 from onnxkiln.compiler.tensor.expr import Expr, Rewriter
+from onnxkiln.compiler.tensor.maths import Reduction
 from onnxkiln.compiler.tensor.movement import locate
 from onnxkiln.compiler.tensor.operations import (
     Assembly,
@@ -56,15 +57,16 @@ class Draft:
     relooping: Relooping | None = None
     inlined: dict[Expr, Expr] = field(default_factory=dict)
     declined: str | None = None
+    reduction: Origin | None = None  # Of the first reduction that is computed inside it.
 
     @property
     def operator(self) -> str:
         """The ONNX operator that a profile charges this kernel to."""
         if isinstance(self.template, Attention):
             return "Attention"
-        return (
-            self.target if self.template is None else self.template
-        ).origin.operator or "Identity"
+        if self.template is not None:
+            return self.template.origin.operator
+        return (self.reduction or self.target.origin).operator or "Identity"
 
     def finished(self) -> Statement:
         """The statement with its formulas filled in, in the loops that its template has."""
@@ -166,6 +168,8 @@ class _Fusion:
             for (draft, read), place in reads.items():
                 draft.inlined[read] = formula = tensor.define(read.dims)
                 draft.origins.append(tensor.origin)
+                if isinstance(tensor, Reduction):
+                    draft.reduction = tensor.origin
                 self._note_reads(draft, formula, place)
         elif _is_weight(tensor, growth=8):
             pass

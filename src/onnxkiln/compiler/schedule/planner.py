@@ -180,13 +180,12 @@ class Planner:
             self.address(*argument) if isinstance(argument, Address) else code.register(argument)
             for argument in kernel.arguments
         ]
-        nodes = tuple(
-            dict.fromkeys(origin.name for origin in reversed(draft.origins) if origin.name)
-        )
+        origins = {origin.name: origin for origin in reversed(draft.origins) if origin.name}
+        nodes = tuple(origins)
         note = {
             "kernel": name,
             "operator": draft.operator,
-            "nodes": nodes,
+            "nodes": [*dict.fromkeys(name for each in origins.values() for name in each.sources)],
             "flops": code.register(kernel.flops),
             "faults": [[subject, self.describe(origin)] for subject, origin in kernel.faults],
         }

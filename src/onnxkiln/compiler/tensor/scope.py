@@ -24,6 +24,7 @@ class Origin(NamedTuple):
     operator: str
     # For error messages: the name and the shape of each input.
     inputs: tuple[tuple[str, tuple[Any, ...]], ...] = ()
+    sources: tuple[str, ...] = ()  # For profiles: the nodes that rewrites have fused into it.
 
 
 class Scope:

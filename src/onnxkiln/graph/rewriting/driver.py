@@ -16,7 +16,7 @@ from onnxkiln.base.report import Rewrite
 from onnxkiln.graph.guards import ShapeError
 from onnxkiln.graph.inference.fact import Unknown
 from onnxkiln.graph.inference.facts import Facts
-from onnxkiln.graph.nodes import graphs, is_constant, is_used, subgraphs
+from onnxkiln.graph.nodes import SOURCES, graphs, is_constant, is_used, source_names, subgraphs
 from onnxkiln.graph.rewriting.duplicates import Duplicates
 from onnxkiln.graph.rewriting.editor import (
     Editor,
@@ -149,6 +149,11 @@ class Driver:
 
     def _replace(self, owner: Pass, node: ir.Node, replacement: Replacement, site: Site) -> None:
         values = _values(replacement)
+        absorbed = [each for each in replacement.absorbs if each is not node]
+        sources = dict.fromkeys(name for each in (*absorbed, node) for name in source_names(each))
+        for made in site.nodes:
+            if not made.name:  # One with a name was moved here.
+                made.meta[SOURCES] = sources
         # A new value takes the name of the one that it equals, and its node that of the old node.
         heirs = {value for value in values if value.name is None}
         maker = values[0].producer()
@@ -159,7 +164,6 @@ class Driver:
             if is_used(old):
                 self._editor.redirect(old, new, rename=new in heirs and not old.is_graph_output())
                 heirs.discard(new)
-        absorbed = [each for each in replacement.absorbs if each is not node]
         self._record(owner, [*absorbed, node])
         self._editor.remove(node, cascade=self._prunes)
         while dead := [each for each in absorbed if each.graph is not None and is_dead(each)]:
