@@ -28,7 +28,7 @@ def outcomes(*arguments):
         cwd=ROOT,
         env=os.environ | {"ONNXKILN_DEBUG": str(int("damaged" in arguments))},
         capture_output=True,
-        text=True,
+        errors="replace",  # ONNX Runtime logs the damaged bytes.
     )
     assert result.returncode == 0, result.stderr
     found = dict(line.split(": ", 1) for line in result.stdout.splitlines())

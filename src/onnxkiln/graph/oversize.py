@@ -1,12 +1,12 @@
 """Refuse a model that could never run because of the size of what it computes."""
 
+import functools
 import math
 
 import onnx_ir as ir
 
 from onnxkiln.base.errors import ModelError
 from onnxkiln.graph import dims, limits
-from onnxkiln.graph.inference.fact import Fact
 from onnxkiln.graph.inference.facts import Facts
 
 
@@ -15,10 +15,10 @@ def refuse_oversized(model: ir.Model, facts: Facts, limit: int = limits.LARGEST_
 
     Subgraphs are left alone, since they may never run.
     """
+    at_one = functools.cache(_at_one)
     for node in model.graph:
         for value in node.outputs:
-            shape = _with_ones(facts[value])
-            dtype = facts[value].dtype
+            shape, dtype = tuple(map(at_one, facts[value].shape or ())), facts[value].dtype
             bits = 8 if dtype in (None, ir.DataType.STRING) else dtype.bitwidth
             if math.prod(shape) * bits // 8 > limit or max(shape, default=0) >= 2**63:
                 raise ModelError(
@@ -27,7 +27,6 @@ def refuse_oversized(model: ir.Model, facts: Facts, limit: int = limits.LARGEST_
                 )
 
 
-def _with_ones(fact: Fact) -> tuple[int, ...]:
-    shape = fact.shape or ()
-    at_one = dims.substitution(dict.fromkeys(dims.symbols(*shape), 1))
-    return tuple(max(dims.bounds(at_one(size))[0], 0) for size in shape)
+def _at_one(size: dims.Dim) -> int:
+    ones = dict.fromkeys(dims.symbols(size), 1)
+    return max(dims.bounds(dims.substitution(ones)(size))[0], 0)
