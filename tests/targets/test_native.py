@@ -1,12 +1,11 @@
 """The native target's part in keeping preparation small."""
 
-import gc
 from pathlib import Path
 
 import pytest
 
 from onnxkiln.base.options import Options
-from onnxkiln.targets import native
+from onnxkiln.targets import native, preparation
 from onnxkiln.targets.job import Job
 from tests.support.models import build, normal, save
 from tests.support.preparing import dense, output_of, start_python
@@ -14,8 +13,7 @@ from tests.support.preparing import dense, output_of, start_python
 
 def test_building_lets_go_of_the_source(tmp_path):
     source = save(dense(), tmp_path)
-    built = native.prepare(Job(source, Options(), lambda _: None), tmp_path)
-    gc.collect()
+    built = preparation._build(native, Job(source, Options(), lambda _: None), tmp_path)
     assert built.interface.outputs[0].shape == ("N", 48)
     assert str(source) not in Path("/proc/self/maps").read_text()
 

@@ -141,7 +141,10 @@ def _build(target: Target, job: Job, folder: Path) -> Built:
 
 
 def _free() -> None:
-    gc.collect()  # A graph is full of cycles, and holds the weights.
+    # A graph is full of cycles, and holds the weights. The keys of the compiler's weak tables keep
+    # some of them alive until the round after their values have gone.
+    while gc.collect():
+        pass
     return_freed_memory()
 
 
