@@ -50,6 +50,13 @@ def assert_nothing_is_left(cache, children):
     assert not [*cache.glob("building/*"), *entries(cache)]
 
 
+def test_a_process_that_was_upgraded_under_is_told_to_restart(children, empty_cache, monkeypatch):
+    monkeypatch.setattr(supervisor, "code_digest", lambda: "earlier")
+    with pytest.raises(KilnError, match=r"upgraded while this process ran: restart"):
+        onnxkiln.load(dense())
+    assert_nothing_is_left(empty_cache, children)
+
+
 def test_cancelling_ends_the_child(stuck, children, empty_cache):
     cancel = threading.Event()
     once_started(children, cancel.set)

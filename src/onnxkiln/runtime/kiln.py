@@ -9,12 +9,13 @@ from pathlib import Path
 
 from onnxkiln.base.errors import InputError, KilnError
 from onnxkiln.base.options import Options, decode_options, encode_options
-from onnxkiln.runtime.keys import code_digest, options_digest
+from onnxkiln.runtime.keys import options_digest
 from onnxkiln.runtime.loaded import Prepared
 from onnxkiln.runtime.source import Source
 from onnxkiln.store.archive import Archive, write_archive
 from onnxkiln.store.digests import Notes
 from onnxkiln.store.files import BufferFiles, Container
+from onnxkiln.store.release import code_digest
 from onnxkiln.targets.manifest import decode_manifest, encode_manifest
 from onnxkiln.targets.target import facts_here, target_named
 

@@ -13,6 +13,7 @@ from typing import Any
 from onnxkiln.base import errors
 from onnxkiln.base.options import decode_options
 from onnxkiln.base.system import become_expendable
+from onnxkiln.store.release import code_digest
 from onnxkiln.targets.manifest import encode_manifest
 
 
@@ -38,6 +39,8 @@ def main() -> None:
 def _carry_out(
     order: Mapping[str, Any], sample_values: bytes, progress: Callable[[float], None]
 ) -> dict[str, Any]:
+    if order["code"] != code_digest():  # The parent's engine would run another release's kernels.
+        raise errors.KilnError("onnxkiln was upgraded while this process ran: restart it")
     from onnxkiln.targets.job import Job
     from onnxkiln.targets.preparation import prepare_and_check
 

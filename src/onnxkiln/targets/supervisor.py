@@ -23,6 +23,7 @@ from onnxkiln.base import errors, system
 from onnxkiln.base.errors import InputError, KilnError, ModelError
 from onnxkiln.base.options import Options, encode_options, size_from_environment
 from onnxkiln.base.runner import Watch
+from onnxkiln.store.release import code_digest
 from onnxkiln.targets.manifest import Manifest, decode_manifest
 
 TICK = 0.05  # Seconds between two looks at the child.
@@ -46,6 +47,7 @@ def prepare_in_child(
     """Raises what the child raised. Whatever `watch` raises ends the child."""
     fields, sample_values = encode_options(options)
     order = {
+        "code": code_digest(),
         "target": target,
         "source": str(source),
         "folder": str(folder),
