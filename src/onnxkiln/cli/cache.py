@@ -19,7 +19,7 @@ command = Typer(add_completion=False, no_args_is_help=True, help="List, prune or
 @command.command("list")
 def list_(cache_dir: CacheDir = None, as_json: Json = False) -> None:
     """List the prepared models, the most recently used first."""
-    from onnxkiln.cli.printing import describe_bytes, print_json, print_table
+    from onnxkiln.cli.printing import describe_bytes, describe_entries, print_json, print_table
     from onnxkiln.store.cache import Cache
     from onnxkiln.store.pruning import list_entries, size_limit
 
@@ -38,7 +38,8 @@ def list_(cache_dir: CacheDir = None, as_json: Json = False) -> None:
                 for row in rows
             ),
         )
-    print(f"{_count(rows)} in {cache.root}: {describe_bytes(total)} of {describe_bytes(limit)}.")
+    held = f"{describe_bytes(total)} of {describe_bytes(limit)}"
+    print(f"{describe_entries(len(rows))} in {cache.root}: {held}.")
 
 
 @command.command()
@@ -94,14 +95,10 @@ def _describe(entry: "Listed") -> dict[str, Any]:
 
 
 def _print_removed(entries: Sequence["Listed"], as_json: bool) -> None:
-    from onnxkiln.cli.printing import describe_bytes, print_json
+    from onnxkiln.cli.printing import describe_bytes, describe_entries, print_json
 
     freed = sum(entry.size for entry in entries)
     if as_json:
         print_json({"bytes": freed, "removed": [_describe(entry) for entry in entries]})
     else:
-        print(f"Removed {_count(entries)}, {describe_bytes(freed)}.")
-
-
-def _count(entries: Sequence[object]) -> str:
-    return f"{len(entries)} {'entry' if len(entries) == 1 else 'entries'}"
+        print(f"Removed {describe_entries(len(entries))}, {describe_bytes(freed)}.")

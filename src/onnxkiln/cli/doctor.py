@@ -1,7 +1,7 @@
 """`onnxkiln doctor`."""
 
 from onnxkiln.cli.arguments import CacheDir, Json
-from onnxkiln.cli.printing import describe_bytes, print_json, print_sections
+from onnxkiln.cli.printing import describe_bytes, describe_entries, print_json, print_sections
 
 
 def command(cache_dir: CacheDir = None, as_json: Json = False) -> None:
@@ -13,6 +13,7 @@ def command(cache_dir: CacheDir = None, as_json: Json = False) -> None:
         print_json(found)
         return
     cache = found.cache
+    entries = describe_entries(cache.entries)
     limit = "" if cache.limit is None else f" of {describe_bytes(cache.limit)}"
     print_sections(
         {
@@ -23,7 +24,7 @@ def command(cache_dir: CacheDir = None, as_json: Json = False) -> None:
             "GPUs": found.gpus,
             "targets": [f"{name}: {it.reason or 'usable'}" for name, it in found.targets.items()],
             "providers": found.providers,
-            "cache": [cache.path, f"{cache.entries} entries, {describe_bytes(cache.bytes)}{limit}"],
+            "cache": [cache.path, f"{entries}, {describe_bytes(cache.bytes)}{limit}"],
             "problems": found.problems or ["none"],
         }
     )

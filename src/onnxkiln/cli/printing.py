@@ -102,6 +102,10 @@ def describe_shape(shape: Sequence[int | str | None] | None) -> str:
     return "×".join("?" if size is None else str(size) for size in shape) or "scalar"
 
 
+def describe_entries(count: int) -> str:
+    return f"{count} {'entry' if count == 1 else 'entries'}"
+
+
 def describe_bytes(count: float) -> str:
     """A size as `86.2 MiB`."""
     for power, unit in ((30, "GiB"), (20, "MiB"), (10, "KiB")):
