@@ -14,13 +14,12 @@ from benchmarks.results import Results
 from benchmarks.sections import SECTIONS, WHOLE
 
 ROOT = Path(__file__).parent.parent
+KEPT = ROOT / "benchmarks/results"  # These results are the manual's.
 
 
 def main() -> int:
     arguments = _parse()
-    folder = arguments.results or ROOT / (
-        "build/bench" if arguments.quick else "benchmarks/results"
-    )
+    folder = arguments.results or (ROOT / "build/bench" if arguments.quick else KEPT)
     failed = False
     for section in [] if arguments.report else arguments.sections or SECTIONS:
         rows = [row for row in SECTIONS[section].rows if _is_chosen(row, section, arguments)]
@@ -77,10 +76,11 @@ def _measure(section: str, row: str, quick: bool, folder: Path) -> bool:
 
 def _publish(results: Results) -> None:
     results.folder.mkdir(parents=True, exist_ok=True)
-    (results.folder / "results.md").write_text(results.markdown(), "utf-8")
+    page = ROOT / "docs/performance.md" if results.folder == KEPT else results.folder / "results.md"
+    results.write_into(page)
     if figures := results.figures("latency"):
         (results.folder / "speed.svg").write_text(chart.draw(figures), "utf-8")
-    print(f"The results are in {results.folder}", file=sys.stderr)
+    print(f"The results are in {page}", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from benchmarks.sections import SECTIONS
 from onnxkiln.base.cpu import host_cpu, usable_cores
 
 PACKAGES = ("onnxkiln", "onnxruntime", "openvino", "llvmlite", "numpy")
+MARK = "<!-- `make bench` writes the rest of this page. -->\n\n"
 
 
 class Results:
@@ -56,11 +57,16 @@ class Results:
         rows = [row for section in SECTIONS for row in self._of(section).values()]
         machines = "; ".join(dict.fromkeys(row["machine"] for row in rows))
         head = (
-            f"# Benchmark results\n\nWritten by `make bench` on {machines}. Figures are medians,"
-            " with the lowest and highest repeat in brackets. Errors are shares of the largest"
-            " value that unoptimized ONNX Runtime gives.\n"
+            f"## The machine\n\n{machines}.\n\nFigures are medians, with the lowest and highest"
+            " repeat in brackets. Errors are shares of the largest value that unoptimized ONNX"
+            " Runtime gives.\n"
         )
         return "\n".join([head, *(self.section_markdown(s) for s in SECTIONS if self._of(s))])
+
+    def write_into(self, page: Path) -> None:
+        """Replace the page's tables, and keep the prose above them."""
+        prose = page.read_text("utf-8").partition(MARK)[0] if page.exists() else ""
+        page.write_text(prose + MARK + self.markdown(), "utf-8")
 
     def _of(self, section: str) -> dict[str, Any]:
         stored = self._rows.get(section, {})

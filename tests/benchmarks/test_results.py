@@ -36,3 +36,13 @@ def test_the_charts_bars_are_as_long_as_the_speeds(tmp_path):
     svg = ElementTree.fromstring(chart.draw(Results(tmp_path).figures("latency")))
     ours, theirs = (float(bar.get("width")) for bar in svg.findall("{*}rect")[-2:])
     assert ours / theirs == pytest.approx(0.5)
+
+
+def test_a_page_keeps_its_prose_and_gets_new_tables(tmp_path):
+    page, results = tmp_path / "page.md", Results(tmp_path)
+    page.write_text("# Prose\n\n")
+    for value in (111, 222):
+        results.record("idle", "", [Figure("a session", "ticks", value)])
+        results.write_into(page)
+    text = page.read_text("utf-8")
+    assert text.startswith("# Prose") and "| 222 |" in text and "| 111 |" not in text
