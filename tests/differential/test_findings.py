@@ -57,3 +57,35 @@ def test_an_output_beyond_the_memory_limit_is_refused_before_it_is_allocated():
     inputs = {"x": normal(2), "times": np.array([2**50])}
     with pytest.raises(InputError, match="the limit is 1,000"):
         Native(model).program.run(request(inputs, memory_limit=1000), 1)
+
+
+@pytest.mark.parametrize("cpu", RUNNABLE_CPUS)
+@pytest.mark.parametrize("rows", ["", "1,", "N,"])
+def test_a_product_may_give_the_indices_of_a_gather(cpu, rows):
+    model = build(
+        f"""(float[{rows}8] x, float[8,19] w) => (float[{rows}19] y) {{
+            product = MatMul (x, w)
+            whole = Cast <to = 7> (product)
+            indices = Mod (whole, count)
+            y = Gather (table, indices)
+        }}""",
+        {"table": normal(31), "count": np.array(31)},
+    )
+    x = normal(*{"": (), "1,": (1,), "N,": (5,)}[rows], 8)
+    agrees(model, {"x": (x * 3).round(), "w": (normal(8, 19, seed=1) * 3).round()}, cpu=cpu)
+
+
+def test_attention_scores_may_be_looked_up_in_a_table():
+    model = build(
+        """(float[2,7,16] q, float[2,16,21] k, float[2,21,16] v) => (float[2,7,16] y) {
+            product = MatMul (q, k)
+            whole = Cast <to = 7> (product)
+            indices = Mod (whole, count)
+            scores = Gather (table, indices)
+            weights = Softmax (scores)
+            y = MatMul (weights, v)
+        }""",
+        {"table": normal(31), "count": np.array(31)},
+    )
+    shapes = {"q": (2, 7, 16), "k": (2, 16, 21), "v": (2, 21, 16)}
+    agrees(model, {name: (normal(*shape) * 3).round() for name, shape in shapes.items()})

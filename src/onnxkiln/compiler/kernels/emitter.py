@@ -186,8 +186,14 @@ class Emitter:
         if self.lookahead and slope == 1 and self.lookahead[0] in dims.symbols(start):
             memory.prefetch(index + self.code.size(self.lookahead[1]))
 
+    def _along_lanes(self, offset: Dim) -> tuple[Dim | None, Dim]:
+        """An offset's step from lane to lane, if it has one, and where it starts."""
+        if self.lanes > 1 and expr.RESULT in dims.symbols(offset):  # Each lane has its own result.
+            return None, 0
+        return dims.linear(offset, self._lane) or (None, 0)
+
     def _load(self, tensor: Tensor, offset: Dim) -> Value:
-        slope, start = dims.linear(offset, self._lane) or (None, 0)
+        slope, start = self._along_lanes(offset)
         if slope in (0, 1):
             memory, index = self.address(tensor, start)
             self._prefetch(memory, index, start, slope)
@@ -207,7 +213,7 @@ class Emitter:
         return loaded.get()
 
     def _store(self, tensor: Tensor, combine: str | None, offset: Dim, value: Value) -> Value:
-        slope, start = dims.linear(offset, self._lane) or (None, 0)
+        slope, start = self._along_lanes(offset)
         if isinstance(slope, int) and 1 < slope <= WIDEST_STRIDE and combine is None:
             memory, index = self.address(tensor, start)
             memory.store_every(index, slope, value.spread(self.lanes), self.mask)
@@ -240,7 +246,7 @@ class Emitter:
         code, count = self.code, expr.extent(index)
         self.hoist(body, index)
         start = code.constant(expr.identity(op, body.dtype), body.dtype)
-        across = self.lanes > 1 and self._lane in body.symbols
+        across = self.lanes > 1 and not body.symbols.isdisjoint([self._lane, expr.RESULT])
         nests = any(part.op == "fold" and index in part.symbols for part in body.walk())
         short = dims.at_most(count, SHORTEST_VECTOR_LOOP - 1)
         lanes = 1 if across or nests or short else code.isa.lanes
