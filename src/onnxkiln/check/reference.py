@@ -66,6 +66,7 @@ def _plain_options() -> onnxruntime.SessionOptions:
     options.intra_op_num_threads = usable_cores()
     options.enable_cpu_mem_arena = False
     options.enable_mem_pattern = False
+    options.enable_mem_reuse = False  # A buffer that waits for reuse adds to the peak.
     options.log_severity_level = 4
     options.add_session_config_entry("session.disable_prepacking", "1")
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
