@@ -22,6 +22,8 @@ from onnxkiln.engine.plan import LINE, WORKER_ASLEEP, WORKER_BOARD, WORKER_LOCK,
 _POSTED, _SEATS, _FINISHED, _JOB, _RANGES = 0, 1, LINE, 2 * LINE, 3 * LINE
 # Fine enough to even out the threads. Neighbouring parts of one frame are one call.
 _PARTS_A_SEAT = 32
+# Frames share a panel of weights in groups of about this many tiles, whose rows then stay in L2.
+_TILES_A_GROUP = 44
 # A waiting thread offers its core to others after this many pauses, about 2 µs,
 _PAUSES_A_YIELD = 64
 # and a worker without a run sleeps after this many, about 0.3 ms.
@@ -91,11 +93,13 @@ class Crew:
         by_panel = (job.requests > 1) & (job.panels > 0)
         wanted = seats.equals(1).select(1, (seats * _PARTS_A_SEAT).min(units))
         parts = by_panel.select(job.panels, (wanted + job.requests - 1) // job.requests)
+        groups = (units // job.panels.max(1) + (_TILES_A_GROUP - 1)) // _TILES_A_GROUP
+        group = by_panel.select((job.requests - 1) // groups.max(1) + 1, 1)
         for alone in code.cases(seats.equals(1), (True, False)):
             # Alone, the job is described at the end of the scratch memory, which no kernel uses.
             notes = scratch + (plan.SCRATCH_BYTES - 8 * LINE)
             posted = Memory(notes if alone else self._board.get() + 8 * _JOB)
-            for word, value in enumerate((*job, parts)):
+            for word, value in enumerate((*job, parts, group)):
                 posted[word] = value
             if alone:
                 code.invoke("run_parts", posted.address, 0, parts * job.requests, scratch)
@@ -117,19 +121,22 @@ class Crew:
 
 
 def _run_parts(isa: Isa) -> Function:
-    """`run_parts(job, first, end, scratch)` calls the kernel."""
+    """`run_parts(job, first, end, scratch)` calls the kernel.
+
+    Parts are numbered by group of frames, then by part of a frame, then by frame of the group.
+    """
     code = Code(isa, 4)
     address, first, end, scratch = code.parameters
-    *fields, parts = (Memory(address)[word] for word in range(len(Job._fields) + 1))
+    *fields, parts, group = (Memory(address)[word] for word in range(len(Job._fields) + 2))
     job = Job(*fields)
-    by_panel = (job.requests > 1) & (job.panels > 0)
     cursor = code.variable(first)
     with code.repeat() as leave_if:
         at = cursor.get()
         leave_if(at >= end)
-        frame = Memory(Memory(job.frames)[by_panel.select(at % job.requests, at // parts)])
-        part = by_panel.select(at // job.requests, at % parts)
-        span = by_panel.select(1, (parts - part).min(end - at))
+        top = at // (group * parts) * group
+        members, in_group = (job.requests - top).min(group), at - top * parts
+        frame, part = Memory(Memory(job.frames)[top + in_group % members]), in_group // members
+        span = members.equals(1).select((parts - part).min(end - at), 1)
         units = frame[job.units]
         start, stop = units * part // parts, units * (part + span) // parts
         with code.when(start < stop):
