@@ -57,3 +57,12 @@ def test_a_huge_arena_goes_with_its_run(native, monkeypatch):
     assert_answers(native, LARGE)
     assert resident() - before < LARGE_BYTES / 2
     assert_answers(native, SMALL)
+
+
+def test_one_large_request_a_batch_needs_one_large_arena(native):
+    before = resident()
+    for place in range(6):
+        batch = [LARGE if number == place else SMALL for number in range(6)]
+        answers = native.program.run_many([request({"x": x}) for x in batch], 2)
+        assert [len(answer["y"]) for answer in answers] == list(map(len, batch))
+    assert resident() - before < 2 * LARGE_BYTES

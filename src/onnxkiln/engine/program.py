@@ -7,6 +7,8 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from onnxkiln.base.errors import KilnError
 from onnxkiln.base.report import StepTime
 from onnxkiln.base.runner import Request
@@ -34,6 +36,10 @@ def _budget(watched: bool) -> int:
     return _MAIN_THREAD_BUDGET if on_main else _ENDLESS_BUDGET
 
 
+def _room(frame: Frame) -> int:
+    return frame.kept_bytes
+
+
 class Program:
     """A `Runner` over the memory of an image, which must start on a multiple of 64 bytes."""
 
@@ -49,15 +55,27 @@ class Program:
         self._idle.clear()
         vars(self).pop("_loaded", None)
 
-    def _take_frame(self, request: Request, threads: int) -> Frame:
+    def _spare_frame(self, threads: int) -> Frame:
         if threads > self._pool.threads:
             self._pool.grow(threads)
         try:
-            frame = self._idle.pop()
+            return self._idle.pop()
         except IndexError:
-            frame = self._new_frame(self._loaded)
+            return self._new_frame(self._loaded)
+
+    def _take_frame(self, request: Request, threads: int) -> Frame:
+        frame = self._spare_frame(threads)
         frame.begin(request)
         return frame
+
+    def _take_frames(self, requests: Sequence[Request], threads: int) -> list[Frame]:
+        """Larger requests get roomier frames, or every arena would grow to fit the largest."""
+        spare = sorted((self._spare_frame(threads) for _ in requests), key=_room)
+        sizes = [sum(array.size for array in request.inputs.values()) for request in requests]
+        frames = [spare[rank] for rank in np.argsort(np.argsort(sizes))]
+        for frame, request in zip(frames, requests, strict=True):
+            frame.begin(request)
+        return frames
 
     def _give_back(self, frame: Frame) -> None:
         frame.end()
@@ -103,7 +121,7 @@ class Program:
         self, requests: Sequence[Request], threads: int
     ) -> list[dict[str, Array] | KilnError]:
         """Walk the plan for all requests together, so that each weight is read once for all."""
-        frames = [self._take_frame(request, threads) for request in requests]
+        frames = self._take_frames(requests, threads)
         budget = _budget(any(request.watch for request in requests))
         answers: dict[int, dict[str, Array] | KilnError] = {}
         running = dict(enumerate(zip(frames, requests, strict=True)))
@@ -124,7 +142,7 @@ class Program:
                         del running[number]
             return [answers[number] for number in range(len(requests))]
         finally:
-            for frame in reversed(frames):
+            for frame in sorted(frames, key=_room):
                 self._give_back(frame)
             self._count_run()
 
