@@ -14,6 +14,7 @@ if sys.platform != "win32":
     import fcntl
 
 RENAMES_OPEN_FOLDERS = sys.platform != "win32"
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Usage(NamedTuple):
@@ -127,10 +128,16 @@ def become_expendable() -> None:
 def return_freed_memory() -> None:
     """Hand the C heap's free pages back, so that one phase's peak does not add to the next."""
     if sys.platform == "linux":
-        import ctypes
-
         with suppress(AttributeError):  # Only glibc has it.
             ctypes.CDLL(None).malloc_trim(0)
+
+
+def keep_heap_small() -> None:
+    """For a process of our own. glibc would keep up to 64 MiB of freed tensors in each heap."""
+    if sys.platform == "linux":
+        with suppress(AttributeError):
+            for setting in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+                ctypes.CDLL(None).mallopt(setting, 4 << 20)
 
 
 def usage_of(pid: int) -> Usage | None:

@@ -12,13 +12,14 @@ from typing import Any
 
 from onnxkiln.base import errors
 from onnxkiln.base.options import decode_options
-from onnxkiln.base.system import become_expendable
+from onnxkiln.base.system import become_expendable, keep_heap_small
 from onnxkiln.store.release import code_digest
 from onnxkiln.targets.manifest import encode_manifest
 
 
 def main() -> None:
     become_expendable()
+    keep_heap_small()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears it too, and decides.
     channel = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Whatever a library prints must not mix with the answers.

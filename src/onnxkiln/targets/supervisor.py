@@ -31,11 +31,6 @@ LONGEST_STALL = 60.0  # Seconds without using the CPU, after which the child cou
 DEFAULT_TIMEOUT = 3600.0  # TensorRT can take most of an hour.
 
 _CRASHES = {"SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGSEGV", "SIGTRAP"}
-_SETTINGS = {
-    "PYTHONWARNINGS": "",
-    # Left to itself, glibc keeps freed tensors of up to 32 MiB, which adds a quarter to the peak.
-    "MALLOC_MMAP_THRESHOLD_": str(4 << 20),
-}
 
 
 class Fault(KilnError):
@@ -117,7 +112,8 @@ def _start(log: IO[bytes]) -> "subprocess.Popen[bytes]":
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
-            env=os.environ | _SETTINGS | {"PYTHONPATH": os.pathsep.join(map(str, search))},
+            env=os.environ
+            | {"PYTHONPATH": os.pathsep.join(map(str, search)), "PYTHONWARNINGS": ""},
         )
     except OSError as error:
         raise KilnError(f"cannot start {python} to prepare the model: {error.strerror}") from error
