@@ -9,6 +9,7 @@ import random
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
@@ -344,6 +345,16 @@ def test_callbacks_may_submit_and_close(session):
         batcher.submit(lookup()).add_done_callback(follow_up)
     assert all(future.exception() is None for future in later.get())
     batcher.close()
+
+
+def test_an_answer_is_freed_without_the_cycle_collector(session):
+    gc.disable()
+    try:
+        with Batcher(session) as batcher:
+            answer = weakref.ref(batcher.submit(lookup()).result()["y"])
+        assert answer() is None
+    finally:
+        gc.enable()
 
 
 def test_a_forgotten_batcher_answers_and_its_threads_end(session):

@@ -7,6 +7,7 @@ import math
 import queue
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Sequence
 
@@ -43,7 +44,9 @@ class JobQueue:
 
     def put(self, job: Job, pieces: Sequence[Piece], *, refuse: bool) -> None:
         """Queue a job. If there is no room, refuse it or let it line up outside."""
-        job.future.add_done_callback(lambda _: self._forget(job))
+        # A Future keeps its callbacks. In a cycle with its job, it would keep a dropped answer too.
+        reference = weakref.ref(job)
+        job.future.add_done_callback(lambda _: self._forget(reference()))
         with self._work:
             if self.closed:
                 raise Cancelled("the Batcher is closed")
@@ -131,7 +134,8 @@ class JobQueue:
             self._admit(job, self._outside.pop(job))
             self._room.notify_all()
 
-    def _forget(self, job: Job) -> None:
+    def _forget(self, job: Job | None) -> None:
+        assert job is not None, "it is among the unfinished"
         job.start()  # Wakes those who wait for a cancelled Future.
         with self._work:
             self.unfinished.discard(job)
