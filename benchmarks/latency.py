@@ -2,6 +2,8 @@
 
 import statistics
 
+import numpy as np
+
 from benchmarks import contest
 from benchmarks.contest import ORT, OURS, PEERS, THREADS
 from benchmarks.figures import Figure, geometric_mean
@@ -21,11 +23,8 @@ def measure(key: str, quick: bool) -> list[Figure]:
     with contest.load(row.model) as session:
         runs = {OURS: session.run, **peers(row.model, inputs)}
         times = contest.race(runs, inputs, quick)
-        # A quantized model is held to its float32 original. Its error is rounding noise that
-        # moves by a third from input to input, so it is taken on several.
-        samples = [inputs]
-        if row.original:
-            samples = [inputs | {"input_ids": inputs["input_ids"] + shift} for shift in range(16)]
+        # A quantized model is held to its float32 original.
+        samples = variations(inputs) if row.original else [inputs]
         found = errors(row.title, runs, samples, row.original or row.model, row.error_goal)
     best = min((name for name in times if name != OURS), key=lambda n: statistics.median(times[n]))
     return [
@@ -52,6 +51,13 @@ def peers(model: str, inputs: Inputs, precision: str = "f32") -> dict[str, Run]:
     for runtime, reason in absent.items():
         print(f"{PEERS[runtime]} takes no part for {model}: {reason}")
     return {PEERS[peer.runtime]: peer.run for peer in opened}
+
+
+def variations(inputs: Inputs) -> list[Inputs]:
+    """The error of a low precision moves by a third from input to input, so it needs several."""
+    name, first = next(iter(inputs.items()))
+    is_tokens = first.dtype == np.int64
+    return [inputs | {name: first + n if is_tokens else np.roll(first, 7 * n)} for n in range(16)]
 
 
 def errors(

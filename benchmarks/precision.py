@@ -3,7 +3,7 @@
 from benchmarks import contest
 from benchmarks.contest import OPENVINO, ORT, OURS, THREADS
 from benchmarks.figures import Figure, geometric_mean
-from benchmarks.latency import errors
+from benchmarks.latency import errors, variations
 from benchmarks.sections import BF16_ROWS
 from benchmarks.suite import ROWS, Row, model_path
 from onnxkiln.tools.bench_contenders import Run, open_onnxruntime, open_openvino
@@ -42,5 +42,5 @@ def _against(
         return [
             *contest.milliseconds(row.title, times),
             contest.ratio(row.title, f"speed over {name}", times[name], times[OURS], speed_goal),
-            *errors(row.title, runs, [inputs], row.model, error_goal),
+            *errors(row.title, runs, variations(inputs), row.model, error_goal),
         ]
