@@ -3,8 +3,11 @@ import numpy as np
 import pytest
 
 from onnxkiln.base.errors import ModelError, UnsupportedError
-from tests.support.models import assert_close, normal, ort_answer
-from tests.support.native import Native, agrees
+from onnxkiln.base.options import Options
+from onnxkiln.targets.job import Job
+from onnxkiln.targets.native import prepare
+from tests.support.models import assert_close, normal, ort_answer, save
+from tests.support.native import ALL_CPUS, RUNNABLE_CPUS, Native, agrees
 from tests.support.ort_operators import levels, ort_graph
 
 pytestmark = pytest.mark.usefixtures("guard_pages")
@@ -37,9 +40,35 @@ def n_bits(bits, inputs, depth=80, **changes):
         (8, 96, "w, scales, , , bias"),
     ],
 )
-def test_packed_weights_are_unpacked_while_preparing(bits, depth, inputs):
+def test_a_product_with_packed_weights_is_one_kernel(bits, depth, inputs):
     given = {"x": normal(2, 7, depth)}
     assert len(agrees(n_bits(bits, inputs, depth), given).kernels(given)) == 1
+
+
+def deep_product(bits, block, depth=600, columns=130):
+    blocks = -(-depth // block)
+    options = f"K={depth}, N={columns}, bits={bits}, block_size={block}"
+    constants = {
+        "w": levels("uint8", columns, blocks, block * bits // 8),
+        "scales": normal(columns, blocks),
+        "zeros": levels("uint8", columns, -(-blocks * bits // 8), seed=1),
+    }
+    body = f"y = ms.MatMulNBits <{options}> (x, w, scales, zeros)"
+    return ort_graph(f"float[S,{depth}] x", body, constants)
+
+
+@pytest.mark.parametrize("cpu", RUNNABLE_CPUS)
+@pytest.mark.parametrize(("bits", "block"), [(2, 16), (4, 32), (4, 256), (8, 128)])
+def test_packed_weights_are_widened_a_few_blocks_at_a_time(cpu, bits, block):
+    agrees(deep_product(bits, block), *({"x": normal(n, 600)} for n in (1, 0, 7, 300)), cpu=cpu)
+
+
+@pytest.mark.parametrize("cpu", ALL_CPUS)
+def test_packed_weights_stay_small(cpu, tmp_path):
+    source = save(deep_product(4, 32, depth=1024, columns=1024), tmp_path)
+    (folder := tmp_path / "built").mkdir()
+    prepare(Job(source, Options(cpu=cpu), lambda _: None), folder)
+    assert sum(file.stat().st_size for file in folder.iterdir()) < 1024 * 1024
 
 
 def test_packed_zero_points_still_count_beside_g_idx():

@@ -14,6 +14,7 @@ from onnxkiln.compiler.kernels.emitter import Emitter
 from onnxkiln.compiler.kernels.kernel import Kernel, KernelCode, Tile
 from onnxkiln.compiler.kernels.statement import Statement, cost
 from onnxkiln.compiler.kernels.tile import WORD, TileCall, prefetch_reach
+from onnxkiln.compiler.kernels.widening import widen
 from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.llvm.memory import Memory
 from onnxkiln.compiler.llvm.values import Value
@@ -22,10 +23,14 @@ from onnxkiln.compiler.tensor.operations import Product
 from onnxkiln.engine.plan import SCRATCH_BYTES
 from onnxkiln.graph import dims
 
-# Scratch memory holds the sums of a block, and then its table of addresses.
+# Scratch memory holds the sums of a block, its table of addresses, and widened weights.
 _TABLE_START = SCRATCH_BYTES // 4
 _TABLE_BYTES = SCRATCH_BYTES // 2
+_WIDENED_START = _TABLE_START + _TABLE_BYTES
 MOST_TAPS = _TABLE_BYTES // 64
+LONGEST_COMPACT_BLOCK = 512
+# The widest panel of this depth takes 32 KiB, and is still in L1 when the tiles read it.
+_WIDENED_DEPTH = 128
 # How far ahead rows are prefetched: those of the left operand, the result and any residual.
 _TILES_AHEAD = 2
 
@@ -49,6 +54,8 @@ def _blocking(isa: Isa, product: Product) -> _Blocking:
     longest = isa.l2_bytes // 4 // (product.width * WORD)
     static = isinstance(product.depth, int)
     depth_step = _even_step(depth, longest) if static else longest
+    if product.compact:
+        depth_step = product.compact.block * max(_WIDENED_DEPTH // product.compact.block, 1)
     tap_step = _even_step(taps, max(longest // depth, 1)) if static and depth <= longest else 1
     # Weights that stay in L2 cost nothing to read again, and small blocks keep the rows in L1.
     # Others are read once a block, so blocks are as large as the scratch memory allows.
@@ -145,15 +152,13 @@ class _Writer:
         depth, pitch = code.size(product.depth), product.width * WORD
         batch = layout.unflatten(self.batch.dim, product.batch)
         memory, index = emitter.address(product.sources[1], product.right(batch))
-        weights = memory.at(index).address + panel * depth * (self.taps * pitch)
-        with (
-            code.loop(self.taps, step=blocking.tap_step) as tap,
-            code.loop(depth.max(1), step=blocking.depth_step) as word,
-            code.loop(end, first) as number,
-        ):
+        with contextlib.ExitStack() as loops:
+            tap = loops.enter_context(code.loop(self.taps, step=blocking.tap_step))
+            word = loops.enter_context(code.loop(depth.max(1), step=blocking.depth_step))
             taps = (self.taps - tap).min(blocking.tap_step)
             words = (depth - word).min(blocking.depth_step)
-            segment = weights + (tap * depth + word) * pitch
+            segment = self._segment(memory.at(index).address, panel, tap, word, words)
+            number = loops.enter_context(code.loop(end, first))
             row = (top + number) * tile.rows
             height = (self.rows - row).min(tile.rows)
             sums = code.scratch + number * (tile.rows * pitch * blocking.segmented)
@@ -183,6 +188,18 @@ class _Writer:
             code.invoke(tile.name, *call)
             with code.when((tap + taps).equals(self.taps) & (word + words).equals(depth)):
                 self._finish(emitter, Memory(sums, product.dtype), row, height, panel)
+
+    def _segment(self, start: Value, panel: Value, tap: Value, word: Value, words: Value) -> Value:
+        """The address of a panel's `words` from this tap and word on."""
+        code, form, width = self.code, self.product.compact, self.product.width
+        depth = code.size(self.product.depth)
+        if form is None:
+            return start + ((panel * self.taps + tap) * depth + word) * (width * WORD)
+        blocks, count = ((size + (form.block - 1)) // form.block for size in (depth, words))
+        first = start + (panel * blocks + word // form.block) * (form.words * width * WORD)
+        widened = Memory(code.scratch + _WIDENED_START, expr.FLOAT32)
+        widen(code, form, width, first, count, widened)
+        return widened.address
 
     def _coming_rows(self, tile: Value, words: Value) -> tuple[Value, Value]:
         """Where a later tile's rows probably start, and the step that covers them in `words`."""

@@ -8,12 +8,13 @@ import numpy as np
 
 from onnxkiln.base.errors import UnsupportedError
 from onnxkiln.base.specs import Array
-from onnxkiln.compiler.kernels.product import MOST_TAPS
+from onnxkiln.compiler.kernels.product import LONGEST_COMPACT_BLOCK, MOST_TAPS
 from onnxkiln.compiler.kernels.tile import WORD
 from onnxkiln.compiler.lowering.settings import settings
 from onnxkiln.compiler.tensor import layout, scope
 from onnxkiln.compiler.tensor.core import Constant, Tensor, View, constant
 from onnxkiln.compiler.tensor.evaluate import value
+from onnxkiln.compiler.tensor.expr import UINT32
 from onnxkiln.compiler.tensor.layout import Order
 from onnxkiln.compiler.tensor.movement import (
     contiguous_along,
@@ -26,7 +27,7 @@ from onnxkiln.compiler.tensor.movement import (
     reshape,
     static,
 )
-from onnxkiln.compiler.tensor.operations import Product
+from onnxkiln.compiler.tensor.operations import Compact, Product
 from onnxkiln.graph import dims
 from onnxkiln.graph.dims import Dim, Shape
 
@@ -112,6 +113,43 @@ def product(left: Tensor, right: Tensor, geometry: Geometry, fill: Tensor | floa
         locate_right,
         sources,
         geometry.order,
+    )
+
+
+def can_stay_compact(form: Compact) -> bool:
+    return form.block % form.per_word == 0 and form.block <= LONGEST_COMPACT_BLOCK
+
+
+def compact_product(
+    left: Tensor, form: Compact, levels: Tensor, zeros: Tensor, scales: Tensor
+) -> Tensor:
+    """Rows of float32 times fixed weights, which are widened a little at a time as they are used.
+
+    `levels` is `[column, block, byte]`. `zeros` and `scales` are `[column, block, 1]` floats.
+    """
+    columns, blocks, _ = static(levels.shape)
+    width = _panel_width(columns)
+    panels = math.ceil(columns / width)
+
+    def load() -> Array:
+        parts = [np.ascontiguousarray(value(part)).view(UINT32) for part in (zeros, scales, levels)]
+        words = np.pad(np.concatenate(parts, -1), [(0, panels * width - columns), (0, 0), (0, 0)])
+        return np.moveaxis(words.reshape(panels, width, blocks, form.words), 1, -1)
+
+    rows = once("rows", left, lambda: contiguous_along(left, -1))
+    base = locate(rows, [0] * left.rank)[0]
+    return Product(
+        "f32",
+        batch=(),
+        rows=left.shape[:-1],
+        columns=columns,
+        taps=(),
+        depth=left.shape[-1],
+        width=width,
+        left=lambda _, row, __: (locate(rows, (*row, 0))[1], 1),
+        right=lambda _: 0,
+        sources=(base, Constant(UINT32, (panels, blocks, form.words, width), load), base),
+        compact=form,
     )
 
 

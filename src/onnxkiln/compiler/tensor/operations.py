@@ -63,6 +63,25 @@ class Template(Tensor):
     epilogue_extents: Shape
 
 
+@dataclass(frozen=True)
+class Compact:
+    """Weights that are `(level - zero) * scale`, with a zero and a scale for each block of depth.
+
+    A column's block is those two floats, and then its levels in 32-bit words, lowest bits first.
+    """
+
+    bits: int
+    block: int
+
+    @property
+    def per_word(self) -> int:
+        return 32 // self.bits
+
+    @property
+    def words(self) -> int:
+        return 2 + self.block // self.per_word
+
+
 class Product(Template):
     """`out[batch, row, column]`, summed over taps and depth: a matrix product or a convolution.
 
@@ -70,7 +89,7 @@ class Product(Template):
     first source, and a formula that is positive unless they are padding. Padding is read from the
     third source. `right` gives, for a batch index, where the panels start in the second source,
     which holds `[panel, tap, depth, width]` words. A word is 4 bytes: one float32, two bfloat16 or
-    four 8-bit integers, as `kind` says.
+    four 8-bit integers, as `kind` says. With `compact`, it holds `[panel, block, word, width]`.
     """
 
     def __init__(
@@ -86,12 +105,14 @@ class Product(Template):
         right: Callable[[Shape], Dim],
         sources: tuple[Tensor, Tensor, Tensor],
         order: Order | None = None,
+        compact: Compact | None = None,
     ) -> None:
         dtype = INT32 if kind == "int8" else FLOAT32
         super().__init__(dtype, (*batch, *rows, columns), order, sources)
         self.epilogue_extents = (product(batch), product(rows), columns)
         self.kind, self.batch, self.rows, self.columns = kind, batch, rows, columns
         self.taps, self.depth, self.width, self.left, self.right = taps, depth, width, left, right
+        self.compact = compact
 
 
 class Depthwise(Template):

@@ -3,20 +3,25 @@
 from onnxkiln.base.errors import ModelError, UnsupportedError
 from onnxkiln.compiler.lowering.operators.indexing import gather
 from onnxkiln.compiler.lowering.operators.matmul import matmul
+from onnxkiln.compiler.lowering.products import can_stay_compact, compact_product
 from onnxkiln.compiler.lowering.registry import lowers
+from onnxkiln.compiler.lowering.settings import settings
 from onnxkiln.compiler.lowering.types import of_kind
 from onnxkiln.compiler.tensor.core import Operand, Tensor, constant
-from onnxkiln.compiler.tensor.expr import INT64, UINT8
+from onnxkiln.compiler.tensor.expr import FLOAT32, INT64, UINT8
 from onnxkiln.compiler.tensor.maths import cast, scalar, where
 from onnxkiln.compiler.tensor.movement import (
+    full,
     move_axis,
     remap,
     replaced,
     reshape,
+    squeeze,
     take,
     unsqueeze,
     with_shape,
 )
+from onnxkiln.compiler.tensor.operations import Compact
 from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.graph import dims
 from onnxkiln.graph.dims import Dim
@@ -58,30 +63,38 @@ def matmul_n_bits(
     bits: int = 4,
     weight_prepacked: int = 0,
 ) -> Tensor:
-    """Constant weights become floats while preparing, which meets any `accuracy_level`."""
+    """The arithmetic is float32, which meets any `accuracy_level`."""
     _check_format(bits, block_size)
     if weight_prepacked or min(K, N) < 1 or packed.size == 0:
         raise UnsupportedError("weights that are empty or packed for a GPU are not supported")
     blocks, dtype = dims.ceil_divide(K, block_size), of_kind(scales, "f").dtype
-    width = blocks * block_size
-    levels = cast(_unpacked(reshape(packed, [N, width * bits // 8]), bits, width), dtype)
-
-    def by_weight(parameter: Tensor) -> Tensor:
-        table = reshape(cast(parameter, dtype), [N, blocks])
-        if groups is None:
-            return unsqueeze(table, 2)
-        return gather(table, take(_long_enough(groups, K), 0, 0, K), axis=1)
-
-    if zeros is not None and zeros.dtype.kind != "f":
+    width, form = blocks * block_size, Compact(bits, block_size)
+    packed = reshape(packed, [N, blocks, block_size * bits // 8])
+    levels = cast(_unpacked(packed, bits, block_size), dtype)
+    if zeros is None:
+        zeros = full([N, blocks], 2 ** (bits - 1), dtype)
+    elif zeros.dtype.kind != "f":
         zeros = _unpacked(reshape(zeros, [N, dims.ceil_divide(blocks * bits, 8)]), bits, blocks)
-    levels = reshape(levels, [N, blocks, block_size]) if groups is None else take(levels, 1, 0, K)
-    weights = (levels - (2 ** (bits - 1) if zeros is None else by_weight(zeros))) * by_weight(
-        scales
-    )
-    if groups is None:
-        weights = take(reshape(weights, [N, width]), 1, 0, K)
-    result = matmul(x, move_axis(weights, 0, 1))
+    zeros, scales = (reshape(cast(part, dtype), [N, blocks, 1]) for part in (zeros, scales))
+
+    if groups is not None:
+        order = take(_long_enough(groups, K), 0, 0, K)
+        zeros, scales = (gather(squeeze(part, 2), order, axis=1) for part in (zeros, scales))
+        weights = (take(reshape(levels, [N, width]), 1, 0, K) - zeros) * scales
+        result = matmul(x, move_axis(weights, 0, 1))
+    elif _suits_compact_weights(x, packed, zeros, scales) and can_stay_compact(form):
+        depth = guards().equal(x.shape[-1], K, "{} columns cannot be multiplied by {} rows")
+        result = compact_product(take(x, x.rank - 1, 0, depth), form, packed, zeros, scales)
+    else:
+        weights = take(reshape((levels - zeros) * scales, [N, width]), 1, 0, K)
+        result = matmul(x, move_axis(weights, 0, 1))
     return result if bias is None else result + reshape(bias, [N])
+
+
+def _suits_compact_weights(x: Tensor, packed: Tensor, zeros: Tensor, scales: Tensor) -> bool:
+    is_plain = x.rank > 0 and x.dtype == scales.dtype == FLOAT32
+    is_fixed = packed.fixed and zeros.fixed and scales.fixed
+    return is_plain and is_fixed and not settings().narrows_this_node()
 
 
 def _long_enough(groups: Tensor, count: int) -> Tensor:
