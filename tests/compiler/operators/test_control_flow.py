@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from onnxkiln import InputError, ModelError, UnsupportedError
+from tests.support.models import normal
 from tests.support.native import Native, agrees
 from tests.support.operators import SIZES, agrees_at, feed, graph
 
@@ -37,6 +38,27 @@ def test_a_loop_reads_rows_by_its_counter_and_grows_what_it_carries():
     native = agrees(model, *(feed(model, SIZES[0], n=n) for n in (1, 3)))
     with pytest.raises(InputError, match="index 3 lies outside"):
         native.run(feed(model, SIZES[0], n=4))
+
+
+def test_weights_that_a_loop_hands_on_are_packed_once():
+    body = """
+        y0, y1 = Loop<body=g(int64 i, bool go, float[?,8] h, float[8,8] k) => (on, next, same)
+            { on = Identity(go) next = MatMul(h, k) same = Identity(k) }>(n, "", x, w)
+    """
+    model = graph("float[N,8] x, int64 n", body, {"w": normal(8, 8)})
+    feeds = [{"x": normal(3, 8), "n": np.array(n)} for n in (0, 1, 2)]
+    native = agrees(model, *feeds)
+    one, two = (native.kernels(inputs) for inputs in feeds[1:])
+    assert len(two) - len(one) <= 2  # The product, and a copy of what it carries.
+
+
+def test_values_that_a_loop_swaps_are_carried():
+    body = """
+        y0, y1 = Loop<body=g(int64 i, bool go, float[3] a, float[3] b) => (on, c, d)
+            { on = Identity(go) c = Identity(b) d = Identity(a) }>(n, "", x, w)
+    """
+    model = graph("float[3] x, int64 n", body, {"w": normal(3, seed=1)})
+    agrees(model, *({"x": normal(3), "n": np.array(n)} for n in (0, 1, 2)))
 
 
 def test_nested_branches_of_different_ranks():

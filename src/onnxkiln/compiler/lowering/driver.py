@@ -205,6 +205,15 @@ class Subgraph:
         scope.current().move_to(origin)
         return results
 
+    def passes_on(self, source: int, result: int) -> bool:
+        """Whether the output numbered `result` is just the input numbered `source`."""
+        if source >= len(self.graph.inputs) or result >= len(self.graph.outputs):
+            return False
+        value: ir.Value | None = self.graph.outputs[result]
+        while value and (node := value.producer()) and node.op_identifier()[:2] == ("", "Identity"):
+            value = node.inputs[0]
+        return value is self.graph.inputs[source]
+
 
 def _title(node: ir.Node) -> str:
     return f"{node.domain}.{node.op_type}" if node.domain else node.op_type

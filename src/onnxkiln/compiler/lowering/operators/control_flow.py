@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from onnxkiln.base.errors import ModelError, UnsupportedError
 from onnxkiln.compiler.lowering.driver import Subgraph
 from onnxkiln.compiler.lowering.registry import lowers
-from onnxkiln.compiler.tensor.control import branch, repeat
+from onnxkiln.compiler.tensor.control import Body, branch, repeat
 from onnxkiln.compiler.tensor.core import Tensor, constant
 from onnxkiln.compiler.tensor.maths import scalar
 from onnxkiln.compiler.tensor.movement import move_axis, squeeze, take
@@ -35,7 +35,8 @@ def loop(
         return size(results[0]), results[1 : 1 + len(carried)], results[1 + len(carried) :]
 
     turns = LARGEST_SIZE if limit is None else dims.clamp(size(limit), 0, LARGEST_SIZE)
-    return repeat(turns, 1 if condition is None else size(condition), initial, turn)
+    unchanged = [body.passes_on(2 + n, 1 + n) for n in range(len(initial))]
+    return _repeat(turns, 1 if condition is None else size(condition), initial, unchanged, turn)
 
 
 @lowers("Scan", since=9)
@@ -60,7 +61,8 @@ def scan(
         results = body(*carried, *(_row(x, number) for x in scanned))
         return 1, results[:states], results[states:]
 
-    results = repeat(_common_length(scanned), 1, inputs[:states], turn)
+    unchanged = [body.passes_on(n, n) for n in range(states)]
+    results = _repeat(_common_length(scanned), 1, inputs[:states], unchanged, turn)
     return results[:states] + [
         move_axis(_oriented(y, backward), 0, normalize_axis(axis, y.rank))
         for y, axis, backward in _each(results[states:], scan_output_axes, scan_output_directions)
@@ -89,6 +91,26 @@ def scan_of_batches(
         )
 
     return repeat(_common_length(inputs), 1, [], turn)
+
+
+def _repeat(
+    limit: Dim, going: Dim, initial: Sequence[Tensor], unchanged: Sequence[bool], turn: Body
+) -> list[Tensor]:
+    """Carry only what changes. TensorFlow hands even its weights on from turn to turn."""
+    changing = [n for n, same in enumerate(unchanged) if not same]
+
+    def with_the_rest(carried: Sequence[Tensor]) -> list[Tensor]:
+        new = dict(zip(changing, carried, strict=True))
+        return [new.get(n, x) for n, x in enumerate(initial)]
+
+    def lean_turn(number: Dim, carried: Sequence[Tensor]) -> _Turn:
+        again, following, stacked = turn(number, with_the_rest(carried))
+        if len(following) < len(initial):
+            raise ModelError("the body must give each carried value")
+        return again, [following[n] for n in changing], list(stacked)
+
+    results = repeat(limit, going, [initial[n] for n in changing], lean_turn)
+    return with_the_rest(results[: len(changing)]) + results[len(changing) :]
 
 
 def _each(
