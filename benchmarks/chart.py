@@ -19,8 +19,10 @@ def draw(figures: list[Figure]) -> str:
     for figure in figures:
         if figure.name in COLOURS:
             times.setdefault(figure.row, {})[figure.name] = figure.value
-    fastest = max(row["ORT"] / time for row in times.values() for time in row.values())
-    ticks = math.ceil(2 * fastest)
+    speeds = {(title, n): row["ORT"] / t for title, row in times.items() for n, t in row.items()}
+    # The table's own ratio, which is taken round by round, and so leaves out the machine's drift.
+    speeds |= {(f.row, "onnxkiln"): f.value for f in figures if f.name == "speed over ORT"}
+    ticks = math.ceil(2 * max(speeds.values()))
     unit = (WIDTH - LEFT - RIGHT) / (ticks / 2)
     band = len(COLOURS) * BAR + GAP
     bottom = TOP + len(times) * band - GAP // 2
@@ -38,7 +40,7 @@ def draw(figures: list[Figure]) -> str:
         parts.append(_text(LEFT - 10, top + 20, title, anchor="end"))
         for line, (name, colour) in enumerate(COLOURS.items()):
             if name in row:
-                y, speed = top + line * BAR, row["ORT"] / row[name]
+                y, speed = top + line * BAR, speeds[title, name]
                 label = f"{row[name]:.0f} ms" if row[name] >= 100 else f"{row[name]:.3g} ms"
                 label += f", {speed:.2f}×" if name == "onnxkiln" else ""
                 parts.append(_bar(LEFT, y, unit * speed, colour))
