@@ -89,3 +89,13 @@ def test_attention_scores_may_be_looked_up_in_a_table():
     )
     shapes = {"q": (2, 7, 16), "k": (2, 16, 21), "v": (2, 21, 16)}
     agrees(model, {name: (normal(*shape) * 3).round() for name, shape in shapes.items()})
+
+
+@pytest.mark.parametrize("cpu", RUNNABLE_CPUS)
+@pytest.mark.parametrize("size", [1, 1e12])
+@pytest.mark.parametrize("operator", ["Softmax", "LogSoftmax"])
+def test_a_product_less_its_maximum_is_exactly_zero_there(cpu, operator, size):
+    model = build(
+        f"(float[N,M] x, float[M] w) => (float[N,M] y) {{ p = Mul (x, w) y = {operator} (p) }}"
+    )
+    agrees(model, {"x": normal(40, 8) * np.float32(size), "w": normal(8, seed=1)}, cpu=cpu)

@@ -27,7 +27,11 @@ _REDUCTIONS = ["Sum", "Mean", "Max", "Min", "Sum", "Mean", "Prod", "L1", "L2", "
 
 
 def either_way(g, op_type, x, y):
-    return g.op(op_type, y, x) if g.one_in(2) else g.op(op_type, x, y)
+    first, second = (y, x) if g.one_in(2) else (x, y)
+    result = g.op(op_type, first, second)
+    # Only the slope may broadcast, though ONNX Runtime lets both.
+    require(op_type != "PRelu" or result.shape == first.shape)
+    return result
 
 
 @step(8)

@@ -1,7 +1,8 @@
 """Scalars and vectors in a function being written, with Python's operators.
 
-Arithmetic on floats may be contracted into multiply-adds, and assumes nothing else. An operand that
-is a scalar or a plain number is spread over the lanes of the other.
+A product and a sum of floats may be contracted into a multiply-add, and nothing else is assumed.
+A difference never is: `y - max(y)` must be 0 at the maximum, also where `y` is a product. An
+operand that is a scalar or a plain number is spread over the lanes of the other.
 """
 
 from __future__ import annotations
@@ -100,7 +101,7 @@ class Value:
         return self._binary(self._by_kind("fadd contract", "add"), other)
 
     def __sub__(self, other: Number) -> Value:
-        return self._binary(self._by_kind("fsub contract", "sub"), other)
+        return self._binary(self._by_kind("fsub", "sub"), other)
 
     def __mul__(self, other: Number) -> Value:
         return self._binary(self._by_kind("fmul contract", "mul"), other)
