@@ -11,8 +11,8 @@ from benchmarks.contest import THREADS
 from benchmarks.figures import Figure
 from benchmarks.suite import Inputs, model_path, sentences
 from onnxkiln.check.compare import largest_error
-from onnxkiln.tools.bench_contenders import open_onnxruntime
-from onnxkiln.tools.bench_rounds import alternate
+from onnxkiln.tools.bench.contenders import open_onnxruntime
+from onnxkiln.tools.bench.rounds import alternate
 
 BATCHER = "Batcher"
 

@@ -7,7 +7,7 @@ from typing import Any
 import onnxkiln
 from benchmarks.figures import Figure
 from benchmarks.suite import FOLDER, Inputs, model_path
-from onnxkiln.tools.bench_rounds import alternate
+from onnxkiln.tools.bench.rounds import alternate
 
 THREADS = 2
 OURS, ORT, OPENVINO = "onnxkiln", "ORT", "OpenVINO"

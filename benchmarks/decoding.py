@@ -11,8 +11,8 @@ from benchmarks.contest import ORT, OURS, THREADS
 from benchmarks.figures import Figure
 from benchmarks.suite import decoder_start, model_path
 from onnxkiln.engine import frame
-from onnxkiln.tools.bench_contenders import Run, open_onnxruntime
-from onnxkiln.tools.bench_rounds import PAUSE_SECONDS
+from onnxkiln.tools.bench.contenders import Run, open_onnxruntime
+from onnxkiln.tools.bench.rounds import PAUSE_SECONDS
 
 MODEL = "smollm2-kv"
 

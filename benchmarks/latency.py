@@ -10,9 +10,9 @@ from benchmarks.figures import Figure, geometric_mean
 from benchmarks.suite import ROWS, Inputs, model_path
 from onnxkiln.check.compare import largest_error
 from onnxkiln.check.reference import Reference
-from onnxkiln.graph.read import read_model
-from onnxkiln.tools.bench import open_peers
-from onnxkiln.tools.bench_contenders import Run
+from onnxkiln.graph.io.read import read_model
+from onnxkiln.tools.bench.contenders import Run
+from onnxkiln.tools.bench.race import open_peers
 
 OVER_ORT, OVER_BEST = "speed over ORT", "speed over the faster peer"
 

@@ -11,7 +11,7 @@ from benchmarks import contest
 from benchmarks.contest import ORT, THREADS
 from benchmarks.figures import Figure
 from onnxkiln.check.compare import largest_error
-from onnxkiln.tools.bench_contenders import open_onnxruntime
+from onnxkiln.tools.bench.contenders import open_onnxruntime
 from tests.support.many_inputs import LARGE, SMALL, recommender, recommender_inputs
 from tests.support.webgpu import software_gpu
 

@@ -7,10 +7,10 @@ import onnxslim
 
 from benchmarks.figures import Figure
 from benchmarks.suite import MODELS, model_path
+from onnxkiln.graph.io.read import read_model
+from onnxkiln.graph.io.validate import node_protos
 from onnxkiln.graph.nodes import count_nodes
 from onnxkiln.graph.passes.pipeline import clean_up
-from onnxkiln.graph.read import read_model
-from onnxkiln.graph.validate import node_protos
 
 
 def measure(quick: bool = False) -> list[Figure]:

@@ -11,7 +11,7 @@ from benchmarks import contest
 from benchmarks.contest import THREADS
 from benchmarks.figures import Figure
 from benchmarks.suite import ROWS
-from onnxkiln.tools.bench_rounds import alternate
+from onnxkiln.tools.bench.rounds import alternate
 
 # Independent sums: enough to cover 2 to 4 pipes of latency 4, and few enough for the registers.
 CHAINS_BY_REGISTERS = {16: 12, 32: 24}

@@ -6,7 +6,7 @@ from benchmarks.figures import Figure, geometric_mean
 from benchmarks.latency import errors, variations
 from benchmarks.sections import BF16_ROWS
 from benchmarks.suite import ROWS, Row, model_path
-from onnxkiln.tools.bench_contenders import Run, open_onnxruntime, open_openvino
+from onnxkiln.tools.bench.contenders import Run, open_onnxruntime, open_openvino
 
 OVER_OPENVINO = "speed over OpenVINO"
 

@@ -13,7 +13,7 @@ from benchmarks import contest
 from benchmarks.contest import THREADS
 from benchmarks.figures import Figure
 from benchmarks.suite import ROWS, Inputs
-from onnxkiln.tools.bench_rounds import alternate
+from onnxkiln.tools.bench.rounds import alternate
 
 PROCESSES = 4
 

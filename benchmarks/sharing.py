@@ -9,8 +9,8 @@ from benchmarks import contest
 from benchmarks.contest import OPENVINO, ORT, THREADS
 from benchmarks.figures import Figure
 from benchmarks.suite import ROWS, model_path
-from onnxkiln.tools.bench_contenders import open_onnxruntime
-from onnxkiln.tools.bench_processes import memory_of, started, time_start
+from onnxkiln.tools.bench.contenders import open_onnxruntime
+from onnxkiln.tools.bench.processes import memory_of, started, time_start
 
 MIB = 2**20
 PROCESSES = 4

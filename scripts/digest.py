@@ -20,8 +20,8 @@ from onnxkiln.base.cpu import resolve_cpu
 from onnxkiln.base.errors import KilnError
 from onnxkiln.compiler.build import compile_model
 from onnxkiln.engine.image import Image
+from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.passes.pipeline import clean_up
-from onnxkiln.graph.read import read_model
 from tests.differential.cases import seeded_case
 
 # Random graphs take turns at these, so that every instruction set and precision is digested.

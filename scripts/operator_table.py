@@ -8,7 +8,7 @@ import onnx.defs
 
 from onnxkiln.compiler.lowering import functions, operators  # noqa: F401
 from onnxkiln.compiler.lowering.registry import OPERATORS, Operator
-from onnxkiln.graph.schemas import NEWEST_STUDIED, schema
+from onnxkiln.graph.operators.schemas import NEWEST_STUDIED, schema
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 _MARK = "<!-- `python scripts/operator_table.py` writes the rest of this page. -->"

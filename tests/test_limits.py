@@ -15,7 +15,7 @@ from onnxkiln.compiler.kernels import product
 from onnxkiln.compiler.tensor import core, sizes
 from onnxkiln.engine import plan, program
 from onnxkiln.graph import limits
-from onnxkiln.targets import supervisor
+from onnxkiln.preparation import supervisor
 from tests.support import excess
 from tests.support.preparing import assert_dense, dense
 

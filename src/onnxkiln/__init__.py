@@ -19,8 +19,8 @@ from onnxkiln.base.errors import (
 
 if TYPE_CHECKING:
     from onnxkiln import backend
-    from onnxkiln.runtime.batcher import Batcher
-    from onnxkiln.runtime.inference_session import InferenceSession
+    from onnxkiln.compat.inference_session import InferenceSession
+    from onnxkiln.runtime.batching.batcher import Batcher
     from onnxkiln.runtime.loading import load, prepare
     from onnxkiln.runtime.session import Session
     from onnxkiln.tools.audit import audit
@@ -54,8 +54,8 @@ __all__ = [
 
 # Names are imported at first use, so that a warm start pays only for what it runs.
 _HOMES = {
-    "Batcher": "runtime.batcher",
-    "InferenceSession": "runtime.inference_session",
+    "Batcher": "runtime.batching.batcher",
+    "InferenceSession": "compat.inference_session",
     "Session": "runtime.session",
     "audit": "tools.audit",
     "doctor": "tools.doctor",

@@ -20,8 +20,8 @@ from onnxkiln.base.runner import Request
 from onnxkiln.base.signature import Signature, listed
 from onnxkiln.base.specs import Array
 from onnxkiln.compiler.jit import compile_and_open
+from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.passes.pipeline import clean_up
-from onnxkiln.graph.read import read_model
 from onnxkiln.graph.signature import input_specs
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]

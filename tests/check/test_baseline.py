@@ -5,7 +5,7 @@ from onnxkiln import Cancelled, InputError
 from onnxkiln.check.baseline import Baseline
 from onnxkiln.check.reference import Reference
 from onnxkiln.check.tolerance import default_tolerance
-from onnxkiln.graph.read import read_model
+from onnxkiln.graph.io.read import read_model
 from tests.support.models import build, normal
 
 

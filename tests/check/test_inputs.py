@@ -6,7 +6,7 @@ import pytest
 from onnxkiln import InputError
 from onnxkiln.base.merged import METADATA_KEY, encode_mapping
 from onnxkiln.check.inputs import generate_inputs
-from onnxkiln.graph.read import read_model
+from onnxkiln.graph.io.read import read_model
 from tests.support.models import build, normal, ort_answer
 
 

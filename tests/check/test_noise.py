@@ -5,7 +5,7 @@ from onnx.reference import ReferenceEvaluator
 
 from onnxkiln.check.noise import random_nodes, steady_twin
 from onnxkiln.check.reference import Reference
-from onnxkiln.graph.read import read_model
+from onnxkiln.graph.io.read import read_model
 from tests.support.models import build
 
 X = np.full((40, 50), 0.25, np.float32)

@@ -7,7 +7,7 @@ from onnx import numpy_helper
 
 from onnxkiln import InputError, ModelError
 from onnxkiln.check.reference import Reference
-from onnxkiln.graph.read import read_model
+from onnxkiln.graph.io.read import read_model
 from tests.support.models import assert_close, build, normal
 
 PRODUCT = "(float[N,64] x) => (float[N,K] y) { product = MatMul(x, w)  y = Relu(product) }"

@@ -8,7 +8,8 @@ from tests.support.sessions import python
 
 HELP_WITHOUT_HEAVY_IMPORTS = """
     import runpy, sys
-    from onnxkiln.cli.app import COMMANDS, status_of
+    from onnxkiln.cli.app import COMMANDS
+    from onnxkiln.cli.app import status_of
 
     sys.argv = ["onnxkiln", "--help"]
     try:

@@ -5,7 +5,8 @@ import onnx
 import pytest
 
 from onnxkiln.cli.app import status_of
-from onnxkiln.tools import bench, bench_rounds
+from onnxkiln.tools.bench import race as bench
+from onnxkiln.tools.bench import rounds as bench_rounds
 from tests.support.models import build, normal, save
 
 PRODUCT = "(float[N,64] x) => (float[N,64] y) { y = MatMul(x, w) }"

@@ -13,8 +13,8 @@ import pytest
 import onnxkiln
 from onnxkiln.base.cpu import resolve_cpu
 from onnxkiln.compiler.build import compile_model
+from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.passes.pipeline import clean_up
-from onnxkiln.graph.read import read_model
 from tests.compiler.test_attention import MASKED, attention, operands
 from tests.compiler.test_maths import FUNCTIONS
 from tests.compiler.test_precision import MIXED

@@ -5,7 +5,7 @@ import pytest
 
 from onnxkiln.base.cpu import host_cpu, lacks_precision, resolve_cpu
 from onnxkiln.compiler.build import compile_model
-from onnxkiln.graph.read import read_model
+from onnxkiln.graph.io.read import read_model
 from tests.support.models import assert_close, build, normal, ort_answer
 from tests.support.native import ALL_CPUS, Native
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from onnxkiln import InputError
-from onnxkiln.graph.read import read_model
+from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.signature import input_specs
 from tests.support.models import build, normal
 from tests.support.native import RUNNABLE_CPUS, Native, agrees, request

@@ -11,12 +11,12 @@ import onnx
 import onnx_ir as ir
 
 from onnxkiln import InputError, KilnError, UnsupportedError
-from onnxkiln.graph.dims import as_atom, substitution
-from onnxkiln.graph.inference.facts import infer_model
+from onnxkiln.graph.analysis.facts import infer_model
+from onnxkiln.graph.analysis.rows import rows_dependent
+from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.passes.pipeline import clean_up
-from onnxkiln.graph.read import read_model
-from onnxkiln.graph.rows import rows_dependent
 from onnxkiln.graph.webgpu.pipeline import fit_webgpu
+from onnxkiln.sizes.dims import as_atom, substitution
 from tests.differential.oracle import Oracle, run_on_ort
 from tests.differential.spoiling import spoiled_feeds
 from tests.support.native import Native, request

@@ -9,7 +9,7 @@ from onnxkiln import Cancelled, InputError, ModelError
 from onnxkiln.base.cpu import host_cpu
 from onnxkiln.compiler.build import compile_model
 from onnxkiln.engine.program import Program
-from onnxkiln.graph.read import read_model
+from onnxkiln.graph.io.read import read_model
 from tests.support.models import build, normal
 from tests.support.native import Native, request
 

@@ -6,9 +6,9 @@ import onnx_ir as ir
 import pytest
 
 from onnxkiln import InputError
-from onnxkiln.graph.inference.facts import Facts
+from onnxkiln.graph.analysis.facts import Facts
+from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.passes.pipeline import PASSES, check_skip, clean_up
-from onnxkiln.graph.read import read_model
 from tests.support.models import build, normal
 from tests.support.rewriting import cleaned
 

@@ -5,8 +5,8 @@ import math
 import numpy as np
 import pytest
 
+from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.passes.pipeline import clean_up
-from onnxkiln.graph.read import read_model
 from tests.support.models import build, normal
 from tests.support.rewriting import cleaned
 

@@ -6,10 +6,10 @@ import pytest
 
 from onnxkiln import InputError
 from onnxkiln.base.merged import decode_mapping, stack_inputs
+from onnxkiln.graph.analysis.rows import rows_dependent
+from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.passes.input_groups import parse_group, tie_free_axes
 from onnxkiln.graph.passes.merge_inputs import merge_inputs
-from onnxkiln.graph.read import read_model
-from onnxkiln.graph.rows import rows_dependent
 from onnxkiln.graph.signature import input_specs, pin_shapes
 from tests.support.many_inputs import LARGE, SMALL, recommender, recommender_inputs
 from tests.support.models import assert_close, build, normal, ort_answer

@@ -4,8 +4,8 @@ import onnx
 import onnx_ir as ir
 import pytest
 
+from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.passes.pipeline import clean_up
-from onnxkiln.graph.read import read_model
 from onnxkiln.graph.signature import output_specs
 from tests.support.models import assert_close, ort_answer
 from tests.support.traps import NAMES, trap

@@ -11,7 +11,7 @@ import onnxkiln
 from onnxkiln import InputError, ModelError
 from onnxkiln.base.cpu import host_cpu
 from onnxkiln.cli.app import status_of
-from onnxkiln.runtime import kiln as kiln_module
+from onnxkiln.runtime.lookup import kiln as kiln_module
 from tests.support.models import normal, save
 from tests.support.preparing import assert_dense, dense, record_children, save_external
 

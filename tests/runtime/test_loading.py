@@ -13,7 +13,7 @@ import onnxkiln
 from onnxkiln import Cancelled, InputError, KilnError, ModelError
 from onnxkiln.base.cpu import host_cpu
 from onnxkiln.cli.app import status_of
-from onnxkiln.runtime import keys
+from onnxkiln.runtime.lookup import keys
 from tests.support.models import MINILM, minilm_path, normal, save
 from tests.support.preparing import (
     X,
@@ -288,7 +288,7 @@ def test_a_bad_hub_address_is_named(hub):
 def test_a_real_download_is_found_without_the_client():
     code = """
         import sys
-        from onnxkiln.runtime.hub import HubFile
+        from onnxkiln.runtime.lookup.hub import HubFile
         print(HubFile.parse(sys.argv[1]).fetch(), "huggingface_hub" in sys.modules)
     """
     expected = f"{minilm_path()} False"

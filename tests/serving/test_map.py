@@ -124,7 +124,8 @@ def test_a_running_cluster_takes_the_actor_class_and_jobs_by_address(tmp_path, m
     empty = write_rows(tmp_path / "empty.parquet", np.arange(0))
     program = f"""
 import os, subprocess, ray
-from onnxkiln.serving.ray import ModelActor, local_ray
+from onnxkiln.serving.ray import ModelActor
+from onnxkiln.serving.ray import local_ray
 
 with local_ray(cores=2):
     assert ray.get(ray.remote(lambda: os.environ["HOME"]).remote()) == os.environ["HOME"]

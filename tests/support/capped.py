@@ -19,7 +19,7 @@ import numpy as np
 
 import onnxkiln
 from onnxkiln.base.signature import Signature
-from onnxkiln.graph.read import read_model
+from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.signature import input_specs
 from tests.support import excess
 from tests.support.damage import damaged

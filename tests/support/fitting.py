@@ -10,8 +10,8 @@ import onnx_ir as ir
 from onnxkiln.base.report import Rewrite
 from onnxkiln.base.specs import Array
 from onnxkiln.graph.half.convert import narrow_to_half
+from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.passes.pipeline import clean_up
-from onnxkiln.graph.read import read_model
 from onnxkiln.graph.webgpu.pipeline import fit_webgpu
 from tests.support.models import assert_close, ort_answer
 

@@ -5,8 +5,8 @@ import numpy as np
 from onnxkiln.base.cpu import host_cpu, resolve_cpu
 from onnxkiln.base.runner import Request
 from onnxkiln.compiler.jit import compile_and_open
+from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.passes.pipeline import clean_up
-from onnxkiln.graph.read import read_model
 from tests.support.models import assert_close, ort_answer
 
 ALL_CPUS = [

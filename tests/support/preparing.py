@@ -44,7 +44,7 @@ def record_children(monkeypatch: pytest.MonkeyPatch) -> list["subprocess.Popen[b
     class Recorded(subprocess.Popen[bytes]):
         def __init__(self, command: list[str], **keywords: Any) -> None:
             super().__init__(command, **keywords)
-            if "onnxkiln.targets.child" in command:
+            if "onnxkiln.preparation.child" in command:
                 children.append(self)
 
     monkeypatch.setattr(subprocess, "Popen", Recorded)

@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from onnxkiln.base.report import Rewrite
 from onnxkiln.base.specs import Array
+from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.passes.pipeline import clean_up
-from onnxkiln.graph.read import read_model
 from tests.support.models import assert_close, normal, ort_answer
 
 

@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from onnxkiln.base.options import Options
-from onnxkiln.targets import native, preparation
+from onnxkiln.preparation import build as preparation
+from onnxkiln.targets import native
 from onnxkiln.targets.job import Job
 from tests.support.models import build, normal, save
 from tests.support.preparing import dense, output_of, start_python

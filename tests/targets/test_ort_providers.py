@@ -10,7 +10,7 @@ import onnxkiln
 from onnxkiln import DeviceError, ModelError
 from onnxkiln.base.options import Options
 from onnxkiln.targets import ort
-from onnxkiln.targets.ort_providers import accelerators, gpus, with_cache
+from onnxkiln.targets.ort.providers import accelerators, gpus, with_cache
 from tests.support.models import assert_close, save
 from tests.support.sessions import lookup_answer, lookup_inputs, lookup_model, python
 from tests.support.webgpu import software_gpu

@@ -15,7 +15,7 @@ from onnxkiln.cli.arguments import (
 )
 
 if TYPE_CHECKING:
-    from onnxkiln.tools.bench import Bench, Standing
+    from onnxkiln.tools.bench.race import Bench, Standing
 
 NAMES = {"onnxkiln": "onnxkiln", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
 
@@ -37,7 +37,7 @@ def command(
     from onnxkiln.cli.input_files import read_inputs
     from onnxkiln.cli.printing import print_json, progress_bar
     from onnxkiln.runtime.loading import load
-    from onnxkiln.tools.bench import bench
+    from onnxkiln.tools.bench.race import bench
 
     shapes = parse_shapes(shape)
     with progress_bar("Preparing") as progress:

@@ -37,7 +37,7 @@ def gather_inputs(
             raise InputError(f'input "{name}" has both a file and a --shape')
 
     from onnxkiln.check.inputs import generate_inputs
-    from onnxkiln.graph.read import read_model
+    from onnxkiln.graph.io.read import read_model
 
     with session._handle as model, model.source() as path:
         pins = {**model.options.shapes, **shapes}

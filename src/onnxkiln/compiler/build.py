@@ -14,10 +14,10 @@ from onnxkiln.base.report import Rewrite
 from onnxkiln.base.specs import TensorSpec
 from onnxkiln.compiler.llvm.isa import isa_for
 from onnxkiln.compiler.lowering.model import lower_model
-from onnxkiln.compiler.lowering.settings import Settings
 from onnxkiln.compiler.schedule.fusion import schedule
 from onnxkiln.compiler.schedule.library import Library, linked_walker
 from onnxkiln.compiler.schedule.planner import Planner
+from onnxkiln.compiler.select.settings import Settings
 from onnxkiln.engine.image import ImageWriter
 
 

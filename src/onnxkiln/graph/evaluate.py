@@ -7,9 +7,9 @@ import onnx
 import onnx_ir as ir
 
 from onnxkiln.base.specs import Array
-from onnxkiln.graph.inference.fact import Fact
+from onnxkiln.graph.analysis.fact import Fact
 from onnxkiln.graph.nodes import attribute, fill_of
-from onnxkiln.graph.operators import RESHAPING
+from onnxkiln.graph.operators.families import RESHAPING
 
 # IEEE 754 leaves these no freedom, so NumPy agrees with every runtime.
 _EXACT: dict[str, Callable[..., Array]] = {

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkiln.base.specs import Array
-from onnxkiln.graph.operators import RANDOM
+from onnxkiln.graph.operators.families import RANDOM
 
 SOURCES = "onnxkiln.sources"  # The key of `source_names` in the meta of a node that a rewrite made.
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from onnxkiln.base.errors import ModelError
 from onnxkiln.base.options import Options
-from onnxkiln.runtime.source import Source, has_changed
+from onnxkiln.runtime.lookup.source import Source, has_changed
 from onnxkiln.store.digests import Notes
 from onnxkiln.store.files import Files
 from onnxkiln.targets.manifest import Manifest

@@ -13,10 +13,10 @@ from onnxkiln.base.report import Report
 from onnxkiln.base.runner import Watch
 from onnxkiln.base.watch import Event, start_watch
 from onnxkiln.runtime.loaded import LoadedModel
-from onnxkiln.runtime.origin import Origin
+from onnxkiln.runtime.lookup.origin import Origin
+from onnxkiln.runtime.lookup.source import Model
 from onnxkiln.runtime.session import Session
 from onnxkiln.runtime.sharing import Handle, share
-from onnxkiln.runtime.source import Model
 from onnxkiln.store.cache import Cache
 
 PathLike = str | os.PathLike[str]
@@ -143,7 +143,7 @@ def prepare(
     )
     try:
         if output is not None:
-            from onnxkiln.runtime.kiln import write_kiln
+            from onnxkiln.runtime.lookup.kiln import write_kiln
 
             write_kiln(Path(output), prepared, origin.options)
     finally:

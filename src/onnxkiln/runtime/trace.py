@@ -12,8 +12,8 @@ from onnxkiln.base.options import Options
 from onnxkiln.base.signature import unknown_name
 from onnxkiln.base.specs import Array
 from onnxkiln.check.reference import Reference
+from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.nodes import graphs
-from onnxkiln.graph.read import read_model
 from onnxkiln.runtime.variants import load_variant
 
 # The user traces in order to see how far values are off, so no error is too large to be shown.

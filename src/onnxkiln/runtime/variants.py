@@ -7,9 +7,9 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxkiln.base.options import Options
-from onnxkiln.graph.read import read_model
+from onnxkiln.graph.io.read import read_model
+from onnxkiln.graph.io.write import write_model
 from onnxkiln.graph.signature import pin_shapes
-from onnxkiln.graph.write import write_model
 from onnxkiln.runtime.loading import load
 from onnxkiln.runtime.session import Session
 

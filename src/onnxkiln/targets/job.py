@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnxkiln.base.options import Options
 from onnxkiln.base.report import Rewrite
-from onnxkiln.graph.rows import rows_dependent
+from onnxkiln.graph.analysis.rows import rows_dependent
 from onnxkiln.graph.signature import input_specs, output_specs
 from onnxkiln.targets.manifest import Interface
 

@@ -43,8 +43,8 @@ def requires_device(options: Options) -> bool:
 
 def prepare(job: "Job", folder: Path) -> "Built":
     from onnxkiln.compiler.build import compile_model
+    from onnxkiln.graph.io.read import read_model
     from onnxkiln.graph.passes.pipeline import check_skip, clean_up
-    from onnxkiln.graph.read import read_model
     from onnxkiln.targets.job import Built, interface_of
 
     options = job.options

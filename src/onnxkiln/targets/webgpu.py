@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from onnxkiln.base.errors import InputError
 from onnxkiln.base.options import Options
 from onnxkiln.targets import ort
-from onnxkiln.targets.ort_providers import WEBGPU, accelerators
+from onnxkiln.targets.ort.providers import WEBGPU, accelerators
 from onnxkiln.targets.target import Json
 
 if TYPE_CHECKING:

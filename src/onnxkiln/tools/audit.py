@@ -2,13 +2,13 @@
 
 from onnxkiln.base.errors import InputError
 from onnxkiln.base.options import Shapes, checked_options
+from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.passes.pipeline import PASSES, clean_up
-from onnxkiln.graph.read import read_model
 from onnxkiln.graph.webgpu.findings import Audit, audit_model
 from onnxkiln.graph.webgpu.kernels import DEFAULT_BUFFERS
 from onnxkiln.graph.webgpu.pipeline import check_buffers
-from onnxkiln.runtime.origin import source_of
-from onnxkiln.runtime.source import Model
+from onnxkiln.runtime.lookup.origin import source_of
+from onnxkiln.runtime.lookup.source import Model
 
 
 def audit(

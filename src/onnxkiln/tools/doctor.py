@@ -11,7 +11,7 @@ from onnxkiln.base.cpu import Cpu, host_cpu, native_obstacle, resolve_cpu, usabl
 from onnxkiln.base.errors import KilnError
 from onnxkiln.store.cache import Cache
 from onnxkiln.store.pruning import list_entries, size_limit
-from onnxkiln.targets.ort_providers import WEBGPU, gpus, obstacle, runtime
+from onnxkiln.targets.ort.providers import WEBGPU, gpus, obstacle, runtime
 
 _LIBRARIES = ("numpy", "llvmlite", "onnx", "onnx-ir")
 

@@ -16,13 +16,13 @@ from onnxkiln.base.report import Rewrite
 from onnxkiln.base.signature import unknown_name
 from onnxkiln.base.specs import TensorSpec
 from onnxkiln.base.system import map_file
+from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.nodes import constant_tensor, graphs
 from onnxkiln.graph.passes.pipeline import check_skip, clean_up
-from onnxkiln.graph.read import read_model
 from onnxkiln.graph.signature import input_specs, output_specs
-from onnxkiln.runtime.origin import source_of
-from onnxkiln.runtime.source import Model
-from onnxkiln.targets.ort_providers import CPU, WEBGPU, obstacle
+from onnxkiln.runtime.lookup.origin import source_of
+from onnxkiln.runtime.lookup.source import Model
+from onnxkiln.targets.ort.providers import CPU, WEBGPU, obstacle
 from onnxkiln.tools.doctor import TargetStatus
 
 

@@ -22,21 +22,21 @@ from onnxkiln.base.specs import Array
 from onnxkiln.base.system import total_memory
 from onnxkiln.check.baseline import Baseline, Run
 from onnxkiln.check.reference import Reference
+from onnxkiln.graph.analysis.facts import infer_model
+from onnxkiln.graph.analysis.oversize import refuse_oversized
 from onnxkiln.graph.half.convert import narrow_to_half
 from onnxkiln.graph.half.rounding import with_real_rounding
-from onnxkiln.graph.inference.facts import infer_model
+from onnxkiln.graph.io.read import EXTERNAL_FILES, read_model
+from onnxkiln.graph.io.write import data_path, restore_ir_version, staged_model, write_model
 from onnxkiln.graph.limits import LARGEST_TENSOR
 from onnxkiln.graph.nodes import count_nodes
-from onnxkiln.graph.oversize import refuse_oversized
 from onnxkiln.graph.passes import merge_inputs as merging
 from onnxkiln.graph.passes import pipeline
 from onnxkiln.graph.passes.input_groups import InputGroup, parse_group, tie_free_axes
-from onnxkiln.graph.read import EXTERNAL_FILES, read_model
 from onnxkiln.graph.signature import input_specs, pin_shapes
 from onnxkiln.graph.webgpu import pipeline as webgpu
-from onnxkiln.graph.write import data_path, restore_ir_version, staged_model, write_model
-from onnxkiln.runtime.origin import source_of
-from onnxkiln.runtime.source import Model
+from onnxkiln.runtime.lookup.origin import source_of
+from onnxkiln.runtime.lookup.source import Model
 
 PASSES = {**pipeline.PASSES, **webgpu.PASSES}
 

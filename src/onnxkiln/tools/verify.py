@@ -22,11 +22,11 @@ from onnxkiln.check.noise import random_nodes, steady_twin
 from onnxkiln.check.reference import Reference
 from onnxkiln.check.tolerance import default_tolerance
 from onnxkiln.graph.half.rounding import with_real_rounding
-from onnxkiln.graph.read import read_model
+from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.signature import input_specs
 from onnxkiln.runtime.loading import load
-from onnxkiln.runtime.origin import source_of
-from onnxkiln.runtime.source import Model
+from onnxkiln.runtime.lookup.origin import source_of
+from onnxkiln.runtime.lookup.source import Model
 from onnxkiln.runtime.variants import load_variant
 
 REFERENCE = "reference"  # Unoptimized ONNX Runtime, as a target of this command.

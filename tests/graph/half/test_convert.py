@@ -10,7 +10,7 @@ from examples.browser.graphs import deformable_block, wide_split
 from onnxkiln import InputError, audit
 from onnxkiln.base.specs import Array
 from onnxkiln.graph.half.rounding import with_real_rounding
-from onnxkiln.graph.read import read_model
+from onnxkiln.graph.io.read import read_model
 from tests.support import traps
 from tests.support.fitting import fitted, halved
 from tests.support.models import assert_close, build, normal, ort_answer

@@ -21,7 +21,7 @@ from onnxkiln.compiler.tensor.core import Tensor
 from onnxkiln.compiler.tensor.expr import FLOAT32
 from onnxkiln.compiler.tensor.movement import locate, static, stride
 from onnxkiln.compiler.tensor.operations import Attention
-from onnxkiln.graph import dims
+from onnxkiln.sizes import dims
 
 # The scores of a block take half of a 48 KiB L1 cache, and the queries or the sums the rest.
 _KEY_BLOCK = 96

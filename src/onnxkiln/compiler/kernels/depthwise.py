@@ -17,7 +17,7 @@ from onnxkiln.compiler.tensor import expr, layout
 from onnxkiln.compiler.tensor.expr import FLOAT32
 from onnxkiln.compiler.tensor.operations import Depthwise
 from onnxkiln.engine.plan import SCRATCH_BYTES
-from onnxkiln.graph import dims
+from onnxkiln.sizes import dims
 
 # Scratch memory holds a unit's sums, and then its table. Both fit within these limits.
 _TABLE_START = SCRATCH_BYTES // 2

@@ -19,8 +19,8 @@ from onnxkiln.compiler.llvm.values import Number, Value
 from onnxkiln.compiler.tensor import expr
 from onnxkiln.compiler.tensor.core import Tensor
 from onnxkiln.compiler.tensor.expr import Expr, Lookup, Rewriter
-from onnxkiln.graph import dims
-from onnxkiln.graph.dims import Atom, Derived, Dim, Monomial, Symbol
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Atom, Derived, Dim, Monomial, Symbol
 
 # A loop shorter than this is not worth masks and gathers.
 SHORTEST_VECTOR_LOOP = 4

@@ -16,7 +16,7 @@ from onnxkiln.compiler.tensor.core import Tensor
 from onnxkiln.compiler.tensor.expr import INT32
 from onnxkiln.compiler.tensor.scope import Origin
 from onnxkiln.engine import plan
-from onnxkiln.graph.dims import Dim
+from onnxkiln.sizes.dims import Dim
 
 # What an index check calls the index, and the node that uses it.
 Subject = tuple[str, Origin]

@@ -10,8 +10,8 @@ from onnxkiln.compiler.kernels.statement import Statement, cost
 from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.tensor import expr, layout
 from onnxkiln.compiler.tensor.expr import Expr, Rewriter
-from onnxkiln.graph import dims
-from onnxkiln.graph.dims import Symbol
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Symbol
 
 # Elements in a unit: enough to hide the cost of starting one, few enough to share out evenly.
 _BLOCK = 2048

@@ -21,7 +21,7 @@ from onnxkiln.compiler.llvm.values import Value
 from onnxkiln.compiler.tensor import expr, layout
 from onnxkiln.compiler.tensor.operations import Product
 from onnxkiln.engine.plan import SCRATCH_BYTES
-from onnxkiln.graph import dims
+from onnxkiln.sizes import dims
 
 # Scratch memory holds the sums of a block, its table of addresses, and widened weights.
 _TABLE_START = SCRATCH_BYTES // 4

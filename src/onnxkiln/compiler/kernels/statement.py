@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from onnxkiln.compiler.tensor import expr, layout
 from onnxkiln.compiler.tensor.core import Tensor
 from onnxkiln.compiler.tensor.expr import Expr, Rewriter
-from onnxkiln.graph import dims
-from onnxkiln.graph.dims import Derived, Dim, Shape, Symbol
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Derived, Dim, Shape, Symbol
 
 # Rough cycles for 16 elements. Anything else counts as 1.
 _COSTS = {"div": 4, "sqrt": 6, "exp": 8, "log": 12, "erf": 10, "tanh": 10, "sin": 20, "cos": 20}

@@ -16,7 +16,7 @@ from onnxkiln.compiler.tensor import expr, layout
 from onnxkiln.compiler.tensor.expr import FLOAT32
 from onnxkiln.compiler.tensor.operations import Transform
 from onnxkiln.engine.plan import SCRATCH_BYTES
-from onnxkiln.graph import dims
+from onnxkiln.sizes import dims
 
 # Scratch memory holds a patch's results, and then the addresses of its pixels.
 _TABLE_START = SCRATCH_BYTES // 2

@@ -6,8 +6,8 @@ Everything here is a formula of the axes, and so comes out as plain numbers when
 from collections.abc import Sequence
 
 from onnxkiln.compiler.tensor.scope import guards
-from onnxkiln.graph import dims
-from onnxkiln.graph.dims import Dim, Shape
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Dim, Shape
 
 
 def resolve_axis(axis: Dim, rank: int) -> Dim:

@@ -9,7 +9,7 @@ from onnx import helper
 
 from onnxkiln.base.errors import ModelError
 from onnxkiln.compiler.tensor.core import Tensor
-from onnxkiln.graph.schemas import studied_schema
+from onnxkiln.graph.operators.schemas import studied_schema
 
 
 def has_body(domain: str, operator: str, opset: int) -> bool:

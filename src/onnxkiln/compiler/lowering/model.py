@@ -8,18 +8,18 @@ import onnx_ir as ir
 from onnxkiln.base.errors import UnsupportedError
 from onnxkiln.base.specs import TensorSpec
 from onnxkiln.compiler.lowering import operators as _registered  # noqa: F401
-from onnxkiln.compiler.lowering import settings as settings_module
 from onnxkiln.compiler.lowering.driver import Refusal, Walk, unknown_operators
-from onnxkiln.compiler.lowering.settings import Settings
 from onnxkiln.compiler.lowering.types import SUPPORTED
+from onnxkiln.compiler.select import settings as settings_module
+from onnxkiln.compiler.select.settings import Settings
 from onnxkiln.compiler.tensor.control import RanksDiffer, owned
 from onnxkiln.compiler.tensor.core import Input, Tensor
 from onnxkiln.compiler.tensor.expr import FLOAT16, FLOAT32
 from onnxkiln.compiler.tensor.maths import cast
 from onnxkiln.compiler.tensor.scope import Origin, Scope, new_scope
-from onnxkiln.graph import dims
-from onnxkiln.graph.dims import Dim, Shape
 from onnxkiln.graph.signature import input_specs
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Dim, Shape
 
 
 @dataclass(frozen=True)

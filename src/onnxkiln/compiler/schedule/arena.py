@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from onnxkiln.compiler.tensor import layout
 from onnxkiln.compiler.tensor.core import Tensor
 from onnxkiln.engine.plan import ALIGNMENT
-from onnxkiln.graph import dims
-from onnxkiln.graph.dims import Dim
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Dim
 
 
 @dataclass

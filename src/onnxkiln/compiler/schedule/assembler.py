@@ -10,8 +10,8 @@ import numpy as np
 from onnxkiln.base.errors import ModelError
 from onnxkiln.engine import plan
 from onnxkiln.engine.plan import Op
-from onnxkiln.graph import dims
-from onnxkiln.graph.dims import Atom, Derived, Dim, Symbol
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Atom, Derived, Dim, Symbol
 
 _BINARY = {"floor": Op.FLOOR, "min": Op.MIN, "max": Op.MAX}
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 from onnxkiln.compiler.kernels.statement import Statement
 from onnxkiln.compiler.tensor import expr, layout
 from onnxkiln.compiler.tensor.operations import Template
-from onnxkiln.graph import dims
-from onnxkiln.graph.dims import Dim, Shape, Symbol
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Dim, Shape, Symbol
 
 
 class Relooping(NamedTuple):

@@ -33,7 +33,7 @@ from onnxkiln.compiler.tensor.operations import (
     Template,
 )
 from onnxkiln.compiler.tensor.scope import Origin, Scope
-from onnxkiln.graph.dims import Shape, Symbol
+from onnxkiln.sizes.dims import Shape, Symbol
 
 # Bounds the size of a kernel's code, and the depth of recursion over its expression.
 _MOST_INLINED = 64

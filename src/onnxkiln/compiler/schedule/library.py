@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable
 
-from onnxkiln.compiler.kernels import walker
 from onnxkiln.compiler.kernels.attention import attention_kernel
 from onnxkiln.compiler.kernels.depthwise import depthwise_kernel
 from onnxkiln.compiler.kernels.kernel import Kernel, Tile
@@ -15,6 +14,7 @@ from onnxkiln.compiler.llvm.code import Function, module_text
 from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.llvm.linker import link
 from onnxkiln.compiler.llvm.machine import object_code
+from onnxkiln.compiler.runtime import walker
 from onnxkiln.compiler.schedule.fusion import Draft
 from onnxkiln.compiler.tensor.operations import Attention, Depthwise, Product, Transform
 from onnxkiln.engine.code import Linked

@@ -9,7 +9,7 @@ from typing import Any
 
 from onnxkiln.base.report import Rewrite
 from onnxkiln.compiler.kernels.kernel import Address, Kernel
-from onnxkiln.compiler.schedule import errands
+from onnxkiln.compiler.schedule import control as errands
 from onnxkiln.compiler.schedule.arena import assign_slots
 from onnxkiln.compiler.schedule.assembler import Assembler
 from onnxkiln.compiler.schedule.fusion import Draft, Errand, Schedule
@@ -20,9 +20,9 @@ from onnxkiln.compiler.tensor.scope import Origin
 from onnxkiln.engine import plan
 from onnxkiln.engine.image import ImageWriter
 from onnxkiln.engine.plan import Op
-from onnxkiln.graph import dims
-from onnxkiln.graph.dims import Dim, Shape, Symbol
-from onnxkiln.graph.guards import Guard
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Dim, Shape, Symbol
+from onnxkiln.sizes.guards import Guard
 
 _FUSIONS = {
     "map": "elementwise chain",

@@ -19,8 +19,8 @@ from onnxkiln.compiler.tensor.operations import (
     Template,
 )
 from onnxkiln.engine.plan import LARGEST_SIZE
-from onnxkiln.graph import dims
-from onnxkiln.graph.dims import Dim, Shape, Symbol
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Dim, Shape, Symbol
 
 Arm = Callable[[], Sequence[Tensor]]
 # Given the turn's number and the carried tensors: whether to go on, the next ones, those to stack.

@@ -18,9 +18,9 @@ from onnxkiln.base.specs import Array, DType
 from onnxkiln.compiler.tensor import expr, layout, scope
 from onnxkiln.compiler.tensor.expr import Expr
 from onnxkiln.compiler.tensor.layout import Order
-from onnxkiln.graph import dims
-from onnxkiln.graph.dims import Dim, Shape
-from onnxkiln.graph.shape_rules import broadcast_shapes
+from onnxkiln.graph.operators.shape_rules import broadcast_shapes
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Dim, Shape
 
 Operand: TypeAlias = "Tensor | float"
 

@@ -13,8 +13,8 @@ from onnxkiln.compiler.tensor import expr
 from onnxkiln.compiler.tensor.core import Computed, Constant, Elementwise, Tensor, View
 from onnxkiln.compiler.tensor.expr import Expr, Lookup
 from onnxkiln.compiler.tensor.movement import static
-from onnxkiln.graph import dims
-from onnxkiln.graph.dims import Atom, Derived, Dim
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Atom, Derived, Dim
 
 
 def _divide(a: Array, b: Array) -> Any:

@@ -23,8 +23,8 @@ from typing import Any
 import numpy as np
 
 from onnxkiln.base.specs import DType
-from onnxkiln.graph import dims
-from onnxkiln.graph.dims import Atom, Derived, Dim, Formula, Shape, Symbol
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Atom, Derived, Dim, Formula, Shape, Symbol
 
 BOOL, INT8, UINT8, UINT16, INT32, UINT32, INT64, FLOAT16, FLOAT32, FLOAT64 = (
     np.dtype(name) for name in ("?", "i1", "u1", "u2", "i4", "u4", "i8", "f2", "f4", "f8")

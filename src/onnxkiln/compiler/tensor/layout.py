@@ -3,8 +3,8 @@
 import functools
 from collections.abc import Sequence
 
-from onnxkiln.graph import dims
-from onnxkiln.graph.dims import Dim, Shape
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Dim, Shape
 
 # Axes from the slowest in memory to the fastest.
 Order = tuple[int, ...]

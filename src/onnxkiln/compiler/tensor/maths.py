@@ -16,8 +16,8 @@ from onnxkiln.compiler.tensor.core import (
 )
 from onnxkiln.compiler.tensor.expr import BOOL, Expr
 from onnxkiln.compiler.tensor.layout import Order
-from onnxkiln.graph import dims
-from onnxkiln.graph.dims import Dim, Shape
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Dim, Shape
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:

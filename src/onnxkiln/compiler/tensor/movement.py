@@ -12,9 +12,9 @@ from onnxkiln.compiler.tensor.expr import INT64, Expr
 from onnxkiln.compiler.tensor.layout import Order
 from onnxkiln.compiler.tensor.operations import Assembly, Joined, Piece
 from onnxkiln.compiler.tensor.scope import current, guards
-from onnxkiln.graph import dims
-from onnxkiln.graph.dims import Dim, Shape
-from onnxkiln.graph.guards import ShapeError
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Dim, Shape
+from onnxkiln.sizes.guards import ShapeError
 
 # A Concat of more parts than this is written part by part, not chosen from element by element.
 _MOST_CHOICES = 4

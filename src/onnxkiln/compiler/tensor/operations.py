@@ -11,8 +11,8 @@ from onnxkiln.compiler.tensor import scope
 from onnxkiln.compiler.tensor.core import Computed, Tensor
 from onnxkiln.compiler.tensor.expr import BOOL, FLOAT32, INT32, Expr
 from onnxkiln.compiler.tensor.layout import Order
-from onnxkiln.graph.dims import Dim, Shape, Symbol, product
-from onnxkiln.graph.shape_rules import Window
+from onnxkiln.graph.operators.shape_rules import Window
+from onnxkiln.sizes.dims import Dim, Shape, Symbol, product
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from onnxkiln.graph.guards import Guard, Guards
+from onnxkiln.sizes.guards import Guard, Guards
 
 if TYPE_CHECKING:
     from onnxkiln.compiler.tensor.operations import Operation

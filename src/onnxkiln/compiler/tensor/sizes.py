@@ -16,8 +16,8 @@ from onnxkiln.compiler.tensor.maths import cast
 from onnxkiln.compiler.tensor.movement import reshape, row_major, static
 from onnxkiln.compiler.tensor.operations import Measure
 from onnxkiln.engine.plan import LARGEST_SIZE
-from onnxkiln.graph import dims
-from onnxkiln.graph.dims import Dim, Shape, Symbol
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Dim, Shape, Symbol
 
 # Shape arithmetic is a few operators deep. Anything deeper is left to the run.
 _DEEPEST = 100

@@ -6,9 +6,9 @@ import numpy as np
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
+from onnxkiln.graph.analysis.facts import Facts, infer_model
 from onnxkiln.graph.half.hazards import find_hazards, fits
 from onnxkiln.graph.half.measure import Samples, measure_peaks, peak_of
-from onnxkiln.graph.inference.facts import Facts, infer_model
 from onnxkiln.graph.nodes import (
     attribute,
     constant,
@@ -18,8 +18,8 @@ from onnxkiln.graph.nodes import (
     operands,
     subgraphs,
 )
+from onnxkiln.graph.operators.schemas import schema
 from onnxkiln.graph.rewriting.editor import Editor, drop_constant, redirect_uses
-from onnxkiln.graph.schemas import schema
 from onnxkiln.graph.webgpu.kernels import BUILDS, takes
 
 FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16

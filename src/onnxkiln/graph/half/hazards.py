@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import onnx_ir as ir
 
-from onnxkiln.graph.inference.facts import Facts
+from onnxkiln.graph.analysis.facts import Facts
 from onnxkiln.graph.nodes import attribute, is_constant, operand, operands, optional, scalar
 from onnxkiln.graph.webgpu.kernels import reads_on_host
 from onnxkiln.graph.webgpu.ranges import MOVERS, size_of

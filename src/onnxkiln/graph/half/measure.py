@@ -12,10 +12,10 @@ import onnxruntime
 from onnxkiln.base.cpu import usable_cores
 from onnxkiln.base.errors import InputError
 from onnxkiln.base.specs import Array
-from onnxkiln.graph.inference.facts import infer_model
+from onnxkiln.graph.analysis.facts import infer_model
+from onnxkiln.graph.io.write import write_model
 from onnxkiln.graph.names import name_uniquely
 from onnxkiln.graph.nodes import is_used
-from onnxkiln.graph.write import write_model
 
 Samples = Sequence[Mapping[str, Array]]
 

@@ -7,7 +7,7 @@ one operator does inside is still float32, as it is in NumPy; a GPU may sum a pr
 
 import onnx_ir as ir
 
-from onnxkiln.graph.inference.facts import infer_model
+from onnxkiln.graph.analysis.facts import infer_model
 from onnxkiln.graph.nodes import is_used
 from onnxkiln.graph.rewriting.editor import Editor, redirect_uses
 

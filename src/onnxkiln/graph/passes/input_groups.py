@@ -12,11 +12,11 @@ import onnx_ir as ir
 from onnxkiln.base.errors import InputError
 from onnxkiln.base.merged import decode_mapping
 from onnxkiln.base.specs import DType
-from onnxkiln.graph.dims import Dim
-from onnxkiln.graph.inference.facts import infer_model
+from onnxkiln.graph.analysis.facts import infer_model
 from onnxkiln.graph.names import Names
 from onnxkiln.graph.nodes import attribute, operands
 from onnxkiln.graph.signature import clean_shape
+from onnxkiln.sizes.dims import Dim
 
 _Axes = tuple[int | str | None, ...]
 

@@ -10,14 +10,14 @@ import onnx_ir as ir
 
 from onnxkiln.base.merged import METADATA_KEY, decode_mapping, encode_mapping
 from onnxkiln.base.report import Rewrite
-from onnxkiln.graph.dims import Shape
-from onnxkiln.graph.inference.facts import Facts
+from onnxkiln.graph.analysis.facts import Facts
 from onnxkiln.graph.nodes import attribute, operands
 from onnxkiln.graph.passes.input_groups import InputGroup, find_groups
 from onnxkiln.graph.passes.reshapes import constant_target
 from onnxkiln.graph.rewriting.editor import Editor, redirect_uses
 from onnxkiln.graph.rewriting.rule import Site
 from onnxkiln.graph.signature import clean_shape
+from onnxkiln.sizes.dims import Shape
 
 _NAME = "merge_inputs"
 

@@ -3,8 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnxkiln.graph.guards import Guards
-from onnxkiln.graph.inference.shapes import slice_bounds
+from onnxkiln.graph.analysis.shapes import slice_bounds
 from onnxkiln.graph.nodes import (
     attribute,
     attributes,
@@ -17,9 +16,10 @@ from onnxkiln.graph.nodes import (
     operands,
     producer,
 )
-from onnxkiln.graph.operators import BROADCASTING, RESHAPING
+from onnxkiln.graph.operators.families import BROADCASTING, RESHAPING
+from onnxkiln.graph.operators.shape_rules import broadcast_shapes
 from onnxkiln.graph.rewriting.rule import Outcome, Replacement, Site, rewrite
-from onnxkiln.graph.shape_rules import broadcast_shapes
+from onnxkiln.sizes.guards import Guards
 
 # For each operator its neutral element, and the inputs at which it is neutral.
 _NEUTRAL = {

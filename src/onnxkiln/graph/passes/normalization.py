@@ -7,7 +7,6 @@ then taken in one by one, so that every mixture of them is covered.
 import numpy as np
 import onnx_ir as ir
 
-from onnxkiln.graph.dims import Shape
 from onnxkiln.graph.nodes import (
     attribute,
     constant,
@@ -18,9 +17,10 @@ from onnxkiln.graph.nodes import (
     optional,
     scalar,
 )
+from onnxkiln.graph.operators.shape_rules import normalize_axes
 from onnxkiln.graph.rewriting.pattern import Match, Op, Pattern, Scalar, Var
 from onnxkiln.graph.rewriting.rule import Declined, Outcome, Replacement, Site, rewrite
-from onnxkiln.graph.shape_rules import normalize_axes
+from onnxkiln.sizes.dims import Shape
 
 _ROOM_FOR_ONES = 2**17
 

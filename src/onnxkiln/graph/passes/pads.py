@@ -5,8 +5,8 @@ import math
 import onnx_ir as ir
 
 from onnxkiln.graph.nodes import attribute, attributes, integers, optional, producer, scalar
+from onnxkiln.graph.operators.shape_rules import normalize_axes
 from onnxkiln.graph.rewriting.rule import Declined, Outcome, Replacement, Site, rewrite
-from onnxkiln.graph.shape_rules import normalize_axes
 
 
 def _fill_value(pad: ir.Node) -> float | None:

@@ -7,8 +7,8 @@ import onnx_ir as ir
 
 from onnxkiln.base.errors import InputError
 from onnxkiln.base.report import Rewrite
-from onnxkiln.graph.inference.annotate import annotate_outputs
-from onnxkiln.graph.oversize import refuse_oversized
+from onnxkiln.graph.analysis.annotate import annotate_outputs
+from onnxkiln.graph.analysis.oversize import refuse_oversized
 from onnxkiln.graph.passes import (
     activations,
     affine,

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxkiln.graph.dims import Dim, Shape, at_most
 from onnxkiln.graph.nodes import attribute, constant, integers, is_constant, operand, producer
-from onnxkiln.graph.operators import RESHAPING
+from onnxkiln.graph.operators.families import RESHAPING
+from onnxkiln.graph.operators.shape_rules import normalize_axes
 from onnxkiln.graph.rewriting.rule import Outcome, Replacement, Site, rewrite
-from onnxkiln.graph.shape_rules import normalize_axes
+from onnxkiln.sizes.dims import Dim, Shape, at_most
 
 
 def constant_target(source: Shape, wanted: Sequence[Dim]) -> list[int] | None:

@@ -3,10 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnxkiln.graph.inference.fact import Unknown
+from onnxkiln.graph.analysis.fact import Unknown
 from onnxkiln.graph.nodes import attribute, integers, made_by, operand, operands, producer
+from onnxkiln.graph.operators.shape_rules import normalize_axes, normalize_axis, sliced
 from onnxkiln.graph.rewriting.rule import Declined, Outcome, Replacement, Site, rewrite
-from onnxkiln.graph.shape_rules import normalize_axes, normalize_axis, sliced
 
 _Bounds = tuple[int, int, int]  # Start, end and step.
 _INT64 = np.iinfo(np.int64)

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnxkiln.graph.dims import Dim, Shape
-from onnxkiln.graph.inference.fact import Unknown
+from onnxkiln.graph.analysis.fact import Unknown
 from onnxkiln.graph.nodes import attribute, operand, producer
-from onnxkiln.graph.operators import UNARY
+from onnxkiln.graph.operators.families import UNARY
 from onnxkiln.graph.rewriting.rule import Outcome, Replacement, Site, rewrite
+from onnxkiln.sizes.dims import Dim, Shape
 
 
 def permutation(node: ir.Node, site: Site) -> list[int]:

@@ -13,10 +13,10 @@ from collections.abc import Hashable, Sequence
 import onnx_ir as ir
 
 from onnxkiln.base.report import Rewrite
-from onnxkiln.graph.guards import ShapeError
-from onnxkiln.graph.inference.fact import Unknown
-from onnxkiln.graph.inference.facts import Facts
+from onnxkiln.graph.analysis.fact import Unknown
+from onnxkiln.graph.analysis.facts import Facts
 from onnxkiln.graph.nodes import SOURCES, graphs, is_constant, is_used, source_names, subgraphs
+from onnxkiln.graph.operators.schemas import studied_schema
 from onnxkiln.graph.rewriting.duplicates import Duplicates
 from onnxkiln.graph.rewriting.editor import (
     Editor,
@@ -27,7 +27,7 @@ from onnxkiln.graph.rewriting.editor import (
     redirect_uses,
 )
 from onnxkiln.graph.rewriting.rule import Declined, Pass, Replacement, Rule, Site, freed_bytes
-from onnxkiln.graph.schemas import studied_schema
+from onnxkiln.sizes.guards import ShapeError
 
 # The driver does the work of these two itself, if they are among its passes.
 REMOVE_DEAD = Pass("remove_dead", "Remove nodes and weights that no output needs", routine=True)

@@ -6,9 +6,9 @@ import numpy as np
 import onnx_ir as ir
 import xxhash
 
-from onnxkiln.graph.inference.facts import Facts
+from onnxkiln.graph.analysis.facts import Facts
 from onnxkiln.graph.nodes import is_random
-from onnxkiln.graph.schemas import schema
+from onnxkiln.graph.operators.schemas import schema
 
 _PLAIN = frozenset(
     ir.AttributeType[name] for name in ("INT", "INTS", "FLOAT", "FLOATS", "STRING", "STRINGS")

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
-from onnxkiln.graph.inference.fact import Fact
+from onnxkiln.graph.analysis.fact import Fact
 from onnxkiln.graph.nodes import constant, made_by
 
 _COMMUTATIVE = frozenset({"Add", "Mul"})

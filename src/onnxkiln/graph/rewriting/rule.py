@@ -12,10 +12,10 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike, DTypeLike
 
-from onnxkiln.graph.inference.fact import Fact
-from onnxkiln.graph.inference.facts import Facts
+from onnxkiln.graph.analysis.fact import Fact
+from onnxkiln.graph.analysis.facts import Facts
 from onnxkiln.graph.nodes import is_constant, operands
-from onnxkiln.graph.operators import FUSED_SINCE
+from onnxkiln.graph.operators.families import FUSED_SINCE
 
 # The bytes of constants that one rewrite may add beyond those that it frees.
 ALLOWANCE = 4096

@@ -7,15 +7,15 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from onnxkiln.graph.dims import symbols
-from onnxkiln.graph.inference.fact import Fact
-from onnxkiln.graph.inference.facts import Facts, infer_model
+from onnxkiln.graph.analysis.fact import Fact
+from onnxkiln.graph.analysis.facts import Facts, infer_model
 from onnxkiln.graph.nodes import attribute, operand, operands
 from onnxkiln.graph.webgpu.intervals import INT32
 from onnxkiln.graph.webgpu.kernels import BUILDS, LARGEST_BINDING, count_buffers, reads_on_host
 from onnxkiln.graph.webgpu.placement import nodes_on_cpu, running_nodes
 from onnxkiln.graph.webgpu.ranges import Ranges
 from onnxkiln.graph.webgpu.saturation import find_spans
+from onnxkiln.sizes.dims import symbols
 
 Kind = Literal["wrong", "fails", "cpu"]
 

@@ -9,11 +9,11 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from onnxkiln.graph.dims import Dim
 from onnxkiln.graph.nodes import attribute, made_by, operand
 from onnxkiln.graph.rewriting.rule import ALLOWANCE, Declined, Outcome, Replacement, Site, rewrite
 from onnxkiln.graph.webgpu.intervals import INT32
 from onnxkiln.graph.webgpu.ranges import Ranges, size_of
+from onnxkiln.sizes.dims import Dim
 
 _INT32, _FLOAT = int(ir.DataType.INT32), int(ir.DataType.FLOAT)
 

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnxkiln.graph.inference.facts import infer_model
+from onnxkiln.graph.analysis.facts import infer_model
 from onnxkiln.graph.nodes import attribute, attributes, constant, made_by, operand, optional
+from onnxkiln.graph.operators.schemas import accepts
 from onnxkiln.graph.rewriting.rule import Declined, Outcome, Replacement, Rule, Site, rewrite
-from onnxkiln.graph.schemas import accepts
 from onnxkiln.graph.webgpu import intervals
 from onnxkiln.graph.webgpu.host import INDEXED, host_nodes
 from onnxkiln.graph.webgpu.kernels import BUILDS, runs_everywhere, takes

@@ -11,8 +11,8 @@ from importlib import resources
 
 import onnx_ir as ir
 
-from onnxkiln.graph.inference.facts import Facts
-from onnxkiln.graph.schemas import schema
+from onnxkiln.graph.analysis.facts import Facts
+from onnxkiln.graph.operators.schemas import schema
 
 BUILDS = ("native", "jsep")
 

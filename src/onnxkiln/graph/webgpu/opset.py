@@ -7,8 +7,8 @@ operators changed only by gaining element types, and that alone sends a Conv to 
 import onnx_ir as ir
 
 from onnxkiln.base.report import Rewrite
-from onnxkiln.graph.inference.facts import Facts, infer_model
-from onnxkiln.graph.schemas import schema
+from onnxkiln.graph.analysis.facts import Facts, infer_model
+from onnxkiln.graph.operators.schemas import schema
 from onnxkiln.graph.webgpu.kernels import BUILDS, missing_kernel
 
 LOWER_OPSET = "lower_opset"

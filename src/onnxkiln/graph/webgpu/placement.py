@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterator
 
 import onnx_ir as ir
 
-from onnxkiln.graph.inference.facts import Facts
+from onnxkiln.graph.analysis.facts import Facts
 from onnxkiln.graph.nodes import (
     attribute,
     attributes,

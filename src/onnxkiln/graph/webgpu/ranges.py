@@ -10,13 +10,13 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from onnxkiln.base.specs import LONGEST_AXIS
-from onnxkiln.graph.dims import bounds
-from onnxkiln.graph.inference.fact import Fact
-from onnxkiln.graph.inference.facts import Facts
+from onnxkiln.graph.analysis.fact import Fact
+from onnxkiln.graph.analysis.facts import Facts
 from onnxkiln.graph.limits import HIGHEST_RANK
 from onnxkiln.graph.nodes import attribute, constant, integers, operand, operands, optional
 from onnxkiln.graph.webgpu import intervals
 from onnxkiln.graph.webgpu.intervals import EVERYTHING, Interval, around_zero, union
+from onnxkiln.sizes.dims import bounds
 
 # Operators whose outputs hold only elements of their first input.
 MOVERS = frozenset(

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnxkiln.graph.inference.facts import Facts
+from onnxkiln.graph.analysis.facts import Facts
 from onnxkiln.graph.nodes import attribute, operand, operands
 from onnxkiln.graph.webgpu.intervals import (
     EVERYTHING,

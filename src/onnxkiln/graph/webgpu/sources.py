@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkiln.base.report import Rewrite
-from onnxkiln.graph.inference.facts import infer_model
+from onnxkiln.graph.analysis.facts import infer_model
 from onnxkiln.graph.nodes import is_used, made_by, operand
 from onnxkiln.graph.rewriting.editor import Editor
 from onnxkiln.graph.rewriting.rule import Site

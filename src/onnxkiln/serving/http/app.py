@@ -21,7 +21,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from onnxkiln import __version__
 from onnxkiln.base.errors import Cancelled, DeviceError, KilnError, UnsupportedError
-from onnxkiln.runtime.batcher import QueueFull
+from onnxkiln.runtime.batching.batcher import QueueFull
 from onnxkiln.serving.http import messages
 from onnxkiln.serving.http.bodies import Body, Budget
 from onnxkiln.serving.http.metrics import Metrics

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from onnxkiln.base.errors import KilnError
 from onnxkiln.base.signature import Signature
 from onnxkiln.base.system import return_freed_memory
-from onnxkiln.runtime.batcher import Batcher
+from onnxkiln.runtime.batching.batcher import Batcher
 from onnxkiln.runtime.loading import load
 from onnxkiln.serving.http.layout import ModelFile
 from onnxkiln.serving.http.metrics import Metrics

@@ -10,7 +10,7 @@ import pyarrow as pa
 from onnxkiln.base.errors import InputError, KilnError, UnsupportedError
 from onnxkiln.base.signature import Signature, listed
 from onnxkiln.base.specs import Array, TensorSpec
-from onnxkiln.runtime.batcher import Batcher
+from onnxkiln.runtime.batching.batcher import Batcher
 from onnxkiln.runtime.batching.jobs import Answer
 from onnxkiln.runtime.loading import load
 from onnxkiln.serving.ray import columns

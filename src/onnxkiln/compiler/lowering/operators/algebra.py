@@ -14,10 +14,10 @@ from onnxkiln.compiler.tensor.core import Tensor, View
 from onnxkiln.compiler.tensor.maths import reduce
 from onnxkiln.compiler.tensor.movement import expand, reshape, squeeze, transpose
 from onnxkiln.compiler.tensor.scope import guards
-from onnxkiln.graph import dims
-from onnxkiln.graph.dims import Dim
-from onnxkiln.graph.guards import ShapeError
-from onnxkiln.graph.shape_rules import broadcast_shapes
+from onnxkiln.graph.operators.shape_rules import broadcast_shapes
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Dim
+from onnxkiln.sizes.guards import ShapeError
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 # The axes that an ellipsis stands for are labelled from the last, as broadcasting aligns them.

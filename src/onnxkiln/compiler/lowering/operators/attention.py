@@ -20,7 +20,7 @@ from onnxkiln.compiler.tensor.expr import BOOL, INT64
 from onnxkiln.compiler.tensor.maths import cast, positions, scalar, where
 from onnxkiln.compiler.tensor.movement import expand, pad, unsqueeze, with_shape
 from onnxkiln.compiler.tensor.scope import guards
-from onnxkiln.graph.guards import ShapeError
+from onnxkiln.sizes.guards import ShapeError
 
 
 @lowers("Attention", since=23)

@@ -12,9 +12,9 @@ from onnxkiln.compiler.tensor.movement import move_axis, squeeze, take
 from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.compiler.tensor.sizes import size
 from onnxkiln.engine.plan import LARGEST_SIZE
-from onnxkiln.graph import dims
-from onnxkiln.graph.dims import Dim
-from onnxkiln.graph.shape_rules import normalize_axis
+from onnxkiln.graph.operators.shape_rules import normalize_axis
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Dim
 
 _Turn = tuple[Dim, list[Tensor], list[Tensor]]
 

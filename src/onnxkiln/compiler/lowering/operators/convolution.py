@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 
 from onnxkiln.base.errors import UnsupportedError
-from onnxkiln.compiler.lowering.depthwise import depthwise, suits_depthwise
-from onnxkiln.compiler.lowering.precision import has_kernel, multiply
-from onnxkiln.compiler.lowering.products import Geometry
 from onnxkiln.compiler.lowering.registry import lowers
-from onnxkiln.compiler.lowering.winograd import suits_winograd, winograd
+from onnxkiln.compiler.select.depthwise import depthwise, suits_depthwise
+from onnxkiln.compiler.select.precision import has_kernel, multiply
+from onnxkiln.compiler.select.products import Geometry
+from onnxkiln.compiler.select.winograd import suits_winograd, winograd
 from onnxkiln.compiler.tensor.core import Tensor, View
 from onnxkiln.compiler.tensor.expr import FLOAT32, Expr, constant, guarded
 from onnxkiln.compiler.tensor.layout import flatten
@@ -23,10 +23,10 @@ from onnxkiln.compiler.tensor.movement import (
     transpose,
 )
 from onnxkiln.compiler.tensor.scope import guards
-from onnxkiln.graph import dims
-from onnxkiln.graph.dims import Dim, Shape
-from onnxkiln.graph.guards import ShapeError
-from onnxkiln.graph.shape_rules import Window, windows
+from onnxkiln.graph.operators.shape_rules import Window, windows
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Dim, Shape
+from onnxkiln.sizes.guards import ShapeError
 
 # With fewer channels than this, starting on a tap costs about as much as multiplying it.
 _FEW_CHANNELS = 16

@@ -7,7 +7,7 @@ from onnxkiln.compiler.tensor.control import host
 from onnxkiln.compiler.tensor.core import Tensor
 from onnxkiln.compiler.tensor.expr import INT64
 from onnxkiln.compiler.tensor.movement import move_axis, reshape, with_shape
-from onnxkiln.graph.guards import ShapeError
+from onnxkiln.sizes.guards import ShapeError
 
 
 @lowers("NonMaxSuppression", since=10)

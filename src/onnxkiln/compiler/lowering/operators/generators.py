@@ -12,10 +12,10 @@ from onnxkiln.compiler.tensor.maths import cast, equal, positions, real, scalar,
 from onnxkiln.compiler.tensor.movement import full, reshape, squeeze, take, unsqueeze
 from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.compiler.tensor.sizes import lengths, size
-from onnxkiln.graph import dims
-from onnxkiln.graph.dims import Dim, Shape
-from onnxkiln.graph.guards import ShapeError
-from onnxkiln.graph.shape_rules import normalize_axis
+from onnxkiln.graph.operators.shape_rules import normalize_axis
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Dim, Shape
+from onnxkiln.sizes.guards import ShapeError
 
 
 @lowers("Constant")

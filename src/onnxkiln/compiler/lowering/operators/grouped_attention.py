@@ -30,9 +30,9 @@ from onnxkiln.compiler.tensor.movement import (
 )
 from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.compiler.tensor.sizes import lengths, size
-from onnxkiln.graph import dims
-from onnxkiln.graph.dims import Dim, Shape
-from onnxkiln.graph.guards import ShapeError
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Dim, Shape
+from onnxkiln.sizes.guards import ShapeError
 
 
 class _Step(NamedTuple):

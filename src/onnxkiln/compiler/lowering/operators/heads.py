@@ -6,8 +6,8 @@ Whatever is done to the scores is elementwise, so that `attend` becomes one atte
 import math
 
 from onnxkiln.compiler.lowering.operators.matmul import matmul
-from onnxkiln.compiler.lowering.products import once
 from onnxkiln.compiler.lowering.types import of_kind
+from onnxkiln.compiler.select.products import once
 from onnxkiln.compiler.tensor import expr
 from onnxkiln.compiler.tensor.core import Computed, Tensor
 from onnxkiln.compiler.tensor.expr import INT32
@@ -21,9 +21,9 @@ from onnxkiln.compiler.tensor.movement import (
     with_shape,
 )
 from onnxkiln.compiler.tensor.scope import guards
-from onnxkiln.graph import dims
-from onnxkiln.graph.dims import Dim
-from onnxkiln.graph.guards import ShapeError
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Dim
+from onnxkiln.sizes.guards import ShapeError
 
 
 def split_heads(x: Tensor, heads: Dim) -> Tensor:

@@ -11,9 +11,9 @@ from onnxkiln.compiler.tensor.maths import Reduction, exp, log
 from onnxkiln.compiler.tensor.movement import inside, inside_all, replaced
 from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.compiler.tensor.sizes import lengths
-from onnxkiln.graph import dims
-from onnxkiln.graph.dims import Dim, Shape
-from onnxkiln.graph.guards import ShapeError
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Dim, Shape
+from onnxkiln.sizes.guards import ShapeError
 
 
 def _block_order(x: Tensor, blocksize: int, mode: str) -> layout.Order:

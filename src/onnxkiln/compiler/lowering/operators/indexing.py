@@ -12,10 +12,10 @@ from onnxkiln.compiler.tensor.maths import cast, positions, scalar, where
 from onnxkiln.compiler.tensor.movement import checked_index, replaced, reshape, static, take
 from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.compiler.tensor.sizes import foreseen, sizes
-from onnxkiln.graph import dims
-from onnxkiln.graph.dims import Dim, Shape
-from onnxkiln.graph.guards import ShapeError
-from onnxkiln.graph.shape_rules import normalize_axis, sliced
+from onnxkiln.graph.operators.shape_rules import normalize_axis, sliced
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Dim, Shape
+from onnxkiln.sizes.guards import ShapeError
 
 Place = Callable[[Shape], Sequence[Dim]]
 

@@ -1,18 +1,18 @@
 """Matrix products."""
 
-from onnxkiln.compiler.lowering.fused_attention import fused_attention, note_product
-from onnxkiln.compiler.lowering.precision import has_kernel, multiply
-from onnxkiln.compiler.lowering.products import Geometry
 from onnxkiln.compiler.lowering.registry import lowers
-from onnxkiln.compiler.lowering.signed_selection import signed_selection
+from onnxkiln.compiler.select.attention import fused_attention, note_product
+from onnxkiln.compiler.select.precision import has_kernel, multiply
+from onnxkiln.compiler.select.products import Geometry
+from onnxkiln.compiler.select.signed_selection import signed_selection
 from onnxkiln.compiler.tensor.core import Tensor
 from onnxkiln.compiler.tensor.expr import FLOAT64
 from onnxkiln.compiler.tensor.maths import cast, reduce
 from onnxkiln.compiler.tensor.movement import expand, move_axis, reshape, squeeze, take, unsqueeze
 from onnxkiln.compiler.tensor.scope import guards
-from onnxkiln.graph.dims import Shape
-from onnxkiln.graph.guards import ShapeError
-from onnxkiln.graph.shape_rules import broadcast_shapes
+from onnxkiln.graph.operators.shape_rules import broadcast_shapes
+from onnxkiln.sizes.dims import Shape
+from onnxkiln.sizes.guards import ShapeError
 
 
 @lowers("MatMul")

@@ -16,9 +16,9 @@ from onnxkiln.compiler.lowering.operators.heads import (
 from onnxkiln.compiler.lowering.operators.matmul import matmul
 from onnxkiln.compiler.lowering.operators.normalization import softmax
 from onnxkiln.compiler.lowering.operators.quantization import operand
-from onnxkiln.compiler.lowering.products import once
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.lowering.types import of_kind
+from onnxkiln.compiler.select.products import once
 from onnxkiln.compiler.tensor.core import Tensor, constant
 from onnxkiln.compiler.tensor.expr import INT64
 from onnxkiln.compiler.tensor.maths import cast, positions, scalar, where
@@ -32,9 +32,9 @@ from onnxkiln.compiler.tensor.movement import (
     with_shape,
 )
 from onnxkiln.compiler.tensor.scope import guards
-from onnxkiln.graph import dims
-from onnxkiln.graph.dims import Dim
-from onnxkiln.graph.guards import ShapeError
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Dim
+from onnxkiln.sizes.guards import ShapeError
 
 
 @lowers("MultiHeadAttention", domain="com.microsoft")

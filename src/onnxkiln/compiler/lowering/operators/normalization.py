@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable, Sequence
 
 from onnxkiln.base.errors import ModelError, UnsupportedError
-from onnxkiln.compiler.lowering.fused_attention import note_softmax
 from onnxkiln.compiler.lowering.operators.reductions import position_of
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.lowering.types import of_kind
+from onnxkiln.compiler.select.attention import note_softmax
 from onnxkiln.compiler.tensor.core import Computed, Tensor
 from onnxkiln.compiler.tensor.expr import FLOAT32, INT32
 from onnxkiln.compiler.tensor.maths import (
@@ -23,10 +23,10 @@ from onnxkiln.compiler.tensor.maths import (
 )
 from onnxkiln.compiler.tensor.movement import Reshaped, copy, expand, reshape
 from onnxkiln.compiler.tensor.scope import guards
-from onnxkiln.graph import dims
-from onnxkiln.graph.dims import Dim
-from onnxkiln.graph.guards import ShapeError
-from onnxkiln.graph.shape_rules import normalize_axes, normalize_axis
+from onnxkiln.graph.operators.shape_rules import normalize_axes, normalize_axis
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Dim
+from onnxkiln.sizes.guards import ShapeError
 
 
 @lowers("Softmax", since=13)

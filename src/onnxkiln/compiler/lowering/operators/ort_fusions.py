@@ -28,8 +28,8 @@ from onnxkiln.compiler.tensor.maths import (
     tanh,
 )
 from onnxkiln.compiler.tensor.movement import expand, full, move_axis, squeeze, with_shape
-from onnxkiln.graph.guards import ShapeError
-from onnxkiln.graph.shape_rules import normalize_axis
+from onnxkiln.graph.operators.shape_rules import normalize_axis
+from onnxkiln.sizes.guards import ShapeError
 
 # Each activation, with the names of its parameters in the order that the node gives them.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {

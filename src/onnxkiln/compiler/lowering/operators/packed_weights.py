@@ -3,10 +3,10 @@
 from onnxkiln.base.errors import ModelError, UnsupportedError
 from onnxkiln.compiler.lowering.operators.indexing import gather
 from onnxkiln.compiler.lowering.operators.matmul import matmul
-from onnxkiln.compiler.lowering.products import can_stay_compact, compact_product
 from onnxkiln.compiler.lowering.registry import lowers
-from onnxkiln.compiler.lowering.settings import settings
 from onnxkiln.compiler.lowering.types import of_kind
+from onnxkiln.compiler.select.products import can_stay_compact, compact_product
+from onnxkiln.compiler.select.settings import settings
 from onnxkiln.compiler.tensor.core import Operand, Tensor, constant
 from onnxkiln.compiler.tensor.expr import FLOAT32, INT64, UINT8
 from onnxkiln.compiler.tensor.maths import cast, scalar, where
@@ -23,9 +23,9 @@ from onnxkiln.compiler.tensor.movement import (
 )
 from onnxkiln.compiler.tensor.operations import Compact
 from onnxkiln.compiler.tensor.scope import guards
-from onnxkiln.graph import dims
-from onnxkiln.graph.dims import Dim
-from onnxkiln.graph.shape_rules import normalize_axis
+from onnxkiln.graph.operators.shape_rules import normalize_axis
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Dim
 
 
 def _check_format(bits: int, block_size: int) -> None:

@@ -11,10 +11,10 @@ from onnxkiln.compiler.tensor.expr import Expr
 from onnxkiln.compiler.tensor.movement import inside, pad, take
 from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.compiler.tensor.sizes import sizes
-from onnxkiln.graph import dims
-from onnxkiln.graph.dims import Dim, Shape
-from onnxkiln.graph.guards import ShapeError
-from onnxkiln.graph.shape_rules import normalize_axes
+from onnxkiln.graph.operators.shape_rules import normalize_axes
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Dim, Shape
+from onnxkiln.sizes.guards import ShapeError
 
 Widths = Sequence[tuple[Dim, Dim]]
 

@@ -15,10 +15,10 @@ from onnxkiln.compiler.tensor.movement import checked_index, full, inside, resha
 from onnxkiln.compiler.tensor.operations import Assembly, Piece
 from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.compiler.tensor.sizes import sizes
-from onnxkiln.graph import dims
-from onnxkiln.graph.dims import Dim, Shape
-from onnxkiln.graph.guards import ShapeError
-from onnxkiln.graph.shape_rules import Window, windows
+from onnxkiln.graph.operators.shape_rules import Window, windows
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Dim, Shape
+from onnxkiln.sizes.guards import ShapeError
 
 Ints = Sequence[int] | None
 

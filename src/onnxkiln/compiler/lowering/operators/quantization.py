@@ -6,11 +6,11 @@ import numpy as np
 
 from onnxkiln.base.errors import ModelError
 from onnxkiln.base.specs import DType
-from onnxkiln.compiler.lowering.levels import dequantized
 from onnxkiln.compiler.lowering.operators.convolution import conv
 from onnxkiln.compiler.lowering.operators.matmul import matmul
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.lowering.types import element_type, of_kind
+from onnxkiln.compiler.select.quantized import dequantized
 from onnxkiln.compiler.tensor.core import Tensor, constant
 from onnxkiln.compiler.tensor.expr import FLOAT32, UINT8
 from onnxkiln.compiler.tensor.maths import (
@@ -25,9 +25,9 @@ from onnxkiln.compiler.tensor.maths import (
 )
 from onnxkiln.compiler.tensor.movement import expand, remap, reshape, take, unsqueeze
 from onnxkiln.compiler.tensor.scope import guards
-from onnxkiln.graph import dims
-from onnxkiln.graph.guards import ShapeError
-from onnxkiln.graph.shape_rules import normalize_axis
+from onnxkiln.graph.operators.shape_rules import normalize_axis
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.guards import ShapeError
 
 
 def _along(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:

@@ -20,8 +20,8 @@ from onnxkiln.compiler.tensor.expr import FLOAT32, FLOAT64, INT32, INT64
 from onnxkiln.compiler.tensor.layout import Order
 from onnxkiln.compiler.tensor.maths import bitcast, cast, log, real, sqrt
 from onnxkiln.compiler.tensor.scope import guards
-from onnxkiln.graph.dims import Shape
-from onnxkiln.graph.guards import ShapeError
+from onnxkiln.sizes.dims import Shape
+from onnxkiln.sizes.guards import ShapeError
 
 _UINT64 = np.dtype("u8")
 _FLOAT = 1  # ONNX's number for float32.

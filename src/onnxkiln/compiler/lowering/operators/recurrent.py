@@ -36,8 +36,8 @@ from onnxkiln.compiler.tensor.maths import (
 from onnxkiln.compiler.tensor.movement import full, move_axis, reshape, take, unsqueeze, with_shape
 from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.compiler.tensor.sizes import size
-from onnxkiln.graph.dims import Dim, Shape
-from onnxkiln.graph.guards import ShapeError
+from onnxkiln.sizes.dims import Dim, Shape
+from onnxkiln.sizes.guards import ShapeError
 
 Activation = Callable[[Tensor], Tensor]
 # From the input's share of the gates and the states, to the next states. All are

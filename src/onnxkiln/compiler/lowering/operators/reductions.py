@@ -25,9 +25,9 @@ from onnxkiln.compiler.tensor.maths import (
 from onnxkiln.compiler.tensor.movement import reshape, squeeze
 from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.compiler.tensor.sizes import sizes
-from onnxkiln.graph import dims
-from onnxkiln.graph.dims import Dim, Shape
-from onnxkiln.graph.shape_rules import normalize_axis
+from onnxkiln.graph.operators.shape_rules import normalize_axis
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Dim, Shape
 
 # Combines along the marked axes, which stay with size 1.
 Reducer = Callable[[Tensor, Shape], Tensor]

@@ -34,10 +34,10 @@ from onnxkiln.compiler.tensor.maths import (
 from onnxkiln.compiler.tensor.movement import remap, replaced, reshape, take, unsqueeze
 from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.compiler.tensor.sizes import size, sizes
-from onnxkiln.graph import dims
-from onnxkiln.graph.dims import Dim, Shape
-from onnxkiln.graph.guards import ShapeError
-from onnxkiln.graph.shape_rules import normalize_axes
+from onnxkiln.graph.operators.shape_rules import normalize_axes
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Dim, Shape
+from onnxkiln.sizes.guards import ShapeError
 
 # A coordinate this close to a half counts as one.
 _TIE = 1e-6

@@ -3,15 +3,15 @@
 from onnxkiln.base.errors import UnsupportedError
 from onnxkiln.compiler.lowering.operators.heads import merge_heads, split_heads
 from onnxkiln.compiler.lowering.operators.indexing import gather
-from onnxkiln.compiler.lowering.products import once
 from onnxkiln.compiler.lowering.registry import lowers
+from onnxkiln.compiler.select.products import once
 from onnxkiln.compiler.tensor.core import Tensor
 from onnxkiln.compiler.tensor.expr import INT64
 from onnxkiln.compiler.tensor.maths import cast, generate, positions
 from onnxkiln.compiler.tensor.movement import concat, expand, remap, reshape, take, unsqueeze
 from onnxkiln.compiler.tensor.scope import guards
-from onnxkiln.graph.dims import Dim
-from onnxkiln.graph.guards import ShapeError
+from onnxkiln.sizes.dims import Dim
+from onnxkiln.sizes.guards import ShapeError
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:

@@ -36,10 +36,10 @@ from onnxkiln.compiler.tensor.movement import (
     with_shape,
 )
 from onnxkiln.compiler.tensor.scope import guards
-from onnxkiln.graph import dims
-from onnxkiln.graph.dims import Dim, Shape
-from onnxkiln.graph.guards import ShapeError
-from onnxkiln.graph.shape_rules import windows
+from onnxkiln.graph.operators.shape_rules import windows
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Dim, Shape
+from onnxkiln.sizes.guards import ShapeError
 
 # How many neighbours along an axis each mode blends. Two had other names before opset 20.
 _TAPS = {"nearest": 1, "linear": 2, "bilinear": 2, "cubic": 4, "bicubic": 4}

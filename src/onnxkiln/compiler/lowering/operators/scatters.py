@@ -13,9 +13,9 @@ from onnxkiln.compiler.tensor.maths import cast, positions, remainder, scalar, w
 from onnxkiln.compiler.tensor.movement import checked_index, full, replaced, reshape, with_shape
 from onnxkiln.compiler.tensor.operations import Assembly, Piece
 from onnxkiln.compiler.tensor.scope import guards
-from onnxkiln.graph.dims import Shape
-from onnxkiln.graph.guards import ShapeError
-from onnxkiln.graph.shape_rules import normalize_axis
+from onnxkiln.graph.operators.shape_rules import normalize_axis
+from onnxkiln.sizes.dims import Shape
+from onnxkiln.sizes.guards import ShapeError
 
 _COMBINATIONS = {"none": "replace", "add": "add", "mul": "mul", "min": "min", "max": "max"}
 _OF_BOOLS = {"none": "replace", "add": "or", "mul": "and", "min": "and", "max": "or"}

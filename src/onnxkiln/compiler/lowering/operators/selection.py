@@ -10,8 +10,8 @@ from onnxkiln.compiler.tensor.expr import INT64
 from onnxkiln.compiler.tensor.movement import replaced, reshape
 from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.compiler.tensor.sizes import lengths
-from onnxkiln.graph.dims import Dim
-from onnxkiln.graph.shape_rules import normalize_axis
+from onnxkiln.graph.operators.shape_rules import normalize_axis
+from onnxkiln.sizes.dims import Dim
 
 
 def _accumulate(

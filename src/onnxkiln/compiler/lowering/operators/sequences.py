@@ -10,9 +10,9 @@ from onnxkiln.compiler.tensor.expr import FLOAT16, FLOAT32, INT64
 from onnxkiln.compiler.tensor.movement import concat, squeeze, unsqueeze
 from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.compiler.tensor.sizes import size, sizes
-from onnxkiln.graph import dims
-from onnxkiln.graph.dims import Dim
-from onnxkiln.graph.shape_rules import normalize_axis
+from onnxkiln.graph.operators.shape_rules import normalize_axis
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Dim
 
 
 def _items(sequence: Tensor) -> list[Tensor]:

@@ -12,10 +12,10 @@ from onnxkiln.compiler.tensor.core import Tensor
 from onnxkiln.compiler.tensor.maths import from_sizes, scalar
 from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.compiler.tensor.sizes import lengths, sizes
-from onnxkiln.graph import dims
-from onnxkiln.graph.dims import Dim
-from onnxkiln.graph.guards import ShapeError
-from onnxkiln.graph.shape_rules import broadcast_shapes, normalize_axis, reshaped
+from onnxkiln.graph.operators.shape_rules import broadcast_shapes, normalize_axis, reshaped
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Dim
+from onnxkiln.sizes.guards import ShapeError
 
 
 @lowers("Identity")

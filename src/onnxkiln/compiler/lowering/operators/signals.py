@@ -13,9 +13,9 @@ from onnxkiln.compiler.tensor.maths import from_sizes
 from onnxkiln.compiler.tensor.movement import reshape, unsqueeze, with_shape
 from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.compiler.tensor.sizes import size
-from onnxkiln.graph import dims
-from onnxkiln.graph.dims import Dim, Shape
-from onnxkiln.graph.guards import ShapeError
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Dim, Shape
+from onnxkiln.sizes.guards import ShapeError
 
 # Up to this length, one product with every wave is quicker than an FFT on the host.
 _LONGEST_PRODUCT = 1024

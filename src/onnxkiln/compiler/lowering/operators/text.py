@@ -9,7 +9,7 @@ from onnxkiln.compiler.tensor.control import host
 from onnxkiln.compiler.tensor.core import Tensor, constant
 from onnxkiln.compiler.tensor.expr import FLOAT32
 from onnxkiln.compiler.tensor.maths import minimum
-from onnxkiln.graph.guards import ShapeError
+from onnxkiln.sizes.guards import ShapeError
 
 
 @lowers("TfIdfVectorizer")

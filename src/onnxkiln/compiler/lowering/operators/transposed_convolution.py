@@ -24,10 +24,10 @@ from onnxkiln.compiler.tensor.movement import (
     unsqueeze,
 )
 from onnxkiln.compiler.tensor.scope import guards
-from onnxkiln.graph import dims
-from onnxkiln.graph.dims import Dim
-from onnxkiln.graph.guards import ShapeError
-from onnxkiln.graph.shape_rules import Window
+from onnxkiln.graph.operators.shape_rules import Window
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Dim
+from onnxkiln.sizes.guards import ShapeError
 
 
 @dataclass(frozen=True)

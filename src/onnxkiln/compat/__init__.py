@@ -1,0 +1,1 @@
+"""Stands in for ONNX Runtime in programs that were written for it."""

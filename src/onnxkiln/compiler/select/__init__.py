@@ -1,0 +1,1 @@
+"""Which kernel and which precision serve a product, a convolution or attention."""

@@ -1,0 +1,201 @@
+"""Builds products: chooses the panels, packs the right operand and locates the left one."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxkiln.base.errors import UnsupportedError
+from onnxkiln.base.specs import Array
+from onnxkiln.compiler.kernels.product import LONGEST_COMPACT_BLOCK, MOST_TAPS
+from onnxkiln.compiler.kernels.tile import WORD
+from onnxkiln.compiler.select.settings import settings
+from onnxkiln.compiler.tensor import layout, scope
+from onnxkiln.compiler.tensor.core import Constant, Tensor, View, constant
+from onnxkiln.compiler.tensor.evaluate import value
+from onnxkiln.compiler.tensor.expr import UINT32
+from onnxkiln.compiler.tensor.layout import Order
+from onnxkiln.compiler.tensor.movement import (
+    contiguous_along,
+    copy,
+    expand,
+    inside_all,
+    locate,
+    move_axis,
+    pad,
+    reshape,
+    static,
+)
+from onnxkiln.compiler.tensor.operations import Compact, Product
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Dim, Shape
+
+_KINDS = {4: "f32", 2: "bf16", 1: "int8"}
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """`out[batch, row, n]` sums `left[*place(batch, row, tap), k] * right[batch, tap, k, n]`.
+
+    `right` broadcasts over the batch. Only a product with taps may have places outside `left`.
+    """
+
+    batch: Shape
+    rows: Shape
+    place: Callable[[Shape, Shape, Shape], Sequence[Dim]]
+    tap_axes: int = 0
+    order: Order | None = None
+
+    def summed_axes(self, right: Tensor) -> range:
+        return range(right.rank - 2 - self.tap_axes, right.rank - 1)
+
+    def by_row(self, x: Tensor) -> Tensor:
+        """Line up with the result a tensor that is like `left`, but of size 1 along the sum."""
+        if x.size == 1:
+            return reshape(x, ())
+        split = len(self.batch)
+
+        def place(index: Shape) -> list[Dim]:
+            at = self.place(index[:split], index[split:-1], (0,) * self.tap_axes)
+            return [
+                0 if size == 1 else position
+                for position, size in zip((*at, 0), x.shape, strict=True)
+            ]
+
+        return View(x, (*self.batch, *self.rows, 1), place, self.order)
+
+    def by_column(self, x: Tensor) -> Tensor:
+        """Line up with the result a tensor that is like `right`, but of size 1 along the sum."""
+        batch = x.shape[: self.summed_axes(x).start]
+        return reshape(x, (*batch, *[1] * len(self.rows), x.shape[-1]))
+
+
+def product(left: Tensor, right: Tensor, geometry: Geometry, fill: Tensor | float = 0) -> Tensor:
+    """Places outside `left` count as `fill`.
+
+    Both operands are float32, or both bfloat16 as uint16, or else `left` is of `dots.left_bytes`
+    and `right` is int8.
+    """
+    batch, tap_axes = geometry.batch, geometry.tap_axes
+    taps = static(right.shape[right.rank - 2 - tap_axes : -2])
+    if math.prod(taps) > MOST_TAPS:
+        raise UnsupportedError(f"a window of more than {MOST_TAPS} taps is not supported")
+    per_word = WORD // left.dtype.itemsize
+    depth, columns = dims.ceil_divide(left.shape[-1], per_word), right.shape[-1]
+    width = _panel_width(columns)
+    rows_in_memory = once("rows", left, lambda: _in_whole_words(left, depth * per_word))
+    packed = once("panels", right, lambda: _packed(right, tap_axes, width, depth, per_word))
+    starts = expand(packed, (*batch, *packed.shape[-5:]))
+    filler = fill if isinstance(fill, Tensor) else constant(fill, left.dtype)
+    padding = copy(expand(filler, [depth * per_word]))
+
+    def locate_left(at_batch: Shape, row: Shape, tap: Shape) -> tuple[Dim, Dim]:
+        index = geometry.place(at_batch, row, tap)
+        exists = inside_all(index, left.shape) if taps else 1
+        return locate(rows_in_memory, (*index, 0))[1], exists
+
+    def locate_right(at_batch: Shape) -> Dim:
+        return locate(starts, (*at_batch, 0, 0, 0, 0, 0))[1]
+
+    base = locate(rows_in_memory, [0] * left.rank)[0]
+    sources = (base, packed, padding if taps else base)
+    kind = _KINDS[left.dtype.itemsize]
+    return Product(
+        kind,
+        batch,
+        geometry.rows,
+        columns,
+        taps,
+        depth,
+        width,
+        locate_left,
+        locate_right,
+        sources,
+        geometry.order,
+    )
+
+
+def can_stay_compact(form: Compact) -> bool:
+    return form.block % form.per_word == 0 and form.block <= LONGEST_COMPACT_BLOCK
+
+
+def compact_product(
+    left: Tensor, form: Compact, levels: Tensor, zeros: Tensor, scales: Tensor
+) -> Tensor:
+    """Rows of float32 times fixed weights, which are widened a little at a time as they are used.
+
+    `levels` is `[column, block, byte]`. `zeros` and `scales` are `[column, block, 1]` floats.
+    """
+    columns, blocks, _ = static(levels.shape)
+    width = _panel_width(columns)
+    panels = math.ceil(columns / width)
+
+    def load() -> Array:
+        parts = [np.ascontiguousarray(value(part)).view(UINT32) for part in (zeros, scales, levels)]
+        words = np.pad(np.concatenate(parts, -1), [(0, panels * width - columns), (0, 0), (0, 0)])
+        return np.moveaxis(words.reshape(panels, width, blocks, form.words), 1, -1)
+
+    rows = once("rows", left, lambda: contiguous_along(left, -1))
+    base = locate(rows, [0] * left.rank)[0]
+    return Product(
+        "f32",
+        batch=(),
+        rows=left.shape[:-1],
+        columns=columns,
+        taps=(),
+        depth=left.shape[-1],
+        width=width,
+        left=lambda _, row, __: (locate(rows, (*row, 0))[1], 1),
+        right=lambda _: 0,
+        sources=(base, Constant(UINT32, (panels, blocks, form.words, width), load), base),
+        compact=form,
+    )
+
+
+def once(purpose: object, tensor: Tensor, build: Callable[[], Tensor]) -> Tensor:
+    """Share a tensor made from `tensor` among all the nodes that want it for one purpose."""
+    memo = scope.current().memo
+    if (purpose, tensor) not in memo:
+        memo[purpose, tensor] = build()
+    built: Tensor = memo[purpose, tensor]
+    return built
+
+
+def _panel_width(columns: Dim) -> int:
+    """The width that wastes the least on padding, allowing for narrow tiles being slower."""
+    isa = settings().isa
+    count = layout.typical(columns)
+
+    def time(tile: tuple[int, int]) -> float:
+        vectors, rows = tile
+        loads_a_product = (vectors + rows) / (vectors * rows)
+        return math.ceil(count / (vectors * isa.lanes)) * vectors * (1 + loads_a_product / 2)
+
+    return min(isa.tile_rows, key=time)[0] * isa.lanes
+
+
+def _in_whole_words(left: Tensor, depth: Dim) -> Tensor:
+    widths = [(0, 0)] * (left.rank - 1)
+    return contiguous_along(pad(left, [*widths, (0, depth - left.shape[-1])]), -1)
+
+
+def _packed(right: Tensor, tap_axes: int, width: int, depth: Dim, per_word: int) -> Tensor:
+    """`[..., panel, tap, depth, width, per_word]`, padded with zeros."""
+    batch = right.shape[: right.rank - 2 - tap_axes]
+    taps = dims.product(right.shape[len(batch) : -2])
+    panels = dims.ceil_divide(right.shape[-1], width)
+    extra = [(0, depth * per_word - right.shape[-2]), (0, panels * width - right.shape[-1])]
+    widths = [*[(0, 0)] * (right.rank - 2), *extra]
+    split = (*batch, taps, depth, per_word, panels, width)
+    if not right.fixed:
+        padded = reshape(pad(right, widths), split)
+        return copy(move_axis(move_axis(padded, -2, -5), -2, -1))
+
+    def load() -> Array:
+        array = value(right)
+        if any(after for _, after in extra):
+            array = np.pad(array, [static(pair) for pair in widths])
+        return np.moveaxis(array.reshape(static(split)), (-2, -3), (-5, -1))
+
+    return Constant(right.dtype, static((*batch, panels, taps, depth, width, per_word)), load)

@@ -1,0 +1,188 @@
+"""What the child does: build for one target, check the result, and write up the manifest."""
+
+import dataclasses
+import gc
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from onnxkiln.base.cpu import host_cpu, resolve_cpu, usable_cores
+from onnxkiln.base.errors import CheckError, InputError, ModelError
+from onnxkiln.base.merged import stack_inputs
+from onnxkiln.base.report import Check, Report
+from onnxkiln.base.runner import Request
+from onnxkiln.base.signature import Signature
+from onnxkiln.base.specs import Array
+from onnxkiln.base.system import return_freed_memory
+from onnxkiln.check.baseline import Baseline, Run
+from onnxkiln.graph.io.read import read_model
+from onnxkiln.graph.io.write import write_model
+from onnxkiln.preparation.sensitivity import fewest_to_keep, rank_layers
+from onnxkiln.preparation.supervisor import Unreadable
+from onnxkiln.store.files import FolderFiles
+from onnxkiln.targets.job import Built, Job
+from onnxkiln.targets.manifest import Manifest
+from onnxkiln.targets.target import Target, target_named
+
+
+class _Attempt(NamedTuple):
+    built: Built
+    check: Check
+    folder: Path
+
+
+def prepare_and_check(name: str, job: Job, folder: Path) -> Manifest:
+    """Fill `folder`, or raise CheckError if what the target makes gives other answers."""
+    target, options = target_named(name), job.options
+    may_search = options.precision != "f32" and options.tolerance is not None and options.samples
+    built_at, checked_at = (0.25, 0.35) if may_search else (0.75, 0.95)
+    job.progress(0.05)
+    try:
+        built = _build(target, _between(job, 0.05, built_at), folder)
+    except ModelError:
+        _require_readable(job.source)
+        raise
+    job.progress(built_at)
+    cpu = resolve_cpu(options.cpu)
+    if name == "native" and not cpu.runs_on(host_cpu()):
+        check = Check("not checked", reason=f"this machine cannot run code for {cpu.name}")
+        return _manifest(name, built, check)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        examiner = _Examiner(target, job, _checked_samples(job, built), Path(scratch))
+        attempt = _Attempt(built, examiner.check(built, folder), folder)
+        job.progress(checked_at)
+        if attempt.check.status == "failed" and may_search and built.narrowed:
+            attempt = _search(examiner, _between(job, checked_at, 0.95), attempt)
+            shutil.rmtree(folder)
+            attempt.folder.rename(folder)
+    if attempt.check.status == "failed":
+        hint = ""
+        if attempt.built.narrowed:
+            hint = ". With samples and a tolerance, the most sensitive layers stay in float32."
+        raise CheckError(f"the check failed on the {name} target: {attempt.check.reason}{hint}")
+    return _manifest(name, attempt.built, attempt.check)
+
+
+class _Examiner:
+    """Holds what a target builds to the source's answers, which are worked out once."""
+
+    def __init__(
+        self, target: Target, job: Job, samples: Sequence[Mapping[str, Array]], scratch: Path
+    ) -> None:
+        self._target, self._scratch = target, scratch
+        self._job = dataclasses.replace(job, progress=lambda _: None)
+        self.baseline = Baseline(read_model(job.source), samples=samples, shapes=job.options.shapes)
+        self.twin: Path | None = None
+        if (twin := self.baseline.twin()) is not None:
+            self.twin = scratch / "twin.onnx"
+            write_model(twin, self.twin)
+        _free()
+
+    def check(self, built: Built, folder: Path) -> Check:
+        if self.twin is not None:
+            with self._opened(built, folder):
+                pass  # Its answers are random, but it must at least open.
+            job = dataclasses.replace(self._job, source=self.twin)
+            built, folder = self._build_aside(job, frozenset(built.kept_in_float32))
+        with self._opened(built, folder) as run:
+            tolerance = self._job.options.tolerance
+            return self.baseline.judge(run, precision=built.precision, tolerance=tolerance)
+
+    def attempt(self, keep_float32: frozenset[str]) -> _Attempt:
+        built, folder = self._build_aside(self._job, keep_float32)
+        return _Attempt(built, self.check(built, folder), folder)
+
+    def _build_aside(self, job: Job, keep_float32: frozenset[str]) -> tuple[Built, Path]:
+        folder = Path(tempfile.mkdtemp(dir=self._scratch), "built")
+        folder.mkdir()
+        job = dataclasses.replace(job, keep_float32=keep_float32)
+        return _build(self._target, job, folder), folder
+
+    @contextmanager
+    def _opened(self, built: Built, folder: Path) -> Iterator[Run]:
+        signature, threads = _signature(built), usable_cores()
+        files, options = FolderFiles(folder), self._job.options
+        with closing(self._target.open_runner(files, built.details, options, threads)) as runner:
+            yield lambda inputs: runner.run(Request(signature.check_inputs(inputs)), threads)
+
+
+def _search(examiner: _Examiner, job: Job, failed: _Attempt) -> _Attempt:
+    """Keep the most sensitive layers in float32, and as few of them as a few builds can find."""
+    precision = job.options.precision
+    errors = rank_layers(
+        examiner.twin or job.source,
+        _between(job, 0.0, 0.3),
+        failed.built.narrowed,
+        examiner.baseline.answers,
+    )
+    _free()
+    layers, attempts = list(errors), dict[int, _Attempt]()
+
+    def passes(count: int) -> bool:
+        attempts[count] = examiner.attempt(frozenset(layers[:count]))
+        job.progress(1 - 0.7 ** (len(attempts) + 1))
+        return attempts[count].check.status != "failed"
+
+    count = fewest_to_keep(list(errors.values()), failed.check, passes)
+    best = attempts.get(count) or examiner.attempt(frozenset(layers))
+    if best.built.narrowed:
+        return best
+    warning = f"staying in float32 instead of {precision}: no layer can drop within the tolerance"
+    return best._replace(built=dataclasses.replace(best.built, warnings=(warning,)))
+
+
+def _build(target: Target, job: Job, folder: Path) -> Built:
+    built = target.prepare(job, folder)
+    _free()
+    return built
+
+
+def _free() -> None:
+    # A graph is full of cycles, and holds the weights. The keys of the compiler's weak tables keep
+    # some of them alive until the round after their values have gone.
+    while gc.collect():
+        pass
+    return_freed_memory()
+
+
+def _require_readable(source: Path) -> None:
+    try:
+        read_model(source)
+    except ModelError as error:
+        raise Unreadable(str(error)) from error
+
+
+def _signature(built: Built) -> Signature:
+    return Signature(built.interface.inputs, built.interface.outputs)
+
+
+def _checked_samples(job: Job, built: Built) -> list[dict[str, Array]]:
+    signature, samples = _signature(built), []
+    for number, sample in enumerate(job.options.samples, 1):
+        try:
+            samples.append(signature.check_inputs(stack_inputs(built.interface.metadata, sample)))
+        except InputError as error:
+            raise InputError(f"sample {number} does not suit the model: {error}") from error
+    return samples
+
+
+def _between(job: Job, start: float, end: float) -> Job:
+    """Give a job whose whole progress is one stretch of this job's."""
+    progress: Callable[[float], None] = job.progress
+    return dataclasses.replace(job, progress=lambda share: progress(start + (end - start) * share))
+
+
+def _manifest(name: str, built: Built, check: Check) -> Manifest:
+    report = Report(
+        target=name,
+        precision=built.precision,
+        check=check,
+        rewrites=tuple(rewrite for rewrite in built.rewrites if rewrite.reason is None),
+        declined=tuple(rewrite for rewrite in built.rewrites if rewrite.reason is not None),
+        kept_in_float32=built.kept_in_float32,
+        warnings=built.warnings,
+    )
+    return Manifest(built.interface, report, facts={}, details=built.details)

@@ -1,0 +1,157 @@
+"""Which layers a lower precision hurts most, and how many of them must stay in float32.
+
+Compiling once a layer would take too long. So the ranking comes from a simulation: the reference
+runs a graph in which each layer's operands can be rounded by a switch. It only orders the layers.
+Whether a choice meets the tolerance is always measured on the real build.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkiln.base.errors import InputError, ModelError
+from onnxkiln.base.report import Check
+from onnxkiln.check.compare import largest_error
+from onnxkiln.check.inputs import Sample
+from onnxkiln.check.reference import Reference
+from onnxkiln.graph.io.read import read_model
+from onnxkiln.graph.names import Names, value_names
+from onnxkiln.graph.nodes import attribute, constant
+from onnxkiln.graph.passes.pipeline import clean_up
+from onnxkiln.targets.job import Job
+
+MOST_BUILDS = 4
+MOST_SAMPLES = 8  # For the ranking. The check uses them all.
+
+
+def rank_layers(
+    source: Path, job: Job, layers: Sequence[str], answers: Sequence[Sample]
+) -> dict[str, float]:
+    """Give the error that rounding each layer alone causes, the largest first."""
+    model = read_model(source)
+    clean_up(model, shapes=job.options.shapes, skip=job.options.skip, portable=False)
+    errors = dict.fromkeys(layers, 0.0)
+    names, switches = value_names(model), {}
+    for node in list(model.graph.all_nodes()):
+        if node.name in errors and len(node.inputs) >= 2:
+            switches[node.name] = _add_switch(model, node, job.options.precision, names)
+    chosen = answers[:: math.ceil(len(answers) / MOST_SAMPLES)]
+    off = {switch: np.array(False) for switch in switches.values()}
+    try:
+        reference = Reference(model)
+        for done, (layer, switch) in enumerate(switches.items(), 1):
+            feeds = off | {switch: np.array(True)}
+            errors[layer] = max(
+                largest_error(reference.run({**answer.inputs, **feeds}), answer.outputs)
+                for answer in chosen
+            )
+            job.progress(done / len(switches))
+    except (ModelError, InputError):
+        pass  # A poor order keeps more layers than need be, and is no less right.
+    return dict(sorted(errors.items(), key=lambda item: -item[1]))
+
+
+def fewest_to_keep(errors: Sequence[float], measured: Check, passes: Callable[[int], bool]) -> int:
+    """Find how many of the ranked layers to keep, by bisection from an estimate.
+
+    Keeping none has failed as `measured`. Keeping all is the answer if nothing tried passes.
+    """
+    failing, passing = 0, len(errors)
+    count = _estimate(errors, measured)
+    for _ in range(MOST_BUILDS):
+        if passing - failing < 2:
+            break
+        count = min(max(count, failing + 1), passing - 1)
+        if passes(count):
+            passing = count
+        else:
+            failing = count
+        count = (failing + passing) // 2
+    return passing
+
+
+def _estimate(errors: Sequence[float], measured: Check) -> int:
+    """Independent errors add as squares. Their sum is scaled to the error that was measured."""
+    squares = np.square(np.nan_to_num(errors, nan=1e9, posinf=1e9))
+    if not (measured.error and measured.tolerance is not None and squares.sum()):
+        return len(errors) // 2
+    remaining = np.cumsum(squares[::-1])[::-1] / squares.sum()
+    return int(np.count_nonzero(measured.error * np.sqrt(remaining) > measured.tolerance))
+
+
+def _add_switch(model: ir.Model, node: ir.Node, precision: str, names: Names) -> str:
+    """Round both factors of `node` when a new input is true, and return that input's name."""
+    switch = ir.val(names.fresh("round"), ir.DataType.BOOL, ir.Shape([]))
+    model.graph.inputs.append(switch)
+    for index in (0, 1):
+        operand = node.inputs[index]
+        assert operand is not None
+        rounded, plain = _Branch(model, names), _Branch(model, names)
+        if precision == "int8":
+            rounded.to_int8(operand, _summed_axes(node, index))
+        else:
+            rounded.to_bfloat16(operand)
+        plain.add("Identity", operand)
+        choice = ir.node(
+            "If", [switch], {"then_branch": rounded.graph(), "else_branch": plain.graph()}
+        )
+        choice.outputs[0].name = names.fresh("maybe_rounded")
+        node.prepend(choice)
+        node.replace_input_with(index, choice.outputs[0])
+    return str(switch.name)
+
+
+def _summed_axes(node: ir.Node, index: int) -> list[int]:
+    """The axes of a factor that share one scale: those that the product sums over."""
+    weights = constant(node.inputs[1])
+    rank = 2 if weights is None else weights.ndim
+    match node.op_type, index:
+        case "Conv" | "ConvTranspose", 0:
+            return [1]
+        case "Conv", 1:
+            return list(range(1, rank))
+        case "ConvTranspose", 1:
+            return [0]
+        case "Gemm", _:
+            return [1 - index if not attribute(node, ("transA", "transB")[index], 0) else index]
+    return [-2 if index == 1 and rank > 1 else -1]
+
+
+class _Branch:
+    """A branch of an If. It rounds by arithmetic alone, which every opset has."""
+
+    def __init__(self, model: ir.Model, names: Names) -> None:
+        self._opset, self._names = model.opset_imports[""], names
+        self._nodes: list[ir.Node] = []
+
+    def add(self, op_type: str, *inputs: ir.Value, **attributes: object) -> ir.Value:
+        node = ir.node(op_type, inputs, attributes)  # type: ignore[arg-type]
+        node.name = node.outputs[0].name = self._names.fresh(f"rounding_{op_type}")
+        self._nodes.append(node)
+        return node.outputs[0]
+
+    def number(self, value: float) -> ir.Value:
+        return self.add("Constant", value=ir.tensor(np.array(value, np.float32)))
+
+    def to_bfloat16(self, x: ir.Value) -> None:
+        """Veltkamp's split leaves the leading 24 - 16 bits."""
+        scaled = self.add("Mul", x, self.number(2**16 + 1))
+        self.add("Sub", scaled, self.add("Sub", scaled, x))
+
+    def to_int8(self, x: ir.Value, axes: list[int]) -> None:
+        size = self.add("Abs", x)
+        if self._opset < 18:
+            largest = self.add("ReduceMax", size, axes=axes)
+        else:
+            largest = self.add("ReduceMax", size, self.add("Constant", value_ints=axes))
+        step = self.add("Div", self.add("Add", largest, self.number(1e-30)), self.number(127))
+        levels = self.add("Floor", self.add("Add", self.add("Div", x, step), self.number(0.5)))
+        self.add("Mul", levels, step)
+
+    def graph(self) -> ir.Graph:
+        result = self._nodes[-1].outputs[0]
+        result.dtype = ir.DataType.FLOAT
+        return ir.Graph([], [result], nodes=self._nodes, name=f"{result.name}_branch")

@@ -1,0 +1,200 @@
+"""Run one preparation in a child process, and account for every way that it can end.
+
+The child is a fresh interpreter that imports only this package. So it works from any thread or
+daemon and needs no `__main__` guard, and what it imports, allocates or corrupts ends with it.
+The order goes to its standard input, and it answers with lines of JSON.
+"""
+
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from onnxkiln.base import errors, system
+from onnxkiln.base.errors import InputError, KilnError, ModelError
+from onnxkiln.base.options import Options, encode_options, size_from_environment
+from onnxkiln.base.runner import Watch
+from onnxkiln.store.release import code_digest
+from onnxkiln.targets.manifest import Manifest, decode_manifest
+
+TICK = 0.05  # Seconds between two looks at the child.
+LONGEST_STALL = 60.0  # Seconds without using the CPU, after which the child counts as hung.
+DEFAULT_TIMEOUT = 3600.0  # TensorRT can take most of an hour.
+
+_CRASHES = {"SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGSEGV", "SIGTRAP"}
+
+
+class Fault(KilnError):
+    """The target crashed, or raised what it should not. Another target may do better."""
+
+
+class Unreadable(ModelError):
+    """The source itself is at fault, so no other target will do better."""
+
+
+def prepare_in_child(
+    target: str, source: Path, label: str, options: Options, folder: Path, watch: Watch
+) -> Manifest:
+    """Raises what the child raised. Whatever `watch` raises ends the child."""
+    fields, sample_values = encode_options(options)
+    order = {
+        "code": code_digest(),
+        "target": target,
+        "source": str(source),
+        "folder": str(folder),
+        "options": fields,
+        "sample_bytes": len(sample_values),
+    }
+    limits, done = _Limits(label), 0.0
+    watch(done)
+    with (
+        tempfile.TemporaryFile(dir=folder.parent) as log,
+        _child(json.dumps(order).encode() + b"\n" + sample_values, log) as (child, messages),
+    ):
+        while True:
+            try:
+                message = messages.get(timeout=TICK)
+            except queue.Empty:
+                message = {}
+            match message:
+                case {"progress": share}:
+                    done = max(done, share)
+                case {"manifest": manifest}:
+                    return decode_manifest(manifest)
+                case {"error": kind, "message": text}:
+                    raise _error_class(kind)(text.replace(str(source), label))
+                case {"errno": number, "message": text}:
+                    raise OSError(number, text)
+                case {"ended": status}:
+                    raise _untimely_end(status, target, label, log)
+            watch(done)
+            limits.enforce(child.pid)
+
+
+@contextmanager
+def _child(
+    order: bytes, log: IO[bytes]
+) -> Iterator[tuple["subprocess.Popen[bytes]", "queue.SimpleQueue[Any]"]]:
+    child = _start(log)
+    messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    courier = threading.Thread(target=_converse, args=(child, order, messages), daemon=True)
+    try:
+        courier.start()
+        yield child, messages
+    finally:
+        child.kill()
+        child.wait()
+        if courier.is_alive():
+            courier.join(timeout=5)  # A process that the child started may still hold the pipe.
+
+
+def _start(log: IO[bytes]) -> "subprocess.Popen[bytes]":
+    python = system.python_executable()
+    if python is None:
+        raise KilnError(
+            "preparing needs a Python interpreter, and this program has none. "
+            "Ship a .kiln file or a filled cache with it."
+        )
+    # The child must find the same packages, wherever this process found them.
+    search = [*(path for path in sys.path if path), str(Path(__file__).parents[2])]
+    try:
+        return subprocess.Popen(
+            [python, "-P", "-X", "faulthandler", "-m", "onnxkiln.preparation.child"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            env=os.environ
+            | {"PYTHONPATH": os.pathsep.join(map(str, search)), "PYTHONWARNINGS": ""},
+        )
+    except OSError as error:
+        raise KilnError(f"cannot start {python} to prepare the model: {error.strerror}") from error
+
+
+def _converse(
+    child: "subprocess.Popen[bytes]", order: bytes, messages: "queue.SimpleQueue[Any]"
+) -> None:
+    """Do the talking, which can block. The child takes a closed input as the sign to end."""
+    assert child.stdin is not None and child.stdout is not None
+    with suppress(OSError), child.stdout, child.stdin:
+        child.stdin.write(order)
+        child.stdin.flush()
+        for line in child.stdout:
+            with suppress(ValueError):  # Something printed before the child took the channel.
+                messages.put(json.loads(line))
+        child.wait()
+    messages.put({"ended": child.wait()})
+
+
+class _Limits:
+    """Notices a child that hangs, or that takes too much time or memory."""
+
+    def __init__(self, label: str) -> None:
+        self._label = label
+        text = os.environ.get("ONNXKILN_PREPARE_TIMEOUT")
+        try:
+            self._timeout = float(text or DEFAULT_TIMEOUT)
+        except ValueError:
+            raise InputError(f'ONNXKILN_PREPARE_TIMEOUT must be seconds, not "{text}"') from None
+        total = system.total_memory()
+        self._memory = size_from_environment("ONNXKILN_PREPARE_MEMORY") or (
+            total and total * 9 // 10
+        )
+        self._looked = time.monotonic()
+        self._elapsed = self._stalled = 0.0
+        self._usage: system.Usage | None = None
+
+    def enforce(self, pid: int) -> None:
+        now = time.monotonic()
+        # If this process was suspended too, that is not the child's fault.
+        step, self._looked = min(now - self._looked, 1.0), now
+        self._elapsed += step
+        if usage := system.usage_of(pid):
+            self._stalled = self._stalled + step if usage == self._usage else 0.0
+            self._usage = usage
+            if self._memory and usage.private_bytes > self._memory:
+                raise Unreadable(
+                    f"preparing {self._label} needs more than {self._memory >> 20} MiB of memory. "
+                    "ONNXKILN_PREPARE_MEMORY sets that limit."
+                )
+        if self._stalled > LONGEST_STALL:
+            raise KilnError(
+                f"the process that prepared {self._label} hung: it did nothing for "
+                f"{LONGEST_STALL:g} s, and was ended"
+            )
+        if self._elapsed > self._timeout:
+            raise KilnError(
+                f"preparing {self._label} timed out after {self._timeout:g} s, and may have hung. "
+                "ONNXKILN_PREPARE_TIMEOUT sets that limit."
+            )
+
+
+def _error_class(name: str) -> type[KilnError]:
+    own = {"Fault": Fault, "Unreadable": Unreadable}
+    return own.get(name) or getattr(errors, name, KilnError)
+
+
+def _untimely_end(status: int, target: str, label: str, log: IO[bytes]) -> KilnError:
+    log.seek(0)
+    lines = log.read().decode(errors="replace").splitlines()
+    # A dump of the stack starts with the innermost call, and anything else ends with the cause.
+    fatal = next((at for at, line in enumerate(lines) if line.startswith("Fatal")), None)
+    telling = lines[-8:] if fatal is None else lines[max(fatal - 3, 0) : fatal + 12]
+    said = "".join(f"\n  {line[:300]}" for line in telling if line.strip())
+    process = f"the process that prepared {label} for the {target} target"
+    try:
+        cause = signal.Signals(-status).name
+    except ValueError:
+        return KilnError(f"{process} crashed, with exit status {status}{said}")
+    if cause in _CRASHES:
+        return Fault(f"{process} crashed with signal {cause}{said}")
+    hint = ", perhaps because memory ran out" if cause == "SIGKILL" else ""
+    return KilnError(f"{process} was killed by signal {cause}{hint}{said}")

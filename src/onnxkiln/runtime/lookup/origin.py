@@ -1,0 +1,118 @@
+"""From what the user names to a prepared model: which targets to try, and where to look."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from onnxkiln.base.cpu import resolve_cpu
+from onnxkiln.base.errors import DeviceError, ModelError
+from onnxkiln.base.notices import inform, warn
+from onnxkiln.base.options import Options
+from onnxkiln.base.runner import Watch
+from onnxkiln.base.system import map_file
+from onnxkiln.runtime.loaded import Prepared
+from onnxkiln.runtime.lookup.caching import Order, obtain
+from onnxkiln.runtime.lookup.keys import entry_key
+from onnxkiln.runtime.lookup.source import Model, Source, identify, require_file, require_whole
+from onnxkiln.store.cache import Cache
+from onnxkiln.store.digests import stamp_of
+from onnxkiln.store.files import Container
+from onnxkiln.targets.target import target_named
+
+if TYPE_CHECKING:
+    from onnxkiln.runtime.lookup.kiln import Kiln
+
+T = TypeVar("T")
+
+
+class Origin:
+    """A model, the options to prepare it with, and the cache to keep it in."""
+
+    def __init__(self, model: Model, options: Options, cache: Cache) -> None:
+        self.cache = cache
+        self.fallback: str | None = None  # Why the device was given up, if it was.
+        name = options.cpu or os.environ.get("ONNXKILN_CPU")
+        self.named_cpu = resolve_cpu(name) if name else None  # Resolving imports LLVM.
+        self._found = _find(model, cache)
+        self._choose(
+            options if isinstance(self._found, Source) else self._found.options_under(options)
+        )
+
+    def obtain(
+        self,
+        watch: Watch,
+        *,
+        may_prepare: bool = True,
+        exact: bool = False,
+        must_last: bool = False,
+    ) -> Prepared:
+        """Give the prepared model from the .kiln file or the cache, preparing it if need be."""
+        source, misfit = self._found, None
+        if not isinstance(source, Source):
+            misfit = source.misfit(self.options)
+            if misfit is None and not exact:
+                return source.prepared()
+            source = source.source()
+            inform(f"using the source model inside {source.label}: {misfit or 'as asked'}")
+        exact = exact or (self.named_cpu is not None and may_prepare)
+        key = entry_key(source.digest, self.options, self._targets)
+        order = Order(
+            key, source, self.options, self._targets, watch, may_prepare, exact, must_last
+        )
+        try:
+            return obtain(self.cache, order)
+        except ModelError as error:
+            if misfit is None or may_prepare:
+                raise
+            raise ModelError(f"{source.label} cannot be used as it is: {misfit}. {error}") from None
+
+    def on_device_or_cpu(self, attempt: Callable[[], T]) -> T:
+        """Call `attempt`, and again without the device if that fails and is only preferred."""
+        try:
+            return attempt()
+        except DeviceError as error:
+            on_cpu = not self.options.providers and self.options.target != "webgpu"
+            if on_cpu or target_named(self._targets[0]).requires_device(self.options):
+                raise
+            self._choose(dataclasses.replace(self.options, target="ort", providers=()))
+            self.fallback = str(error)
+        warn(f"falling back to the CPU: {self.fallback}")
+        return attempt()
+
+    def _choose(self, options: Options) -> None:
+        self.options, self._targets = options, [options.target]
+        if options.target == "auto":
+            self._targets = ["ort"] if options.providers else ["native", "ort"]
+        # Equal for two origins that can share one loaded model.
+        key = entry_key(self._found.digest, options, self._targets)
+        self.identity = key, self.named_cpu, self.cache.root, bool(options.require_device)
+
+
+def source_of(model: Model, cache: Cache | None = None) -> Source:
+    """Give the ONNX model behind anything that `load` takes, a .kiln file included."""
+    found = _find(model, cache or Cache())
+    source = found if isinstance(found, Source) else found.source()
+    require_whole(source)
+    return source
+
+
+def _find(model: Model, cache: Cache) -> "Source | Kiln":
+    named = os.fspath(model) if isinstance(model, str | os.PathLike) else ""
+    if named.lower().endswith(".kiln") and not named.startswith("hf://"):
+        label = named
+        try:
+            require_file(Path(named), label)
+            path = Path(named).resolve()
+            file, data = Container(path, stamp_of(path), {}), map_file(path)
+        except OSError as error:
+            raise ModelError(f"cannot read {label}: {error.strerror}") from error
+    else:
+        source = identify(model, cache.notes)
+        if not source.is_kiln:
+            return source
+        label, file, data = source.label, None, source.files.view(source.name)
+    from onnxkiln.runtime.lookup.kiln import Kiln
+
+    return Kiln(data, label, file, cache.notes)

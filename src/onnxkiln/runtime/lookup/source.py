@@ -1,0 +1,146 @@
+"""The model that a user names: finding its files, and a digest of their content.
+
+An unchanged file is known by its stat, so a warm start neither parses nor reads it.
+"""
+
+import os
+import stat
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+from onnxkiln.base.errors import InputError, ModelError
+from onnxkiln.base.system import map_file
+from onnxkiln.store.archive import is_archive
+from onnxkiln.store.digests import Notes, digest_of, digest_of_file, digest_of_json
+from onnxkiln.store.files import BufferFiles, Files, FolderFiles, stays_inside
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+    from onnxkiln.runtime.lookup.hub import HubFile
+
+Model: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto"
+
+IN_MEMORY = "the model"  # What messages call a model that has no path.
+MODEL_NAME = "model.onnx"  # What its file is called, once it needs one.
+
+
+class Source(NamedTuple):
+    """An ONNX model with its external data."""
+
+    label: str
+    digest: str
+    files: Files
+    name: str  # Which of the files is the model.
+    is_kiln: bool = False  # It turned out to be a .kiln file, which holds the real source.
+
+    def path(self) -> Path:
+        """Give a file that holds the model. It lasts as long as `files` does."""
+        return self.files.folder() / self.name
+
+
+def identify(model: Model, notes: Notes) -> Source:
+    """Find the files of a model, downloading them if need be."""
+    if isinstance(model, str) and model.startswith("hf://"):
+        from onnxkiln.runtime.lookup.hub import HubFile
+
+        remote = HubFile.parse(model)
+        return _from_path(remote.fetch(), model, notes, remote)
+    if isinstance(model, str | os.PathLike):
+        return _from_path(Path(model).absolute(), os.fspath(model), notes)
+    if isinstance(model, bytes | bytearray | memoryview):
+        views = {MODEL_NAME: memoryview(bytes(model))}  # A copy, if the user could change it.
+    elif "onnx" in sys.modules and isinstance(model, sys.modules["onnx"].ModelProto):
+        views = _serialize(model)
+    else:
+        raise InputError(
+            "the model must be a path, bytes, an onnx.ModelProto or an hf:// address, "
+            f"not {type(model).__name__}"
+        )
+    digest = digest_of_json([digest_of(view) for view in views.values()])
+    return Source(IN_MEMORY, digest, BufferFiles(views), MODEL_NAME, is_archive(views[MODEL_NAME]))
+
+
+def require_whole(source: Source) -> None:
+    """Refuse a model in memory that names files, since it has no folder to find them in."""
+    if isinstance(source.files, BufferFiles):
+        for location in _external_locations(source.files.view(source.name), source.label):
+            if location not in source.files.names:
+                raise ModelError(
+                    f'{source.label} needs the external data file "{location}", which a model in '
+                    "memory cannot reach. Pass the model's path instead."
+                )
+
+
+def has_changed(source: Source, notes: Notes) -> bool:
+    """Say whether the files have changed, or gone, since they were identified."""
+    try:
+        on_disk = isinstance(source.files, FolderFiles)
+        return on_disk and _from_path(source.path(), source.label, notes).digest != source.digest
+    except ModelError:
+        return True
+
+
+def require_file(path: Path, label: str) -> None:
+    try:
+        mode = path.stat().st_mode
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        raise ModelError(f"{label} does not exist") from None
+    if stat.S_ISDIR(mode):
+        raise ModelError(f"{label} is a folder, not a model. Name the .onnx file in it.")
+    if not stat.S_ISREG(mode):
+        raise ModelError(f"{label} is not a regular file")
+
+
+def _from_path(path: Path, label: str, notes: Notes, remote: "HubFile | None" = None) -> Source:
+    def survey() -> tuple[str, list[str], bool]:
+        data = map_file(path)
+        return digest_of_file(path), _external_locations(data, label), is_archive(data)
+
+    try:
+        require_file(path, label)
+        digest, locations, is_kiln = notes.recall(path, "model", survey)
+        digests = [digest]
+        for location in locations:
+            data = path.parent / location
+            if remote is not None and not data.is_file():
+                remote.beside(location).fetch()
+            if not data.is_file():
+                raise ModelError(
+                    f"external data {data} is missing. Copy or download it together with {label}."
+                )
+            digests.append(notes.digest(data))
+    except OSError as error:
+        raise ModelError(f"cannot read {error.filename or label}: {error.strerror}") from error
+    files = FolderFiles(path.parent, [path.name, *locations])
+    return Source(label, digest_of_json(digests), files, path.name, is_kiln)
+
+
+def _external_locations(model: memoryview, label: str) -> list[str]:
+    from onnxkiln.graph.io.locations import external_locations
+
+    locations = external_locations(model)
+    for location in locations:
+        if not stays_inside(location):
+            raise ModelError(
+                f'{label} has the external data location "{location}", which is refused: a '
+                'location must not be absolute, nor climb outside the model\'s folder with ".."'
+            )
+    return locations
+
+
+def _serialize(model: "ModelProto") -> dict[str, memoryview]:
+    from google.protobuf.message import EncodeError
+
+    try:
+        return {MODEL_NAME: memoryview(model.SerializeToString())}
+    except (EncodeError, ValueError):  # Protobuf stops at 2 GB.
+        from onnxkiln.graph.io.read import read_model
+        from onnxkiln.graph.io.write import write_model
+        from onnxkiln.store.scratch import Scratch
+
+        scratch = Scratch()
+        write_model(read_model(model), scratch.path / MODEL_NAME, external=True)
+        written = FolderFiles(scratch.path)
+        return {name: written.view(name) for name in written.names}

@@ -1,0 +1,89 @@
+"""The `ort` target: a rewritten graph on ONNX Runtime, with any of its providers.
+
+For this CPU the entry holds ONNX Runtime's own optimized graph and its packed weights, which are
+then mapped instead of copied. For a named CPU, or another provider, it holds our rewritten graph
+and whatever that provider compiled.
+"""
+
+import os
+import platform
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from onnxkiln.base.cpu import host_cpu
+from onnxkiln.base.errors import DeviceError
+from onnxkiln.base.options import Options
+from onnxkiln.store.files import Files
+from onnxkiln.targets.ort.providers import (
+    Provider,
+    accelerators,
+    device_facts,
+    gpus,
+    obstacle,
+    runtime,
+    traits,
+)
+from onnxkiln.targets.ort.runner import OrtRunner
+from onnxkiln.targets.target import Json
+
+if TYPE_CHECKING:
+    from onnxkiln.targets.job import Built, Job
+
+# The flags by which ONNX Runtime chooses kernels, and with them the layout of packed weights.
+_VECTOR_FLAGS = ("amx", "asimd", "avx", "bf16", "f16c", "fma", "i8mm", "sme", "sse4", "sve")
+
+
+def facts(options: Options) -> Json:
+    providers = _usable(options)
+    return {
+        "onnxruntime": runtime().__version__,
+        "cpu": None if _is_portable(options) else _cpu_features(),
+        "devices": {name: device_facts(name) for name, _ in providers},
+    }
+
+
+def fits(stored: Json, here: Json) -> bool:
+    return stored in (here, {**here, "cpu": None})
+
+
+def requires_device(options: Options) -> bool:
+    """On a host that has the GPU, not getting it is a fault that a fallback would only hide."""
+    if options.require_device is not None:
+        return options.require_device
+    return any(gpus(traits(name).gpu) for name, _ in accelerators(options.providers))
+
+
+def prepare(job: "Job", folder: Path) -> "Built":
+    from onnxkiln.targets.ort.build import build
+
+    providers = _usable(job.options)
+    return build(job, folder, providers, prepack=not providers and not _is_portable(job.options))
+
+
+def open_runner(files: Files, details: Json, options: Options, threads: int) -> OrtRunner:
+    return OrtRunner(files, _usable(options), details, threads)
+
+
+def _usable(options: Options) -> list[Provider]:
+    """The providers to ask for. One will do, unless the user requires the device."""
+    wanted = accelerators(options.providers)
+    obstacles = {name: why for name, _ in wanted if (why := obstacle(name))}
+    if obstacles and (options.require_device or len(obstacles) == len(wanted)):
+        raise DeviceError(next(iter(obstacles.values())))
+    return [provider for provider in wanted if provider[0] not in obstacles]
+
+
+def _is_portable(options: Options) -> bool:
+    """ONNX Runtime packs only for the CPU that it runs on, so for a named one nothing is packed."""
+    name = options.cpu or os.environ.get("ONNXKILN_CPU") or "native"
+    return name not in ("native", "host") and not accelerators(options.providers)
+
+
+def _cpu_features() -> str:
+    try:  # Asking LLVM would cost as much as the rest of a warm start.
+        with Path("/proc/cpuinfo").open() as lines:
+            flags = next(line for line in lines if line.startswith(("flags", "Features"))).split()
+        features = {flag for flag in flags if flag.startswith(_VECTOR_FLAGS)}
+    except (OSError, StopIteration):
+        features = set(host_cpu().features)
+    return " ".join([platform.machine(), *sorted(features)])

@@ -1,0 +1,182 @@
+"""Prepares a model for ONNX Runtime. Only the child imports this."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from onnxkiln.base.cpu import usable_cores
+from onnxkiln.base.errors import DeviceError, InputError, ModelError
+from onnxkiln.base.merged import stack_inputs
+from onnxkiln.base.report import Rewrite
+from onnxkiln.base.specs import Array
+from onnxkiln.check.inputs import generate_inputs
+from onnxkiln.check.reference import IR_VERSION
+from onnxkiln.graph.io.read import read_model
+from onnxkiln.graph.io.write import data_path, write_model
+from onnxkiln.graph.nodes import graphs
+from onnxkiln.graph.passes.pipeline import check_skip, clean_up
+from onnxkiln.targets.job import Built, Job, interface_of
+from onnxkiln.targets.ort.alignment import align_weights
+from onnxkiln.targets.ort.opening import (
+    COMPILED,
+    MODEL,
+    open_session,
+    plain_message,
+    session_options,
+)
+from onnxkiln.targets.ort.providers import (
+    CPU,
+    WEBGPU,
+    Provider,
+    accelerators,
+    obstacle,
+    runs_on_gpu,
+    traits,
+    with_cache,
+)
+from onnxkiln.targets.ort.survey import Survey
+
+# Smaller tensors stay in the graph, where shape inference can read them.
+_SMALLEST_MAPPED = 1024
+
+# ONNX Runtime may fold a constant of up to this size, or 8 times the largest weight: that lets it
+# widen 4-bit weights to float32, and keeps a huge ConstantOfShape out of the cache.
+_ALWAYS_FOLDED = 2**16
+
+# A provider that compiles subgraphs fuses these itself, and cuts the graph at an operator it lacks.
+_NEW_OPERATORS = frozenset({"fuse_gelu", "fuse_hard_swish", "fuse_rms_norm"})
+
+
+def build(job: Job, folder: Path, providers: Sequence[Provider], *, prepack: bool) -> Built:
+    """With `prepack`, the result is ONNX Runtime's own optimized graph for this CPU."""
+    options = job.options
+    model = read_model(job.source)
+    survey = Survey(model)
+    rewrites = _rewrite(model, job, providers)
+    interface = interface_of(model)
+    survey.measure(model)
+    job.progress(0.4)
+
+    warnings = [
+        f"going on without {name}: {why}"
+        for name, _ in accelerators(options.providers)
+        if (why := obstacle(name))
+    ]
+    halved = options.precision == "f16" and bool(providers) and runs_on_gpu(providers[0])
+    if options.precision != "f32" and not halved:
+        where = providers[0][0] if providers else "the CPU"
+        warnings.append(
+            f"staying in float32 instead of {options.precision}: on the ort target, only f16 on a "
+            f"GPU provider is possible, and this model runs on {where}"
+        )
+    samples = _samples(job, model) if providers else []
+    kept: Mapping[str, str] = {}
+    if halved:
+        from onnxkiln.graph.half.convert import narrow_to_half
+
+        kept = narrow_to_half(model, samples, webgpu=providers[0][0] == WEBGPU)
+
+    model.ir_version = min(max(model.ir_version, 4), IR_VERSION)
+    if prepack:
+        try:
+            session = _save_prepacked(model, folder, optimize=True)
+        except ModelError as error:  # Its fusions fail on some valid models, in float16 above all.
+            session = _save_prepacked(model, folder, optimize=False)
+            warnings.append(f"going on without ONNX Runtime's optimizations: with them, {error}")
+    else:
+        write_model(model, folder / MODEL, external=True)
+        session = _compile(folder, providers, samples)
+    job.progress(0.9)
+    survey.write(onnx.load(folder / MODEL, load_external_data=False), folder)
+    return Built(
+        interface,
+        rewrites,
+        precision="f16" if halved else "f32",
+        kept_in_float32=tuple(kept),
+        warnings=tuple(warnings),
+        details={"prepacked": prepack, "has_loop": survey.has_loop, **session},
+    )
+
+
+def _rewrite(model: ir.Model, job: Job, providers: Sequence[Provider]) -> list[Rewrite]:
+    """Our own rewrites, as far as they help the first provider."""
+    shapes, skip = job.options.shapes, job.options.skip
+    first = providers[0][0] if providers else CPU
+    if first == WEBGPU:
+        from onnxkiln.graph.webgpu.pipeline import PASSES, fit_webgpu
+
+        check_skip(skip, PASSES)
+        return clean_up(model, shapes=shapes, skip=skip) + fit_webgpu(model, skip=skip)
+    check_skip(skip)
+    return clean_up(
+        model, shapes=shapes, skip=skip | _NEW_OPERATORS if traits(first).compiles else skip
+    )
+
+
+def _samples(job: Job, model: ir.Model) -> Sequence[Mapping[str, Array]]:
+    if job.options.samples:
+        return [stack_inputs(model.metadata_props, sample) for sample in job.options.samples]
+    with suppress(InputError):  # The check will say that it found no valid inputs.
+        return generate_inputs(read_model(job.source), shapes=job.options.shapes)
+    return []
+
+
+def _save_prepacked(model: ir.Model, folder: Path, *, optimize: bool) -> dict[str, Any]:
+    ours, saved = folder / "rewritten.onnx", folder / "saved.data"
+    write_model(model, ours, external=True)
+    weights = (tensor for graph in graphs(model.graph) for tensor in graph.initializers.tensors())
+    largest = max((each.nbytes for each in weights if each.dtype != ir.DataType.STRING), default=0)
+    options = session_options(usable_cores(), optimize=optimize)
+    options.optimized_model_filepath = str(folder / MODEL)
+    for key, value in {
+        "session.optimized_model_external_initializers_file_name": saved.name,
+        "session.optimized_model_external_initializers_min_size_in_bytes": _SMALLEST_MAPPED,
+        "session.save_external_prepacked_constant_initializers": 1,
+        "optimization.constant_folding_max_output_size_in_bytes": max(_ALWAYS_FOLDED, 8 * largest),
+    }.items():
+        options.add_session_config_entry(key, str(value))
+    open_session(ours, options)
+
+    optimized = onnx.load(folder / MODEL, load_external_data=False)
+    align_weights(optimized, data_path(folder / MODEL))
+    (folder / MODEL).write_bytes(optimized.SerializeToString())
+    for path in (ours, data_path(ours), saved):
+        path.unlink(missing_ok=True)
+    return _describe(open_session(folder / MODEL, session_options(1, optimize=False)))
+
+
+def _compile(
+    folder: Path, providers: Sequence[Provider], samples: Sequence[Mapping[str, Array]]
+) -> dict[str, Any]:
+    """Open the model and run it, since some providers compile only when they see the shapes."""
+    cached = [with_cache(provider, folder / COMPILED) for provider in providers]
+    session = open_session(folder / MODEL, session_options(usable_cores(), optimize=True), cached)
+    for sample in samples:
+        try:
+            session.run(None, dict(sample))
+        except Exception as error:  # ONNX Runtime's errors have no base class of their own.
+            _blame_device_unless_the_cpu_fails_too(folder, providers[0][0], sample, error)
+    return _describe(session)
+
+
+def _blame_device_unless_the_cpu_fails_too(
+    folder: Path, provider: str, sample: Mapping[str, Array], error: Exception
+) -> None:
+    try:
+        open_session(folder / MODEL, session_options(1, optimize=False)).run(None, dict(sample))
+    except Exception:
+        return  # The check will find the fault in the model or the sample, and name it.
+    raise DeviceError(f"{provider} fails to run the model: {plain_message(error)}") from error
+
+
+def _describe(session: Any) -> dict[str, Any]:
+    """What `InferenceSession` tells of a model, and a TensorSpec cannot."""
+    edges = (*session.get_inputs(), *session.get_outputs())
+    return {
+        "providers": session.get_providers(),
+        "types": {edge.name: edge.type for edge in edges if not edge.type.startswith("tensor")},
+    }

@@ -1,0 +1,80 @@
+"""Opens a model on ONNX Runtime, and never lets it fall back to the CPU in silence."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from onnxkiln.base.errors import DeviceError, KilnError, ModelError, UnsupportedError
+from onnxkiln.targets.ort.providers import CPU, OPENVINO, Provider, runtime, traits
+
+MODEL = "model.onnx"
+COMPILED = "compiled"  # The folder of the providers' own caches.
+
+SILENT = 4  # A log level. Whatever goes wrong is raised, and need not be printed too.
+
+
+def session_options(threads: int, *, optimize: bool) -> Any:
+    ort = runtime()
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = SILENT
+    if not optimize:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return options
+
+
+def open_session(model: Path | bytes, options: Any, providers: Sequence[Provider] = ()) -> Any:
+    """An `onnxruntime.InferenceSession` on which the first provider, at least, is active."""
+    ort = runtime()
+    chosen = [_with_threads(provider, options.intra_op_num_threads) for provider in providers]
+    if providers and traits(providers[0][0]).compiles:  # It wants to see standard operators.
+        options.graph_optimization_level = min(
+            options.graph_optimization_level, ort.GraphOptimizationLevel.ORT_ENABLE_BASIC, key=int
+        )
+    try:
+        session = ort.InferenceSession(model, options, [*chosen, CPU], enable_fallback=False)
+    except MemoryError:
+        raise
+    except Exception as error:  # ONNX Runtime's errors have no base class of their own.
+        if not providers:
+            raise _refusal(error) from error
+        _require_sound(model, options)
+        raise DeviceError(f"{providers[0][0]} cannot be used: {plain_message(error)}") from error
+    session.disable_fallback()
+    if providers and not {name for name, _ in providers} & set(session.get_providers()):
+        raise DeviceError(
+            f"{providers[0][0]} did not start. Its driver or libraries may be missing, or one of "
+            "its options wrong; ONNX Runtime has logged the cause."
+        )
+    return session
+
+
+def plain_message(error: Exception) -> str:
+    """ONNX Runtime's message without its status code, paths and C++ signatures."""
+    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))
+    text = re.sub(r"Load model from .*? failed: ?", "", text)
+    text = re.sub(r"\S+\.(?:cc|cpp|h):\d+ [^()]*\((?:[^()]|\([^()]*\))*\)( const)? ?", "", text)
+    text = re.sub(r"\[with .*?\] |\S+\.(?:cc|cpp|h):\d+ \w+ ", "", text)
+    return " ".join(text.split())
+
+
+def _with_threads(provider: Provider, threads: int) -> tuple[str, dict[str, str]]:
+    """OpenVINO has a thread pool of its own, which takes no notice of ONNX Runtime's setting."""
+    name, options = provider
+    ours = {"num_of_threads": str(threads)} if name == OPENVINO else {}
+    return name, ours | dict(options)
+
+
+def _require_sound(model: Path | bytes, options: Any) -> None:
+    """A model that the CPU refuses too is at fault itself, whatever the device did."""
+    options.graph_optimization_level = runtime().GraphOptimizationLevel.ORT_DISABLE_ALL
+    open_session(model, options)
+
+
+def _refusal(error: Exception) -> KilnError:
+    message = plain_message(error)
+    lacking = ("Could not find an implementation", "is not a registered function/op", "Opset ")
+    if type(error).__name__ == "NotImplemented" or any(words in message for words in lacking):
+        return UnsupportedError(f"ONNX Runtime cannot run this model: {message}")
+    return ModelError(f"ONNX Runtime refuses this model: {message}")

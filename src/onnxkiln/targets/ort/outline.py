@@ -1,0 +1,160 @@
+"""What ONNX Runtime does not tell about a prepared model: its nodes' sources, and its sizes.
+
+`ort_survey` writes the outline. It is read only for a failure, a profile or a memory limit.
+A size in it is a number, the key of a formula over the inputs' axes, or None if it depends on data.
+"""
+
+import functools
+import json
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onnxkiln.base.errors import DeviceError, InputError, KilnError
+from onnxkiln.base.options import dtype_named
+from onnxkiln.base.specs import Array
+from onnxkiln.sizes.dims import OPERATIONS
+from onnxkiln.targets.ort.opening import plain_message
+
+OUTLINE = "outline.json"
+
+Size = int | str | None
+InputShapes = tuple[tuple[str, tuple[int, ...]], ...]
+
+# For operators that look things up, which of their inputs hold the indices.
+_INDICES = {
+    "EmbedLayerNormalization": (0, 1, 8),
+    **dict.fromkeys(["Gather", "GatherElements", "GatherND", "GatherBlockQuantized"], (1,)),
+    **dict.fromkeys(["Scatter", "ScatterElements", "ScatterND"], (1,)),
+}
+_NAMED_INPUTS = 6
+
+
+class Node(NamedTuple):
+    """A node of the graph that ONNX Runtime runs."""
+
+    operator: str
+    inputs: list[str]
+    outputs: list[str]
+    sources: list[str]  # The nodes of the source model that it stands for.
+    weight: list[int] | None  # The shape of its second input, if that is a constant.
+
+
+class Outline:
+    def __init__(self, text: bytes) -> None:
+        fields = json.loads(text)
+        self.nodes = {name: Node(*node) for name, node in fields["nodes"].items()}
+        self._values: dict[str, tuple[str, list[Size]]] = fields["values"]  # dtype and shape
+        self._formulas: dict[str, Any] = fields["formulas"]
+        self._live_bytes: list[Size] = fields["live_bytes"]
+        self._producers = {name: node for node in self.nodes.values() for name in node.outputs}
+        self._last_need: tuple[InputShapes, int] | None = None
+
+    def check_memory(self, inputs: Mapping[str, Array], limit: int) -> None:
+        """Refuse a run whose tensors alone exceed `limit`. Sizes that depend on data count as 0."""
+        shapes, known = _shapes_of(inputs), self._last_need
+        if known is None or known[0] != shapes:
+            sizes = map(self._evaluator(shapes), self._live_bytes)
+            known = self._last_need = shapes, max((size or 0 for size in sizes), default=0)
+        if known[1] > limit:
+            raise InputError(
+                f"this run needs at least {known[1]:,} bytes of memory, and the limit is {limit:,}"
+            )
+
+    def empty_answer(self, inputs: Mapping[str, Array], names: Sequence[str]) -> list[Array] | None:
+        """The outputs of an empty batch, on which many of ONNX Runtime's kernels give up."""
+        shapes = _shapes_of(inputs)
+        if not any(0 in shape for _, shape in shapes) or not set(names) <= self._values.keys():
+            return None
+        evaluate, answer = self._evaluator(shapes), []
+        for dtype, shape in (self._values[name] for name in names):
+            sizes = [size for size in map(evaluate, shape) if size is not None and size >= 0]
+            if len(sizes) < len(shape) or 0 not in sizes:
+                return None
+            answer.append(np.empty(sizes, dtype_named(dtype)))
+        return answer
+
+    def explain(self, error: Exception, inputs: Mapping[str, Array]) -> KilnError:
+        """Name the node that failed, the shapes that it met, and the inputs that lead to it."""
+        message = plain_message(error)
+        if type(error).__name__ in ("EPFail", "EngineError"):
+            return DeviceError(f"the provider failed during the run: {message}")
+        # A failure inside a subgraph is wrapped once for each level.
+        failures = list(
+            re.finditer(r"running (\S+) node\. Name:'(.*?)' Status Message: ?", message)
+        )
+        if not failures:
+            return InputError(f"ONNX Runtime cannot run the model on these inputs: {message}")
+        (operator, name), cause = failures[-1].groups(), message[failures[-1].end() :]
+        node = self.nodes.get(name) or Node(operator, [], [], [name], None)
+
+        evaluate = self._evaluator(_shapes_of(inputs))
+        shapes = ", ".join(self._describe(value, evaluate) for value in node.inputs if value)
+        source = name if name in node.sources else node.sources[-1]
+        failure = (
+            f'node "{source}" ({operator}) failed on inputs of shapes {shapes or "?"}: {cause}'
+        )
+
+        if operator in _INDICES and re.search(r"ind(ex|ice)|out of", cause, re.IGNORECASE):
+            indices = [value for at, value in enumerate(node.inputs) if at in _INDICES[operator]]
+            if culprits := self._origins(indices, inputs, through_shapes=False):
+                return InputError(f"{_ranges(culprits, inputs)} an index out of range: {failure}")
+        origins = self._origins(node.inputs, inputs, through_shapes=True) or list(inputs)
+        given = (f'"{each}" {np.shape(inputs[each])}' for each in origins[:_NAMED_INPUTS])
+        return InputError(f"{failure.rstrip('.')}. It depends on input {', '.join(given)}")
+
+    def _describe(self, value: str, evaluate: Callable[[Size], int | None]) -> str:
+        if value not in self._values:
+            return "?"
+        return str(tuple(map(evaluate, self._values[value][1]))).replace("None", "?")
+
+    def _origins(
+        self, values: Sequence[str], inputs: Mapping[str, Array], *, through_shapes: bool
+    ) -> list[str]:
+        """The inputs that the values are computed from."""
+        seen, waiting = set(values), list(values)
+        while waiting:
+            node = self._producers.get(waiting.pop())
+            if node and (through_shapes or node.operator not in ("Shape", "Size")):
+                waiting += set(node.inputs) - seen
+                seen.update(node.inputs)
+        return [name for name in inputs if name in seen and isinstance(inputs[name], np.ndarray)]
+
+    def _evaluator(self, shapes: InputShapes) -> Callable[[Size], int | None]:
+        given = dict(shapes)
+
+        @functools.cache
+        def value_of(size: int | str) -> Any:
+            if isinstance(size, int):
+                return size
+            match self._formulas[size]:
+                case ["axis", name, index]:
+                    return given[name][index]
+                case ["sum", *terms]:
+                    return sum(math.prod(map(value_of, factors)) for factors in terms)
+                case [operation, *operands]:
+                    return OPERATIONS[operation](*map(value_of, operands))
+
+        def evaluate(size: Size) -> int | None:
+            try:
+                return None if size is None else int(value_of(size))
+            except KeyError:  # An optional input that was left out.
+                return None
+
+        return evaluate
+
+
+def _shapes_of(inputs: Mapping[str, Array]) -> InputShapes:
+    return tuple((name, getattr(value, "shape", ())) for name, value in inputs.items())
+
+
+def _ranges(names: Sequence[str], inputs: Mapping[str, Array]) -> str:
+    def described(name: str) -> str:
+        array = inputs[name]
+        known = array.size and array.dtype.kind in "iuf"
+        return f'"{name}" (values from {array.min()} to {array.max()})' if known else f'"{name}"'
+
+    return f"input {' or '.join(map(described, names[:_NAMED_INPUTS]))} leads to"

@@ -1,0 +1,210 @@
+"""Runs a prepared model on ONNX Runtime.
+
+ONNX Runtime gives control back only when a run is over. So a run that must heed a watch, or
+Ctrl-C, goes to a thread of its own, and the caller's thread tells it when to stop.
+"""
+
+import ctypes
+import functools
+import os
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from onnxkiln.base.errors import InputError, KilnError
+from onnxkiln.base.report import StepTime
+from onnxkiln.base.runner import Request
+from onnxkiln.base.specs import Array
+from onnxkiln.base.system import after_fork
+from onnxkiln.store.files import BufferFiles, Files, write_files
+from onnxkiln.store.scratch import Scratch
+from onnxkiln.targets.ort.in_place import open_in_place
+from onnxkiln.targets.ort.opening import COMPILED, MODEL, SILENT, open_session, session_options
+from onnxkiln.targets.ort.providers import Provider, runtime, with_cache
+from onnxkiln.targets.target import Json
+
+if TYPE_CHECKING:
+    from onnxkiln.targets.ort.outline import Outline
+
+# Ctrl-C may wait this long. A thread would cost a shorter run more than a thousandth of its time.
+_QUICK_SECONDS = 0.2
+_WATCH_SECONDS = 0.005
+
+_runners: "weakref.WeakSet[OrtRunner]" = weakref.WeakSet()
+
+
+class OrtRunner:
+    """A `Runner`. It keeps one ONNX Runtime session for each thread count that it is given."""
+
+    def __init__(
+        self, files: Files, providers: Sequence[Provider], details: Json, threads: int
+    ) -> None:
+        self._files, self._prepacked = files, details["prepacked"]
+        self._has_loop = details["has_loop"]  # Then the size of the inputs tells nothing of time.
+        self._providers = list(providers)
+        self._scratch: Scratch | None = None
+        self._sessions: dict[int, Any] = {}
+        self._opening = threading.Lock()
+        self._quick_bytes = -1  # Inputs up to this size have run in under _QUICK_SECONDS.
+        _runners.add(self)
+        if providers:
+            self._lend_compiled_caches()
+        session = self._session(threads)
+        self._output_names = [output.name for output in session.get_outputs()]
+
+    def run(self, request: Request, threads: int) -> dict[str, Array]:
+        if request.memory_limit is not None:
+            self._outline.check_memory(request.inputs, request.memory_limit)
+        names = request.outputs or self._output_names
+        session = self._sessions.get(threads) or self._session(threads)
+        size = sum([getattr(value, "nbytes", 0) for value in request.inputs.values()])
+        may_be_long = size > self._quick_bytes
+        start = time.perf_counter()
+        if request.watch or (may_be_long and threading.current_thread() is threading.main_thread()):
+            values = self._run_watched(session, names, request)
+        else:
+            values = self._call(session, names, request)
+        if time.perf_counter() - start > _QUICK_SECONDS:
+            self._quick_bytes = min(self._quick_bytes, size - 1)
+        elif may_be_long and not self._has_loop:
+            self._quick_bytes = size
+        answer = dict(zip(names, values, strict=True))
+        return _copy_out(answer, request) if request.out else answer
+
+    def run_many(
+        self, requests: Sequence[Request], threads: int
+    ) -> list[dict[str, Array] | KilnError]:
+        answers: list[dict[str, Array] | KilnError] = []
+        for request in requests:
+            try:
+                answers.append(self.run(request, threads))
+            except KilnError as error:
+                answers.append(error)
+        return answers
+
+    def profile(self, request: Request, threads: int) -> list[StepTime]:
+        import tempfile
+
+        from onnxkiln.targets.ort.profile import read_last_run
+
+        with tempfile.TemporaryDirectory() as folder:
+            session = self._open(threads, profile=Path(folder, "profile"))
+            try:
+                for _ in range(3):  # The first two plan and fill the session's arena.
+                    self._call(session, self._output_names, request)
+            finally:
+                events = Path(session.end_profiling())
+            return read_last_run(events, self._outline)
+
+    def close(self) -> None:
+        self._sessions.clear()
+        self._scratch = None
+
+    def abandon_sessions(self) -> None:
+        """After a fork. A session has lost its threads, and would wait for them when freed."""
+        for session in self._sessions.values():
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+        self._sessions, self._opening = {}, threading.Lock()
+
+    def _session(self, threads: int) -> Any:
+        with self._opening:
+            if threads not in self._sessions:
+                self._sessions[threads] = self._open(threads)
+            return self._sessions[threads]
+
+    def _open(self, threads: int, profile: Path | None = None) -> Any:
+        def new_options() -> Any:
+            options = session_options(threads, optimize=not self._prepacked)
+            if profile:
+                options.enable_profiling, options.profile_file_prefix = True, os.fspath(profile)
+            return options
+
+        opener = functools.partial(open_session, providers=self._providers)
+        return open_in_place(self._files, MODEL, new_options, opener)
+
+    def _lend_compiled_caches(self) -> None:
+        """Providers add to their caches as shapes change, and an entry must stay as it is."""
+        self._scratch = Scratch()
+        names = [name for name in self._files.names if name.startswith(f"{COMPILED}/")]
+        write_files(BufferFiles({n: self._files.view(n) for n in names}), self._scratch.path)
+        folder = self._scratch.path / COMPILED
+        self._providers = [with_cache(provider, folder) for provider in self._providers]
+
+    @functools.cached_property
+    def _outline(self) -> "Outline":
+        from onnxkiln.targets.ort.outline import OUTLINE, Outline
+
+        return Outline(bytes(self._files.view(OUTLINE)))
+
+    def _call(
+        self, session: Any, names: Sequence[str], request: Request, options: Any = None
+    ) -> list[Array]:
+        try:
+            values: list[Array] = session.run(names, request.inputs, options)
+        except Exception as error:  # ONNX Runtime's errors have no base class of their own.
+            if options is not None and options.terminate:
+                return []
+            empty = self._outline.empty_answer(request.inputs, names)
+            if empty is None:
+                raise self._outline.explain(error, request.inputs) from error
+            return empty
+        return values
+
+    def _run_watched(self, session: Any, names: Sequence[str], request: Request) -> list[Array]:
+        options = runtime().RunOptions()
+        options.log_severity_level = SILENT
+        results: list[list[Array] | BaseException] = []
+        finished = threading.Event()
+
+        def work() -> None:
+            try:
+                results.append(self._call(session, names, request, options))
+            except BaseException as error:
+                results.append(error)
+            finished.set()
+
+        if request.watch:
+            request.watch(0.0)
+        start = time.perf_counter()
+        worker = threading.Thread(target=work, name="onnxkiln-ort")
+        try:
+            worker.start()
+            while not finished.wait(_WATCH_SECONDS if request.watch else _QUICK_SECONDS):
+                if request.watch:  # ONNX Runtime does not tell how far it is, so this only nears 1.
+                    elapsed = time.perf_counter() - start
+                    request.watch(elapsed / (elapsed + 1.0))
+        except BaseException:
+            options.terminate = True
+            if worker.is_alive():
+                finished.wait()  # Until the kernel ends, it still reads the caller's arrays.
+            raise
+        result = results.pop()
+        if isinstance(result, BaseException):
+            raise result
+        return result
+
+
+def _copy_out(answer: dict[str, Array], request: Request) -> dict[str, Array]:
+    buffers = request.out or {}
+    for name, buffer in buffers.items():
+        if buffer.shape != np.shape(answer[name]):
+            raise InputError(
+                f'the buffer for output "{name}" has shape {buffer.shape}, '
+                f"but these inputs make it {np.shape(answer[name])}"
+            )
+    for name, buffer in buffers.items():
+        buffer[...] = answer[name]
+    return answer | dict(buffers)
+
+
+def _abandon_all_sessions() -> None:
+    for runner in _runners:
+        runner.abandon_sessions()
+
+
+after_fork(_abandon_all_sessions)

@@ -1,0 +1,1 @@
+"""`onnxkiln bench`: races onnxkiln against its peers."""

@@ -1,0 +1,47 @@
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from onnxkiln.graph.io.locations import external_locations, relocate
+
+
+def external(location, **entries):
+    tensor = onnx.TensorProto(name="t", data_location=onnx.TensorProto.EXTERNAL)
+    for key, value in {"location": location, **entries}.items():
+        tensor.external_data.add(key=key, value=value)
+    return tensor
+
+
+def graph_of(*nodes, weights=()):
+    return helper.make_graph(nodes, "g", [], [], weights)
+
+
+def test_every_place_of_a_tensor_is_searched_and_nothing_else():
+    branch = graph_of(weights=[external("in branch é")])
+    lookalike = np.frombuffer(external("in data").SerializeToString(), np.uint8)
+    stale = external("stale")
+    stale.data_location = onnx.TensorProto.DEFAULT
+    graph = graph_of(
+        helper.make_node("If", [], [], then_branch=branch),
+        weights=[external("sub/main"), numpy_helper.from_array(lookalike), stale],
+    )
+    graph.sparse_initializer.add().values.CopyFrom(external("sparse"))
+    body = [helper.make_node("Constant", [], [], value=external("in function"))]
+    model = helper.make_model(graph, functions=[helper.make_function("d", "f", [], [], body, [])])
+    helper.set_model_props(model, {"location": "metadata"})
+    found = external_locations(memoryview(model.SerializeToString()))
+    assert found == ["in branch é", "in function", "sparse", "sub/main"]
+
+
+def test_relocating_moves_offsets_and_changes_nothing_else():
+    def model(first, second):
+        node = helper.make_node("If", [], [], then_branch=graph_of(weights=[second]))
+        return helper.make_model(graph_of(node, weights=[first]))
+
+    before = model(external("a", offset="64", prepacked_0="Op+12|128;8;0|256;9;0"), external("b"))
+    after = model(
+        external("all.kiln", offset="4160", prepacked_0="Op+12|4224;8;0|4352;9;0"),
+        external("all.kiln", offset="8192"),
+    )
+    moved = relocate(memoryview(before.SerializeToString()), "all.kiln", {"a": 4096, "b": 8192})
+    assert onnx.ModelProto.FromString(moved) == after
