@@ -39,7 +39,7 @@ class Job(NamedTuple):
     panels: Value
 
 
-def functions(isa: Isa) -> list[tuple[str, Function]]:
+def pool_functions(isa: Isa) -> list[tuple[str, Function]]:
     return [("run_parts", _run_parts(isa)), ("take_parts", _take_parts(isa)), ("work", _work(isa))]
 
 

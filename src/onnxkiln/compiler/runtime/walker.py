@@ -6,7 +6,7 @@ from onnxkiln.compiler.llvm.code import Code, Function
 from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.llvm.memory import Memory
 from onnxkiln.compiler.llvm.values import Value
-from onnxkiln.compiler.runtime import pool
+from onnxkiln.compiler.runtime.pool import Crew, Job, pool_functions
 from onnxkiln.compiler.tensor.expr import INT32, INT64, UINT8
 from onnxkiln.engine.plan import COUNTER, FAULT, PARKED, WORDS, Op
 
@@ -16,7 +16,7 @@ _NO_STEP = 2**62
 
 
 def functions(isa: Isa) -> list[tuple[str, Function]]:
-    return [("advance", _advance(isa)), ("walk", _walk(isa)), *pool.functions(isa)]
+    return [("advance", _advance(isa)), ("walk", _walk(isa)), *pool_functions(isa)]
 
 
 def _operands(table: Value, counter: Value) -> list[Value]:
@@ -89,7 +89,7 @@ def _walk(isa: Isa) -> Function:
     table, addresses, count, most_threads, budget, pool, scratch = code.parameters
     frames, ready = Memory(addresses), Memory(addresses).at(count)
     left = code.variable(budget)
-    crew = pool.Crew(code, pool, most_threads)
+    crew = Crew(code, pool, most_threads)
     with code.repeat() as leave_if:
         earliest = code.variable(_NO_STEP)
         with code.loop(count) as number:
@@ -110,7 +110,7 @@ def _walk(isa: Isa) -> Function:
                 all_units.set(all_units.get() + frame[units])
                 all_cost.set(all_cost.get() + frame[cost].min(2**48))
 
-        job = pool.Job(
+        job = Job(
             kernel=Memory(ready[0])[kernel],
             arguments=Memory(table, INT32).at(arguments).address,
             frames=ready.address,
