@@ -67,7 +67,7 @@ def compile_model(
     planner = Planner(library, image)
     inputs = planner.take_inputs(lowered.inputs)
     planner.write(schedule(lowered.scope, lowered.outputs), lowered.outputs)
-    planner.ask({"kind": "end"})
+    planner.host_call({"kind": "end"})
     report(0.5)
 
     weight_bytes = image.weight_bytes
@@ -76,7 +76,7 @@ def compile_model(
             "inputs": inputs,
             "outputs": [spec.name for spec in lowered.specs],
             "kernels": planner.kernel_registers,
-            "errands": planner.errands,
+            "host_calls": planner.host_calls,
             "instructions": planner.code.here,
         },
         notes=planner.notes,

@@ -16,7 +16,7 @@ from onnxkiln.base.runner import Request
 from onnxkiln.base.specs import Array, DType
 from onnxkiln.base.system import protect
 from onnxkiln.engine.frame import Frame
-from onnxkiln.engine.loaded import Loaded
+from onnxkiln.engine.image import Loaded
 from onnxkiln.engine.plan import WEIGHTS, Op
 
 

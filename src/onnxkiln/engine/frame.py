@@ -1,4 +1,4 @@
-"""One run's registers and memory, and the errands that a plan has for Python."""
+"""One run's registers and memory, and what Python does when the run is suspended."""
 
 import ctypes
 import math
@@ -12,15 +12,15 @@ from onnxkiln.base.runner import Request
 from onnxkiln.base.specs import Array
 from onnxkiln.base.system import total_memory
 from onnxkiln.engine import plan
-from onnxkiln.engine.blocks import Block
-from onnxkiln.engine.loaded import Loaded
-from onnxkiln.engine.plan import COUNTER, FAULT, FIRST_FREE, PARKED, WORDS, Op
+from onnxkiln.engine.image import Loaded
+from onnxkiln.engine.memory import Block
+from onnxkiln.engine.plan import COUNTER, FAULT, FIRST_FREE, SUSPENDED, WORDS, Op
 
 _MACHINE_BYTES = total_memory() or plan.LARGEST_SIZE
 # Between runs, a frame keeps a small arena always, a large one while needed, and a huge one never.
 LARGE_ARENA = 16 << 20
 HUGE_ARENA = min(1 << 30, _MACHINE_BYTES // 16)
-_ASK, _RESERVE = int(Op.ASK), int(Op.RESERVE)
+_HOST_CALL, _RESERVE = int(Op.HOST_CALL), int(Op.RESERVE)
 
 
 class Frame:
@@ -35,7 +35,7 @@ class Frame:
         self.registers[plan.ALONE] = self.address
         self._inputs = np.asarray(self.registers[FIRST_FREE : FIRST_FREE + len(program.inputs)])
         self._blocks: dict[int, Block] = {}  # By the register of their capacity.
-        self._in_doubt: set[int] = set()  # Blocks of which no recent run has needed a quarter.
+        self._underused: set[int] = set()  # Blocks of which no recent run has needed a quarter.
         self.kept_bytes = 0
         self._held: dict[int, Any] = {}  # What the run points into.
         self._needs: dict[int, int] = {}
@@ -58,7 +58,7 @@ class Frame:
         registers, program = self.registers, self._program
         given = {**program.defaults, **request.inputs} if program.defaults else request.inputs
         self._inputs[:] = [id(given[name]) for name in program.inputs]
-        registers[COUNTER] = registers[PARKED] = registers[FAULT] = self._furthest = 0
+        registers[COUNTER] = registers[SUSPENDED] = registers[FAULT] = self._furthest = 0
         self._out, self._needs, self._limit = request.out or {}, {}, _MACHINE_BYTES
         if request.memory_limit is not None:
             self._limit = min(request.memory_limit, _MACHINE_BYTES)
@@ -73,36 +73,36 @@ class Frame:
 
     def trim(self) -> None:
         """Free the blocks that have been far too large for every run since the last call."""
-        self._free(list(self._in_doubt))
-        self._in_doubt = set(self._blocks)
+        self._free(list(self._underused))
+        self._underused = set(self._blocks)
         for capacity, block in self._blocks.items():
-            # A run that needs more than this parks to ask for it, which lifts the doubt.
+            # Understate the capacity: a run that needs the block suspends and marks it as used.
             self.registers[capacity] = min(self.registers[capacity], block.length // 4)
 
     def _free(self, capacities: Sequence[int]) -> None:
         for capacity in capacities:
             self.registers[capacity] = 0
-            self._in_doubt.discard(capacity)
+            self._underused.discard(capacity)
             self.kept_bytes -= self._blocks.pop(capacity).length
 
     def serve(self) -> bool:
-        """Do what the parked plan waits for. Says whether the run is over."""
+        """Do what the suspended plan waits for. Says whether the run is over."""
         registers, program = self.registers, self._program
         at = registers[COUNTER]
         op, *operands = program.table[at * WORDS : (at + 1) * WORDS]
-        if op == _ASK and program.errands[operands[0]]["kind"] == "end":
+        if op == _HOST_CALL and program.host_calls[operands[0]]["kind"] == "end":
             return True
         self._serve(op, operands)
-        registers[COUNTER], registers[PARKED] = at + 1, 0
+        registers[COUNTER], registers[SUSPENDED] = at + 1, 0
         return False
 
     def _serve(self, op: int, operands: Sequence[int]) -> None:
-        if op == _ASK:
-            errand = self._program.errands[operands[0]]
-            if errand["kind"] == "outputs":
-                self._make_outputs(errand["arrays"])
+        if op == _HOST_CALL:
+            call = self._program.host_calls[operands[0]]
+            if call["kind"] == "outputs":
+                self._make_outputs(call["arrays"])
             else:
-                self._call_host(errand)
+                self._call_numpy(call)
         elif op == _RESERVE:
             self._reserve(*operands[:4])
         else:
@@ -125,7 +125,7 @@ class Frame:
         needed = registers[length]
         self._count(capacity, needed)
         if old is None or old.length < needed:
-            # Room to grow makes a sequence that gets longer with every run rarely come back here.
+            # Grow geometrically, so that inputs which get longer with every run rarely reallocate.
             roomy = max(needed, min(old.length * 2, self._limit // 4)) if old else needed
             try:
                 block = self._blocks[capacity] = Block(roomy)
@@ -136,8 +136,8 @@ class Frame:
                 ctypes.memmove(block.address, old.address, old.length)
         block = self._blocks[capacity]
         if block is not old or needed > block.length // 4:
-            self._in_doubt.discard(capacity)
-        offered = block.length // 4 if capacity in self._in_doubt else block.length
+            self._underused.discard(capacity)
+        offered = block.length // 4 if capacity in self._underused else block.length
         registers[base], registers[capacity] = block.address, min(offered, self._limit)
 
     def _make_outputs(self, wanted: Sequence[Any]) -> None:
@@ -160,17 +160,17 @@ class Frame:
                 )
             self.outputs[name], registers[register] = array, id(array)
 
-    def _call_host(self, errand: Mapping[str, Any]) -> None:
-        from onnxkiln.engine.host.registry import call
+    def _call_numpy(self, call: Mapping[str, Any]) -> None:
+        from onnxkiln.engine import host
 
         registers = self.registers
-        inputs = [None if given is None else self._view(*given) for given in errand["inputs"]]
+        inputs = [None if given is None else self._view(*given) for given in call["inputs"]]
         try:
-            results = call(errand["function"], inputs, errand["attributes"])
+            results = host.call(call["function"], inputs, call["attributes"])
         except (ArithmeticError, LookupError, MemoryError, ValueError) as error:
-            raise InputError(self._blame(errand["node"], str(error))) from error
-        undefined = set(errand["defines"])
-        for result, (register, dtype, sizes) in zip(results, errand["results"], strict=False):
+            raise InputError(self._blame(call["node"], str(error))) from error
+        undefined = set(call["defines"])
+        for result, (register, dtype, sizes) in zip(results, call["results"], strict=False):
             array = np.require(result, dtype, ["C", "O", "A"])
             for size, length in zip(sizes, array.shape, strict=False):
                 if size in undefined:
@@ -178,7 +178,7 @@ class Frame:
                     registers[size] = length
             if array.shape != (shape := tuple(registers[size] for size in sizes)):
                 problem = f"it gave shape {array.shape} where {shape} was expected"
-                raise InputError(self._blame(errand["node"], problem))
+                raise InputError(self._blame(call["node"], problem))
             self._count(register, array.nbytes)
             self._held[register], registers[register] = array, id(array)
 

@@ -2,7 +2,7 @@
 
 weights    each on a multiple of 64 bytes, to be used where they are mapped
 sections   the plan's table, a frame's first values, the notes, the walker and the kernels
-header     JSON: the model's interface, its errands, and the length of each section
+header     JSON: the model's interface, its host calls, and the length of each section
 footer     the magic word, where the sections and the header start, and their checksum
 """
 
@@ -17,8 +17,8 @@ import xxhash
 
 from onnxkiln.base.errors import ModelError
 from onnxkiln.base.specs import Array
-from onnxkiln.engine.code import Linked
-from onnxkiln.engine.plan import ALIGNMENT
+from onnxkiln.engine import plan
+from onnxkiln.engine.memory import Executable, Linked
 
 _MAGIC = b"kilnprog"
 _FOOTER = struct.Struct("<8sQQQ")
@@ -36,7 +36,7 @@ class ImageWriter:
         digest = xxhash.xxh3_128_digest(data)
         if digest not in self._offsets:
             self._offsets[digest] = self.weight_bytes
-            padding = bytes(-len(data) % ALIGNMENT)
+            padding = bytes(-len(data) % plan.ALIGNMENT)
             self._file.writelines([data, padding])
             self.weight_bytes += len(data) + len(padding)
         return self._offsets[digest]
@@ -84,3 +84,29 @@ class Image:
     def notes(self) -> dict[str, Any]:
         """What there is to say about instructions. Only failures and profiles read it."""
         return dict(json.loads(bytes(self._notes)))
+
+
+class Loaded:
+    """An image whose code can run: what all the frames of one model share."""
+
+    def __init__(self, image: Image, suspend_at_places: bool) -> None:
+        header = self.header = image.header
+        self.image, self.outputs = image, header["outputs"]
+        self.host_calls = header["host_calls"]
+        self.inputs = [spec["name"] for spec in header["inputs"]]
+        self.defaults: dict[str, Array] = {
+            spec["name"]: np.ndarray(default[1], spec["dtype"], image.weights, default[0])
+            for spec in header["inputs"]
+            if (default := spec["default"])
+        }
+        self.table = image.table.cast("i")
+        self._walked = np.array(self.table)
+        if suspend_at_places:
+            ops = self._walked[: header["instructions"] * plan.WORDS : plan.WORDS]
+            ops[ops == plan.Op.PLACE] = plan.Op.HOST_CALL
+        self.table_address = self._walked.ctypes.data
+        self.registers = memoryview(bytearray(image.registers)).cast("q")
+        self.registers[plan.WEIGHTS] = image.weights.ctypes.data
+        self._code = Executable(image.kernels)
+        for name, register in header["kernels"].items():
+            self.registers[register] = self._code.addresses[name]

@@ -10,8 +10,7 @@ import threading
 
 from onnxkiln.base.system import c_function
 from onnxkiln.engine import plan
-from onnxkiln.engine.blocks import Block
-from onnxkiln.engine.code import Executable, Linked
+from onnxkiln.engine.memory import Block, Executable, Linked
 
 _WORD, _POINTER = ctypes.c_int64, ctypes.c_void_p
 _Walk = ctypes.CFUNCTYPE(None, *[_WORD] * 7)
@@ -34,10 +33,10 @@ class Pool:
     def __init__(self, walker: Linked) -> None:
         self._code = Executable(walker)
         self.walk = _Walk(self._code.addresses["walk"])
-        self.start_afresh()
+        self.reset()
         _keep_for_ever(self)
 
-    def start_afresh(self) -> None:
+    def reset(self) -> None:
         self.threads = 1
         self._growing = threading.Lock()
         self._blocks = [Block(8 * (plan.LINE + plan.MOST_THREADS * plan.WORKER_WORDS), huge=False)]
@@ -75,7 +74,7 @@ def shared_pool(walker: Linked) -> Pool:
 
 def _forget_workers() -> None:
     for pool in _pools:
-        pool.start_afresh()
+        pool.reset()
 
 
 os.register_at_fork(after_in_child=_forget_workers)

@@ -15,13 +15,12 @@ from onnxkiln.base.runner import Request
 from onnxkiln.base.specs import Array
 from onnxkiln.engine.debug import GuardedFrame
 from onnxkiln.engine.frame import LARGE_ARENA, Frame
-from onnxkiln.engine.image import Image
-from onnxkiln.engine.loaded import Loaded
-from onnxkiln.engine.plan import ALONE, COUNTER, PARKED
+from onnxkiln.engine.image import Image, Loaded
+from onnxkiln.engine.plan import ALONE, COUNTER, SUSPENDED
 from onnxkiln.engine.pool import shared_pool
 
-# How many cycles of work native code does before Python gets a look. Only the main thread sees
-# Ctrl-C, and each look has to wait for the GIL, so other threads go on until they are done.
+# How many cycles of work native code does before it returns to Python. Each return waits for the
+# GIL and only the main thread handles Ctrl-C, so other threads return only when they are done.
 _WATCHED_BUDGET = 5_000_000
 _MAIN_THREAD_BUDGET = 100_000_000
 _ENDLESS_BUDGET = 2**62
@@ -45,7 +44,7 @@ class Program:
 
     def __init__(self, image: memoryview) -> None:
         debugging = os.environ.get("ONNXKILN_DEBUG") == "1"
-        self._loaded = Loaded(Image(image), park_at_places=debugging)
+        self._loaded = Loaded(Image(image), suspend_at_places=debugging)
         self._new_frame = GuardedFrame if debugging else Frame
         self._pool = shared_pool(self._loaded.image.walker)
         self._idle: list[Frame] = []
@@ -82,7 +81,7 @@ class Program:
         self._idle.append(frame)
 
     def _count_run(self) -> None:
-        """Now and then, let go of what a rare large request or a burst of them has left."""
+        """Periodically free the memory that unusually large requests left in idle frames."""
         self._runs += 1
         if self._runs % RUNS_BETWEEN_TRIMS:
             return
@@ -101,7 +100,7 @@ class Program:
     def _is_over(self, frame: Frame, request: Request) -> bool:
         if request.watch:
             request.watch(frame.share_done())
-        return bool(frame.registers[PARKED]) and frame.serve()
+        return bool(frame.registers[SUSPENDED]) and frame.serve()
 
     def _answer(self, frame: Frame, request: Request) -> dict[str, Array]:
         names = self._loaded.outputs if request.outputs is None else request.outputs
@@ -155,7 +154,7 @@ class Program:
             while True:
                 self._walk(frame, threads, -1)  # Up to the next step, without running it.
                 note, start = notes.get(str(frame.registers[COUNTER]), {}), clock()
-                if frame.registers[PARKED]:
+                if frame.registers[SUSPENDED]:
                     if frame.serve():
                         return steps
                 else:

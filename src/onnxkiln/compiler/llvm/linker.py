@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from onnxkiln.base.cpu import Cpu
-from onnxkiln.engine.code import Linked
+from onnxkiln.engine.memory import Linked
 
 _SYMBOL_TABLE, _RELOCATIONS = 2, 4
 _LOADED = 0x2

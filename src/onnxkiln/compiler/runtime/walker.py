@@ -6,9 +6,9 @@ from onnxkiln.compiler.llvm.code import Code, Function
 from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.llvm.memory import Memory
 from onnxkiln.compiler.llvm.values import Value
-from onnxkiln.compiler.runtime.pool import Crew, Job, pool_functions
+from onnxkiln.compiler.runtime.pool import Launch, Team, pool_functions
 from onnxkiln.compiler.tensor.expr import INT32, INT64, UINT8
-from onnxkiln.engine.plan import COUNTER, FAULT, PARKED, WORDS, Op
+from onnxkiln.engine.plan import COUNTER, FAULT, SUSPENDED, WORDS, Op
 
 # Below this many cycles, handing a step to other threads takes longer than doing it.
 _WORTH_THREADS = 12_000
@@ -25,13 +25,13 @@ def _operands(table: Value, counter: Value) -> list[Value]:
 
 
 def _advance(isa: Isa) -> Function:
-    """`advance(plan, frame)` runs instructions up to the next kernel, or until the frame parks."""
+    """`advance(plan, frame)` runs instructions up to the next kernel, or until it suspends."""
     code = Code(isa, 2)
     table, frame = code.parameters[0], Memory(code.parameters[1])
     counter = code.variable(frame[COUNTER])
 
-    def stop(parked: int = 1) -> None:
-        frame[COUNTER], frame[PARKED] = here, parked
+    def stop(suspended: int = 1) -> None:
+        frame[COUNTER], frame[SUSPENDED] = here, suspended
         code.leave()
 
     with code.repeat():
@@ -74,14 +74,14 @@ def _execute(
         case Op.GUARD | Op.RESERVE:
             with code.when(frame[a] <= 0 if op == Op.GUARD else frame[a] > frame[c]):
                 stop()
-        case Op.ASK | Op.CALL:
-            stop(parked=op == Op.ASK)
+        case Op.HOST_CALL | Op.CALL:
+            stop(suspended=op == Op.HOST_CALL)
 
 
 def _walk(isa: Isa) -> Function:
     """`walk(plan, frames, count, threads, budget, pool, scratch)` runs kernels.
 
-    It returns once a frame parks, or after about `budget` cycles of work. `frames` has room for
+    It returns once a frame suspends, or after about `budget` cycles of work. `frames` has room for
     twice `count` addresses. The frames that are furthest behind go first, so that frames which
     took different branches meet again.
     """
@@ -89,14 +89,14 @@ def _walk(isa: Isa) -> Function:
     table, addresses, count, most_threads, budget, pool, scratch = code.parameters
     frames, ready = Memory(addresses), Memory(addresses).at(count)
     left = code.variable(budget)
-    crew = Crew(code, pool, most_threads)
+    team = Team(code, pool, most_threads)
     with code.repeat() as leave_if:
         earliest = code.variable(_NO_STEP)
         with code.loop(count) as number:
             frame = Memory(frames[number])
-            with code.when(frame[PARKED].equals(0)):
+            with code.when(frame[SUSPENDED].equals(0)):
                 code.invoke("advance", table, frame.address)
-                earliest.set((frame[PARKED] > 0).select(-1, frame[COUNTER].min(earliest.get())))
+                earliest.set((frame[SUSPENDED] > 0).select(-1, frame[COUNTER].min(earliest.get())))
         step = earliest.get()
         leave_if((step < 0) | step.equals(_NO_STEP) | (left.get() < 0))
 
@@ -104,13 +104,13 @@ def _walk(isa: Isa) -> Function:
         present, all_units, all_cost = code.variable(0), code.variable(0), code.variable(0)
         with code.loop(count) as number:
             frame = Memory(frames[number])
-            with code.when(frame[PARKED].equals(0) & frame[COUNTER].equals(step)):
+            with code.when(frame[SUSPENDED].equals(0) & frame[COUNTER].equals(step)):
                 ready[present.get()] = frame.address
                 present.set(present.get() + 1)
                 all_units.set(all_units.get() + frame[units])
                 all_cost.set(all_cost.get() + frame[cost].min(2**48))
 
-        job = Job(
+        launch = Launch(
             kernel=Memory(ready[0])[kernel],
             arguments=Memory(table, INT32).at(arguments).address,
             frames=ready.address,
@@ -119,11 +119,11 @@ def _walk(isa: Isa) -> Function:
             panels=panels,
         )
         worth_threads = (all_cost.get() > _WORTH_THREADS) & (all_units.get() > 1)
-        crew.run(job, all_units.get(), worth_threads, scratch)
+        team.run(launch, all_units.get(), worth_threads, scratch)
         with code.loop(present.get()) as number:
             frame = Memory(ready[number])
-            frame[PARKED] = frame[FAULT]
+            frame[SUSPENDED] = frame[FAULT]
             frame[COUNTER] = step + frame[FAULT].equals(0).to(INT64)
         left.set(left.get() - all_cost.get().max(0) - 1000)
-    crew.dismiss()
+    team.release()
     return code.finish()

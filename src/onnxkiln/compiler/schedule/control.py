@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from onnxkiln.compiler.schedule.fusion import Errand, Schedule
+from onnxkiln.compiler.schedule.fusion import ControlStep, Schedule
 from onnxkiln.compiler.tensor.operations import Branch, HostCall, Measure, Repeat
 from onnxkiln.engine import plan
 from onnxkiln.engine.plan import Op
@@ -16,16 +16,16 @@ if TYPE_CHECKING:
     from onnxkiln.compiler.schedule.planner import Planner
 
 
-def write(planner: Planner, errand: Errand) -> None:
-    match errand.operation:
+def write(planner: Planner, step: ControlStep) -> None:
+    match step.operation:
         case Measure() as measure:
             _measure(planner, measure)
         case HostCall() as call:
             _host_call(planner, call)
         case Branch() as branch:
-            _branch(planner, branch, errand.blocks)
+            _branch(planner, branch, step.blocks)
         case Repeat() as repeat:
-            _repeat(planner, repeat, *errand.blocks)
+            _repeat(planner, repeat, *step.blocks)
 
 
 def _measure(planner: Planner, measure: Measure) -> None:
@@ -55,9 +55,9 @@ def _host_call(planner: Planner, call: HostCall) -> None:
         [code.new_register(), result.dtype.str, [*map(code.register, result.shape)]]
         for result in call.results
     ]
-    errand = {"function": call.function, "attributes": call.attributes, "node": node}
+    call_site = {"function": call.function, "attributes": call.attributes, "node": node}
     arrays = {"inputs": inputs, "results": results, "defines": defined}
-    planner.notes[planner.ask({"kind": "host", **errand, **arrays})] = {
+    planner.notes[planner.host_call({"kind": "host", **call_site, **arrays})] = {
         "kernel": f"host_{call.function}",
         "operator": call.origin.operator,
         "nodes": call.origin.sources,

@@ -81,7 +81,7 @@ class Draft:
 
 
 @dataclass(eq=False)
-class Errand:
+class ControlStep:
     """An operation, with the schedule of each of its blocks."""
 
     operation: Operation
@@ -91,7 +91,7 @@ class Errand:
 @dataclass(eq=False)
 class Schedule:
     scope: Scope
-    steps: list[Draft | Errand]
+    steps: list[Draft | ControlStep]
     results: list[Tensor]
     captured: set[Tensor]  # What it reads from the scopes around it.
 
@@ -188,7 +188,7 @@ class _Fusion:
             self._store(*tensor.sources)
         elif isinstance(tensor, Operation):
             blocks = [schedule(block.scope, block.results) for block in blocks_of(tensor)]
-            self._schedule.steps.append(Errand(tensor, blocks))
+            self._schedule.steps.append(ControlStep(tensor, blocks))
             self._store(*tensor.sources, *(used for block in blocks for used in block.captured))
 
     def _add_draft(

@@ -17,7 +17,7 @@ from onnxkiln.compiler.llvm.machine import object_code
 from onnxkiln.compiler.runtime import walker
 from onnxkiln.compiler.schedule.fusion import Draft
 from onnxkiln.compiler.tensor.operations import Attention, Depthwise, Product, Transform
-from onnxkiln.engine.code import Linked
+from onnxkiln.engine.memory import Linked
 
 _TEMPLATES: dict[type, Callable[..., Kernel]] = {
     Product: product_kernel,

@@ -9,10 +9,10 @@ from typing import Any
 
 from onnxkiln.base.report import Rewrite
 from onnxkiln.compiler.kernels.kernel import Address, Kernel
-from onnxkiln.compiler.schedule import control as errands
+from onnxkiln.compiler.schedule import control
 from onnxkiln.compiler.schedule.arena import assign_slots
 from onnxkiln.compiler.schedule.assembler import Assembler
-from onnxkiln.compiler.schedule.fusion import Draft, Errand, Schedule
+from onnxkiln.compiler.schedule.fusion import ControlStep, Draft, Schedule
 from onnxkiln.compiler.schedule.library import Library
 from onnxkiln.compiler.tensor.core import Input, Tensor
 from onnxkiln.compiler.tensor.evaluate import value
@@ -36,7 +36,7 @@ class Planner:
         self.code = Assembler()
         self.rewrites: list[Rewrite] = []
         self.kernel_registers: dict[str, int] = {}
-        self.errands: list[dict[str, Any]] = []
+        self.host_calls: list[dict[str, Any]] = []
         # What to say about an instruction if it fails or is profiled, by its number.
         self.notes: dict[int, dict[str, Any]] = {}
         self._library, self._image = library, image
@@ -75,7 +75,9 @@ class Planner:
         last_use = {
             tensor: position
             for position, step in enumerate(steps)
-            for tensor in (_reads(step) if isinstance(step, Errand) else _touched(kernels[step][1]))
+            for tensor in (
+                _reads(step) if isinstance(step, ControlStep) else _touched(kernels[step][1])
+            )
         } | dict.fromkeys(schedule.results, len(steps))
         ends = [at + 1 for at, step in enumerate(steps) if _defines_sizes(step)]
         checks = schedule.scope.checks
@@ -85,13 +87,13 @@ class Planner:
             for position in range(start, end):
                 if isinstance(step := steps[position], Draft):
                     lives.setdefault(step.target, (position, last_use[step.target]))
-            self._ask_for_outputs(
+            self._allocate_outputs(
                 {tensor: outputs[tensor] for tensor in lives if tensor in outputs}
             )
             places = self._reserve({t: life for t, life in lives.items() if t not in outputs})
             for step in steps[start:end]:
-                if isinstance(step, Errand):
-                    errands.write(self, step)
+                if isinstance(step, ControlStep):
+                    control.write(self, step)
                     continue
                 if place := places.pop(step.target, None):
                     self.code.known[step.target] = self._place(*place, step.target.nbytes)
@@ -123,11 +125,11 @@ class Planner:
         ]
         return [origin.name, origin.operator, inputs]
 
-    def ask(self, errand: dict[str, Any]) -> int:
-        self.errands.append(errand)
-        return self.code.emit(Op.ASK, len(self.errands) - 1)
+    def host_call(self, call: dict[str, Any]) -> int:
+        self.host_calls.append(call)
+        return self.code.emit(Op.HOST_CALL, len(self.host_calls) - 1)
 
-    def _ask_for_outputs(self, outputs: Mapping[Tensor, tuple[str, Shape]]) -> None:
+    def _allocate_outputs(self, outputs: Mapping[Tensor, tuple[str, Shape]]) -> None:
         code = self.code
         arrays = {tensor: code.new_register() for tensor in outputs}
         if outputs:
@@ -135,7 +137,7 @@ class Planner:
                 [name, tensor.dtype.str, [code.register(size) for size in shape], arrays[tensor]]
                 for tensor, (name, shape) in outputs.items()
             ]
-            self.ask({"kind": "outputs", "arrays": wanted})
+            self.host_call({"kind": "outputs", "arrays": wanted})
         for tensor, array in arrays.items():
             code.known[tensor] = code.compute(Op.LOAD, array, plan.ARRAY_ADDRESS)
 
@@ -200,16 +202,16 @@ def _literal(text: str) -> str:
     return text.replace("{", "{{").replace("}", "}}")
 
 
-def _defines_sizes(step: Draft | Errand) -> bool:
-    return isinstance(step, Errand) and bool(step.operation.defines)
+def _defines_sizes(step: Draft | ControlStep) -> bool:
+    return isinstance(step, ControlStep) and bool(step.operation.defines)
 
 
 def _touched(kernel: Kernel) -> Iterable[Tensor]:
     return (argument.tensor for argument in kernel.arguments if isinstance(argument, Address))
 
 
-def _reads(errand: Errand) -> Iterable[Tensor]:
+def _reads(step: ControlStep) -> Iterable[Tensor]:
     return (
-        *errand.operation.sources,
-        *(used for block in errand.blocks for used in block.captured),
+        *step.operation.sources,
+        *(used for block in step.blocks for used in block.captured),
     )

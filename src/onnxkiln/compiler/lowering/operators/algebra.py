@@ -127,4 +127,4 @@ def determinant(x: Tensor) -> list[Tensor]:
     if x.rank < 2:
         raise ShapeError("a determinant needs a tensor of rank 2 or more")
     guards().equal(x.shape[-2], x.shape[-1], "a matrix of {} by {} has no determinant")
-    return host("algebra.determinant", [of_kind(x, "f")], [(x.dtype, x.shape[:-2])])
+    return host("numerics.determinant", [of_kind(x, "f")], [(x.dtype, x.shape[:-2])])

@@ -25,7 +25,9 @@ def dropout(
 ) -> list[Tensor]:
     def train() -> list[Tensor]:
         share = constant(0.5) if ratio is None else reshape(of_kind(ratio, "f"), ())
-        (kept,) = host("dropout.mask", [from_sizes(x.shape), share], [(BOOL, x.shape)], seed=seed)
+        (kept,) = host(
+            "random.dropout_mask", [from_sizes(x.shape), share], [(BOOL, x.shape)], seed=seed
+        )
         return [where(kept, x / (1 - cast(share, x.dtype)), 0), kept]
 
     test = 0 if training is None else size(training)

@@ -66,7 +66,7 @@ def dft(
     shape = [dims.choose(mark, kept, old) for mark, old in zip(marks, x.shape, strict=False)]
     results = [(x.dtype, [*shape, 1 if to_real else 2])]
     sources = [x, from_sizes([count, along])]
-    return host("signals.fourier", sources, results, inverse=inverse, onesided=onesided)[0]
+    return host("numerics.fourier", sources, results, inverse=inverse, onesided=onesided)[0]
 
 
 @lowers("STFT", since=17)
@@ -106,7 +106,7 @@ def stft(
         return reshape(matmul(reshape(frames, frames.shape[:3]), waves), (batch, count, bins, 2))
     sources = [frames * unsqueeze(taper, -1), from_sizes([width, 2])]
     results = [(signal.dtype, (batch, count, bins, 2))]
-    return host("signals.fourier", sources, results, inverse=0, onesided=onesided)[0]
+    return host("numerics.fourier", sources, results, inverse=0, onesided=onesided)[0]
 
 
 def _waves(length: int, bins: int) -> Tensor:
@@ -135,4 +135,4 @@ def mel_weight_matrix(
         _positive(size(bands), "the number of bands"),
     )
     numbers = [reshape(x, ()) for x in (bands, length, sample_rate, lowest, highest)]
-    return host("signals.mel_weights", numbers, [(element_type(output_datatype), shape)])
+    return host("numerics.mel_weights", numbers, [(element_type(output_datatype), shape)])

@@ -1,8 +1,12 @@
-"""Fourier transforms and the mel filter bank."""
+"""Determinants, Fourier transforms and the mel filter bank."""
 
 import numpy as np
 
 from onnxkiln.base.specs import Array
+
+
+def determinant(x: Array) -> Array:
+    return np.asarray(np.linalg.det(x))
 
 
 def fourier(x: Array, length_and_axis: Array, *, inverse: int, onesided: int) -> Array:
