@@ -9,13 +9,14 @@ import pytest
 import onnxkiln
 from onnxkiln import InputError, ModelError, UnsupportedError
 from onnxkiln.base.options import Options
+from onnxkiln.base.ort import plain_message
 from onnxkiln.base.runner import Request
 from onnxkiln.store.files import FolderFiles
 from onnxkiln.targets import ort
 from onnxkiln.targets.job import Job
 from onnxkiln.targets.ort import build as ort_build
 from onnxkiln.targets.ort.alignment import nested_graphs
-from onnxkiln.targets.ort.opening import open_session, plain_message
+from onnxkiln.targets.ort.opening import open_session
 from tests.support.models import assert_close, build, normal, ort_answer, save
 from tests.support.sessions import lookup_answer, lookup_inputs, lookup_model, python
 

@@ -10,10 +10,10 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 import onnx_ir as ir
-import onnxruntime
 
 from onnxkiln.base.cpu import usable_cores
-from onnxkiln.base.errors import InputError, ModelError
+from onnxkiln.base.errors import DeviceError, InputError, ModelError
+from onnxkiln.base.ort import plain_message, run_options, unoptimized_session
 from onnxkiln.base.specs import Array
 
 # Smaller tensors stay in the graph, where ORT's shape inference can read them.
@@ -34,43 +34,29 @@ class Reference:
         self._weights = _turn_weights_into_inputs(model)
         self._outputs = list(dict.fromkeys(str(value.name) for value in model.graph.outputs))
         try:
-            self._session = onnxruntime.InferenceSession(
-                ir.to_proto(model).SerializeToString(),
-                _plain_options(),
-                providers=["CPUExecutionProvider"],
-                enable_fallback=False,
-            )
+            proto = ir.to_proto(model).SerializeToString()
+            self._session = unoptimized_session(proto, usable_cores())
+        except DeviceError:
+            raise
         except Exception as error:  # ORT's errors have no base class of their own.
-            raise ModelError(f"ONNX Runtime cannot load the model: {_gist(error)}") from error
+            raise ModelError(
+                f"ONNX Runtime cannot load the model: {plain_message(error)}"
+            ) from error
 
     def run(self, inputs: Mapping[str, Array], timeout: float | None = None) -> dict[str, Array]:
         """Return the outputs that are tensors. Raises InputError if ORT rejects the inputs."""
-        options = onnxruntime.RunOptions()
-        options.log_severity_level = 4
+        options = run_options()
         alarm = threading.Timer(timeout or 0, setattr, (options, "terminate", True))
         if timeout is not None:
             alarm.start()
         try:
             results = self._session.run(self._outputs, {**self._weights, **inputs}, options)
         except Exception as error:
-            raise InputError(_gist(error)) from error
+            raise InputError(plain_message(error)) from error
         finally:
             alarm.cancel()
         named = zip(self._outputs, results, strict=True)
         return {name: result for name, result in named if isinstance(result, np.ndarray)}
-
-
-def _plain_options() -> onnxruntime.SessionOptions:
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads = usable_cores()
-    options.enable_cpu_mem_arena = False
-    options.enable_mem_pattern = False
-    options.enable_mem_reuse = False  # A buffer that waits for reuse adds to the peak.
-    options.log_severity_level = 4
-    options.add_session_config_entry("session.disable_prepacking", "1")
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    return options
 
 
 def _expose(graph: ir.Graph, names: set[str]) -> None:
@@ -100,9 +86,3 @@ def _can_be_fed(tensor: ir.TensorProtocol) -> bool:
     # ORT takes only NumPy's own types from Python, not those that ml_dtypes adds.
     dtype = tensor.dtype.numpy()
     return dtype.isbuiltin == 1 and dtype.kind != "O" and tensor.nbytes >= LARGE_WEIGHT_BYTES
-
-
-def _gist(error: Exception) -> str:
-    """ORT's message on one line, without its status codes."""
-    text = " ".join(str(error).split())
-    return text.split(" : ", 3)[-1] if text.startswith("[ONNXRuntimeError]") else text

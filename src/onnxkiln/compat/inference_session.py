@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnxkiln.base.errors import InputError, UnsupportedError
+from onnxkiln.base.ort import CPU, runtime
 from onnxkiln.base.signature import SizesDisagree
 from onnxkiln.base.specs import TensorSpec
 from onnxkiln.compat.session_options import Providers, load_options
 from onnxkiln.runtime.loading import load
 from onnxkiln.runtime.session import Session
-from onnxkiln.targets.ort.providers import CPU
 
 _TYPE_NAMES = {"float32": "float", "float64": "double", "object": "string"}
 
@@ -94,8 +94,6 @@ class InferenceSession:
         return {name: dict(self._provider_options.get(name, {})) for name in self.get_providers()}
 
     def get_session_options(self) -> Any:
-        from onnxkiln.targets.ort.providers import runtime
-
         return self._sess_options or runtime().SessionOptions()
 
     def disable_fallback(self) -> None:

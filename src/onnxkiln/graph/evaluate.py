@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from onnxkiln.base.ort import unoptimized_session
 from onnxkiln.base.specs import Array
 from onnxkiln.graph.analysis.fact import Fact
 from onnxkiln.graph.nodes import attribute, fill_of
@@ -72,10 +73,6 @@ def _in_numpy(node: ir.Node, inputs: Sequence[Array], result: Fact) -> Array | N
 
 
 def _on_runtime(node: ir.Node, inputs: Sequence[Array | None], opset: int) -> list[Array] | None:
-    try:
-        import onnxruntime
-    except ImportError:
-        return None
     feeds = {
         value.name or "": np.require(array, requirements=["C", "A"])
         for value, array in zip(node.inputs, inputs, strict=True)
@@ -92,15 +89,8 @@ def _on_runtime(node: ir.Node, inputs: Sequence[Array | None], opset: int) -> li
         [helper.make_empty_tensor_value_info(name) for name in proto.output if name],
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads = 1
-    options.enable_cpu_mem_arena = False
-    options.log_severity_level = 4
     try:
-        session = onnxruntime.InferenceSession(
-            model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False
-        )
+        session = unoptimized_session(model.SerializeToString(), threads=1)
         return [np.array(array) for array in session.run(None, feeds)]
     except (
         Exception

@@ -9,9 +9,10 @@ from os import PathLike
 from onnxkiln import __version__
 from onnxkiln.base.cpu import Cpu, host_cpu, native_obstacle, resolve_cpu, usable_cores
 from onnxkiln.base.errors import KilnError
+from onnxkiln.base.ort import CPU, runtime
 from onnxkiln.store.cache import Cache
 from onnxkiln.store.pruning import list_entries, size_limit
-from onnxkiln.targets.ort.providers import WEBGPU, gpus, obstacle, runtime
+from onnxkiln.targets.ort.providers import WEBGPU, gpus, obstacle
 
 _LIBRARIES = ("numpy", "llvmlite", "onnx", "onnx-ir")
 
@@ -51,7 +52,7 @@ def doctor(*, cache_dir: str | PathLike[str] | None = None) -> Diagnosis:
     problems: list[str] = []
     targets = {
         "native": _status(_native_obstacle),
-        "ort": _status(lambda: obstacle("CPUExecutionProvider")),
+        "ort": _status(lambda: obstacle(CPU)),
         "webgpu": _status(lambda: obstacle(WEBGPU)),
     }
     ort = runtime() if targets["ort"].usable else None

@@ -10,19 +10,21 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnxkiln.base.cpu import Cpu, host_cpu, lacks_precision, native_obstacle, resolve_cpu
-from onnxkiln.base.errors import InputError, KilnError, ModelError, UnsupportedError
+from onnxkiln.base.errors import DeviceError, InputError, KilnError, ModelError, UnsupportedError
 from onnxkiln.base.options import Options, Shapes, checked_options
 from onnxkiln.base.report import Rewrite
 from onnxkiln.base.signature import unknown_name
 from onnxkiln.base.specs import TensorSpec
 from onnxkiln.base.system import map_file
+from onnxkiln.check.inputs import generate_inputs
+from onnxkiln.check.reference import Reference
 from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.nodes import constant_tensor, graphs
 from onnxkiln.graph.passes.pipeline import check_skip, clean_up
 from onnxkiln.graph.signature import input_specs, output_specs
 from onnxkiln.runtime.lookup.origin import source_of
 from onnxkiln.runtime.lookup.source import Model
-from onnxkiln.targets.ort.providers import CPU, WEBGPU, obstacle
+from onnxkiln.targets.ort.providers import WEBGPU, obstacle
 from onnxkiln.tools.doctor import TargetStatus
 
 
@@ -139,10 +141,8 @@ def _arena(image: Path, original: ir.Model, options: Options) -> Arena | None:
     from onnxkiln.engine.program import Program
 
     try:
-        from onnxkiln.check.inputs import generate_inputs
-
         inputs = generate_inputs(original, shapes=options.shapes, count=1)[0]
-    except ImportError:  # Valid inputs are found by trying them on ONNX Runtime.
+    except DeviceError:  # Valid inputs are found by trying them on ONNX Runtime.
         return None
     except InputError:
         if options.shapes:
@@ -158,9 +158,6 @@ def _arena(image: Path, original: ir.Model, options: Options) -> Arena | None:
 
 def _ort_obstacle(model: ir.Model) -> str | None:
     try:
-        obstacle(CPU)
-        from onnxkiln.check.reference import Reference
-
         Reference(model)
     except KilnError as error:
         return str(error)

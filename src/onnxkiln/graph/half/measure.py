@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
-import onnxruntime
 
 from onnxkiln.base.cpu import usable_cores
 from onnxkiln.base.errors import InputError
+from onnxkiln.base.ort import unoptimized_session
 from onnxkiln.base.specs import Array
 from onnxkiln.graph.analysis.facts import infer_model
 from onnxkiln.graph.io.write import write_model
@@ -61,16 +61,12 @@ def _add_probes(model: ir.Model) -> dict[str, ir.Value]:
 
 
 def _run(model: ir.Model, outputs: Sequence[ir.Value], samples: Samples) -> list[list[Array]]:
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads = usable_cores()
-    options.log_severity_level = 4
     names = [value.name for value in outputs]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, "probed.onnx")
         write_model(model, path)
         try:
-            session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+            session = unoptimized_session(path, usable_cores())
             return [session.run(names, _feeds(model, sample)) for sample in samples]
         except Exception as error:  # ONNX Runtime's errors have no base class of their own.
             raise InputError(

@@ -13,14 +13,13 @@ from typing import TYPE_CHECKING
 from onnxkiln.base.cpu import host_cpu
 from onnxkiln.base.errors import DeviceError
 from onnxkiln.base.options import Options
+from onnxkiln.base.ort import Provider, runtime
 from onnxkiln.store.files import Files
 from onnxkiln.targets.ort.providers import (
-    Provider,
     accelerators,
     device_facts,
     gpus,
     obstacle,
-    runtime,
     traits,
 )
 from onnxkiln.targets.ort.runner import OrtRunner

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnxkiln.base.cpu import usable_cores
 from onnxkiln.base.errors import DeviceError, InputError, ModelError
 from onnxkiln.base.merged import stack_inputs
+from onnxkiln.base.ort import CPU, Provider, plain_message, session_options
 from onnxkiln.base.report import Rewrite
 from onnxkiln.base.specs import Array
 from onnxkiln.check.inputs import generate_inputs
@@ -25,13 +26,9 @@ from onnxkiln.targets.ort.opening import (
     COMPILED,
     MODEL,
     open_session,
-    plain_message,
-    session_options,
 )
 from onnxkiln.targets.ort.providers import (
-    CPU,
     WEBGPU,
-    Provider,
     accelerators,
     obstacle,
     runs_on_gpu,

@@ -1,31 +1,19 @@
 """Opens a model on ONNX Runtime, and never lets it fall back to the CPU in silence."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from onnxkiln.base.errors import DeviceError, KilnError, ModelError, UnsupportedError
-from onnxkiln.targets.ort.providers import CPU, OPENVINO, Provider, runtime, traits
+from onnxkiln.base.ort import Provider, new_session, plain_message, runtime
+from onnxkiln.targets.ort.providers import OPENVINO, traits
 
 MODEL = "model.onnx"
 COMPILED = "compiled"  # The folder of the providers' own caches.
 
-SILENT = 4  # A log level. Whatever goes wrong is raised, and need not be printed too.
-
-
-def session_options(threads: int, *, optimize: bool) -> Any:
-    ort = runtime()
-    options = ort.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.log_severity_level = SILENT
-    if not optimize:
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return options
-
 
 def open_session(model: Path | bytes, options: Any, providers: Sequence[Provider] = ()) -> Any:
-    """An `onnxruntime.InferenceSession` on which the first provider, at least, is active."""
+    """A session on which the first provider, at least, is active."""
     ort = runtime()
     chosen = [_with_threads(provider, options.intra_op_num_threads) for provider in providers]
     if providers and traits(providers[0][0]).compiles:  # It wants to see standard operators.
@@ -33,7 +21,7 @@ def open_session(model: Path | bytes, options: Any, providers: Sequence[Provider
             options.graph_optimization_level, ort.GraphOptimizationLevel.ORT_ENABLE_BASIC, key=int
         )
     try:
-        session = ort.InferenceSession(model, options, [*chosen, CPU], enable_fallback=False)
+        session = new_session(model, options, chosen)
     except MemoryError:
         raise
     except Exception as error:  # ONNX Runtime's errors have no base class of their own.
@@ -41,22 +29,12 @@ def open_session(model: Path | bytes, options: Any, providers: Sequence[Provider
             raise _refusal(error) from error
         _require_sound(model, options)
         raise DeviceError(f"{providers[0][0]} cannot be used: {plain_message(error)}") from error
-    session.disable_fallback()
     if providers and not {name for name, _ in providers} & set(session.get_providers()):
         raise DeviceError(
             f"{providers[0][0]} did not start. Its driver or libraries may be missing, or one of "
             "its options wrong; ONNX Runtime has logged the cause."
         )
     return session
-
-
-def plain_message(error: Exception) -> str:
-    """ONNX Runtime's message without its status code, paths and C++ signatures."""
-    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))
-    text = re.sub(r"Load model from .*? failed: ?", "", text)
-    text = re.sub(r"\S+\.(?:cc|cpp|h):\d+ [^()]*\((?:[^()]|\([^()]*\))*\)( const)? ?", "", text)
-    text = re.sub(r"\[with .*?\] |\S+\.(?:cc|cpp|h):\d+ \w+ ", "", text)
-    return " ".join(text.split())
 
 
 def _with_threads(provider: Provider, threads: int) -> tuple[str, dict[str, str]]:

@@ -15,9 +15,9 @@ import numpy as np
 
 from onnxkiln.base.errors import DeviceError, InputError, KilnError
 from onnxkiln.base.options import dtype_named
+from onnxkiln.base.ort import plain_message
 from onnxkiln.base.specs import Array
 from onnxkiln.sizes.dims import OPERATIONS
-from onnxkiln.targets.ort.opening import plain_message
 
 OUTLINE = "outline.json"
 

@@ -7,23 +7,19 @@ import os
 import platform
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from types import ModuleType
 from typing import NamedTuple
 
-from onnxkiln.base.errors import DeviceError
+from onnxkiln.base.ort import CPU, Provider, runtime
 
-CPU = "CPUExecutionProvider"
 OPENVINO = "OpenVINOExecutionProvider"
 TENSORRT = "TensorrtExecutionProvider"
 WEBGPU = "WebGpuExecutionProvider"
 
 # Builds list this one as available, so it gets named, but it runs no standard operator.
 AZURE = "AzureExecutionProvider"
-
-Provider = tuple[str, Mapping[str, str]]
 
 
 class Traits(NamedTuple):
@@ -59,22 +55,6 @@ _KNOWN = {
 
 def traits(name: str) -> Traits:
     return _KNOWN.get(name, Traits())
-
-
-def runtime() -> ModuleType:
-    """Import onnxruntime, or say how to get it."""
-    try:
-        import onnxruntime
-
-        onnxruntime.get_available_providers()
-    except (ImportError, AttributeError, OSError) as error:
-        # Removing one of two builds that share the import name leaves a package with nothing in it.
-        raise DeviceError(
-            f"ONNX Runtime cannot be imported ({error}). "
-            "Run `pip install --force-reinstall onnxruntime`, or install another build of it."
-        ) from error
-    module: ModuleType = onnxruntime
-    return module
 
 
 def accelerators(providers: Sequence[Provider]) -> list[Provider]:

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from onnxkiln.base.errors import InputError, KilnError
+from onnxkiln.base.ort import Provider, run_options, session_options
 from onnxkiln.base.report import StepTime
 from onnxkiln.base.runner import Request
 from onnxkiln.base.specs import Array
@@ -24,8 +25,8 @@ from onnxkiln.base.system import after_fork
 from onnxkiln.store.files import BufferFiles, Files, write_files
 from onnxkiln.store.scratch import Scratch
 from onnxkiln.targets.ort.in_place import open_in_place
-from onnxkiln.targets.ort.opening import COMPILED, MODEL, SILENT, open_session, session_options
-from onnxkiln.targets.ort.providers import Provider, runtime, with_cache
+from onnxkiln.targets.ort.opening import COMPILED, MODEL, open_session
+from onnxkiln.targets.ort.providers import with_cache
 from onnxkiln.targets.target import Json
 
 if TYPE_CHECKING:
@@ -156,8 +157,7 @@ class OrtRunner:
         return values
 
     def _run_watched(self, session: Any, names: Sequence[str], request: Request) -> list[Array]:
-        options = runtime().RunOptions()
-        options.log_severity_level = SILENT
+        options = run_options()
         results: list[list[Array] | BaseException] = []
         finished = threading.Event()
 

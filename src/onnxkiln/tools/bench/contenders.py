@@ -27,11 +27,12 @@ def _open_onnxkiln(model: str, **options: Any) -> Run:
 def open_onnxruntime(model: str, *, threads: int) -> Run:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
+    from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession  # Never ours.
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    session = InferenceSession(model, options, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
     return lambda inputs: dict(zip(names, session.run(None, inputs), strict=True))
 

@@ -1,0 +1,83 @@
+"""Our one door to ONNX Runtime: importing it, opening a session, and reading its errors.
+
+A program may replace `onnxruntime.InferenceSession` with our own class, so no other module uses
+that name.
+"""
+
+import functools
+import importlib
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from onnxkiln.base.errors import DeviceError
+
+CPU = "CPUExecutionProvider"
+SILENT = 4  # A log level. Whatever goes wrong is raised, and need not be printed too.
+
+Provider = tuple[str, Mapping[str, str]]
+
+
+def runtime() -> ModuleType:
+    """Import onnxruntime, or raise DeviceError and say how to get it."""
+    try:
+        module = importlib.import_module("onnxruntime")
+        module.get_available_providers()
+    except (ImportError, AttributeError, OSError) as error:
+        # Removing one of two builds that share the import name leaves a package with nothing in it.
+        raise DeviceError(
+            f"ONNX Runtime cannot be imported ({error}). "
+            "Run `pip install --force-reinstall onnxruntime`, or install another build of it."
+        ) from error
+    return module
+
+
+@functools.cache
+def session_class() -> Any:
+    """ONNX Runtime's own InferenceSession, from the module that defines it."""
+    return runtime().capi.onnxruntime_inference_collection.InferenceSession
+
+
+def session_options(threads: int, *, optimize: bool) -> Any:
+    ort = runtime()
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = SILENT
+    if not optimize:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return options
+
+
+def run_options() -> Any:
+    options = runtime().RunOptions()
+    options.log_severity_level = SILENT
+    return options
+
+
+def new_session(model: Path | bytes, options: Any, providers: Sequence[Provider] = ()) -> Any:
+    """A session that raises when a provider fails, instead of retrying on the CPU."""
+    session = session_class()(model, options, [*providers, CPU], enable_fallback=False)
+    session.disable_fallback()
+    return session
+
+
+def unoptimized_session(model: Path | bytes, threads: int) -> Any:
+    """A session that runs each node as it is written, in as little memory as it can."""
+    options = session_options(threads, optimize=False)
+    options.enable_cpu_mem_arena = False
+    options.enable_mem_pattern = False
+    options.enable_mem_reuse = False  # A buffer that waits for reuse adds to the peak.
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return new_session(model, options)
+
+
+def plain_message(error: Exception) -> str:
+    """ONNX Runtime's message without its status code, paths and C++ signatures."""
+    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))
+    text = re.sub(r"Load model from .*? failed: ?", "", text)
+    text = re.sub(r"\S+\.(?:cc|cpp|h):\d+ [^()]*\((?:[^()]|\([^()]*\))*\)( const)? ?", "", text)
+    text = re.sub(r"\[with .*?\] |\S+\.(?:cc|cpp|h):\d+ \w+ ", "", text)
+    return " ".join(text.split())
