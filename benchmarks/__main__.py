@@ -21,9 +21,9 @@ def main() -> int:
     arguments = _parse()
     folder = arguments.results or (ROOT / "build/bench" if arguments.quick else KEPT)
     failed = False
-    for section in [] if arguments.report else arguments.sections or SECTIONS:
+    for section in arguments.sections or SECTIONS:
         rows = [row for row in SECTIONS[section].rows if _is_chosen(row, section, arguments)]
-        for row in rows:
+        for row in [] if arguments.report else rows:
             failed |= not _measure(section, row, arguments.quick, folder)
         if rows:
             print(Results(folder).section_markdown(section), flush=True)
@@ -42,7 +42,7 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("sections", nargs="*", metavar="SECTION", help="by default, all")
     parser.add_argument("--rows", nargs="+", metavar="ROW", help="keys or patterns: vit 'minilm*'")
     parser.add_argument("--quick", action="store_true", help="a trial run, kept in build/bench")
-    parser.add_argument("--report", action="store_true", help="only redraw tables and chart")
+    parser.add_argument("--report", action="store_true", help="show and redraw what is recorded")
     parser.add_argument("--results", type=Path, metavar="FOLDER", help="where results are kept")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.sections if name not in SECTIONS]:
@@ -76,8 +76,12 @@ def _measure(section: str, row: str, quick: bool, folder: Path) -> bool:
 
 def _publish(results: Results) -> None:
     results.folder.mkdir(parents=True, exist_ok=True)
-    page = ROOT / "docs/performance.md" if results.folder == KEPT else results.folder / "results.md"
-    results.write_into(page)
+    if results.folder == KEPT:
+        page = ROOT / "docs/performance.md"
+        page.write_text(results.filled(page.read_text("utf-8")), "utf-8")
+    else:
+        page = results.folder / "results.md"
+        page.write_text(results.markdown(), "utf-8")
     if figures := results.figures("latency"):
         (results.folder / "speed.svg").write_text(chart.draw(figures), "utf-8")
     print(f"The results are in {page}", file=sys.stderr)

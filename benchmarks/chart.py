@@ -3,7 +3,8 @@
 import math
 from xml.sax.saxutils import escape
 
-from benchmarks.figures import Figure
+from benchmarks.figures import ALL, Figure
+from benchmarks.suite import ROWS
 
 # Told apart with any colour vision. The chart has its own background, so it suits dark pages too.
 COLOURS = {"onnxkiln": "#d55e00", "OpenVINO": "#56b4e9", "ORT": "#999999"}
@@ -22,6 +23,7 @@ def draw(figures: list[Figure]) -> str:
     speeds = {(title, n): row["ORT"] / t for title, row in times.items() for n, t in row.items()}
     # The table's own ratio, which is taken round by round, and so leaves out the machine's drift.
     speeds |= {(f.row, "onnxkiln"): f.value for f in figures if f.name == "speed over ORT"}
+    left_out = {row.title for row in ROWS.values() if not row.in_mean}
     ticks = math.ceil(2 * max(speeds.values()))
     unit = (WIDTH - LEFT - RIGHT) / (ticks / 2)
     band = len(COLOURS) * BAR + GAP
@@ -37,7 +39,7 @@ def draw(figures: list[Figure]) -> str:
         parts.append(_text(x, bottom + 16, f"{tick / 2:g}×", anchor="middle"))
     for place, (title, row) in enumerate(times.items()):
         top = TOP + place * band
-        parts.append(_text(LEFT - 10, top + 20, title, anchor="end"))
+        parts.append(_text(LEFT - 10, top + 20, title + "*" * (title in left_out), anchor="end"))
         for line, (name, colour) in enumerate(COLOURS.items()):
             if name in row:
                 y, speed = top + line * BAR, speeds[title, name]
@@ -45,7 +47,9 @@ def draw(figures: list[Figure]) -> str:
                 label += f", {speed:.2f}×" if name == "onnxkiln" else ""
                 parts.append(_bar(LEFT, y, unit * speed, colour))
                 parts.append(_text(LEFT + unit * speed + 5, y + 9, label, size=10))
-    frame = f'width="{WIDTH}" height="{bottom + 28}"'
+    means = [f"{f.name} {f.value:.2f}×" for f in figures if f.row.startswith(ALL)]
+    parts.append(_text(16, bottom + 40, f"{ALL}, without the rows marked *: {', '.join(means)}"))
+    frame = f'width="{WIDTH}" height="{bottom + 54}"'
     opening = f'<svg xmlns="http://www.w3.org/2000/svg" {frame} font-family="sans-serif">'
     return "\n".join([opening, f'<rect {frame} rx="6" fill="#fff"/>', *parts, "</svg>\n"])
 

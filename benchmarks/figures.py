@@ -4,6 +4,8 @@ import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+ALL = "Geometric mean"  # The title of the mean over all rows that count.
+
 
 @dataclass(frozen=True)
 class Figure:
@@ -36,5 +38,6 @@ def geometric_mean(
         statistics.geometric_mean(column)
         for column in zip(*((f.value, *(f.spread or (f.value,) * 2)) for f in chosen), strict=True)
     )
-    title = f"Geometric mean, {label} ({len(chosen)} of {len(rows)} rows)"
+    count = len(rows) if len(chosen) == len(rows) else f"{len(chosen)} of {len(rows)}"
+    title = f"{label} of {count} rows"
     return [Figure(title, name, value, chosen[0].unit, (low, high), goal)]

@@ -6,7 +6,7 @@ import numpy as np
 
 from benchmarks import contest
 from benchmarks.contest import ORT, OURS, PEERS, THREADS
-from benchmarks.figures import Figure, geometric_mean
+from benchmarks.figures import ALL, Figure, geometric_mean
 from benchmarks.suite import ROWS, Inputs, model_path
 from onnxkiln.check.compare import largest_error
 from onnxkiln.check.reference import Reference
@@ -37,12 +37,11 @@ def measure(key: str, quick: bool) -> list[Figure]:
 
 def summarize(figures: list[Figure]) -> list[Figure]:
     minilm = {row.title for row in ROWS.values() if row.model == "minilm"}
-    float32 = {row.title for row in ROWS.values() if row.original is None}
-    everything = {row.title for row in ROWS.values()}
+    headline = {row.title for row in ROWS.values() if row.in_mean}
     return [
-        *geometric_mean("MiniLM", figures, minilm, OVER_ORT, "at least 1.2"),
-        *geometric_mean("all", figures, everything, OVER_ORT, "at least 1.15"),
-        *geometric_mean("float32", figures, float32, OVER_BEST, "at least 1.2"),
+        *geometric_mean("MiniLM, mean", figures, minilm, OVER_ORT, "at least 1.2"),
+        *geometric_mean(ALL, figures, headline, OVER_ORT, "at least 1.15"),
+        *geometric_mean(ALL, figures, headline, OVER_BEST, "at least 1.2"),
     ]
 
 

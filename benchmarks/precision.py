@@ -2,7 +2,7 @@
 
 from benchmarks import contest
 from benchmarks.contest import OPENVINO, ORT, OURS, THREADS
-from benchmarks.figures import Figure, geometric_mean
+from benchmarks.figures import ALL, Figure, geometric_mean
 from benchmarks.latency import errors, variations
 from benchmarks.sections import BF16_ROWS
 from benchmarks.suite import ROWS, Row, model_path
@@ -21,8 +21,8 @@ def measure_bf16(key: str, quick: bool) -> list[Figure]:
 
 
 def summarize_bf16(figures: list[Figure]) -> list[Figure]:
-    titles = {ROWS[key].title for key in BF16_ROWS}
-    return geometric_mean("all", figures, titles, OVER_OPENVINO, "at least 1.1")
+    titles = {ROWS[key].title for key in BF16_ROWS if ROWS[key].in_mean}
+    return geometric_mean(ALL, figures, titles, OVER_OPENVINO, "at least 1.1")
 
 
 def measure_int8(key: str, quick: bool) -> list[Figure]:

@@ -2,19 +2,24 @@
 
 import dataclasses
 import datetime
+import fnmatch
 import importlib.metadata
 import json
 import platform
+import re
 import subprocess
 from pathlib import Path
 from typing import Any
 
+import llvmlite.binding
+
 from benchmarks.figures import Figure
 from benchmarks.sections import SECTIONS
-from onnxkiln.base.cpu import host_cpu, usable_cores
+from onnxkiln.base.cpu import usable_cores
 
 PACKAGES = ("onnxkiln", "onnxruntime", "openvino", "llvmlite", "numpy")
-MARK = "<!-- `make bench` writes the rest of this page. -->\n\n"
+# Where a page wants the table of a section.
+SLOT = re.compile(r"(<!-- table: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
 class Results:
@@ -45,60 +50,69 @@ class Results:
         return found + SECTIONS[section].summarize(found) if found else []
 
     def section_markdown(self, section: str) -> str:
-        failures = [
+        """Every figure of a section, with its spread and its goal."""
+        figures = self.figures(section)
+        parts = [f"## {SECTIONS[section].title}", _table(figures, spread=True), _goals(figures)]
+        parts += [*self._failures(section), f"Measured on {'; '.join(self._machines(section))}."]
+        return "\n\n".join(filter(None, parts)) + "\n"
+
+    def markdown(self) -> str:
+        return "\n".join(self.section_markdown(each) for each in SECTIONS if self._of(each))
+
+    def filled(self, page: str) -> str:
+        """The text of a page, with the current table in each of its slots."""
+        return SLOT.sub(lambda slot: f"{slot[1]}{self._brief(slot[2])}\n{slot[3]}", page)
+
+    def _brief(self, name: str) -> str:
+        section = SECTIONS[name]
+        shown = [
+            figure
+            for figure in self.figures(name)
+            if figure.name in (section.shown_columns or [figure.name])
+            and any(fnmatch.fnmatch(figure.row, pattern) for pattern in section.shown_rows)
+        ]
+        cpus = dict.fromkeys(machine.partition(" (")[0] for machine in self._machines(name))
+        note = f"Measured on {' and '.join(cpus)}, by `make bench ARGS={name}`."
+        return "\n\n".join(filter(None, [_table(shown, spread=False), *self._failures(name), note]))
+
+    def _machines(self, section: str) -> list[str]:
+        return list(dict.fromkeys(row["machine"] for row in self._of(section).values()))
+
+    def _failures(self, section: str) -> list[str]:
+        return [
             f"- {key or section} failed: {row['failure']}"
             for key, row in self._of(section).items()
             if row["failure"]
         ]
-        parts = [f"## {SECTIONS[section].title}", *tables(self.figures(section)), *failures]
-        return "\n\n".join(parts) + "\n"
-
-    def markdown(self) -> str:
-        rows = [row for section in SECTIONS for row in self._of(section).values()]
-        machines = "; ".join(dict.fromkeys(row["machine"] for row in rows))
-        head = (
-            f"## The machine\n\n{machines}.\n\nFigures are medians, with the lowest and highest"
-            " repeat in brackets. Errors are shares of the largest value that unoptimized ONNX"
-            " Runtime gives.\n"
-        )
-        return "\n".join([head, *(self.section_markdown(s) for s in SECTIONS if self._of(s))])
-
-    def write_into(self, page: Path) -> None:
-        """Replace the page's tables, and keep the prose above them."""
-        prose = page.read_text("utf-8").partition(MARK)[0] if page.exists() else ""
-        page.write_text(prose + MARK + self.markdown(), "utf-8")
 
     def _of(self, section: str) -> dict[str, Any]:
         stored = self._rows.get(section, {})
         return {key: stored[key] for key in SECTIONS[section].rows if key in stored}
 
 
-def tables(figures: list[Figure]) -> list[str]:
-    """A table of the figures, and a line for each goal."""
-    if not figures:
-        return []
-    cells = {(figure.row, figure.name): figure for figure in figures}
+def _table(figures: list[Figure], *, spread: bool) -> str:
+    cells = {(figure.row, figure.name): _cell(figure, spread=spread) for figure in figures}
     rows = dict.fromkeys(figure.row for figure in figures)
     columns = dict.fromkeys(figure.name for figure in figures)
     lines = [["", *columns], ["---", *["---:"] * len(columns)]]
-    lines += [[row, *(_cell(cells.get((row, name))) for name in columns)] for row in rows]
+    lines += [[row, *(cells.get((row, name), "") for name in columns)] for row in rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines) if figures else ""
+
+
+def _goals(figures: list[Figure]) -> str:
     goals: dict[tuple[str, str], list[str]] = {}
     for figure in figures:
         if figure.goal:
             goals.setdefault((figure.name, figure.goal), []).append(figure.row)
-    notes = [
-        f"- Goal for {name}: {goal}" + (f" ({'; '.join(held)})" if len(held) <= 4 else "")
-        for (name, goal), held in goals.items()
-    ]
-    table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
-    return [table, "\n".join(notes)] if notes else [table]
+    return "\n".join(
+        f'- Goal in column "{name}": {goal}' + (f" ({'; '.join(rows)})" if len(rows) <= 4 else "")
+        for (name, goal), rows in goals.items()
+    )
 
 
-def _cell(figure: Figure | None) -> str:
-    if figure is None:
-        return ""
+def _cell(figure: Figure, *, spread: bool) -> str:
     text = _number(figure.value) + ("" if figure.unit in ("×", "%") else " ") + figure.unit
-    low, high = figure.spread or (0, 0)
+    low, high = (spread and figure.spread) or (0, 0)
     dash = " to " if low < 0 else "–"
     return text.strip() + (f" ({_number(low)}{dash}{_number(high)})" if low != high else "")
 
@@ -115,7 +129,8 @@ def _machine() -> str:
     installed = {each.name: each.version for each in importlib.metadata.distributions()}
     versions = ", ".join(f"{name} {installed[name]}" for name in PACKAGES if name in installed)
     system = f"{platform.system()}, Python {platform.python_version()}"
-    return f"{usable_cores()} cores of {host_cpu().name} ({system}, {versions})"
+    cpu = llvmlite.binding.get_host_cpu_name().replace("znver", "AMD Zen ")
+    return f"{usable_cores()} cores of {cpu} ({system}, {versions})"
 
 
 def _commit() -> str:

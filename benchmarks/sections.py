@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from benchmarks.figures import Figure
+from benchmarks.figures import ALL, Figure
 from benchmarks.suite import MODELS, ROWS
 
 WHOLE = ""  # The one row of a section that is measured in one piece.
@@ -18,6 +18,9 @@ class Section:
     function: str
     rows: Sequence[str] = (WHOLE,)
     summary: str | None = None  # Makes further figures, such as means, from those of all rows.
+    # What a page of the manual shows at `<!-- table: NAME -->`. By default, everything.
+    shown_columns: Sequence[str] = ()
+    shown_rows: Sequence[str] = ("*",)  # Patterns for the titles.
 
     def measure(self, row: str, quick: bool) -> list[Figure]:
         return _call(self.function, *([] if row == WHOLE else [row]), quick)
@@ -44,11 +47,33 @@ SHARED_ROWS = ["minilm-1x16", "minilm-1x128", "vit"]
 SECTIONS = {
     "preparing": Section("First preparation", "preparing.measure", list(MODELS)),
     "growth": Section("Preparing ten times the nodes", "preparing.measure_growth"),
-    "latency": Section("Latency and error", "latency.measure", list(ROWS), "latency.summarize"),
+    "latency": Section(
+        "Latency and error",
+        "latency.measure",
+        list(ROWS),
+        "latency.summarize",
+        shown_columns=[
+            "onnxkiln",
+            "ORT",
+            "OpenVINO",
+            "speed over ORT",
+            "speed over the faster peer",
+            "onnxkiln error",
+        ],
+        shown_rows=[*(row.title for row in ROWS.values()), f"{ALL}*"],
+    ),
     "peak": Section("Share of the FMA peak", "peak.measure", ["minilm-8x128", "vit"]),
-    "bf16": Section("bf16", "precision.measure_bf16", BF16_ROWS, "precision.summarize_bf16"),
-    "int8": Section("int8", "precision.measure_int8", _rows_of("minilm")),
-    "start": Section("Warm start", "sharing.measure_start", SHARED_ROWS),
+    "bf16": Section(
+        "bf16",
+        "precision.measure_bf16",
+        BF16_ROWS,
+        "precision.summarize_bf16",
+        shown_rows=["MiniLM 1×128", "ResNet*", "ViT*", "Whisper*", f"{ALL}*"],
+    ),
+    "int8": Section("int8", "precision.measure_int8", _rows_of("minilm"), shown_rows=["*1×128"]),
+    "start": Section(
+        "Warm start", "sharing.measure_start", SHARED_ROWS, shown_rows=["MiniLM 1×128*"]
+    ),
     "memory": Section("Shared weights", "sharing.measure_memory", SHARED_ROWS[1:]),
     "ort": Section("The ort target", "sharing.measure_ort_target", SHARED_ROWS),
     "threads": Section("Two threads against one", "scaling.measure_threads", LONG_ROWS),

@@ -164,6 +164,7 @@ class Row:
     inputs: Callable[[], Inputs]
     error_goal: str = "at most 1e-4"
     original: str | None = None  # For a quantized model, the float32 one that it was made from.
+    in_mean: bool = True
 
 
 AUDIO = "at most 1e-3"
@@ -189,9 +190,11 @@ ROWS = {
     "smollm2": Row("smollm2", "SmolLM2 1×64", lambda: {"input_ids": tokens(1, 64, 1000, 30000)}),
     "smollm2-kv": Row("smollm2-kv", "SmolLM2, 1 token after 64", decoder_step),
     "piper": Row("piper", "Piper", phonemes, AUDIO),
-    "kokoro": Row("kokoro", "Kokoro", styled_phonemes, CHAOTIC),
+    # The runtimes' answers do not agree, so their times are not for the same result.
+    "kokoro": Row("kokoro", "Kokoro", styled_phonemes, CHAOTIC, in_mean=False),
     "ppocr": Row("ppocr", "PP-OCR detector", lambda: {"x": noise(1, 3, 640, 640)}),
-    "silero": Row("silero", "Silero VAD", audio_frame, AUDIO),
+    # So small that it times the cost of a call.
+    "silero": Row("silero", "Silero VAD", audio_frame, AUDIO, in_mean=False),
 }
 
 
