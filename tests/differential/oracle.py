@@ -13,7 +13,7 @@ import onnx
 import onnx.parser
 from onnx.reference import ReferenceEvaluator
 
-from tests.differential.sketch import unoptimized
+from tests.differential.sketch import ORT_ERRORS, unoptimized
 
 _TOLERANCE = 1e-4
 _ROUNDING = 2e-6
@@ -51,7 +51,7 @@ class Oracle:
 
     @functools.cached_property
     def _second_opinions(self):
-        """What onnx.reference says, or None where it fails."""
+        """What onnx.reference says, or None where it fails, which it does with any exception."""
         opinions = [None, None]
         for run, feed in enumerate(self._case.feeds):
             with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
@@ -70,7 +70,7 @@ class Oracle:
         _add_noise(model.graph, self._case.known)
         session, answers = unoptimized(model.SerializeToString()), [[], []]
         for run, feed in [*enumerate(self._case.feeds)] * _SHAKES:
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(*ORT_ERRORS):  # Noise can make an index or a size invalid.
                 results = session.run(None, feed)
                 answers[run].append(dict(zip(self.expected[run], results, strict=True)))
         return answers

@@ -14,11 +14,21 @@ import numpy as np
 import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
+from onnxruntime.capi import onnxruntime_pybind11_state as ort_state
 
 FLOAT, INT64, BOOL = np.dtype("f4"), np.dtype("i8"), np.dtype("?")
 OPSETS = [17, 7, 9, 11, 12, 13, 13, 14, 17, 18, 18, 19, 20, 21, 23]
 SIZES = [2, 3, 1, 4, 1, 2, 3, 4, 5, 6, 7, 8, 9, 15, 16, 17, 31, 32, 33, 64, 65]
 MOST_ELEMENTS = 60_000
+
+# How ONNX Runtime rejects a model or its inputs. These have no base class of their own.
+ORT_ERRORS = (
+    ort_state.Fail,
+    ort_state.InvalidArgument,
+    ort_state.InvalidGraph,
+    ort_state.NotImplemented,
+    ort_state.RuntimeException,
+)
 
 # The size of an axis on each set of inputs. A plain number stands for the same on both.
 ONE = (1, 1)

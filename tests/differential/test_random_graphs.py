@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 
+from onnxkiln import UnsupportedError
 from tests.differential.cases import cases, seeded_case
 from tests.differential.oracle import Oracle
 from tests.differential.shrink import shrink
@@ -20,19 +21,37 @@ def assert_no_fault(case):
     return verdict.outcome
 
 
+def assert_most_agreed(outcomes, count):
+    """A graph that was refused, invalid or excused proves little, so few may be."""
+    tally = collections.Counter(outcomes)
+    assert tally["agreed"] > 0.9 * count, tally
+
+
 @pytest.mark.parametrize("count", [40, pytest.param(400, marks=pytest.mark.slow)])
 def test_graphs_that_hypothesis_draws(count):
-    settings(SEEDED, max_examples=count)(given(cases())(_holds))()
+    outcomes = []
 
+    @settings(SEEDED, max_examples=count)
+    @given(cases())
+    def holds(case):
+        outcomes.append(assert_no_fault(case))
 
-def _holds(case):
-    assert_no_fault(case)
+    holds()
+    assert_most_agreed(outcomes, count)
 
 
 @pytest.mark.parametrize("seeds", [range(70), pytest.param(range(70, 800), marks=pytest.mark.slow)])
 def test_graphs_from_seeds(seeds):
-    outcomes = collections.Counter(assert_no_fault(seeded_case(seed)) for seed in seeds)
-    assert outcomes["agreed"] > 0.9 * len(seeds), outcomes
+    assert_most_agreed([assert_no_fault(seeded_case(seed)) for seed in seeds], len(seeds))
+
+
+def test_an_engine_that_refuses_every_graph_does_not_pass(monkeypatch):
+    def refusing(case):
+        raise UnsupportedError("not today")
+
+    monkeypatch.setitem(ROUTES, "native", refusing)
+    with pytest.raises(AssertionError, match="refused"):
+        assert_most_agreed([assert_no_fault(seeded_case(seed)) for seed in range(3)], 3)
 
 
 def test_one_wrong_element_is_a_fault():

@@ -18,6 +18,7 @@ from onnxkiln.graph.passes.pipeline import clean_up
 from onnxkiln.graph.webgpu.pipeline import fit_webgpu
 from onnxkiln.sizes.dims import as_atom, substitution
 from tests.differential.oracle import Oracle, run_on_ort
+from tests.differential.sketch import ORT_ERRORS
 from tests.differential.spoiling import spoiled_feeds
 from tests.support.native import Native, request
 
@@ -85,8 +86,13 @@ def _row_by_row(case):
         if len(counts) == 1 and min(counts) > 1:
             cuts = slice(1), slice(1, None)
             feeds = [feed | {name: feed[name][cut] for name in batched} for cut in cuts]
-            with contextlib.suppress(Exception):  # A shape that is an input may no longer fit.
+            try:
                 parts = run_on_ort(case.model, feeds)
+            except ORT_ERRORS:
+                # Only an input that holds sizes or indices can stop fitting the smaller batch.
+                if not any(x.dtype.kind == "i" for x in feed.values()):
+                    raise
+            else:
                 answers[run] = {n: np.concatenate([part[n] for part in parts]) for n in parts[0]}
     return answers
 
@@ -118,7 +124,7 @@ ROUTES = {"rewritten": rewritten, "native": native}
 def try_case(case, routes=tuple(ROUTES)):
     try:
         oracle = Oracle(case)
-    except Exception as error:  # ONNX Runtime's errors have no base class of their own.
+    except ORT_ERRORS as error:
         return Verdict("invalid", "", str(error))
     for route in routes:
         try:
@@ -126,12 +132,12 @@ def try_case(case, routes=tuple(ROUTES)):
                 if complaint := oracle.complaint(answers):
                     return Verdict("failed", route, f"answer {number}: {complaint}")
         except UnsupportedError as error:
-            return Verdict("refused", route, str(error))
+            return Verdict("refused" if route == "native" else "failed", route, str(error))
         except KilnError as error:
             outcome = "failed" if oracle.is_valid() else "invalid"
             if "a computed target size is 0" in str(error):  # A limit that the manual states.
                 outcome = "refused"
             return Verdict(outcome, route, f"{type(error).__name__}: {error}")
-        except Exception:
+        except Exception:  # Reported as a failure, so that a long run can go on to the next seed.
             return Verdict("failed", route, traceback.format_exc(limit=-4))
     return Verdict("excused" if oracle.excused else "agreed")
