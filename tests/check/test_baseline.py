@@ -80,11 +80,11 @@ def test_the_users_samples_replace_generated_ones():
         baseline("y = Neg(x)", samples=[{"x": x}, {"x": x.T}])
 
 
-def test_a_random_model_is_judged_by_its_twin():
-    assert baseline("y = Neg(x)").twin() is None
+def test_a_random_model_is_judged_with_fixed_noise():
+    assert baseline("y = Neg(x)").derandomized() is None
     source = baseline("z = RandomNormalLike(x)  y = Add(x, z)")
-    assert source.judge(Reference(source.twin()).run).status == "passed"
-    wrong = source.twin()
+    assert source.judge(Reference(source.derandomized()).run).status == "passed"
+    wrong = source.derandomized()
     wrong.graph[-1].op_type = "Sub"
     assert source.judge(Reference(wrong).run).status == "failed"
 

@@ -13,18 +13,18 @@ from onnxkiln.base.errors import Cancelled, InputError, ModelError, UnsupportedE
 from onnxkiln.base.merged import stack_inputs
 from onnxkiln.base.report import Check
 from onnxkiln.base.specs import Array
-from onnxkiln.check.compare import Difference, differences, says_something
-from onnxkiln.check.inputs import Sample, Search, Tensors
-from onnxkiln.check.noise import random_nodes, steady_twin
+from onnxkiln.check.compare import Difference, differences, is_informative
+from onnxkiln.check.derandomize import derandomized, random_nodes
+from onnxkiln.check.inputs import InputSearch, Sample, Tensors
 from onnxkiln.check.reference import Reference
-from onnxkiln.check.rounding import disturbed, with_disturbed_weights
+from onnxkiln.check.rounding import perturbed, with_perturbed_weights
 from onnxkiln.check.sizes import Pins
 from onnxkiln.check.tolerance import default_tolerance, output_rules, quantizes_activations
 
 Run = Callable[[Mapping[str, Array]], Mapping[str, Array]]
 
-# The bit to disturb, and how many times as far as the disturbed reference a right engine may stray.
-# An engine rounds at every step, and the disturbance acts only once a weight.
+# The bit to flip, and how many times the effect of that flip a correct engine may differ by.
+# An engine rounds at every step, while the perturbation changes each weight only once.
 FLOAT_ROUNDING = 0, 10
 # A quantized graph hides the last bit, until one value lands on another level. From there the error
 # grows to the size of the quantization's own and no further. A higher bit makes sure it starts.
@@ -45,7 +45,7 @@ class Baseline:
         shapes: Pins | None = None,
     ) -> None:
         self._is_random = bool(random_nodes(source))
-        self._model = steady_twin(source)
+        self._model = derandomized(source)
         self._rules = output_rules(self._model)
         is_quantized = quantizes_activations(source)
         self._bit, self._margin = QUANTIZED_ROUNDING if is_quantized else FLOAT_ROUNDING
@@ -57,7 +57,7 @@ class Baseline:
                 stacked = [stack_inputs(source.metadata_props, sample) for sample in samples]
                 self.answers = [_answer(reference, *sample) for sample in enumerate(stacked, 1)]
             else:
-                self._generate(reference, Search(self._model, shapes or {}))
+                self._generate(reference, InputSearch(self._model, shapes or {}))
         except (ModelError, UnsupportedError) as error:
             self.obstacle = str(error)
 
@@ -65,7 +65,7 @@ class Baseline:
     def samples(self) -> list[Tensors]:
         return [answer.inputs for answer in self.answers]
 
-    def twin(self) -> ir.Model | None:
+    def derandomized(self) -> ir.Model | None:
         """For a model with random operators, the model to prepare and judge in its place."""
         return self._model.clone() if self._is_random else None
 
@@ -89,12 +89,12 @@ class Baseline:
                 found.append(differences(run(answer.inputs), answer.outputs, self._rules))
             except Cancelled:
                 raise
-            except Exception as error:  # Whatever an engine raises, the source did not.
+            except Exception as error:  # The source ran on these inputs, so any error is a failure.
                 reason = f"it fails {_on(answer)}, which the source accepts: {error}"
                 return Check("failed", tolerance=allowed, reason=reason), found
         return self._verdict(found, allowed, is_default=tolerance is None), found
 
-    def _generate(self, reference: Reference, search: Search) -> None:
+    def _generate(self, reference: Reference, search: InputSearch) -> None:
         try:
             self.answers = search.samples(reference, count=2)
         except InputError as error:
@@ -121,11 +121,11 @@ class Baseline:
             difference, index, name = excess[0]
             reason = (
                 f'output "{name}" is off by {difference.error:.2g}, but the source itself moves by'
-                f" {self._unsteadiness[index][name].error:.2g} when its numbers change in their"
+                f" {self._sensitivity[index][name].error:.2g} when its numbers change in their"
                 " last bits. Give a tolerance, or other samples"
             )
             return Check("not checked", _finite(difference.error), allowed, reason)
-        if not any(says_something(self.answers[index].outputs[name]) for _, index, name in results):
+        if not any(is_informative(self.answers[index].outputs[name]) for _, index, name in results):
             reason = "every output of the source is empty, NaN or infinite on the inputs tried"
             return Check("not checked", tolerance=allowed, reason=reason)
         return Check("passed", results[0][0].error, allowed)
@@ -134,18 +134,18 @@ class Baseline:
         """Whether the source is so sensitive on this sample that the difference proves nothing."""
         if difference.reason is not None:
             return False
-        own = self._unsteadiness[index][name]
+        own = self._sensitivity[index][name]
         return own.reason is None and difference.error <= self._margin * own.error
 
     @cached_property
-    def _unsteadiness(self) -> list[dict[str, Difference]]:
+    def _sensitivity(self) -> list[dict[str, Difference]]:
         """How far the source's answers move when its weights and inputs change by a rounding."""
-        reference = Reference(with_disturbed_weights(self._model, self._bit))
+        reference = Reference(with_perturbed_weights(self._model, self._bit))
         moved = []
         for answer in self.answers:
             try:
                 outputs = reference.run(
-                    {k: disturbed(v, self._bit) for k, v in answer.inputs.items()}
+                    {k: perturbed(v, self._bit) for k, v in answer.inputs.items()}
                 )
             except InputError:
                 outputs = {}

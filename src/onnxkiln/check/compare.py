@@ -31,8 +31,8 @@ class Difference:
 class Rule:
     """What the graph says about how to compare one of its outputs."""
 
-    exact: bool = False  # One wrong integer or bool is too many.
-    least_scale: float = 0.0  # Stands in for a largest reference value that is smaller.
+    exact: bool = False  # Integers and bools must all be equal.
+    least_scale: float = 0.0  # A lower bound on the value that errors are a share of.
 
 
 USUAL = Rule()
@@ -43,8 +43,8 @@ def is_float(array: Array) -> bool:
     return "float" in array.dtype.name
 
 
-def says_something(array: Array) -> bool:
-    """Whether agreeing with this tensor is evidence: it is not empty, nor all NaN or infinity."""
+def is_informative(array: Array) -> bool:
+    """Whether a comparison with this tensor can tell anything: it has a finite element."""
     return bool(np.isfinite(array).any()) if is_float(array) else array.size > 0
 
 

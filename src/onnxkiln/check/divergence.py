@@ -1,4 +1,4 @@
-"""Finds the first tensor on which two models, or two engines, part ways."""
+"""Finds the first tensor on which two models, or two engines, differ."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass

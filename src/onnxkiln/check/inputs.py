@@ -16,7 +16,7 @@ import onnx_ir as ir
 from onnxkiln.base.errors import InputError, ModelError
 from onnxkiln.base.merged import decode_mapping
 from onnxkiln.base.specs import Array
-from onnxkiln.check.compare import says_something
+from onnxkiln.check.compare import is_informative
 from onnxkiln.check.reference import Reference
 from onnxkiln.check.sizes import Pins, Shapes, Sizer, Sizes
 from onnxkiln.check.uses import use_of
@@ -56,7 +56,7 @@ def generate_inputs(
     `shapes` pins sizes, and `given` holds inputs that need not be generated. If ORT cannot load
     the model, the result is an untested guess.
     """
-    search = Search(model, shapes or {}, given)
+    search = InputSearch(model, shapes or {}, given)
     try:
         reference = Reference(model)
     except ModelError:
@@ -64,7 +64,7 @@ def generate_inputs(
     return [sample.inputs for sample in search.samples(reference, count)]
 
 
-class Search:
+class InputSearch:
     """Tries shapes and values on the reference until it accepts them."""
 
     def __init__(self, model: ir.Model, pins: Pins, given: Mapping[str, Array] = _NOTHING) -> None:
@@ -80,7 +80,7 @@ class Search:
         self._allows_padding = all(
             node.op_type != "GroupQueryAttention" for node in model.graph.all_nodes()
         )
-        self._complaint = ""
+        self._first_error = ""
 
     def guess(self, turn: int) -> Tensors:
         return self._draw(self._sizer.shapes(Sizes()), Style.VARIED, turn)
@@ -96,7 +96,7 @@ class Search:
         first = self._best(self._sizer.first_guesses(), attempt, 0, deadline)
         if first is None:
             raise InputError(
-                f"none of the generated inputs suits the model ({self._complaint})."
+                f"none of the generated inputs suits the model ({self._first_error})."
                 " Give it inputs, or their shapes"
             )
         sizes, sample = first
@@ -121,11 +121,11 @@ class Search:
             try:
                 sample = attempt(shapes, style, turn)
             except InputError as error:
-                self._complaint = self._complaint or str(error)
+                self._first_error = self._first_error or str(error)
             else:
-                if best is None or _worth(sample) > _worth(best[1]):
+                if best is None or _coverage(sample) > _coverage(best[1]):
                     best = sizes, sample
-                if _worth(sample) == _FULL_WORTH:
+                if _coverage(sample) == _FULL_COVERAGE:
                     break
             if time.monotonic() > deadline:
                 break
@@ -175,14 +175,14 @@ class Search:
         return inputs
 
 
-_FULL_WORTH = (1.0, 1.0)
+_FULL_COVERAGE = (1.0, 1.0)
 
 
-def _worth(sample: Sample) -> tuple[float, float]:
-    """The share of the outputs that say something, and the share that are free of NaN."""
+def _coverage(sample: Sample) -> tuple[float, float]:
+    """The share of the outputs that are informative, and the share that are free of NaN."""
     outputs = list(sample.outputs.values()) or [np.empty(0)]
     clean = [output.dtype.kind != "f" or not np.isnan(output).any() for output in outputs]
-    return float(np.mean([says_something(output) for output in outputs])), float(np.mean(clean))
+    return float(np.mean([is_informative(output) for output in outputs])), float(np.mean(clean))
 
 
 def _is_empty(sample: Sample) -> bool:

@@ -9,21 +9,21 @@ from onnxkiln.base.specs import Array
 LEAST_WEIGHT_SIZE = 16
 
 
-def with_disturbed_weights(model: ir.Model, bit: int) -> ir.Model:
+def with_perturbed_weights(model: ir.Model, bit: int) -> ir.Model:
     model = model.clone()
     for graph in model.graphs():
         for value in graph.initializers.values():
             if (tensor := value.const_value) is not None and _is_weight(tensor):
-                value.const_value = ir.tensor(disturbed(tensor.numpy(), bit), name=value.name)
+                value.const_value = ir.tensor(perturbed(tensor.numpy(), bit), name=value.name)
         for node in graph:
             tensor = node.attributes.get_tensor("value") if node.op_type == "Constant" else None
             if tensor is not None and _is_weight(tensor):
-                changed = ir.tensor(disturbed(tensor.numpy(), bit))
+                changed = ir.tensor(perturbed(tensor.numpy(), bit))
                 node.attributes["value"] = ir.AttrTensor("value", changed)
     return model
 
 
-def disturbed(array: Array, bit: int) -> Array:
+def perturbed(array: Array, bit: int) -> Array:
     """Flip this bit, where 0 is the last, in half of the float32 values. Other types stay."""
     if array.dtype != np.float32:
         return array

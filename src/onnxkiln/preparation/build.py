@@ -75,17 +75,17 @@ class _Examiner:
         self._target, self._scratch = target, scratch
         self._job = dataclasses.replace(job, progress=lambda _: None)
         self.baseline = Baseline(read_model(job.source), samples=samples, shapes=job.options.shapes)
-        self.twin: Path | None = None
-        if (twin := self.baseline.twin()) is not None:
-            self.twin = scratch / "twin.onnx"
-            write_model(twin, self.twin)
+        self.derandomized: Path | None = None
+        if (model := self.baseline.derandomized()) is not None:
+            self.derandomized = scratch / "derandomized.onnx"
+            write_model(model, self.derandomized)
         _free()
 
     def check(self, built: Built, folder: Path) -> Check:
-        if self.twin is not None:
+        if self.derandomized is not None:
             with self._opened(built, folder):
                 pass  # Its answers are random, but it must at least open.
-            job = dataclasses.replace(self._job, source=self.twin)
+            job = dataclasses.replace(self._job, source=self.derandomized)
             built, folder = self._build_aside(job, frozenset(built.kept_in_float32))
         with self._opened(built, folder) as run:
             tolerance = self._job.options.tolerance
@@ -113,7 +113,7 @@ def _search(examiner: _Examiner, job: Job, failed: _Attempt) -> _Attempt:
     """Keep the most sensitive layers in float32, and as few of them as a few builds can find."""
     precision = job.options.precision
     errors = rank_layers(
-        examiner.twin or job.source,
+        examiner.derandomized or job.source,
         _between(job, 0.0, 0.3),
         failed.built.narrowed,
         examiner.baseline.answers,

@@ -212,7 +212,7 @@ def _fed(model: ir.Model, inputs: Mapping[str, Array]) -> dict[str, Array]:
 
 
 def _compare(staged: Path, baseline: Baseline, plan: _Plan, tolerance: float | None) -> Check:
-    candidate = baseline.twin()
+    candidate = baseline.derandomized()
     if candidate is None:
         candidate = read_model(staged)
     else:

@@ -17,8 +17,8 @@ from onnxkiln.base.report import Check
 from onnxkiln.base.specs import Array, TensorSpec
 from onnxkiln.check.baseline import Baseline, Run
 from onnxkiln.check.compare import Difference
+from onnxkiln.check.derandomize import derandomized, random_nodes
 from onnxkiln.check.divergence import Divergence, first_divergence, shared_ancestors
-from onnxkiln.check.noise import random_nodes, steady_twin
 from onnxkiln.check.reference import Reference
 from onnxkiln.check.tolerance import default_tolerance
 from onnxkiln.graph.half.rounding import with_real_rounding
@@ -115,11 +115,11 @@ class _Side:
         self.target = target or ("auto" if is_kiln else REFERENCE)
         if self.target == REFERENCE and precision != "f32":
             raise InputError(f'precision "{precision}" needs a target other than the reference')
-        self._is_twin = False
+        self._is_derandomized = False
 
-    def steady(self, *, by_name: bool) -> None:
+    def derandomize(self, *, by_name: bool) -> None:
         if random_nodes(self.model):
-            self.model, self._is_twin = steady_twin(self.model, by_name=by_name), True
+            self.model, self._is_derandomized = derandomized(self.model, by_name=by_name), True
 
     def open(self, first: ir.Model, expose: Iterable[str] = ()) -> Run:
         """Return a function of `first`'s inputs. The tensors in `expose` are further outputs."""
@@ -129,7 +129,7 @@ class _Side:
         if self.target == REFERENCE:
             run: Run = Reference(with_real_rounding(model)).run
         else:
-            changed = model if names or self._is_twin else None
+            changed = model if names or self._is_derandomized else None
             try:
                 run = self._load(changed, None)
             except CheckError:  # How far off it is, and where, is what the user came to see.
@@ -162,7 +162,7 @@ def _share_noise(first: _Side, second: _Side) -> None:
     """Pair the random nodes by name if one model kept the other's names, and else by order."""
     ours, theirs = ({node.name for node in random_nodes(side.model)} for side in (first, second))
     for side in (first, second):
-        side.steady(by_name=ours <= theirs or theirs <= ours)
+        side.derandomize(by_name=ours <= theirs or theirs <= ours)
 
 
 def _fixed_sizes(free: Sequence[TensorSpec], fixed: Sequence[TensorSpec]) -> Shapes:

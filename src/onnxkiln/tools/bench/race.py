@@ -15,8 +15,8 @@ from onnxkiln.base.errors import KilnError, ModelError
 from onnxkiln.base.report import Check
 from onnxkiln.base.specs import Array
 from onnxkiln.check.compare import largest_error
+from onnxkiln.check.derandomize import random_nodes
 from onnxkiln.check.inputs import generate_inputs
-from onnxkiln.check.noise import random_nodes
 from onnxkiln.check.reference import Reference
 from onnxkiln.check.sizes import Pins
 from onnxkiln.graph.io.read import EXTERNAL_FILES, read_model

@@ -3,7 +3,7 @@ import onnx_ir as ir
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from onnxkiln.check.noise import random_nodes, steady_twin
+from onnxkiln.check.derandomize import derandomized, random_nodes
 from onnxkiln.check.reference import Reference
 from onnxkiln.graph.io.read import read_model
 from tests.support.models import build
@@ -12,13 +12,13 @@ X = np.full((40, 50), 0.25, np.float32)
 
 
 def noise(body, *, gives="float", opset=17, constants=None):
-    """The twin's output, on which two independent engines must agree to the bit."""
+    """The derandomized model's output, on which two independent engines must agree to the bit."""
     text = f"(float[M,N] x) => ({gives}[A,B] y) {{ {body} }}"
     source = read_model(build(text, constants, opset=opset))
-    twin = steady_twin(source)
-    assert random_nodes(source) and not random_nodes(twin)
-    y = Reference(twin).run({"x": X})["y"]
-    np.testing.assert_array_equal(ReferenceEvaluator(ir.to_proto(twin)).run(None, {"x": X})[0], y)
+    fixed = derandomized(source)
+    assert random_nodes(source) and not random_nodes(fixed)
+    y = Reference(fixed).run({"x": X})["y"]
+    np.testing.assert_array_equal(ReferenceEvaluator(ir.to_proto(fixed)).run(None, {"x": X})[0], y)
     return y
 
 
@@ -53,11 +53,11 @@ def test_dropout_in_training_drops_nothing():
     np.testing.assert_array_equal(y, X)
 
 
-def test_an_opset_without_range_still_gets_a_twin():
+def test_an_opset_without_range_is_derandomized_too():
     assert noise("y = RandomNormalLike(x)", opset=9).shape == X.shape
 
 
-def test_noise_inside_a_branch_is_steadied():
+def test_noise_inside_a_branch_is_fixed():
     body = """y = If(yes) <
         then_branch = noisy () => (float[M,N] a) { a = RandomNormalLike(x) },
         else_branch = quiet () => (float[M,N] b) { b = Identity(x) }

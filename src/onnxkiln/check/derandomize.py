@@ -1,4 +1,4 @@
-"""A twin of a model whose random operators draw the same numbers on every engine.
+"""A copy of a model whose random operators draw the same numbers on every engine.
 
 Each random node becomes a look-up in a table of its own, by the position of the element. Only
 integer arithmetic picks the entry, so two engines agree to the bit.
@@ -24,21 +24,21 @@ def random_nodes(model: ir.Model) -> list[ir.Node]:
     return [node for node in model.graph.all_nodes() if is_random(node) and not subgraphs(node)]
 
 
-def steady_twin(model: ir.Model, *, by_name: bool = True) -> ir.Model:
+def derandomized(model: ir.Model, *, by_name: bool = True) -> ir.Model:
     """A copy with no randomness. A node's noise depends on its name, or else on its place."""
-    twin = model.clone()
-    for place, node in enumerate(random_nodes(twin)):
+    model = model.clone()
+    for place, node in enumerate(random_nodes(model)):
         if node.op_type == "Dropout":
             node.resize_inputs(2)  # Without `training_mode`, it drops nothing.
             continue
         seed = zlib.crc32(str(node.name).encode()) if by_name else place
-        writer = _Writer(node, twin.opset_imports[""], np.random.default_rng(seed))
+        writer = _Writer(node, model.opset_imports[""], np.random.default_rng(seed))
         result = writer.replacement()
         assert node.graph is not None
         ir.convenience.replace_nodes_and_values(
             node.graph, node, [node], writer.nodes, node.outputs, [result]
         )
-    return twin
+    return model
 
 
 class _Writer:
