@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from onnxkiln.base.errors import InputError, KilnError
+from onnxkiln.base.errors import InputError
 from onnxkiln.base.runner import Request
 from onnxkiln.base.specs import Array
 from onnxkiln.base.system import total_memory
 from onnxkiln.engine import plan
+from onnxkiln.engine.failures import describe_failure, describe_node
 from onnxkiln.engine.image import Loaded
 from onnxkiln.engine.memory import Block
 from onnxkiln.engine.plan import COUNTER, FAULT, FIRST_FREE, SUSPENDED, WORDS, Op
@@ -106,8 +107,8 @@ class Frame:
         elif op == _RESERVE:
             self._reserve(*operands[:4])
         else:
-            notes = self._program.image.notes
-            raise self._failure(op, notes.get(str(self.registers[COUNTER]), {}))
+            note = self._program.image.notes.get(self._show(COUNTER), {})
+            raise InputError(describe_failure(op, note, self.registers[FAULT], self._show))
 
     def _new_output(self, shape: Sequence[int], dtype: str) -> Array:
         return np.empty(shape, dtype)
@@ -168,7 +169,7 @@ class Frame:
         try:
             results = host.call(call["function"], inputs, call["attributes"])
         except (ArithmeticError, LookupError, MemoryError, ValueError) as error:
-            raise InputError(self._blame(call["node"], str(error))) from error
+            raise InputError(str(error) + describe_node(call["node"], self._show)) from error
         undefined = set(call["defines"])
         for result, (register, dtype, sizes) in zip(results, call["results"], strict=False):
             array = np.require(result, dtype, ["C", "O", "A"])
@@ -178,7 +179,7 @@ class Frame:
                     registers[size] = length
             if array.shape != (shape := tuple(registers[size] for size in sizes)):
                 problem = f"it gave shape {array.shape} where {shape} was expected"
-                raise InputError(self._blame(call["node"], problem))
+                raise InputError(problem + describe_node(call["node"], self._show))
             self._count(register, array.nbytes)
             self._held[register], registers[register] = array, id(array)
 
@@ -189,24 +190,5 @@ class Frame:
         endless = (ctypes.c_char * 2**60).from_address(self.registers[address])
         return np.ndarray(shape, dtype, memoryview(endless).toreadonly())
 
-    def _failure(self, op: int, note: Mapping[str, Any]) -> KilnError:
-        registers = self.registers
-        if op == Op.GUARD:
-            details = (registers[detail] for detail in note["details"])
-            return InputError(self._blame(note["node"], note["message"].format(*details)))
-        if op == Op.CALL:
-            subject, node = note["faults"][min(registers[FAULT], len(note["faults"])) - 1]
-            index, size = registers[plan.FAULT_INDEX], registers[plan.FAULT_SIZE]
-            problem = f"{subject} is {index}, outside an axis of size {size}"
-            return InputError(self._blame(node, problem))
-        return InputError("these inputs make a size overflow 64 bits")
-
-    def _blame(self, node: Sequence[Any], problem: str) -> str:
-        name, operator, inputs = node
-        if not operator:
-            return problem
-        shapes = ", ".join(
-            f'"{source}" ({", ".join("?" if r is None else str(self.registers[r]) for r in sizes)})'
-            for source, sizes in inputs
-        )
-        return f'{problem}, in node "{name}" ({operator}) on {shapes}'
+    def _show(self, register: int) -> str:
+        return str(self.registers[register])
