@@ -19,7 +19,7 @@ from onnxkiln.base.errors import DeviceError, InputError, UnsupportedError
 from onnxkiln.base.runner import Request
 from onnxkiln.base.signature import Signature, listed
 from onnxkiln.base.specs import Array
-from onnxkiln.compiler.jit import compile_and_open
+from onnxkiln.compiler.build import compile_and_open
 from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.passes.pipeline import clean_up
 from onnxkiln.graph.signature import input_specs

@@ -41,7 +41,7 @@ def test_a_matrix_that_is_nearly_a_signed_permutation_is_multiplied(changes):
     assert kernels(ROTARY, "y = MatMul(x, matrix)", {"matrix": matrix}) == ["matmul"]
 
 
-def test_a_normalized_gated_mlp_is_three_products_and_one_pass():
+def test_a_normalized_gated_mlp_is_one_reduction_and_three_products():
     body = """squares = Pow(x, two) power = ReduceMean(squares, last) lifted = Add(power, epsilon)
         root = Sqrt(lifted) inverse = Reciprocal(root) unit = Mul(x, inverse) h = Mul(gain, unit)
         gate = MatMul(h, w1) soft = Sigmoid(gate) silu = Mul(gate, soft) up = MatMul(h, w2)
@@ -51,7 +51,7 @@ def test_a_normalized_gated_mlp_is_three_products_and_one_pass():
     assert kernels("float[B,S,24] x", body, constants) == ["reduce", *["matmul"] * 3]
 
 
-def test_causal_grouped_attention_reads_the_cache_in_place():
+def test_grouped_attention_copies_the_cache_once_and_not_for_each_head():
     repeat = """y{0} = Concat <axis=2> (p{1}, {1}) {1}5 = Unsqueeze(y{0}, two)
         {1}6 = Expand({1}5, thrice) {1}7 = Reshape({1}6, heads)"""
     body = f"""batch = Shape <end=1> (q) new = Shape <start=2, end=3> (q)

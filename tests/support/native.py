@@ -4,7 +4,7 @@ import numpy as np
 
 from onnxkiln.base.cpu import host_cpu, resolve_cpu
 from onnxkiln.base.runner import Request
-from onnxkiln.compiler.jit import compile_and_open
+from onnxkiln.compiler.build import compile_and_open
 from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.passes.pipeline import clean_up
 from tests.support.models import assert_close, ort_answer

@@ -1,5 +1,7 @@
 """Compiles a cleaned-up model into one program image."""
 
+import mmap
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,8 +19,9 @@ from onnxkiln.compiler.lowering.model import lower_model
 from onnxkiln.compiler.schedule.fusion import schedule
 from onnxkiln.compiler.schedule.library import Library, linked_walker
 from onnxkiln.compiler.schedule.planner import Planner
-from onnxkiln.compiler.select.settings import Settings
+from onnxkiln.compiler.tensor.scope import Settings
 from onnxkiln.engine.image import ImageWriter
+from onnxkiln.engine.program import Program
 
 
 @dataclass(frozen=True)
@@ -59,11 +62,10 @@ def compile_model(
     if obstacle := native_obstacle(cpu):
         raise UnsupportedError(obstacle)
     report = progress or (lambda _: None)
-    settings = Settings(isa_for(cpu), precision, keep_float32, skip)
-    lowered = lower_model(model, settings)
+    isa, lowered = isa_for(cpu), lower_model(model, Settings(cpu, precision, keep_float32, skip))
     report(0.15)
 
-    image, library = ImageWriter(file), Library(settings.isa)
+    image, library = ImageWriter(file), Library(isa)
     planner = Planner(library, image)
     inputs = planner.take_inputs(lowered.inputs)
     planner.write(schedule(lowered.scope, lowered.outputs), lowered.outputs)
@@ -82,9 +84,21 @@ def compile_model(
         notes=planner.notes,
         table=planner.code.table(),
         registers=np.array(planner.code.registers, np.int64).tobytes(),
-        walker=linked_walker(settings.isa),
+        walker=linked_walker(isa),
         kernels=library.linked(lambda share: report(0.5 + share / 2)),
     )
     report(1.0)
-    rewrites = (*planner.rewrites, *settings.rewrites)
-    return Compilation(rewrites, lowered.specs, tuple(settings.narrowed), weight_bytes, library)
+    rewrites = (*planner.rewrites, *lowered.scope.rewrites)
+    narrowed = tuple(dict.fromkeys(lowered.scope.narrowed))
+    return Compilation(rewrites, lowered.specs, narrowed, weight_bytes, library)
+
+
+def compile_and_open(
+    model: ir.Model, cpu: Cpu, precision: str = "f32"
+) -> tuple[Program, Compilation]:
+    """Compile a model and open it in this process, with no cache and no check."""
+    with tempfile.TemporaryFile() as file:
+        compilation = compile_model(model, file, cpu=cpu, precision=precision)
+        file.flush()
+        image = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return Program(memoryview(image)), compilation

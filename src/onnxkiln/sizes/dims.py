@@ -10,12 +10,13 @@ again cancels by plain arithmetic.
 
 from __future__ import annotations
 
+import enum
 import functools
 import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TypeAlias
+from typing import TypeAlias, assert_never
 
 from onnxkiln.base.specs import LONGEST_AXIS
 
@@ -67,21 +68,31 @@ class Symbol(Atom):
         return self.name
 
 
-class Derived(Atom):
-    """The result of one of `OPERATIONS`, where it could not be simplified away."""
+class SizeOp(enum.StrEnum):
+    """The operations on sizes that a polynomial cannot express."""
 
-    def __init__(self, operation: str, operands: Shape, low: int, high: int) -> None:
+    FLOOR = "floor"  # `a // b`
+    MIN = "min"
+    MAX = "max"
+    CHOOSE = "if"  # `a if test > 0 else b`
+    BROADCAST = "stretch"  # Whichever operand is not 1.
+
+
+class Derived(Atom):
+    """The result of an operation, where it could not be simplified away."""
+
+    def __init__(self, operation: SizeOp, operands: Shape, low: int, high: int) -> None:
         super().__init__(low, high, symbols(*operands))
         self.operation, self.operands = operation, operands
 
     def ceilings(self) -> Shape:
-        return self.operands if self.operation == "min" else ()
+        return self.operands if self.operation is SizeOp.MIN else ()
 
     def floors(self) -> Shape:
-        return self.operands if self.operation == "max" else ()
+        return self.operands if self.operation is SizeOp.MAX else ()
 
     def rebuilt(self, change: Callable[[Dim], Dim]) -> Dim:
-        return OPERATIONS[self.operation](*map(change, self.operands))
+        return apply(self.operation, *map(change, self.operands))
 
     def __repr__(self) -> str:
         return f"{self.operation}({', '.join(map(str, self.operands))})"
@@ -281,13 +292,16 @@ def _never_negative(dim: Dim, effort: int) -> bool:
     return False
 
 
-_derived: weakref.WeakValueDictionary[tuple[str, object], Derived] = weakref.WeakValueDictionary()
+_derived: weakref.WeakValueDictionary[tuple[SizeOp, object], Derived] = (
+    weakref.WeakValueDictionary()
+)
 
 
-def _derive(operation: str, operands: Shape, low: int, high: int) -> Dim:
+def _derive(operation: SizeOp, operands: Shape, low: int, high: int) -> Dim:
     if low == high:
         return low
-    key = (operation, operands if operation in ("floor", "if") else frozenset(operands))
+    ordered = operation in (SizeOp.FLOOR, SizeOp.CHOOSE)
+    key = (operation, operands if ordered else frozenset(operands))
     return _derived.setdefault(key, Derived(operation, operands, low, high)).dim
 
 
@@ -340,12 +354,12 @@ def _divide_rest(a: Dim, b: Dim) -> Dim:
     # (x // c + y) // d is (x + c * y) // (c * d).
     for monomial, coefficient in terms(a).items():
         match monomial:
-            case (Derived(operation="floor", operands=(x, c)) as inner,) if coefficient == 1:
+            case (Derived(operation=SizeOp.FLOOR, operands=(x, c)) as inner,) if coefficient == 1:
                 if isinstance(c, int) or a == inner.dim:
                     return floor_divide(x + c * (a - inner.dim), c * b)
     (low, high), (least, most) = bounds(a), bounds(b)
     corners = [n // max(d, 1) for n in (low, high) for d in (least, most)]
-    return _derive("floor", (a, b), min(corners), max(corners))
+    return _derive(SizeOp.FLOOR, (a, b), min(corners), max(corners))
 
 
 def ceil_divide(a: Dim, b: Dim) -> Dim:
@@ -356,14 +370,14 @@ def minimum(a: Dim, b: Dim) -> Dim:
     if at_most(a, b) or at_most(b, a):
         return a if at_most(a, b) else b
     low, high = map(min, bounds(a), bounds(b))
-    return _derive("min", (a, b), low, high)
+    return _derive(SizeOp.MIN, (a, b), low, high)
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
     if at_most(a, b) or at_most(b, a):
         return b if at_most(a, b) else a
     low, high = map(max, bounds(a), bounds(b))
-    return _derive("max", (a, b), low, high)
+    return _derive(SizeOp.MAX, (a, b), low, high)
 
 
 def clamp(dim: Dim, low: Dim, high: Dim) -> Dim:
@@ -379,7 +393,7 @@ def choose(test: Dim, positive: Dim, otherwise: Dim) -> Dim:
     if (positive, otherwise) == (1, 0) and at_most(0, test) and at_most(test, 1):
         return test
     limits = (*bounds(positive), *bounds(otherwise))
-    return _derive("if", (test, positive, otherwise), min(limits), max(limits))
+    return _derive(SizeOp.CHOOSE, (test, positive, otherwise), min(limits), max(limits))
 
 
 def is_less(a: Dim, b: Dim) -> Dim:
@@ -399,21 +413,30 @@ def stretched(*dims: Dim) -> Dim:
     """The size that `dims` broadcast to, given that they do: whichever is not 1."""
     members: dict[Dim, None] = {}
     for dim in dims:
-        atom = as_atom(dim)
-        nested = isinstance(atom, Derived) and atom.operation == "stretch"
-        members |= dict.fromkeys(atom.operands if nested and isinstance(atom, Derived) else [dim])
+        match as_atom(dim):
+            case Derived(operation=SizeOp.BROADCAST, operands=nested):
+                members |= dict.fromkeys(nested)
+            case _:
+                members[dim] = None
     members.pop(1, None)
     never_one = [dim for dim in members if is_equal(dim, 1) == 0]
     if never_one or len(members) < 2:
         return next(iter(never_one or members), 1)
     lows, highs = zip(*map(bounds, members), strict=True)
-    return _derive("stretch", tuple(members), min(lows), max(highs))
+    return _derive(SizeOp.BROADCAST, tuple(members), min(lows), max(highs))
 
 
-OPERATIONS: dict[str, Callable[..., Dim]] = {
-    "floor": floor_divide,
-    "min": minimum,
-    "max": maximum,
-    "if": choose,
-    "stretch": stretched,
-}
+def apply(operation: SizeOp, *operands: Dim) -> Dim:
+    match operation:
+        case SizeOp.FLOOR:
+            return floor_divide(*operands)
+        case SizeOp.MIN:
+            return minimum(*operands)
+        case SizeOp.MAX:
+            return maximum(*operands)
+        case SizeOp.CHOOSE:
+            return choose(*operands)
+        case SizeOp.BROADCAST:
+            return stretched(*operands)
+        case _:
+            assert_never(operation)

@@ -19,8 +19,6 @@ class Guard:
     holds: Dim
     message: str
     details: tuple[Dim, ...]
-    # A valid model may break an assumed guard. Any other guard is a rule of ONNX itself.
-    assumed: bool = False
 
 
 class Guards:
@@ -30,11 +28,11 @@ class Guards:
         self.recorded: list[Guard] = []
         self._simpler: dict[Dim, Dim] = dict(outer._simpler) if outer else {}
 
-    def require(self, holds: Dim, message: str, *details: Dim, assumed: bool = False) -> None:
+    def require(self, holds: Dim, message: str, *details: Dim) -> None:
         if at_most(holds, 0):
             raise ShapeError(message.format(*details))
         if not at_most(1, holds):
-            self.recorded.append(Guard(holds, message, details, assumed))
+            self.recorded.append(Guard(holds, message, details))
 
     def ordered(self, a: Dim, b: Dim, message: str) -> None:
         """Require `a <= b`. The message may show both."""

@@ -30,7 +30,7 @@ MOST_FEATURES = 1024
 
 
 def attention_kernel(isa: Isa, attention: Attention, score: Statement) -> Kernel:
-    """`score` loops over the heads, the queries and the keys, and its `store` is a plain value."""
+    """`score` loops over the heads, the queries and the keys, and its body is a plain value."""
     writer = _Writer(KernelCode(isa), attention, score)
     writer.write()
     heads, queries, keys = score.extents
@@ -46,7 +46,7 @@ def attention_kernel(isa: Isa, attention: Attention, score: Statement) -> Kernel
 
 class _Writer:
     def __init__(self, code: KernelCode, attention: Attention, score: Statement) -> None:
-        self.code, self.attention, self.score = code, attention, score.store
+        self.code, self.attention, self.score = code, attention, score.body
         self.head, self.query, self.key = score.loops
         self.queries, self.keys = map(code.size, score.extents[1:])
         self.features, self.outputs = static([attention.sources[0].shape[-1], attention.shape[-1]])
@@ -81,7 +81,7 @@ class _Writer:
                     start, pitch, keys, self.features, WORD, self.transposed_queries, self.scores, 0
                 )
                 with code.loop(self.count) as vector:
-                    self._soften(vector, first_key, keys)
+                    self._update_online_softmax(vector, first_key, keys)
                 start, pitch = self._rows(value, first_key)
                 self._multiply(start, WORD, self.outputs, keys, pitch, self.scores, self.sums, 1)
             with code.loop(self.count) as vector:
@@ -153,7 +153,7 @@ class _Writer:
                 )
                 code.invoke(tile.name, *call)
 
-    def _soften(self, vector: Value, first_key: Value, keys: Value) -> None:
+    def _update_online_softmax(self, vector: Value, first_key: Value, keys: Value) -> None:
         """Turn one vector's products into weights, and bring its sums to the same scale."""
         code, lanes, column = self.code, self.lanes, vector * self.lanes
         scores, number = self.scores.at(column), self.first + vector

@@ -33,7 +33,7 @@ def depthwise_kernel(isa: Isa, depthwise: Depthwise, epilogue: Statement) -> Ker
     return writer.code.kernel(
         "depthwise",
         epilogue.extents[0] * writer.runs,
-        depthwise.size * (taps + cost(epilogue.store)[0]) // isa.lanes,
+        depthwise.size * (taps + cost(epilogue.body)[0]) // isa.lanes,
         flops=2 * depthwise.size * taps,
     )
 
@@ -55,7 +55,7 @@ class _Writer:
         self.sums, self.table = Memory(code.scratch, FLOAT32), Memory(code.scratch + _TABLE_START)
 
     def write(self) -> None:
-        code, lanes, store = self.code, self.code.isa.lanes, self.epilogue.store
+        code, lanes, store = self.code, self.code.isa.lanes, self.epilogue.body
         row, pixel, channel = self.epilogue.loops
         channels = code.size(self.depthwise.channels)
         with code.loop(code.end, code.first) as unit:

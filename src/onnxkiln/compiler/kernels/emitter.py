@@ -11,16 +11,17 @@ import copy
 import functools
 import math
 from collections.abc import Iterator
+from typing import assert_never
 
-from onnxkiln.compiler.kernels.kernel import KernelCode, Subject
+from onnxkiln.compiler.kernels.kernel import KernelCode
 from onnxkiln.compiler.llvm import operators
 from onnxkiln.compiler.llvm.memory import Memory
 from onnxkiln.compiler.llvm.values import Number, Value
 from onnxkiln.compiler.tensor import expr
 from onnxkiln.compiler.tensor.core import Tensor
-from onnxkiln.compiler.tensor.expr import Expr, Lookup, Rewriter
+from onnxkiln.compiler.tensor.expr import Expr, Lookup, Op, Rewriter, Subject
 from onnxkiln.sizes import dims
-from onnxkiln.sizes.dims import Atom, Derived, Dim, Monomial, Symbol
+from onnxkiln.sizes.dims import Atom, Derived, Dim, Monomial, SizeOp, Symbol
 
 # A loop shorter than this is not worth masks and gathers.
 SHORTEST_VECTOR_LOOP = 4
@@ -61,13 +62,13 @@ class Emitter:
             if node in seen or node in self._known:
                 return
             seen.add(node)
-            if node.op != "store" and node.symbols.isdisjoint(varying):
+            if not isinstance(node, expr.Store) and node.symbols.isdisjoint(varying):
                 self.value(node)
-            elif node.op != "guarded":
-                varying = varying | {node.data[1]} if node.op == "fold" else varying
+            elif not isinstance(node, expr.Guarded):
+                varying = varying | {node.index} if isinstance(node, expr.Fold) else varying
                 for child in node.children():
                     visit(child, varying)
-            for dim in node.dims if node.op != "result" else ():
+            for dim in () if isinstance(node, expr.Result) else node.dims:
                 self.hoist_index(dim, *varying, expr.DATA)
 
         visit(root, frozenset([*inner, expr.RESULT]))
@@ -133,7 +134,7 @@ class Emitter:
     def run(self, root: Expr, result_value: Value | None = None) -> Value:
         """Emit an expression that is written in terms of the index that this emitter sweeps."""
         if result_value is not None:
-            self._known[expr.result(result_value.dtype)] = result_value
+            self._known[expr.Result(result_value.dtype)] = result_value
         return self.value(self._spread(root))
 
     def value(self, node: Expr) -> Value:
@@ -142,24 +143,27 @@ class Emitter:
         return self._known[node]
 
     def _compute(self, node: Expr) -> Value:
-        match node.op:
-            case "constant":
-                return self.code.constant(node.data, node.dtype)
-            case "size":
-                return self.index(node.dims[0])
-            case "load":
-                return self._load(node.data, node.dims[0])
-            case "store":
-                return self._store(
-                    node.data[0], node.data[1], node.dims[0], self.value(node.args[0])
-                )
-            case "guarded":
+        match node:
+            case expr.Number():
+                return self.code.constant(node.value, node.dtype)
+            case expr.Size():
+                return self.index(node.dim)
+            case expr.Load():
+                return self._load(node.tensor, node.offset)
+            case expr.Store():
+                return self._store(node.tensor, node.combine, node.offset, self.value(node.value))
+            case expr.Apply():
+                return operators.apply(node.op, node.dtype, *map(self.value, node.args))
+            case expr.Guarded():
                 return self._guarded(node)
-            case "fold":
-                return self._fold(node.data[0], node.data[1], node.args[0])
-            case "checked":
-                return self._checked(self.value(node.args[0]), node.dims[0], node.data)
-        return operators.apply(node.op, node.dtype, *map(self.value, node.args))
+            case expr.Fold():
+                return self._fold(node.op, node.index, node.body)
+            case expr.Checked():
+                return self._checked(self.value(node.position), node.size, node.subject)
+            case expr.Read() | expr.Result():
+                raise AssertionError("scheduling resolves reads, and the template gives its result")
+            case _:
+                assert_never(node)
 
     def index(self, dim: Dim) -> Value:
         """The value of a formula. Whatever in it is uniform comes from the plan."""
@@ -212,22 +216,22 @@ class Emitter:
             loaded.set(memory.load(index, index.lanes, self.mask))
         return loaded.get()
 
-    def _store(self, tensor: Tensor, combine: str | None, offset: Dim, value: Value) -> Value:
+    def _store(self, tensor: Tensor, combine: Op | None, offset: Dim, value: Value) -> Value:
         slope, start = self._along_lanes(offset)
         if isinstance(slope, int) and 1 < slope <= WIDEST_STRIDE and combine is None:
             memory, index = self.address(tensor, start)
             memory.store_every(index, slope, value.spread(self.lanes), self.mask)
             return value
         memory, index = self.address(tensor, start if slope == 1 else offset)
-        if combine not in (None, "replace"):
+        if combine is not None and combine is not Op.REPLACE:
             value = operators.apply(combine, value.dtype, self._load(tensor, offset), value)
         self._prefetch(memory, index, start, slope)
         index = index if slope == 1 else index.spread(self.lanes)
         memory.store(index, value.spread(self.lanes), self.mask)
         return value
 
-    def _guarded(self, node: Expr) -> Value:
-        (test,) = node.dims
+    def _guarded(self, node: expr.Guarded) -> Value:
+        test = node.test
         # A boundary that falls between vectors is the same for all lanes.
         if self._lane not in dims.symbols(coarse := (test - 1) // self.lanes + 1):
             test = coarse
@@ -242,12 +246,12 @@ class Emitter:
                 merged.set(active.select(inner.value(side), merged.get()))
         return merged.get()
 
-    def _fold(self, op: str, index: Symbol, body: Expr) -> Value:
+    def _fold(self, op: Op, index: Symbol, body: Expr) -> Value:
         code, count = self.code, expr.extent(index)
         self.hoist(body, index)
         start = code.constant(expr.identity(op, body.dtype), body.dtype)
         across = self.lanes > 1 and not body.symbols.isdisjoint([self._lane, expr.RESULT])
-        nests = any(part.op == "fold" and index in part.symbols for part in body.walk())
+        nests = any(index in fold.symbols for fold in body.folds())
         short = dims.at_most(count, SHORTEST_VECTOR_LOOP - 1)
         lanes = 1 if across or nests or short else code.isa.lanes
         # Several vectors at once are independent chains, which hides the latency of each.
@@ -263,7 +267,7 @@ class Emitter:
             return total.get()
 
         stretch = _LONGEST_RUNNING_SUM * lanes
-        if (op, body.dtype) != ("add", expr.FLOAT32) or dims.at_most(count, stretch):
+        if (op, body.dtype) != (Op.ADD, expr.FLOAT32) or dims.at_most(count, stretch):
             return combined() if across else operators.across_lanes(op, combined())
         whole = code.variable(start, self.lanes if across else lanes)
         with code.loop(code.size(count), step=stretch) as first:
@@ -275,7 +279,7 @@ class Emitter:
         outside = (index < -size) | (index >= size)
         bad = outside & self.mask if self.mask is not None and index.lanes > 1 else outside
         with code.when(bad.any()):
-            lowest = operators.across_lanes("min", bad.select(index, 2**63 - 1))
+            lowest = operators.across_lanes(Op.MIN, bad.select(index, 2**63 - 1))
             code.fail(subject, lowest, size)
         return outside.select(0, (index < 0).select(index + size, index))
 
@@ -301,7 +305,7 @@ def _is_power_of_two(dim: Dim) -> bool:
 
 def _derive(atom: Derived, first: Value, *others: Value) -> Value:
     match atom.operation:
-        case "floor":
+        case SizeOp.FLOOR:
             divisor = others[0].max(1)
             if first.lanes > 1 and not _is_power_of_two(atom.operands[1]):
                 # There is no vector division of integers, and float64 is exact for any index.
@@ -309,10 +313,13 @@ def _derive(atom: Derived, first: Value, *others: Value) -> Value:
                 return ratio.intrinsic("floor").to(expr.INT64)
             positive = dims.at_most(0, atom.operands[0])
             return first // divisor if positive else first.floor_divide(divisor)
-        case "min":
+        case SizeOp.MIN:
             return first.min(*others)
-        case "max":
+        case SizeOp.MAX:
             return first.max(*others)
-        case "if":
+        case SizeOp.CHOOSE:
             return (first > 0).select(*others)
-    return functools.reduce(lambda a, b: a.equals(1).select(b, a), others, first)
+        case SizeOp.BROADCAST:
+            return functools.reduce(lambda a, b: a.equals(1).select(b, a), others, first)
+        case _:
+            assert_never(atom.operation)

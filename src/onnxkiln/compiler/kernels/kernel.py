@@ -13,13 +13,9 @@ from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.llvm.memory import Memory
 from onnxkiln.compiler.llvm.values import Number, Value
 from onnxkiln.compiler.tensor.core import Tensor
-from onnxkiln.compiler.tensor.expr import INT32
-from onnxkiln.compiler.tensor.scope import Origin
+from onnxkiln.compiler.tensor.expr import INT32, Subject
 from onnxkiln.engine import plan
 from onnxkiln.sizes.dims import Dim
-
-# What an index check calls the index, and the node that uses it.
-Subject = tuple[str, Origin]
 
 
 class Address(NamedTuple):

@@ -22,9 +22,9 @@ _ROW_COST = 32  # In sixteenths of a cycle.
 def map_kernel(isa: Isa, statement: Statement) -> Kernel:
     statement, short = _without_short_loop(statement.without_divisions().with_long_inner_loop())
     statement = _in_three_loops(statement)
-    (plane, row, column), store = statement.loops, statement.store
+    (plane, row, column), store = statement.loops, statement.body
     planes, rows, columns = statement.extents
-    folds = [node for node in store.walk() if node.op == "fold"]
+    folds = store.folds()
     shared = any(fold.symbols <= {plane, row, expr.DATA} | _sizes(fold) for fold in folds)
     block = _BLOCK_OF_FOLDS if folds else _BLOCK
     blocks = 1 if shared or statement.is_serial else dims.ceil_divide(columns, block)
@@ -64,11 +64,11 @@ def _without_short_loop(statement: Statement) -> tuple[Statement, Symbol]:
     """
     if len(statement.loops) > 1 and not statement.is_serial:
         *outer, short = statement.loops
-        rest = Statement(tuple(outer), statement.store).with_long_inner_loop()
+        rest = Statement(tuple(outer), statement.body).with_long_inner_loop()
         if (
             short.extent in range(2, SHORTEST_VECTOR_LOOP)
-            and _slope(rest.store, rest.loops[-1]) == short.extent
-            and _is_worth_vectors(rest, [node for node in rest.store.walk() if node.op == "fold"])
+            and _slope(rest.body, rest.loops[-1]) == short.extent
+            and _is_worth_vectors(rest, rest.body.folds())
         ):
             return rest, short
     return statement, expr.loop(1)
@@ -85,19 +85,19 @@ def _sizes(node: Expr) -> set[Symbol]:
     return {symbol for symbol in node.symbols if symbol.extent is None}
 
 
-def _is_worth_vectors(statement: Statement, folds: list[Expr]) -> bool:
+def _is_worth_vectors(statement: Statement, folds: list[expr.Fold]) -> bool:
     """Whether to vectorize along the row. If not, any reduction is vectorized instead."""
     column = statement.loops[-1]
     if dims.at_most(expr.extent(column), SHORTEST_VECTOR_LOOP - 1):
         return False
     if statement.is_serial:
-        return _slope(statement.store, column) == 1
+        return _slope(statement.body, column) == 1
     return not any(
-        _slope(load, fold.data[1]) == 1 and _slope(load, column) not in (0, 1)
+        _slope(load, fold.index) == 1 and _slope(load, column) not in (0, 1)
         for fold in folds
-        if not dims.at_most(expr.extent(fold.data[1]), SHORTEST_VECTOR_LOOP - 1)
+        if not dims.at_most(expr.extent(fold.index), SHORTEST_VECTOR_LOOP - 1)
         for load in fold.walk()
-        if load.op == "load"
+        if isinstance(load, expr.Load)
     )
 
 

@@ -28,6 +28,8 @@ _TABLE_START = SCRATCH_BYTES // 4
 _TABLE_BYTES = SCRATCH_BYTES // 2
 _WIDENED_START = _TABLE_START + _TABLE_BYTES
 MOST_TAPS = _TABLE_BYTES // 64
+# A block of this many rows stays in L2 while the panels go by.
+BLOCK_ROWS = 264
 LONGEST_COMPACT_BLOCK = 512
 # The widest panel of this depth takes 32 KiB, and is still in L1 when the tiles read it.
 _WIDENED_DEPTH = 128
@@ -60,7 +62,7 @@ def _blocking(isa: Isa, product: Product) -> _Blocking:
     # Weights that stay in L2 cost nothing to read again, and small blocks keep the rows in L1.
     # Others are read once a block, so blocks are as large as the scratch memory allows.
     resident = taps * depth * layout.typical(product.columns) * WORD <= isa.l2_bytes // 2
-    rows = min(48 if resident else 264, _TABLE_BYTES // (8 * taps))
+    rows = min(48 if resident else BLOCK_ROWS, _TABLE_BYTES // (8 * taps))
     segmented = not static or tap_step < taps or depth_step < depth
     return _Blocking(tile, rows // tile.rows, tap_step, depth_step, segmented, resident)
 
@@ -76,7 +78,7 @@ def product_kernel(isa: Isa, product: Product, epilogue: Statement) -> Kernel:
     batches, rows, _ = epilogue.extents
     words = math.prod(product.taps) * product.depth
     vectors = batches * writer.panels * writer.tile.vectors
-    cycles = vectors * ((rows + 8) * words // 2 + rows * cost(epilogue.store)[0])
+    cycles = vectors * ((rows + 8) * words // 2 + rows * cost(epilogue.body)[0])
     shares_weights = product.sources[1].fixed and batches == 1
     return writer.code.kernel(
         "conv" if product.taps else "matmul",
@@ -212,7 +214,7 @@ class _Writer:
     ) -> None:
         """Apply the epilogue to one tile, while it is in L1."""
         code, width, lanes = self.code, self.product.width, self.code.isa.lanes
-        store, start, stop = self.epilogue.store, code.constant(0), None
+        store, start, stop = self.epilogue.body, code.constant(0), None
         if self.panels != 1:
             start = panel * width
             stop = (start + width).min(code.size(self.product.columns))

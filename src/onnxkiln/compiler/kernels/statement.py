@@ -6,19 +6,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from onnxkiln.compiler.tensor import expr, layout
-from onnxkiln.compiler.tensor.core import Tensor
-from onnxkiln.compiler.tensor.expr import Expr, Rewriter
+from onnxkiln.compiler.tensor.expr import Expr, MathFunction, Op, Rewriter, ScalarOp
 from onnxkiln.sizes import dims
-from onnxkiln.sizes.dims import Derived, Dim, Shape, Symbol
+from onnxkiln.sizes.dims import Derived, Dim, Shape, SizeOp, Symbol
 
 # Rough cycles for 16 elements. Anything else counts as 1.
-_COSTS = {"div": 4, "sqrt": 6, "exp": 8, "log": 12, "erf": 10, "tanh": 10, "sin": 20, "cos": 20}
+_FUNCTION_COSTS = {"sqrt": 6, "exp": 8, "log": 12, "erf": 10, "tanh": 10, "sin": 20, "cos": 20}
+_COSTS: dict[ScalarOp, int] = {MathFunction(name): n for name, n in _FUNCTION_COSTS.items()}
+_COSTS[Op.DIV] = 4
 
 
 @dataclass(frozen=True)
 class Statement:
     loops: tuple[Symbol, ...]  # Outermost first.
-    store: Expr
+    body: Expr  # A store, except for the scores of attention.
 
     @property
     def extents(self) -> Shape:
@@ -27,16 +28,16 @@ class Statement:
     @property
     def is_serial(self) -> bool:
         """Whether two turns may write to one place, so that their order matters."""
-        return self.store.data[1] is not None
+        return isinstance(self.body, expr.Store) and self.body.combine is not None
 
     def formulas(self) -> Iterator[Dim]:
-        return (dim for node in self.store.walk() for dim in node.dims)
+        return (dim for node in self.body.walk() for dim in node.dims)
 
     def replacing(self, old: Sequence[Symbol], new: Sequence[Symbol], by: Shape) -> Statement:
         """Put the loops `new` in place of the neighbours `old`, whose indices become `by`."""
         at = self.loops.index(old[0]) if old else 0
         loops = (*self.loops[:at], *new, *self.loops[at + len(old) :])
-        return Statement(loops, Rewriter(dict(zip(old, by, strict=True)))(self.store))
+        return Statement(loops, Rewriter(dict(zip(old, by, strict=True)))(self.body))
 
     def flattened(self, loops: Sequence[Symbol]) -> Statement:
         """Make one loop of these neighbours."""
@@ -73,10 +74,6 @@ class Statement:
         return self.flattened([outer, inner]).with_long_inner_loop()
 
 
-def store(target: Tensor, offset: Dim, value: Expr, combine: str | None = None) -> Expr:
-    return expr.make("store", target.dtype, (value,), (offset,), (target, combine))
-
-
 def _steps_evenly(dim: Dim, outer: Symbol, inner: Symbol) -> bool:
     far, near = dims.linear(dim, outer), dims.linear(dim, inner)
     return far is not None and near is not None and far[0] == near[0] * expr.extent(inner)
@@ -84,7 +81,11 @@ def _steps_evenly(dim: Dim, outer: Symbol, inner: Symbol) -> bool:
 
 def _quotients(dim: Dim) -> Iterator[Derived]:
     for atom in dim.atoms() if isinstance(dim, dims.Formula) else ():
-        if isinstance(atom, Derived) and atom.operation == "floor" and not expr.is_uniform(atom):
+        if (
+            isinstance(atom, Derived)
+            and atom.operation is SizeOp.FLOOR
+            and not expr.is_uniform(atom)
+        ):
             yield atom
 
 
@@ -94,10 +95,10 @@ def cost(node: Expr, index: Symbol | None = None) -> tuple[Dim, Dim]:
     seen, waiting = {node}, [node]
     while waiting:
         part = waiting.pop()
-        own: Dim = _COSTS.get(part.op, 1)
-        if part.op == "fold":
-            each_turn, once = cost(part.args[0], part.data[1])
-            own = each_turn * expr.extent(part.data[1]) + once
+        own: Dim = _COSTS.get(part.op, 1) if isinstance(part, expr.Apply) else 1
+        if isinstance(part, expr.Fold):
+            each_turn, once = cost(part.body, part.index)
+            own = each_turn * expr.extent(part.index) + once
         else:
             fresh = set(part.children()) - seen
             seen |= fresh

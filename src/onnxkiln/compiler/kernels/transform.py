@@ -26,7 +26,7 @@ MOST_CHANNELS = 2048
 def transform_kernel(isa: Isa, transform: Transform, epilogue: Statement) -> Kernel:
     """`epilogue` loops over the images, the rows, the pixels of a row and the channels."""
     code, lanes, matrix = KernelCode(isa), isa.lanes, transform.matrix
-    (image, row, pixel, channel), store = epilogue.loops, epilogue.store
+    (image, row, pixel, channel), store = epilogue.loops, epilogue.body
     images, height, width, channels = epilogue.extents
     side, reach = len(matrix), len(matrix[0])
     counts = (images, dims.ceil_divide(height, side), dims.ceil_divide(width, side))

@@ -1,11 +1,14 @@
 """The elementwise operators of expressions, on values. None of them can trap or give poison."""
 
+import functools
 import operator
 from collections.abc import Callable
+from typing import assert_never
 
 from onnxkiln.base.specs import DType
 from onnxkiln.compiler.llvm import maths
 from onnxkiln.compiler.llvm.values import Value
+from onnxkiln.compiler.tensor.expr import MathFunction, Op, ScalarOp
 
 
 def _divide(a: Value, b: Value) -> Value:
@@ -36,41 +39,66 @@ def _shift_right(a: Value, by: Value) -> Value:
     return ((by >= 0) & (by <= last)).select(a >> by, a >> last >> 1)
 
 
-_OPERATORS: dict[str, Callable[..., Value]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "div": _divide,
-    "rem": _remainder,
-    "min": _keeping_nan(Value.min),
-    "max": _keeping_nan(Value.max),
-    "neg": operator.neg,
-    "abs": abs,
-    "lt": operator.lt,
-    "le": operator.le,
-    "eq": Value.equals,
-    "and": operator.and_,
-    "or": operator.or_,
-    "xor": operator.xor,
-    "not": operator.invert,
-    "shl": _shift_left,
-    "shr": _shift_right,
-    "select": Value.select,
-}
+def _emitter(op: ScalarOp, dtype: DType) -> Callable[..., Value]:
+    match op:
+        case MathFunction(name):
+            return functools.partial(maths.function, name)
+        case Op.ADD:
+            return operator.add
+        case Op.SUB:
+            return operator.sub
+        case Op.MUL:
+            return operator.mul
+        case Op.DIV:
+            return _divide
+        case Op.REM:
+            return _remainder
+        case Op.MIN:
+            return _keeping_nan(Value.min)
+        case Op.MAX:
+            return _keeping_nan(Value.max)
+        case Op.NEG:
+            return operator.neg
+        case Op.ABS:
+            return abs
+        case Op.LT:
+            return operator.lt
+        case Op.LE:
+            return operator.le
+        case Op.EQ:
+            return Value.equals
+        case Op.AND:
+            return operator.and_
+        case Op.OR:
+            return operator.or_
+        case Op.XOR:
+            return operator.xor
+        case Op.NOT:
+            return operator.invert
+        case Op.SHL:
+            return _shift_left
+        case Op.SHR:
+            return _shift_right
+        case Op.SELECT:
+            return Value.select
+        case Op.CAST:
+            return lambda x: x.to(dtype)
+        case Op.BITCAST:
+            return lambda x: x.bits_as(dtype)
+        case Op.REPLACE:
+            return lambda _, new: new
+        case _:
+            assert_never(op)
 
 
-def apply(op: str, dtype: DType, *operands: Value) -> Value:
-    if op == "cast":
-        return operands[0].to(dtype)
-    if op == "bitcast":
-        return operands[0].bits_as(dtype)
-    return _OPERATORS[op](*operands) if op in _OPERATORS else maths.function(op, *operands)
+def apply(op: ScalarOp, dtype: DType, *operands: Value) -> Value:
+    return _emitter(op, dtype)(*operands)
 
 
-def across_lanes(op: str, vector: Value) -> Value:
+def across_lanes(op: Op, vector: Value) -> Value:
     """Combine the lanes of a vector, half with half."""
     while vector.lanes > 2:
         half = vector.lanes // 2
         halves = (vector.shuffle(vector, range(start, start + half)) for start in (0, half))
-        vector = _OPERATORS[op](*halves)
-    return vector if vector.lanes == 1 else _OPERATORS[op](vector.lane(0), vector.lane(1))
+        vector = apply(op, vector.dtype, *halves)
+    return vector if vector.lanes == 1 else apply(op, vector.dtype, vector.lane(0), vector.lane(1))

@@ -18,7 +18,7 @@ from onnxkiln.compiler.lowering.types import TensorList, small_integers, support
 from onnxkiln.compiler.tensor import scope
 from onnxkiln.compiler.tensor.control import Arm, RanksDiffer, branch
 from onnxkiln.compiler.tensor.core import Tensor, constant
-from onnxkiln.compiler.tensor.expr import FLOAT16, FLOAT32
+from onnxkiln.compiler.tensor.expr import FLOAT16, FLOAT32, Origin
 from onnxkiln.compiler.tensor.maths import cast
 from onnxkiln.graph.nodes import source_names
 
@@ -135,7 +135,7 @@ class Walk:
             raise UnsupportedError("a sequence is not supported as its input")
         named = zip(node.inputs, inputs, strict=False)
         shapes = tuple((v.name or "", x.shape) for v, x in named if v and x is not None)
-        origin = scope.Origin(node.name or "", node.op_type, shapes[:8], source_names(node))
+        origin = Origin(node.name or "", node.op_type, shapes[:8], source_names(node))
         scope.current().move_to(origin)
 
         extras = {"opset": self.opsets.get(node.domain, 1), "outputs": len(node.outputs)}

@@ -10,13 +10,11 @@ from onnxkiln.base.specs import TensorSpec
 from onnxkiln.compiler.lowering import operators as _registered  # noqa: F401
 from onnxkiln.compiler.lowering.driver import Refusal, Walk, unknown_operators
 from onnxkiln.compiler.lowering.types import SUPPORTED
-from onnxkiln.compiler.select import settings as settings_module
-from onnxkiln.compiler.select.settings import Settings
 from onnxkiln.compiler.tensor.control import RanksDiffer, owned
 from onnxkiln.compiler.tensor.core import Input, Tensor
-from onnxkiln.compiler.tensor.expr import FLOAT16, FLOAT32
+from onnxkiln.compiler.tensor.expr import FLOAT16, FLOAT32, Origin
 from onnxkiln.compiler.tensor.maths import cast
-from onnxkiln.compiler.tensor.scope import Origin, Scope, new_scope
+from onnxkiln.compiler.tensor.scope import Scope, Settings
 from onnxkiln.graph.signature import input_specs
 from onnxkiln.sizes import dims
 from onnxkiln.sizes.dims import Dim, Shape
@@ -31,9 +29,8 @@ class Lowered:
 
 
 def lower_model(model: ir.Model, settings: Settings) -> Lowered:
-    token = settings_module.active.set(settings)
     try:
-        with new_scope() as scope:
+        with Scope(settings).entered() as scope:
             return _lower(model, scope)
     except Refusal as refusal:
         raise Refusal({**refusal.reasons, **unknown_operators(model)}) from None
@@ -42,8 +39,6 @@ def lower_model(model: ir.Model, settings: Settings) -> Lowered:
             "the native engine cannot run a model in which the rank of an output depends on the "
             "inputs, through an If or a Squeeze without axes. Fix their sizes with shapes=."
         ) from None
-    finally:
-        settings_module.active.reset(token)
 
 
 def _lower(model: ir.Model, scope: Scope) -> Lowered:

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 from collections.abc import Hashable, Iterator, Sequence
+from typing import assert_never
 
 import numpy as np
 
@@ -11,9 +12,7 @@ from onnxkiln.base.errors import ModelError
 from onnxkiln.engine import plan
 from onnxkiln.engine.plan import Op
 from onnxkiln.sizes import dims
-from onnxkiln.sizes.dims import Atom, Derived, Dim, Symbol
-
-_BINARY = {"floor": Op.FLOOR, "min": Op.MIN, "max": Op.MAX}
+from onnxkiln.sizes.dims import Atom, Derived, Dim, SizeOp, Symbol
 
 
 class Assembler:
@@ -89,15 +88,19 @@ class Assembler:
     def _atom(self, atom: Atom) -> int:
         if atom not in self.known:
             assert isinstance(atom, Derived), f"{atom} is used before it is known"
-            if atom.operation == "stretch":
+            self.known[atom] = self._derive(atom)
+        return self.known[atom]
+
+    def _derive(self, atom: Derived) -> int:
+        match atom.operation:
+            case SizeOp.FLOOR | SizeOp.MIN | SizeOp.MAX | SizeOp.CHOOSE:
+                return self.compute(Op[atom.operation.name], *map(self.register, atom.operands))
+            case SizeOp.BROADCAST:
                 first, *others = atom.operands
                 rest = dims.stretched(*others)
-                result = self.register(dims.choose(dims.is_equal(first, 1), rest, first))
-            else:
-                op = _BINARY.get(atom.operation, Op.CHOOSE)
-                result = self.compute(op, *map(self.register, atom.operands))
-            self.known[atom] = result
-        return self.known[atom]
+                return self.register(dims.choose(dims.is_equal(first, 1), rest, first))
+            case _:
+                assert_never(atom.operation)
 
     def table(self) -> bytes:
         """The instructions, followed by the argument lists of the calls."""

@@ -12,12 +12,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from onnxkiln.compiler.kernels.statement import Statement, store
-from onnxkiln.compiler.schedule.epilogue import Relooping, reloop
+from onnxkiln.compiler.kernels.statement import Statement
 from onnxkiln.compiler.tensor import expr, layout
 from onnxkiln.compiler.tensor.core import Computed, Elementwise, Tensor, View
 from onnxkiln.compiler.tensor.evaluate import value
-from onnxkiln.compiler.tensor.expr import Expr, Rewriter
+from onnxkiln.compiler.tensor.expr import Expr, Op, Origin, Rewriter
 from onnxkiln.compiler.tensor.maths import Reduction
 from onnxkiln.compiler.tensor.movement import locate
 from onnxkiln.compiler.tensor.operations import (
@@ -32,12 +31,13 @@ from onnxkiln.compiler.tensor.operations import (
     Result,
     Template,
 )
-from onnxkiln.compiler.tensor.scope import Origin, Scope
-from onnxkiln.sizes.dims import Shape, Symbol
+from onnxkiln.compiler.tensor.scope import Scope
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Dim, Shape, Symbol
 
 # Bounds the size of a kernel's code, and the depth of recursion over its expression.
 _MOST_INLINED = 64
-_LIGHT_OPERATORS = {"add", "sub", "mul", "neg", "cast", "min", "max"}
+_LIGHT_OPERATORS = {Op.ADD, Op.SUB, Op.MUL, Op.NEG, Op.CAST, Op.MIN, Op.MAX}
 _MOST_LIGHT_REPEATS = 4
 _LEAST_IN_PIECES = 4096
 # An epilogue works along a product's columns. Fewer than this leave most of its lanes idle.
@@ -46,15 +46,20 @@ _FEWEST_EPILOGUE_COLUMNS = 5
 _SMALL_WEIGHT_BYTES = 1 << 16
 
 
+class LoopMapping(NamedTuple):
+    loops: tuple[Symbol, ...]  # Those of the template.
+    indices: dict[Symbol, Dim]  # The statement's own loop indices, in terms of them.
+
+
 @dataclass(eq=False)
-class Draft:
-    """One kernel, as fusion shapes it."""
+class FusedKernel:
+    """One kernel, with the tensors that are computed inside it."""
 
     target: Tensor
     statement: Statement
     origins: list[Origin]
     template: Template | Attention | None = None
-    relooping: Relooping | None = None
+    mapping: LoopMapping | None = None
     inlined: dict[Expr, Expr] = field(default_factory=dict)
     declined: str | None = None
     reduction: Origin | None = None  # Of the first reduction that is computed inside it.
@@ -71,13 +76,13 @@ class Draft:
     def finished(self) -> Statement:
         """The statement with its formulas filled in, in the loops that its template has."""
 
-        def resolve(read: Expr) -> Expr:
+        def resolve(read: expr.Read) -> Expr:
             if read in self.inlined:
                 return self.inlined[read]
-            return expr.make("load", read.dtype, (), (read.data.offset(read.dims),), read.data)
+            return expr.Load(read.tensor, read.tensor.offset(read.index))
 
-        loops, indices = self.relooping or (self.statement.loops, {})
-        return Statement(loops, Rewriter(indices, resolve)(self.statement.store))
+        loops, indices = self.mapping or (self.statement.loops, {})
+        return Statement(loops, Rewriter(indices, resolve)(self.statement.body))
 
 
 @dataclass(eq=False)
@@ -91,7 +96,7 @@ class ControlStep:
 @dataclass(eq=False)
 class Schedule:
     scope: Scope
-    steps: list[Draft | ControlStep]
+    steps: list[FusedKernel | ControlStep]
     results: list[Tensor]
     captured: set[Tensor]  # What it reads from the scopes around it.
 
@@ -115,6 +120,10 @@ class _Place(NamedTuple):
         return math.prod(layout.typical(expr.extent(loop)) for loop in self.loops)
 
 
+# Each read of one tensor, with the kernel that it is in.
+_Reads = dict[tuple[FusedKernel, expr.Read], _Place]
+
+
 def schedule(scope: Scope, results: Iterable[Tensor]) -> Schedule:
     return _Fusion(scope, list(results)).run()
 
@@ -122,7 +131,7 @@ def schedule(scope: Scope, results: Iterable[Tensor]) -> Schedule:
 class _Fusion:
     def __init__(self, scope: Scope, results: list[Tensor]) -> None:
         self._schedule = Schedule(scope, [], results, set())
-        self._reads: dict[Tensor, dict[tuple[Draft, Expr], _Place]] = {}
+        self._reads: dict[Tensor, _Reads] = {}
         self._waiting: list[tuple[int, Tensor]] = []
         self._stored: set[Tensor] = set()
         self._store(*results, *scope.definitions)
@@ -134,7 +143,7 @@ class _Fusion:
         self._schedule.steps.reverse()
         return self._schedule
 
-    def _reads_of(self, tensor: Tensor) -> dict[tuple[Draft, Expr], _Place]:
+    def _reads_of(self, tensor: Tensor) -> _Reads:
         if tensor not in self._reads:
             heapq.heappush(self._waiting, (-tensor.serial, tensor))
         return self._reads.setdefault(tensor, {})
@@ -144,33 +153,33 @@ class _Fusion:
         for tensor in tensors:
             self._reads_of(tensor)
 
-    def _note_reads(self, draft: Draft, node: Expr, place: _Place) -> None:
+    def _note_reads(self, fused: FusedKernel, node: Expr, place: _Place) -> None:
         place = place.hoisted(node)
-        if node.op == "read":
-            reads = self._reads_of(node.data)
-            earlier = reads.get((draft, node), place)
-            reads[draft, node] = max(earlier, place, key=lambda where: where.repeats)
-        elif node.op == "fold":
-            place = place._replace(loops=(*place.loops, node.data[1]))
-        elif node.op == "guarded":
+        if isinstance(node, expr.Read):
+            reads = self._reads_of(node.tensor)
+            earlier = reads.get((fused, node), place)
+            reads[fused, node] = max(earlier, place, key=lambda where: where.repeats)
+        elif isinstance(node, expr.Fold):
+            place = place._replace(loops=(*place.loops, node.index))
+        elif isinstance(node, expr.Guarded):
             place = place._replace(pinned=len(place.loops))
         for child in node.children():
-            self._note_reads(draft, child, place)
+            self._note_reads(fused, child, place)
 
-    def _decide(self, tensor: Tensor, reads: dict[tuple[Draft, Expr], _Place]) -> None:
+    def _decide(self, tensor: Tensor, reads: _Reads) -> None:
         free = tensor not in self._stored
         outside = tensor.serial < self._schedule.scope.serial
         if free and tensor.fixed and tensor.size == 1:
             number = expr.constant(value(tensor).item(), tensor.dtype)
-            for draft, read in reads:
-                draft.inlined[read] = number
+            for fused, read in reads:
+                fused.inlined[read] = number
         elif free and isinstance(tensor, Computed) and _is_worth_inlining(tensor, reads, outside):
-            for (draft, read), place in reads.items():
-                draft.inlined[read] = formula = tensor.define(read.dims)
-                draft.origins.append(tensor.origin)
+            for (fused, read), place in reads.items():
+                fused.inlined[read] = formula = tensor.define(read.index)
+                fused.origins.append(tensor.origin)
                 if isinstance(tensor, Reduction):
-                    draft.reduction = tensor.origin
-                self._note_reads(draft, formula, place)
+                    fused.reduction = tensor.origin
+                self._note_reads(fused, formula, place)
         elif _is_weight(tensor, growth=8):
             pass
         elif outside:
@@ -178,10 +187,10 @@ class _Fusion:
         elif isinstance(tensor, Template):
             self._add_template(tensor, reads if free else {})
         elif isinstance(tensor, Computed) and not _is_worth_pieces(tensor):
-            self._add_draft(tensor, tensor, tensor.define)
+            self._add_map(tensor, tensor, tensor.define)
         elif isinstance(tensor, Assembly | Joined):
             for piece in reversed(tensor.pieces):
-                self._add_draft(tensor, piece.value, piece.value.at, piece)
+                self._add_map(tensor, piece.value, piece.value.at, piece)
         elif isinstance(tensor, Attention):
             self._add_attention(tensor)
         elif isinstance(tensor, Result):
@@ -191,7 +200,7 @@ class _Fusion:
             self._schedule.steps.append(ControlStep(tensor, blocks))
             self._store(*tensor.sources, *(used for block in blocks for used in block.captured))
 
-    def _add_draft(
+    def _add_map(
         self,
         target: Tensor,
         source: Tensor,
@@ -204,12 +213,12 @@ class _Fusion:
         order = target.order if source.rank == target.rank and not combine else range(source.rank)
         nest = tuple(loops[axis] for axis in order if source.shape[axis] != 1)
         offset = target.offset(piece.place(index) if piece else index)
-        statement = Statement(nest, store(target, offset, element(index), combine))
-        draft = Draft(target, statement, [target.origin])
-        self._schedule.steps.append(draft)
-        self._note_reads(draft, statement.store, _Place(nest, max(len(nest) - 1, 0)))
+        statement = Statement(nest, expr.Store(target, offset, element(index), combine))
+        fused = FusedKernel(target, statement, [target.origin])
+        self._schedule.steps.append(fused)
+        self._note_reads(fused, statement.body, _Place(nest, max(len(nest) - 1, 0)))
 
-    def _add_template(self, tensor: Template, reads: dict[tuple[Draft, Expr], _Place]) -> None:
+    def _add_template(self, tensor: Template, reads: _Reads) -> None:
         """Make the only kernel that reads a product its epilogue, or else store the product."""
         self._store(*tensor.sources)
         declined = "its result is read more than once" if reads else None
@@ -217,27 +226,66 @@ class _Fusion:
         if reads and columns < _FEWEST_EPILOGUE_COLUMNS and math.prod(others) >= _LEAST_IN_PIECES:
             declined = "it has too few columns to fill a vector"
         elif len(reads) == 1:
-            ((draft, read),) = reads
+            ((fused, read),) = reads
             declined = "its reader is not elementwise work on it alone"
-            if draft.template is None and (relooping := reloop(draft.statement, tensor, read.dims)):
-                draft.template, draft.relooping = tensor, relooping
-                draft.inlined[read] = expr.result(tensor.dtype)
-                draft.origins.append(tensor.origin)
+            if fused.template is None and (
+                mapping := _map_loops(fused.statement, tensor, read.index)
+            ):
+                fused.template, fused.mapping = tensor, mapping
+                fused.inlined[read] = expr.Result(tensor.dtype)
+                fused.origins.append(tensor.origin)
                 return
         loops = expr.loops_over(tensor.epilogue_extents)
         position = layout.flatten(expr.index_of(loops), tensor.epilogue_extents)
         offset = tensor.offset(layout.unflatten(position, tensor.shape))
-        statement = Statement(loops, store(tensor, offset, expr.result(tensor.dtype)))
+        statement = Statement(loops, expr.Store(tensor, offset, expr.Result(tensor.dtype), None))
         self._schedule.steps.append(
-            Draft(tensor, statement, [tensor.origin], tensor, declined=declined)
+            FusedKernel(tensor, statement, [tensor.origin], tensor, declined=declined)
         )
 
     def _add_attention(self, tensor: Attention) -> None:
         origins = [tensor.origin, *tensor.origins]
-        draft = Draft(tensor, Statement(tensor.loops, tensor.score), origins, tensor)
-        self._schedule.steps.append(draft)
-        self._note_reads(draft, tensor.score, _Place(tensor.loops, len(tensor.loops)))
+        fused = FusedKernel(tensor, Statement(tensor.loops, tensor.score), origins, tensor)
+        self._schedule.steps.append(fused)
+        self._note_reads(fused, tensor.score, _Place(tensor.loops, len(tensor.loops)))
         self._store(*(locate(operand, [0] * operand.rank)[0] for operand in tensor.sources))
+
+
+def _map_loops(statement: Statement, template: Template, index: Shape) -> LoopMapping | None:
+    """How `statement` follows the template's loops, if it reads each element once, at `index`.
+
+    It does if its loops are the digits of the element's position, in some order.
+    """
+    if statement.is_serial:
+        return None
+    # Splitting loops rewrites the formulas in a statement, so these ride along in a read.
+    tracked = (layout.flatten(index, template.shape), *(loop.dim for loop in statement.loops))
+    split = Statement(statement.loops, expr.Read(template, tracked))
+    split = split.without_divisions()
+    position, *old_indices = split.body.dims
+
+    by_weight: dict[Dim, Symbol] = {}
+    for loop in split.loops:
+        line = dims.linear(position, loop)
+        if line is None or line[0] in by_weight:
+            return None
+        by_weight[line[0]], position = loop, line[1]
+    if position != 0:
+        return None
+
+    loops = expr.loops_over(template.epilogue_extents)
+    flat = layout.flatten(expr.index_of(loops), template.epilogue_extents)
+    digits: dict[Symbol, Dim] = {}
+    weight: Dim = 1
+    while weight in by_weight:
+        loop = by_weight.pop(weight)
+        extent = expr.extent(loop)
+        above = flat // (weight * extent) if by_weight else 0
+        digits[loop], weight = flat // weight - above * extent, weight * extent
+    if by_weight or weight != template.size:
+        return None
+    moved = map(dims.substitution(digits), old_indices)
+    return LoopMapping(loops, dict(zip(statement.loops, moved, strict=True)))
 
 
 def blocks_of(operation: Operation) -> tuple[Block, ...]:
@@ -256,17 +304,15 @@ def _is_weight(tensor: Tensor, growth: int) -> bool:
     return tensor.fixed and layout.typical(tensor.nbytes) <= limit
 
 
-def _is_worth_inlining(
-    tensor: Computed, reads: dict[tuple[Draft, Expr], _Place], outside: bool
-) -> bool:
-    drafts = {draft for draft, _ in reads}
+def _is_worth_inlining(tensor: Computed, reads: _Reads, outside: bool) -> bool:
+    readers = {fused for fused, _ in reads}
     if not tensor.sources:
         return True
     if isinstance(tensor, View):
-        return all(len(draft.inlined) < 2 * _MOST_INLINED for draft in drafts)
-    if outside or tensor.kept or len(drafts) > 1 or _is_weight(tensor, growth=1):
+        return all(len(fused.inlined) < 2 * _MOST_INLINED for fused in readers)
+    if outside or tensor.kept or len(readers) > 1 or _is_weight(tensor, growth=1):
         return False
-    if any(len(draft.inlined) >= _MOST_INLINED for draft in drafts):
+    if any(len(fused.inlined) >= _MOST_INLINED for fused in readers):
         return False
     size = layout.typical(tensor.size)
     repeats = sum(place.repeats for place in reads.values()) / size

@@ -15,7 +15,7 @@ from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.llvm.linker import link
 from onnxkiln.compiler.llvm.machine import object_code
 from onnxkiln.compiler.runtime import walker
-from onnxkiln.compiler.schedule.fusion import Draft
+from onnxkiln.compiler.schedule.fusion import FusedKernel
 from onnxkiln.compiler.tensor.operations import Attention, Depthwise, Product, Transform
 from onnxkiln.engine.memory import Linked
 
@@ -36,11 +36,11 @@ class Library:
         self._names: dict[Function, str] = {}
         self._tiles: set[Tile] = set()
 
-    def add(self, draft: Draft) -> tuple[str, Kernel]:
-        if draft.template is None:
-            kernel = map_kernel(self._isa, draft.finished())
+    def add(self, fused: FusedKernel) -> tuple[str, Kernel]:
+        if fused.template is None:
+            kernel = map_kernel(self._isa, fused.finished())
         else:
-            kernel = _TEMPLATES[type(draft.template)](self._isa, draft.template, draft.finished())
+            kernel = _TEMPLATES[type(fused.template)](self._isa, fused.template, fused.finished())
         self._tiles |= kernel.tiles
         name = self._names.setdefault(kernel.function, f"{kernel.template}_{len(self._names)}")
         return name, kernel

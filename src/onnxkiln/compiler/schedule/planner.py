@@ -12,11 +12,11 @@ from onnxkiln.compiler.kernels.kernel import Address, Kernel
 from onnxkiln.compiler.schedule import control
 from onnxkiln.compiler.schedule.arena import assign_slots
 from onnxkiln.compiler.schedule.assembler import Assembler
-from onnxkiln.compiler.schedule.fusion import ControlStep, Draft, Schedule
+from onnxkiln.compiler.schedule.fusion import ControlStep, FusedKernel, Schedule
 from onnxkiln.compiler.schedule.library import Library
 from onnxkiln.compiler.tensor.core import Input, Tensor
 from onnxkiln.compiler.tensor.evaluate import value
-from onnxkiln.compiler.tensor.scope import Origin
+from onnxkiln.compiler.tensor.expr import Origin
 from onnxkiln.engine import plan
 from onnxkiln.engine.image import ImageWriter
 from onnxkiln.engine.plan import Op
@@ -71,7 +71,7 @@ class Planner:
     def write(self, schedule: Schedule, outputs: Mapping[Tensor, tuple[str, Shape]]) -> None:
         """Plan one scope. Tensors among `outputs` are written straight into the caller's arrays."""
         steps = schedule.steps
-        kernels = {step: self._library.add(step) for step in steps if isinstance(step, Draft)}
+        kernels = {step: self._library.add(step) for step in steps if isinstance(step, FusedKernel)}
         last_use = {
             tensor: position
             for position, step in enumerate(steps)
@@ -85,7 +85,7 @@ class Planner:
             checks = [check for check in checks if not self._check(*check)]
             lives: dict[Tensor, tuple[int, int]] = {}
             for position in range(start, end):
-                if isinstance(step := steps[position], Draft):
+                if isinstance(step := steps[position], FusedKernel):
                     lives.setdefault(step.target, (position, last_use[step.target]))
             self._allocate_outputs(
                 {tensor: outputs[tensor] for tensor in lives if tensor in outputs}
@@ -174,7 +174,7 @@ class Planner:
             Op.ADD, code.known[tensor], code.register(offset * tensor.dtype.itemsize)
         )
 
-    def _call(self, draft: Draft, name: str, kernel: Kernel) -> None:
+    def _call(self, fused: FusedKernel, name: str, kernel: Kernel) -> None:
         code = self.code
         if name not in self.kernel_registers:
             self.kernel_registers[name] = code.new_register()
@@ -182,27 +182,27 @@ class Planner:
             self.address(*argument) if isinstance(argument, Address) else code.register(argument)
             for argument in kernel.arguments
         ]
-        origins = {origin.name: origin for origin in reversed(draft.origins) if origin.name}
+        origins = {origin.name: origin for origin in reversed(fused.origins) if origin.name}
         nodes = tuple(origins)
         note = {
             "kernel": name,
-            "operator": draft.operator,
+            "operator": fused.operator,
             "nodes": [*dict.fromkeys(name for each in origins.values() for name in each.sources)],
             "flops": code.register(kernel.flops),
             "faults": [[subject, self.describe(origin)] for subject, origin in kernel.faults],
         }
         work = code.register(kernel.units), code.register(kernel.cost), kernel.panels
         self.notes[code.call(self.kernel_registers[name], arguments, *work)] = note
-        if len(nodes) > 1 or draft.declined:
+        if len(nodes) > 1 or fused.declined:
             fusion = _FUSIONS.get(kernel.template, f"{kernel.template} epilogue")
-            self.rewrites.append(Rewrite(fusion, nodes, draft.declined))
+            self.rewrites.append(Rewrite(fusion, nodes, fused.declined))
 
 
 def _literal(text: str) -> str:
     return text.replace("{", "{{").replace("}", "}}")
 
 
-def _defines_sizes(step: Draft | ControlStep) -> bool:
+def _defines_sizes(step: FusedKernel | ControlStep) -> bool:
     return isinstance(step, ControlStep) and bool(step.operation.defines)
 
 

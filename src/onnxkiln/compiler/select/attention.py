@@ -6,12 +6,10 @@ computed as well, and the match needs no rules to protect it.
 """
 
 from onnxkiln.compiler.kernels.attention import MOST_FEATURES
-from onnxkiln.compiler.select.products import once
-from onnxkiln.compiler.select.settings import settings
 from onnxkiln.compiler.tensor import expr, layout, scope
-from onnxkiln.compiler.tensor.core import Computed, Elementwise, Tensor, View
+from onnxkiln.compiler.tensor.core import Computed, Elementwise, ProductOf, SoftmaxOf, Tensor, View
 from onnxkiln.compiler.tensor.evaluate import value
-from onnxkiln.compiler.tensor.expr import FLOAT32, Expr
+from onnxkiln.compiler.tensor.expr import FLOAT32, Expr, Op
 from onnxkiln.compiler.tensor.movement import contiguous_along, copy, expand, move_axis, stride
 from onnxkiln.compiler.tensor.operations import Attention, Template
 from onnxkiln.sizes import dims
@@ -25,16 +23,6 @@ class _Declined(Exception):
     pass
 
 
-def note_product(result: Tensor, left: Tensor, right: Tensor) -> None:
-    """`left` and `right` have the leading axes of `result`."""
-    scope.current().memo["product", result] = (left, right)
-
-
-def note_softmax(result: Tensor, scores: Tensor) -> None:
-    """`result` is the softmax of `scores` along the last axis."""
-    scope.current().memo["softmax", result] = scores
-
-
 def fused_attention(weights: Tensor, values: Tensor, batch: Shape) -> Tensor | None:
     """`weights @ values` as one kernel, if the weights are the softmax of a product."""
     loops = expr.loops_over((dims.product(batch), *weights.shape[-2:]))
@@ -42,7 +30,7 @@ def fused_attention(weights: Tensor, values: Tensor, batch: Shape) -> Tensor | N
     source = expand(weights, (*batch, *weights.shape[-2:]))
     index: Shape = (*layout.unflatten(head, batch), *position)
     safe = False
-    while ("softmax", source) not in scope.current().memo:
+    while not isinstance(softmax := source.known_as, SoftmaxOf):
         if isinstance(source, View):
             index, source = tuple(source.place(index)), source.source
         elif (kept := _without_nan_guard(source)) is not None:
@@ -54,9 +42,10 @@ def fused_attention(weights: Tensor, values: Tensor, batch: Shape) -> Tensor | N
             raise _Declined("the softmax is not along the keys")
         if any(loops[2] in dims.symbols(other) for other in index[:-1]):
             raise _Declined("the softmax is not along the keys")
-        return _build(source, index, loops, expand(values, (*batch, *values.shape[-2:])), safe)
+        values = expand(values, (*batch, *values.shape[-2:]))
+        return _build(source.origin, softmax.scores, index, loops, values, safe)
     except _Declined as reason:
-        settings().decline("fused attention", str(reason))
+        scope.current().report("fused attention", str(reason))
         return None
 
 
@@ -64,8 +53,8 @@ def _without_nan_guard(x: Tensor) -> Tensor | None:
     """`p`, if `x` is `where(isnan(p), 0, p)`."""
     match x:
         case Elementwise(
-            op="select",
-            sources=(Elementwise(op="not", sources=(Elementwise(op="eq") as test,)), zero, kept),
+            op=Op.SELECT,
+            sources=(Elementwise(op=Op.NOT, sources=(Elementwise(op=Op.EQ) as test,)), zero, kept),
         ) if test.sources == (kept, kept) and kept.shape == x.shape:
             if zero.fixed and zero.size == 1 and value(zero).item() == 0:
                 return kept
@@ -73,21 +62,25 @@ def _without_nan_guard(x: Tensor) -> Tensor | None:
 
 
 def _build(
-    softmax: Tensor, index: Shape, loops: tuple[Symbol, ...], values: Tensor, safe: bool
+    softmax: expr.Origin,
+    scores: Tensor,
+    index: Shape,
+    loops: tuple[Symbol, ...],
+    values: Tensor,
+    safe: bool,
 ) -> Tensor:
-    scores: Tensor = scope.current().memo["softmax", softmax]
-    chain = _chain_to_product(scores)
+    (left, right), chain = _chain_to_product(scores)
     _, query, key = loops
     product_reads: set[Shape] = set()
 
     def resolve(read: Expr) -> Expr | None:
-        if read.op != "read":
+        if not isinstance(read, expr.Read):
             return None
-        if read.data is chain[0]:
-            product_reads.add(read.dims)
-            return expr.result(FLOAT32)
-        if read.data in chain:
-            return expr.replace(read.data.define(read.dims), resolve)
+        if read.tensor is chain[0]:
+            product_reads.add(read.index)
+            return expr.Result(FLOAT32)
+        if isinstance(read.tensor, Computed) and read.tensor in chain:
+            return expr.replace(read.tensor.define(read.index), resolve)
         return _along_queries(read, query, key)
 
     score = expr.replace(scores.at(index), resolve)
@@ -101,7 +94,6 @@ def _build(
     ):
         raise _Declined("the scores are rearranged before the softmax")
 
-    left, right = scope.current().memo["product", chain[0]]
     operands, factors = [], []
     for operand, loop, place in ((left, query, row), (move_axis(right, -1, -2), key, column)):
         operand, found = _without_scale(operand)
@@ -111,36 +103,35 @@ def _build(
         if not isinstance(size := operand.shape[-1], int) or not 0 < size <= MOST_FEATURES:
             raise _Declined(f"a head has {size} features, not a fixed number up to {MOST_FEATURES}")
     score = expr.replace(score, _division_as_product)
-    raw = scaled = expr.result(FLOAT32)
+    scaled: Expr = expr.Result(FLOAT32)
     for factor in factors:
-        scaled = expr.apply("mul", scaled, factor.at([0] * factor.rank))
+        scaled = expr.apply(Op.MUL, scaled, factor.at([0] * factor.rank))
+    score = expr.replace(score, lambda node: scaled if isinstance(node, expr.Result) else None)
     q, k, v = _in_rows(operands[0]), _in_rows(operands[1]), _in_rows(values, streamed=True)
-    origins = [tensor.origin for tensor in (softmax, *reversed(chain))]
+    origins = [softmax, *(tensor.origin for tensor in reversed(chain))]
     order = layout.with_fastest(q.order, q.rank - 1)
-    return Attention((q, k, v), loops, expr.replace(score, {raw: scaled}.get), safe, order, origins)
+    return Attention((q, k, v), loops, score, safe, order, origins)
 
 
 def _division_as_product(node: Expr) -> Expr | None:
     """Dividing scores by a number would take longer than their exponentials."""
-    by_number = node.op == "div" and node.dtype == FLOAT32 and node.args[1].op == "constant"
-    if by_number and 1e-30 < abs(divisor := node.args[1].data) < 1e30:
-        return expr.apply("mul", node.args[0], expr.constant(1 / divisor, FLOAT32))
+    match node:
+        case expr.Apply(op=Op.DIV, args=(dividend, expr.Number(value=divisor))):
+            if node.dtype == FLOAT32 and 1e-30 < abs(divisor) < 1e30:
+                return expr.apply(Op.MUL, dividend, expr.constant(1 / divisor, FLOAT32))
     return None
 
 
-def _chain_to_product(scores: Tensor) -> list[Tensor]:
-    """The first product behind `scores`, and the tensors between the two that depend on it."""
+def _chain_to_product(scores: Tensor) -> tuple[ProductOf, list[Tensor]]:
+    """The operands of the product behind `scores`, and the tensors from that product on."""
     behind, waiting = {scores}, [scores]
     while waiting and len(behind) < 4 * _LONGEST_CHAIN:
         tensor = waiting.pop(0)
-        if (
-            isinstance(tensor, Elementwise | View)
-            and ("product", tensor) not in scope.current().memo
-        ):
+        if isinstance(tensor, Elementwise | View) and not isinstance(tensor.known_as, ProductOf):
             waiting += [source for source in tensor.sources if source not in behind]
             behind.update(tensor.sources)
     ordered = sorted(behind, key=lambda tensor: tensor.serial)
-    products = [tensor for tensor in ordered if ("product", tensor) in scope.current().memo]
+    products = {x: x.known_as for x in ordered if isinstance(x.known_as, ProductOf)}
     if not products:
         raise _Declined("the scores are not elementwise work on a product of activations")
     chain = [max(products, key=lambda tensor: layout.typical(tensor.size))]
@@ -149,17 +140,17 @@ def _chain_to_product(scores: Tensor) -> list[Tensor]:
             chain.append(tensor)
     if len(chain) > _LONGEST_CHAIN:
         raise _Declined(f"more than {_LONGEST_CHAIN} operators lie before the softmax")
-    return chain
+    return products[chain[0]], chain
 
 
-def _along_queries(read: Expr, query: Symbol, key: Symbol) -> Expr:
+def _along_queries(read: expr.Read, query: Symbol, key: Symbol) -> Expr:
     """Read a mask that differs by query and key from a copy that suits the kernel's lanes."""
-    mask: Tensor = read.data
-    axes = [axis for axis, at in enumerate(read.dims) if query in dims.symbols(at)]
+    mask = read.tensor
+    axes = [axis for axis, at in enumerate(read.index) if query in dims.symbols(at)]
     formula = isinstance(mask, Computed) and not mask.sources
     if len(axes) != 1 or key not in read.symbols or formula or stride(mask, axes[0]) == 0:
         return read
-    return once(("along", *axes), mask, lambda: contiguous_along(mask, axes[0])).at(read.dims)
+    return scope.cached(contiguous_along)(mask, axes[0]).at(read.index)
 
 
 def _without_scale(x: Tensor) -> tuple[Tensor, list[Tensor]]:
@@ -167,7 +158,7 @@ def _without_scale(x: Tensor) -> tuple[Tensor, list[Tensor]]:
     if isinstance(x, View):
         source, factors = _without_scale(x.source)
         return (x.over(source), factors) if factors else (x, [])
-    if isinstance(x, Elementwise) and x.op == "mul" and not isinstance(x.anchor, Template):
+    if isinstance(x, Elementwise) and x.op == Op.MUL and not isinstance(x.anchor, Template):
         for rest, factor in (x.sources, x.sources[::-1]):
             if factor.size == 1 and rest.shape == x.shape:
                 return rest, [factor]

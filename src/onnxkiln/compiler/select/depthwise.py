@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from onnxkiln.compiler.kernels.depthwise import MOST_CHANNELS, MOST_TAPS
-from onnxkiln.compiler.select.settings import settings
+from onnxkiln.compiler.select.products import target_isa
 from onnxkiln.compiler.tensor.core import Tensor
 from onnxkiln.compiler.tensor.expr import FLOAT32
 from onnxkiln.compiler.tensor.movement import (
@@ -50,7 +50,7 @@ def depthwise(x: Tensor, weights: Tensor, slides: Sequence[Window], group: int) 
         return locate(x, (row[0], *index, 0, 0))[1], inside_all(index, x.shape[1:-2])
 
     by_tap = move_axis(reshape(weights, [filters, math.prod(kernel)]), 0, 1)
-    packed = copy(pad(by_tap, [(0, 0), (0, -filters % settings().isa.lanes)]))
+    packed = copy(pad(by_tap, [(0, 0), (0, -filters % target_isa().lanes)]))
     sources = (locate(x, [0] * x.rank)[0], packed, full([filters], 0, FLOAT32))
     rows = (x.shape[0], *(slide.count for slide in outer))
     taps = tuple(kernel[:-1])

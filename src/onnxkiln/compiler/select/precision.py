@@ -4,17 +4,15 @@ import numpy as np
 
 from onnxkiln.base.errors import UnsupportedError
 from onnxkiln.compiler.llvm.dots import left_bytes
-from onnxkiln.compiler.select.products import Geometry, once, product
+from onnxkiln.compiler.select.products import Geometry, product, target_isa
 from onnxkiln.compiler.select.quantized import (
-    Levels,
     column_sums,
     integer_product,
     is_quantized,
     quantized_product,
 )
-from onnxkiln.compiler.select.settings import settings
 from onnxkiln.compiler.tensor import scope
-from onnxkiln.compiler.tensor.core import Constant, Tensor, constant
+from onnxkiln.compiler.tensor.core import Constant, Quantized, Tensor, constant
 from onnxkiln.compiler.tensor.evaluate import value
 from onnxkiln.compiler.tensor.expr import FLOAT32, INT8, INT32, UINT16, UINT32
 from onnxkiln.compiler.tensor.maths import (
@@ -46,26 +44,23 @@ def multiply(left: Tensor, right: Tensor, geometry: Geometry) -> Tensor:
         return exact
     if (left.dtype, right.dtype) != (FLOAT32, FLOAT32):
         raise UnsupportedError("zero points that vary along a sum are not supported")
-    chosen, node = settings(), scope.current().origin.name
-    if not (right.fixed and chosen.narrows_this_node()):
+    here = scope.current()
+    if not right.fixed or here.precision == "f32":
         return product(left, right, geometry)
     if right.size == 0 or (geometry.tap_axes and static(right.shape)[-2] < _FEWEST_NARROW_CHANNELS):
         return product(left, right, geometry)
-    chosen.narrowed[node] = None
-    if chosen.precision == "bf16":
+    here.narrowed.append(here.origin.name)
+    if here.precision == "bf16":
         return product(_bfloat16(left), _bfloat16(right), geometry)
     return (_int8_by_image if geometry.tap_axes else _int8_by_row)(left, right, geometry)
 
 
+@scope.cached
 def _bfloat16(x: Tensor) -> Tensor:
     """The upper half of each float, rounded to the nearest and to even."""
-
-    def build() -> Tensor:
-        bits = bitcast(x, UINT32)
-        rounded = (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16
-        return cast(where(is_nan(x), 0x7FC0, rounded), UINT16)
-
-    return once("bfloat16", x, build)
+    bits = bitcast(x, UINT32)
+    rounded = (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16
+    return cast(where(is_nan(x), 0x7FC0, rounded), UINT16)
 
 
 def _int8_weights(right: Tensor, geometry: Geometry) -> tuple[Tensor, Tensor]:
@@ -76,27 +71,37 @@ def _int8_weights(right: Tensor, geometry: Geometry) -> tuple[Tensor, Tensor]:
     return levels, constant(step)
 
 
+@scope.cached
+def _row_ranges(x: Tensor) -> tuple[Tensor, Tensor]:
+    both = extremes(x, [x.rank - 1])
+    return take(both, x.rank - 1, 0, 1), take(both, x.rank - 1, 1, 1)
+
+
+def _step(low: Tensor, high: Tensor) -> Tensor:
+    return maximum((high - low) * (1 / 255), _SMALLEST_STEP)
+
+
+@scope.cached
+def _quantized_rows(x: Tensor) -> Tensor:
+    byte, (low, high) = left_bytes(target_isa()), _row_ranges(x)
+    return cast(rint((x - low) * (1 / _step(low, high))) + int(np.iinfo(byte).min), byte)
+
+
 def _int8_by_row(left: Tensor, right: Tensor, geometry: Geometry) -> Tensor:
     """Each row spreads its own range over all 256 levels: it is `origin + step * level`."""
-    byte = left_bytes(settings().isa)
-    least, last = int(np.iinfo(byte).min), left.rank - 1
-    both = once("range", left, lambda: extremes(left, [last]))
-    low, high = take(both, last, 0, 1), take(both, last, 1, 1)
-
-    def step() -> Tensor:
-        return maximum((high - low) * (1 / 255), _SMALLEST_STEP)
-
-    levels = once("int8", left, lambda: cast(rint((left - low) * (1 / step())) + least, byte))
+    least = int(np.iinfo(left_bytes(target_isa())).min)
+    levels = _quantized_rows(left)
+    low, high = _row_ranges(left)
     weights, weight_step = _int8_weights(right, geometry)
     totals = geometry.by_column(cast(column_sums(weights, geometry), FLOAT32))
-    shift = geometry.by_row(low - step() * least) * totals
+    shift = geometry.by_row(low - _step(low, high) * least) * totals
     sums = cast(product(levels, weights, geometry), FLOAT32)
-    return (sums * geometry.by_row(step()) + shift) * geometry.by_column(weight_step)
+    return (sums * geometry.by_row(_step(low, high)) + shift) * geometry.by_column(weight_step)
 
 
 def _int8_by_image(left: Tensor, right: Tensor, geometry: Geometry) -> Tensor:
     """A window sums several pixels, so they need one step: that of their item of the batch."""
-    byte = left_bytes(settings().isa)
+    byte = left_bytes(target_isa())
     middle, axes = int(np.iinfo(byte).min) + 128, range(1, left.rank)
     both = extremes(left, axes)
     largest = maximum(-take(both, left.rank - 1, 0, 1), take(both, left.rank - 1, 1, 1))
@@ -104,5 +109,5 @@ def _int8_by_image(left: Tensor, right: Tensor, geometry: Geometry) -> Tensor:
     levels = cast(clip(rint(left * (1 / step)), -127, 127) + middle, byte)
     weights, weight_step = _int8_weights(right, geometry)
     zeros = constant(middle, byte), constant(np.zeros(static(weight_step.shape), INT8))
-    sums = integer_product(Levels(levels, zeros[0]), Levels(weights, zeros[1]), geometry)
+    sums = integer_product(Quantized(levels, zeros[0]), Quantized(weights, zeros[1]), geometry)
     return cast(sums, FLOAT32) * (geometry.by_row(step) * geometry.by_column(weight_step))

@@ -10,12 +10,12 @@ from onnxkiln.base.errors import UnsupportedError
 from onnxkiln.base.specs import Array
 from onnxkiln.compiler.kernels.product import LONGEST_COMPACT_BLOCK, MOST_TAPS
 from onnxkiln.compiler.kernels.tile import WORD
-from onnxkiln.compiler.select.settings import settings
+from onnxkiln.compiler.llvm.isa import Isa, isa_for
 from onnxkiln.compiler.tensor import layout, scope
 from onnxkiln.compiler.tensor.core import Constant, Tensor, View, constant
 from onnxkiln.compiler.tensor.evaluate import value
 from onnxkiln.compiler.tensor.expr import UINT32
-from onnxkiln.compiler.tensor.layout import Order
+from onnxkiln.compiler.tensor.layout import AxisOrder
 from onnxkiln.compiler.tensor.movement import (
     contiguous_along,
     copy,
@@ -45,7 +45,7 @@ class Geometry:
     rows: Shape
     place: Callable[[Shape, Shape, Shape], Sequence[Dim]]
     tap_axes: int = 0
-    order: Order | None = None
+    order: AxisOrder | None = None
 
     def summed_axes(self, right: Tensor) -> range:
         return range(right.rank - 2 - self.tap_axes, right.rank - 1)
@@ -84,8 +84,8 @@ def product(left: Tensor, right: Tensor, geometry: Geometry, fill: Tensor | floa
     per_word = WORD // left.dtype.itemsize
     depth, columns = dims.ceil_divide(left.shape[-1], per_word), right.shape[-1]
     width = _panel_width(columns)
-    rows_in_memory = once("rows", left, lambda: _in_whole_words(left, depth * per_word))
-    packed = once("panels", right, lambda: _packed(right, tap_axes, width, depth, per_word))
+    rows_in_memory = _in_whole_words(left, depth * per_word)
+    packed = _packed(right, tap_axes, width, depth, per_word)
     starts = expand(packed, (*batch, *packed.shape[-5:]))
     filler = fill if isinstance(fill, Tensor) else constant(fill, left.dtype)
     padding = copy(expand(filler, [depth * per_word]))
@@ -136,7 +136,7 @@ def compact_product(
         words = np.pad(np.concatenate(parts, -1), [(0, panels * width - columns), (0, 0), (0, 0)])
         return np.moveaxis(words.reshape(panels, width, blocks, form.words), 1, -1)
 
-    rows = once("rows", left, lambda: contiguous_along(left, -1))
+    rows = _in_whole_words(left, left.shape[-1])
     base = locate(rows, [0] * left.rank)[0]
     return Product(
         "f32",
@@ -153,18 +153,13 @@ def compact_product(
     )
 
 
-def once(purpose: object, tensor: Tensor, build: Callable[[], Tensor]) -> Tensor:
-    """Share a tensor made from `tensor` among all the nodes that want it for one purpose."""
-    memo = scope.current().memo
-    if (purpose, tensor) not in memo:
-        memo[purpose, tensor] = build()
-    built: Tensor = memo[purpose, tensor]
-    return built
+def target_isa() -> Isa:
+    return isa_for(scope.current().settings.cpu)
 
 
 def _panel_width(columns: Dim) -> int:
     """The width that wastes the least on padding, allowing for narrow tiles being slower."""
-    isa = settings().isa
+    isa = target_isa()
     count = layout.typical(columns)
 
     def time(tile: tuple[int, int]) -> float:
@@ -175,11 +170,13 @@ def _panel_width(columns: Dim) -> int:
     return min(isa.tile_rows, key=time)[0] * isa.lanes
 
 
+@scope.cached
 def _in_whole_words(left: Tensor, depth: Dim) -> Tensor:
     widths = [(0, 0)] * (left.rank - 1)
     return contiguous_along(pad(left, [*widths, (0, depth - left.shape[-1])]), -1)
 
 
+@scope.cached
 def _packed(right: Tensor, tap_axes: int, width: int, depth: Dim, per_word: int) -> Tensor:
     """`[..., panel, tap, depth, width, per_word]`, padded with zeros."""
     batch = right.shape[: right.rank - 2 - tap_axes]

@@ -8,7 +8,7 @@ import itertools
 
 import numpy as np
 
-from onnxkiln.compiler.select.settings import settings
+from onnxkiln.compiler.tensor import scope
 from onnxkiln.compiler.tensor.core import Computed, Tensor, constant
 from onnxkiln.compiler.tensor.evaluate import value
 from onnxkiln.compiler.tensor.expr import INT64
@@ -34,7 +34,7 @@ def signed_selection(x: Tensor, matrix: Tensor) -> Tensor | None:
     signs = array[rows, np.arange(width)]
     if not (np.abs(signs) == 1).all():
         return None
-    settings().record("signed permutation as an index map")
+    scope.current().report("signed permutation as an index map")
 
     last = x.rank - 1
     edges = [0, *map(int, np.flatnonzero(np.diff(rows) != 1) + 1), width]

@@ -13,7 +13,7 @@ from onnxkiln.base.specs import Array
 from onnxkiln.compiler.kernels.transform import MOST_CHANNELS
 from onnxkiln.compiler.select.products import Geometry, product
 from onnxkiln.compiler.select.quantized import is_quantized
-from onnxkiln.compiler.select.settings import settings
+from onnxkiln.compiler.tensor import scope
 from onnxkiln.compiler.tensor.core import Constant, Tensor
 from onnxkiln.compiler.tensor.evaluate import value
 from onnxkiln.compiler.tensor.expr import FLOAT32
@@ -56,11 +56,11 @@ def _matrices() -> tuple[Array, Array, Array]:
 
 def suits_winograd(x: Tensor, weights: Tensor, slides: Sequence[Window], group: int) -> bool:
     filters, channels, *_ = static(weights.shape)
-    if "winograd" in settings().skip:
+    if "winograd" in scope.current().settings.skip:
         return False
     if [(slide.size, slide.stride, slide.dilation) for slide in slides] != [(3, 1, 1)] * 2:
         return False
-    if group != 1 or not weights.fixed or is_quantized(x) or settings().narrows_this_node():
+    if group != 1 or not weights.fixed or is_quantized(x) or scope.current().precision != "f32":
         return False
     if not _FEWEST_CHANNELS <= min(filters, channels) <= max(filters, channels) <= MOST_CHANNELS:
         return False

@@ -57,7 +57,7 @@ def branch(test: Dim, yes: Arm, no: Arm) -> list[Tensor]:
     built = []
     for arm, other, avoided in ((yes, no, 1 - test), (no, yes, test)):
         try:
-            with scope.new_scope() as inner:
+            with scope.nested() as inner:
                 tensors = arm()
                 built.append((inner, tensors, owned(tensors)))
         except RanksDiffer:  # An inner fork means nothing outside its arm, so this one goes first.
@@ -110,7 +110,7 @@ def repeat(limit: Dim, going: Dim, initial: Sequence[Tensor], body: Body) -> lis
             for n, x in enumerate(initial)
         ]
         carried = [Carried(x.dtype, shape) for x, shape in zip(initial, shapes, strict=True)]
-        with scope.new_scope() as inner:
+        with scope.nested() as inner:
             try:
                 again, following, stacked = body(counter.dim, carried)
             except RanksDiffer:

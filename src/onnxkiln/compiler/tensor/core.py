@@ -9,15 +9,15 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from onnxkiln.base.errors import ModelError, UnsupportedError
 from onnxkiln.base.specs import Array, DType
 from onnxkiln.compiler.tensor import expr, layout, scope
-from onnxkiln.compiler.tensor.expr import Expr
-from onnxkiln.compiler.tensor.layout import Order
+from onnxkiln.compiler.tensor.expr import Expr, Op, ScalarOp
+from onnxkiln.compiler.tensor.layout import AxisOrder
 from onnxkiln.graph.operators.shape_rules import broadcast_shapes
 from onnxkiln.sizes import dims
 from onnxkiln.sizes.dims import Dim, Shape
@@ -30,6 +30,27 @@ MOST_AXES = 64  # NumPy's own limit.
 MOST_GROWTH, FREE_BYTES = 64, 64 << 20
 
 
+class SoftmaxOf(NamedTuple):
+    """Along the last axis."""
+
+    scores: Tensor
+
+
+class ProductOf(NamedTuple):
+    """A matrix product of activations, which have the leading axes of the result."""
+
+    left: Tensor
+    right: Tensor
+
+
+class Quantized(NamedTuple):
+    """`(integers - zero) * scale`. Without a scale, the values are int32."""
+
+    integers: Tensor
+    zero: Tensor
+    scale: Tensor | None = None
+
+
 class Tensor:
     # Keeps NumPy from treating a tensor as a sequence in `numpy_number * tensor`.
     __array_ufunc__ = None
@@ -38,7 +59,7 @@ class Tensor:
         self,
         dtype: DType,
         shape: Sequence[Dim],
-        order: Order | None = None,
+        order: AxisOrder | None = None,
         sources: Sequence[Tensor] = (),
     ) -> None:
         if len(shape) > MOST_AXES:
@@ -51,6 +72,8 @@ class Tensor:
         self.anchor: Tensor = self
         # Whether the value is known while preparing, and how many bytes of weights it comes from.
         self.fixed, self.fixed_bytes = False, 0
+        # What its lowering says that it is, where the choice of a later kernel depends on that.
+        self.known_as: SoftmaxOf | ProductOf | Quantized | None = None
 
     @property
     def rank(self) -> int:
@@ -70,7 +93,7 @@ class Tensor:
         return self.size * self.dtype.itemsize
 
     def at(self, index: Sequence[Dim]) -> Expr:
-        return expr.make("read", self.dtype, sizes=tuple(index), data=self)
+        return expr.Read(self, tuple(index))
 
     def offset(self, index: Sequence[Dim]) -> Dim:
         """Where an element lies, in elements, if this tensor is stored."""
@@ -80,65 +103,65 @@ class Tensor:
         raise TypeError("a tensor has no truth value until the model runs")
 
     def __add__(self, other: Operand) -> Tensor:
-        return elementwise("add", self, other)
+        return elementwise(Op.ADD, self, other)
 
     def __radd__(self, other: float) -> Tensor:
-        return elementwise("add", self, other)
+        return elementwise(Op.ADD, self, other)
 
     def __sub__(self, other: Operand) -> Tensor:
-        return elementwise("sub", self, other)
+        return elementwise(Op.SUB, self, other)
 
     def __rsub__(self, other: float) -> Tensor:
-        return elementwise("sub", other, self)
+        return elementwise(Op.SUB, other, self)
 
     def __mul__(self, other: Operand) -> Tensor:
-        return elementwise("mul", self, other)
+        return elementwise(Op.MUL, self, other)
 
     def __rmul__(self, other: float) -> Tensor:
-        return elementwise("mul", self, other)
+        return elementwise(Op.MUL, self, other)
 
     def __truediv__(self, other: Operand) -> Tensor:
         """Division. Integers round toward zero, and give 0 for a divisor of 0."""
-        return elementwise("div", self, other)
+        return elementwise(Op.DIV, self, other)
 
     def __rtruediv__(self, other: float) -> Tensor:
-        return elementwise("div", other, self)
+        return elementwise(Op.DIV, other, self)
 
     def __neg__(self) -> Tensor:
-        return elementwise("neg", self)
+        return elementwise(Op.NEG, self)
 
     def __abs__(self) -> Tensor:
-        return elementwise("abs", self)
+        return elementwise(Op.ABS, self)
 
     def __and__(self, other: Operand) -> Tensor:
-        return elementwise("and", self, other)
+        return elementwise(Op.AND, self, other)
 
     def __or__(self, other: Operand) -> Tensor:
-        return elementwise("or", self, other)
+        return elementwise(Op.OR, self, other)
 
     def __xor__(self, other: Operand) -> Tensor:
-        return elementwise("xor", self, other)
+        return elementwise(Op.XOR, self, other)
 
     def __invert__(self) -> Tensor:
-        return elementwise("not", self)
+        return elementwise(Op.NOT, self)
 
     def __lshift__(self, other: Operand) -> Tensor:
-        return elementwise("shl", self, other)
+        return elementwise(Op.SHL, self, other)
 
     def __rshift__(self, other: Operand) -> Tensor:
-        return elementwise("shr", self, other)
+        return elementwise(Op.SHR, self, other)
 
     def __lt__(self, other: Operand) -> Tensor:
-        return elementwise("lt", self, other)
+        return elementwise(Op.LT, self, other)
 
     def __le__(self, other: Operand) -> Tensor:
-        return elementwise("le", self, other)
+        return elementwise(Op.LE, self, other)
 
     def __gt__(self, other: Operand) -> Tensor:
-        return elementwise("lt", other, self)
+        return elementwise(Op.LT, other, self)
 
     def __ge__(self, other: Operand) -> Tensor:
-        return elementwise("le", other, self)
+        return elementwise(Op.LE, other, self)
 
 
 class Input(Tensor):
@@ -172,7 +195,7 @@ class Computed(Tensor):
         shape: Sequence[Dim],
         define: Callable[[Shape], Expr],
         sources: Sequence[Tensor] = (),
-        order: Order | None = None,
+        order: AxisOrder | None = None,
     ) -> None:
         super().__init__(dtype, shape, order, sources)
         self.define = define
@@ -182,7 +205,7 @@ class Computed(Tensor):
             sizeless = all(symbol.extent is not None for symbol in body.symbols)
             self.fixed_bytes = max((source.fixed_bytes for source in sources), default=0)
             modest = layout.typical(self.nbytes) <= self.fixed_bytes * MOST_GROWTH + FREE_BYTES
-            self.fixed = sizeless and modest and not any(part.op == "fold" for part in body.walk())
+            self.fixed = sizeless and modest and not body.folds()
 
 
 class View(Computed):
@@ -193,7 +216,7 @@ class View(Computed):
         source: Tensor,
         shape: Sequence[Dim],
         place: Callable[[Shape], Sequence[Dim]],
-        order: Order | None = None,
+        order: AxisOrder | None = None,
         whole: bool = False,
         on_array: Callable[[Array], Array] | None = None,
     ) -> None:
@@ -209,7 +232,7 @@ class View(Computed):
 
 
 class Elementwise(Computed):
-    def __init__(self, op: str, operands: Sequence[Tensor], dtype: DType) -> None:
+    def __init__(self, op: ScalarOp, operands: Sequence[Tensor], dtype: DType) -> None:
         guards = scope.guards()
         shape = broadcast_shapes(guards, *(operand.shape for operand in operands))
         self.op = op
@@ -247,9 +270,9 @@ def constant(value: Array | float | Sequence[float], dtype: DType | None = None)
     return Constant(array.dtype, array.shape, lambda: array)
 
 
-def elementwise(op: str, *operands: Operand, dtype: DType | None = None) -> Tensor:
+def elementwise(op: ScalarOp, *operands: Operand, dtype: DType | None = None) -> Tensor:
     """Apply an operator with broadcasting. Plain numbers take the type of the tensors."""
-    alike = operands[1:] if op == "select" else operands
+    alike = operands[1:] if op == Op.SELECT else operands
     types = {operand.dtype for operand in alike if isinstance(operand, Tensor)}
     if len(types) != 1:
         raise ModelError(

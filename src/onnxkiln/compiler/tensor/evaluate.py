@@ -3,62 +3,78 @@
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, assert_never
 
 import numpy as np
 
 from onnxkiln.base.errors import ModelError
-from onnxkiln.base.specs import Array
+from onnxkiln.base.specs import Array, DType
 from onnxkiln.compiler.tensor import expr
 from onnxkiln.compiler.tensor.core import Computed, Constant, Elementwise, Tensor, View
-from onnxkiln.compiler.tensor.expr import Expr, Lookup
+from onnxkiln.compiler.tensor.expr import Expr, Lookup, MathFunction, Op, ScalarOp
 from onnxkiln.compiler.tensor.movement import static
 from onnxkiln.sizes import dims
-from onnxkiln.sizes.dims import Atom, Derived, Dim
+from onnxkiln.sizes.dims import Atom, Derived, Dim, SizeOp
 
 
-def _divide(a: Array, b: Array) -> Any:
-    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+def _numpy_function(op: ScalarOp, dtype: DType) -> Callable[..., Any]:
+    match op:
+        case MathFunction("erf"):
+            return np.vectorize(math.erf, otypes=[float])
+        case MathFunction(name):
+            function: Callable[..., Any] = getattr(np, name)
+            return function
+        case Op.DIV:
+            return np.divide if dtype.kind == "f" else lambda a, b: (a - np.fmod(a, b)) // b
+        case Op.BITCAST:
+            return lambda x: x.view(dtype)
+        case Op.REPLACE:
+            return lambda _, new: new
+        case Op.ADD:
+            return np.add
+        case Op.SUB:
+            return np.subtract
+        case Op.MUL:
+            return np.multiply
+        case Op.REM:
+            return np.fmod
+        case Op.MIN:
+            return np.minimum
+        case Op.MAX:
+            return np.maximum
+        case Op.NEG:
+            return np.negative
+        case Op.ABS:
+            return np.abs
+        case Op.LT:
+            return np.less
+        case Op.LE:
+            return np.less_equal
+        case Op.EQ:
+            return np.equal
+        case Op.AND:
+            return np.bitwise_and
+        case Op.OR:
+            return np.bitwise_or
+        case Op.XOR:
+            return np.bitwise_xor
+        case Op.NOT:
+            return np.invert
+        case Op.SHL:
+            return np.left_shift
+        case Op.SHR:
+            return np.right_shift
+        case Op.SELECT:
+            return np.where
+        case Op.CAST:
+            return np.asarray
+        case _:
+            assert_never(op)
 
 
-# Operators that are not here go by their own name in NumPy.
-_OPERATORS: dict[str, Callable[..., Any]] = {
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "div": _divide,
-    "rem": np.fmod,
-    "min": np.minimum,
-    "max": np.maximum,
-    "neg": np.negative,
-    "lt": np.less,
-    "le": np.less_equal,
-    "eq": np.equal,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-    "not": np.invert,
-    "shl": np.left_shift,
-    "shr": np.right_shift,
-    "select": np.where,
-    "cast": np.asarray,
-    "erf": np.vectorize(math.erf, otypes=[float]),
-}
-
-_INDEX_OPERATIONS: dict[str, Callable[..., Any]] = {
-    "floor": lambda a, b: a // np.maximum(b, 1),
-    "min": np.minimum,
-    "max": np.maximum,
-    "if": lambda test, yes, no: np.where(test > 0, yes, no),
-    "stretch": lambda *sizes: functools.reduce(lambda a, b: np.where(a == 1, b, a), sizes),
-}
-
-
-def compute(op: str, dtype: np.dtype[Any], *operands: Array) -> Array:
-    if op == "bitcast":
-        return operands[0].view(dtype)
+def _compute(op: ScalarOp, dtype: DType, *operands: Array) -> Array:
     with np.errstate(all="ignore"):
-        result = (_OPERATORS.get(op) or getattr(np, op))(*operands)
-        return np.asarray(result).astype(dtype, copy=False)
+        return np.asarray(_numpy_function(op, dtype)(*operands)).astype(dtype, copy=False)
 
 
 def value(tensor: Tensor) -> Array:
@@ -84,7 +100,7 @@ def _from_sources(tensor: Tensor, known: Mapping[Tensor, Array]) -> Array:
     if isinstance(tensor, Constant):
         return tensor.load()
     if isinstance(tensor, Elementwise):
-        return compute(tensor.op, tensor.dtype, *(known[source] for source in tensor.sources))
+        return _compute(tensor.op, tensor.dtype, *(known[source] for source in tensor.sources))
     if isinstance(tensor, View) and tensor.on_array:
         return tensor.on_array(known[tensor.source])
     assert isinstance(tensor, Computed)
@@ -105,25 +121,30 @@ class _Grid:
     def value(self, node: Expr) -> Array:
         args = [self.value(arg) for arg in node.args]
         sizes = [self._index(dim) for dim in node.dims]
-        match node.op:
-            case "constant":
-                return np.array(node.data, node.dtype)
-            case "size":
+        match node:
+            case expr.Number():
+                return np.array(node.value, node.dtype)
+            case expr.Size():
                 return np.asarray(sizes[0], node.dtype)
-            case "guarded":
+            case expr.Guarded():
                 return np.where(sizes[0] > 0, *args)
-            case "checked":
+            case expr.Checked():
                 if np.any((args[0] < -sizes[0]) | (args[0] >= sizes[0])):
                     raise ModelError(f"a constant index lies outside an axis of size {sizes[0]}")
                 return np.asarray(args[0] % sizes[0])
-            case "read":
-                array = self._known[node.data]
+            case expr.Read():
+                array = self._known[node.tensor]
                 if not array.size:
                     return np.zeros((), node.dtype)
                 # An index is out of range only where a guard discards what it reads.
                 pairs = zip(sizes, array.shape, strict=True)
                 return np.asarray(array[tuple(np.clip(at, 0, size - 1) for at, size in pairs)])
-        return compute(node.op, node.dtype, *args)
+            case expr.Apply():
+                return _compute(node.op, node.dtype, *args)
+            case expr.Fold() | expr.Load() | expr.Store() | expr.Result():
+                raise AssertionError("no fixed tensor holds this")
+            case _:
+                assert_never(node)
 
     def _index(self, dim: Dim) -> Any:
         terms = dims.terms(dim).items()
@@ -132,6 +153,19 @@ class _Grid:
     def _atom(self, atom: Atom) -> Any:
         if isinstance(atom, Lookup):
             return self.value(atom.expr)
-        if isinstance(atom, Derived):
-            return _INDEX_OPERATIONS[atom.operation](*map(self._index, atom.operands))
-        return self._loops[atom]
+        if not isinstance(atom, Derived):
+            return self._loops[atom]
+        first, *others = map(self._index, atom.operands)
+        match atom.operation:
+            case SizeOp.FLOOR:
+                return first // np.maximum(others[0], 1)
+            case SizeOp.MIN:
+                return np.minimum(first, *others)
+            case SizeOp.MAX:
+                return np.maximum(first, *others)
+            case SizeOp.CHOOSE:
+                return np.where(first > 0, *others)
+            case SizeOp.BROADCAST:
+                return functools.reduce(lambda a, b: np.where(a == 1, b, a), others, first)
+            case _:
+                assert_never(atom.operation)

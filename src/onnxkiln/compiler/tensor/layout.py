@@ -7,21 +7,21 @@ from onnxkiln.sizes import dims
 from onnxkiln.sizes.dims import Dim, Shape
 
 # Axes from the slowest in memory to the fastest.
-Order = tuple[int, ...]
+AxisOrder = tuple[int, ...]
 
 # What choices that affect only speed take a free size to be.
 _TYPICAL_SIZE = 256
 
 
-def natural(rank: int) -> Order:
+def natural(rank: int) -> AxisOrder:
     return tuple(range(rank))
 
 
-def with_fastest(order: Order, axis: int) -> Order:
+def with_fastest(order: AxisOrder, axis: int) -> AxisOrder:
     return (*(other for other in order if other != axis), axis)
 
 
-def strides(shape: Shape, order: Order | None = None) -> Shape:
+def strides(shape: Shape, order: AxisOrder | None = None) -> Shape:
     result: list[Dim] = [0] * len(shape)
     step: Dim = 1
     for axis in reversed(order or natural(len(shape))):
@@ -29,7 +29,7 @@ def strides(shape: Shape, order: Order | None = None) -> Shape:
     return tuple(result)
 
 
-def flatten(index: Sequence[Dim], shape: Shape, order: Order | None = None) -> Dim:
+def flatten(index: Sequence[Dim], shape: Shape, order: AxisOrder | None = None) -> Dim:
     return dims.dot(index, strides(shape, order))
 
 

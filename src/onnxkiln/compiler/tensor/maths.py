@@ -14,29 +14,29 @@ from onnxkiln.compiler.tensor.core import (
     constant,
     elementwise,
 )
-from onnxkiln.compiler.tensor.expr import BOOL, Expr
-from onnxkiln.compiler.tensor.layout import Order
+from onnxkiln.compiler.tensor.expr import BOOL, Expr, Op
+from onnxkiln.compiler.tensor.layout import AxisOrder
 from onnxkiln.sizes import dims
 from onnxkiln.sizes.dims import Dim, Shape
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
-    return x if x.dtype == dtype else elementwise("cast", x, dtype=dtype)
+    return x if x.dtype == dtype else elementwise(Op.CAST, x, dtype=dtype)
 
 
 def bitcast(x: Tensor, dtype: DType) -> Tensor:
     assert x.dtype.itemsize == dtype.itemsize
-    return x if x.dtype == dtype else elementwise("bitcast", x, dtype=dtype)
+    return x if x.dtype == dtype else elementwise(Op.BITCAST, x, dtype=dtype)
 
 
 def where(condition: Tensor, yes: Operand, no: Operand) -> Tensor:
     if condition.dtype != BOOL:
         raise ModelError(f"a condition must be bool, not {condition.dtype}")
-    return elementwise("select", condition, yes, no)
+    return elementwise(Op.SELECT, condition, yes, no)
 
 
 def equal(a: Tensor, b: Operand) -> Tensor:
-    return elementwise("eq", a, b)
+    return elementwise(Op.EQ, a, b)
 
 
 def is_nan(x: Tensor) -> Tensor:
@@ -45,12 +45,12 @@ def is_nan(x: Tensor) -> Tensor:
 
 def minimum(a: Tensor, b: Operand) -> Tensor:
     """The lesser, or NaN if either is."""
-    return elementwise("min", a, b)
+    return elementwise(Op.MIN, a, b)
 
 
 def maximum(a: Tensor, b: Operand) -> Tensor:
     """The greater, or NaN if either is."""
-    return elementwise("max", a, b)
+    return elementwise(Op.MAX, a, b)
 
 
 def clip(x: Tensor, low: Operand, high: Operand) -> Tensor:
@@ -59,14 +59,14 @@ def clip(x: Tensor, low: Operand, high: Operand) -> Tensor:
 
 def remainder(a: Tensor, b: Operand) -> Tensor:
     """The remainder that has the sign of `a`."""
-    return elementwise("rem", a, b)
+    return elementwise(Op.REM, a, b)
 
 
 def real(name: str, x: Tensor, *others: Operand) -> Tensor:
     """A function of floats, by its name in C's maths library."""
     if x.dtype.kind != "f":
         raise ModelError(f"{name} needs floats, not {x.dtype}")
-    return elementwise(name, x, *others)
+    return elementwise(expr.MathFunction(name), x, *others)
 
 
 def exp(x: Tensor) -> Tensor:
@@ -112,25 +112,25 @@ class Reduction(Computed):
 
     def __init__(
         self,
-        op: str,
+        op: Op,
         dtype: DType,
         shape: Sequence[Dim],
         extents: Shape,
         term: Callable[[Shape, Shape], Expr],
         sources: Sequence[Tensor],
-        order: Order | None = None,
+        order: AxisOrder | None = None,
     ) -> None:
         def define(index: Shape) -> Expr:
             loops = expr.loops_over(extents)
             body = term(index, expr.index_of(loops))
             for loop in reversed(loops):
-                body = body if loop.extent == 1 else expr.fold(op, loop, body)
+                body = body if loop.extent == 1 else expr.Fold(op, loop, body)
             return body
 
         super().__init__(dtype, shape, define, sources, order)
 
 
-def reduce(op: str, x: Tensor, axes: Sequence[int]) -> Tensor:
+def reduce(op: Op, x: Tensor, axes: Sequence[int]) -> Tensor:
     """Combine along `axes`, which stay with size 1."""
     inner_axes = [axis for axis in x.order if axis in axes]
 
@@ -151,19 +151,19 @@ def extremes(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
     signs = constant([-1, 1], x.dtype)
 
     def term(index: Shape, inner: Shape) -> Expr:
-        return expr.apply("mul", x.at((*index[:-1], *inner)), signs.at(index[-1:]))
+        return expr.apply(Op.MUL, x.at((*index[:-1], *inner)), signs.at(index[-1:]))
 
-    rows = Reduction("max", x.dtype, (*x.shape[:-1], 2), x.shape[-1:], term, [x, signs])
+    rows = Reduction(Op.MAX, x.dtype, (*x.shape[:-1], 2), x.shape[-1:], term, [x, signs])
     others = [axis for axis in range(x.rank - 1) if axes is None or axis in axes]
     rows.kept = bool(others)
-    both = Elementwise("mul", [reduce("max", rows, others) if others else rows, signs], x.dtype)
+    both = Elementwise(Op.MUL, [reduce(Op.MAX, rows, others) if others else rows, signs], x.dtype)
     both.kept = True
     return both
 
 
 def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
     count = dims.product(x.shape[axis] for axis in axes)
-    return reduce("add", x, axes) / scalar(count, x.dtype)
+    return reduce(Op.ADD, x, axes) / scalar(count, x.dtype)
 
 
 def generate(shape: Sequence[Dim], formula: Callable[[Shape], Dim]) -> Tensor:

@@ -8,8 +8,8 @@ from onnxkiln.base.errors import ModelError, UnsupportedError
 from onnxkiln.base.specs import DType
 from onnxkiln.compiler.tensor import expr, layout
 from onnxkiln.compiler.tensor.core import Computed, Input, Tensor, View, constant, match_sizes
-from onnxkiln.compiler.tensor.expr import INT64, Expr
-from onnxkiln.compiler.tensor.layout import Order
+from onnxkiln.compiler.tensor.expr import INT64, Expr, Op
+from onnxkiln.compiler.tensor.layout import AxisOrder
 from onnxkiln.compiler.tensor.operations import Assembly, Joined, Piece
 from onnxkiln.compiler.tensor.scope import current, guards
 from onnxkiln.sizes import dims
@@ -195,7 +195,7 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     return Assembly(first.dtype, shape, pieces, order)
 
 
-def copy(x: Tensor, order: Order | None = None) -> Tensor:
+def copy(x: Tensor, order: AxisOrder | None = None) -> Tensor:
     """The same values, with a layout of their own."""
     duplicate = Computed(x.dtype, x.shape, x.at, [x], order)
     duplicate.anchor = x.anchor
@@ -243,8 +243,8 @@ def checked_index(indices: Tensor, size: Dim) -> Callable[[Sequence[Dim]], Dim]:
     subject = (f"an index from input {names}" if names else "an index", current().origin)
 
     def position(index: Sequence[Dim]) -> Dim:
-        value = expr.apply("cast", indices.at(index), dtype=INT64)
-        return expr.make("checked", INT64, (value,), (size,), subject).lookup
+        value = expr.apply(Op.CAST, indices.at(index), dtype=INT64)
+        return expr.Checked(value, size, subject).lookup
 
     return position
 

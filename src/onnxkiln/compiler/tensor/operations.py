@@ -9,8 +9,8 @@ from typing import Any
 from onnxkiln.base.specs import DType
 from onnxkiln.compiler.tensor import scope
 from onnxkiln.compiler.tensor.core import Computed, Tensor
-from onnxkiln.compiler.tensor.expr import BOOL, FLOAT32, INT32, Expr
-from onnxkiln.compiler.tensor.layout import Order
+from onnxkiln.compiler.tensor.expr import BOOL, FLOAT32, INT32, Expr, Op, Origin
+from onnxkiln.compiler.tensor.layout import AxisOrder
 from onnxkiln.graph.operators.shape_rules import Window
 from onnxkiln.sizes.dims import Dim, Shape, Symbol, product
 
@@ -20,19 +20,19 @@ class Piece:
     """Each element of `value` goes to the index `place` gives.
 
     `combine` is None if no two elements go to one place. Otherwise they are written one after
-    another, and it is "replace" or the operator that joins an element to what is there.
+    another, and it is the operator that joins an element to what is there.
     """
 
     value: Tensor
     place: Callable[[Shape], Sequence[Dim]]
-    combine: str | None = None
+    combine: Op | None = None
 
 
 class Assembly(Tensor):
     """A tensor written piece by piece, in order. The pieces must cover it."""
 
     def __init__(
-        self, dtype: DType, shape: Sequence[Dim], pieces: Sequence[Piece], order: Order | None
+        self, dtype: DType, shape: Sequence[Dim], pieces: Sequence[Piece], order: AxisOrder | None
     ) -> None:
         super().__init__(dtype, shape, order, [piece.value for piece in pieces])
         self.pieces = pieces
@@ -47,7 +47,7 @@ class Joined(Computed):
         shape: Sequence[Dim],
         define: Callable[[Shape], Expr],
         pieces: Sequence[Piece],
-        order: Order,
+        order: AxisOrder,
     ) -> None:
         super().__init__(dtype, shape, define, [piece.value for piece in pieces], order)
         self.pieces = pieces
@@ -104,7 +104,7 @@ class Product(Template):
         left: Callable[[Shape, Shape, Shape], tuple[Dim, Dim]],
         right: Callable[[Shape], Dim],
         sources: tuple[Tensor, Tensor, Tensor],
-        order: Order | None = None,
+        order: AxisOrder | None = None,
         compact: Compact | None = None,
     ) -> None:
         dtype = INT32 if kind == "int8" else FLOAT32
@@ -173,8 +173,8 @@ class Attention(Tensor):
         loops: tuple[Symbol, ...],
         score: Expr,
         safe: bool,
-        order: Order,
-        origins: Sequence[scope.Origin] = (),
+        order: AxisOrder,
+        origins: Sequence[Origin] = (),
     ) -> None:
         query, _, value = operands
         super().__init__(FLOAT32, (*query.shape[:-1], value.shape[-1]), order, operands)

@@ -1,42 +1,59 @@
-"""The graph or subgraph whose tensors are being built, and what it has taken for granted."""
+"""The graph or subgraph whose tensors are being built: its settings, guards and shared work."""
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import contextvars
+import functools
 import itertools
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeVar, TypeVarTuple, cast
 
+from onnxkiln.base.cpu import Cpu
+from onnxkiln.base.report import Rewrite
+from onnxkiln.compiler.tensor.expr import Expr, Origin
+from onnxkiln.sizes.dims import Dim
 from onnxkiln.sizes.guards import Guard, Guards
 
 if TYPE_CHECKING:
     from onnxkiln.compiler.tensor.operations import Operation
 
+_Arguments = TypeVarTuple("_Arguments")
+_Result = TypeVar("_Result")
+
 # Tensors and scopes are numbered as they are made, which is an order in which they can be computed.
 serials = itertools.count()
 
 
-class Origin(NamedTuple):
-    """The ONNX node that a tensor or a guard comes from."""
+@dataclass(frozen=True)
+class Settings:
+    """What a model is compiled for."""
 
-    name: str
-    operator: str
-    # For error messages: the name and the shape of each input.
-    inputs: tuple[tuple[str, tuple[Any, ...]], ...] = ()
-    sources: tuple[str, ...] = ()  # For profiles: the nodes that rewrites have fused into it.
+    cpu: Cpu
+    precision: str = "f32"
+    keep_float32: frozenset[str] = frozenset()
+    skip: frozenset[str] = frozenset()
 
 
 class Scope:
-    def __init__(self, outer: Scope | None) -> None:
-        self.serial = next(serials)
+    def __init__(self, settings: Settings, outer: Scope | None = None) -> None:
+        self.serial, self.settings = next(serials), settings
         self.guards: Guards = Guards(outer.guards if outer else None)
         self.origin: Origin = outer.origin if outer else Origin("", "")
         self.checks: list[tuple[Guard, Origin]] = []
         # Operations that define sizes. They run even if no tensor of theirs is read.
         self.definitions: list[Operation] = []
-        # Work that need not be built twice. A subgraph sees the entries of the scopes around it.
-        self.memo: dict[Any, Any] = dict(outer.memo) if outer else {}
+        # For the report, and common to all scopes of a model: the rewrites made or declined,
+        self.rewrites: list[Rewrite] = outer.rewrites if outer else []
+        # and the names of the nodes that compute in the lower precision.
+        self.narrowed: list[str] = outer.narrowed if outer else []
+        # The integer elements that have been worked out as formulas of the sizes.
+        self.formulas: dict[Expr, Dim] = dict(outer.formulas) if outer else {}
+        self._cache: collections.ChainMap[Hashable, object] = (
+            outer._cache.new_child() if outer else collections.ChainMap()
+        )
 
     def move_to(self, origin: Origin) -> None:
         """Credit the guards so far to the present node, and go on to another."""
@@ -44,26 +61,48 @@ class Scope:
         self.guards.recorded.clear()
         self.origin = origin
 
+    @property
+    def precision(self) -> str:
+        """The precision that is asked of the present node."""
+        return "f32" if self.origin.name in self.settings.keep_float32 else self.settings.precision
 
-_current: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("scope", default=None)
+    def report(self, rewrite: str, declined: str | None = None) -> None:
+        self.rewrites.append(Rewrite(rewrite, (self.origin.name,), declined))
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[Scope]:
+        token = _current.set(self)
+        try:
+            yield self
+            self.move_to(self.origin)
+        finally:
+            _current.reset(token)
+
+
+_current: contextvars.ContextVar[Scope] = contextvars.ContextVar("scope")
 
 
 def current() -> Scope:
-    scope = _current.get()
-    assert scope is not None, "tensors can only be built inside a scope"
-    return scope
+    return _current.get()
 
 
 def guards() -> Guards:
     return current().guards
 
 
-@contextlib.contextmanager
-def new_scope() -> Iterator[Scope]:
-    scope = Scope(_current.get())
-    token = _current.set(scope)
-    try:
-        yield scope
-        scope.move_to(scope.origin)
-    finally:
-        _current.reset(token)
+def nested() -> contextlib.AbstractContextManager[Scope]:
+    """The scope of a subgraph of the present graph."""
+    return Scope(current().settings, current()).entered()
+
+
+def cached(function: Callable[[*_Arguments], _Result]) -> Callable[[*_Arguments], _Result]:
+    """Like `functools.cache`, but a result is seen only in its scope and those inside it."""
+
+    @functools.wraps(function)
+    def lookup(*arguments: *_Arguments) -> _Result:
+        cache, key = current()._cache, (function, arguments)
+        if key not in cache:
+            cache[key] = function(*arguments)
+        return cast("_Result", cache[key])
+
+    return lookup

@@ -4,6 +4,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable
+from typing import assert_never
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from onnxkiln.base.errors import UnsupportedError
 from onnxkiln.compiler.tensor import expr, scope
 from onnxkiln.compiler.tensor.core import Computed, Tensor
 from onnxkiln.compiler.tensor.evaluate import value
-from onnxkiln.compiler.tensor.expr import INT64, Expr, Lookup, Rewriter
+from onnxkiln.compiler.tensor.expr import INT64, Expr, Lookup, Op, Rewriter, ScalarOp
 from onnxkiln.compiler.tensor.maths import cast
 from onnxkiln.compiler.tensor.movement import reshape, row_major, static
 from onnxkiln.compiler.tensor.operations import Measure
@@ -30,27 +31,28 @@ def _truncating_divide(a: Dim, b: Dim) -> Dim:
     return dims.choose(-a * b, -quotient, quotient)
 
 
-_OPERATORS: dict[str, Callable[..., Dim]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "div": _truncating_divide,
-    "rem": lambda a, b: a - b * _truncating_divide(a, b),
-    "min": dims.minimum,
-    "max": dims.maximum,
-    "neg": operator.neg,
-    "abs": lambda a: dims.maximum(a, -a),
-    "lt": dims.is_less,
-    "le": lambda a, b: dims.is_less(a, b + 1),
-    "eq": dims.is_equal,
-    "select": dims.choose,
+_OPERATORS: dict[ScalarOp, Callable[..., Dim]] = {
+    Op.ADD: operator.add,
+    Op.SUB: operator.sub,
+    Op.MUL: operator.mul,
+    Op.DIV: _truncating_divide,
+    Op.REM: lambda a, b: a - b * _truncating_divide(a, b),
+    Op.MIN: dims.minimum,
+    Op.MAX: dims.maximum,
+    Op.NEG: operator.neg,
+    Op.ABS: lambda a: dims.maximum(a, -a),
+    Op.LT: dims.is_less,
+    Op.LE: lambda a, b: dims.is_less(a, b + 1),
+    Op.EQ: dims.is_equal,
+    Op.SELECT: dims.choose,
+    Op.CAST: lambda a: a,
 }
-_LOGIC: dict[str, Callable[..., Dim]] = {
-    "and": dims.minimum,
-    "or": dims.maximum,
-    "xor": lambda a, b: 1 - dims.is_equal(a, b),
-    "not": lambda a: 1 - a,
-    "cast": lambda a: 1 - dims.is_equal(a, 0),
+_LOGIC: dict[ScalarOp, Callable[..., Dim]] = {
+    Op.AND: dims.minimum,
+    Op.OR: dims.maximum,
+    Op.XOR: lambda a, b: 1 - dims.is_equal(a, b),
+    Op.NOT: lambda a: 1 - a,
+    Op.CAST: lambda a: 1 - dims.is_equal(a, 0),
 }
 
 
@@ -69,17 +71,18 @@ def sizes(tensor: Tensor) -> Shape:
         raise UnsupportedError(f"a list of sizes has {length:,}; the limit is {LONGEST_LIST:,}")
     if tensor.fixed:
         return tuple(map(int, value(tensor).flat))
-    memo = scope.current().memo
-    if ("sizes", tensor) not in memo:
-        indices = itertools.product(*map(range, static(tensor.shape)))
-        found = [_try(tensor.at(index)) for index in indices]
-        if None in found:
-            fresh = [Symbol("measured", -LARGEST_SIZE, LARGEST_SIZE) for _ in found]
-            Measure([row_major(cast(tensor, INT64))], fresh)
-            found = [new.dim if old is None else old for old, new in zip(found, fresh, strict=True)]
-        memo["sizes", tensor] = tuple(found)
-    result: Shape = memo["sizes", tensor]
-    return result
+    return _varying_sizes(tensor)
+
+
+@scope.cached
+def _varying_sizes(tensor: Tensor) -> Shape:
+    indices = itertools.product(*map(range, static(tensor.shape)))
+    found = [_try(tensor.at(index)) for index in indices]
+    if None not in found:
+        return tuple(size for size in found if size is not None)
+    fresh = [Symbol("measured", -LARGEST_SIZE, LARGEST_SIZE) for _ in found]
+    Measure([row_major(cast(tensor, INT64))], fresh)
+    return tuple(new.dim if old is None else old for old, new in zip(found, fresh, strict=True))
 
 
 def size(tensor: Tensor) -> Dim:
@@ -107,48 +110,52 @@ def _try(element: Expr) -> Dim | None:
 
 
 def _formula(node: Expr, depth: int) -> Dim:
-    memo = scope.current().memo
-    if node not in memo:
+    known = scope.current().formulas
+    if node not in known:
         if not depth or node.dtype.kind == "f":
             raise _NotASize
-        memo[node] = _derive(node, functools.partial(_formula, depth=depth - 1))
-    result: Dim = memo[node]
-    return result
+        known[node] = _derive(node, functools.partial(_formula, depth=depth - 1))
+    return known[node]
 
 
 def _derive(node: Expr, formula: Callable[[Expr], Dim]) -> Dim:
     index = tuple(_without_lookups(dim, formula) for dim in node.dims)
-    match node.op, index:
-        case "constant", _:
-            return int(node.data)
-        case "size", (dim,):
-            return dim
-        case "guarded", (int(test),):
-            return formula(node.args[0 if test > 0 else 1])
-        case "checked", (int(limit),):
-            position = formula(node.args[0])
-            if isinstance(position, int) and -limit <= position < limit:
-                return position % limit
-        case "read", _ if node.data.fixed and not dims.symbols(*index):
-            return int(value(node.data)[static(index)])
-        case "read", _ if isinstance(node.data, Computed):
-            return formula(node.data.define(index))
-        case "fold", _:
-            op, loop = node.data
-            if isinstance(loop.extent, int) and 0 < loop.extent <= _LONGEST_FOLD:
-                parts = (Rewriter({loop: at})(node.args[0]) for at in range(loop.extent))
-                return functools.reduce(_OPERATORS[op], map(formula, parts))
-        case op, _ if node.dtype.kind == "b" and op in _LOGIC:
-            return _LOGIC[op](*map(formula, node.args))
-        case op, _ if op == "cast" or op in _OPERATORS:
-            result = (
-                formula(node.args[0]) if op == "cast" else _OPERATORS[op](*map(formula, node.args))
-            )
-            if isinstance(result, int):
-                return int(np.array(result % 2**64, np.uint64).astype(node.dtype))
-            # A size that wraps around in 32 bits is no size in the source model either.
-            if node.dtype in (expr.BOOL, expr.INT32, INT64):
-                return result
+    match node:
+        case expr.Number():
+            return int(node.value)
+        case expr.Size():
+            return index[0]
+        case expr.Guarded():
+            if isinstance(test := index[0], int):
+                return formula(node.inside if test > 0 else node.outside)
+        case expr.Checked():
+            if isinstance(limit := index[0], int):
+                position = formula(node.position)
+                if isinstance(position, int) and -limit <= position < limit:
+                    return position % limit
+        case expr.Read():
+            if node.tensor.fixed and not dims.symbols(*index):
+                return int(value(node.tensor)[static(index)])
+            if isinstance(node.tensor, Computed):
+                return formula(node.tensor.define(index))
+        case expr.Fold():
+            if isinstance(count := node.index.extent, int) and 0 < count <= _LONGEST_FOLD:
+                parts = (Rewriter({node.index: at})(node.body) for at in range(count))
+                return functools.reduce(_OPERATORS[node.op], map(formula, parts))
+        case expr.Apply():
+            if node.dtype.kind == "b" and node.op in _LOGIC:
+                return _LOGIC[node.op](*map(formula, node.args))
+            if node.op in _OPERATORS:
+                result = _OPERATORS[node.op](*map(formula, node.args))
+                if isinstance(result, int):
+                    return int(np.array(result % 2**64, np.uint64).astype(node.dtype))
+                # A size that wraps around in 32 bits is no size in the source model either.
+                if node.dtype in (expr.BOOL, expr.INT32, INT64):
+                    return result
+        case expr.Load() | expr.Store() | expr.Result():
+            pass
+        case _:
+            assert_never(node)
     raise _NotASize
 
 

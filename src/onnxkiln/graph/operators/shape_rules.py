@@ -7,6 +7,7 @@ from onnxkiln.sizes.dims import (
     Derived,
     Dim,
     Shape,
+    SizeOp,
     as_atom,
     at_most,
     ceil_divide,
@@ -63,7 +64,7 @@ def _broadcast(guards: Guards, a: Dim, b: Dim) -> Dim:
 def _one_together(a: Dim, b: Dim) -> bool:
     """Whether `a` is `min(b, n)` with `n > 1`, as a table sliced to a length is."""
     atom = as_atom(a)
-    if not (isinstance(atom, Derived) and atom.operation == "min" and b in atom.operands):
+    if not (isinstance(atom, Derived) and atom.operation is SizeOp.MIN and b in atom.operands):
         return False
     return all(operand == b or at_most(2, operand) for operand in atom.operands)
 
@@ -100,7 +101,6 @@ def _copy_zero(guards: Guards, size: Dim, original: Dim) -> Dim:
         is_less(0, size) + is_equal(original, 0),
         "a computed target size is 0, which would copy the size {}",
         original,
-        assumed=True,
     )
     return size
 

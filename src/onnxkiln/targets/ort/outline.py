@@ -17,7 +17,7 @@ from onnxkiln.base.errors import DeviceError, InputError, KilnError
 from onnxkiln.base.options import dtype_named
 from onnxkiln.base.ort import plain_message
 from onnxkiln.base.specs import Array
-from onnxkiln.sizes.dims import OPERATIONS
+from onnxkiln.sizes.dims import SizeOp, apply
 
 OUTLINE = "outline.json"
 
@@ -136,7 +136,7 @@ class Outline:
                 case ["sum", *terms]:
                     return sum(math.prod(map(value_of, factors)) for factors in terms)
                 case [operation, *operands]:
-                    return OPERATIONS[operation](*map(value_of, operands))
+                    return apply(SizeOp(operation), *map(value_of, operands))
 
         def evaluate(size: Size) -> int | None:
             try:

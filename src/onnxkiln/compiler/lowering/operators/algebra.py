@@ -11,6 +11,7 @@ from onnxkiln.compiler.lowering.types import of_kind
 from onnxkiln.compiler.tensor import layout
 from onnxkiln.compiler.tensor.control import host
 from onnxkiln.compiler.tensor.core import Tensor, View
+from onnxkiln.compiler.tensor.expr import Op
 from onnxkiln.compiler.tensor.maths import reduce
 from onnxkiln.compiler.tensor.movement import expand, reshape, squeeze, transpose
 from onnxkiln.compiler.tensor.scope import guards
@@ -97,7 +98,7 @@ def _summed(term: _Term, needed: set[str]) -> _Term:
     if not axes:
         return term
     kept = [label for label in term.labels if label in needed]
-    return _Term(squeeze(reduce("add", term.tensor, axes), *axes), kept)
+    return _Term(squeeze(reduce(Op.ADD, term.tensor, axes), *axes), kept)
 
 
 def _arranged(term: _Term, labels: Sequence[str]) -> Tensor:

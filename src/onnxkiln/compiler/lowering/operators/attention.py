@@ -11,7 +11,7 @@ from onnxkiln.compiler.lowering.operators.heads import (
     scaled_scores,
     split_heads,
     within,
-    zeros_if_blind,
+    zero_fully_masked_rows,
 )
 from onnxkiln.compiler.lowering.operators.normalization import softmax
 from onnxkiln.compiler.lowering.registry import lowers
@@ -76,7 +76,7 @@ def attention(
 
     weights = softmax(scores)
     if mask is not None or key_counts is not None or left_window_size >= 0:
-        weights = zeros_if_blind(weights)
+        weights = zero_fully_masked_rows(weights)
     result = attend(cast(weights, value.dtype), value)
     stage = (products, limited, scores, weights)[qk_matmul_output_mode]
     return [cast(merge_heads(result) if merged else result, query.dtype), key, value, stage]

@@ -10,7 +10,7 @@ from onnxkiln.compiler.select.precision import has_kernel, multiply
 from onnxkiln.compiler.select.products import Geometry
 from onnxkiln.compiler.select.winograd import suits_winograd, winograd
 from onnxkiln.compiler.tensor.core import Tensor, View
-from onnxkiln.compiler.tensor.expr import FLOAT32, Expr, constant, guarded
+from onnxkiln.compiler.tensor.expr import FLOAT32, Expr, Op, constant, guarded
 from onnxkiln.compiler.tensor.layout import flatten
 from onnxkiln.compiler.tensor.maths import Reduction, cast
 from onnxkiln.compiler.tensor.movement import (
@@ -126,7 +126,7 @@ def _with_taps_as_filters(x: Tensor, weights: Tensor, slides: Sequence[Window]) 
         return guarded(inside_all(place, x.shape[1:-1]), share, constant(0, FLOAT32))
 
     shape = (x.shape[0], *(slide.count for slide in slides), filters)
-    return Reduction("add", FLOAT32, shape, tuple(kernel), term, [shares])
+    return Reduction(Op.ADD, FLOAT32, shape, tuple(kernel), term, [shares])
 
 
 def _with_last_window_as_channels(x: Tensor, slide: Window) -> Tensor:

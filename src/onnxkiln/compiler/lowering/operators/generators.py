@@ -7,7 +7,7 @@ from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.lowering.types import element_type, of_kind
 from onnxkiln.compiler.tensor import evaluate, expr
 from onnxkiln.compiler.tensor.core import Computed, Elementwise, Tensor, constant
-from onnxkiln.compiler.tensor.expr import BOOL, FLOAT32, FLOAT64, INT64, Expr
+from onnxkiln.compiler.tensor.expr import BOOL, FLOAT32, FLOAT64, INT64, Expr, Op
 from onnxkiln.compiler.tensor.maths import cast, equal, positions, real, scalar, where
 from onnxkiln.compiler.tensor.movement import full, reshape, squeeze, take, unsqueeze
 from onnxkiln.compiler.tensor.scope import guards
@@ -72,7 +72,7 @@ def _as_integer(x: Tensor) -> Tensor | None:
     """`x` as int64, if it is sure to be whole. Exporters often cast a size to float for Range."""
     if x.dtype.kind != "f" or (x.fixed and evaluate.value(x).item() % 1 == 0):
         return cast(x, INT64)
-    if isinstance(x, Elementwise) and x.op == "cast" and x.sources[0].dtype.kind == "i":
+    if isinstance(x, Elementwise) and x.op == Op.CAST and x.sources[0].dtype.kind == "i":
         return cast(x.sources[0], INT64)
     return None
 
@@ -81,7 +81,7 @@ def _is_number(x: Tensor, number: int) -> bool:
     return x.fixed and evaluate.value(x).item() == number
 
 
-def _diagonal(op: str, shape: Shape, k: Dim, flip: bool = False) -> Tensor:
+def _diagonal(op: Op, shape: Shape, k: Dim, flip: bool = False) -> Tensor:
     """Compares `column - row` with `k`, or with `flip` the other way round."""
 
     def define(index: Shape) -> Expr:
@@ -95,14 +95,14 @@ def _diagonal(op: str, shape: Shape, k: Dim, flip: bool = False) -> Tensor:
 def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
     if x.rank < 2:
         raise ShapeError("a triangle needs a tensor of rank 2 or more")
-    return where(_diagonal("le", x.shape[-2:], 0 if k is None else size(k), bool(upper)), x, 0)
+    return where(_diagonal(Op.LE, x.shape[-2:], 0 if k is None else size(k), bool(upper)), x, 0)
 
 
 @lowers("EyeLike")
 def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
     if x.rank != 2:
         raise ShapeError("the input must be a matrix")
-    return cast(_diagonal("eq", x.shape, k), x.dtype if dtype is None else element_type(dtype))
+    return cast(_diagonal(Op.EQ, x.shape, k), x.dtype if dtype is None else element_type(dtype))
 
 
 @lowers("OneHot")

@@ -10,14 +10,14 @@ from onnxkiln.compiler.lowering.operators.heads import (
     scaled_scores,
     split_heads,
     within,
-    zeros_if_blind,
+    zero_fully_masked_rows,
 )
 from onnxkiln.compiler.lowering.operators.normalization import rms_normalization, softmax
 from onnxkiln.compiler.lowering.operators.rotary import rotate, rows_at
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.tensor import expr, scope
 from onnxkiln.compiler.tensor.core import Computed, Tensor, constant
-from onnxkiln.compiler.tensor.expr import INT64, Expr
+from onnxkiln.compiler.tensor.expr import INT64, Expr, Op
 from onnxkiln.compiler.tensor.maths import cast, maximum, minimum, positions, reduce, scalar, where
 from onnxkiln.compiler.tensor.movement import (
     expand,
@@ -46,25 +46,22 @@ class _Step(NamedTuple):
     ends: Tensor  # [batch, 1, 1, 1]: the last position that is no padding.
 
 
+@scope.cached
 def _step(last_places: Tensor, total_length: Tensor, batch: Dim, length: Dim) -> _Step:
-    memo, key = scope.current().memo, ("step", last_places, total_length, batch, length)
-    if key not in memo:
-        (total,) = lengths(reshape(total_length, [1]))
-        guards().ordered(length, total, "{} new positions exceed a total_sequence_length of {}")
-        ends = cast(reshape(last_places, [batch]), INT64)
-        # A first prompt starts at 0 and is padded at its end. Later steps have no padding.
-        starts = (ends + 1 - scalar(length)) * scalar(dims.is_less(length, total))
-        fits = (minimum(starts, ends) >= 0) & (ends < scalar(total))
-        misfits = size(reduce("add", cast(~fits, INT64), [0]))
-        message = "seqlens_k does not fit {} new positions and a total_sequence_length of {}"
-        guards().require(1 - misfits, message, length, total)
-        longest = size(maximum(reduce("max", starts, [0]), 0))
-        places = unsqueeze(starts, 1) + positions([1, length], 1)
-        ends = unsqueeze(ends, 1, 2, 3)
-        last_seen = minimum(unsqueeze(places, 1, 3), ends)
-        memo[key] = _Step(total, longest, starts, places, last_seen, ends)
-    step: _Step = memo[key]
-    return step
+    (total,) = lengths(reshape(total_length, [1]))
+    guards().ordered(length, total, "{} new positions exceed a total_sequence_length of {}")
+    ends = cast(reshape(last_places, [batch]), INT64)
+    # A first prompt starts at 0 and is padded at its end. Later steps have no padding.
+    starts = (ends + 1 - scalar(length)) * scalar(dims.is_less(length, total))
+    fits = (minimum(starts, ends) >= 0) & (ends < scalar(total))
+    misfits = size(reduce(Op.ADD, cast(~fits, INT64), [0]))
+    message = "seqlens_k does not fit {} new positions and a total_sequence_length of {}"
+    guards().require(1 - misfits, message, length, total)
+    longest = size(maximum(reduce(Op.MAX, starts, [0]), 0))
+    places = unsqueeze(starts, 1) + positions([1, length], 1)
+    ends = unsqueeze(ends, 1, 2, 3)
+    last_seen = minimum(unsqueeze(places, 1, 3), ends)
+    return _Step(total, longest, starts, places, last_seen, ends)
 
 
 @lowers("GroupQueryAttention", domain="com.microsoft")
@@ -134,7 +131,7 @@ def group_query_attention(
     if sinks is not None:
         is_key = positions(scores.shape, 3) < scalar(step.total)
         scores = where(is_key, scores, unsqueeze(with_shape(sinks, [num_heads], "head_sink"), 1, 2))
-    weights = zeros_if_blind(softmax(scores)) if windowed else softmax(scores)
+    weights = zero_fully_masked_rows(softmax(scores)) if windowed else softmax(scores)
     return [merge_heads(attend(weights, _longer(value, 2, extra))), *present]
 
 

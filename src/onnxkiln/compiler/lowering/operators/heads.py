@@ -7,10 +7,9 @@ import math
 
 from onnxkiln.compiler.lowering.operators.matmul import matmul
 from onnxkiln.compiler.lowering.types import of_kind
-from onnxkiln.compiler.select.products import once
-from onnxkiln.compiler.tensor import expr
+from onnxkiln.compiler.tensor import expr, scope
 from onnxkiln.compiler.tensor.core import Computed, Tensor
-from onnxkiln.compiler.tensor.expr import INT32
+from onnxkiln.compiler.tensor.expr import INT32, Op
 from onnxkiln.compiler.tensor.maths import cast, clip, is_nan, scalar, sqrt, tanh, where
 from onnxkiln.compiler.tensor.movement import (
     concat,
@@ -66,21 +65,21 @@ def within(scores: Tensor, first: Tensor | None = None, last: Tensor | None = No
     """Hide the keys before position `first` and after `last`, which broadcast to the scores."""
     # With the shape of the scores, the comparisons are made in the kernel and never stored.
     key = Computed(
-        INT32, scores.shape, lambda at: expr.apply("cast", expr.size(at[3]), dtype=INT32)
+        INT32, scores.shape, lambda at: expr.apply(Op.CAST, expr.size(at[3]), dtype=INT32)
     )
-    keys = scores.shape[3]
-
-    def narrowed(bound: Tensor) -> Tensor:
-        return once(("narrowed", keys), bound, lambda: cast(clip(bound, -1, scalar(keys)), INT32))
-
     if first is not None:
-        scores = where(key >= narrowed(first), scores, -math.inf)
+        scores = where(key >= _as_int32(first, scores.shape[3]), scores, -math.inf)
     if last is not None:
-        scores = where(key <= narrowed(last), scores, -math.inf)
+        scores = where(key <= _as_int32(last, scores.shape[3]), scores, -math.inf)
     return scores
 
 
-def zeros_if_blind(weights: Tensor) -> Tensor:
+@scope.cached
+def _as_int32(position: Tensor, keys: Dim) -> Tensor:
+    return cast(clip(position, -1, scalar(keys)), INT32)
+
+
+def zero_fully_masked_rows(weights: Tensor) -> Tensor:
     """Softmax gives NaN to a query that sees no key. Give it zeros instead."""
     return where(is_nan(weights), 0, weights)
 

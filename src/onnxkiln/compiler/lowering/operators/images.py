@@ -6,7 +6,7 @@ from onnxkiln.base.errors import ModelError
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.tensor import expr, layout
 from onnxkiln.compiler.tensor.core import Tensor, View
-from onnxkiln.compiler.tensor.expr import Expr
+from onnxkiln.compiler.tensor.expr import Expr, Op
 from onnxkiln.compiler.tensor.maths import Reduction, exp, log
 from onnxkiln.compiler.tensor.movement import inside, inside_all, replaced
 from onnxkiln.compiler.tensor.scope import guards
@@ -16,7 +16,7 @@ from onnxkiln.sizes.dims import Dim, Shape
 from onnxkiln.sizes.guards import ShapeError
 
 
-def _block_order(x: Tensor, blocksize: int, mode: str) -> layout.Order:
+def _block_order(x: Tensor, blocksize: int, mode: str) -> layout.AxisOrder:
     """How `[channel, row in block, column in block]` lie among the channels of the deep tensor."""
     if x.rank != 4 or blocksize < 1:
         raise ShapeError("the input must have rank 4, and blocksize must be positive")
@@ -104,7 +104,7 @@ def columns_to_image(
         covers = dims.minimum(inside_all(which, counts), 1 - missed)
         return expr.guarded(covers, element, expr.constant(0, x.dtype))
 
-    return Reduction("add", x.dtype, (x.shape[0], channels, *image), block, term, [x])
+    return Reduction(Op.ADD, x.dtype, (x.shape[0], channels, *image), block, term, [x])
 
 
 @lowers("LRN")
@@ -117,8 +117,8 @@ def local_response_normalization(
     def square(index: Shape, tap: Shape) -> Expr:
         channel = index[1] + tap[0] - (size - 1) // 2
         element = x.at(replaced(index, 1, channel))
-        squared = expr.apply("mul", element, element)
+        squared = expr.apply(Op.MUL, element, element)
         return expr.guarded(inside(channel, x.shape[1]), squared, expr.constant(0, x.dtype))
 
-    energy = Reduction("add", x.dtype, x.shape, (size,), square, [x], x.order)
+    energy = Reduction(Op.ADD, x.dtype, x.shape, (size,), square, [x], x.order)
     return x * exp(-beta * log(bias + energy * (alpha / size)))

@@ -1,12 +1,12 @@
 """Matrix products."""
 
 from onnxkiln.compiler.lowering.registry import lowers
-from onnxkiln.compiler.select.attention import fused_attention, note_product
+from onnxkiln.compiler.select.attention import fused_attention
 from onnxkiln.compiler.select.precision import has_kernel, multiply
 from onnxkiln.compiler.select.products import Geometry
 from onnxkiln.compiler.select.signed_selection import signed_selection
-from onnxkiln.compiler.tensor.core import Tensor
-from onnxkiln.compiler.tensor.expr import FLOAT64
+from onnxkiln.compiler.tensor.core import ProductOf, Tensor
+from onnxkiln.compiler.tensor.expr import FLOAT64, Op
 from onnxkiln.compiler.tensor.maths import cast, reduce
 from onnxkiln.compiler.tensor.movement import expand, move_axis, reshape, squeeze, take, unsqueeze
 from onnxkiln.compiler.tensor.scope import guards
@@ -26,7 +26,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     depth = guards().equal(a.shape[-1], b.shape[-2], "{} columns cannot be multiplied by {} rows")
     batch = broadcast_shapes(guards(), a.shape[:-2], b.shape[:-2])
     if not (has_kernel(a) and has_kernel(b)):
-        return squeeze(reduce("add", unsqueeze(a, -1) * unsqueeze(b, -3), [len(batch) + 1]), -2)
+        return squeeze(reduce(Op.ADD, unsqueeze(a, -1) * unsqueeze(b, -3), [len(batch) + 1]), -2)
     if (fused := fused_attention(a, b, batch)) is not None:
         return fused
     a, b = take(a, a.rank - 1, 0, depth), take(b, b.rank - 2, 0, depth)
@@ -36,7 +36,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         return move_axis(_multiply(move_axis(b, -1, -2), move_axis(a, -1, -2), batch), -1, -2)
     result = _multiply(a, b, batch)
     if not b.fixed:
-        note_product(result, *(expand(x, (*batch, *x.shape[-2:])) for x in (a, b)))
+        result.known_as = ProductOf(*(expand(x, (*batch, *x.shape[-2:])) for x in (a, b)))
     return result
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from onnxkiln.base.errors import ModelError, UnsupportedError
+from onnxkiln.base.specs import DType
 from onnxkiln.compiler.lowering.operators.heads import (
     after_past,
     attend,
@@ -18,7 +19,7 @@ from onnxkiln.compiler.lowering.operators.normalization import softmax
 from onnxkiln.compiler.lowering.operators.quantization import operand
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.lowering.types import of_kind
-from onnxkiln.compiler.select.products import once
+from onnxkiln.compiler.tensor import scope
 from onnxkiln.compiler.tensor.core import Tensor, constant
 from onnxkiln.compiler.tensor.expr import INT64
 from onnxkiln.compiler.tensor.maths import cast, positions, scalar, where
@@ -71,7 +72,10 @@ def multi_head_attention(
 
     scores = scaled_scores(query, key, scale or None)
     if mask is not None:
-        scores = scores + expand(_penalties(mask, scores, mask_filter_value), scores.shape)
+        scores = scores + expand(
+            _penalties(mask, scores.shape[0], scores.shape[3], mask_filter_value, scores.dtype),
+            scores.shape,
+        )
     if score_bias is not None:
         scores = scores + expand(score_bias, scores.shape)
     if unidirectional:  # ONNX Runtime lets a single query see every key.
@@ -89,30 +93,27 @@ def _parts(x: Tensor, widths: Sequence[Dim]) -> list[Tensor]:
     return [take(x, x.rank - 1, *part) for part in zip(starts, widths, strict=True)]
 
 
-def _penalties(mask: Tensor, scores: Tensor, penalty: float) -> Tensor:
+@scope.cached
+def _penalties(mask: Tensor, batch: Dim, keys: Dim, penalty: float, dtype: DType) -> Tensor:
     """What a mask adds to the scores. It holds flags, or each item's end and then its start."""
-    batch, _, _, keys = scores.shape
     if of_kind(mask, "iu").rank not in (1, 2, 3):
         raise UnsupportedError(f"a mask of rank {mask.rank} is not supported")
 
-    def build() -> Tensor:
-        if mask.rank > 1:
-            seen = unsqueeze(mask, *range(1, 5 - mask.rank)) > 0
-        else:
-            has_starts = dims.is_less(batch, mask.size)
-            message = "a mask of {} numbers does not fit a batch of {}"
-            guards().require(
-                dims.is_equal(mask.size, batch * (1 + has_starts)), message, mask.size, batch
-            )
-            ends, starts = (
-                unsqueeze(take(cast(mask, INT64), 0, first, batch), 1, 2, 3)
-                for first in (0, mask.size - batch)
-            )
-            key = positions(scores.shape, 3)
-            seen = (key < ends) & (key >= starts * scalar(has_starts))
-        return where(seen, 0, constant(penalty, scores.dtype))
-
-    return once(("penalties", batch, keys, penalty, scores.dtype), mask, build)
+    if mask.rank > 1:
+        seen = unsqueeze(mask, *range(1, 5 - mask.rank)) > 0
+    else:
+        has_starts = dims.is_less(batch, mask.size)
+        message = "a mask of {} numbers does not fit a batch of {}"
+        guards().require(
+            dims.is_equal(mask.size, batch * (1 + has_starts)), message, mask.size, batch
+        )
+        ends, starts = (
+            unsqueeze(take(cast(mask, INT64), 0, first, batch), 1, 2, 3)
+            for first in (0, mask.size - batch)
+        )
+        key = positions([batch, 1, 1, keys], 3)
+        seen = (key < ends) & (key >= starts * scalar(has_starts))
+    return where(seen, 0, constant(penalty, dtype))
 
 
 @lowers("Attention", domain="com.microsoft", attributes_of=multi_head_attention)

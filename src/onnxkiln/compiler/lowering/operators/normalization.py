@@ -7,9 +7,8 @@ from onnxkiln.base.errors import ModelError, UnsupportedError
 from onnxkiln.compiler.lowering.operators.reductions import position_of
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.lowering.types import of_kind
-from onnxkiln.compiler.select.attention import note_softmax
-from onnxkiln.compiler.tensor.core import Computed, Tensor
-from onnxkiln.compiler.tensor.expr import FLOAT32, INT32
+from onnxkiln.compiler.tensor.core import Computed, SoftmaxOf, Tensor
+from onnxkiln.compiler.tensor.expr import FLOAT32, INT32, Op
 from onnxkiln.compiler.tensor.maths import (
     cast,
     equal,
@@ -32,27 +31,27 @@ from onnxkiln.sizes.guards import ShapeError
 @lowers("Softmax", since=13)
 def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
     axes = [normalize_axis(axis, x.rank)]
-    weights = exp(x - reduce("max", x, axes))
-    result = weights * (1 / reduce("add", weights, axes))
+    weights = exp(x - reduce(Op.MAX, x, axes))
+    result = weights * (1 / reduce(Op.ADD, weights, axes))
     if axes == [x.rank - 1]:
-        note_softmax(result, x)
+        result.known_as = SoftmaxOf(x)
     return result
 
 
 @lowers("LogSoftmax", since=13)
 def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
     axes = [normalize_axis(axis, x.rank)]
-    shifted = x - reduce("max", x, axes)
+    shifted = x - reduce(Op.MAX, x, axes)
     # The largest term is 1. Summing the others apart keeps the digits of a result near 0.
-    others = reduce("add", where(shifted < 0, exp(shifted), 0), axes)
-    ties = reduce("add", cast(equal(shifted, 0), x.dtype), axes) - 1
+    others = reduce(Op.ADD, where(shifted < 0, exp(shifted), 0), axes)
+    ties = reduce(Op.ADD, cast(equal(shifted, 0), x.dtype), axes) - 1
     return shifted - log1p(others + ties)
 
 
 @lowers("Hardmax", since=13)
 def hardmax(x: Tensor, *, axis: int = -1) -> Tensor:
     axis = normalize_axis(axis, x.rank)
-    return cast(equal(position_of("max", x, axis), cast(positions(x.shape, axis), INT32)), x.dtype)
+    return cast(equal(position_of(Op.MAX, x, axis), cast(positions(x.shape, axis), INT32)), x.dtype)
 
 
 def _over_trailing_axes(
@@ -209,7 +208,7 @@ def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
     if p not in (1, 2):
         raise ModelError(f"p must be 1 or 2, not {p}")
     axes, x = [normalize_axis(axis, x.rank)], of_kind(x, "f")
-    norm = reduce("add", abs(x), axes) if p == 1 else sqrt(reduce("add", x * x, axes))
+    norm = reduce(Op.ADD, abs(x), axes) if p == 1 else sqrt(reduce(Op.ADD, x * x, axes))
     return where(equal(norm, 0), 0, x / norm)
 
 

@@ -15,7 +15,7 @@ from onnxkiln.compiler.lowering.operators.normalization import (
 )
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.tensor.core import Tensor
-from onnxkiln.compiler.tensor.expr import FLOAT32, INT32
+from onnxkiln.compiler.tensor.expr import FLOAT32, INT32, Op
 from onnxkiln.compiler.tensor.maths import (
     cast,
     clip,
@@ -187,5 +187,5 @@ def embed_layer_normalization(
     counts = full(tokens.shape[:1], 0, INT32)
     if mask is not None:
         seen = cast(equal(with_shape(mask, tokens.shape, "the mask"), 1), INT32)
-        counts = squeeze(reduce("add", seen, [1]), 1)
+        counts = squeeze(reduce(Op.ADD, seen, [1]), 1)
     return [layer_normalization(total, scale, shift, epsilon=epsilon)[0], counts, total]

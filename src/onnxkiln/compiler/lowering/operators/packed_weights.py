@@ -6,7 +6,7 @@ from onnxkiln.compiler.lowering.operators.matmul import matmul
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.lowering.types import of_kind
 from onnxkiln.compiler.select.products import can_stay_compact, compact_product
-from onnxkiln.compiler.select.settings import settings
+from onnxkiln.compiler.tensor import scope
 from onnxkiln.compiler.tensor.core import Operand, Tensor, constant
 from onnxkiln.compiler.tensor.expr import FLOAT32, INT64, UINT8
 from onnxkiln.compiler.tensor.maths import cast, scalar, where
@@ -94,7 +94,7 @@ def matmul_n_bits(
 def _suits_compact_weights(x: Tensor, packed: Tensor, zeros: Tensor, scales: Tensor) -> bool:
     is_plain = x.rank > 0 and x.dtype == scales.dtype == FLOAT32
     is_fixed = packed.fixed and zeros.fixed and scales.fixed
-    return is_plain and is_fixed and not settings().narrows_this_node()
+    return is_plain and is_fixed and scope.current().precision == "f32"
 
 
 def _long_enough(groups: Tensor, count: int) -> Tensor:

@@ -9,7 +9,7 @@ from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.lowering.types import of_kind
 from onnxkiln.compiler.tensor import expr, layout
 from onnxkiln.compiler.tensor.core import Computed, Tensor
-from onnxkiln.compiler.tensor.expr import INT64, Expr
+from onnxkiln.compiler.tensor.expr import INT64, Expr, Op
 from onnxkiln.compiler.tensor.maths import Reduction, cast, generate, mean, real, reduce, sqrt
 from onnxkiln.compiler.tensor.movement import checked_index, full, inside, reshape
 from onnxkiln.compiler.tensor.operations import Assembly, Piece
@@ -76,7 +76,7 @@ def _stays_inside(slide: Window, size: Dim) -> bool:
     return (slide.before, slide.after) == (0, 0) and slide.count == dims.maximum(whole, 0)
 
 
-def _pool(op: str, x: Tensor, slides: Sequence[Window]) -> Tensor:
+def _pool(op: Op, x: Tensor, slides: Sequence[Window]) -> Tensor:
     """A large window goes one axis at a time, so that neighbours share most of the work."""
     widths = [slide.size for slide in slides]
     if math.prod(widths) <= 2 * sum(widths):
@@ -87,7 +87,7 @@ def _pool(op: str, x: Tensor, slides: Sequence[Window]) -> Tensor:
     return x
 
 
-def _pool_at_once(op: str, x: Tensor, slides: Sequence[Window]) -> Tensor:
+def _pool_at_once(op: Op, x: Tensor, slides: Sequence[Window]) -> Tensor:
     nothing = expr.constant(expr.identity(op, x.dtype), x.dtype)
 
     def term(index: Shape, tap: Shape) -> Expr:
@@ -111,17 +111,17 @@ def max_pool(
     strides: Ints = None,
 ) -> list[Tensor]:
     slides = _slides(x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides)
-    largest = _pool("max", x, slides)
-    nowhere = expr.constant(expr.identity("min", INT64), INT64)
+    largest = _pool(Op.MAX, x, slides)
+    nowhere = expr.constant(expr.identity(Op.MIN, INT64), INT64)
 
     def position_if_largest(index: Shape, tap: Shape) -> Expr:
         place, exists = _tap(x, slides, index, tap)
-        beaten = expr.apply("lt", x.at(place), largest.at(index))
+        beaten = expr.apply(Op.LT, x.at(place), largest.at(index))
         position = expr.size(layout.flatten(place, x.shape))
-        return expr.guarded(exists, expr.apply("select", beaten, nowhere, position), nowhere)
+        return expr.guarded(exists, expr.apply(Op.SELECT, beaten, nowhere, position), nowhere)
 
     taps, sources = tuple(kernel_shape), [x, largest]
-    first = Reduction("min", INT64, largest.shape, taps, position_if_largest, sources, x.order)
+    first = Reduction(Op.MIN, INT64, largest.shape, taps, position_if_largest, sources, x.order)
     return [largest, _column_major(first, x.shape) if storage_order else first]
 
 
@@ -166,7 +166,7 @@ def average_pool(
         [slide.count for slide in slides],
         lambda index: dims.product(map(taps_counted, slides, x.shape[2:], index)),
     )
-    return _pool("add", of_kind(x, "f"), slides) / cast(counts, x.dtype)
+    return _pool(Op.ADD, of_kind(x, "f"), slides) / cast(counts, x.dtype)
 
 
 def _norm(x: Tensor, p: int, total: Callable[[Tensor], Tensor]) -> Tensor:
@@ -190,7 +190,7 @@ def lp_pool(
     strides: Ints = None,
 ) -> Tensor:
     slides = _slides(x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides)
-    return _norm(x, p, lambda powers: _pool("add", powers, slides))
+    return _norm(x, p, lambda powers: _pool(Op.ADD, powers, slides))
 
 
 @lowers("GlobalAveragePool")
@@ -200,12 +200,12 @@ def global_average_pool(x: Tensor) -> Tensor:
 
 @lowers("GlobalMaxPool")
 def global_max_pool(x: Tensor) -> Tensor:
-    return reduce("max", x, _spatial_axes(x))
+    return reduce(Op.MAX, x, _spatial_axes(x))
 
 
 @lowers("GlobalLpPool", since=2)
 def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
-    return _norm(x, p, lambda powers: reduce("add", powers, _spatial_axes(x)))
+    return _norm(x, p, lambda powers: reduce(Op.ADD, powers, _spatial_axes(x)))
 
 
 @lowers("MaxUnpool", since=9)
@@ -239,6 +239,6 @@ def max_unpool(
     position = checked_index(indices, total)
     pieces = [
         Piece(full([total], 0, x.dtype), lambda index: index),
-        Piece(x, lambda index: [position(index)], "replace"),
+        Piece(x, lambda index: [position(index)], Op.REPLACE),
     ]
     return reshape(Assembly(x.dtype, [total], pieces, None), shape)

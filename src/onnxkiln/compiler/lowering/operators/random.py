@@ -17,7 +17,7 @@ from onnxkiln.compiler.tensor import expr, layout
 from onnxkiln.compiler.tensor.control import host
 from onnxkiln.compiler.tensor.core import Computed, Tensor
 from onnxkiln.compiler.tensor.expr import FLOAT32, FLOAT64, INT32, INT64
-from onnxkiln.compiler.tensor.layout import Order
+from onnxkiln.compiler.tensor.layout import AxisOrder
 from onnxkiln.compiler.tensor.maths import bitcast, cast, log, real, sqrt
 from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.sizes.dims import Shape
@@ -27,7 +27,7 @@ _UINT64 = np.dtype("u8")
 _FLOAT = 1  # ONNX's number for float32.
 
 
-def _random_bits(shape: Shape, order: Order | None, seed: float | None) -> Tensor:
+def _random_bits(shape: Shape, order: AxisOrder | None, seed: float | None) -> Tensor:
     """64 bits for each element, from SplitMix64."""
     (key,) = host("random.key", [], [(_UINT64, ())], seed=seed, state={})
     counter = Computed(

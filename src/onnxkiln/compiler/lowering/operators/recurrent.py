@@ -22,7 +22,7 @@ from onnxkiln.compiler.lowering.operators.matmul import matmul
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.tensor.control import repeat
 from onnxkiln.compiler.tensor.core import Tensor, View
-from onnxkiln.compiler.tensor.expr import INT64
+from onnxkiln.compiler.tensor.expr import INT64, Op
 from onnxkiln.compiler.tensor.maths import (
     cast,
     clip,
@@ -166,9 +166,9 @@ class _Layer:
         steps, batch, _ = self.x.shape
         lengths = cast(with_shape(lengths, [batch], "sequence_lens"), INT64)
         message = "a sequence length of {} is more than the {} steps"
-        guards().ordered(size(reduce("max", lengths, [0])), steps, message)
+        guards().ordered(size(reduce(Op.MAX, lengths, [0])), steps, message)
         message = "a sequence length of {1} is not valid"
-        guards().ordered(0, size(reduce("min", lengths, [0])), message)
+        guards().ordered(0, size(reduce(Op.MIN, lengths, [0])), message)
         return unsqueeze(lengths, 1)
 
 

@@ -8,7 +8,7 @@ from onnxkiln.compiler.lowering.axes import mark_axes, resolve_axis, without_axe
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.lowering.types import of_kind
 from onnxkiln.compiler.tensor.core import Tensor
-from onnxkiln.compiler.tensor.expr import BOOL, FLOAT64, INT32, INT64, UINT8, Expr
+from onnxkiln.compiler.tensor.expr import BOOL, FLOAT64, INT32, INT64, UINT8, Expr, Op
 from onnxkiln.compiler.tensor.maths import (
     Reduction,
     cast,
@@ -33,7 +33,7 @@ from onnxkiln.sizes.dims import Dim, Shape
 Reducer = Callable[[Tensor, Shape], Tensor]
 
 
-def _fold(op: str, x: Tensor, marks: Shape) -> Tensor:
+def _fold(op: Op, x: Tensor, marks: Shape) -> Tensor:
     if not dims.symbols(*marks):
         axes = [axis for axis, mark in enumerate(marks) if mark == 1]
         return reduce(op, x, axes) if axes else x
@@ -51,10 +51,10 @@ def _extents(x: Tensor, marks: Shape) -> Shape:
 
 
 def _sum(x: Tensor, marks: Shape) -> Tensor:
-    return _fold("add", of_kind(x, "iuf"), marks)
+    return _fold(Op.ADD, of_kind(x, "iuf"), marks)
 
 
-def _extreme(op: str, x: Tensor, marks: Shape) -> Tensor:
+def _extreme(op: Op, x: Tensor, marks: Shape) -> Tensor:
     return cast(_fold(op, cast(x, UINT8) if x.dtype == BOOL else x, marks), x.dtype)
 
 
@@ -63,7 +63,7 @@ def _mean(x: Tensor, marks: Shape) -> Tensor:
 
 
 def _log_sum_exp(x: Tensor, marks: Shape) -> Tensor:
-    largest = _fold("max", x, marks)
+    largest = _fold(Op.MAX, x, marks)
     shift = where(abs(largest) < math.inf, largest, 0)
     return log(_sum(exp(x - shift), marks)) + shift
 
@@ -77,9 +77,9 @@ def _in_floats(reducer: Reducer) -> Reducer:
 
 _REDUCERS: dict[str, Reducer] = {
     "ReduceSum": _sum,
-    "ReduceProd": lambda x, marks: _fold("mul", of_kind(x, "iuf"), marks),
-    "ReduceMin": functools.partial(_extreme, "min"),
-    "ReduceMax": functools.partial(_extreme, "max"),
+    "ReduceProd": lambda x, marks: _fold(Op.MUL, of_kind(x, "iuf"), marks),
+    "ReduceMin": functools.partial(_extreme, Op.MIN),
+    "ReduceMax": functools.partial(_extreme, Op.MAX),
     "ReduceMean": _mean,
     "ReduceSumSquare": lambda x, marks: _sum(x * x, marks),
     "ReduceL1": lambda x, marks: _sum(abs(x), marks),
@@ -119,17 +119,17 @@ for _name, _reducer in _REDUCERS.items():
     lowers(_name, since=13 if _name == "ReduceSum" else 18)(functools.partial(_by_input, _reducer))
 
 
-def position_of(op: str, x: Tensor, axis: int, last: bool = False) -> Tensor:
-    """Where along `axis` the first or last "min" or "max" lies, as int32. NaN beats any number."""
+def position_of(op: Op, x: Tensor, axis: int, last: bool = False) -> Tensor:
+    """Where along `axis` the first or last extreme lies, as int32. NaN beats any number."""
     hit = equal(of_kind(x, "iuf"), reduce(op, x, [axis]))
     hit = hit | is_nan(x) if x.dtype.kind == "f" else hit
-    pick = "max" if last else "min"
+    pick = Op.MAX if last else Op.MIN
     candidates = where(hit, cast(positions(x.shape, axis), INT32), -1 if last else 2**31 - 1)
     return reduce(pick, candidates, [axis])
 
 
 def _arg(
-    op: str, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+    op: Op, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
 ) -> Tensor:
     axis = normalize_axis(axis, x.rank)
     result = cast(position_of(op, x, axis, bool(select_last_index)), INT64)
@@ -138,5 +138,5 @@ def _arg(
     return result if keepdims else squeeze(result, axis)
 
 
-lowers("ArgMax")(functools.partial(_arg, "max"))
-lowers("ArgMin")(functools.partial(_arg, "min"))
+lowers("ArgMax")(functools.partial(_arg, Op.MAX))
+lowers("ArgMin")(functools.partial(_arg, Op.MIN))

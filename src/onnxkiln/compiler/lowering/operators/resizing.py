@@ -17,7 +17,7 @@ from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.tensor import expr, layout
 from onnxkiln.compiler.tensor.core import Computed, Tensor, constant
 from onnxkiln.compiler.tensor.evaluate import value
-from onnxkiln.compiler.tensor.expr import FLOAT32, FLOAT64, INT64, Expr
+from onnxkiln.compiler.tensor.expr import FLOAT32, FLOAT64, INT64, Expr, Op
 from onnxkiln.compiler.tensor.maths import (
     Reduction,
     cast,
@@ -294,21 +294,21 @@ def _interpolated(x: Tensor, axis: _Axis, at: Tensor, method: _Method) -> Tensor
     if method.exclude_outside:
         weights = where((neighbours >= 0) & (neighbours < scalar(axis.old, FLOAT32)), weights, 0)
     if method.antialias or method.exclude_outside:
-        weights = weights / reduce("add", weights, [1])
+        weights = weights / reduce(Op.ADD, weights, [1])
     indices, weights = _clamped(neighbours, axis), cast(weights, x.dtype)
 
     def term(index: Shape, tap: Shape) -> Expr:
         entry = (index[axis.number], *tap)
         neighbour = x.at(replaced(index, axis.number, indices.at(entry).lookup))
-        return expr.apply("mul", neighbour, weights.at(entry))
+        return expr.apply(Op.MUL, neighbour, weights.at(entry))
 
     shape, sources = replaced(x.shape, axis.number, axis.new), [x, indices, weights]
     if not isinstance(taps, int) or taps > 4:
-        return Reduction("add", x.dtype, shape, (taps,), term, sources, x.order)
+        return Reduction(Op.ADD, x.dtype, shape, (taps,), term, sources, x.order)
 
     def unrolled(index: Shape) -> Expr:
         terms = (term(index, (tap,)) for tap in range(taps))
-        return functools.reduce(functools.partial(expr.apply, "add"), terms)
+        return functools.reduce(functools.partial(expr.apply, Op.ADD), terms)
 
     return Computed(x.dtype, shape, unrolled, sources, x.order)
 

@@ -4,7 +4,7 @@ from onnxkiln.base.errors import UnsupportedError
 from onnxkiln.compiler.lowering.operators.heads import merge_heads, split_heads
 from onnxkiln.compiler.lowering.operators.indexing import gather
 from onnxkiln.compiler.lowering.registry import lowers
-from onnxkiln.compiler.select.products import once
+from onnxkiln.compiler.tensor import scope
 from onnxkiln.compiler.tensor.core import Tensor
 from onnxkiln.compiler.tensor.expr import INT64
 from onnxkiln.compiler.tensor.maths import cast, generate, positions
@@ -36,11 +36,12 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
     return concat([*turned, take(x, 3, 2 * pairs, x.shape[3] - 2 * pairs)], 3)
 
 
+@scope.cached
 def rows_at(table: Tensor, places: Tensor) -> Tensor:
     """The rows of a table of cosines or sines, looked up once for all layers."""
     if table.rank != 2:
         raise ShapeError(f"a table of cosines or sines must have rank 2, not {table.rank}")
-    return once(("rows at", places), table, lambda: gather(table, places))
+    return gather(table, places)
 
 
 @lowers("RotaryEmbedding", since=23)

@@ -10,7 +10,7 @@ from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.lowering.types import of_kind
 from onnxkiln.compiler.tensor import expr, layout
 from onnxkiln.compiler.tensor.core import Tensor
-from onnxkiln.compiler.tensor.expr import INT64, Expr
+from onnxkiln.compiler.tensor.expr import INT64, Expr, Op
 from onnxkiln.compiler.tensor.maths import (
     Reduction,
     cast,
@@ -81,16 +81,16 @@ def _sample(
         entries = [(number, index[0], *index[2:]) for number in tap]
         place = [table.at(entry).lookup for table, entry in zip(indices, entries, strict=True)]
         factors = [table.at(entry) for table, entry in zip(weights, entries, strict=True)]
-        weight = functools.reduce(functools.partial(expr.apply, "mul"), factors)
+        weight = functools.reduce(functools.partial(expr.apply, Op.MUL), factors)
         # A pixel that only stands in for one outside the image may be infinite.
         zero = expr.constant(0, x.dtype)
-        share = expr.apply("mul", x.at((*index[:2], *place)), weight)
-        return expr.apply("select", expr.apply("eq", weight, zero), zero, share)
+        share = expr.apply(Op.MUL, x.at((*index[:2], *place)), weight)
+        return expr.apply(Op.SELECT, expr.apply(Op.EQ, weight, zero), zero, share)
 
     shape = (*x.shape[:2], *coordinates[0].shape[1:])
     order = layout.with_fastest(layout.natural(len(shape)), 1) if x.order[-1] == 1 else None
     extents = (taps,) * len(coordinates)
-    return Reduction("add", x.dtype, shape, extents, term, [x, *indices, *weights], order)
+    return Reduction(Op.ADD, x.dtype, shape, extents, term, [x, *indices, *weights], order)
 
 
 @lowers("GridSample", since=16)

@@ -8,7 +8,7 @@ from onnxkiln.compiler.lowering.operators.indexing import Place, element_places,
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.lowering.types import of_kind
 from onnxkiln.compiler.tensor.core import Tensor
-from onnxkiln.compiler.tensor.expr import BOOL, INT64
+from onnxkiln.compiler.tensor.expr import BOOL, INT64, Op
 from onnxkiln.compiler.tensor.maths import cast, positions, remainder, scalar, where
 from onnxkiln.compiler.tensor.movement import checked_index, full, replaced, reshape, with_shape
 from onnxkiln.compiler.tensor.operations import Assembly, Piece
@@ -17,8 +17,8 @@ from onnxkiln.graph.operators.shape_rules import normalize_axis
 from onnxkiln.sizes.dims import Shape
 from onnxkiln.sizes.guards import ShapeError
 
-_COMBINATIONS = {"none": "replace", "add": "add", "mul": "mul", "min": "min", "max": "max"}
-_OF_BOOLS = {"none": "replace", "add": "or", "mul": "and", "min": "and", "max": "or"}
+_COMBINATIONS = {"none": Op.REPLACE, "add": Op.ADD, "mul": Op.MUL, "min": Op.MIN, "max": Op.MAX}
+_OF_BOOLS = {"none": Op.REPLACE, "add": Op.OR, "mul": Op.AND, "min": Op.AND, "max": Op.OR}
 
 
 def _scatter(x: Tensor, updates: Tensor, shape: Shape, place: Place, reduction: str) -> Tensor:
