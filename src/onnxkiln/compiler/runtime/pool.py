@@ -11,6 +11,7 @@ run has ended. It reads a launch only after claiming a part, which keeps that la
 
 from typing import NamedTuple
 
+from onnxkiln.compiler.kernels.product import BLOCK_ROWS
 from onnxkiln.compiler.llvm.code import Code, Function, Variable
 from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.llvm.memory import Memory, SharedMemory
@@ -22,8 +23,6 @@ from onnxkiln.engine.plan import LINE, WORKER_ASLEEP, WORKER_LOCK, WORKER_QUEUE,
 _POSTED, _TEAM_SIZE, _FINISHED, _LAUNCH, _RANGES = 0, 1, LINE, 2 * LINE, 3 * LINE
 # Enough parts to balance the load. Neighbouring parts of one frame are one call.
 _PARTS_A_THREAD = 32
-# Frames share a panel of weights in groups of about this many tiles, whose rows then stay in L2.
-_TILES_A_GROUP = 44
 # A waiting thread offers its core to others after this many pauses, about 2 µs,
 _PAUSES_A_YIELD = 64
 # and a worker without a run sleeps after this many, about 0.3 ms.
@@ -93,7 +92,9 @@ class Team:
         by_panel = (launch.requests > 1) & (launch.panels > 0)
         wanted = threads.equals(1).select(1, (threads * _PARTS_A_THREAD).min(units))
         parts = by_panel.select(launch.panels, (wanted + launch.requests - 1) // launch.requests)
-        groups = (units // launch.panels.max(1) + (_TILES_A_GROUP - 1)) // _TILES_A_GROUP
+        # A group of frames has about as many tiles as a product's block, whose rows stay in L2.
+        tiles = BLOCK_ROWS // dict(code.isa.tile_rows)[code.isa.widest_tile]
+        groups = (units // launch.panels.max(1) + (tiles - 1)) // tiles
         group = by_panel.select((launch.requests - 1) // groups.max(1) + 1, 1)
         for alone in code.cases(threads.equals(1), (True, False)):
             # Alone, the launch is described at the end of the scratch memory, which no kernel uses.
