@@ -148,9 +148,9 @@ with local_ray(cores=2):
 
 
 def test_mistakes_are_named_before_ray_starts(tmp_path, model, capsys, monkeypatch):
-    from onnxkiln.serving.ray import job
+    from onnxkiln.serving.ray import mapping
 
-    monkeypatch.setattr(job, "local_ray", lambda **_: pytest.fail("Ray was to be started"))
+    monkeypatch.setattr(mapping, "local_ray", lambda **_: pytest.fail("Ray was to be started"))
     source = write_rows(tmp_path / "in.parquet", range(3))
     (taken := tmp_path / "taken").mkdir()
     (taken / "thesis.txt").write_text("precious")

@@ -140,7 +140,7 @@ def test_an_idle_model_gives_its_memory_back_and_returns_on_demand(tmp_path):
         assert infer(server, "heavy", WIDTH) == (200, before)
 
 
-def test_workers_share_weights_metrics_and_orders(tmp_path):
+def test_workers_share_weights_metrics_and_commands(tmp_path):
     import psutil
 
     save(HEAVY, tmp_path, "heavy.onnx")

@@ -57,7 +57,7 @@ def command(
     Columns feed the inputs of the same name. A row that fails keeps its place, with null outputs
     and its cause in the column "error".
     """
-    from onnxkiln.serving.ray.job import map_parquet
+    from onnxkiln.serving.ray.mapping import map_parquet
 
     if options["cache_dir"]:
         options["cache_dir"] = options["cache_dir"].absolute()

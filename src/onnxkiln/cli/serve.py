@@ -8,7 +8,7 @@ from typer import Argument, Option
 from onnxkiln.base.errors import InputError
 from onnxkiln.base.options import parse_size
 from onnxkiln.cli.arguments import LoadOptions, Shapes, parse_shapes, takes_load_options
-from onnxkiln.serving.extras import require_extra
+from onnxkiln.serving import require_extra
 
 MaxBatch = Annotated[int, Option(min=1, help="The most requests in a batch.")]
 IndependentRows = Annotated[

@@ -1,1 +1,1 @@
-"""The parts of the Batcher: jobs, their queue, their rows, and the threads that run them."""
+"""The parts of the Batcher: submissions, their queue, their rows and the worker threads."""

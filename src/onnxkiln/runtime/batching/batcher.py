@@ -1,11 +1,11 @@
 """Gathers requests from many callers into batches, and gives each caller its own answer."""
 
 import atexit
-import copy
 import logging
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future
+from copy import deepcopy
 from numbers import Real
 from typing import Any, Self
 
@@ -16,13 +16,11 @@ from onnxkiln.base.options import checked_count
 from onnxkiln.base.signature import Signature
 from onnxkiln.base.specs import Array
 from onnxkiln.base.system import after_fork
-from onnxkiln.runtime.batching.jobs import Answer, Cut, Job, Piece
-from onnxkiln.runtime.batching.lanes import Lanes, Statistics
-from onnxkiln.runtime.batching.queue import JobQueue, QueueFull
-from onnxkiln.runtime.batching.rows import Rows
+from onnxkiln.runtime.batching.queue import SubmissionQueue
+from onnxkiln.runtime.batching.rows import Rows, row_dependence
+from onnxkiln.runtime.batching.submission import Answer, Chunk, Submission
+from onnxkiln.runtime.batching.workers import Statistics, Workers
 from onnxkiln.runtime.session import Session
-
-__all__ = ["Batcher", "QueueFull", "Statistics"]
 
 _batchers: "weakref.WeakSet[Batcher]" = weakref.WeakSet()
 
@@ -53,10 +51,7 @@ class Batcher:
         )
         self._session = session
         lockstep = session.target == "native"
-
-        dependence = session._rows_dependent
-        if independent_rows is not None:
-            dependence = None if independent_rows else "independent_rows is False"
+        dependence = row_dependence(session, independent_rows)
         self._reason = None if lockstep else dependence
         if self._reason and independent_rows is None:
             logging.getLogger("onnxkiln").warning(
@@ -64,7 +59,7 @@ class Batcher:
                 "If rows are independent after all, pass independent_rows=True"
             )
         self._rows = None if dependence else Rows(session.inputs, max_batch, lockstep=lockstep)
-        specs = [self._rows.loosened(spec) if self._rows else spec for spec in session.inputs]
+        specs = [*map(self._rows.with_free_batch, session.inputs)] if self._rows else session.inputs
         self._signature = Signature(specs, session.outputs)
         self._open()
         _batchers.add(self)
@@ -87,10 +82,10 @@ class Batcher:
         seconds have passed. If the queue is full, this waits for room or, without `block`, raises
         a KilnError that is also a `queue.Full`.
         """
-        job = self._put(inputs, out, timeout, refuse=not block)
-        if block and not self._lanes.is_caller():
-            self._lanes.queue.wait_for_room(job)
-        return job.future
+        submission = self._put(inputs, out, timeout, refuse=not block)
+        if block and not self._workers.in_callback():
+            self._workers.queue.wait_for_room(submission)
+        return submission.future
 
     async def run(
         self,
@@ -106,31 +101,21 @@ class Batcher:
 
     def stats(self) -> Statistics:
         """Batch sizes, waiting time and running time so far, and the length of the queue."""
-        return self._lanes.statistics()
+        return self._workers.statistics()
 
     def close(self, drain: bool = True) -> None:
         """Take no more requests, and wait until every Future is done. The session stays open.
 
         Without `drain`, requests that are still queued fail with Cancelled.
         """
-        self._lanes.queue.close(drain=drain)
-        self._lanes.join()
+        self._workers.queue.close(drain=drain)
+        self._workers.join()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
         self.close(drain=error_type is None)
-
-    def _submit_own(
-        self, inputs: Mapping[str, Array], timeout: float | None, memory_limit: int
-    ) -> Future[Answer]:
-        """Submit arrays that nobody will change, without waiting for room."""
-        return self._put(inputs, None, timeout, refuse=True, own=True, limit=memory_limit).future
-
-    def _observe(self, on_batch: Callable[[int], object]) -> None:
-        """Report the size of each batch, from the thread that ran it."""
-        self._lanes.on_batch = on_batch
 
     def _put(
         self,
@@ -139,54 +124,52 @@ class Batcher:
         timeout: float | None,
         *,
         refuse: bool,
-        own: bool = False,
+        copy: bool = True,
         limit: int | None = None,
-    ) -> Job:
+    ) -> Submission:
         if timeout is not None:
             _check_seconds("timeout", timeout)
+        submission = Submission(timeout, limit)
         try:
-            # A memory limit is about the whole request, which splitting would get around.
-            cuts = self._cut(inputs, own=own, split=limit is None)
+            chunks = self._split(submission, inputs, copy=copy)
             if out is not None:
-                out = self._signature.check_buffers(out, inputs, None)
+                submission.out = self._signature.check_buffers(out, inputs, None)
         except KilnError as error:
-            job = Job(None, None, None, 1)
-            job.fail(error)
-            return job
-        job = Job(out, timeout, limit, len(cuts))
-        pieces = [Piece(job, index, cut) for index, cut in enumerate(cuts)]
-        self._lanes.start()
-        self._lanes.queue.put(job, pieces, refuse=refuse)
-        return job
+            submission.fail(error)
+            return submission
+        submission.chunk_count = len(chunks)
+        self._workers.start()
+        self._workers.queue.put(submission, chunks, refuse=refuse)
+        return submission
 
-    def _cut(self, inputs: Mapping[str, Any], *, own: bool, split: bool) -> list[Cut]:
+    def _split(self, owner: Submission, inputs: Mapping[str, Any], *, copy: bool) -> list[Chunk]:
         if isinstance(inputs, Mapping) and not inputs.keys() <= self._signature.inputs.keys():
             self._session._request(inputs)  # Only the session knows the names of merged inputs.
-            return [Cut(_copied(inputs))]
+            return [Chunk(owner, _copied(inputs))]
         arrays = self._signature.check_inputs(inputs)
-        if not own:
+        if copy:
             arrays = _copied(arrays)
-        return self._rows.cut(arrays, split=split) if self._rows else [Cut(arrays)]
+        return self._rows.split(owner, arrays) if self._rows else [Chunk(owner, arrays)]
 
     def _open(self) -> None:
-        queue = JobQueue(*self._limits)
-        self._lanes = Lanes(self._session, self._rows, queue)
+        queue = SubmissionQueue(*self._limits)
+        self._workers = Workers(self._session, self._rows, queue)
         self._finalizer = weakref.finalize(self, queue.close, drain=True)
         self._finalizer.atexit = False
 
-    def _start_again(self) -> None:
+    def _reopen_after_fork(self) -> None:
         """In a forked child, the threads are gone and their locks may be held for ever."""
-        inherited = self._lanes.queue
+        inherited = self._workers.queue
         self._finalizer.detach()
         self._open()
-        self._lanes.queue.closed = inherited.closed
-        for job in inherited.unfinished:
-            job.abandon()
+        self._workers.queue.closed = inherited.closed
+        for submission in inherited.unfinished:
+            submission.abandon()
 
 
 def _copied(inputs: Mapping[str, Any]) -> dict[str, Array]:
     return {
-        name: value.copy() if isinstance(value, np.ndarray) else copy.deepcopy(value)
+        name: value.copy() if isinstance(value, np.ndarray) else deepcopy(value)
         for name, value in inputs.items()
     }
 
@@ -196,9 +179,9 @@ def _check_seconds(name: str, value: object) -> None:
         raise InputError(f"{name} must be a number of seconds, 0 or more, not {value!r}")
 
 
-def _start_all_again() -> None:
+def _reopen_all() -> None:
     for batcher in list(_batchers):
-        batcher._start_again()
+        batcher._reopen_after_fork()
 
 
 @atexit.register
@@ -208,4 +191,4 @@ def _close_all() -> None:
         batcher.close()
 
 
-after_fork(_start_all_again)
+after_fork(_reopen_all)

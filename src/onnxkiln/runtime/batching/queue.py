@@ -1,4 +1,4 @@
-"""Holds jobs until a batch is due, and ends those whose deadline passes.
+"""Holds requests until a batch is due, and fails those whose deadline passes.
 
 Futures are never ended under the lock, because their callbacks may submit or close.
 """
@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Sequence
 
 from onnxkiln.base.errors import Cancelled, KilnError
-from onnxkiln.runtime.batching.jobs import Job, Piece
+from onnxkiln.runtime.batching.submission import Chunk, Submission
 
 _LONGEST_SLEEP = 3600.0
 
@@ -21,16 +21,16 @@ class QueueFull(KilnError, queue.Full):
     """The Batcher's queue has no room, and the caller chose not to wait."""
 
 
-class JobQueue:
+class SubmissionQueue:
     def __init__(self, max_batch: int, max_wait: float, max_queue: int) -> None:
         self._max_batch = max_batch
         self._max_wait = max_wait
         self._max_queue = max_queue
         self.closed = False
-        self.unfinished: set[Job] = set()
-        self._waiting: dict[Job, deque[Piece]] = {}  # In order, with the pieces not yet taken.
-        self._outside: dict[Job, deque[Piece]] = {}  # In order, for whom there is no room yet.
-        self._weight = 0  # Of the waiting pieces. A batch is full at `max_batch`.
+        self.unfinished: set[Submission] = set()
+        self._waiting: dict[Submission, deque[Chunk]] = {}  # In order, with chunks left.
+        self._overflow: dict[Submission, deque[Chunk]] = {}  # In order, waiting for room.
+        self._weight = 0  # Of the waiting chunks. A batch is full at `max_batch`.
         self._busy = 0  # Batches that were taken and have not finished running.
         self._next_deadline = math.inf
         self.timer: threading.Thread | None = None
@@ -42,30 +42,30 @@ class JobQueue:
     def __len__(self) -> int:
         return len(self._waiting)
 
-    def put(self, job: Job, pieces: Sequence[Piece], *, refuse: bool) -> None:
-        """Queue a job. If there is no room, refuse it or let it line up outside."""
-        # A Future keeps its callbacks. In a cycle with its job, it would keep a dropped answer too.
-        reference = weakref.ref(job)
-        job.future.add_done_callback(lambda _: self._forget(reference()))
+    def put(self, submission: Submission, chunks: Sequence[Chunk], *, refuse: bool) -> None:
+        """Queue a submission. If the queue is full, refuse it or add it to the overflow."""
+        # A strong reference would form a cycle with the Future, and keep a dropped answer alive.
+        reference = weakref.ref(submission)
+        submission.future.add_done_callback(lambda _: self._forget(reference()))
         with self._work:
             if self.closed:
                 raise Cancelled("the Batcher is closed")
             if len(self._waiting) < self._max_queue:
-                self._admit(job, deque(pieces))
+                self._admit(submission, deque(chunks))
             elif refuse:
                 raise QueueFull(f"the queue is full: {self._max_queue} requests are waiting")
             else:
-                self._outside[job] = deque(pieces)
-            self.unfinished.add(job)
-            if job.deadline < self._next_deadline:
-                self._set_alarm(job.deadline)
+                self._overflow[submission] = deque(chunks)
+            self.unfinished.add(submission)
+            if submission.deadline < self._next_deadline:
+                self._set_alarm(submission.deadline)
 
-    def wait_for_room(self, job: Job) -> None:
+    def wait_for_room(self, submission: Submission) -> None:
         with self._room:
-            while job in self._outside:
+            while submission in self._overflow:
                 self._room.wait()
 
-    def take(self) -> list[Piece]:
+    def take(self) -> list[Chunk]:
         """Wait for a batch, and call `ran` after running it. It is empty once all is done."""
         with self._work:
             while (delay := self._delay()) > 0:
@@ -87,13 +87,13 @@ class JobQueue:
     def close(self, *, drain: bool) -> None:
         with self._work:
             self.closed = True
-            dropped = [] if drain else [*self._waiting, *self._outside]
+            dropped = [] if drain else [*self._waiting, *self._overflow]
             if not drain:
-                self._waiting, self._outside, self._weight = {}, {}, 0
+                self._waiting, self._overflow, self._weight = {}, {}, 0
             for condition in (self._work, self._room, self._alarm):
                 condition.notify_all()
-        for job in dropped:
-            job.fail(Cancelled("the Batcher was closed before the request ran"))
+        for submission in dropped:
+            submission.fail(Cancelled("the Batcher was closed before the request ran"))
 
     def _delay(self) -> float:
         """How long until a batch is due."""
@@ -101,48 +101,48 @@ class JobQueue:
             return math.inf
         if self.closed or self._weight >= self._max_batch:
             return 0
-        if self._busy:  # It could not start yet anyway, so it may as well grow.
+        if self._busy:  # The session is in use, so let the batch go on growing.
             return math.inf
         return next(iter(self._waiting)).arrival + self._max_wait - time.monotonic()
 
-    def _fill(self) -> list[Piece]:
-        batch: list[Piece] = []
+    def _fill(self) -> list[Chunk]:
+        batch: list[Chunk] = []
         weight = 0
         while self._waiting and weight < self._max_batch:
-            job = next(iter(self._waiting))
-            pieces = self._waiting.pop(job)
-            batch.append(pieces.popleft())
+            submission = next(iter(self._waiting))
+            chunks = self._waiting.pop(submission)
+            batch.append(chunks.popleft())
             weight += self._weight_of(batch[-1])
-            if pieces:  # To the back of the line, so that a large request holds nobody up.
-                self._waiting[job] = pieces
+            if chunks:  # Round robin, so that a large request does not block the others.
+                self._waiting[submission] = chunks
         self._weight -= weight
-        self._let_in()
+        self._admit_overflow()
         return batch
 
-    def _weight_of(self, piece: Piece) -> int:
-        return self._max_batch if piece.cut.large else 1
+    def _weight_of(self, chunk: Chunk) -> int:
+        return self._max_batch if chunk.fills_batch else 1
 
-    def _admit(self, job: Job, pieces: deque[Piece]) -> None:
-        self._waiting[job] = pieces
-        self._weight += sum(map(self._weight_of, pieces))
+    def _admit(self, submission: Submission, chunks: deque[Chunk]) -> None:
+        self._waiting[submission] = chunks
+        self._weight += sum(map(self._weight_of, chunks))
         if self._weight >= self._max_batch or (len(self._waiting) == 1 and not self._busy):
             self._work.notify()
 
-    def _let_in(self) -> None:
-        while self._outside and len(self._waiting) < self._max_queue:
-            job = next(iter(self._outside))
-            self._admit(job, self._outside.pop(job))
+    def _admit_overflow(self) -> None:
+        while self._overflow and len(self._waiting) < self._max_queue:
+            submission = next(iter(self._overflow))
+            self._admit(submission, self._overflow.pop(submission))
             self._room.notify_all()
 
-    def _forget(self, job: Job | None) -> None:
-        assert job is not None, "it is among the unfinished"
-        job.start()  # Wakes those who wait for a cancelled Future.
+    def _forget(self, submission: Submission | None) -> None:
+        assert submission is not None, "it is among the unfinished"
+        submission.start()  # Wakes those who wait for a cancelled Future.
         with self._work:
-            self.unfinished.discard(job)
-            if job in self._waiting:
-                self._weight -= sum(map(self._weight_of, self._waiting.pop(job)))
-                self._let_in()
-            elif self._outside.pop(job, None):
+            self.unfinished.discard(submission)
+            if submission in self._waiting:
+                self._weight -= sum(map(self._weight_of, self._waiting.pop(submission)))
+                self._admit_overflow()
+            elif self._overflow.pop(submission, None):
                 self._room.notify_all()
             if self.closed and not self.unfinished:
                 self._alarm.notify()
@@ -151,22 +151,22 @@ class JobQueue:
         self._next_deadline = deadline
         if self.timer is None:
             self.timer = threading.Thread(
-                target=self._keep_deadlines, name="onnxkiln-deadlines", daemon=True
+                target=self._expire_late, name="onnxkiln-deadlines", daemon=True
             )
             self.timer.start()
         self._alarm.notify()
 
-    def _keep_deadlines(self) -> None:
+    def _expire_late(self) -> None:
         while (late := self._await_late()) is not None:
             while late:
                 late.pop().expire()
 
-    def _await_late(self) -> list[Job] | None:
+    def _await_late(self) -> list[Submission] | None:
         with self._alarm:
             while (now := time.monotonic()) < self._next_deadline:
                 if self.closed and not self.unfinished:
                     return None
                 self._alarm.wait(min(self._next_deadline - now, _LONGEST_SLEEP))
-            later = (job.deadline for job in self.unfinished if job.deadline > now)
+            later = (each.deadline for each in self.unfinished if each.deadline > now)
             self._next_deadline = min(later, default=math.inf)
-            return [job for job in self.unfinished if job.deadline <= now]
+            return [each for each in self.unfinished if each.deadline <= now]

@@ -20,12 +20,11 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from onnxkiln import __version__
-from onnxkiln.base.errors import Cancelled, DeviceError, KilnError, UnsupportedError
-from onnxkiln.runtime.batching.batcher import QueueFull
+from onnxkiln.base.errors import KilnError, UnsupportedError
 from onnxkiln.serving.http import messages
 from onnxkiln.serving.http.bodies import Body, Budget
+from onnxkiln.serving.http.errors import HTTPError, status_of
 from onnxkiln.serving.http.metrics import Metrics
-from onnxkiln.serving.http.refusal import Refusal
 from onnxkiln.serving.http.repository import Repository
 from onnxkiln.serving.http.settings import Settings
 from onnxkiln.serving.http.versions import Version
@@ -36,11 +35,6 @@ _JSON_LENGTH = "inference-header-content-length"
 _HEALTH = ("/v2/health/live", "/v2/health/ready")
 _LARGE_BYTES = 1 << 20  # More than this is converted in a thread, beside the event loop.
 _FIRST_LOAD_SECONDS = 20  # How long the first question whether a model is ready may wait.
-_STATUSES = {
-    QueueFull: HTTPStatus.SERVICE_UNAVAILABLE,
-    Cancelled: HTTPStatus.GATEWAY_TIMEOUT,
-    DeviceError: HTTPStatus.INTERNAL_SERVER_ERROR,
-}
 
 
 def create_app(settings: Settings) -> ASGIApp:
@@ -64,12 +58,11 @@ def create_app(settings: Settings) -> ASGIApp:
         lifespan=api.lifespan,
     )
     app.router.redirect_slashes = False
-    return _guarded(app, settings.token) if settings.token else app
+    return _with_token_check(app, settings.token) if settings.token else app
 
 
 class Endpoints:
     def __init__(self, settings: Settings) -> None:
-        self._max_memory = settings.max_memory
         self._budget = Budget(settings.max_body)
         self._metrics = Metrics(settings.shared_folder)
         self._repository = Repository(settings, self._metrics)
@@ -92,7 +85,7 @@ class Endpoints:
             self._metrics.latency.labels(model).observe(time.perf_counter() - start)
             return response
         except KilnError as error:
-            status = _status_of(error)
+            status = status_of(error)
             raise
         finally:
             self._metrics.requests.labels(model, status.value).inc()
@@ -105,9 +98,7 @@ class Endpoints:
                 inference = await _convert(
                     len(data), lambda: messages.read_inference(data, length, served.signature)
                 )
-                future = served.batcher._submit_own(
-                    inference.inputs, inference.timeout, self._max_memory
-                )
+                future = served.batcher.submit_request(inference.inputs, inference.timeout)
                 answer = await asyncio.wrap_future(future)
         try:
             size = sum(answer[name].nbytes for name in inference.outputs)
@@ -170,7 +161,7 @@ class Endpoints:
     async def load(self, request: Request) -> Response:
         parameters = messages.optional(await self._options(request), "parameters", dict) or {}
         if any(key == "config" or key.startswith("file:") for key in parameters):
-            raise Refusal("this server loads only the files in its folder, as they are")
+            raise HTTPError("this server loads only the files in its folder, as they are")
         await self._repository.load(request.path_params["name"])
         return _json({})
 
@@ -193,8 +184,8 @@ class Endpoints:
             return messages.read_object(data) if data.strip() else {}
 
     async def _catch_up(self) -> None:
-        """Start on what other workers were told, so that all of them report the same."""
-        self._repository.follow_orders()
+        """Apply the commands that other workers received, so that all report the same state."""
+        self._repository.apply_commands()
         await asyncio.sleep(0)
 
 
@@ -213,7 +204,7 @@ async def _convert(size: int, function: Callable[[], T]) -> T:
     return await asyncio.to_thread(function) if size > _LARGE_BYTES else function()
 
 
-def _guarded(app: ASGIApp, token: str) -> ASGIApp:
+def _with_token_check(app: ASGIApp, token: str) -> ASGIApp:
     async def guard(scope: Scope, receive: Receive, send: Send) -> None:
         answer = app
         if scope["type"] == "http" and scope["path"] not in _HEALTH:
@@ -237,15 +228,9 @@ async def _on_error(request: Request, error: Exception) -> Response:
     if not isinstance(error, KilnError):  # Starlette passes it on to the log.
         message = f"internal error ({type(error).__name__}). The server's log has the cause"
         return _json({"error": message}, HTTPStatus.INTERNAL_SERVER_ERROR)
-    status = _status_of(error)
+    status = status_of(error)
     busy = status == HTTPStatus.SERVICE_UNAVAILABLE
     return _json({"error": str(error)}, status, {"retry-after": "1"} if busy else None)
-
-
-def _status_of(error: KilnError) -> HTTPStatus:
-    if isinstance(error, Refusal):
-        return error.status
-    return _STATUSES.get(type(error), HTTPStatus.BAD_REQUEST)
 
 
 def _health(healthy: bool) -> HTTPStatus:

@@ -6,7 +6,7 @@ from http import HTTPStatus
 
 from starlette.requests import Request
 
-from onnxkiln.serving.http.refusal import Refusal
+from onnxkiln.serving.http.errors import HTTPError
 
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _LEAST_BUDGET = 256 << 20
@@ -39,7 +39,7 @@ class Body:
         headers = self._request.headers
         encoding = headers.get("content-encoding", "identity").strip().lower()
         if encoding not in ("identity", "gzip", "deflate"):
-            raise Refusal(
+            raise HTTPError(
                 f'Content-Encoding "{encoding:.40}" is not supported. Use gzip or deflate',
                 HTTPStatus.UNSUPPORTED_MEDIA_TYPE,
             )
@@ -56,9 +56,9 @@ class Body:
                 async with asyncio.timeout(_STALL_SECONDS):
                     message = await self._request.receive()
             except TimeoutError:
-                raise Refusal("the body stopped arriving", HTTPStatus.REQUEST_TIMEOUT) from None
+                raise HTTPError("the body stopped arriving", HTTPStatus.REQUEST_TIMEOUT) from None
             if message["type"] != "http.request":
-                raise Refusal("the client left before the body had arrived")
+                raise HTTPError("the client left before the body had arrived")
             chunks.append(message.get("body", b""))
             self._hold(len(chunks[-1]))
             self._check_size(self._held, "the body")
@@ -73,29 +73,29 @@ class Body:
             try:
                 piece = inflater.decompress(packed, 1 << 20)
             except zlib.error as error:
-                raise Refusal(f"the body cannot be decompressed: {error}") from None
+                raise HTTPError(f"the body cannot be decompressed: {error}") from None
             packed = inflater.unconsumed_tail
             if not (piece or packed or inflater.eof):
-                raise Refusal("the compressed body is cut short")
+                raise HTTPError("the compressed body is cut short")
             pieces.append(piece)
             size += len(piece)
             self._check_size(size, "the decompressed body")
             self._hold(len(piece))
             await asyncio.sleep(0)
         if inflater.unused_data:
-            raise Refusal("the body goes on after its compressed data")
+            raise HTTPError("the body goes on after its compressed data")
         return b"".join(pieces)
 
     def _check_size(self, size: int, what: str) -> None:
         if size > self._budget.max_body:
-            raise Refusal(
+            raise HTTPError(
                 f"{what} is over the limit of {self._budget.max_body} bytes (--max-body)",
                 HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
             )
 
     def _hold(self, size: int) -> None:
         if size > self._budget.free:
-            raise Refusal(
+            raise HTTPError(
                 "the server holds too much request data. Try again later",
                 HTTPStatus.SERVICE_UNAVAILABLE,
             )

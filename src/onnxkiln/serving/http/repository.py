@@ -4,10 +4,10 @@ import asyncio
 import time
 from http import HTTPStatus
 
+from onnxkiln.serving.http.errors import HTTPError
 from onnxkiln.serving.http.layout import ModelFile, find_models
 from onnxkiln.serving.http.metrics import Metrics
-from onnxkiln.serving.http.orders import Orders
-from onnxkiln.serving.http.refusal import Refusal
+from onnxkiln.serving.http.scratch import Broadcast
 from onnxkiln.serving.http.settings import Settings
 from onnxkiln.serving.http.versions import Background, Version, log
 
@@ -23,7 +23,7 @@ class Repository:
         self._preloaded: list[Version] = []
         self._settings = settings
         self._metrics = metrics
-        self._orders = Orders(settings.shared_folder)
+        self._broadcast = Broadcast(settings.shared_folder)
         self._background = Background()
         self._scanning = asyncio.Lock()
         self._scanned = 0.0
@@ -55,12 +55,12 @@ class Repository:
         if name not in self.models or (number and number not in self.models[name]):
             await self.scan()
         if name not in self.models:
-            raise Refusal(f'there is no model "{name:.200}"', HTTPStatus.NOT_FOUND)
+            raise HTTPError(f'there is no model "{name:.200}"', HTTPStatus.NOT_FOUND)
         if not number:
             return self._default(name)
         if number not in self.models[name]:
             known = ", ".join(sorted(self.models[name], key=int))
-            raise Refusal(
+            raise HTTPError(
                 f'model "{name}" has no version "{number:.40}", only {known}', HTTPStatus.NOT_FOUND
             )
         return self.models[name][number]
@@ -68,19 +68,19 @@ class Repository:
     async def load(self, name: str) -> None:
         await self.scan()
         await self.find(name)
-        self._orders.give("load", name)
+        self._broadcast.send("load", name)
         version = self._newest(name)
         await self._load(name)
         if version.failure:
-            raise Refusal(version.failure)
+            raise HTTPError(version.failure)
 
     async def unload(self, name: str) -> None:
         await self.find(name)
-        self._orders.give("unload", name)
+        self._broadcast.send("unload", name)
         await self._unload(name)
 
     async def scan(self) -> None:
-        """Look at the folder. Callers that come during one look share the next."""
+        """List the folder. Callers that arrive during one scan share the next."""
         asked = time.monotonic()
         async with self._scanning:
             if self._scanned > asked:
@@ -89,8 +89,8 @@ class Repository:
             source, name = self._settings.source, self._settings.name
             self._update(await self._background.in_thread(lambda: find_models(source, name)))
 
-    def follow_orders(self) -> None:
-        for action, name in self._orders.news():
+    def apply_commands(self) -> None:
+        for action, name in self._broadcast.receive():
             self._background.start(self._load(name) if action == "load" else self._unload(name))
 
     def measure_queues(self) -> None:
@@ -152,7 +152,7 @@ class Repository:
             await asyncio.sleep(_WATCH_SECONDS)
             try:
                 await self.scan()
-                self.follow_orders()
+                self.apply_commands()
                 self.measure_queues()
                 self._unload_idle()
                 for version in self._preloaded:

@@ -29,5 +29,5 @@ class Settings:
 
     @property
     def shared_folder(self) -> Path | None:
-        """Where workers leave word for each other, if there are several."""
+        """Where workers exchange commands and metrics, if there are several."""
         return self.scratch if self.workers > 1 else None

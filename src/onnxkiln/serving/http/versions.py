@@ -7,22 +7,25 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Coroutine, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from http import HTTPStatus
 from typing import Any, TypeVar
 
 from onnxkiln.base.errors import KilnError
 from onnxkiln.base.signature import Signature
+from onnxkiln.base.specs import Array
 from onnxkiln.base.system import return_freed_memory
 from onnxkiln.runtime.batching.batcher import Batcher
+from onnxkiln.runtime.batching.submission import Answer
 from onnxkiln.runtime.loading import load
+from onnxkiln.runtime.session import Session
+from onnxkiln.serving.http.errors import HTTPError
 from onnxkiln.serving.http.layout import ModelFile
 from onnxkiln.serving.http.metrics import Metrics
-from onnxkiln.serving.http.refusal import Refusal
+from onnxkiln.serving.http.scratch import stable_source
 from onnxkiln.serving.http.settings import Settings
-from onnxkiln.serving.http.snapshots import stable_source
 
 T = TypeVar("T")
 
@@ -55,7 +58,22 @@ class Background:
         self._threads.shutdown()
 
 
-class Served:
+class ServerBatcher(Batcher):
+    def __init__(self, session: Session, settings: Settings) -> None:
+        limits = settings.max_batch, settings.max_wait, settings.max_queue
+        super().__init__(session, *limits, settings.independent_rows)
+        self._max_memory = settings.max_memory
+
+    def submit_request(self, inputs: Mapping[str, Array], timeout: float | None) -> Future[Answer]:
+        """Queue the inputs without copying them, or raise QueueFull."""
+        limit = self._max_memory
+        return self._put(inputs, None, timeout, refuse=True, copy=False, limit=limit).future
+
+    def observe(self, on_batch: Callable[[int], object]) -> None:
+        self._workers.on_batch = on_batch
+
+
+class LoadedModel:
     """An open model. Requests hold it with `with`, and it is closed only once they have left."""
 
     def __init__(self, file: ModelFile, settings: Settings, cancel: threading.Event) -> None:
@@ -63,20 +81,13 @@ class Served:
         with ExitStack() as stack:
             source = stack.enter_context(stable_source(file, settings.scratch))
             self.session = stack.enter_context(load(source, cancel=cancel, **settings.load_options))
-            self.batcher = Batcher(
-                self.session,
-                max_batch=settings.max_batch,
-                max_wait=settings.max_wait,
-                max_queue=settings.max_queue,
-                independent_rows=settings.independent_rows,
-            )
-            stack.enter_context(self.batcher)
+            self.batcher = stack.enter_context(ServerBatcher(self.session, settings))
             self._opened = stack.pop_all()
         self.signature = Signature(self.session.inputs, self.session.outputs)
         self.users = 0
         self.last_used = time.monotonic()
 
-    def __enter__(self) -> "Served":
+    def __enter__(self) -> "LoadedModel":
         self.users += 1
         return self
 
@@ -103,10 +114,10 @@ class Version:
         self.number = number
         self.file = file
         self.last_seen = time.monotonic()
-        self.served: Served | None = None
+        self.served: LoadedModel | None = None
         self.loading: asyncio.Task[None] | None = None
         self.has_loaded = False
-        self.withdrawn = False  # Unloaded by order, and not used since.
+        self.withdrawn = False  # Unloaded by a command, and not used since.
         self._failure: tuple[ModelFile, float, str] | None = None
         self._waiting = 0
         self._settings = settings
@@ -125,18 +136,18 @@ class Version:
     def queue_depth(self) -> int:
         return self._waiting + (self.served.batcher.stats().queued if self.served else 0)
 
-    async def open(self) -> Served:
+    async def open(self) -> LoadedModel:
         """The open model, after loading it if need be. Enter it before the next `await`."""
         while self.served is None:
             if self._waiting >= self._settings.max_queue:
-                raise Refusal(
+                raise HTTPError(
                     f"{self} is loading, and its queue is full. Try again later",
                     HTTPStatus.SERVICE_UNAVAILABLE,
                 )
             self.withdrawn = False
             self.refresh()
             if self.loading is None:
-                raise Refusal(self.failure or "the server is stopping")
+                raise HTTPError(self.failure or "the server is stopping")
             self._waiting += 1
             try:
                 await asyncio.shield(self.loading)
@@ -173,7 +184,7 @@ class Version:
         background = self._background
         try:
             served = await background.in_thread(
-                lambda: Served(file, self._settings, background.stopping)
+                lambda: LoadedModel(file, self._settings, background.stopping)
             )
         except Exception as error:
             self._failure = (file, time.monotonic(), f"{self} cannot be loaded: {error}")
@@ -181,14 +192,14 @@ class Version:
             return
         finally:
             self.loading = None
-        served.batcher._observe(self._metrics.batch_size.labels(self.name).observe)
+        served.batcher.observe(self._metrics.batch_size.labels(self.name).observe)
         replaced, self.served = self.served, served
         self._failure, self.has_loaded = None, True
         log.info("loaded %s on %s", self, served.session.target)
         if replaced:
             background.start(self._retire(replaced))
 
-    async def _retire(self, served: Served) -> None:
+    async def _retire(self, served: LoadedModel) -> None:
         while served.users:
             await asyncio.sleep(0.02)
         await self._background.in_thread(served.close)

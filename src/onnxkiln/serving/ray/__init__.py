@@ -1,6 +1,6 @@
 """Runs a model over a Ray Dataset. `onnxkiln map` is built on the same two names."""
 
-from onnxkiln.serving.extras import require_extra
+from onnxkiln.serving import require_extra
 
 require_extra("ray")
 

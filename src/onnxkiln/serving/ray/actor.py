@@ -11,7 +11,8 @@ from onnxkiln.base.errors import InputError, KilnError, UnsupportedError
 from onnxkiln.base.signature import Signature, listed
 from onnxkiln.base.specs import Array, TensorSpec
 from onnxkiln.runtime.batching.batcher import Batcher
-from onnxkiln.runtime.batching.jobs import Answer
+from onnxkiln.runtime.batching.rows import batched_inputs, row_dependence
+from onnxkiln.runtime.batching.submission import Answer
 from onnxkiln.runtime.loading import load
 from onnxkiln.serving.ray import columns
 
@@ -42,6 +43,8 @@ class ModelActor:
         names = signature.outputs if outputs is None else signature.check_outputs(outputs)
         self._outputs = [signature.outputs[name] for name in names]
         self._batcher = Batcher(session, max_batch, independent_rows=independent_rows)
+        dependent = row_dependence(session, independent_rows)
+        self._batched = None if dependent else batched_inputs(session.inputs)[0]
 
     def __call__(self, batch: object) -> pa.Table:
         table = columns.to_table(batch)
@@ -70,7 +73,7 @@ class ModelActor:
         self._batcher.close()
         self._session.close()
 
-    def _needed(self, schema: pa.Schema) -> list[str]:
+    def needed_columns(self, schema: pa.Schema) -> list[str]:
         """The columns that a call looks at."""
         used = {*self._kept(schema), *(spec.name for spec in self._session.inputs)}
         return [name for name in schema.names if name in used]
@@ -108,15 +111,15 @@ class ModelActor:
             return True
         if columns.depth_of(column_type) >= len(spec.shape):
             return False
-        if self._batcher._rows is not None:
-            return spec.name in self._batcher._rows.names
+        if self._batched is not None:
+            return spec.name in self._batched
         return spec.shape[0] == 1 or not isinstance(spec.shape[0], int)
 
     def _gives_examples(self, spec: TensorSpec, batched: Sequence[TensorSpec]) -> bool:
-        """Likewise for an output. No data is asked, so that every batch has the same schema."""
+        """Likewise for an output. It ignores the data, so every batch has the same schema."""
         if not batched or spec.shape == ():
             return False
-        if self._batcher._rows is not None:
+        if self._batched is not None:
             return True
         batch_axes = {1, *(each.shape[0] for each in batched if each.shape)} - {None}
         return spec.shape is not None and spec.shape[0] in batch_axes

@@ -1,7 +1,7 @@
 """The threads that run batches.
 
-There are two lanes, each with one staging buffer, and they take turns on the session. While one
-runs its batch, the other hands out the answers of the last one and stages the next.
+Two workers, each with a staging buffer, alternate on the session (double buffering). While one
+runs its batch, the other delivers the answers of the last one and stages the next.
 """
 
 import math
@@ -13,19 +13,19 @@ from dataclasses import dataclass
 
 from onnxkiln.base.errors import Cancelled, KilnError
 from onnxkiln.base.runner import Request, Watch
-from onnxkiln.runtime.batching.jobs import Answer, Piece
-from onnxkiln.runtime.batching.queue import JobQueue
+from onnxkiln.runtime.batching.queue import SubmissionQueue
 from onnxkiln.runtime.batching.rows import Rows, Staging
+from onnxkiln.runtime.batching.submission import Answer, Chunk
 from onnxkiln.runtime.session import Session
 
-_LANES = 2
+_WORKERS = 2
 
 Outcome = Answer | BaseException
 
 
 @dataclass(frozen=True)
 class Statistics:
-    """What a Batcher has run so far. Each piece of a split request counts as a request."""
+    """What a Batcher has run so far. Each chunk of a split request counts as a request."""
 
     requests: int
     batches: int
@@ -37,21 +37,21 @@ class Statistics:
 
 @dataclass(slots=True)
 class _Stack:
-    """Pieces that share one request to the session."""
+    """Chunks that share one request to the session."""
 
-    pieces: list[Piece]
+    chunks: list[Chunk]
     request: Request
 
 
-class Lanes:
-    def __init__(self, session: Session, rows: Rows | None, queue: JobQueue) -> None:
+class Workers:
+    def __init__(self, session: Session, rows: Rows | None, queue: SubmissionQueue) -> None:
         self.queue = queue
         self.on_batch: Callable[[int], object] | None = None
         self._session = session
         self._lockstep = session.target == "native"
         self._rows = rows
         self._threads: list[threading.Thread] = []
-        self._turn = threading.Lock()
+        self._session_lock = threading.Lock()
         self._lock = threading.Lock()  # For the threads and the statistics.
         self._sizes: Counter[int] = Counter()
         self._waited = self._ran = 0.0
@@ -60,18 +60,18 @@ class Lanes:
         if self._threads:
             return
         with self._lock:
-            while len(self._threads) < _LANES:
+            while len(self._threads) < _WORKERS:
                 thread = threading.Thread(target=self._work, name="onnxkiln-batcher", daemon=True)
                 thread.start()
                 self._threads.append(thread)
 
-    def is_caller(self) -> bool:
-        """Whether this is a Future's callback, which must not wait for the lanes."""
+    def in_callback(self) -> bool:
+        """Whether this is a Future's callback, which must not wait for the workers."""
         return threading.current_thread() in (*self._threads, self.queue.timer)
 
     def join(self) -> None:
         with self._lock:
-            threads = [] if self.is_caller() else [*self._threads, self.queue.timer]
+            threads = [] if self.in_callback() else [*self._threads, self.queue.timer]
         for thread in filter(None, threads):
             thread.join()
 
@@ -88,17 +88,17 @@ class Lanes:
             try:
                 self._answer(batch, staging)
             except BaseException as error:  # No Future may hang, whatever went wrong.
-                for piece in batch:
-                    piece.job.fail(error)
+                for chunk in batch:
+                    chunk.owner.fail(error)
             del batch
 
-    def _answer(self, batch: list[Piece], staging: Staging) -> None:
+    def _answer(self, batch: list[Chunk], staging: Staging) -> None:
         outcomes: list[tuple[_Stack, Outcome]] = []
         try:
             staging.reset()
-            groups = self._rows.group(batch) if self._rows else [[piece] for piece in batch]
+            groups = self._rows.group(batch) if self._rows else [[chunk] for chunk in batch]
             stacks = self._stage(groups, staging)
-            # In lockstep all finish together. Otherwise none need wait for those after it.
+            # Without lockstep, run the stacks one by one, and deliver each as soon as it is done.
             for together in [stacks] if self._lockstep else [[stack] for stack in stacks]:
                 self._deliver(outcomes)
                 outcomes = self._run(together)
@@ -106,31 +106,31 @@ class Lanes:
             self.queue.ran()
         self._deliver(outcomes)
 
-    def _stage(self, groups: Sequence[list[Piece]], staging: Staging) -> list[_Stack]:
+    def _stage(self, groups: Sequence[list[Chunk]], staging: Staging) -> list[_Stack]:
         stacks = []
         for group in groups:
-            job = group[0].job
-            inputs = self._rows.stack(group, staging) if self._rows else group[0].cut.inputs
-            # A deadline may end the job while it runs, and then its buffers must be left alone.
-            direct = job.out and job.deadline == math.inf and self._is_whole(group)
+            owner = group[0].owner
+            inputs = self._rows.stack(group, staging) if self._rows else group[0].inputs
+            # A request that times out while it runs must not have its buffers written.
+            direct = owner.out and owner.deadline == math.inf and self._is_whole(group)
             try:
                 request = self._session._request(
-                    inputs, None, job.out if direct else None, _watch(group), job.memory_limit
+                    inputs, None, owner.out if direct else None, _watch(group), owner.memory_limit
                 )
             except KilnError as error:
-                self._blame(group, error)
+                self._isolate_failure(group, error)
             else:
                 stacks.append(_Stack(group, request))
         return stacks
 
     def _run(self, stacks: Sequence[_Stack]) -> list[tuple[_Stack, Outcome]]:
-        with self._turn:
+        with self._session_lock:
             start = time.monotonic()
-            live: list[Piece] = []
+            live: list[Chunk] = []
             wanted = []
             for stack in stacks:
-                in_time = [piece for piece in stack.pieces if piece.job.deadline > start]
-                if started := [piece for piece in in_time if piece.job.start()]:
+                in_time = [chunk for chunk in stack.chunks if chunk.owner.deadline > start]
+                if started := [chunk for chunk in in_time if chunk.owner.start()]:
                     live += started
                     wanted.append(stack)
             if not live:
@@ -143,7 +143,7 @@ class Lanes:
             seconds = time.monotonic() - start
         with self._lock:
             self._sizes[len(live)] += 1
-            self._waited += sum(start - piece.job.arrival for piece in live)
+            self._waited += sum(start - chunk.owner.arrival for chunk in live)
             self._ran += seconds
         if self.on_batch:
             self.on_batch(len(live))
@@ -152,34 +152,34 @@ class Lanes:
     def _deliver(self, outcomes: Sequence[tuple[_Stack, Outcome]]) -> None:
         for stack, outcome in outcomes:
             if isinstance(outcome, BaseException):
-                self._blame(stack.pieces, outcome)
+                self._isolate_failure(stack.chunks, outcome)
                 continue
             answers = [outcome]
-            if self._rows and not self._is_whole(stack.pieces):
+            if self._rows and not self._is_whole(stack.chunks):
                 try:
-                    answers = self._rows.unstack(stack.pieces, outcome)
+                    answers = self._rows.unstack(stack.chunks, outcome)
                 except KilnError as error:
-                    self._blame(stack.pieces, error)
+                    self._isolate_failure(stack.chunks, error)
                     continue
-            for piece, answer in zip(stack.pieces, answers, strict=True):
-                piece.job.answer(piece.index, answer)
+            for chunk, answer in zip(stack.chunks, answers, strict=True):
+                chunk.owner.answer(chunk.index, answer)
 
-    def _blame(self, group: Sequence[Piece], error: BaseException) -> None:
-        """Fail a lone piece. In a stack, find whose fault it was by running each alone."""
+    def _isolate_failure(self, group: Sequence[Chunk], error: BaseException) -> None:
+        """Fail a lone chunk. Rerun the chunks of a stack one by one, so that only bad ones fail."""
         if len(group) == 1:
-            if time.monotonic() < group[0].job.deadline:  # Or else the timer gives the cause.
-                group[0].job.fail(error)
+            if time.monotonic() < group[0].owner.deadline:  # The timer reports timeouts.
+                group[0].owner.fail(error)
             return
-        for piece in group:
-            self._deliver(self._run(self._stage([[piece]], Staging())))
+        for chunk in group:
+            self._deliver(self._run(self._stage([[chunk]], Staging())))
 
-    def _is_whole(self, group: Sequence[Piece]) -> bool:
+    def _is_whole(self, group: Sequence[Chunk]) -> bool:
         return self._rows is None or self._rows.is_whole(group)
 
 
-def _watch(group: Sequence[Piece]) -> Watch | None:
-    """Stop a run that nobody waits for any more."""
-    deadline = max(piece.job.deadline for piece in group)
+def _watch(group: Sequence[Chunk]) -> Watch | None:
+    """Stop a run once the deadlines of all its requests have passed."""
+    deadline = max(chunk.owner.deadline for chunk in group)
     if deadline == math.inf:
         return None
 

@@ -56,7 +56,7 @@ def map_parquet(
     start = time.perf_counter()
     source, output = source.absolute(), output.resolve()
     _check_output(output, source.resolve(), overwrite=overwrite)
-    row_counts, names = _survey(parts.find_files(source), actor)
+    row_counts, names = _inspect_files(parts.find_files(source), actor)
     total = sum(row_counts.values())
 
     ray = joined_ray(address) if address else local_ray(object_store_memory=_OBJECT_STORE_BYTES)
@@ -83,7 +83,7 @@ def map_parquet(
     return Summary(str(output), total, bad, tuple(examples[: parts.EXAMPLES]), seconds)
 
 
-def _survey(
+def _inspect_files(
     files: Sequence[Path], arguments: Mapping[str, Any]
 ) -> tuple[dict[Path, int], list[str]]:
     """The rows of each file, and the columns to read. Mistakes show here, before Ray starts."""
@@ -103,7 +103,7 @@ def _survey(
                     f"{path} and {files[0]} differ in the columns that would pass through. "
                     "Name the ones they share with --keep"
                 )
-        return row_counts, actor._needed(schemas[files[0]])
+        return row_counts, actor.needed_columns(schemas[files[0]])
 
 
 def _share_cores(workers: int | None, threads: int | None) -> tuple[int, int]:

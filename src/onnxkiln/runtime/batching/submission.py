@@ -1,6 +1,6 @@
 """One submitted request, from its arrival until its Future is done.
 
-A job can be ended from several sides at once: by its answer, its deadline, its caller or a close.
+A request can be ended from several sides at once: its answer, its deadline, its caller or a close.
 The first one wins, and nothing writes to the caller's buffers after the Future is done.
 """
 
@@ -19,18 +19,12 @@ from onnxkiln.base.specs import Array
 Answer = dict[str, Array]
 
 
-class Job:
-    def __init__(
-        self,
-        out: Mapping[str, Array] | None,
-        timeout: float | None,
-        memory_limit: int | None,
-        piece_count: int,
-    ) -> None:
+class Submission:
+    def __init__(self, timeout: float | None, memory_limit: int | None) -> None:
         self.future: Future[Answer] = Future()
-        self.out = out or {}
+        self.out: Mapping[str, Array] = {}
         self.memory_limit = memory_limit
-        self.piece_count = piece_count
+        self.chunk_count = 1
         self.arrival = time.monotonic()
         self.deadline = math.inf if timeout is None else self.arrival + timeout
         self.ended = False
@@ -40,7 +34,7 @@ class Job:
         self._lock = threading.Lock()
 
     def start(self) -> bool:
-        """Put the job beyond cancelling, and say whether it still wants an answer."""
+        """Mark the Future as running. Returns False if the request has already ended."""
         with self._lock:
             if not self._started:
                 self._started = True
@@ -56,13 +50,13 @@ class Job:
         self.fail(Cancelled(f"the request took longer than its timeout of {timeout:.6g} s"))
 
     def answer(self, index: int, answer: Answer) -> None:
-        """Take the answer to one piece. The last one to come ends the job."""
-        if self.piece_count > 1 and not self._is_last(index, answer):
+        """Take the answer to one chunk. The last one to come ends the submission."""
+        if self.chunk_count > 1 and not self._is_last(index, answer):
             return
         if not self._end():
             return
         try:
-            whole = self._joined() if self.piece_count > 1 else answer
+            whole = self._joined() if self.chunk_count > 1 else answer
             _copy_into(self.out, whole)
         except Exception as error:
             self.future.set_exception(error)
@@ -70,7 +64,7 @@ class Job:
             self.future.set_result({**whole, **self.out})
 
     def abandon(self) -> None:
-        """End a job in a forked child, where no thread will ever run it."""
+        """End a submission in a forked child, where no thread will ever run it."""
         # This drops the parent's callbacks, and a lock that one of its threads may have held.
         Future.__init__(self.future)
         self.future.set_exception(Cancelled("the request belongs to the process before the fork"))
@@ -85,13 +79,13 @@ class Job:
         with self._lock:
             self._answers[index] = answer
             self._answer_bytes += sum(array.nbytes for array in answer.values())
-            last = len(self._answers) == self.piece_count
+            last = len(self._answers) == self.chunk_count
         if self.memory_limit is not None and self._answer_bytes > self.memory_limit:
             self.fail(InputError(f"the answer is over the memory limit of {self.memory_limit} B"))
         return last
 
     def _joined(self) -> Answer:
-        answers = [self._answers.pop(index) for index in range(self.piece_count)]
+        answers = [self._answers.pop(index) for index in range(self.chunk_count)]
         for name in answers[0]:
             if len({answer[name].shape[1:] for answer in answers}) > 1:
                 raise InputError(
@@ -102,22 +96,15 @@ class Job:
 
 
 @dataclass(slots=True)
-class Cut:
-    """The inputs of a whole request, or of some of its rows."""
+class Chunk:
+    """The unit that batches are made of: a whole request, or some of its rows."""
 
+    owner: Submission
     inputs: Mapping[str, Array]
     rows: int = 0
-    kind: Hashable = None  # Cuts of one kind can be stacked. None stays as it is.
-    large: bool = False  # It fills a batch by itself.
-
-
-@dataclass(slots=True)
-class Piece:
-    """The unit that batches are made of."""
-
-    job: Job
-    index: int
-    cut: Cut
+    stack_key: Hashable = None  # Chunks with equal keys can be stacked, unless it is None.
+    index: int = 0
+    fills_batch: bool = False
 
 
 def _copy_into(buffers: Mapping[str, Array], answer: Answer) -> None:
