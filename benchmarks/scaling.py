@@ -13,6 +13,7 @@ from benchmarks import contest
 from benchmarks.contest import THREADS
 from benchmarks.figures import Figure
 from benchmarks.suite import ROWS, Inputs
+from onnxkiln.runtime.session import loaded_model
 from onnxkiln.tools.bench.rounds import alternate
 
 PROCESSES = 4
@@ -76,7 +77,7 @@ def measure_idle(quick: bool) -> list[Figure]:
 
 
 def arena_bytes(session: onnxkiln.Session, inputs: Inputs) -> int:
-    with session._handle as model:
+    with loaded_model(session) as model:
         return model.runner.arena_bytes(inputs)
 
 

@@ -5,8 +5,7 @@ import onnx
 import pytest
 
 from onnxkiln.cli.app import status_of
-from onnxkiln.tools.bench import race as bench
-from onnxkiln.tools.bench import rounds as bench_rounds
+from onnxkiln.tools.bench import race, rounds
 from tests.support.models import build, normal, save
 
 PRODUCT = "(float[N,64] x) => (float[N,64] y) { y = MatMul(x, w) }"
@@ -14,9 +13,9 @@ PRODUCT = "(float[N,64] x) => (float[N,64] y) { y = MatMul(x, w) }"
 
 @pytest.fixture(autouse=True)
 def brief(monkeypatch):
-    monkeypatch.setattr(bench, "STARTS", 1)
-    monkeypatch.setattr(bench_rounds, "PAUSE_SECONDS", 0)
-    monkeypatch.setattr(bench_rounds, "TURN_SECONDS", 0.001)
+    monkeypatch.setattr(race, "STARTS", 1)
+    monkeypatch.setattr(rounds, "PAUSE_SECONDS", 0)
+    monkeypatch.setattr(rounds, "TURN_SECONDS", 0.001)
 
 
 @pytest.fixture
@@ -35,7 +34,7 @@ def test_contenders_take_turns_to_go_first():
     def call(name):
         return lambda: calls[-1:] == [name] or calls.append(name)
 
-    times = bench_rounds.alternate({name: call(name) for name in "abc"}, 3)
+    times = rounds.alternate({name: call(name) for name in "abc"}, 3)
     assert "".join(calls) == "abc" + "abc" + "bca" + "cab"
     assert [len(each) for each in times.values()] == [3, 3, 3]
 

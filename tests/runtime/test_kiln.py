@@ -11,7 +11,6 @@ import onnxkiln
 from onnxkiln import InputError, ModelError
 from onnxkiln.base.cpu import host_cpu
 from onnxkiln.cli.app import status_of
-from onnxkiln.runtime.lookup import kiln as kiln_module
 from tests.support.models import normal, save
 from tests.support.preparing import assert_dense, dense, record_children, save_external
 
@@ -62,7 +61,7 @@ def test_its_code_runs_only_from_a_local_kiln_path(kiln):
 def test_other_options_and_other_releases_do_not_use_its_code(kiln, monkeypatch):
     with pytest.raises(ModelError, match="other options"):
         onnxkiln.load(kiln, shapes={"x": (4, 32)}, prepare=False)
-    monkeypatch.setattr(kiln_module, "code_digest", lambda: "later")
+    monkeypatch.setattr("onnxkiln.runtime.lookup.kiln.code_digest", lambda: "later")
     with pytest.raises(ModelError, match="another release"):
         onnxkiln.load(kiln, prepare=False)
 

@@ -13,7 +13,7 @@ import onnxkiln
 from onnxkiln import Cancelled, InputError, KilnError, ModelError
 from onnxkiln.base.cpu import host_cpu
 from onnxkiln.cli.app import status_of
-from onnxkiln.runtime.lookup import keys
+from onnxkiln.runtime.lookup import caching
 from tests.support.models import MINILM, minilm_path, normal, save
 from tests.support.preparing import (
     X,
@@ -99,7 +99,7 @@ def test_a_changed_option_misses(model, options):
 
 @pytest.mark.parametrize("part", ["code_digest", "library_versions"])
 def test_an_upgrade_misses(model, monkeypatch, part):
-    monkeypatch.setattr(keys, part, lambda: "newer")
+    monkeypatch.setattr(caching, part, lambda: "newer")
     with pytest.raises(ModelError, match="not prepared"):
         load_warm(model)
 
@@ -109,7 +109,7 @@ def test_the_key_knows_the_installed_libraries():
     import onnxruntime
 
     for library in (llvmlite, onnxruntime):
-        assert f"{library.__name__}-{library.__version__}.dist-info" in keys.library_versions()
+        assert f"{library.__name__}-{library.__version__}.dist-info" in caching.library_versions()
 
 
 def test_a_warm_start_imports_nothing_heavy_and_reads_no_source(model):

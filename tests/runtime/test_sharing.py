@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import onnxkiln
+from onnxkiln.runtime.session import loaded_model
 from tests.support.models import save
 from tests.support.preparing import X, assert_dense, dense, output_of, record_children, start_python
 
@@ -31,7 +32,7 @@ def mappings(cache):
 
 
 def runner_of(session):
-    with session._handle as loaded:
+    with loaded_model(session) as loaded:
         return loaded.runner
 
 
@@ -72,7 +73,7 @@ def test_a_second_load_allocates_next_to_nothing(model, target):
 
 def test_a_close_during_a_run_takes_effect_after_it(model, target):
     session = onnxkiln.load(model, target=target)
-    with session._handle as loaded:  # What a run does.
+    with loaded_model(session) as loaded:  # What a run does.
         closer = threading.Thread(target=session.close)
         closer.start()
         closer.join()

@@ -6,7 +6,7 @@ import pytest
 
 from onnxkiln.store import digests, pruning
 from onnxkiln.store.cache import Cache
-from onnxkiln.store.digests import Notes
+from onnxkiln.store.digests import StatCache
 
 A, B, C = ("a" * 32, "b" * 32, "c" * 32)
 LARGE = 3 * 2**20
@@ -36,7 +36,7 @@ def keys(cache):
 def verify(cache, key):
     (entry,) = cache.find(key)
     with closing(entry):
-        entry.verify(cache.notes)
+        entry.verify(cache.stat_cache)
 
 
 def test_an_entry_is_invisible_until_published_and_gone_if_abandoned(cache):
@@ -121,7 +121,7 @@ def test_clearing_hides_an_entry_in_use_and_its_last_user_removes_it(cache):
 
 def test_clearing_leaves_other_peoples_files(cache):
     publish(cache, A)
-    others = [cache.root / "mine.txt", cache.noted / "mine.txt", cache.entries / "mine" / "file"]
+    others = [cache.root / "mine.txt", cache.notes / "mine.txt", cache.entries / "mine" / "file"]
     for path in others:
         path.parent.mkdir(exist_ok=True)
         path.touch()
@@ -146,12 +146,12 @@ def test_a_lock_holds_up_only_its_own_key(cache):
 
 
 def test_a_note_holds_until_the_file_changes_even_if_its_mtime_is_put_back(tmp_path):
-    file, notes = tmp_path / "file", Notes(tmp_path)
+    file, stat_cache = tmp_path / "file", StatCache(tmp_path)
     file.write_text("one")
     before = file.stat()
     time.sleep(0.05)
-    assert notes.recall(file, "text", file.read_text) == "one"
-    assert notes.recall(file, "text", pytest.fail) == "one"
+    assert stat_cache.get(file, "text", file.read_text) == "one"
+    assert stat_cache.get(file, "text", pytest.fail) == "one"
     file.write_text("two")
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert notes.recall(file, "text", file.read_text) == "two"
+    assert stat_cache.get(file, "text", file.read_text) == "two"

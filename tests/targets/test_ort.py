@@ -14,7 +14,6 @@ from onnxkiln.base.runner import Request
 from onnxkiln.store.files import FolderFiles
 from onnxkiln.targets import ort
 from onnxkiln.targets.job import Job
-from onnxkiln.targets.ort import build as ort_build
 from onnxkiln.targets.ort.alignment import nested_graphs
 from onnxkiln.targets.ort.opening import open_session
 from tests.support.models import assert_close, build, normal, ort_answer, save
@@ -59,7 +58,7 @@ def test_weights_are_prepacked_aligned_and_mapped_in_subgraphs_too(empty_cache):
         mappings = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
     assert [kernel.operator for kernel in kernels].count("MatMul") == 2
 
-    [prepared] = (path.with_name("model.onnx") for path in empty_cache.rglob("outline.json"))
+    [prepared] = (path.with_name("model.onnx") for path in empty_cache.rglob("graph_info.json"))
     found = list(regions(onnx.load(prepared, load_external_data=False)))
     assert {name for name, packed, _, _ in found if packed} == {"large", "outer", "inner"}
     assert all(offset % (4096 if length >= 4096 else 64) == 0 for _, _, offset, length in found)
@@ -106,7 +105,7 @@ def test_a_model_that_only_the_optimizer_refuses_still_runs(tmp_path, monkeypatc
             raise ModelError("a fusion failed")
         return open_session(model, options)
 
-    monkeypatch.setattr(ort_build, "open_session", refuse_to_optimize)
+    monkeypatch.setattr("onnxkiln.targets.ort.build.open_session", refuse_to_optimize)
     job, folder = Job(save(lookup_model(), tmp_path), Options(), lambda _: None), tmp_path / "built"
     folder.mkdir()
     built = ort.prepare(job, folder)

@@ -93,6 +93,7 @@ def test_a_cache_folder_of_the_users_own_is_left_alone(tmp_path):
 # It loads with the options given, runs at two shapes, and prints what happened.
 TRY_PROVIDER = """
     import json, sys, warnings, onnxkiln
+    from onnxkiln.runtime.session import loaded_model
     from tests.support.models import assert_close
     from tests.support.sessions import lookup_answer, lookup_inputs
 
@@ -108,10 +109,11 @@ TRY_PROVIDER = """
             tolerance = 2e-2 if "precision" in options else 1e-4
             assert_close(session.run(inputs), lookup_answer(inputs), tolerance)
         assert session.profile(inputs, runs=1).kernels
-        scratch = session._handle._model.runner._scratch
+        with loaded_model(session) as model:
+            scratch = model.runner._scratch
         print(json.dumps({
             "blobs": sorted(path.name for path in scratch.path.rglob("*.blob")) if scratch else [],
-            "providers": session._handle.manifest.details["providers"],
+            "providers": model.manifest.details["providers"],
             "precision": session.report.precision,
             "check": session.report.check.status,
             "warnings": [str(each.message) for each in caught],

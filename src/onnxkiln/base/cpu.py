@@ -48,7 +48,7 @@ def host_cpu() -> Cpu:
     """The highest level that this machine reaches."""
     machine = os.uname().machine if hasattr(os, "uname") else "unknown"
     architecture = {"arm64": "aarch64", "amd64": "x86_64"}.get(machine, machine)
-    present = _features_from_linux() or _features_from_llvm()
+    present = host_features()
     if architecture == "aarch64":  # LLVM cannot list the features of Apple's CPUs.
         present |= {"neon", "dotprod"} if sys.platform == "darwin" else {"neon"}
     triple = f"{architecture}-{sys.platform}"
@@ -58,22 +58,20 @@ def host_cpu() -> Cpu:
     return Cpu(triple, architecture, frozenset())
 
 
-def _features_from_linux() -> set[str]:
+@functools.cache
+def host_features() -> frozenset[str]:
+    """All the features of this CPU, by LLVM's names. Linux tells them without the cost of LLVM."""
     with contextlib.suppress(OSError), Path("/proc/cpuinfo").open("rb") as lines:
         for line in lines:
             if line.startswith((b"flags", b"Features")):
                 names = line.decode().replace("_", "").split()
-                return {_LLVM_NAMES.get(name, name) for name in names}
-    return set()
-
-
-def _features_from_llvm() -> set[str]:
+                return frozenset(_LLVM_NAMES.get(name, name) for name in names)
     import llvmlite.binding as llvm
 
     try:
-        return {name for name, there in llvm.get_host_cpu_features().items() if there}
+        return frozenset(name for name, there in llvm.get_host_cpu_features().items() if there)
     except RuntimeError:
-        return set()
+        return frozenset()
 
 
 def resolve_cpu(name: str | None) -> Cpu:

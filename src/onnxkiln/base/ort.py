@@ -74,6 +74,12 @@ def unoptimized_session(model: Path | bytes, threads: int) -> Any:
     return new_session(model, options)
 
 
+def is_error(error: Exception, *kinds: str) -> bool:
+    """Whether an error is of one of ONNX Runtime's classes, such as "EPFail"."""
+    classes = runtime().capi.onnxruntime_pybind11_state
+    return isinstance(error, tuple(getattr(classes, kind) for kind in kinds))
+
+
 def plain_message(error: Exception) -> str:
     """ONNX Runtime's message without its status code, paths and C++ signatures."""
     text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))

@@ -1,10 +1,13 @@
-"""What a session needs from an opened model, whichever target runs it."""
+"""What a session needs from an opened model on any target, and how a run is watched."""
 
+import math
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Protocol
 
-from onnxkiln.base.errors import KilnError
+from onnxkiln.base.errors import Cancelled, InputError, KilnError
 from onnxkiln.base.report import StepTime
 from onnxkiln.base.specs import Array
 
@@ -44,3 +47,37 @@ class Runner(Protocol):
 
     def close(self) -> None:
         """Give back the memory. No run may be in progress."""
+
+
+class Event(Protocol):
+    def is_set(self) -> bool: ...
+
+
+def start_watch(
+    work: str,
+    timeout: float | None,
+    cancel: Event | None,
+    progress: Callable[[float], object] | None,
+) -> Watch:
+    """Join a timeout, a cancel and a progress in one callback. It reports rising shares below 1."""
+    if timeout is not None and not (isinstance(timeout, Real) and timeout >= 0):
+        raise InputError(f"timeout must be a number of seconds, 0 or more, not {timeout!r}")
+    if cancel is not None and not hasattr(cancel, "is_set"):
+        raise InputError(f"cancel must be a threading.Event, not {cancel!r}")
+    if progress is not None and not callable(progress):
+        raise InputError(f"progress must be a function that takes a fraction, not {progress!r}")
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    reported = -1.0
+
+    def watch(share: float) -> None:
+        nonlocal reported
+        if progress is not None and reported < share < 1:
+            reported = share
+            progress(share)
+        if cancel is not None and cancel.is_set():
+            raise Cancelled(f"{work} was cancelled")
+        if time.monotonic() >= deadline:
+            raise Cancelled(f"{work} took longer than its timeout of {timeout:g} s")
+
+    watch(reported)  # Raises if already cancelled, and reports no progress.
+    return watch

@@ -4,18 +4,21 @@ import os
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from onnxkiln.base.errors import InputError, UnsupportedError
+from onnxkiln.base.options import Options
 from onnxkiln.base.ort import CPU, runtime
 from onnxkiln.base.signature import SizesDisagree
 from onnxkiln.base.specs import TensorSpec
 from onnxkiln.compat.session_options import Providers, load_options
 from onnxkiln.runtime.loading import load
-from onnxkiln.runtime.session import Session
+from onnxkiln.runtime.opening import open_variant
+from onnxkiln.runtime.session import Session, loaded_model, manifest_of
 
 _TYPE_NAMES = {"float32": "float", "float64": "double", "object": "string"}
 
@@ -83,12 +86,12 @@ class InferenceSession:
         return [self._node_arg(spec) for spec in self._session.inputs if _has_default(spec)]
 
     def get_modelmeta(self) -> SimpleNamespace:
-        about = self._session._interface.about
+        about = manifest_of(self._session).interface.about
         return SimpleNamespace(**about, custom_metadata_map=self._session.metadata)
 
     def get_providers(self) -> list[str]:
         """The providers in use. The native engine counts as the CPU provider."""
-        return list(self._session._handle.manifest.details.get("providers", [CPU]))
+        return list(manifest_of(self._session).details.get("providers", [CPU]))
 
     def get_provider_options(self) -> dict[str, dict[str, Any]]:
         return {name: dict(self._provider_options.get(name, {})) for name in self.get_providers()}
@@ -106,7 +109,7 @@ class InferenceSession:
 
     def _node_arg(self, spec: TensorSpec) -> NodeArg:
         tensor = f"tensor({_TYPE_NAMES.get(spec.dtype.name, spec.dtype.name)})"
-        types = self._session._handle.manifest.details.get("types", {})
+        types = manifest_of(self._session).details.get("types", {})
         return NodeArg(spec.name, types.get(spec.name, tensor), list(spec.shape or ()))
 
     def _converted(self, feed: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -131,12 +134,10 @@ class InferenceSession:
 
         Our kernels rely on the names, so such inputs go to the model prepared without them.
         """
-        from onnxkiln.runtime.variants import load_with_unnamed_axes
-
         with self._lock:
             if "unnamed" not in self._held:
-                with self._session._handle as model, model.source() as path:
-                    session = load_with_unnamed_axes(path, model.options, self._session.threads)
+                with loaded_model(self._session) as model, model.source() as path:
+                    session = _load_with_unnamed_axes(path, model.options, self._session.threads)
                 self._held["unnamed"] = session
             return self._held["unnamed"]
 
@@ -158,3 +159,20 @@ def _cast(values: list[Any], spec: TensorSpec) -> Any:
         return np.array(values, spec.dtype)
     except (ValueError, TypeError, OverflowError) as error:
         raise InputError(f'input "{spec.name}" cannot be read as {spec.dtype}: {error}') from None
+
+
+def _load_with_unnamed_axes(source: Path, options: Options, threads: int) -> Session:
+    """Load the model so that no two of its free sizes need agree."""
+    import onnx_ir as ir
+
+    from onnxkiln.graph.io.read import read_model
+    from onnxkiln.graph.signature import pin_shapes
+
+    model = read_model(source)
+    pin_shapes(model, options.shapes)
+    for value in (*model.graph.inputs, *model.graph.outputs):
+        if value.shape is not None:
+            value.shape = ir.Shape(
+                [axis if isinstance(axis, int) else None for axis in value.shape]
+            )
+    return Session(open_variant(model, options, threads), threads)

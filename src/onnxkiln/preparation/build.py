@@ -47,7 +47,7 @@ def prepare_and_check(name: str, job: Job, folder: Path) -> Manifest:
         raise
     job.progress(built_at)
     cpu = resolve_cpu(options.cpu)
-    if name == "native" and not cpu.runs_on(host_cpu()):
+    if target.CAPABILITIES.machine_code and not cpu.runs_on(host_cpu()):
         check = Check("not checked", reason=f"this machine cannot run code for {cpu.name}")
         return _manifest(name, built, check)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:

@@ -1,4 +1,4 @@
-"""The child process: takes one order from the supervisor, and always answers it."""
+"""The child process: takes one request from the supervisor, and always answers it."""
 
 import json
 import os
@@ -20,50 +20,50 @@ from onnxkiln.targets.manifest import encode_manifest
 def main() -> None:
     become_expendable()
     keep_heap_small()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears it too, and decides.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets it too, and ends the child.
     channel = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Whatever a library prints must not mix with the answers.
 
-    def tell(message: Mapping[str, Any]) -> None:
+    def send(message: Mapping[str, Any]) -> None:
         print("", json.dumps(message), sep="\n", file=channel, flush=True)
 
-    order = json.loads(sys.stdin.buffer.readline())
-    sample_values = sys.stdin.buffer.read(order["sample_bytes"])
+    request = json.loads(sys.stdin.buffer.readline())
+    sample_values = sys.stdin.buffer.read(request["sample_bytes"])
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
-        tell(_carry_out(order, sample_values, lambda share: tell({"progress": share})))
+        send(_prepare(request, sample_values, lambda share: send({"progress": share})))
     except Exception as error:
-        tell(_describe(error, order))
+        send(_describe(error, request))
     os._exit(0)
 
 
-def _carry_out(
-    order: Mapping[str, Any], sample_values: bytes, progress: Callable[[float], None]
+def _prepare(
+    request: Mapping[str, Any], sample_values: bytes, progress: Callable[[float], None]
 ) -> dict[str, Any]:
-    if order["code"] != code_digest():  # The parent's engine would run another release's kernels.
+    if request["code"] != code_digest():  # The parent's engine would run another release's kernels.
         raise errors.KilnError("onnxkiln was upgraded while this process ran: restart it")
     from onnxkiln.preparation.build import prepare_and_check
     from onnxkiln.targets.job import Job
 
-    job = Job(Path(order["source"]), decode_options(order["options"], sample_values), progress)
-    manifest = prepare_and_check(order["target"], job, Path(order["folder"]))
+    job = Job(Path(request["source"]), decode_options(request["options"], sample_values), progress)
+    manifest = prepare_and_check(request["target"], job, Path(request["folder"]))
     return {"manifest": encode_manifest(manifest)}
 
 
-def _describe(error: Exception, order: Mapping[str, Any]) -> dict[str, Any]:
+def _describe(error: Exception, request: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(error, errors.KilnError):
         known = {*vars(errors), "Unreadable"}
         name = next(kind.__name__ for kind in type(error).__mro__ if kind.__name__ in known)
         return {"error": name, "message": str(error)}
     if isinstance(error, MemoryError):
-        return {"error": "ModelError", "message": f"{order['source']} does not fit in memory"}
+        return {"error": "ModelError", "message": f"{request['source']} does not fit in memory"}
     if isinstance(error, OSError) and error.errno:
         return {"errno": error.errno, "message": error.strerror}
     where = "".join(traceback.format_tb(error.__traceback__, limit=-3)).rstrip()
     return {
         "error": "Fault",
-        "message": f"an internal error stopped the {order['target']} target from preparing "
-        f"{order['source']}: {type(error).__name__}: {error}\n{where}",
+        "message": f"an internal error stopped the {request['target']} target from preparing "
+        f"{request['source']}: {type(error).__name__}: {error}\n{where}",
     }
 
 

@@ -2,31 +2,35 @@
 
 The child is a fresh interpreter that imports only this package. So it works from any thread or
 daemon and needs no `__main__` guard, and what it imports, allocates or corrupts ends with it.
-The order goes to its standard input, and it answers with lines of JSON.
+The request goes to its standard input, and it answers with lines of JSON.
 """
 
+import dataclasses
 import json
 import os
 import queue
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from onnxkiln.base import errors, system
-from onnxkiln.base.errors import InputError, KilnError, ModelError
+from onnxkiln.base.errors import CheckError, InputError, KilnError, ModelError, UnsupportedError
+from onnxkiln.base.notices import inform
 from onnxkiln.base.options import Options, encode_options, size_from_environment
 from onnxkiln.base.runner import Watch
 from onnxkiln.store.release import code_digest
 from onnxkiln.targets.manifest import Manifest, decode_manifest
+from onnxkiln.targets.target import facts_here
 
-TICK = 0.05  # Seconds between two looks at the child.
+TICK = 0.05  # Seconds between two polls of the child.
 LONGEST_STALL = 60.0  # Seconds without using the CPU, after which the child counts as hung.
 DEFAULT_TIMEOUT = 3600.0  # TensorRT can take most of an hour.
 
@@ -41,12 +45,55 @@ class Unreadable(ModelError):
     """The source itself is at fault, so no other target will do better."""
 
 
-def prepare_in_child(
+def prepare_with_fallback(
+    targets: Sequence[str], source: Path, label: str, options: Options, folder: Path, watch: Watch
+) -> Manifest:
+    """Fill the new `folder` for the first target that takes the model and passes the check.
+
+    Errors call the source by `label`.
+    """
+    name, *others = targets
+    reached = 0.0
+
+    def first(share: float) -> None:
+        nonlocal reached
+        reached = share
+        watch(share)
+
+    def rest(share: float) -> None:
+        watch(reached + (1 - reached) * share)
+
+    folder.mkdir()
+    try:
+        facts = facts_here(name, options)  # First, since a missing device shows here at no cost.
+        return _prepare_in_child(name, source, label, options, folder, first)._replace(facts=facts)
+    except (UnsupportedError, CheckError, ModelError, Fault) as error:
+        if not others or isinstance(error, Unreadable):
+            raise
+        refusal: KilnError = error
+    inform(f"{name} cannot take {label}: {refusal}")
+    shutil.rmtree(folder)
+    try:
+        manifest = prepare_with_fallback(others, source, label, options, folder, rest)
+    except (UnsupportedError, CheckError, ModelError, Fault) as error:
+        if str(error) == str(refusal):
+            raise
+        raise type(error)(
+            f"{error}\nThe {name} target could not take it either: {refusal}"
+        ) from None
+    warnings = manifest.report.warnings
+    if not isinstance(refusal, UnsupportedError):  # Lacking an operator is no cause for a warning.
+        warnings = (f"falling back to the {manifest.report.target} target: {refusal}", *warnings)
+    report = dataclasses.replace(manifest.report, fallback=str(refusal), warnings=warnings)
+    return manifest._replace(report=report)
+
+
+def _prepare_in_child(
     target: str, source: Path, label: str, options: Options, folder: Path, watch: Watch
 ) -> Manifest:
     """Raises what the child raised. Whatever `watch` raises ends the child."""
     fields, sample_values = encode_options(options)
-    order = {
+    request = {
         "code": code_digest(),
         "target": target,
         "source": str(source),
@@ -58,7 +105,7 @@ def prepare_in_child(
     watch(done)
     with (
         tempfile.TemporaryFile(dir=folder.parent) as log,
-        _child(json.dumps(order).encode() + b"\n" + sample_values, log) as (child, messages),
+        _child(json.dumps(request).encode() + b"\n" + sample_values, log) as (child, messages),
     ):
         while True:
             try:
@@ -75,26 +122,26 @@ def prepare_in_child(
                 case {"errno": number, "message": text}:
                     raise OSError(number, text)
                 case {"ended": status}:
-                    raise _untimely_end(status, target, label, log)
+                    raise _exit_error(status, target, label, log)
             watch(done)
             limits.enforce(child.pid)
 
 
 @contextmanager
 def _child(
-    order: bytes, log: IO[bytes]
+    request: bytes, log: IO[bytes]
 ) -> Iterator[tuple["subprocess.Popen[bytes]", "queue.SimpleQueue[Any]"]]:
     child = _start(log)
     messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    courier = threading.Thread(target=_converse, args=(child, order, messages), daemon=True)
+    reader = threading.Thread(target=_exchange, args=(child, request, messages), daemon=True)
     try:
-        courier.start()
+        reader.start()
         yield child, messages
     finally:
         child.kill()
         child.wait()
-        if courier.is_alive():
-            courier.join(timeout=5)  # A process that the child started may still hold the pipe.
+        if reader.is_alive():
+            reader.join(timeout=5)  # A process that the child started may still hold the pipe.
 
 
 def _start(log: IO[bytes]) -> "subprocess.Popen[bytes]":
@@ -119,13 +166,13 @@ def _start(log: IO[bytes]) -> "subprocess.Popen[bytes]":
         raise KilnError(f"cannot start {python} to prepare the model: {error.strerror}") from error
 
 
-def _converse(
-    child: "subprocess.Popen[bytes]", order: bytes, messages: "queue.SimpleQueue[Any]"
+def _exchange(
+    child: "subprocess.Popen[bytes]", request: bytes, messages: "queue.SimpleQueue[Any]"
 ) -> None:
-    """Do the talking, which can block. The child takes a closed input as the sign to end."""
+    """Send the request and queue the replies. The child exits when its input is closed."""
     assert child.stdin is not None and child.stdout is not None
     with suppress(OSError), child.stdout, child.stdin:
-        child.stdin.write(order)
+        child.stdin.write(request)
         child.stdin.flush()
         for line in child.stdout:
             with suppress(ValueError):  # Something printed before the child took the channel.
@@ -182,13 +229,13 @@ def _error_class(name: str) -> type[KilnError]:
     return own.get(name) or getattr(errors, name, KilnError)
 
 
-def _untimely_end(status: int, target: str, label: str, log: IO[bytes]) -> KilnError:
+def _exit_error(status: int, target: str, label: str, log: IO[bytes]) -> KilnError:
     log.seek(0)
     lines = log.read().decode(errors="replace").splitlines()
     # A dump of the stack starts with the innermost call, and anything else ends with the cause.
     fatal = next((at for at, line in enumerate(lines) if line.startswith("Fatal")), None)
-    telling = lines[-8:] if fatal is None else lines[max(fatal - 3, 0) : fatal + 12]
-    said = "".join(f"\n  {line[:300]}" for line in telling if line.strip())
+    relevant = lines[-8:] if fatal is None else lines[max(fatal - 3, 0) : fatal + 12]
+    said = "".join(f"\n  {line[:300]}" for line in relevant if line.strip())
     process = f"the process that prepared {label} for the {target} target"
     try:
         cause = signal.Signals(-status).name

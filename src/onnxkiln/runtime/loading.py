@@ -1,22 +1,18 @@
 """`load` and `prepare`."""
 
-import dataclasses
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from onnxkiln.base.cpu import host_cpu, usable_cores
-from onnxkiln.base.errors import InputError, ModelError
-from onnxkiln.base.notices import inform, warn
+from onnxkiln.base.cpu import usable_cores
+from onnxkiln.base.errors import InputError
 from onnxkiln.base.options import Providers, Samples, Shapes, checked_count, checked_options
 from onnxkiln.base.report import Report
-from onnxkiln.base.runner import Watch
-from onnxkiln.base.watch import Event, start_watch
-from onnxkiln.runtime.loaded import LoadedModel
+from onnxkiln.base.runner import Event, start_watch
 from onnxkiln.runtime.lookup.origin import Origin
 from onnxkiln.runtime.lookup.source import Model
+from onnxkiln.runtime.opening import announce, open_model
 from onnxkiln.runtime.session import Session
-from onnxkiln.runtime.sharing import Handle, share
 from onnxkiln.store.cache import Cache
 
 PathLike = str | os.PathLike[str]
@@ -74,26 +70,14 @@ def load(
     count = usable_cores() if threads is None else checked_count("threads", threads)
     watch = start_watch("preparing", None, cancel, progress)
     origin = Origin(model, options, Cache(cache_dir))
-    if origin.named_cpu and not origin.named_cpu.runs_on(host_cpu()):
-        raise InputError(
-            f"code for {origin.named_cpu.name} cannot run on this {host_cpu().name} CPU. "
-            "It can only be prepared here, with `onnxkiln prepare`."
-        )
-
-    def attempt() -> Handle:
-        return share(
-            origin.identity, count, lambda: _open(origin, count, prepare, watch), lambda: watch(0.0)
-        )
-
-    handle = origin.on_device_or_cpu(attempt)
+    handle = open_model(origin, count, watch, may_prepare=prepare)
     try:
-        with handle as loaded:
-            report = _announce(loaded.manifest.report, loaded.place, origin, progress)
+        if progress is not None:
+            progress(1.0)
+        return Session(handle, count)
     except BaseException:
         handle.close()
         raise
-    handle.manifest = handle.manifest._replace(report=report)
-    return Session(handle, count)
 
 
 def prepare(
@@ -139,7 +123,7 @@ def prepare(
     origin = Origin(model, options, Cache(cache_dir))
     to_file = output is not None
     prepared = origin.on_device_or_cpu(
-        lambda: origin.obtain(watch, may_prepare=prepare, exact=to_file, must_last=not to_file)
+        lambda: origin.obtain(watch, may_prepare=prepare, exact=to_file, persistent=not to_file)
     )
     try:
         if output is not None:
@@ -148,33 +132,7 @@ def prepare(
             write_kiln(Path(output), prepared, origin.options)
     finally:
         prepared.release()
-    return _announce(prepared.manifest.report, prepared.place, origin, progress)
-
-
-def _open(
-    origin: Origin, threads: int, may_prepare: bool, watch: Watch, *, retry: bool = True
-) -> LoadedModel:
-    prepared = origin.obtain(watch, may_prepare=may_prepare)
-    try:
-        return LoadedModel(prepared, origin.options, threads)
-    except BaseException as error:
-        prepared.release()
-        if not (isinstance(error, ModelError) and prepared.discard and may_prepare and retry):
-            raise
-        # It opened when it was checked, so it has been damaged since.
-        inform(f"preparing again, because {prepared.place} does not open: {error}")
-        prepared.discard()
-    return _open(origin, threads, may_prepare, watch, retry=False)
-
-
-def _announce(
-    report: Report, place: str, origin: Origin, progress: Callable[[float], object] | None
-) -> Report:
-    """Tell the user how it went, and complete the report with what this call decided."""
-    for message in report.warnings:
-        warn(message)
-    if report.check.status == "not checked":
-        warn(f"the model was not checked against its source: {report.check.reason}", once_for=place)
+    report = announce(prepared.manifest.report, prepared.place, origin)
     if progress is not None:
         progress(1.0)
-    return dataclasses.replace(report, fallback=origin.fallback) if origin.fallback else report
+    return report

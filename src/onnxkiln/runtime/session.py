@@ -1,17 +1,18 @@
 """A loaded model, as its user holds it. Every method works on every target."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Self
 
 from onnxkiln.base.errors import KilnError
 from onnxkiln.base.merged import METADATA_KEY, MergedSignature, PackingRunner, stack_inputs
 from onnxkiln.base.options import checked_count
 from onnxkiln.base.report import Report
-from onnxkiln.base.runner import Request, Runner, Watch
+from onnxkiln.base.runner import Event, Request, Runner, Watch, start_watch
 from onnxkiln.base.signature import Signature
 from onnxkiln.base.specs import Array, TensorSpec
-from onnxkiln.base.watch import Event, start_watch
-from onnxkiln.runtime.sharing import Handle
+from onnxkiln.runtime.sharing import Handle, LoadedModel
+from onnxkiln.targets.manifest import Manifest
 
 if TYPE_CHECKING:
     from onnxkiln.runtime.profile import Profile
@@ -156,3 +157,13 @@ class Session:
         packer = self._packer
         with self._handle as model:
             return (packer or model.runner).run_many(requests, self._threads)
+
+
+def manifest_of(session: Session) -> Manifest:
+    """For this package's own use: what preparing recorded about the session's model."""
+    return session._handle.manifest
+
+
+def loaded_model(session: Session) -> AbstractContextManager[LoadedModel]:
+    """For this package's own use: the model behind a session, kept open for a `with` block."""
+    return session._handle

@@ -5,17 +5,51 @@ import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
-from onnxkiln.base.errors import KilnError
+from onnxkiln.base.errors import KilnError, ModelError
 from onnxkiln.base.notices import calling_line
+from onnxkiln.base.options import Options
 from onnxkiln.base.system import after_fork
-from onnxkiln.runtime.loaded import LoadedModel
+from onnxkiln.runtime.lookup.caching import Prepared
+from onnxkiln.runtime.lookup.source import has_changed
+from onnxkiln.store.digests import StatCache
+from onnxkiln.targets.target import target_named
+
+
+class LoadedModel:
+    """An opened model. Closing it releases what was prepared."""
+
+    def __init__(self, prepared: Prepared, options: Options, threads: int) -> None:
+        self.manifest, self.place, self.options = prepared.manifest, prepared.place, options
+        target = target_named(self.manifest.report.target)
+        self.capabilities = target.CAPABILITIES
+        self.runner = target.open_runner(prepared.files, self.manifest.details, options, threads)
+        self._prepared = prepared
+
+    @contextmanager
+    def source(self) -> Iterator[Path]:
+        """Lend the source model as a file, with its external data beside it."""
+        source = self._prepared.source()
+        if has_changed(source, StatCache(None)):
+            raise ModelError(f"{source.label} has changed or gone since it was loaded")
+        yield source.path()
+
+    def close(self) -> None:
+        # Closed sessions may live on and refer to this object, so it must let go of the mappings.
+        runner, release = self.runner, self._prepared.release
+        del self.runner, self._prepared
+        try:
+            runner.close()
+        finally:
+            release()
+
 
 # Re-entrant, because the collector may close a leaked handle in a thread that holds it.
 _lock = threading.RLock()
 _models: dict[Hashable, LoadedModel] = {}
 _references: dict[LoadedModel, int] = {}  # Open handles, and runs in progress.
-_turns: weakref.WeakValueDictionary[Hashable, threading.Lock] = weakref.WeakValueDictionary()
+_loading: weakref.WeakValueDictionary[Hashable, threading.Lock] = weakref.WeakValueDictionary()
 
 
 class Handle:
@@ -55,7 +89,7 @@ def share(
 
     Of simultaneous callers one loads, and the others call `wait` now and then; it may raise.
     """
-    with _turn(key, wait):
+    with _only_loader(key, wait):
         with _lock:
             model = _models.get((key, None)) or _models.get((key, threads))
             if model is not None and model in _references:
@@ -63,22 +97,21 @@ def share(
                 return Handle(model)
         model = load()
         with _lock:
-            # ONNX Runtime fixes its threads when it opens a model. Our engine takes them per run.
-            _models[key, None if model.manifest.report.target == "native" else threads] = model
+            _models[key, None if model.capabilities.threads_per_run else threads] = model
             _references[model] = 1
         return Handle(model)
 
 
 @contextmanager
-def _turn(key: Hashable, wait: Callable[[], None]) -> Iterator[None]:
+def _only_loader(key: Hashable, wait: Callable[[], None]) -> Iterator[None]:
     with _lock:
-        turn = _turns.setdefault(key, threading.Lock())
-    while not turn.acquire(timeout=0.05):
+        lock = _loading.setdefault(key, threading.Lock())
+    while not lock.acquire(timeout=0.05):
         wait()
     try:
         yield
     finally:
-        turn.release()
+        lock.release()
 
 
 def _release(model: LoadedModel) -> None:
@@ -100,10 +133,10 @@ def _close_leaked(model: LoadedModel, file: str, line: int) -> None:
     )
 
 
-def _forget_other_threads() -> None:
+def _reset_locks() -> None:
     global _lock
     _lock = threading.RLock()
-    _turns.clear()
+    _loading.clear()
 
 
-after_fork(_forget_other_threads)
+after_fork(_reset_locks)

@@ -1,7 +1,8 @@
 """Looks inside the source model: its weights, and every tensor of a run."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -9,12 +10,13 @@ import onnx_ir as ir
 from onnxkiln.base.errors import CheckError, InputError, ModelError, UnsupportedError
 from onnxkiln.base.notices import warn
 from onnxkiln.base.options import Options
+from onnxkiln.base.runner import Request
 from onnxkiln.base.signature import unknown_name
 from onnxkiln.base.specs import Array
 from onnxkiln.check.reference import Reference
 from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.nodes import graphs
-from onnxkiln.runtime.variants import load_variant
+from onnxkiln.runtime.opening import open_variant
 
 # The user traces in order to see how far values are off, so no error is too large to be shown.
 _ANY_ERROR = 1e30
@@ -38,9 +40,10 @@ def trace(
     tensors = {name: _array_of(value) for name, value in _constants(model.graph)}
     made = [value for node in model.graph if node.op_type != "Constant" for value in node.outputs]
     model.graph.outputs.extend([each for each in made if each.name and not each.is_graph_output()])
+    options = replace(options, target=target, tolerance=_ANY_ERROR)
     try:
-        with load_variant(model, options, threads, target=target, tolerance=_ANY_ERROR) as variant:
-            results = variant.run(inputs)
+        with closing(open_variant(model, options, threads)) as handle, handle as variant:
+            results = variant.runner.run(Request(inputs), threads)
     except (UnsupportedError, CheckError, ModelError) as error:
         warn(f"tracing on unoptimized ONNX Runtime, as {target} cannot show every value: {error}")
         results = Reference(model).run(inputs)

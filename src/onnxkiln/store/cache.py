@@ -3,7 +3,7 @@
     entries/KEY-RANDOM/    published, and never written again
     building/KEY-RANDOM/   renamed into entries/ when it is whole
     locks/KEY              held while an entry for that key is built
-    notes/                 digests of files, remembered by stat
+    notes/                 the stat cache: digests of files that have not changed
 
 A key may have several entries, such as one for each kind of CPU. Reading needs no write access.
 """
@@ -15,7 +15,7 @@ from pathlib import Path
 
 from onnxkiln.base.notices import inform
 from onnxkiln.base.system import owned_by_stranger, user_cache_folder
-from onnxkiln.store.digests import Notes
+from onnxkiln.store.digests import StatCache
 from onnxkiln.store.entry import HELD, Entry
 
 
@@ -26,9 +26,9 @@ class Cache:
         self.entries = self.root / "entries"
         self.building = self.root / "building"
         self.locks = self.root / "locks"
-        self.noted = self.root / "notes"
-        self.trusted = not any(map(_is_a_strangers, (self.root, *self._parts())))
-        self.notes = Notes(self.noted if self.trusted else None)
+        self.notes = self.root / "notes"
+        self.trusted = not any(map(_belongs_to_another_user, (self.root, *self._parts())))
+        self.stat_cache = StatCache(self.notes if self.trusted else None)
 
     def find(self, key: str) -> list[Entry]:
         """Hold and read every entry of a key. The caller closes them."""
@@ -93,10 +93,10 @@ class Cache:
                 entry.close()
 
     def _parts(self) -> tuple[Path, ...]:
-        return self.entries, self.building, self.locks, self.noted
+        return self.entries, self.building, self.locks, self.notes
 
 
-def _is_a_strangers(folder: Path) -> bool:
+def _belongs_to_another_user(folder: Path) -> bool:
     try:
         return owned_by_stranger(folder.stat())
     except OSError:

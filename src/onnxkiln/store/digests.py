@@ -1,4 +1,4 @@
-"""Content digests, and notes that remember a fact about a file for as long as it is unchanged.
+"""Content digests, and a stat cache that keeps a fact about a file while the file is unchanged.
 
 The digests detect change and damage. They are not signatures: trust comes from who owns a file.
 """
@@ -63,19 +63,19 @@ def stamp_of(path: Path) -> list[int]:
     return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
-class Notes:
-    """Facts about files, kept in a folder. If that folder is not there, nothing is remembered."""
+class StatCache:
+    """Facts about files, one note for each, in a folder. Without the folder nothing is kept."""
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
 
-    def recall(self, path: Path, topic: str, work_out: Callable[[], T]) -> T:
-        """Give the JSON value that `work_out` gives, calling it only if the file has changed.
+    def get(self, path: Path, topic: str, compute: Callable[[], T]) -> T:
+        """Give the JSON value that `compute` gives, calling it only if the file has changed.
 
         Notes outlive releases, so a fact that changes its form needs a new topic.
         """
         if self._folder is None:
-            return work_out()
+            return compute()
         note = self._folder / digest_of_json([str(path), topic])
         stamp = stamp_of(path)
         with suppress(OSError, ValueError):
@@ -83,19 +83,19 @@ class Notes:
             if remembered["stamp"] == stamp:
                 fact: T = remembered["fact"]
                 return fact
-        settled = _has_settled(stamp)
-        fact = work_out()
-        if settled and stamp == stamp_of(path):
+        reliable = _is_reliable(stamp)
+        fact = compute()
+        if reliable and stamp == stamp_of(path):
             # A reader of a half-written note finds its checksum wrong, and does without it.
             with suppress(OSError), open(note, "wb", opener=_readable_by_all) as file:
                 file.write(seal({"path": str(path), "stamp": stamp, "fact": fact}))
         return fact
 
     def digest(self, path: Path) -> str:
-        return self.recall(path, "digest", lambda: digest_of_file(path))
+        return self.get(path, "digest", lambda: digest_of_file(path))
 
 
-def _has_settled(stamp: list[int]) -> bool:
+def _is_reliable(stamp: list[int]) -> bool:
     """A write within the same tick of the file system's clock would leave the stamp as it is."""
     changed = stamp[-1]
     if changed < 10**18:  # Before 2001: a reproducible image, in which all versions look alike.

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxkiln.base import system
-from onnxkiln.store.digests import Notes, digest_of_file, read_sealed, seal
+from onnxkiln.store.digests import StatCache, digest_of_file, read_sealed, seal
 from onnxkiln.store.files import FolderFiles, names_under
 
 RECORD = "record"
@@ -38,7 +38,7 @@ class Entry:
         record = read_sealed(self.folder / RECORD)
         self.content, self._listed = record["content"], record["files"]
 
-    def verify(self, notes: Notes) -> None:
+    def verify(self, stat_cache: StatCache) -> None:
         """Raise OSError or ValueError unless every file is as it was written."""
         for name, (size, written, digest) in self._listed.items():
             path = self.folder / name
@@ -50,7 +50,7 @@ class Entry:
             elif size <= _ALWAYS_HASHED:
                 intact = digest_of_file(path) == digest
             else:
-                intact = status.st_mtime_ns == written * 10**9 or notes.digest(path) == digest
+                intact = status.st_mtime_ns == written * 10**9 or stat_cache.digest(path) == digest
             if not intact:
                 raise ValueError(f"{name} has changed")
 

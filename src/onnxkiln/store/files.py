@@ -1,12 +1,13 @@
 """A set of named files, whether they lie in a folder or inside another file."""
 
+import os
+import weakref
 from collections.abc import Collection, Mapping
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple, Protocol
 
 from onnxkiln.base.system import map_file
 from onnxkiln.store.digests import stamp_of
-from onnxkiln.store.scratch import Scratch
 
 
 class Container(NamedTuple):
@@ -86,3 +87,23 @@ def stays_inside(name: str) -> bool:
     """Say whether a path is relative and never climbs, under any system's rules."""
     path = PureWindowsPath(name)  # It splits at both kinds of slash.
     return bool(path.parts) and not path.anchor and ".." not in path.parts and "\0" not in name
+
+
+class Scratch:
+    """A temporary folder that is removed when this is collected, or at exit.
+
+    Unlike with TemporaryDirectory, a forked child that exits leaves its parent's folder alone.
+    """
+
+    def __init__(self) -> None:
+        import shutil
+        import tempfile
+
+        path, owner = tempfile.mkdtemp(prefix="onnxkiln-"), os.getpid()
+
+        def remove() -> None:
+            if os.getpid() == owner:
+                shutil.rmtree(path, ignore_errors=True)
+
+        self.path = Path(path)
+        weakref.finalize(self, remove)

@@ -61,7 +61,7 @@ def clear(cache: Cache) -> list[Listed]:
     for entry in entries:
         retire(entry.folder)
     sweep(cache)
-    for note in _ours_in(cache.noted):
+    for note in _ours_in(cache.notes):
         with suppress(OSError):
             note.unlink()
     _remove_locks(cache, older_than=0)
@@ -80,7 +80,7 @@ def sweep(cache: Cache) -> None:
             remove(folder)
         except OSError:
             continue
-    for note in _ours_in(cache.noted):
+    for note in _ours_in(cache.notes):
         if not _is_current(note):
             with suppress(OSError):
                 note.unlink()

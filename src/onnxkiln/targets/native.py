@@ -9,11 +9,12 @@ from onnxkiln.base.options import Options
 from onnxkiln.base.runner import Runner
 from onnxkiln.base.specs import TensorSpec
 from onnxkiln.store.files import Files
-from onnxkiln.targets.target import Json
+from onnxkiln.targets.target import Capabilities, Json
 
 if TYPE_CHECKING:
     from onnxkiln.targets.job import Built, Job
 
+CAPABILITIES = Capabilities(lockstep=True, threads_per_run=True, machine_code=True, providers=False)
 PROGRAM = "program"
 
 

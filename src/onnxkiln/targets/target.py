@@ -8,7 +8,7 @@ import importlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 if TYPE_CHECKING:
     from onnxkiln.base.options import Options
@@ -19,8 +19,17 @@ if TYPE_CHECKING:
 Json = Mapping[str, Any]
 
 
+class Capabilities(NamedTuple):
+    lockstep: bool  # `run_many` takes its requests together, so a batch need not be stacked.
+    threads_per_run: bool  # Otherwise the number of threads is fixed when the model is opened.
+    machine_code: bool  # What it builds for a named CPU runs on no lesser one.
+    providers: bool  # It takes ONNX Runtime's providers.
+
+
 class Target(Protocol):
     """Any of these may raise DeviceError. Loading then asks `requires_device` what to do."""
+
+    CAPABILITIES: Capabilities
 
     def facts(self, options: "Options") -> Json:
         """Describe what the result is tied to besides the model and the options.
@@ -45,6 +54,10 @@ class Target(Protocol):
 
 def target_named(name: str) -> Target:
     return cast(Target, importlib.import_module(f"onnxkiln.targets.{name}"))
+
+
+def takes_providers(name: str) -> bool:
+    return name == "auto" or target_named(name).CAPABILITIES.providers
 
 
 def facts_here(name: str, options: "Options") -> Json:

@@ -19,13 +19,11 @@ if TYPE_CHECKING:
     from onnxkiln.store.files import Files
     from onnxkiln.targets.job import Built, Job
 
+CAPABILITIES, fits = ort.CAPABILITIES, ort.fits
+
 
 def facts(options: Options) -> Json:
     return ort.facts(_on_plugin(options))
-
-
-def fits(stored: Json, here: Json) -> bool:
-    return ort.fits(stored, here)
 
 
 def requires_device(options: Options) -> bool:

@@ -27,7 +27,8 @@ from onnxkiln.graph.signature import input_specs
 from onnxkiln.runtime.loading import load
 from onnxkiln.runtime.lookup.origin import source_of
 from onnxkiln.runtime.lookup.source import Model
-from onnxkiln.runtime.variants import load_variant
+from onnxkiln.runtime.opening import open_variant
+from onnxkiln.runtime.session import Session
 
 REFERENCE = "reference"  # Unoptimized ONNX Runtime, as a target of this command.
 
@@ -145,7 +146,9 @@ class _Side:
         options = checked_options(
             target=self.target, precision=self._precision, tolerance=tolerance
         )
-        return self._stack.enter_context(load_variant(changed, options, usable_cores())).run
+        threads = usable_cores()
+        session = Session(open_variant(changed, options, threads), threads)
+        return self._stack.enter_context(session).run
 
 
 def _targets(targets: str | Sequence[str], *, prepares: bool) -> list[str | None]:

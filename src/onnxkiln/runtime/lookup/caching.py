@@ -1,29 +1,38 @@
 """Find a prepared model in the cache, or be the one process that prepares it."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from onnxkiln.base.errors import KilnError, ModelError
 from onnxkiln.base.notices import inform, warn
-from onnxkiln.base.options import Options
+from onnxkiln.base.options import Options, encode_options
 from onnxkiln.base.runner import Watch
-from onnxkiln.runtime.loaded import Prepared
 from onnxkiln.runtime.lookup.source import IN_MEMORY, Source, has_changed, require_whole
 from onnxkiln.store.cache import Cache
+from onnxkiln.store.digests import digest_of, digest_of_json
 from onnxkiln.store.entry import Entry, retire
-from onnxkiln.store.files import write_files
-from onnxkiln.targets.manifest import decode_manifest, encode_manifest
+from onnxkiln.store.files import Files, Scratch, write_files
+from onnxkiln.store.release import code_digest, library_versions
+from onnxkiln.targets.manifest import Manifest, decode_manifest, encode_manifest
 from onnxkiln.targets.target import Json, facts_here, target_named
 
-if TYPE_CHECKING:
-    from onnxkiln.store.scratch import Scratch
+
+class Prepared(NamedTuple):
+    """What preparing made, in the cache or in a .kiln file. It stays there until `release`."""
+
+    manifest: Manifest
+    files: Files
+    place: str  # The entry's folder or the file's digest: it identifies the preparation.
+    source: Callable[[], Source]
+    release: Callable[[], None] = lambda: None
+    discard: Callable[[], None] | None = None  # Removes it from the cache.
 
 
-class Order(NamedTuple):
-    """One wish for a prepared model."""
+class Query(NamedTuple):
+    """Which prepared model is wanted, and what to do if the cache does not hold it."""
 
     key: str
     source: Source
@@ -32,25 +41,42 @@ class Order(NamedTuple):
     watch: Watch
     may_prepare: bool = True
     exact: bool = False  # Prepare again rather than use what was built for a lesser CPU.
-    must_last: bool = False  # A temporary cache is of no use.
+    persistent: bool = False  # Raise rather than use a temporary cache.
 
 
-def obtain(cache: Cache, order: Order) -> Prepared:
+def entry_key(source_digest: str, options: Options, targets: Sequence[str]) -> str:
+    """Everything that decides what preparing makes, except the CPU or device.
+
+    Those are the target's facts. They are kept in the entry, because one for a lesser CPU will do.
+    """
+    return digest_of_json(
+        [source_digest, options_digest(options), targets, code_digest(), library_versions()]
+    )
+
+
+def options_digest(options: Options) -> str:
+    fields, sample_values = encode_options(options)
+    for name in ("target", "cpu", "require_device"):
+        del fields[name]
+    return digest_of_json([fields, digest_of(sample_values)])
+
+
+def obtain(cache: Cache, query: Query) -> Prepared:
     """Give the prepared model. Raises ModelError if there is none and none may be made."""
-    if found := _find(cache, order):
+    if found := _find(cache, query):
         return found
-    if not order.may_prepare:
+    if not query.may_prepare:
         why = "" if cache.trusted else " (which belongs to another user, and so is not trusted)"
         raise ModelError(
-            f"{order.source.label} is not prepared in {cache.root}{why} for these options, this "
+            f"{query.source.label} is not prepared in {cache.root}{why} for these options, this "
             "CPU or device and these library versions, and prepare=False forbids preparing it. "
             "Run `onnxkiln prepare` with the same options first."
         )
     if obstacle := cache.obstacle():
-        if found := _find(cache, order._replace(exact=False)):
+        if found := _find(cache, query._replace(exact=False)):
             return found
         problem = f"the cache {cache.root} is not writable: {obstacle}"
-        if order.must_last:
+        if query.persistent:
             raise KilnError(f"{problem}. Set ONNXKILN_CACHE to another folder.")
         warn(
             f"{problem}. Every process will prepare its models anew; set ONNXKILN_CACHE to "
@@ -59,24 +85,24 @@ def obtain(cache: Cache, order: Order) -> Prepared:
         )
     try:
         if obstacle:
-            cache = Cache(_stand_in().path)
+            cache = Cache(_temporary_cache().path)
             cache.obstacle()
-        with cache.lock(order.key, lambda: order.watch(0.0)):
-            return _find(cache, order) or _build(cache, order)
+        with cache.lock(query.key, lambda: query.watch(0.0)):
+            return _find(cache, query) or _build(cache, query)
     except OSError as error:
         raise KilnError(
-            f"cannot store {order.source.label} in the cache {cache.root}: "
+            f"cannot store {query.source.label} in the cache {cache.root}: "
             f"{error.strerror or error}"
         ) from error
 
 
-def _find(cache: Cache, order: Order) -> Prepared | None:
-    entries = cache.find(order.key)
+def _find(cache: Cache, query: Query) -> Prepared | None:
+    entries = cache.find(query.key)
     try:
-        while entry := _best_fit(entries, order):
+        while entry := _best_fit(entries, query):
             entries.remove(entry)
             try:
-                entry.verify(cache.notes)
+                entry.verify(cache.stat_cache)
             except (OSError, ValueError) as error:
                 inform(f"the cache entry {entry.folder} is damaged: {error}")
                 if isinstance(error, FileNotFoundError | ValueError):
@@ -84,50 +110,50 @@ def _find(cache: Cache, order: Order) -> Prepared | None:
                 entry.close()
             else:
                 entry.mark_used()
-                return _from_entry(entry, order.source)
+                return _from_entry(entry, query.source)
         return None
     finally:
         for other in entries:
             other.close()
 
 
-def _best_fit(entries: Sequence[Entry], order: Order) -> Entry | None:
+def _best_fit(entries: Sequence[Entry], query: Query) -> Entry | None:
     """Of the entries that can run here, choose the one that uses most of this CPU."""
     best: tuple[Entry, str, Json] | None = None
     for entry in entries:
         manifest = entry.content["manifest"]
         name, facts = manifest["report"]["target"], manifest["facts"]
-        fits, here = target_named(name).fits, facts_here(name, order.options)
+        fits, here = target_named(name).fits, facts_here(name, query.options)
         if facts == here:
             return entry
         is_better = best is None or (best[1] == name and fits(best[2], facts))
-        if is_better and not order.exact and fits(facts, here):
+        if is_better and not query.exact and fits(facts, here):
             best = entry, name, facts
     return best[0] if best else None
 
 
-def _build(cache: Cache, order: Order) -> Prepared:
-    from onnxkiln.preparation.attempts import prepare_on_first_able
+def _build(cache: Cache, query: Query) -> Prepared:
+    from onnxkiln.preparation.supervisor import prepare_with_fallback
     from onnxkiln.store.pruning import prune, size_limit, sweep
 
-    source, limit = order.source, size_limit()
+    source, limit = query.source, size_limit()
     require_whole(source)
     sweep(cache)
     inform(f"preparing {source.label}")
     with ExitStack() as on_failure:
-        entry = cache.begin(order.key)
+        entry = cache.begin(query.key)
         on_failure.callback(entry.close)
         if source.label == IN_MEMORY:  # Kept here, so that no session has to keep it in memory.
             write_files(source.files, entry.folder / "source")
             path = entry.folder / "source" / source.name
         else:
             path = source.path()
-        manifest = prepare_on_first_able(
-            order.targets, path, source.label, order.options, entry.folder / "prepared", order.watch
+        manifest = prepare_with_fallback(
+            query.targets, path, source.label, query.options, entry.folder / "prepared", query.watch
         )
-        if has_changed(source, cache.notes):
+        if has_changed(source, cache.stat_cache):
             raise ModelError(f"{source.label} changed while it was being prepared. Load it again.")
-        content = {"model": _lasting_name(source), "manifest": encode_manifest(manifest)}
+        content = {"model": _listed_name(source), "manifest": encode_manifest(manifest)}
         entry.publish(content, cache.entries / entry.folder.name)
         prune(cache, limit)
         on_failure.pop_all()
@@ -147,15 +173,14 @@ def _from_entry(entry: Entry, source: Source) -> Prepared:
     )
 
 
-def _lasting_name(source: Source) -> str:
+def _listed_name(source: Source) -> str:
     if source.label == IN_MEMORY:
         return "(from memory)"
     return source.label if source.label.startswith("hf://") else str(Path(source.label).absolute())
 
 
 @functools.cache
-def _stand_in() -> "Scratch":
+def _temporary_cache() -> Scratch:
     """A cache for this process alone."""
-    from onnxkiln.store.scratch import Scratch
 
     return Scratch()

@@ -9,26 +9,27 @@ from pathlib import Path
 
 from onnxkiln.base.errors import InputError, KilnError
 from onnxkiln.base.options import Options, decode_options, encode_options
-from onnxkiln.runtime.loaded import Prepared
-from onnxkiln.runtime.lookup.keys import options_digest
+from onnxkiln.runtime.lookup.caching import Prepared, options_digest
 from onnxkiln.runtime.lookup.source import Source
 from onnxkiln.store.archive import Archive, write_archive
-from onnxkiln.store.digests import Notes
+from onnxkiln.store.digests import StatCache
 from onnxkiln.store.files import BufferFiles, Container
 from onnxkiln.store.release import code_digest
 from onnxkiln.targets.manifest import decode_manifest, encode_manifest
-from onnxkiln.targets.target import facts_here, target_named
+from onnxkiln.targets.target import facts_here, takes_providers, target_named
 
-_WORTH_A_NOTE = 2**21  # Smaller files are read sooner than a note on them.
+_ALWAYS_HASHED = 2**21  # Hashing a smaller file is faster than looking it up in the stat cache.
 
 
 class Kiln:
     """`file` is None unless the user named it by a local path."""
 
-    def __init__(self, data: memoryview, label: str, file: Container | None, notes: Notes) -> None:
+    def __init__(
+        self, data: memoryview, label: str, file: Container | None, stat_cache: StatCache
+    ) -> None:
         self._archive = archive = Archive(data, label)
         self._label, self._file = label, file
-        self._notes = notes if len(data) > _WORTH_A_NOTE else Notes(None)
+        self._stat_cache = stat_cache if len(data) > _ALWAYS_HASHED else StatCache(None)
         self.digest = archive.digest
         archive.verify("options")
         try:
@@ -42,10 +43,10 @@ class Kiln:
     def options_under(self, given: Options) -> Options:
         """Give the stored options, except where the user has chosen otherwise."""
         stored = self._options
-        if self._file is None or given.target == "native":
+        if self._file is None or not takes_providers(given.target):
             # A provider's options can name libraries to load.
             stored = dataclasses.replace(stored, providers=())
-        if given.providers and stored.target == "native":
+        if given.providers and not takes_providers(stored.target):
             stored = dataclasses.replace(stored, target="auto")
         defaults = vars(Options())
         chosen = {name: value for name, value in vars(given).items() if value != defaults[name]}
@@ -56,7 +57,7 @@ class Kiln:
         digest = self._archive.digest_of_part("source")
         return Source(self._label, digest, self._archive.files("source"), self._name)
 
-    def misfit(self, options: Options) -> str | None:
+    def mismatch(self, options: Options) -> str | None:
         """Say why the stored code cannot be used, if it cannot."""
         stored = self._archive.content.get("prepared")
         if self._file is None:
@@ -72,7 +73,7 @@ class Kiln:
         return None
 
     def prepared(self) -> Prepared:
-        """Give what is stored, where it lies. Only for a file with no `misfit`."""
+        """Give what is stored, where it lies. Only for a file with no `mismatch`."""
         self._verify("prepared")
         manifest = decode_manifest(self._archive.content["prepared"]["manifest"])
         return Prepared(
@@ -82,7 +83,7 @@ class Kiln:
     def _verify(self, part: str) -> None:
         if self._file is not None and self._file.is_unchanged():
             topic = f"{part} is sound"
-            self._notes.recall(self._file.path, topic, lambda: self._archive.verify(part))
+            self._stat_cache.get(self._file.path, topic, lambda: self._archive.verify(part))
         else:
             self._archive.verify(part)
 

@@ -12,9 +12,7 @@ from onnxkiln.base.notices import inform, warn
 from onnxkiln.base.options import Options
 from onnxkiln.base.runner import Watch
 from onnxkiln.base.system import map_file
-from onnxkiln.runtime.loaded import Prepared
-from onnxkiln.runtime.lookup.caching import Order, obtain
-from onnxkiln.runtime.lookup.keys import entry_key
+from onnxkiln.runtime.lookup.caching import Prepared, Query, entry_key, obtain
 from onnxkiln.runtime.lookup.source import Model, Source, identify, require_file, require_whole
 from onnxkiln.store.cache import Cache
 from onnxkiln.store.digests import stamp_of
@@ -34,7 +32,7 @@ class Origin:
         self.cache = cache
         self.fallback: str | None = None  # Why the device was given up, if it was.
         name = options.cpu or os.environ.get("ONNXKILN_CPU")
-        self.named_cpu = resolve_cpu(name) if name else None  # Resolving imports LLVM.
+        self.named_cpu = resolve_cpu(name) if name else None
         self._found = _find(model, cache)
         self._choose(
             options if isinstance(self._found, Source) else self._found.options_under(options)
@@ -46,27 +44,29 @@ class Origin:
         *,
         may_prepare: bool = True,
         exact: bool = False,
-        must_last: bool = False,
+        persistent: bool = False,
     ) -> Prepared:
         """Give the prepared model from the .kiln file or the cache, preparing it if need be."""
-        source, misfit = self._found, None
+        source, mismatch = self._found, None
         if not isinstance(source, Source):
-            misfit = source.misfit(self.options)
-            if misfit is None and not exact:
+            mismatch = source.mismatch(self.options)
+            if mismatch is None and not exact:
                 return source.prepared()
             source = source.source()
-            inform(f"using the source model inside {source.label}: {misfit or 'as asked'}")
+            inform(f"using the source model inside {source.label}: {mismatch or 'as asked'}")
         exact = exact or (self.named_cpu is not None and may_prepare)
         key = entry_key(source.digest, self.options, self._targets)
-        order = Order(
-            key, source, self.options, self._targets, watch, may_prepare, exact, must_last
+        query = Query(
+            key, source, self.options, self._targets, watch, may_prepare, exact, persistent
         )
         try:
-            return obtain(self.cache, order)
+            return obtain(self.cache, query)
         except ModelError as error:
-            if misfit is None or may_prepare:
+            if mismatch is None or may_prepare:
                 raise
-            raise ModelError(f"{source.label} cannot be used as it is: {misfit}. {error}") from None
+            raise ModelError(
+                f"{source.label} cannot be used as it is: {mismatch}. {error}"
+            ) from None
 
     def on_device_or_cpu(self, attempt: Callable[[], T]) -> T:
         """Call `attempt`, and again without the device if that fails and is only preferred."""
@@ -109,10 +109,10 @@ def _find(model: Model, cache: Cache) -> "Source | Kiln":
         except OSError as error:
             raise ModelError(f"cannot read {label}: {error.strerror}") from error
     else:
-        source = identify(model, cache.notes)
+        source = identify(model, cache.stat_cache)
         if not source.is_kiln:
             return source
         label, file, data = source.label, None, source.files.view(source.name)
     from onnxkiln.runtime.lookup.kiln import Kiln
 
-    return Kiln(data, label, file, cache.notes)
+    return Kiln(data, label, file, cache.stat_cache)

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 from onnxkiln.base.errors import InputError, ModelError
 from onnxkiln.base.system import map_file
 from onnxkiln.store.archive import is_archive
-from onnxkiln.store.digests import Notes, digest_of, digest_of_file, digest_of_json
-from onnxkiln.store.files import BufferFiles, Files, FolderFiles, stays_inside
+from onnxkiln.store.digests import StatCache, digest_of, digest_of_file, digest_of_json
+from onnxkiln.store.files import BufferFiles, Files, FolderFiles, Scratch, stays_inside
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -40,15 +40,15 @@ class Source(NamedTuple):
         return self.files.folder() / self.name
 
 
-def identify(model: Model, notes: Notes) -> Source:
+def identify(model: Model, stat_cache: StatCache) -> Source:
     """Find the files of a model, downloading them if need be."""
     if isinstance(model, str) and model.startswith("hf://"):
         from onnxkiln.runtime.lookup.hub import HubFile
 
         remote = HubFile.parse(model)
-        return _from_path(remote.fetch(), model, notes, remote)
+        return _from_path(remote.fetch(), model, stat_cache, remote)
     if isinstance(model, str | os.PathLike):
-        return _from_path(Path(model).absolute(), os.fspath(model), notes)
+        return _from_path(Path(model).absolute(), os.fspath(model), stat_cache)
     if isinstance(model, bytes | bytearray | memoryview):
         views = {MODEL_NAME: memoryview(bytes(model))}  # A copy, if the user could change it.
     elif "onnx" in sys.modules and isinstance(model, sys.modules["onnx"].ModelProto):
@@ -73,11 +73,13 @@ def require_whole(source: Source) -> None:
                 )
 
 
-def has_changed(source: Source, notes: Notes) -> bool:
+def has_changed(source: Source, stat_cache: StatCache) -> bool:
     """Say whether the files have changed, or gone, since they were identified."""
     try:
         on_disk = isinstance(source.files, FolderFiles)
-        return on_disk and _from_path(source.path(), source.label, notes).digest != source.digest
+        return (
+            on_disk and _from_path(source.path(), source.label, stat_cache).digest != source.digest
+        )
     except ModelError:
         return True
 
@@ -93,14 +95,16 @@ def require_file(path: Path, label: str) -> None:
         raise ModelError(f"{label} is not a regular file")
 
 
-def _from_path(path: Path, label: str, notes: Notes, remote: "HubFile | None" = None) -> Source:
-    def survey() -> tuple[str, list[str], bool]:
+def _from_path(
+    path: Path, label: str, stat_cache: StatCache, remote: "HubFile | None" = None
+) -> Source:
+    def scan() -> tuple[str, list[str], bool]:
         data = map_file(path)
         return digest_of_file(path), _external_locations(data, label), is_archive(data)
 
     try:
         require_file(path, label)
-        digest, locations, is_kiln = notes.recall(path, "model", survey)
+        digest, locations, is_kiln = stat_cache.get(path, "model", scan)
         digests = [digest]
         for location in locations:
             data = path.parent / location
@@ -110,7 +114,7 @@ def _from_path(path: Path, label: str, notes: Notes, remote: "HubFile | None" = 
                 raise ModelError(
                     f"external data {data} is missing. Copy or download it together with {label}."
                 )
-            digests.append(notes.digest(data))
+            digests.append(stat_cache.digest(data))
     except OSError as error:
         raise ModelError(f"cannot read {error.filename or label}: {error.strerror}") from error
     files = FolderFiles(path.parent, [path.name, *locations])
@@ -138,7 +142,6 @@ def _serialize(model: "ModelProto") -> dict[str, memoryview]:
     except (EncodeError, ValueError):  # Protobuf stops at 2 GB.
         from onnxkiln.graph.io.read import read_model
         from onnxkiln.graph.io.write import write_model
-        from onnxkiln.store.scratch import Scratch
 
         scratch = Scratch()
         write_model(read_model(model), scratch.path / MODEL_NAME, external=True)

@@ -6,11 +6,10 @@ and whatever that provider compiled.
 """
 
 import os
-import platform
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onnxkiln.base.cpu import host_cpu
+from onnxkiln.base.cpu import host_cpu, host_features
 from onnxkiln.base.errors import DeviceError
 from onnxkiln.base.options import Options
 from onnxkiln.base.ort import Provider, runtime
@@ -23,13 +22,29 @@ from onnxkiln.targets.ort.providers import (
     traits,
 )
 from onnxkiln.targets.ort.runner import OrtRunner
-from onnxkiln.targets.target import Json
+from onnxkiln.targets.target import Capabilities, Json
 
 if TYPE_CHECKING:
     from onnxkiln.targets.job import Built, Job
 
+CAPABILITIES = Capabilities(
+    lockstep=False, threads_per_run=False, machine_code=False, providers=True
+)
+
 # The flags by which ONNX Runtime chooses kernels, and with them the layout of packed weights.
-_VECTOR_FLAGS = ("amx", "asimd", "avx", "bf16", "f16c", "fma", "i8mm", "sme", "sse4", "sve")
+_VECTOR_FLAGS = (
+    "amx",
+    "asimd",
+    "avx",
+    "bf16",
+    "dotprod",
+    "f16c",
+    "fma",
+    "i8mm",
+    "sme",
+    "sse4",
+    "sve",
+)
 
 
 def facts(options: Options) -> Json:
@@ -79,10 +94,5 @@ def _is_portable(options: Options) -> bool:
 
 
 def _cpu_features() -> str:
-    try:  # Asking LLVM would cost as much as the rest of a warm start.
-        with Path("/proc/cpuinfo").open() as lines:
-            flags = next(line for line in lines if line.startswith(("flags", "Features"))).split()
-        features = {flag for flag in flags if flag.startswith(_VECTOR_FLAGS)}
-    except (OSError, StopIteration):
-        features = set(host_cpu().features)
-    return " ".join([platform.machine(), *sorted(features)])
+    flags = sorted(flag for flag in host_features() if flag.startswith(_VECTOR_FLAGS))
+    return " ".join([host_cpu().triple, *flags])

@@ -9,9 +9,9 @@ import onnx
 import onnx_ir as ir
 
 from onnxkiln.base.cpu import usable_cores
-from onnxkiln.base.errors import DeviceError, InputError, ModelError
+from onnxkiln.base.errors import DeviceError, InputError, ModelError, UnsupportedError
 from onnxkiln.base.merged import stack_inputs
-from onnxkiln.base.ort import CPU, Provider, plain_message, session_options
+from onnxkiln.base.ort import CPU, Provider, plain_message, runtime, session_options
 from onnxkiln.base.report import Rewrite
 from onnxkiln.base.specs import Array
 from onnxkiln.check.inputs import generate_inputs
@@ -22,6 +22,7 @@ from onnxkiln.graph.nodes import graphs
 from onnxkiln.graph.passes.pipeline import check_skip, clean_up
 from onnxkiln.targets.job import Built, Job, interface_of
 from onnxkiln.targets.ort.alignment import align_weights
+from onnxkiln.targets.ort.graph_info_builder import GraphInfoBuilder
 from onnxkiln.targets.ort.opening import (
     COMPILED,
     MODEL,
@@ -35,7 +36,6 @@ from onnxkiln.targets.ort.providers import (
     traits,
     with_cache,
 )
-from onnxkiln.targets.ort.survey import Survey
 
 # Smaller tensors stay in the graph, where shape inference can read them.
 _SMALLEST_MAPPED = 1024
@@ -52,10 +52,10 @@ def build(job: Job, folder: Path, providers: Sequence[Provider], *, prepack: boo
     """With `prepack`, the result is ONNX Runtime's own optimized graph for this CPU."""
     options = job.options
     model = read_model(job.source)
-    survey = Survey(model)
+    info = GraphInfoBuilder(model)
     rewrites = _rewrite(model, job, providers)
     interface = interface_of(model)
-    survey.measure(model)
+    info.measure(model)
     job.progress(0.4)
 
     warnings = [
@@ -78,6 +78,8 @@ def build(job: Job, folder: Path, providers: Sequence[Provider], *, prepack: boo
         kept = narrow_to_half(model, samples, webgpu=providers[0][0] == WEBGPU)
 
     model.ir_version = min(max(model.ir_version, 4), IR_VERSION)
+    if not providers:  # A provider may bring operators of its own.
+        _require_known_operators(model)
     if prepack:
         try:
             session = _save_prepacked(model, folder, optimize=True)
@@ -88,14 +90,14 @@ def build(job: Job, folder: Path, providers: Sequence[Provider], *, prepack: boo
         write_model(model, folder / MODEL, external=True)
         session = _compile(folder, providers, samples)
     job.progress(0.9)
-    survey.write(onnx.load(folder / MODEL, load_external_data=False), folder)
+    info.write(onnx.load(folder / MODEL, load_external_data=False), folder)
     return Built(
         interface,
         rewrites,
         precision="f16" if halved else "f32",
         kept_in_float32=tuple(kept),
         warnings=tuple(warnings),
-        details={"prepacked": prepack, "has_loop": survey.has_loop, **session},
+        details={"prepacked": prepack, "has_loop": info.has_loop, **session},
     )
 
 
@@ -112,6 +114,18 @@ def _rewrite(model: ir.Model, job: Job, providers: Sequence[Provider]) -> list[R
     return clean_up(
         model, shapes=shapes, skip=skip | _NEW_OPERATORS if traits(first).compiles else skip
     )
+
+
+def _require_known_operators(model: ir.Model) -> None:
+    schemas = runtime().capi.onnxruntime_pybind11_state.get_all_operator_schema()
+    known = {(schema.domain, schema.name) for schema in schemas}
+    for node in model.graph.all_nodes():
+        if (node.domain, node.op_type) not in known:
+            name = f"{node.domain}.{node.op_type}".lstrip(".")
+            raise UnsupportedError(f'ONNX Runtime has no operator {name}, for node "{node.name}"')
+    newest = max(schema.since_version for schema in schemas if not schema.domain)
+    if (opset := model.opset_imports.get("", 0)) > newest:
+        raise UnsupportedError(f"the model has opset {opset}, and ONNX Runtime stops at {newest}")
 
 
 def _samples(job: Job, model: ir.Model) -> Sequence[Mapping[str, Array]]:
@@ -156,11 +170,11 @@ def _compile(
         try:
             session.run(None, dict(sample))
         except Exception as error:  # ONNX Runtime's errors have no base class of their own.
-            _blame_device_unless_the_cpu_fails_too(folder, providers[0][0], sample, error)
+            _raise_if_only_the_device_fails(folder, providers[0][0], sample, error)
     return _describe(session)
 
 
-def _blame_device_unless_the_cpu_fails_too(
+def _raise_if_only_the_device_fails(
     folder: Path, provider: str, sample: Mapping[str, Array], error: Exception
 ) -> None:
     try:

@@ -1,15 +1,18 @@
 """Opens a model on ONNX Runtime, and never lets it fall back to the CPU in silence."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from onnxkiln.base.errors import DeviceError, KilnError, ModelError, UnsupportedError
-from onnxkiln.base.ort import Provider, new_session, plain_message, runtime
+from onnxkiln.base.ort import Provider, is_error, new_session, plain_message, runtime
+from onnxkiln.store.files import Files
 from onnxkiln.targets.ort.providers import OPENVINO, traits
 
 MODEL = "model.onnx"
 COMPILED = "compiled"  # The folder of the providers' own caches.
+
+_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 def open_session(model: Path | bytes, options: Any, providers: Sequence[Provider] = ()) -> Any:
@@ -27,7 +30,7 @@ def open_session(model: Path | bytes, options: Any, providers: Sequence[Provider
     except Exception as error:  # ONNX Runtime's errors have no base class of their own.
         if not providers:
             raise _refusal(error) from error
-        _require_sound(model, options)
+        _require_loads_on_cpu(model, options)
         raise DeviceError(f"{providers[0][0]} cannot be used: {plain_message(error)}") from error
     if providers and not {name for name, _ in providers} & set(session.get_providers()):
         raise DeviceError(
@@ -37,6 +40,24 @@ def open_session(model: Path | bytes, options: Any, providers: Sequence[Provider
     return session
 
 
+def open_in_place(
+    files: Files, new_options: Callable[[], Any], providers: Sequence[Provider]
+) -> Any:
+    """Open a prepared model. Inside a .kiln file its weights are mapped where they lie."""
+    container = files.container
+    # ONNX Runtime opens the file by its path, which may have been replaced by now.
+    if container is not None and container.is_unchanged():
+        from onnxkiln.graph.io.locations import relocate
+
+        options = new_options()
+        options.add_session_config_entry(_DATA_FOLDER, str(container.path.parent))
+        model = relocate(files.view(MODEL), container.path.name, container.starts)
+        session = open_session(model, options, providers)
+        if container.is_unchanged():
+            return session
+    return open_session(files.folder() / MODEL, new_options(), providers)
+
+
 def _with_threads(provider: Provider, threads: int) -> tuple[str, dict[str, str]]:
     """OpenVINO has a thread pool of its own, which takes no notice of ONNX Runtime's setting."""
     name, options = provider
@@ -44,15 +65,13 @@ def _with_threads(provider: Provider, threads: int) -> tuple[str, dict[str, str]
     return name, ours | dict(options)
 
 
-def _require_sound(model: Path | bytes, options: Any) -> None:
+def _require_loads_on_cpu(model: Path | bytes, options: Any) -> None:
     """A model that the CPU refuses too is at fault itself, whatever the device did."""
     options.graph_optimization_level = runtime().GraphOptimizationLevel.ORT_DISABLE_ALL
     open_session(model, options)
 
 
 def _refusal(error: Exception) -> KilnError:
-    message = plain_message(error)
-    lacking = ("Could not find an implementation", "is not a registered function/op", "Opset ")
-    if type(error).__name__ == "NotImplemented" or any(words in message for words in lacking):
-        return UnsupportedError(f"ONNX Runtime cannot run this model: {message}")
-    return ModelError(f"ONNX Runtime refuses this model: {message}")
+    if is_error(error, "NotImplemented"):
+        return UnsupportedError(f"ONNX Runtime cannot run this model: {plain_message(error)}")
+    return ModelError(f"ONNX Runtime refuses this model: {plain_message(error)}")

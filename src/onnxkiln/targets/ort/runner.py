@@ -22,15 +22,13 @@ from onnxkiln.base.report import StepTime
 from onnxkiln.base.runner import Request
 from onnxkiln.base.specs import Array
 from onnxkiln.base.system import after_fork
-from onnxkiln.store.files import BufferFiles, Files, write_files
-from onnxkiln.store.scratch import Scratch
-from onnxkiln.targets.ort.in_place import open_in_place
-from onnxkiln.targets.ort.opening import COMPILED, MODEL, open_session
+from onnxkiln.store.files import BufferFiles, Files, Scratch, write_files
+from onnxkiln.targets.ort.opening import COMPILED, open_in_place
 from onnxkiln.targets.ort.providers import with_cache
 from onnxkiln.targets.target import Json
 
 if TYPE_CHECKING:
-    from onnxkiln.targets.ort.outline import Outline
+    from onnxkiln.targets.ort.graph_info import GraphInfo
 
 # Ctrl-C may wait this long. A thread would cost a shorter run more than a thousandth of its time.
 _QUICK_SECONDS = 0.2
@@ -46,7 +44,7 @@ class OrtRunner:
         self, files: Files, providers: Sequence[Provider], details: Json, threads: int
     ) -> None:
         self._files, self._prepacked = files, details["prepacked"]
-        self._has_loop = details["has_loop"]  # Then the size of the inputs tells nothing of time.
+        self._has_loop = details["has_loop"]  # Then small inputs may take long too.
         self._providers = list(providers)
         self._scratch: Scratch | None = None
         self._sessions: dict[int, Any] = {}
@@ -54,13 +52,13 @@ class OrtRunner:
         self._quick_bytes = -1  # Inputs up to this size have run in under _QUICK_SECONDS.
         _runners.add(self)
         if providers:
-            self._lend_compiled_caches()
+            self._copy_compiled_caches()
         session = self._session(threads)
         self._output_names = [output.name for output in session.get_outputs()]
 
     def run(self, request: Request, threads: int) -> dict[str, Array]:
         if request.memory_limit is not None:
-            self._outline.check_memory(request.inputs, request.memory_limit)
+            self._graph_info.check_memory(request.inputs, request.memory_limit)
         names = request.outputs or self._output_names
         session = self._sessions.get(threads) or self._session(threads)
         size = sum([getattr(value, "nbytes", 0) for value in request.inputs.values()])
@@ -91,7 +89,7 @@ class OrtRunner:
     def profile(self, request: Request, threads: int) -> list[StepTime]:
         import tempfile
 
-        from onnxkiln.targets.ort.profile import read_last_run
+        from onnxkiln.targets.ort.graph_info import read_last_run
 
         with tempfile.TemporaryDirectory() as folder:
             session = self._open(threads, profile=Path(folder, "profile"))
@@ -100,7 +98,7 @@ class OrtRunner:
                     self._call(session, self._output_names, request)
             finally:
                 events = Path(session.end_profiling())
-            return read_last_run(events, self._outline)
+            return read_last_run(events, self._graph_info)
 
     def close(self) -> None:
         self._sessions.clear()
@@ -125,10 +123,9 @@ class OrtRunner:
                 options.enable_profiling, options.profile_file_prefix = True, os.fspath(profile)
             return options
 
-        opener = functools.partial(open_session, providers=self._providers)
-        return open_in_place(self._files, MODEL, new_options, opener)
+        return open_in_place(self._files, new_options, self._providers)
 
-    def _lend_compiled_caches(self) -> None:
+    def _copy_compiled_caches(self) -> None:
         """Providers add to their caches as shapes change, and an entry must stay as it is."""
         self._scratch = Scratch()
         names = [name for name in self._files.names if name.startswith(f"{COMPILED}/")]
@@ -137,10 +134,10 @@ class OrtRunner:
         self._providers = [with_cache(provider, folder) for provider in self._providers]
 
     @functools.cached_property
-    def _outline(self) -> "Outline":
-        from onnxkiln.targets.ort.outline import OUTLINE, Outline
+    def _graph_info(self) -> "GraphInfo":
+        from onnxkiln.targets.ort.graph_info import GRAPH_INFO, GraphInfo
 
-        return Outline(bytes(self._files.view(OUTLINE)))
+        return GraphInfo(bytes(self._files.view(GRAPH_INFO)))
 
     def _call(
         self, session: Any, names: Sequence[str], request: Request, options: Any = None
@@ -150,9 +147,9 @@ class OrtRunner:
         except Exception as error:  # ONNX Runtime's errors have no base class of their own.
             if options is not None and options.terminate:
                 return []
-            empty = self._outline.empty_answer(request.inputs, names)
+            empty = self._graph_info.empty_answer(request.inputs, names)
             if empty is None:
-                raise self._outline.explain(error, request.inputs) from error
+                raise self._graph_info.explain(error, request.inputs) from error
             return empty
         return values
 

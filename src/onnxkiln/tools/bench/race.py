@@ -21,7 +21,7 @@ from onnxkiln.check.reference import Reference
 from onnxkiln.check.sizes import Pins
 from onnxkiln.graph.io.read import EXTERNAL_FILES, read_model
 from onnxkiln.graph.io.write import write_model
-from onnxkiln.runtime.session import Session
+from onnxkiln.runtime.session import Session, loaded_model
 from onnxkiln.tools.bench.contenders import Run, open_onnxruntime, open_openvino
 from onnxkiln.tools.bench.processes import time_start
 from onnxkiln.tools.bench.rounds import alternate
@@ -79,7 +79,7 @@ def bench(
     """Measure `session`, which is `load(model, **options)`. Inputs not `given` are generated."""
     report = session.report
     with (
-        session._handle as opened,
+        loaded_model(session) as opened,
         opened.source() as path,
         tempfile.TemporaryDirectory() as scratch,
     ):

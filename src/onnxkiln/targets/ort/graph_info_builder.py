@@ -1,4 +1,4 @@
-"""Writes the outline of a model as it goes from its source to the graph that ONNX Runtime runs."""
+"""Writes the `GraphInfo`, following a model from its source to the graph that ONNX Runtime runs."""
 
 import json
 from collections import Counter
@@ -13,10 +13,10 @@ from onnxkiln.graph.analysis.facts import Facts, infer_model
 from onnxkiln.graph.nodes import defined_values, graphs, is_constant, operands
 from onnxkiln.sizes.dims import Atom, Derived, Dim, Symbol, as_atom, product, symbols, terms
 from onnxkiln.targets.ort.alignment import nested_graphs
-from onnxkiln.targets.ort.outline import OUTLINE, Node, Size
+from onnxkiln.targets.ort.graph_info import GRAPH_INFO, Node, Size
 
 
-class Survey:
+class GraphInfoBuilder:
     """Make one from the source, let it `measure` the rewritten model, and then `write` it."""
 
     def __init__(self, source: ir.Model) -> None:
@@ -24,7 +24,7 @@ class Survey:
         self.has_loop = any(node.op_type == "Loop" for node in nodes)
         self._order = {str(node.name): number for number, node in enumerate(nodes)}
         # For each value of the source, the node that makes it and the values which that reads.
-        self._makers = {
+        self._producers = {
             str(value.name): (str(node.name), [str(each.name) for each in operands(node)])
             for node in nodes
             if node.op_type != "Constant"
@@ -54,15 +54,17 @@ class Survey:
         nodes = [node for graph in everything for node in graph.node]
         # A source node belongs to the first node whose result needs it and that has a name for it.
         made = {name for node in nodes for name in _results(node)}
-        unclaimed = {name: maker for name, maker in self._makers.items() if name not in weights}
-        outlined = {}
+        unclaimed = {
+            name: producer for name, producer in self._producers.items() if name not in weights
+        }
+        described = {}
         for node in nodes:
             sources, waiting = set(), _results(node)
             while waiting:
-                if maker := unclaimed.pop(waiting.pop(), None):
-                    sources.add(maker[0])
-                    waiting += [name for name in maker[1] if name not in made]
-            outlined[node.name] = Node(
+                if producer := unclaimed.pop(waiting.pop(), None):
+                    sources.add(producer[0])
+                    waiting += [name for name in producer[1] if name not in made]
+            described[node.name] = Node(
                 node.op_type,
                 list(node.input),
                 list(node.output),
@@ -72,13 +74,13 @@ class Survey:
         used = {name for node in nodes for name in (*node.input, *node.output)}
         used.update(output.name for output in final.graph.output)
         values = {name: ("", shape) for name, shape in weights.items()} | self._values
-        outline = {
-            "nodes": outlined,
+        info = {
+            "nodes": described,
             "values": {name: value for name, value in values.items() if name in used},
             "formulas": self._formulas,
             "live_bytes": self._live_bytes,
         }
-        (folder / OUTLINE).write_text(json.dumps(outline), encoding="ascii")
+        (folder / GRAPH_INFO).write_text(json.dumps(info), encoding="ascii")
 
     def _live(self, graph: ir.Graph, facts: Facts) -> Iterator[Dim]:
         """The bytes of the computed tensors that are alive at each node."""
@@ -123,5 +125,5 @@ class Survey:
 
 def _results(node: onnx.NodeProto) -> list[str]:
     """A node in ONNX Runtime's blocked layout renames its result, and is named for the old one."""
-    renamed = [node.name.removesuffix("_nchwc")] if node.name.endswith("_nchwc") else []
+    renamed = [node.name.removesuffix("_nchwc")] if node.domain == "com.microsoft.nchwc" else []
     return [*node.output, *renamed]

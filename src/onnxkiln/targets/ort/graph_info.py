@@ -1,7 +1,7 @@
 """What ONNX Runtime does not tell about a prepared model: its nodes' sources, and its sizes.
 
-`ort_survey` writes the outline. It is read only for a failure, a profile or a memory limit.
-A size in it is a number, the key of a formula over the inputs' axes, or None if it depends on data.
+`GraphInfoBuilder` writes this while preparing. It is read only for a failure, a profile or a memory
+limit. A size is a number, the key of a formula over the inputs' axes, or None if data decides it.
 """
 
 import functools
@@ -9,17 +9,19 @@ import json
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from onnxkiln.base.errors import DeviceError, InputError, KilnError
 from onnxkiln.base.options import dtype_named
-from onnxkiln.base.ort import plain_message
+from onnxkiln.base.ort import is_error, plain_message
+from onnxkiln.base.report import StepTime
 from onnxkiln.base.specs import Array
 from onnxkiln.sizes.dims import SizeOp, apply
 
-OUTLINE = "outline.json"
+GRAPH_INFO = "graph_info.json"
 
 Size = int | str | None
 InputShapes = tuple[tuple[str, tuple[int, ...]], ...]
@@ -32,6 +34,9 @@ _INDICES = {
 }
 _NAMED_INPUTS = 6
 
+_KERNEL_EVENT = "_kernel_time"
+_CONTROL_FLOW = ("If", "Loop", "Scan")  # Their time is that of the nodes inside, which are listed.
+
 
 class Node(NamedTuple):
     """A node of the graph that ONNX Runtime runs."""
@@ -43,7 +48,7 @@ class Node(NamedTuple):
     weight: list[int] | None  # The shape of its second input, if that is a constant.
 
 
-class Outline:
+class GraphInfo:
     def __init__(self, text: bytes) -> None:
         fields = json.loads(text)
         self.nodes = {name: Node(*node) for name, node in fields["nodes"].items()}
@@ -80,9 +85,9 @@ class Outline:
     def explain(self, error: Exception, inputs: Mapping[str, Array]) -> KilnError:
         """Name the node that failed, the shapes that it met, and the inputs that lead to it."""
         message = plain_message(error)
-        if type(error).__name__ in ("EPFail", "EngineError"):
+        if is_error(error, "EPFail", "EngineError"):
             return DeviceError(f"the provider failed during the run: {message}")
-        # A failure inside a subgraph is wrapped once for each level.
+        # Only the message names the node, once for each level of subgraphs. No API tells it.
         failures = list(
             re.finditer(r"running (\S+) node\. Name:'(.*?)' Status Message: ?", message)
         )
@@ -158,3 +163,47 @@ def _ranges(names: Sequence[str], inputs: Mapping[str, Array]) -> str:
         return f'"{name}" (values from {array.min()} to {array.max()})' if known else f'"{name}"'
 
     return f"input {' or '.join(map(described, names[:_NAMED_INPUTS]))} leads to"
+
+
+def read_last_run(path: Path, info: GraphInfo) -> list[StepTime]:
+    """Read the last run from a profile that ONNX Runtime wrote."""
+    events = json.loads(path.read_bytes(), strict=False)
+    start = max(event["ts"] for event in events if event["name"] == "model_run")
+    steps = []
+    for event in events:
+        if event["ts"] < start or not event["name"].endswith(_KERNEL_EVENT):
+            continue
+        name, operator = event["name"].removesuffix(_KERNEL_EVENT), event["args"]["op_name"]
+        if operator in _CONTROL_FLOW:
+            continue
+        node = info.nodes.get(name)
+        steps.append(
+            StepTime(
+                kernel=name,
+                operator=operator,
+                nodes=tuple(node.sources) if node else (name,),
+                start=(event["ts"] - start) / 1e6,
+                seconds=event["dur"] / 1e6,
+                flops=_flops(operator, event["args"], node.weight if node else None),
+            )
+        )
+    return sorted(steps, key=lambda step: step.start)
+
+
+def _flops(operator: str, event: dict[str, Any], weight: list[int] | None) -> int:
+    """Twice the multiply-adds of a product or a convolution. Packed weights are not in `event`."""
+    inputs, outputs = (
+        [shape for typed in event.get(side, ()) for shape in typed.values()]
+        for side in ("input_type_shape", "output_type_shape")
+    )
+    if not (inputs and inputs[0] and outputs and outputs[0]):
+        return 0
+    weight = weight or (inputs[1] if len(inputs) > 1 else None)
+    if "Gemm" in operator:
+        return 2 * math.prod(inputs[0]) * int(outputs[0][-1])
+    if "MatMul" in operator:
+        return 2 * math.prod(outputs[0]) * int(inputs[0][-1])
+    if "Conv" in operator and weight:
+        positions = inputs[0] if operator == "ConvTranspose" else outputs[0]
+        return 2 * math.prod(positions) * math.prod(weight[1:])
+    return 0
