@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from onnxkiln.base.errors import InputError
+from onnxkiln.base.system import cgroups, sysctl
 
 _V3 = frozenset({"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "popcnt"})
 _V4 = _V3 | {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"}
@@ -24,7 +25,13 @@ _LEVELS = {
     "armv8.2-a": ("aarch64", frozenset({"neon", "dotprod"})),
     "armv8.6-a": ("aarch64", frozenset({"neon", "dotprod", "bf16"})),
 }
-_LLVM_NAMES = {"bmi1": "bmi", "abm": "lzcnt", "asimd": "neon", "asimddp": "dotprod"}
+_LLVM_NAMES = {
+    "bmi1": "bmi",
+    "abm": "lzcnt",
+    "asimd": "neon",
+    "asimddp": "dotprod",
+    "avx1.0": "avx",
+}
 
 
 class Cpu(NamedTuple):
@@ -46,10 +53,9 @@ class Cpu(NamedTuple):
 @functools.cache
 def host_cpu() -> Cpu:
     """The highest level that this machine reaches."""
-    machine = os.uname().machine if hasattr(os, "uname") else "unknown"
-    architecture = {"arm64": "aarch64", "amd64": "x86_64"}.get(machine, machine)
+    architecture = _architecture()
     present = host_features()
-    if architecture == "aarch64":  # LLVM cannot list the features of Apple's CPUs.
+    if architecture == "aarch64":  # Not every system lists them.
         present |= {"neon", "dotprod"} if sys.platform == "darwin" else {"neon"}
     triple = f"{architecture}-{sys.platform}"
     for name, (family, features) in reversed(_LEVELS.items()):
@@ -60,18 +66,38 @@ def host_cpu() -> Cpu:
 
 @functools.cache
 def host_features() -> frozenset[str]:
-    """All the features of this CPU, by LLVM's names. Linux tells them without the cost of LLVM."""
+    """All the features of this CPU that the system tells, by LLVM's names."""
+    names = _listed_features().lower().replace("_", "").split()
+    return frozenset(_LLVM_NAMES.get(name, name) for name in names)
+
+
+def host_model() -> str:
+    """The CPU's make and model, for systems that do not list the features of Arm CPUs."""
+    if sys.platform == "darwin":
+        return sysctl("machdep.cpu.brand_string")
+    return os.environ.get("PROCESSOR_IDENTIFIER", "")
+
+
+def _architecture() -> str:
+    name = os.uname().machine if hasattr(os, "uname") else os.environ["PROCESSOR_ARCHITECTURE"]
+    return {"arm64": "aarch64", "amd64": "x86_64"}.get(name.lower(), name)
+
+
+def _listed_features() -> str:
+    """LLVM is asked last, since importing it takes longer than the rest of a warm start."""
+    if sys.platform == "darwin":
+        lists = ("features", "leaf7_features", "extfeatures")
+        return " ".join(sysctl(f"machdep.cpu.{name}") for name in lists)
     with contextlib.suppress(OSError), Path("/proc/cpuinfo").open("rb") as lines:
         for line in lines:
             if line.startswith((b"flags", b"Features")):
-                names = line.decode().replace("_", "").split()
-                return frozenset(_LLVM_NAMES.get(name, name) for name in names)
+                return line.decode().partition(":")[2]
     import llvmlite.binding as llvm
 
     try:
-        return frozenset(name for name, there in llvm.get_host_cpu_features().items() if there)
+        return " ".join(name for name, there in llvm.get_host_cpu_features().items() if there)
     except RuntimeError:
-        return frozenset()
+        return ""
 
 
 def resolve_cpu(name: str | None) -> Cpu:
@@ -108,17 +134,18 @@ def usable_cores() -> int:
     """How many threads can run at once, given the affinity mask and the cgroup's quota."""
     affinity = getattr(os, "sched_getaffinity", None)
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    return max(1, min(cores, _quota(Path("/sys/fs/cgroup")) or cores))
+    return min([cores, *_quotas()])
 
 
 @functools.cache
-def _quota(root: Path) -> int | None:
-    """The CPU quota in cores, from version 2 of cgroups or else version 1."""
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            quota, period = map(int, " ".join((root / name).read_text() for name in names).split())
-        except (OSError, ValueError):
-            continue
-        if quota > 0:
-            return math.ceil(quota / period)
-    return None
+def _quotas(root: Path = Path("/")) -> list[int]:
+    """The CPU quotas in cores, from version 2 of cgroups and from version 1."""
+    quotas = []
+    for folder in cgroups("cpu", root):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with contextlib.suppress(OSError, ValueError):
+                text = b" ".join((folder / name).read_bytes() for name in names)
+                quota, period = map(int, text.split())
+                if quota > 0:
+                    quotas.append(math.ceil(quota / period))
+    return quotas

@@ -151,14 +151,38 @@ def usage_of(pid: int) -> Usage | None:
 
 
 def total_memory() -> int | None:
-    """The machine's memory, or the container's limit if that is lower."""
+    """The machine's memory, or a cgroup's limit if that is lower."""
     if sys.platform == "win32":
         return None
     sizes = [os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            sizes.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    for folder in cgroups("memory"):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            with suppress(OSError, ValueError):
+                sizes.append(int((folder / name).read_bytes()))
     return min(sizes)
+
+
+def cgroups(controller: str, root: Path = Path("/")) -> Iterator[Path]:
+    """The folders of this process's cgroup and of those above it. The limits of each one apply.
+
+    A container may see its own cgroup at the top, and then the others do not exist.
+    """
+    try:
+        lines = os.fsdecode((root / "proc/self/cgroup").read_bytes()).splitlines()
+    except OSError:
+        return
+    for _, controllers, own in (line.split(":", 2) for line in lines):
+        if not controllers or controller in controllers.split(","):  # Version 2, or version 1.
+            top, path = root / "sys/fs/cgroup" / (controllers and controller), Path(own.lstrip("/"))
+            yield from (top / each for each in (path, *path.parents) if ".." not in each.parts)
+
+
+def sysctl(name: str) -> str:
+    """One of macOS's facts about the machine that are text, or "" if it has no such fact."""
+    text = ctypes.create_string_buffer(1024)
+    size = ctypes.c_size_t(len(text))
+    ctypes.CDLL(None).sysctlbyname(name.encode(), text, ctypes.byref(size), None, ctypes.c_size_t())
+    return text.value.decode()
 
 
 def c_function(name: str) -> int:

@@ -5,10 +5,9 @@ are the same on every system.
 """
 
 import ctypes
-import os
 import threading
 
-from onnxkiln.base.system import c_function
+from onnxkiln.base.system import after_fork, c_function
 from onnxkiln.engine import plan
 from onnxkiln.engine.memory import Block, Executable, Linked
 
@@ -77,4 +76,4 @@ def _forget_workers() -> None:
         pool.reset()
 
 
-os.register_at_fork(after_in_child=_forget_workers)
+after_fork(_forget_workers)

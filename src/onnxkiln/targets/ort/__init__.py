@@ -9,7 +9,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onnxkiln.base.cpu import host_cpu, host_features
+from onnxkiln.base.cpu import host_cpu, host_features, host_model
 from onnxkiln.base.errors import DeviceError
 from onnxkiln.base.options import Options
 from onnxkiln.base.ort import Provider, runtime
@@ -95,4 +95,4 @@ def _is_portable(options: Options) -> bool:
 
 def _cpu_features() -> str:
     flags = sorted(flag for flag in host_features() if flag.startswith(_VECTOR_FLAGS))
-    return " ".join([host_cpu().triple, *flags])
+    return " ".join([host_cpu().triple, *(flags or [host_model()])])
