@@ -16,7 +16,7 @@ from onnxkiln.compiler.lowering.operators.normalization import rms_normalization
 from onnxkiln.compiler.lowering.operators.rotary import rotate, rows_at
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.tensor import expr, scope
-from onnxkiln.compiler.tensor.core import Computed, Tensor, constant
+from onnxkiln.compiler.tensor.core import Computed, Tensor, View, constant
 from onnxkiln.compiler.tensor.expr import INT64, Expr, Op
 from onnxkiln.compiler.tensor.maths import cast, maximum, minimum, positions, reduce, scalar, where
 from onnxkiln.compiler.tensor.movement import (
@@ -111,10 +111,12 @@ def group_query_attention(
     if do_rotary:
         if cos is None or sin is None:
             raise ModelError("do_rotary needs cos_cache and sin_cache")
-        cos, sin = (
-            rows_at(table, step.places if places is None else places) for table in (cos, sin)
+        places = step.places if places is None else _given_places(places, step)
+        cos, sin = rows_at(cos, places), rows_at(sin, places)
+        query, key = (
+            rotate(x, take(cos, 1, 0, x.shape[2]), take(sin, 1, 0, x.shape[2]), rotary_interleaved)
+            for x in (query, key)
         )
-        query, key = (rotate(x, cos, sin, rotary_interleaved) for x in (query, key))
     present = [_appended(past_key, key, step), _appended(past_value, value, step)]
     key, value = (take(x, 2, 0, step.total) for x in present)
 
@@ -127,12 +129,27 @@ def group_query_attention(
         scores = scores + expand(_longer(_cut(bias, step.total), 3, extra), scores.shape)
     scores = within(scores, last=step.last_seen if causal else step.ends)
     if windowed := local_window_size >= 0:
-        scores = within(scores, first=unsqueeze(step.places, 1, 3) + (1 - local_window_size))
+        # ONNX Runtime has two kernels, which differ on the window of a query that is padding.
+        anchor = step.last_seen if causal and (extra or softcap) else unsqueeze(step.places, 1, 3)
+        scores = within(scores, first=anchor + (1 - local_window_size))
     if sinks is not None:
         is_key = positions(scores.shape, 3) < scalar(step.total)
         scores = where(is_key, scores, unsqueeze(with_shape(sinks, [num_heads], "head_sink"), 1, 2))
     weights = zero_fully_masked_rows(softmax(scores)) if windowed else softmax(scores)
     return [merge_heads(attend(weights, _longer(value, 2, extra))), *present]
+
+
+@scope.cached
+def _given_places(places: Tensor, step: _Step) -> Tensor:
+    """`position_ids` as ONNX Runtime reads them: a first prompt counts on from the first one."""
+    if places.rank != 2:
+        raise ShapeError(f"position_ids must have rank 2, not {places.rank}")
+    batch, length = step.places.shape
+    guards().ordered(batch * length, places.size, "there are {} positions, but {} position_ids")
+    later = dims.is_less(length, step.total)
+    flat = reshape(cast(places, INT64), [places.size])
+    read = View(flat, (batch, length), lambda at: [(at[0] * length + at[1]) * later])
+    return read + positions(read.shape, 1) * scalar(1 - later)
 
 
 def _longer(x: Tensor, axis: int, extra: int) -> Tensor:
@@ -149,8 +166,13 @@ def _operands(
         key, value = (take(packed, 1, heads + n * shared_heads, shared_heads) for n in (0, 1))
         return take(packed, 1, 0, heads), key, value
     query = split_heads(query, heads)
-    shape = replaced(query.shape, 1, shared_heads)
-    key = with_shape(split_heads(key, shared_heads), shape, "the key")
+    key, (batch, _, length, features) = split_heads(key, shared_heads), query.shape
+    # A layer that shares another's cache brings no keys of its own.
+    count = length if guards().simplest(key.shape[2]) == guards().simplest(length) else key.shape[2]
+    message = "there are {} new keys for {} queries"
+    guards().require(dims.is_equal(count, length) + dims.is_equal(count, 0), message, count, length)
+    shape = (batch, shared_heads, count, features)
+    key = with_shape(key, shape, "the key")
     return query, key, with_shape(split_heads(value, shared_heads), shape, "the value")
 
 
@@ -168,13 +190,18 @@ def _appended(past: Tensor | None, new: Tensor, step: _Step) -> Tensor:
     room = 0 if past is None else past.shape[2]
     old = take(new, 2, 0, 0) if past is None else past
     old = with_shape(cast(old, new.dtype), replaced(new.shape, 2, room), "the past")
-    guards().ordered(step.longest_past, room, "seqlens_k needs a past of {}, but it has {}")
+    starts, needed = step.starts, step.longest_past
+    if new.shape[2] != step.places.shape[1]:  # With no new positions, the past holds them all.
+        shared = dims.is_less(new.shape[2], step.places.shape[1])
+        starts = where(scalar(shared) > 0, reshape(step.ends, starts.shape) + 1, starts)
+        needed = dims.choose(shared, step.total, needed)
+    guards().ordered(needed, room, "seqlens_k needs a past of {}, but it has {}")
 
     def define(index: Shape) -> Expr:
-        since = index[2] - step.starts.at(index[:1]).lookup
+        since = index[2] - starts.at(index[:1]).lookup
         fresh = new.at(replaced(index, 2, since))
         fresh = expr.guarded(new.shape[2] - since, fresh, expr.constant(0, new.dtype))
         return fresh if room == 0 else expr.guarded(-since, old.at(index), fresh)
 
     shape = replaced(new.shape, 2, dims.maximum(room, step.total))
-    return Computed(new.dtype, shape, define, [old, new, step.starts])
+    return Computed(new.dtype, shape, define, [old, new, starts])

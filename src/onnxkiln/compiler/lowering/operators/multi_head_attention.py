@@ -95,21 +95,23 @@ def _parts(x: Tensor, widths: Sequence[Dim]) -> list[Tensor]:
 
 @scope.cached
 def _penalties(mask: Tensor, batch: Dim, keys: Dim, penalty: float, dtype: DType) -> Tensor:
-    """What a mask adds to the scores. It holds flags, or each item's end and then its start."""
+    """What a mask adds to the scores. It holds flags, or each item's end.
+
+    After the ends may come each item's start, or offsets that only kernels for a GPU read.
+    """
     if of_kind(mask, "iu").rank not in (1, 2, 3):
         raise UnsupportedError(f"a mask of rank {mask.rank} is not supported")
 
     if mask.rank > 1:
         seen = unsqueeze(mask, *range(1, 5 - mask.rank)) > 0
     else:
-        has_starts = dims.is_less(batch, mask.size)
+        has_starts = dims.is_equal(mask.size, 2 * batch)
+        ends_only = dims.is_equal(mask.size, batch) + dims.is_equal(mask.size, 3 * batch + 2)
         message = "a mask of {} numbers does not fit a batch of {}"
-        guards().require(
-            dims.is_equal(mask.size, batch * (1 + has_starts)), message, mask.size, batch
-        )
+        guards().require(has_starts + ends_only, message, mask.size, batch)
         ends, starts = (
             unsqueeze(take(cast(mask, INT64), 0, first, batch), 1, 2, 3)
-            for first in (0, mask.size - batch)
+            for first in (0, batch * has_starts)
         )
         key = positions([batch, 1, 1, keys], 3)
         seen = (key < ends) & (key >= starts * scalar(has_starts))

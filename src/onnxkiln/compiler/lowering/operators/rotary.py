@@ -71,14 +71,26 @@ def ort_rotary_embedding(
     rotary_embedding_dim: int = 0,
     scale: float = 1.0,
 ) -> Tensor:
-    if is_packed_batching or scale != 1:
-        raise UnsupportedError("is_packed_batching and scale are not supported")
-    if x.rank not in (3, 4) or cos.rank != 2:
+    """ONNX Runtime reads `scale`, and does nothing with it."""
+    if is_packed_batching:
+        raise UnsupportedError("is_packed_batching is not supported")
+    if x.rank not in (3, 4) or (cos.rank, sin.rank) != (2, 2):
         raise ShapeError("the input must have rank 3 or 4, and the tables rank 2")
     if places.rank < 2:  # One number: the first position.
         places = positions([1, x.shape[-2]], 1) + reshape(cast(places, INT64), ())
     heads = num_heads or x.shape[-1] // (2 * cos.shape[1])
+    if rotary_embedding_dim:
+        cos, sin = (_in_rows_of(table, rotary_embedding_dim // 2) for table in (cos, sin))
     return _embedding(x, cos, sin, places, interleaved, heads, rotary_embedding_dim)
+
+
+def _in_rows_of(table: Tensor, pairs: int) -> Tensor:
+    """ONNX Runtime reads a table that is wider than the rotated part as one run of short rows."""
+    rows, width = table.shape
+    if width == pairs:
+        return table
+    guards().ordered(pairs, width, "{} pairs of features are turned, but the tables have {}")
+    return reshape(take(reshape(table, [table.size]), 0, 0, rows * pairs), [rows, pairs])
 
 
 def _embedding(
