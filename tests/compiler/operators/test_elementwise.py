@@ -74,3 +74,17 @@ def test_old_opsets():
 def test_a_wrong_type_is_a_model_error(body):
     with pytest.raises(ModelError, match="float"):
         Native(graph("float[3] x", body))
+
+
+@pytest.mark.parametrize(
+    ("call", "formula"),
+    [
+        ("Elu <alpha=0.5>", lambda x: 0.5 * np.expm1(x)),
+        ("Selu", lambda x: 1.05070102214813 * 1.67326319217681 * np.expm1(x)),
+        ("Celu <alpha=2.0>", lambda x: 2 * np.expm1(x / 2)),
+    ],
+)
+def test_exponential_units_keep_their_digits_near_zero(call, formula):
+    x = -np.logspace(-30, 2, 200, dtype=np.float32)
+    found = Native(graph("float[N] x", f"y = {call} (x)")).run({"x": x})["y"]
+    np.testing.assert_allclose(found, formula(x.astype(np.float64)), rtol=1e-6)

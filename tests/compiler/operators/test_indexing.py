@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from onnxkiln import InputError
-from tests.support.native import agrees
+from tests.support.native import Native, agrees
 from tests.support.operators import EMPTY, SIZES, agrees_at, feed, graph
 
 X = "float[N,M,5] x"
@@ -80,6 +80,15 @@ def test_top_k_breaks_ties_by_index(kind, largest):
     native = agrees(model, *(feed(model, each, k=[k]) for each, k in sizes))
     with pytest.raises(InputError, match="k is 5"):
         native.run(feed(model, SHAPE, k=[5]))
+
+
+@pytest.mark.parametrize("length", [6, 700])
+def test_top_k_ranks_nan_above_infinity(length):
+    body = "top, y0 = TopK(x, k) bottom, y1 = TopK<largest=0>(x, k)"
+    x = np.float32([1, np.inf, np.nan, -np.inf, -np.nan, 2] + [np.nan] * (length - 6))
+    found = Native(graph("float[N] x", body, {"k": [length - 1]})).run({"x": x})
+    assert found["y0"].tolist() == [2, 4, *range(6, length), 1, 5, 0]
+    assert found["y1"].tolist() == [3, 0, 5, 1, 2, 4, *range(6, length)][:-1]
 
 
 def test_running_totals():

@@ -35,10 +35,12 @@ def unique(x: Array, *, axis: int, ascending: int) -> tuple[Array, ...]:
 
 
 def top_k(x: Array, k: Array, *, axis: int, largest: int) -> tuple[Array, Array]:
-    """Among equal elements, the one with the lower index comes first."""
+    """NaN is above every number. Among equal elements, the one with the lower index comes first."""
     count, keys = k.item(), x.swapaxes(axis, -1)
+    if largest and x.dtype.kind == "f" and np.isnan(keys).any():
+        keys = np.unique(keys, return_inverse=True)[1].reshape(keys.shape)
     if largest:
-        keys = -keys if x.dtype.kind == "f" else ~keys
+        keys = -keys if keys.dtype.kind == "f" else ~keys
     candidates = _least(keys, count) if keys.size > _MOST_SORTED else None
     if candidates is None:
         order = keys.argsort(kind="stable")[..., :count]
