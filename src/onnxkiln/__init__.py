@@ -20,6 +20,7 @@ from onnxkiln.base.errors import (
 if TYPE_CHECKING:
     from onnxkiln import backend
     from onnxkiln.compat.inference_session import InferenceSession
+    from onnxkiln.compat.patching import patch
     from onnxkiln.runtime.batching.batcher import Batcher
     from onnxkiln.runtime.loading import load, prepare
     from onnxkiln.runtime.session import Session
@@ -48,6 +49,7 @@ __all__ = [
     "inspect",
     "load",
     "optimize",
+    "patch",
     "prepare",
     "verify",
 ]
@@ -62,6 +64,7 @@ _HOMES = {
     "inspect": "tools.inspect",
     "load": "runtime.loading",
     "optimize": "tools.optimize",
+    "patch": "compat.patching",
     "prepare": "runtime.loading",
     "verify": "tools.verify",
 }

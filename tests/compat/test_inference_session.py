@@ -1,14 +1,19 @@
 import gc
+import json
+import pickle
+import queue
 import warnings
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pytest
+from onnxruntime.capi import onnxruntime_pybind11_state as state
 
 import onnxkiln
-from onnxkiln import Cancelled, InputError
-from tests.support.models import build, normal
-from tests.support.sessions import TARGETS, lookup_inputs, lookup_model
+from onnxkiln import Cancelled, InputError, ModelError
+from tests.support.models import build, normal, save
+from tests.support.sessions import TARGETS, lookup_inputs, lookup_model, python
 
 MODEL = lookup_model().SerializeToString()
 
@@ -86,14 +91,17 @@ def test_the_usual_options_are_taken_in_silence_and_nothing_needs_closing():
     assert session.threads == 1 and "closed" in repr(session)
 
 
-def test_an_option_that_cannot_be_honoured_is_reported():
+def test_an_option_that_cannot_be_honoured_is_reported(tmp_path):
     options = onnxruntime.SessionOptions()
-    options.enable_profiling = True
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")
     options.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL
     options.add_session_config_entry("session.set_denormal_as_zero", "1")
     expected = "disabled_optimizers, enable_profiling, execution_mode=ORT_PARALLEL, .*denormal"
     with pytest.warns(RuntimeWarning, match=expected):
-        onnxkiln.InferenceSession(MODEL, options, disabled_optimizers=["Any"], target="ort")
+        ours = onnxkiln.InferenceSession(MODEL, options, disabled_optimizers=["Any"])
+    ours.run(None, lookup_inputs())
+    assert json.loads(Path(ours.end_profiling()).read_text())
+    assert ours.target == "ort" and "enable_profiling" in ours.report.fallback
 
 
 def test_a_missing_provider_falls_back_as_in_onnx_runtime():
@@ -121,29 +129,95 @@ def test_scalars_and_overridable_initializers(target):
         assert_same(*(each.run(None, feed) for each in pair))
 
 
-@pytest.mark.system
-def test_rapidocr_reads_the_same_text_with_one_import_changed(monkeypatch):
-    from pathlib import Path
+def test_every_method_and_the_private_attributes_that_libraries_read_are_there(pair):
+    ours, theirs = pair
+    assert [name for name in dir(theirs) if name[0] != "_" and not hasattr(ours, name)] == []
+    for name in ("_model_path", "_model_bytes", "_providers", "_enable_fallback"):
+        assert getattr(ours, name) == getattr(theirs, name)
+    assert described(ours._inputs_meta) == described(theirs._inputs_meta)
+    assert type(ours._sess) is type(theirs._sess)
+    assert ours.end_profiling() == theirs.end_profiling()
+    assert not hasattr(ours, "no_such_thing")
 
-    import cv2
-    import rapidocr
-    from rapidocr.inference_engine.onnxruntime import main as engine
 
-    lines = ["Prepare once", "run it 2048 times"]
-    image = np.full((160, 640, 3), 255, np.uint8)
-    for row, line in enumerate(lines):
-        cv2.putText(image, line, (20, 60 + 60 * row), cv2.FONT_HERSHEY_SIMPLEX, 1.3, (0, 0, 0), 2)
-    models = Path(rapidocr.__file__).parent / "models"  # Named, so that nothing is downloaded.
-    paths = {
-        f"{part}.model_path": str(next(models.glob(f"*_{part.lower()}_*.onnx")))
-        for part in ("Det", "Cls", "Rec")
-    }
-    expected = rapidocr.RapidOCR(params=paths)(image)
+def test_names_of_axes_that_mean_nothing_are_still_shown(tmp_path):
+    model = build("(float[1,N,N] x) => (float[1,N,N] y) { y = Relu(x) }")
+    for value in (*model.graph.input, *model.graph.output):
+        for dim in value.type.tensor_type.shape.dim[1:]:
+            dim.dim_param = "?"
+    path = save(model, tmp_path)
+    ours = onnxkiln.InferenceSession(path, target="ort", keyword_of_a_later_release=1)
+    assert ours.get_inputs()[0].shape == ours.get_outputs()[0].shape == [1, "?", "?"]
+    assert ours._model_path == str(path)
 
-    monkeypatch.setattr(engine, "InferenceSession", onnxkiln.InferenceSession)
-    reader = rapidocr.RapidOCR(params=paths)
-    found = reader(image)
-    assert isinstance(reader.text_rec.session.session, onnxkiln.InferenceSession)
-    assert list(found.txts) == list(expected.txts) == lines
-    np.testing.assert_allclose(found.scores, expected.scores, atol=1e-3)
-    np.testing.assert_allclose(found.boxes, expected.boxes, atol=1)
+
+def test_run_async_calls_back_with_the_outputs_or_the_error(pair):
+    (ours, theirs), calls = pair, queue.Queue()
+    ours.run_async(None, lookup_inputs(), lambda *given: calls.put(given), "mine")
+    outputs, data, error = calls.get(timeout=60)
+    assert_same(outputs, theirs.run(None, lookup_inputs()))
+    assert (data, error) == ("mine", "")
+    ours.run_async(["unknown"], lookup_inputs(), lambda *given: calls.put(given), None)
+    assert "unknown" in calls.get(timeout=60)[2]
+    with pytest.raises(ValueError, match="missing"):
+        ours.run_async(None, {}, print, None)
+
+
+def test_it_can_be_pickled_with_its_options():
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    ours = onnxkiln.InferenceSession(MODEL, options, target="ort")
+    copy = pickle.loads(pickle.dumps(ours))
+    assert (copy.target, copy.get_session_options().intra_op_num_threads) == ("ort", 1)
+    assert_same(copy.run(None, lookup_inputs()), ours.run(None, lookup_inputs()))
+
+
+@pytest.mark.parametrize(
+    ("names", "feed"),
+    [
+        (None, {"ids": lookup_inputs()["ids"]}),
+        (None, lookup_inputs() | {"extra": normal(1)}),
+        (None, lookup_inputs() | {"mask": normal(2)}),
+        (None, lookup_inputs() | {"mask": np.ones((2, 7))}),
+        (None, lookup_inputs() | {"ids": np.full((2, 7), 999)}),
+        (["unknown"], lookup_inputs()),
+    ],
+)
+def test_an_error_of_a_run_has_our_class_and_onnx_runtimes(pair, names, feed):
+    ours, theirs = pair
+    with pytest.raises((ValueError, state.InvalidArgument)) as expected:
+        theirs.run(names, feed)
+    with pytest.raises(InputError) as raised:
+        ours.run(names, feed)
+    for error in (raised.value, pickle.loads(pickle.dumps(raised.value))):
+        assert isinstance(error, expected.type) and isinstance(error, InputError)
+
+
+def test_an_error_of_loading_has_our_class_and_onnx_runtimes(tmp_path):
+    for model, kind in (
+        (tmp_path / "absent.onnx", state.NoSuchFile),
+        (b"not a model", state.InvalidProtobuf),
+    ):
+        with pytest.raises(kind) as raised:
+            onnxkiln.InferenceSession(model)
+        assert isinstance(raised.value, ModelError)
+
+
+def test_a_native_session_imports_no_onnx_runtime(tmp_path):
+    path = save(lookup_model(), tmp_path)
+    onnxkiln.prepare(path, target="native")
+    code = """
+        import sys, onnxkiln
+        session = onnxkiln.InferenceSession(sys.argv[1], target="native")
+        session.run(None, {"ids": [[1]], "mask": [[1]]})
+        print(len(session.get_inputs()), {"onnxruntime", "onnx"} & sys.modules.keys())
+    """
+    assert python(code, path) == "2 set()\n"
+
+
+def test_it_can_be_assigned_over_onnx_runtimes_class(monkeypatch):
+    expected = onnxruntime.InferenceSession(MODEL).run(None, lookup_inputs())
+    monkeypatch.setattr(onnxruntime, "InferenceSession", onnxkiln.InferenceSession)
+    assert_same(
+        onnxruntime.InferenceSession(MODEL, target="ort").run(None, lookup_inputs()), expected
+    )

@@ -36,8 +36,9 @@ def runtime() -> ModuleType:
 
 @functools.cache
 def session_class() -> Any:
-    """ONNX Runtime's own InferenceSession, from the module that defines it."""
-    return runtime().capi.onnxruntime_inference_collection.InferenceSession
+    """ONNX Runtime's own InferenceSession, as a subclass that `patch` leaves alone."""
+    defined = runtime().capi.onnxruntime_inference_collection.InferenceSession
+    return type("InferenceSession", (defined,), {"is_exempt_from_patch": True})
 
 
 def session_options(threads: int, *, optimize: bool) -> Any:

@@ -18,6 +18,7 @@ from onnxkiln.base.errors import InputError, KilnError
 DONE, FAILED, WRONG_USAGE, INTERRUPTED = 0, 1, 2, 130
 
 COMMANDS = {
+    "exec": "Run a Python program, with its ONNX Runtime sessions on onnxkiln.",
     "run": "Run a model on your inputs, or on generated ones.",
     "prepare": "Prepare a model ahead of time, into the cache or a .kiln file.",
     "bench": "Measure a model beside ONNX Runtime and OpenVINO.",

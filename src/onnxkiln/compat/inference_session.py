@@ -1,39 +1,95 @@
-"""A stand-in for `onnxruntime.InferenceSession`, as lenient about inputs as that is."""
+"""A stand-in for `onnxruntime.InferenceSession`, as lenient about inputs as that is.
 
+What only ONNX Runtime can do goes to a session of its own, which is opened at first need.
+"""
+
+import functools
 import os
+import sys
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from abc import ABCMeta
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import filterfalse
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from onnxkiln.base.errors import InputError, UnsupportedError
+from onnxkiln.base.errors import InputError, KilnError, ModelError, UnsupportedError
+from onnxkiln.base.notices import inform, warn
 from onnxkiln.base.options import Options
-from onnxkiln.base.ort import CPU, runtime
+from onnxkiln.base.ort import CPU, runtime, session_class
+from onnxkiln.base.report import Check, Report
 from onnxkiln.base.signature import SizesDisagree
-from onnxkiln.base.specs import TensorSpec
-from onnxkiln.compat.session_options import Providers, load_options
+from onnxkiln.base.specs import Array, TensorSpec
+from onnxkiln.base.system import after_fork
+from onnxkiln.compat import io_binding
+from onnxkiln.compat.errors import (
+    MissingInput,
+    OnlyOnnxRuntimeCan,
+    WrongArgument,
+    is_from_onnx_runtime,
+    joined,
+    joining,
+    with_likely_classes,
+)
+from onnxkiln.compat.node_args import NodeArg, axis_names, described
+from onnxkiln.compat.original import Original
+from onnxkiln.compat.session_options import Providers, Settings, has_adapters, paired
 from onnxkiln.runtime.loading import load
 from onnxkiln.runtime.opening import open_variant
 from onnxkiln.runtime.session import Session, loaded_model, manifest_of
+from onnxkiln.targets.ort.providers import accelerators
 
-_TYPE_NAMES = {"float32": "float", "float64": "double", "object": "string"}
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+T = TypeVar("T")
+
+LOAD_OPTIONS = frozenset(load.__kwdefaults__ or ())
+
+# A session of ONNX Runtime's class that `patch` has taken over holds its stand-in under this name.
+STAND_IN = "_onnxkiln_stand_in"
+
+# Private attributes of ONNX Runtime's class that libraries read, and the methods that give them.
+_PRIVATE_GETTERS = {
+    "_inputs_meta": "get_inputs",
+    "_model_meta": "get_modelmeta",
+    "_outputs_meta": "get_outputs",
+    "_overridable_initializers": "get_overridable_initializers",
+    "_provider_options": "get_provider_options",
+    "_providers": "get_providers",
+    "_sess_options": "get_session_options",
+}
+_PRIVATE_OF_ORIGINAL = frozenset(
+    {
+        "_fallback_providers",
+        "_input_epdevices",
+        "_input_meminfos",
+        "_output_meminfos",
+        "_profiling_start_time_ns",
+        "_sess",
+    }
+)
 
 
-class NodeArg(NamedTuple):
-    name: str
-    type: str
-    shape: list[int | str | None]
+class _CountsPatchedSessions(ABCMeta):
+    def __instancecheck__(cls, instance: Any) -> bool:
+        stand_in = getattr(instance, "__dict__", {}).get(STAND_IN, instance)
+        return super().__instancecheck__(stand_in)
 
 
-class InferenceSession:
+class InferenceSession(metaclass=_CountsPatchedSessions):
     """Takes the arguments of ONNX Runtime's class, and also the options of `onnxkiln.load`.
 
-    Like that class it needs no closing.
+    Like that class it needs no closing. It can be pickled, and then loads its model again.
     """
+
+    _session: Session | None  # None when ONNX Runtime's own session does everything.
+    _original: Original
+    _runs_handed_over = 0  # Runs that went to ONNX Runtime though we hold the model.
 
     def __init__(
         self,
@@ -43,23 +99,26 @@ class InferenceSession:
         provider_options: Sequence[Mapping[str, Any]] | None = None,
         **options: Any,
     ) -> None:
-        self._source, self._sess_options, self._options = path_or_bytes, sess_options, options
-        self._lock = threading.Lock()
-        self._held = _Held()
-        weakref.finalize(self, self._held.close)
-        self.set_providers(providers, provider_options)
+        path = os.fsdecode(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
+        self._model_path, self._model_bytes = path, path_or_bytes if path is None else None
+        self._model: Any = path_or_bytes if path is None else _absolute(path)
+        self._sess_options_initial, self._settings = sess_options, Settings.of(sess_options)
+        self._keywords = options
+        self._enable_fallback = bool(int(options.get("enable_fallback", 1)))
+        self._open(providers, provider_options)
 
-    def set_providers(
-        self,
-        providers: Providers | None = None,
-        provider_options: Sequence[Mapping[str, Any]] | None = None,
-    ) -> None:
-        """Load the model again for other providers."""
-        options = load_options(self._sess_options, providers, provider_options, self._options)
-        session = load(self._source, **options)
-        self._held.close()
-        self._session = self._held["named"] = session
-        self._provider_options = dict(options["providers"] or ())
+    @property
+    def target(self) -> str:
+        """What runs the model: "native", "ort" or "webgpu"."""
+        return self.report.target
+
+    @property
+    def report(self) -> Report:
+        """The rewrites made and declined, the check, and why the model fell back if it did."""
+        if self._session is not None:
+            return self._session.report
+        check = Check("not checked", reason="ONNX Runtime runs the model as it is")
+        return Report("ort", "f32", check, fallback=self._fallback)
 
     def run(
         self,
@@ -68,97 +127,308 @@ class InferenceSession:
         run_options: Any = None,
     ) -> list[Any]:
         """Return the outputs as a list. Setting `run_options.terminate` cancels the run."""
-        inputs, wanted = self._converted(input_feed), output_names or None
-        cancel = run_options and SimpleNamespace(is_set=lambda: run_options.terminate)
-        try:
-            answer = self._session.run(inputs, wanted, cancel=cancel)
-        except SizesDisagree:
-            answer = self._with_unnamed_axes().run(inputs, wanted, cancel=cancel)
-        return [answer[name] for name in wanted or (spec.name for spec in self._session.outputs)]
+        return self._attempt(
+            lambda: self._run(output_names, input_feed, run_options),
+            lambda original: original.run(output_names, input_feed, run_options),
+        )
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, Any],
+        run_options: Any = None,
+    ) -> list[Any]:
+        """Like `run`, but gives OrtValues."""
+        arguments = output_names, input_dict_ort_values, run_options
+        return self._attempt(
+            lambda: list(map(io_binding.as_ort_value, self._run(*arguments))),
+            lambda original: original.run_with_ort_values(*arguments),
+        )
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: Any = None,
+    ) -> None:
+        """Run on another thread, which then calls `callback(outputs, user_data, error)`."""
+        feed = dict(input_feed)
+        if any(each.name not in feed for each in self.get_inputs()):
+            self.run(output_names, feed, run_options)  # ONNX Runtime raises this fault at once.
+
+        def work() -> None:
+            try:
+                outputs, failure = self.run(output_names, feed, run_options), ""
+            except Exception as error:
+                outputs, failure = [], str(error)
+            try:
+                callback(outputs, user_data, failure)
+            except Exception as error:  # The executor would hide it.
+                sys.excepthook(type(error), error, error.__traceback__)
+
+        _executor().submit(work)
+
+    def io_binding(self) -> Any:
+        """An `onnxruntime.IOBinding`. Outputs that are bound to memory are written in place."""
+        io_binding.accept_stand_ins(_native_stand_in)
+        return runtime().IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: Any, run_options: Any = None) -> None:
+        def run(names: list[str], feed: dict[str, Any], out: dict[str, Array]) -> list[Any]:
+            return self._run(names, feed, run_options, out)
+
+        self._attempt(
+            lambda: io_binding.run_bound(iobinding, self, run),
+            lambda original: original.run_with_iobinding(
+                io_binding.handed_over(iobinding), run_options
+            ),
+        )
 
     def get_inputs(self) -> list[NodeArg]:
-        return [self._node_arg(spec) for spec in self._session.inputs if not _has_default(spec)]
+        if self._session is None:
+            return list(self._original.open().get_inputs())
+        return self._described(self._session, filterfalse(_has_default, self._session.inputs))
 
     def get_outputs(self) -> list[NodeArg]:
-        return [self._node_arg(spec) for spec in self._session.outputs]
+        if self._session is None:
+            return list(self._original.open().get_outputs())
+        return self._described(self._session, self._session.outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return [self._node_arg(spec) for spec in self._session.inputs if _has_default(spec)]
+        if self._session is None:
+            return list(self._original.open().get_overridable_initializers())
+        return self._described(self._session, filter(_has_default, self._session.inputs))
 
-    def get_modelmeta(self) -> SimpleNamespace:
+    def get_modelmeta(self) -> Any:
+        if self._session is None:
+            return self._original.open().get_modelmeta()
         about = manifest_of(self._session).interface.about
         return SimpleNamespace(**about, custom_metadata_map=self._session.metadata)
 
     def get_providers(self) -> list[str]:
         """The providers in use. The native engine counts as the CPU provider."""
+        if self._session is None:
+            return list(self._original.open().get_providers())
         return list(manifest_of(self._session).details.get("providers", [CPU]))
 
     def get_provider_options(self) -> dict[str, dict[str, Any]]:
-        return {name: dict(self._provider_options.get(name, {})) for name in self.get_providers()}
+        if self._session is None:
+            return dict(self._original.open().get_provider_options())
+        given = dict(paired(*self._given_providers))
+        return {name: dict(given.get(name, {})) for name in self.get_providers()}
+
+    def set_providers(
+        self,
+        providers: Providers | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+    ) -> None:
+        """Load the model again for other providers."""
+        self._open(providers, provider_options)
 
     def get_session_options(self) -> Any:
-        return self._sess_options or runtime().SessionOptions()
+        return self._sess_options_initial or self._settings.rebuilt()
 
     def disable_fallback(self) -> None:
-        """Do nothing: a run never moves to another provider."""
+        """Keep a run whose provider fails from moving to the CPU. Ours never move."""
+        self._enable_fallback = False
+        if self._session is None:
+            self._original.open().disable_fallback()
 
-    def io_binding(self) -> None:
-        raise UnsupportedError(
-            "onnxkiln has no IO binding. Use onnxkiln.load, whose run takes buffers as `out`"
+    def enable_fallback(self) -> None:
+        self._enable_fallback = True
+        if self._session is None:
+            self._original.open().enable_fallback()
+
+    def end_profiling(self) -> str:
+        """The name of the profile's file, which is empty without `enable_profiling`."""
+        return str(self._original.open().end_profiling()) if self._session is None else ""
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _PRIVATE_GETTERS:
+            return getattr(self, _PRIVATE_GETTERS[name])()
+        if name in _PRIVATE_OF_ORIGINAL or (name[0] != "_" and hasattr(session_class(), name)):
+            return getattr(self._original.open(), name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._session is None and not self._settings.is_complete:
+            raise TypeError("cannot pickle this session: its SessionOptions cannot be copied")
+        opened = ("_session", "_original", "_held", "_close_held", "_sess_options_initial")
+        return vars(self) | dict.fromkeys(opened)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._open(*self._given_providers)
+
+    def _open(
+        self, providers: Providers | None, provider_options: Sequence[Mapping[str, Any]] | None
+    ) -> None:
+        """Load the model. If that fails, the session stays as it was."""
+        original = Original(
+            self._model, self._settings, providers, provider_options, self._keywords
         )
+        loaded = self._load(providers, provider_options, original)
+        session = loaded if isinstance(loaded, Session) else None
+        if session is None:
+            with joining(ModelError):
+                original.open(self._sess_options_initial)
+        close_previous = vars(self).get("_close_held")
+        self._session, self._original, self._held = session, original, _Held(session)
+        self._fallback = None if session else str(loaded)
+        self._given_providers, self._sizes = (providers, provider_options), self._settings.sizes
+        self._axis_names = axis_names(self._model) if session else {}
+        self._close_held = weakref.finalize(self, self._held.close)
+        if close_previous:
+            close_previous()
+        if "onnxruntime" in sys.modules:
+            io_binding.accept_stand_ins(_native_stand_in)
 
-    def _node_arg(self, spec: TensorSpec) -> NodeArg:
-        tensor = f"tensor({_TYPE_NAMES.get(spec.dtype.name, spec.dtype.name)})"
-        types = manifest_of(self._session).details.get("types", {})
-        return NodeArg(spec.name, types.get(spec.name, tensor), list(spec.shape or ()))
+    def _load(
+        self,
+        providers: Providers | None,
+        provider_options: Sequence[Mapping[str, Any]] | None,
+        original: Original,
+    ) -> Session | str:
+        """Our session, or the reason to leave the model to ONNX Runtime."""
+        options = {name: self._keywords[name] for name in LOAD_OPTIONS & self._keywords.keys()}
+        options["providers"] = accelerators(paired(providers, provider_options)) or None
+        options.setdefault("threads", self._settings.threads)
+        if not self._enable_fallback:
+            options.setdefault("require_device", True)
+        if hints := self._settings.memory_hints:
+            inform(f"onnxkiln plans memory itself, and ignores {', '.join(hints)}")
+        if unhonoured := list(self._settings.unhonoured(self._keywords)):
+            names = ", ".join(each.name for each in unhonoured)
+            may_leave = options.get("target", "auto") in ("auto", "ort")
+            if may_leave and any(each.is_needed for each in unhonoured):
+                warn(f"only ONNX Runtime can honour these options, so it runs the model: {names}")
+                return f"only ONNX Runtime can honour {names}"
+            warn(f"onnxkiln cannot honour these options, and ignores them: {names}")
+        try:
+            return load(self._model, **options)
+        except (ModelError, UnsupportedError) as error:
+            try:
+                original.open()
+            except Exception as theirs:
+                if is_from_onnx_runtime(theirs):
+                    raise joined(error, theirs) from None
+            raise
 
-    def _converted(self, feed: Mapping[str, Any]) -> Mapping[str, Any]:
+    def _attempt(self, ours: Callable[[], T], theirs: Callable[[Any], T]) -> T:
+        """Call `ours` or, where that cannot serve, `theirs` with ONNX Runtime's own session."""
+        failure: KilnError | None = None
+        if self._session is not None:
+            try:
+                return ours()
+            except OnlyOnnxRuntimeCan:
+                pass
+            except KilnError as error:
+                if not self._deserves_a_second_try(error):
+                    raise with_likely_classes(error) from None
+                failure = error
+        try:
+            original = self._original.open()
+        except KilnError as error:
+            raise with_likely_classes(failure or error) from None
+        with joining(failure or InputError):
+            answer = theirs(original)
+        if self._session is not None:
+            self._runs_handed_over += 1
+        return answer
+
+    def _deserves_a_second_try(self, error: KilnError) -> bool:
+        return False
+
+    def _run(
+        self,
+        output_names: Sequence[str] | None,
+        feed: Mapping[str, Any],
+        run_options: Any,
+        out: Mapping[str, Array] | None = None,
+    ) -> list[Any]:
+        session = self._session
+        if session is None or has_adapters(run_options):
+            raise OnlyOnnxRuntimeCan
+        inputs, wanted = self._converted(session, feed), output_names or None
+        cancel = run_options and SimpleNamespace(is_set=lambda: run_options.terminate)
+        try:
+            answer = session.run(inputs, wanted, out=out, cancel=cancel)
+        except SizesDisagree:
+            answer = self._with_unnamed_axes(session).run(inputs, wanted, out=out, cancel=cancel)
+        except InputError as error:
+            raise _more_exactly(error, session, inputs, wanted) from None
+        return [answer[name] for name in wanted or (spec.name for spec in session.outputs)]
+
+    def _converted(self, session: Session, feed: Mapping[str, Any]) -> Mapping[str, Any]:
         """ONNX Runtime casts lists, unwraps its own values, and takes any shape for a scalar."""
         if not isinstance(feed, Mapping):
             return feed
-        specs, converted = self._session._signature.inputs, dict(feed)
+        specs, converted = session._signature.inputs, dict(feed)
         for name, value in feed.items():
             spec = specs.get(name)
+            if type(value).__name__ == "OrtValue":
+                value = converted[name] = io_binding.as_array(value)
             if spec is None or spec.dtype.hasobject:
                 continue
-            if type(value).__name__ == "OrtValue":
-                value = value.numpy()
-            elif type(value) is list:
+            if type(value) is list:
                 value = _cast(value, spec)
+            if self._sizes:
+                _require_overridden_sizes(spec, np.shape(value), self._sizes)
             is_one_number = spec.shape == () and isinstance(value, np.ndarray) and value.size == 1
             converted[name] = value.reshape(()) if is_one_number else value
         return converted
 
-    def _with_unnamed_axes(self) -> Session:
+    def _with_unnamed_axes(self, session: Session) -> Session:
         """Exporters give one name to axes that differ, and ONNX Runtime does not mind.
 
         Our kernels rely on the names, so such inputs go to the model prepared without them.
         """
-        with self._lock:
-            if "unnamed" not in self._held:
-                with loaded_model(self._session) as model, model.source() as path:
-                    session = _load_with_unnamed_axes(path, model.options, self._session.threads)
-                self._held["unnamed"] = session
-            return self._held["unnamed"]
+        held = self._held
+        with held.lock:
+            if held.unnamed is None:
+                with loaded_model(session) as model, model.source() as path:
+                    held.unnamed = _load_with_unnamed_axes(path, model.options, session.threads)
+            return held.unnamed
+
+    def _described(self, session: Session, specs: Iterable[TensorSpec]) -> list[NodeArg]:
+        types = manifest_of(session).details.get("types", {})
+        return [described(spec, types, self._axis_names, self._sizes) for spec in specs]
 
 
-class _Held(dict[str, Session]):
+class _Held:
     """The sessions to close when their InferenceSession is collected."""
 
+    def __init__(self, session: Session | None) -> None:
+        self.named = session
+        self.unnamed: Session | None = None
+        self.lock = threading.Lock()
+
     def close(self) -> None:
-        while self:
-            self.popitem()[1].close()
+        for session in filter(None, (self.named, self.unnamed)):
+            session.close()
 
 
-def _has_default(spec: TensorSpec) -> bool:
-    return spec.optional and not (spec.dtype.hasobject and spec.shape is None)
+def _native_stand_in(session: object) -> InferenceSession | None:
+    """The stand-in behind a session of either class, unless it leaves all to ONNX Runtime."""
+    stand_in = getattr(session, "__dict__", {}).get(STAND_IN, session)
+    return stand_in if isinstance(stand_in, InferenceSession) and stand_in._session else None
 
 
-def _cast(values: list[Any], spec: TensorSpec) -> Any:
-    try:
-        return np.array(values, spec.dtype)
-    except (ValueError, TypeError, OverflowError) as error:
-        raise InputError(f'input "{spec.name}" cannot be read as {spec.dtype}: {error}') from None
+@functools.cache
+def _executor() -> "Executor":
+    from concurrent.futures import ThreadPoolExecutor
+
+    return ThreadPoolExecutor(thread_name_prefix="onnxkiln-run-async")
+
+
+after_fork(_executor.cache_clear)
+
+
+def _absolute(path: str) -> str:
+    """The model may be opened again after the program has changed its folder."""
+    return path if not path or path.startswith("hf://") else str(Path(path).absolute())
 
 
 def _load_with_unnamed_axes(source: Path, options: Options, threads: int) -> Session:
@@ -176,3 +446,37 @@ def _load_with_unnamed_axes(source: Path, options: Options, threads: int) -> Ses
                 [axis if isinstance(axis, int) else None for axis in value.shape]
             )
     return Session(open_variant(model, options, threads), threads)
+
+
+def _has_default(spec: TensorSpec) -> bool:
+    return spec.optional and not (spec.dtype.hasobject and spec.shape is None)
+
+
+def _cast(values: list[Any], spec: TensorSpec) -> Any:
+    try:
+        return np.array(values, spec.dtype)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise InputError(f'input "{spec.name}" cannot be read as {spec.dtype}: {error}') from None
+
+
+def _require_overridden_sizes(
+    spec: TensorSpec, shape: tuple[int, ...], sizes: Mapping[str, int]
+) -> None:
+    for axis, size in zip(spec.shape or (), shape, strict=False):
+        if isinstance(axis, str) and sizes.get(axis, size) != size:
+            raise WrongArgument(
+                f'input "{spec.name}" has shape {shape}, but {axis} is overridden as {sizes[axis]}'
+            )
+
+
+def _more_exactly(
+    error: InputError, session: Session, inputs: Mapping[str, Any], wanted: Sequence[str] | None
+) -> InputError:
+    """Tell apart the faults for which ONNX Runtime has different classes."""
+    try:
+        session._request(inputs, wanted)
+    except InputError:
+        given = inputs if isinstance(inputs, Mapping) else ()
+        is_missing = any(not spec.optional and spec.name not in given for spec in session.inputs)
+        return (MissingInput if is_missing else WrongArgument)(*error.args)
+    return error

@@ -1,0 +1,39 @@
+"""`onnxkiln exec`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from onnxkiln.base.errors import InputError
+from onnxkiln.cli.arguments import LoadOptions, takes_load_options
+
+command = typer.Typer(add_completion=False)
+
+
+@command.command(context_settings={"allow_interspersed_args": False})
+@takes_load_options
+def execute(
+    program: Annotated[
+        list[str],
+        Argument(metavar="SCRIPT [ARGS]...", help="A Python script, and its own arguments."),
+    ],
+    options: LoadOptions,
+    is_module: Annotated[bool, Option("-m", help="SCRIPT is a module, as in python -m.")] = False,
+) -> None:
+    """Run a Python program with its ONNX Runtime sessions on onnxkiln.
+
+    Flags for onnxkiln come before the script. At the end, a table on standard error shows each
+    model and what ran it.
+    """
+    from onnxkiln.compat.launching import launch
+
+    if not is_module and not Path(program[0]).exists():
+        raise InputError(f"{program[0]} does not exist. Name a Python script, or -m MODULE.")
+    if options["samples"]:
+        raise InputError("--sample belongs to one model, and a program may load several")
+    if options["cache_dir"] is not None:
+        options["cache_dir"] = str(options["cache_dir"].absolute())
+    given = {name: value for name, value in options.items() if value is not None}
+    launch(["-m", *program] if is_module else program, given)

@@ -1,0 +1,65 @@
+"""Describes a session's inputs and outputs as ONNX Runtime does."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from onnxkiln.base.protobuf import fields
+from onnxkiln.base.specs import TensorSpec
+from onnxkiln.base.system import map_file
+
+AxisNames = Mapping[str, Sequence[str | None]]
+
+_TYPE_NAMES = {"float32": "float", "float64": "double", "object": "string"}
+
+# Numbers of fields in onnx.proto.
+_GRAPH, _INPUT, _OUTPUT, _NAME, _DIM_PARAM = 7, 11, 12, 1, 2
+_PATH_TO_DIMS = (2, 1, 2, 1)  # type, tensor_type, shape, dim
+
+
+class NodeArg(NamedTuple):
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+
+def described(
+    spec: TensorSpec, types: Mapping[str, str], names: AxisNames, sizes: Mapping[str, int]
+) -> NodeArg:
+    """`types` has the values that are not tensors, and `sizes` the overridden dimensions."""
+    shape = list(spec.shape or ())
+    if len(written := names.get(spec.name, ())) == len(shape):
+        shape = [name if axis is None else axis for axis, name in zip(shape, written, strict=True)]
+    tensor = f"tensor({_TYPE_NAMES.get(spec.dtype.name, spec.dtype.name)})"
+    shape = [sizes.get(axis, axis) if isinstance(axis, str) else axis for axis in shape]
+    return NodeArg(spec.name, types.get(spec.name, tensor), shape)
+
+
+def axis_names(model: object) -> AxisNames:
+    """The names of axes as the file spells them.
+
+    Our specs drop names that mean nothing, such as "?". Libraries take them to mean a free size.
+    """
+    with suppress(OSError, ValueError):  # It is not an ONNX file, but a .kiln file or an address.
+        if isinstance(model, str | bytes):
+            data = map_file(Path(model)) if isinstance(model, str) else memoryview(model)
+            return {
+                _text(value, _NAME) or "": [
+                    _text(dim, _DIM_PARAM) for dim in _descend(value, _PATH_TO_DIMS)
+                ]
+                for graph in _descend(data, [_GRAPH])
+                for number, _, value in fields(graph)
+                if number in (_INPUT, _OUTPUT) and value is not None
+            }
+    return {}
+
+
+def _descend(message: memoryview, path: Sequence[int]) -> Iterator[memoryview]:
+    for number, _, payload in fields(message):
+        if number == path[0] and payload is not None:
+            yield from _descend(payload, path[1:]) if len(path) > 1 else [payload]
+
+
+def _text(message: memoryview, number: int) -> str | None:
+    return next((str(text, "utf-8") for text in _descend(message, [number])), None)

@@ -1,0 +1,72 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+import onnxkiln
+from tests.support.models import save
+from tests.support.sessions import lookup_model
+
+APP = """
+import multiprocessing, sys
+assert not {"numpy", "onnxruntime"} & sys.modules.keys()
+import onnxruntime
+
+def work():
+    onnxruntime.InferenceSession("worker.onnx")
+
+if __name__ == "__main__":
+    session = onnxruntime.InferenceSession("model.onnx")
+    print(session.run(["echo"], {"ids": [[1]], "mask": [[3]]})[0].item(), sys.argv[1:])
+    options = onnxruntime.SessionOptions()
+    options.add_free_dimension_override_by_denotation("DATA_BATCH", 1)
+    onnxruntime.InferenceSession("model.onnx", options)
+    worker = multiprocessing.get_context("spawn").Process(target=work)
+    worker.start()
+    worker.join()
+    sys.exit(7)
+"""
+
+
+def execute(folder, *arguments, **environment):
+    command = [sys.executable, "-m", "onnxkiln", "exec", *arguments]
+    return subprocess.run(
+        command, cwd=folder, env=os.environ | environment, capture_output=True, text=True
+    )
+
+
+@pytest.mark.parametrize(
+    "program", [["app.py"], pytest.param(["-m", "app"], marks=pytest.mark.slow)]
+)
+def test_it_runs_the_program_and_ends_with_a_table(tmp_path, program):
+    (tmp_path / "app.py").write_text(APP)
+    save(lookup_model(), tmp_path, "worker.onnx")
+    onnxkiln.prepare(save(lookup_model(), tmp_path), target="native")
+    result = execute(tmp_path, "--target", "native", *program, "--help", "-m", "x")
+    assert (result.returncode, result.stdout) == (7, "3.0 ['--help', '-m', 'x']\n")
+    assert [line.split(None, 2) for line in result.stderr.splitlines()[2:]] == [
+        ["model.onnx", "native"],
+        [
+            "model.onnx",
+            "ort",
+            "only ONNX Runtime can honour add_free_dimension_override_by_denotation",
+        ],
+        ["worker.onnx", "native"],
+    ]
+
+
+def test_a_failing_program_keeps_its_traceback_and_its_own_sitecustomize(tmp_path):
+    (tmp_path / "app.py").write_text("import sitecustomize\nraise KeyError(sitecustomize.WORD)")
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/sitecustomize.py").write_text("WORD = 'mine'")
+    paths = os.pathsep.join([str(tmp_path / "site"), os.environ.get("PYTHONPATH", "")])
+    result = execute(tmp_path, "app.py", PYTHONPATH=paths, TMPDIR=str(tmp_path))
+    assert result.returncode == 1 and result.stderr.count('File "') == 1
+    assert "KeyError: 'mine'\nonnxkiln: the program made no ONNX Runtime session" in result.stderr
+    assert not list(tmp_path.glob("onnxkiln-*"))
+
+
+def test_a_missing_script_is_wrong_usage(tmp_path):
+    result = execute(tmp_path, "absent.py")
+    assert result.returncode == 2 and "absent.py does not exist" in result.stderr

@@ -1,0 +1,202 @@
+import copy
+import gc
+import pickle
+import weakref
+
+import numpy as np
+import onnxruntime
+import pytest
+from onnxruntime import InferenceSession, OrtValue, SessionOptions
+from onnxruntime.capi import onnxruntime_pybind11_state as state
+
+import onnxkiln
+from onnxkiln import InputError, ModelError
+from tests.support.models import save
+from tests.support.sessions import BIAS, lookup_answer, lookup_inputs, lookup_model, python
+
+MODEL = lookup_model().SerializeToString()
+INPUTS = lookup_inputs()
+
+
+class Counting(InferenceSession):
+    """A library's subclass, made before any patch."""
+
+    def __init__(self, path):
+        super().__init__(path, providers=onnxruntime.get_available_providers())
+        self.runs = 0
+
+    def run(self, *arguments):
+        self.runs += 1
+        return super().run(*arguments)
+
+
+@pytest.fixture
+def patch():
+    with onnxkiln.patch(target="native") as patch:
+        yield patch
+
+
+def assert_right(session, inputs=INPUTS):
+    [pooled] = session.run(["pooled"], inputs)
+    np.testing.assert_allclose(pooled, lookup_answer(inputs)["pooled"], rtol=1e-4, atol=1e-4)
+
+
+def test_names_and_subclasses_from_before_the_patch_give_our_sessions(patch):
+    made = [InferenceSession(path_or_bytes=MODEL), Counting(MODEL)]
+    for session in made:
+        assert_right(session)
+        assert (session.target, session.report.check.status) == ("native", "passed")
+        assert isinstance(session, onnxruntime.InferenceSession)
+        assert isinstance(session, onnxkiln.InferenceSession)
+    assert patch.sessions == made
+    assert type(made[1]) is Counting and made[1].runs == 1
+
+
+def test_undo_affects_only_later_sessions():
+    before = InferenceSession(MODEL)
+    with onnxkiln.patch(target="native") as outer:
+        with onnxkiln.patch(target="ort") as inner:
+            InferenceSession(MODEL)
+        during = InferenceSession(MODEL)
+    outer.undo()
+    for session in (before, InferenceSession(MODEL)):
+        assert_right(session)
+        assert not isinstance(session, onnxkiln.InferenceSession)
+        assert not hasattr(session, "target")
+    assert_right(during)
+    assert [each.target for each in outer.sessions] == ["ort", "native"]
+    assert [each.target for each in inner.sessions] == ["ort"]
+
+
+def test_the_patch_keeps_no_model_in_memory(patch):
+    loaded = weakref.ref(InferenceSession(MODEL)._session)
+    gc.collect()
+    assert loaded() is None and patch.sessions[0].report.target == "native"
+
+
+def test_our_own_sessions_of_onnx_runtime_are_left_alone(patch):
+    with onnxkiln.load(MODEL, target="ort", threads=3) as session:
+        session.run(INPUTS)
+    assert patch.sessions == []
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda s: pickle.loads(pickle.dumps(s))])
+def test_a_session_can_be_copied(patch, duplicate):
+    session = duplicate(Counting(MODEL))
+    assert_right(session)
+    assert (type(session), session.target, session.runs) == (Counting, "native", 1)
+
+
+def test_dimension_overrides_are_shown_and_enforced(patch):
+    options = SessionOptions()
+    options.add_free_dimension_override_by_name("batch", 2)
+    session = InferenceSession(MODEL, options)
+    assert_right(session)
+    assert (session.target, session.get_inputs()[0].shape) == ("native", [2, "length"])
+    with pytest.raises(state.InvalidArgument, match="invalid dimensions"):
+        session.run(None, lookup_inputs(batch=3))
+
+
+def test_an_added_initializer_is_honoured(patch):
+    options, bias = SessionOptions(), OrtValue.ortvalue_from_numpy(np.full_like(BIAS, -1e3))
+    options.add_initializer("bias", bias)
+    session = InferenceSession(MODEL, options)
+    assert not session.run(["tokens"], INPUTS)[0].any()
+    assert session.target == "ort" and "add_initializer" in session.report.fallback
+
+
+def test_options_that_the_patch_never_saw_go_to_onnx_runtime(tmp_path):
+    code = """
+        import sys, onnxkiln, onnxruntime
+        options = onnxruntime.SessionOptions()
+        options.add_free_dimension_override_by_name("batch", 2)
+        onnxkiln.patch()
+        session = onnxruntime.InferenceSession(sys.argv[1], options)
+        print(session.get_inputs()[0].shape, session.report.fallback)
+    """
+    printed = python(code, save(lookup_model(), tmp_path))
+    assert printed.startswith("[2, 'length'] its SessionOptions were made before")
+
+
+def test_options_that_only_tune_onnx_runtime_keep_the_model_native(patch, recwarn):
+    options = SessionOptions()
+    options.intra_op_num_threads, options.enable_cpu_mem_arena = 1, False
+    options.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    session = InferenceSession(MODEL, options)
+    assert (session.target, session._session.threads, len(recwarn)) == ("native", 1, 0)
+    with pytest.warns(UserWarning, match="not in available provider names"):
+        session.set_providers(["CUDAExecutionProvider", "CPUExecutionProvider"])
+    assert session.target == "native"
+
+
+def test_a_model_that_we_cannot_read_goes_to_onnx_runtime(patch, tmp_path):
+    options = SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "model.ort")
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    InferenceSession(MODEL, options)
+    session = InferenceSession(tmp_path / "model.ort")
+    assert_right(session)
+    assert session.target == "ort" and session.report.fallback
+
+
+def test_a_miss_that_may_not_be_prepared_goes_to_onnx_runtime(empty_cache):
+    with onnxkiln.patch(prepare=False):
+        session = InferenceSession(MODEL)
+    assert_right(session)
+    assert session.target == "ort" and session.report.fallback
+
+
+def test_errors_keep_onnx_runtimes_class_and_message(tmp_path):
+    def errors():
+        for fail in (
+            lambda: InferenceSession(tmp_path / "absent.onnx"),
+            lambda: InferenceSession(42),
+            lambda: InferenceSession(MODEL).run(None, {}),
+            lambda: InferenceSession(MODEL).run(None, INPUTS | {"mask": np.ones((2, 7))}),
+        ):
+            with pytest.raises(Exception, match=r"\w") as raised:
+                fail()
+            yield raised.value
+
+    expected = list(errors())
+    with onnxkiln.patch(target="native"):
+        actual = list(errors())
+    kinds = [ModelError, ModelError, InputError, InputError]
+    for ours, theirs, kind in zip(actual, expected, kinds, strict=True):
+        assert isinstance(ours, type(theirs)) and isinstance(ours, kind)
+        assert str(ours) == str(theirs)
+
+
+@pytest.mark.parametrize("options", [{"target": "tpu"}, {"thraeds": 2}, {"threads": 0}])
+def test_wrong_options_are_refused_at_once(options):
+    with pytest.raises(InputError):
+        onnxkiln.patch(**options)
+    assert not hasattr(InferenceSession(MODEL), "target")
+
+
+WORKERS = """
+import multiprocessing, sys
+from onnxruntime import InferenceSession
+
+def work(session):
+    session = session or InferenceSession(sys.argv[1])
+    return session.target, session.run(["echo"], {"ids": [[1]], "mask": [[3]]})[0].item()
+
+if __name__ == "__main__":
+    import onnxkiln
+    onnxkiln.patch(target="native")
+    session = InferenceSession(sys.argv[1])
+    work(session)
+    with multiprocessing.get_context(sys.argv[2]).Pool(1) as pool:
+        print(pool.map(work, [None, session], chunksize=1))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_workers_are_patched_too(tmp_path, method):
+    (tmp_path / "app.py").write_text(WORKERS)
+    code = "import subprocess, sys; subprocess.run([sys.executable, *sys.argv[1:]], check=True)"
+    printed = python(code, tmp_path / "app.py", save(lookup_model(), tmp_path), method)
+    assert printed == "[('native', 3.0), ('native', 3.0)]\n"
