@@ -63,6 +63,23 @@ def test_a_wrong_shape_dtype_or_name_is_never_excused():
     assert largest_error({"x": empty}, {"y": empty}) == INF
 
 
+def test_a_sequence_is_as_wrong_as_its_worst_item():
+    items = [np.float32([100, 1]), np.float32([[4]])]
+    assert difference(items, items).error == 0
+    assert difference([items[0], np.float32([[3]])], items).error == 0.25
+    assert difference(items[:1], items).reason == "has 1 items instead of 2"
+    assert difference([items[0]] * 2, items).reason == "has shape (2,) instead of (1, 1) in item 1"
+    assert difference(items[0], items).reason == "is a tensor instead of a sequence"
+    assert difference(None, None).error == 0 and difference(None, items[0]).error == INF
+
+
+def test_a_map_is_compared_key_by_key():
+    expected = [{"cat": 0.5, "dog": 0.25}]
+    assert difference([{"dog": np.float32(0.25), "cat": np.float32(0.5)}], expected).error == 0
+    assert difference([{"dog": 0.5, "cat": 0.25}], expected).error == 0.5
+    assert "'dog'" in difference([{"cat": 0.5}], expected).reason
+
+
 def test_the_largest_value_and_the_largest_gap_may_lie_in_different_blocks(monkeypatch):
     monkeypatch.setattr(compare, "BLOCK", 2)
     assert error([2, 1, 1, 1, 8], [1, 1, 1, 1, 8]) == 1 / 8

@@ -7,7 +7,7 @@ import onnxkiln
 from onnxkiln.base.cpu import host_cpu, lacks_precision
 from onnxkiln.base.options import Options
 from onnxkiln.base.report import Check
-from onnxkiln.check.inputs import Sample
+from onnxkiln.check.reference import Sample
 from onnxkiln.preparation.sensitivity import MOST_BUILDS, fewest_to_keep, rank_layers
 from onnxkiln.targets.job import Job
 from tests.support.models import build, normal, ort_answer, save

@@ -110,3 +110,27 @@ def test_merged_inputs_are_fed_by_their_members_on_either_side(tmp_path):
     assert onnxkiln.verify(model, merged)
     assert onnxkiln.verify(merged, model)
     assert onnxkiln.verify(merged, model, samples={"a": normal(5, 2), "b": normal(5, 2, seed=1)})
+
+
+def test_a_classifiers_probabilities_are_compared():
+    def classifier(sharpness):
+        text = """(float[N,2] x) => (int64[N,1] label, seq(map(int64, float)) chances) {
+            label = ArgMax <axis = 1> (x)  logits = Mul(x, sharpness)  p = Softmax(logits)
+            chances = ai.onnx.ml.ZipMap <classlabels_int64s = [0, 1]> (p)
+        }"""
+        return build(text, {"sharpness": sharpness}, domains={"ai.onnx.ml": 1})
+
+    assert onnxkiln.verify(classifier(1.0), classifier(1.0)).outputs["chances"].error == 0
+    result = onnxkiln.verify(classifier(1.0), classifier(2.0))
+    assert not result and result.first_divergence.tensor == "logits"
+
+
+def test_sequences_are_generated_and_compared():
+    def appending(op):
+        text = f"""(seq(float[N,2]) items, float[N,2] x) => (seq(float[N,2]) more) {{
+            y = {op}(x)  more = SequenceInsert(items, y)
+        }}"""
+        return build(text)
+
+    assert onnxkiln.verify(appending("Neg"), appending("Neg"))
+    assert not onnxkiln.verify(appending("Neg"), appending("Abs"))

@@ -20,7 +20,8 @@ class Check:
     status: Literal["passed", "failed", "not checked"]
     error: float | None = None
     tolerance: float | None = None
-    reason: str | None = None
+    reason: str | None = None  # Why it did not pass or, if it did, what qualifies that.
+    unseen: tuple[str, ...] = ()  # Not compared: outputs by name, and branches as "node/body".
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
 """The check that ends every preparation: does the result still give the source's answers?
 
-A check passes only if it compared something. Where it cannot, it says "not checked", and why.
+A check passes only of what it compared, and names the rest as unseen. Where it compared nothing,
+or the source is too sensitive for a difference to prove anything, it says "not checked".
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -13,22 +15,32 @@ from onnxkiln.base.errors import Cancelled, InputError, ModelError, UnsupportedE
 from onnxkiln.base.merged import stack_inputs
 from onnxkiln.base.report import Check
 from onnxkiln.base.specs import Array
-from onnxkiln.check.compare import Difference, differences, is_informative
+from onnxkiln.check.branches import Branches, untaken
+from onnxkiln.check.compare import Difference
+from onnxkiln.check.coverage import further_samples, uninformative_outputs
 from onnxkiln.check.derandomize import derandomized, random_nodes
-from onnxkiln.check.inputs import InputSearch, Sample, Tensors
-from onnxkiln.check.reference import Reference
-from onnxkiln.check.rounding import perturbed, with_perturbed_weights
+from onnxkiln.check.explain import Explainer, Finding, Findings, Rebuild, Run
+from onnxkiln.check.inputs import InputSearch
+from onnxkiln.check.reference import Sample, Tensors
 from onnxkiln.check.sizes import Pins
-from onnxkiln.check.tolerance import default_tolerance, output_rules, quantizes_activations
+from onnxkiln.check.tolerance import default_tolerance, output_rules
+from onnxkiln.graph.signature import pin_shapes
 
-Run = Callable[[Mapping[str, Array]], Mapping[str, Array]]
+# An engine that is closer to the float64 answer than the reference passes, up to this many times
+# the tolerance. Beyond that, neither answer is worth vouching for.
+MOST_INHERITED_ERROR = 10
 
-# The bit to flip, and how many times the effect of that flip a correct engine may differ by.
-# An engine rounds at every step, while the perturbation changes each weight only once.
-FLOAT_ROUNDING = 0, 10
-# A quantized graph hides the last bit, until one value lands on another level. From there the error
-# grows to the size of the quantization's own and no further. A higher bit makes sure it starts.
-QUANTIZED_ROUNDING = 7, 3
+ONLY_GENERATED = "{} was checked only on generated inputs. Give samples of real ones"
+
+
+class _Result(NamedTuple):
+    finding: Finding
+    sample: Sample
+    output: str
+
+    def describe(self) -> str:
+        how = self.finding.difference.reason or f"is off by {self.finding.error:.2g}"
+        return f'output "{self.output}" {how}'
 
 
 class Baseline:
@@ -46,20 +58,24 @@ class Baseline:
     ) -> None:
         self._is_random = bool(random_nodes(source))
         self._model = derandomized(source)
-        self._rules = output_rules(self._model)
-        is_quantized = quantizes_activations(source)
-        self._bit, self._margin = QUANTIZED_ROUNDING if is_quantized else FLOAT_ROUNDING
+        self._explainer = Explainer(self._model, output_rules(self._model))
+        self._shapes = shapes or {}
+        self._search: InputSearch | None = None  # None if the samples are the user's.
+        self._untaken: list[str] = []
+        self._is_explainable = True
         self.answers: list[Sample] = []
         self.obstacle: str | None = None  # Why there is nothing to compare with.
         try:
-            reference = Reference(self._model)
+            reference = Branches(self._model)
             if samples:
                 stacked = [stack_inputs(source.metadata_props, sample) for sample in samples]
                 self.answers = [_answer(reference, *sample) for sample in enumerate(stacked, 1)]
             else:
-                self._generate(reference, InputSearch(self._model, shapes or {}))
+                self._generate(reference)
         except (ModelError, UnsupportedError) as error:
             self.obstacle = str(error)
+        if self.answers:
+            self.answers += self._cover(self._model, self.answers, reference.answer)
 
     @property
     def samples(self) -> list[Tensors]:
@@ -69,96 +85,179 @@ class Baseline:
         """For a model with random operators, the model to prepare and judge in its place."""
         return self._model.clone() if self._is_random else None
 
+    def cover_branches_of(self, other: ir.Model, adapt: Callable[[Tensors], Tensors]) -> None:
+        """Also take the branches of a second model, whose inputs `adapt` makes from ours."""
+
+        def answer(inputs: Tensors, timeout: float | None = None) -> Sample:
+            return replace(theirs.answer(adapt(inputs), timeout), inputs=inputs)
+
+        try:
+            theirs = Branches(other)
+            added = self._cover(other, [*map(answer, self.samples)], answer)
+            if added:
+                ours = Branches(self._model)
+                self.answers += [ours.answer(sample.inputs) for sample in added]
+        except (ModelError, InputError):
+            pass  # The comparison itself reports a model that does not take our inputs.
+
     def answer_with(self, run: Run) -> None:
         """Hold others to the answers of `run` instead of the reference's."""
-        self.answers = [Sample(inputs, dict(run(inputs))) for inputs in self.samples]
+        allowed, answers = default_tolerance(self._model), []
+        for answer in self.answers:
+            answers.append(replace(answer, outputs=dict(run(answer.inputs))))
+            # An explanation leads back to the source, and so would hide an error of `run`.
+            found = self._explainer.compare(answers[-1].outputs, answer.outputs)
+            self._is_explainable &= not _over(found, allowed)
+        self.answers = answers
 
-    def judge(self, run: Run, *, precision: str = "f32", tolerance: float | None = None) -> Check:
-        return self.examine(run, precision=precision, tolerance=tolerance)[0]
+    def judge(
+        self,
+        run: Run,
+        *,
+        precision: str = "f32",
+        tolerance: float | None = None,
+        rebuild: Rebuild | None = None,
+    ) -> Check:
+        return self.examine(run, precision=precision, tolerance=tolerance, rebuild=rebuild)[0]
 
     def examine(
-        self, run: Run, *, precision: str = "f32", tolerance: float | None = None
+        self,
+        run: Run,
+        *,
+        precision: str = "f32",
+        tolerance: float | None = None,
+        rebuild: Rebuild | None = None,
     ) -> tuple[Check, list[dict[str, Difference]]]:
-        """The verdict, and how each output differed on each sample."""
+        """The verdict, and how each output differed on each sample.
+
+        Without `rebuild`, a difference cannot be put down to near ties.
+        """
         allowed = default_tolerance(self._model, precision) if tolerance is None else tolerance
         if not self.answers:
             return Check("not checked", tolerance=allowed, reason=self.obstacle), []
-        found = []
+        # The source's own rounding is no excuse for a lower precision, or under a named tolerance.
+        is_strict = precision != "f32" or tolerance is not None
+        found: list[Findings] = []
+        has_failed = False
         for answer in self.answers:
             try:
-                found.append(differences(run(answer.inputs), answer.outputs, self._rules))
+                actual = run(answer.inputs)
             except Cancelled:
                 raise
             except Exception as error:  # The source ran on these inputs, so any error is a failure.
                 reason = f"it fails {_on(answer)}, which the source accepts: {error}"
-                return Check("failed", tolerance=allowed, reason=reason), found
-        return self._verdict(found, allowed, is_default=tolerance is None), found
+                return Check("failed", tolerance=allowed, reason=reason), _differences(found)
+            found.append(self._explainer.compare(actual, answer.outputs))
+            if self._is_explainable and not has_failed:
+                found[-1] = self._explained(answer, actual, found[-1], allowed, rebuild)
+                has_failed = is_strict and bool(_over(found[-1], allowed))
+        check = self._verdict(found, allowed, is_strict=is_strict)
+        if check.status == "passed" and precision != "f32" and self._search is not None:
+            notes = filter(None, [check.reason, ONLY_GENERATED.format(precision)])
+            check = replace(check, reason="; ".join(notes))
+        return check, _differences(found)
 
-    def _generate(self, reference: Reference, search: InputSearch) -> None:
+    def _generate(self, reference: Branches) -> None:
+        self._search = InputSearch(self._model, self._shapes)
         try:
-            self.answers = search.samples(reference, count=2)
+            self.answers = self._search.samples(reference.answer, count=2)
         except InputError as error:
             self.obstacle = str(error)
 
-    def _verdict(
-        self, found: list[dict[str, Difference]], allowed: float, *, is_default: bool
-    ) -> Check:
+    def _cover(
+        self, model: ir.Model, samples: list[Sample], answer: Callable[[Tensors, float], Sample]
+    ) -> list[Sample]:
+        """More samples for what these leave out. Notes the branches that are still not taken."""
+        if self._shapes and model is self._model and untaken(model, samples):
+            model = model.clone()
+            pin_shapes(model, self._shapes)  # Pinned sizes can rule a branch out.
+        added = further_samples(model, samples, self._search, answer) if self._search else []
+        self._untaken += untaken(model, [*samples, *added])
+        return added
+
+    def _explained(
+        self,
+        sample: Sample,
+        actual: Mapping[str, Any],
+        found: Findings,
+        allowed: float,
+        rebuild: Rebuild | None,
+    ) -> Findings:
+        """Only the findings that are over the tolerance change."""
+        explainer = self._explainer
+        if over := _over(found, allowed):
+            found = found | explainer.in_float64(sample, actual, over)
+        over = {
+            n: each for n, each in _over(found, allowed).items() if explainer.follows_choices(n)
+        }
+        if over and rebuild is not None:
+            found = found | explainer.at_same_choices(sample, actual, over, rebuild)
+        return found
+
+    def _verdict(self, found: list[Findings], allowed: float, *, is_strict: bool) -> Check:
         results = [
-            (difference, index, name)
-            for index, outputs in enumerate(found)
-            for name, difference in outputs.items()
+            _Result(finding, sample, name)
+            for sample, findings in zip(self.answers, found, strict=True)
+            for name, finding in findings.items()
         ]
-        if not results:
-            return Check("not checked", tolerance=allowed, reason="no output is a tensor")
-        results.sort(key=lambda result: result[0].error, reverse=True)
-        excess = [result for result in results if not result[0].error <= allowed]
-        for difference, index, name in excess:
-            if not (is_default and self._is_rounding(difference, index, name)):
-                how = difference.reason or f"is off by {difference.error:.2g}, over {allowed:g},"
-                reason = f'output "{name}" {how} {_on(self.answers[index])}'
-                return Check("failed", _finite(difference.error), allowed, reason)
-        if excess:
-            difference, index, name = excess[0]
+        results.sort(key=lambda result: result.finding.error, reverse=True)
+        unseen = [*uninformative_outputs(self.answers), *self._untaken]
+        sensitive: list[tuple[_Result, float]] = []
+        for result in results:
+            finding = result.finding
+            inherited = min(finding.reference_error, MOST_INHERITED_ERROR * allowed)
+            if finding.error <= (allowed if is_strict else max(allowed, inherited)):
+                continue
+            own_error = None if is_strict else self._own_error(result)
+            if own_error is None:
+                over = "" if finding.difference.reason else f", over {allowed:g},"
+                reason = f"{result.describe()}{over} {_on(result.sample)}"
+                return Check("failed", _finite(finding.error), allowed, reason, _once(unseen))
+            sensitive.append((result, own_error))
+        if sensitive:
+            worst, own_error = sensitive[0]
             reason = (
-                f'output "{name}" is off by {difference.error:.2g}, but the source itself moves by'
-                f" {self._sensitivity[index][name].error:.2g} when its numbers change in their"
-                " last bits. Give a tolerance, or other samples"
+                f"{worst.describe()}, but the source itself moves by {own_error:.2g} when its"
+                " numbers change in their last bits. Give a tolerance, or other samples"
             )
-            return Check("not checked", _finite(difference.error), allowed, reason)
-        if not any(is_informative(self.answers[index].outputs[name]) for _, index, name in results):
+            unseen = [*(result.output for result, _ in sensitive), *unseen]
+            return Check("not checked", worst.finding.error, allowed, reason, _once(unseen))
+        if set(unseen) >= self.answers[0].outputs.keys():
             reason = "every output of the source is empty, NaN or infinite on the inputs tried"
-            return Check("not checked", tolerance=allowed, reason=reason)
-        return Check("passed", results[0][0].error, allowed)
+            return Check("not checked", None, allowed, reason, _once(unseen))
+        error = results[0].finding.error
+        why = next((r.finding.explanation for r in results if r.finding.explanation), None)
+        return Check("passed", error, max(allowed, error), why, _once(unseen))
 
-    def _is_rounding(self, difference: Difference, index: int, name: str) -> bool:
-        """Whether the source is so sensitive on this sample that the difference proves nothing."""
-        if difference.reason is not None:
-            return False
-        own = self._sensitivity[index][name]
-        return own.reason is None and difference.error <= self._margin * own.error
-
-    @cached_property
-    def _sensitivity(self) -> list[dict[str, Difference]]:
-        """How far the source's answers move when its weights and inputs change by a rounding."""
-        reference = Reference(with_perturbed_weights(self._model, self._bit))
-        moved = []
-        for answer in self.answers:
-            try:
-                outputs = reference.run(
-                    {k: perturbed(v, self._bit) for k, v in answer.inputs.items()}
-                )
-            except InputError:
-                outputs = {}
-            moved.append(differences(outputs, answer.outputs, self._rules))
-        return moved
+    def _own_error(self, result: _Result) -> float | None:
+        """How far rounding moves the source's answer, if that is enough to account for this."""
+        finding = result.finding
+        if finding.difference.reason is not None:
+            return None
+        if finding.error <= finding.reference_error:
+            return finding.reference_error
+        own = self._explainer.sensitivity(result.sample, finding.saw_choices)[result.output]
+        is_enough = finding.error <= self._explainer.margin * own.error
+        return own.error if is_enough and own.difference.reason is None else None
 
 
-def _answer(reference: Reference, number: int, sample: Mapping[str, Array]) -> Sample:
-    inputs = {name: np.asarray(value) for name, value in sample.items()}
+def _answer(reference: Branches, number: int, sample: Mapping[str, Array]) -> Sample:
     try:
-        return Sample(inputs, reference.run(inputs))
+        return reference.answer(sample)
     except InputError as error:
         raise InputError(f"sample {number} does not suit the model: {error}") from error
+
+
+def _over(found: Findings, allowed: float) -> Findings:
+    return {name: finding for name, finding in found.items() if not finding.error <= allowed}
+
+
+def _differences(found: list[Findings]) -> list[dict[str, Difference]]:
+    return [{name: each.difference for name, each in findings.items()} for findings in found]
+
+
+def _once(names: list[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(names))
 
 
 def _finite(error: float) -> float | None:
@@ -167,5 +266,5 @@ def _finite(error: float) -> float | None:
 
 
 def _on(answer: Sample) -> str:
-    shapes = [f"{name} {array.shape}" for name, array in answer.inputs.items()]
+    shapes = [f"{name} {getattr(x, 'shape', '')}".strip() for name, x in answer.inputs.items()]
     return f"on the inputs {', '.join(shapes[:3])}{' and more' if shapes[3:] else ''}"

@@ -1,8 +1,9 @@
-"""How far one tensor is from another, as one number that a tolerance can bound."""
+"""How far one output is from another, as one number that a tolerance can bound."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -33,6 +34,7 @@ class Rule:
 
     exact: bool = False  # Integers and bools must all be equal.
     least_scale: float = 0.0  # A lower bound on the value that errors are a share of.
+    mask_magnitude: float = MASK_MAGNITUDE
 
 
 USUAL = Rule()
@@ -43,18 +45,68 @@ def is_float(array: Array) -> bool:
     return "float" in array.dtype.name
 
 
-def is_informative(array: Array) -> bool:
-    """Whether a comparison with this tensor can tell anything: it has a finite element."""
-    return bool(np.isfinite(array).any()) if is_float(array) else array.size > 0
+def tensors_in(output: Any) -> Iterator[Array]:
+    """The tensors that hold the elements of a tensor, a sequence, a map or an optional."""
+    if isinstance(output, list):
+        yield from (tensor for item in output for tensor in tensors_in(item))
+    elif isinstance(output, dict):
+        yield np.array([*output.values()])
+    elif output is not None:
+        yield np.asarray(output)
 
 
-def difference(actual: Array, expected: Array, rule: Rule = USUAL) -> Difference:
+def is_informative(output: Any) -> bool:
+    """Whether a comparison with this output can tell anything: it has a finite element."""
+    return any(np.isfinite(x).any() if is_float(x) else x.size > 0 for x in tensors_in(output))
+
+
+def difference(actual: Any, expected: Any, rule: Rule = USUAL) -> Difference:
+    """A sequence's error is that of its worst item, and a map's is that of its values."""
+    if _kind(actual) != _kind(expected):
+        return Difference(math.inf, f"is {_kind(actual)} instead of {_kind(expected)}")
+    if expected is None:
+        return Difference(0.0)
+    if isinstance(expected, list):
+        return _sequence_difference(actual, expected, rule)
+    if isinstance(expected, dict):
+        if odd := actual.keys() ^ expected.keys():
+            return Difference(math.inf, f"differs in its keys, such as {min(odd, key=repr)!r}")
+        actual = _map_values([actual[key] for key in expected])
+        expected = _map_values([*expected.values()])
+    return _tensor_difference(np.asarray(actual), np.asarray(expected), rule)
+
+
+def _kind(output: Any) -> str:
+    if output is None:
+        return "an empty optional"
+    if isinstance(output, list):
+        return "a sequence"
+    return "a map" if isinstance(output, dict) else "a tensor"
+
+
+def _map_values(values: list[Any]) -> Array:
+    """One engine gives Python's floats where another gives NumPy's."""
+    array = np.array(values)
+    return array.astype(np.float64 if is_float(array) else object)
+
+
+def _sequence_difference(actual: list[Any], expected: list[Any], rule: Rule) -> Difference:
+    if len(actual) != len(expected):
+        return Difference(math.inf, f"has {len(actual)} items instead of {len(expected)}")
+    found = [difference(*pair, rule) for pair in zip(actual, expected, strict=True)]
+    for place, each in enumerate(found):
+        if each.reason is not None:
+            return Difference(math.inf, f"{each.reason} in item {place}")
+    return Difference(max((each.error for each in found), default=0.0))
+
+
+def _tensor_difference(actual: Array, expected: Array, rule: Rule) -> Difference:
     if actual.dtype != expected.dtype:
         return Difference(math.inf, f"has dtype {actual.dtype} instead of {expected.dtype}")
     if actual.shape != expected.shape:
         return Difference(math.inf, f"has shape {actual.shape} instead of {expected.shape}")
     if is_float(expected):
-        return _float_difference(actual.reshape(-1), expected.reshape(-1), rule.least_scale)
+        return _float_difference(actual.reshape(-1), expected.reshape(-1), rule)
     wrong = int(np.count_nonzero(actual != expected))
     if not wrong:
         return Difference(0.0)
@@ -69,13 +121,13 @@ def difference(actual: Array, expected: Array, rule: Rule = USUAL) -> Difference
 
 
 def differences(
-    actual: Mapping[str, Array],
-    expected: Mapping[str, Array],
+    actual: Mapping[str, Any],
+    expected: Mapping[str, Any],
     rules: Mapping[str, Rule] | None = None,
 ) -> dict[str, Difference]:
     """Compare each expected output with the actual one of the same name."""
     return {
-        name: difference(np.asarray(actual[name]), want, (rules or {}).get(name, USUAL))
+        name: difference(actual[name], want, (rules or {}).get(name, USUAL))
         if name in actual
         else Difference(math.inf, "is missing")
         for name, want in expected.items()
@@ -86,8 +138,8 @@ def largest_error(actual: Mapping[str, Array], expected: Mapping[str, Array]) ->
     return max((found.error for found in differences(actual, expected).values()), default=0.0)
 
 
-def _float_difference(actual: Array, expected: Array, least_scale: float) -> Difference:
-    largest, gap, mask_error = least_scale, 0.0, 0.0
+def _float_difference(actual: Array, expected: Array, rule: Rule) -> Difference:
+    largest, gap, mask_error = rule.least_scale, 0.0, 0.0
     for start in range(0, expected.size, BLOCK):
         got, want = (a[start : start + BLOCK].astype(np.float64) for a in (actual, expected))
         finite = np.isfinite(got) & np.isfinite(want)
@@ -96,7 +148,7 @@ def _float_difference(actual: Array, expected: Array, least_scale: float) -> Dif
             at = misplaced.argmax()
             return Difference(math.inf, f"has {got[at]:g} where the reference has {want[at]:g}")
         sizes, gaps = np.abs(want[finite]), np.abs(got[finite] - want[finite])
-        mask = sizes >= MASK_MAGNITUDE
+        mask = sizes >= rule.mask_magnitude
         largest = max(largest, sizes.max(initial=0, where=~mask))
         gap = max(gap, gaps.max(initial=0, where=~mask))
         mask_error = max(mask_error, (gaps[mask] / sizes[mask]).max(initial=0))

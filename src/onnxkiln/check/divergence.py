@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxkiln.base.specs import Array
@@ -21,6 +22,12 @@ class Divergence:
     reason: str | None = None
 
 
+def values_read(node: ir.Node) -> list[ir.Value]:
+    """The inputs of a node, and of the nodes in its subgraphs."""
+    inner = [each for graph in subgraphs(node) for each in graph.all_nodes()]
+    return [value for each in (node, *inner) for value in operands(each)]
+
+
 def shared_ancestors(first: ir.Model, second: ir.Model, outputs: Iterable[str]) -> list[str]:
     """The tensors that these outputs depend on and that both models name, in order of making."""
     in_second = {value.name for node in second.graph for value in node.outputs}
@@ -29,8 +36,7 @@ def shared_ancestors(first: ir.Model, second: ir.Model, outputs: Iterable[str]) 
     for node in reversed(first.graph):
         made = [str(value.name) for value in node.outputs if value.name and value.name in needed]
         if made:
-            inner = [each for graph in subgraphs(node) for each in graph.all_nodes()]
-            needed.update(value.name for each in (node, *inner) for value in operands(each))
+            needed.update(value.name for value in values_read(node))
             names += [name for name in reversed(made) if name in in_second]
     return names[::-1]
 
@@ -48,7 +54,8 @@ def first_divergence(
         if name not in actual or name not in expected:
             continue
         got, want = actual[name], expected[name]
-        if name not in outputs and is_float(got) == is_float(want):
+        are_tensors = isinstance(got, np.ndarray) and isinstance(want, np.ndarray)
+        if name not in outputs and are_tensors and is_float(got) == is_float(want):
             got = got.astype(want.dtype)  # A rewrite may narrow the type of an inner tensor.
         found = difference(got, want)
         if not found.error <= tolerance:

@@ -7,23 +7,22 @@ always gets the same inputs.
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxkiln.base.errors import InputError, ModelError
 from onnxkiln.base.merged import decode_mapping
-from onnxkiln.base.specs import Array
-from onnxkiln.check.compare import is_informative
-from onnxkiln.check.reference import Reference
+from onnxkiln.base.specs import Array, TensorSpec
+from onnxkiln.check.compare import is_float, is_informative, tensors_in
+from onnxkiln.check.reference import Reference, Sample, Tensors
 from onnxkiln.check.sizes import Pins, Shapes, Sizer, Sizes
 from onnxkiln.check.uses import use_of
 from onnxkiln.check.values import Style, draw
-from onnxkiln.graph.signature import input_specs, pin_shapes
-
-Tensors = dict[str, Array]
+from onnxkiln.graph.signature import clean_shape, input_specs, pin_shapes
 
 # Most wrong guesses fail at once. This bounds the others, and a loop that never ends.
 SEARCH_SECONDS = 60.0
@@ -34,14 +33,6 @@ MOST_ELEMENTS = 1 << 24
 MOST_FIXED_ELEMENTS = 1 << 28
 
 _NOTHING: Mapping[str, Array] = MappingProxyType({})
-
-
-@dataclass(frozen=True)
-class Sample:
-    """Inputs, and the reference's outputs for them."""
-
-    inputs: Tensors
-    outputs: Tensors
 
 
 def generate_inputs(
@@ -61,7 +52,11 @@ def generate_inputs(
         reference = Reference(model)
     except ModelError:
         return [search.guess(turn) for turn in range(count)]
-    return [sample.inputs for sample in search.samples(reference, count)]
+
+    def answer(inputs: Tensors, timeout: float) -> Sample:
+        return Sample(inputs, reference.run(inputs, timeout))
+
+    return [sample.inputs for sample in search.samples(answer, count)]
 
 
 class InputSearch:
@@ -71,8 +66,8 @@ class InputSearch:
         if pins or given:
             model = model.clone()
             pin_shapes(model, {**pins, **{name: array.shape for name, array in given.items()}})
-        self._specs = input_specs(model)
         self._values = {str(value.name): value for value in model.graph.inputs}
+        self._specs = [_of_items(spec, self._values[spec.name]) for spec in input_specs(model)]
         self._uses = {spec.name: use_of(self._values[spec.name]) for spec in self._specs}
         self._given, self._groups = given, decode_mapping(model.metadata_props)[0]
         self._sizer = Sizer(model, self._specs, self._uses)
@@ -81,17 +76,32 @@ class InputSearch:
             node.op_type != "GroupQueryAttention" for node in model.graph.all_nodes()
         )
         self._first_error = ""
+        self._accepted = Sizes()
 
     def guess(self, turn: int) -> Tensors:
         return self._draw(self._sizer.shapes(Sizes()), Style.VARIED, turn)
 
-    def samples(self, reference: Reference, count: int) -> list[Sample]:
+    def with_size(self, size: int) -> Iterator[Tensors]:
+        """Inputs like the first sample's, but with each kind of free axis in turn at this size."""
+        usual = self._accepted
+        tried = [self._sizer.shapes(usual)]
+        for sizes in (
+            replace(usual, batch=size),
+            replace(usual, length=size),
+            replace(usual, past=size),
+            replace(usual, height=size, width=size),
+        ):
+            shapes = self._sizer.shapes(sizes)
+            if shapes not in tried and _is_modest(shapes):
+                tried.append(shapes)
+                yield self._draw(shapes, Style.VARIED, 0)
+
+    def samples(self, answer: Callable[[Tensors, float], Sample], count: int) -> list[Sample]:
         """At least one sample. Raises InputError if the reference accepts none."""
         deadline = time.monotonic() + SEARCH_SECONDS
 
         def attempt(shapes: Shapes, style: Style, turn: int) -> Sample:
-            inputs = self._draw(shapes, style, turn)
-            return Sample(inputs, reference.run(inputs, SEARCH_SECONDS))
+            return answer(self._draw(shapes, style, turn), SEARCH_SECONDS)
 
         first = self._best(self._sizer.first_guesses(), attempt, 0, deadline)
         if first is None:
@@ -99,9 +109,9 @@ class InputSearch:
                 f"none of the generated inputs suits the model ({self._first_error})."
                 " Give it inputs, or their shapes"
             )
-        sizes, sample = first
+        self._accepted, sample = first
         later = (
-            self._best(self._sizer.other_than(sizes), attempt, turn, deadline)
+            self._best(self._sizer.other_than(self._accepted), attempt, turn, deadline)
             for turn in range(1, count)
         )
         return [sample, *(found[1] for found in later if found is not None)]
@@ -143,7 +153,7 @@ class InputSearch:
     def _draw(self, shapes: Shapes, style: Style, turn: int) -> Tensors:
         rng = np.random.default_rng(turn)
         length = next((shape[1] for shape in shapes.values() if len(shape) > 1), 1)
-        inputs = {}
+        inputs: dict[str, Any] = {}
         for spec in self._specs:
             use, default = self._uses[spec.name], self._values[spec.name].const_value
             if spec.name in self._given:
@@ -168,11 +178,22 @@ class InputSearch:
                 # A default that was wrongly taken for a constant shows only when it is replaced.
                 scales = rng.uniform(0.8, 1.2, default.shape.numpy())
                 inputs[spec.name] = np.asarray(default.numpy() * scales, spec.dtype)
+        for name, value in self._values.items():
+            if isinstance(value.type, ir.SequenceType) and name not in self._given:
+                inputs[name] = [inputs[name], np.flip(inputs[name]).copy()]
         for name, members in self._groups.items():
             for place, member in enumerate(members):
                 if member in self._given:
                     inputs[name][place] = self._given[member]
         return inputs
+
+
+def _of_items(spec: TensorSpec, value: ir.Value) -> TensorSpec:
+    """For a sequence of tensors, the spec of each."""
+    if not isinstance(value.type, ir.SequenceType) or value.dtype is None:
+        return spec
+    shape = None if value.shape is None else clean_shape(value.shape)
+    return TensorSpec(spec.name, value.dtype.numpy(), shape)
 
 
 _FULL_COVERAGE = (1.0, 1.0)
@@ -181,12 +202,12 @@ _FULL_COVERAGE = (1.0, 1.0)
 def _coverage(sample: Sample) -> tuple[float, float]:
     """The share of the outputs that are informative, and the share that are free of NaN."""
     outputs = list(sample.outputs.values()) or [np.empty(0)]
-    clean = [output.dtype.kind != "f" or not np.isnan(output).any() for output in outputs]
+    clean = [not any(is_float(x) and np.isnan(x).any() for x in tensors_in(y)) for y in outputs]
     return float(np.mean([is_informative(output) for output in outputs])), float(np.mean(clean))
 
 
 def _is_empty(sample: Sample) -> bool:
-    return all(output.size == 0 for output in sample.outputs.values())
+    return all(x.size == 0 for x in tensors_in([*sample.outputs.values()]))
 
 
 def _is_modest(shapes: Shapes) -> bool:

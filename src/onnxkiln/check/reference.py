@@ -7,6 +7,8 @@ and mapped weights are not copied.
 
 import threading
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -23,14 +25,24 @@ LARGE_WEIGHT_BYTES = 4096
 # ORT refuses a version that it does not know.
 IR_VERSION = 10
 
+Tensors = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Inputs, the reference's outputs for them, and the branches that it took."""
+
+    inputs: Tensors
+    outputs: dict[str, Any]
+    branches: frozenset[str] = frozenset()
+
 
 class Reference:
     """A model from `read_model` on unoptimized ORT. `expose` adds inner values to its outputs."""
 
     def __init__(self, model: ir.Model, *, expose: Iterable[str] = ()) -> None:
-        model = model.clone()
+        model = with_outputs(model, expose)
         model.ir_version = IR_VERSION
-        _expose(model.graph, set(expose))
         self._weights = _turn_weights_into_inputs(model)
         self._outputs = list(dict.fromkeys(str(value.name) for value in model.graph.outputs))
         try:
@@ -43,8 +55,8 @@ class Reference:
                 f"ONNX Runtime cannot load the model: {plain_message(error)}"
             ) from error
 
-    def run(self, inputs: Mapping[str, Array], timeout: float | None = None) -> dict[str, Array]:
-        """Return the outputs that are tensors. Raises InputError if ORT rejects the inputs."""
+    def run(self, inputs: Mapping[str, Array], timeout: float | None = None) -> dict[str, Any]:
+        """Sequences are lists, and maps dicts. Raises InputError if ORT rejects the inputs."""
         options = run_options()
         alarm = threading.Timer(timeout or 0, setattr, (options, "terminate", True))
         if timeout is not None:
@@ -55,13 +67,16 @@ class Reference:
             raise InputError(plain_message(error)) from error
         finally:
             alarm.cancel()
-        named = zip(self._outputs, results, strict=True)
-        return {name: result for name, result in named if isinstance(result, np.ndarray)}
+        return dict(zip(self._outputs, results, strict=True))
 
 
-def _expose(graph: ir.Graph, names: set[str]) -> None:
+def with_outputs(model: ir.Model, names: Iterable[str]) -> ir.Model:
+    """A copy in which these values of the main graph are outputs too."""
+    model, wanted = model.clone(), set(names)
+    graph = model.graph
     made = [value for node in graph for value in node.outputs]
-    graph.outputs.extend([v for v in made if v.name in names and not v.is_graph_output()])
+    graph.outputs.extend([v for v in made if v.name in wanted and not v.is_graph_output()])
+    return model
 
 
 def _turn_weights_into_inputs(model: ir.Model) -> dict[str, Array]:

@@ -12,6 +12,8 @@ import numpy as np
 
 from onnxkiln.base.report import Check, Report, Rewrite
 
+_MOST_UNSEEN = 8  # In a line of text. JSON names them all.
+
 
 def print_json(value: object) -> None:
     """Print strict JSON. Dataclasses become objects, and NaN and infinity become strings."""
@@ -92,6 +94,10 @@ def describe_check(check: Check) -> str:
     parts = [check.reason] if check.reason else []
     if check.error is not None and check.tolerance is not None:
         parts.append(f"error {check.error:.2g} of the largest value, {check.tolerance:.2g} allowed")
+    if check.unseen:
+        more = len(check.unseen) - _MOST_UNSEEN
+        names = ", ".join(check.unseen[:_MOST_UNSEEN])
+        parts.append(f"unseen: {names} and {more} more" if more > 0 else f"unseen: {names}")
     return f"{check.status}: {'; '.join(parts)}" if parts else check.status
 
 

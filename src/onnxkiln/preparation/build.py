@@ -5,7 +5,7 @@ import gc
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +17,8 @@ from onnxkiln.base.runner import Request
 from onnxkiln.base.signature import Signature
 from onnxkiln.base.specs import Array
 from onnxkiln.base.system import return_freed_memory
-from onnxkiln.check.baseline import Baseline, Run
+from onnxkiln.check.baseline import Baseline
+from onnxkiln.check.explain import Edit, Run
 from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.io.write import write_model
 from onnxkiln.preparation.sensitivity import fewest_to_keep, rank_layers
@@ -82,14 +83,26 @@ class _Examiner:
         _free()
 
     def check(self, built: Built, folder: Path) -> Check:
+        job, kept = self._job, frozenset(built.kept_in_float32)
         if self.derandomized is not None:
             with self._opened(built, folder):
                 pass  # Its answers are random, but it must at least open.
-            job = dataclasses.replace(self._job, source=self.derandomized)
-            built, folder = self._build_aside(job, frozenset(built.kept_in_float32))
-        with self._opened(built, folder) as run:
-            tolerance = self._job.options.tolerance
-            return self.baseline.judge(run, precision=built.precision, tolerance=tolerance)
+            job = dataclasses.replace(job, source=self.derandomized)
+            built, folder = self._build_aside(job, kept)
+
+        def rebuild(edit: Edit) -> Run:
+            source = Path(tempfile.mkdtemp(dir=self._scratch), "edited.onnx")
+            write_model(edit(read_model(job.source)), source)
+            edited = self._build_aside(dataclasses.replace(job, source=source), kept)
+            return stack.enter_context(self._opened(*edited))
+
+        with ExitStack() as stack:
+            return self.baseline.judge(
+                stack.enter_context(self._opened(built, folder)),
+                precision=built.precision,
+                tolerance=job.options.tolerance,
+                rebuild=rebuild,
+            )
 
     def attempt(self, keep_float32: frozenset[str]) -> _Attempt:
         built, folder = self._build_aside(self._job, keep_float32)

@@ -15,8 +15,7 @@ import onnx_ir as ir
 from onnxkiln.base.errors import InputError, ModelError
 from onnxkiln.base.report import Check
 from onnxkiln.check.compare import largest_error
-from onnxkiln.check.inputs import Sample
-from onnxkiln.check.reference import Reference
+from onnxkiln.check.reference import Reference, Sample
 from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.names import Names, value_names
 from onnxkiln.graph.nodes import attribute, constant

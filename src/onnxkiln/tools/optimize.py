@@ -20,7 +20,9 @@ from onnxkiln.base.report import Check, Rewrite
 from onnxkiln.base.signature import Signature
 from onnxkiln.base.specs import Array
 from onnxkiln.base.system import total_memory
-from onnxkiln.check.baseline import Baseline, Run
+from onnxkiln.check.baseline import Baseline
+from onnxkiln.check.derandomize import derandomized, random_nodes
+from onnxkiln.check.explain import Edit, Run
 from onnxkiln.check.reference import Reference
 from onnxkiln.graph.analysis.facts import infer_model
 from onnxkiln.graph.analysis.oversize import refuse_oversized
@@ -111,6 +113,7 @@ def optimize(
     if plan.groups is not None:
         tie_free_axes(result, plan.groups)
     baseline = _pin_and_measure(result, options)
+    original = result.clone()
     if fp16 and not baseline.samples:
         raise CheckError(
             f"float16 needs the ranges of values, which cannot be measured: {baseline.obstacle}"
@@ -121,7 +124,7 @@ def optimize(
     external = len(files) > 1 if external_data is None else external_data
     with staged_model(result, path, external=external) as staged:
         _check_validity(staged, source.path())
-        check = _compare(staged, baseline, plan, options.tolerance)
+        check = _compare(staged, original, baseline, plan, options.tolerance)
         size = sum(file.stat().st_size for file in staged.parent.iterdir())
     if check.status == "not checked":
         warn(f"{path} was written, but could not be compared with its source: {check.reason}")
@@ -211,14 +214,18 @@ def _fed(model: ir.Model, inputs: Mapping[str, Array]) -> dict[str, Array]:
     return fed
 
 
-def _compare(staged: Path, baseline: Baseline, plan: _Plan, tolerance: float | None) -> Check:
-    candidate = baseline.derandomized()
-    if candidate is None:
-        candidate = read_model(staged)
-    else:
-        plan.apply(candidate, baseline.samples)
+def _compare(
+    staged: Path, original: ir.Model, baseline: Baseline, plan: _Plan, tolerance: float | None
+) -> Check:
+    def rebuild(edit: Edit) -> Run:
+        model = edit(derandomized(original))
+        plan.apply(model, baseline.samples)
+        return _runner(model, plan)
+
+    is_random = bool(random_nodes(original))
+    run = rebuild(lambda model: model) if is_random else _runner(read_model(staged), plan)
     precision = "f16" if plan.fp16 else "f32"
-    check = baseline.judge(_runner(candidate, plan), precision=precision, tolerance=tolerance)
+    check = baseline.judge(run, precision=precision, tolerance=tolerance, rebuild=rebuild)
     if check.status == "failed":
         raise CheckError(
             f"nothing was written, as the result disagrees with the source: {check.reason}"

@@ -1,8 +1,9 @@
 """`onnxkiln verify`: do two models, or one model on two targets, give the same answers?"""
 
+import functools
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -15,11 +16,12 @@ from onnxkiln.base.merged import MergedSignature, decode_mapping, stack_inputs
 from onnxkiln.base.options import Samples, Shapes, checked_options
 from onnxkiln.base.report import Check
 from onnxkiln.base.specs import Array, TensorSpec
-from onnxkiln.check.baseline import Baseline, Run
+from onnxkiln.check.baseline import Baseline
 from onnxkiln.check.compare import Difference
 from onnxkiln.check.derandomize import derandomized, random_nodes
 from onnxkiln.check.divergence import Divergence, first_divergence, shared_ancestors
-from onnxkiln.check.reference import Reference
+from onnxkiln.check.explain import Edit, Run
+from onnxkiln.check.reference import Reference, with_outputs
 from onnxkiln.check.tolerance import default_tolerance
 from onnxkiln.graph.half.rounding import with_real_rounding
 from onnxkiln.graph.io.read import read_model
@@ -44,6 +46,11 @@ class Verification:
     @property
     def passed(self) -> bool:
         return self.check.status == "passed"
+
+    @property
+    def unseen(self) -> tuple[str, ...]:
+        """The outputs and branches that were not compared."""
+        return self.check.unseen
 
     def __bool__(self) -> bool:
         return self.passed
@@ -83,12 +90,19 @@ def verify(
         baseline = Baseline(first.model, samples=options.samples, shapes={**pins, **options.shapes})
         if not baseline.answers:
             return Verification(Check("not checked", reason=baseline.obstacle), {})
+        if b is not None:
+            baseline.cover_branches_of(
+                second.model, lambda inputs: _adapted(inputs, first.model, second.model)
+            )
         baseline.answer_with(first.open(first.model))
         needed = default_tolerance(second.model, precision)
         if tolerance is None and needed > default_tolerance(first.model):
             tolerance = needed
         check, found = baseline.examine(
-            second.open(first.model), precision=precision, tolerance=tolerance
+            second.open(first.model),
+            precision=precision,
+            tolerance=tolerance,
+            rebuild=functools.partial(second.open, first.model),
         )
         outputs = {name: max((f[name] for f in found), key=_error) for name in (found or [{}])[0]}
         divergence = None
@@ -122,15 +136,13 @@ class _Side:
         if random_nodes(self.model):
             self.model, self._is_derandomized = derandomized(self.model, by_name=by_name), True
 
-    def open(self, first: ir.Model, expose: Iterable[str] = ()) -> Run:
-        """Return a function of `first`'s inputs. The tensors in `expose` are further outputs."""
-        model, names = self.model.clone(), set(expose)
-        made = [value for node in model.graph for value in node.outputs if value.name in names]
-        model.graph.outputs.extend([value for value in made if not value.is_graph_output()])
+    def open(self, first: ir.Model, edit: Edit | None = None) -> Run:
+        """Return a function of `first`'s inputs, which runs the model as `edit` leaves it."""
+        model = edit(self.model) if edit else self.model
         if self.target == REFERENCE:
             run: Run = Reference(with_real_rounding(model)).run
         else:
-            changed = model if names or self._is_derandomized else None
+            changed = model if edit or self._is_derandomized else None
             try:
                 run = self._load(changed, None)
             except CheckError:  # How far off it is, and where, is what the user came to see.
@@ -203,9 +215,9 @@ def _locate(
 ) -> Divergence | None:
     names = shared_ancestors(first.model, second.model, wrong)
     # Making every tensor an output stops fusions. If that hides the fault, name the output.
-    for exposed in (names, []):
+    for edit in (functools.partial(with_outputs, names=names), None):
         try:
-            expected, actual = (side.open(first.model, exposed)(inputs) for side in (first, second))
+            expected, actual = (side.open(first.model, edit)(inputs) for side in (first, second))
         except KilnError:
             continue
         if found := first_divergence(first.model, names, actual, expected, allowed):

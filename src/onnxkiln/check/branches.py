@@ -1,0 +1,158 @@
+"""Which branches of a model a run takes, and what their conditions depend on.
+
+A branch is any subgraph: either side of an If, or the body of a Loop or a Scan.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkiln.base.specs import Array
+from onnxkiln.check.reference import Reference, Sample
+from onnxkiln.graph.analysis.facts import Facts, infer_model
+from onnxkiln.graph.names import value_names
+from onnxkiln.graph.nodes import constant_tensor, operands, subgraphs
+
+_COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+
+
+@dataclass(frozen=True)
+class Clues:
+    """What to vary in order to change some values."""
+
+    inputs: tuple[str, ...]  # The inputs whose elements they depend on.
+    reads_sizes: bool
+    thresholds: tuple[float, ...]  # The constants that are compared with on the way.
+
+
+class Branches:
+    """A model on the reference, which also says which branches each run took."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self._model = model
+        self._names = [name for node in model.graph.all_nodes() for name, _ in _own_branches(node)]
+        self._flags = None
+        if self._names:
+            model = model.clone()
+            flags = _FlagWriter(model, self._names).flags_of(model.graph)
+            model.graph.outputs.append(flags)
+            self._flags = flags.name
+        self._reference = Reference(model)
+
+    def answer(self, inputs: Mapping[str, Array], timeout: float | None = None) -> Sample:
+        outputs = self._reference.run(inputs, timeout)
+        taken = np.flatnonzero(outputs.pop(self._flags)) if self._flags else ()
+        return Sample(dict(inputs), outputs, frozenset(self._names[place] for place in taken))
+
+
+def untaken(model: ir.Model, samples: Iterable[Sample]) -> dict[str, ir.Node]:
+    """The outermost branches that some inputs might take and no sample took, with their nodes."""
+    taken = frozenset[str]().union(*(sample.branches for sample in samples))
+    missed = dict(_missed(model.graph, taken))
+    if not missed:
+        return {}
+    facts = infer_model(model)
+    return {name: node for name, node in missed.items() if not _is_dead(node, facts)}
+
+
+def deciding_values(node: ir.Node) -> list[ir.Value]:
+    """The values that decide whether the node's branches run."""
+    deciding = node.inputs[:2] if node.op_type == "Loop" else node.inputs
+    return [value for value in deciding if value is not None]
+
+
+def clues_to(model: ir.Model, values: Iterable[ir.Value]) -> Clues:
+    pending = list(values)
+    seen, thresholds, reads_sizes = set(pending), [], False
+    for value in pending:  # The list grows, so the nearest thresholds come first.
+        node = value.producer()
+        if node is None:
+            continue
+        if node.op_type in ("Shape", "Size"):
+            reads_sizes = True
+            continue
+        if node.op_type in _COMPARISONS:
+            thresholds += [n for x in operands(node) if (n := _number(x)) is not None]
+        read = [*operands(node), *(x for graph in subgraphs(node) for x in graph.outputs)]
+        pending += [x for x in dict.fromkeys(read) if x not in seen]
+        seen.update(read)
+    inputs = tuple(str(value.name) for value in model.graph.inputs if value in seen)
+    return Clues(inputs, reads_sizes, tuple(dict.fromkeys(thresholds)))
+
+
+def _number(value: ir.Value) -> float | None:
+    node = value.producer()
+    tensor = constant_tensor(node) if node and node.op_type == "Constant" else value.const_value
+    if tensor is None or tensor.size != 1 or tensor.dtype == ir.DataType.STRING:
+        return None
+    number = float(tensor.numpy().item())
+    return number if np.isfinite(number) else None
+
+
+def _own_branches(node: ir.Node) -> Iterator[tuple[str, ir.Graph]]:
+    if node.op_type in ("If", "Loop", "Scan") and not node.domain:
+        for key, attribute in node.attributes.items():
+            if attribute.type == ir.AttributeType.GRAPH:
+                yield f"{node.name}/{key}", attribute.as_graph()
+
+
+def _missed(graph: ir.Graph, taken: frozenset[str]) -> Iterator[tuple[str, ir.Node]]:
+    for node in graph:
+        for name, inner in _own_branches(node):
+            yield from _missed(inner, taken) if name in taken else [(name, node)]
+
+
+def _is_dead(node: ir.Node, facts: Facts) -> bool:
+    """A condition that is the same in every run rules out the side that it did not take."""
+    if node.op_type != "If":
+        return False
+    fact = facts[operands(node)[0]]
+    is_known = fact.elements is not None and all(isinstance(x, int) for x in fact.elements.flat)
+    return is_known or fact.constant is not None
+
+
+class _FlagWriter:
+    """Gives each subgraph one more output: a flag for each branch, set if it ran inside."""
+
+    def __init__(self, model: ir.Model, branches: list[str]) -> None:
+        self._places = {name: place for place, name in enumerate(branches)}
+        self._opset, self._names = model.opset_imports[""], value_names(model)
+
+    def flags_of(self, graph: ir.Graph, own: str | None = None) -> ir.Value:
+        count = len(self._places)
+        rows = [self._constant(graph, np.arange(count)[None] == self._places.get(own or ""))]
+        for node in list(graph):
+            branches = list(_own_branches(node))
+            for name, inner in branches:
+                inner.outputs.append(self.flags_of(inner, name))
+            if branches:
+                shape = self._add(graph, "Constant", value=ir.tensor(np.array([-1, count])))
+                rows.append(self._add(graph, "Reshape", self._new_output(node), shape))
+        stacked = self._add(graph, "Concat", *rows, axis=0)
+        if self._opset < 18:
+            flags = self._add(graph, "ReduceMax", stacked, axes=[0], keepdims=0)
+        else:
+            axes = self._add(graph, "Constant", value_ints=[0])
+            flags = self._add(graph, "ReduceMax", stacked, axes, keepdims=0)
+        flags.dtype, flags.shape = ir.DataType.FLOAT, ir.Shape([count])
+        return flags
+
+    def _new_output(self, node: ir.Node) -> ir.Value:
+        """For a Loop or a Scan this is a scan output, with a row for each turn."""
+        node.resize_outputs(len(node.outputs) + 1)
+        node.outputs[-1].name = self._names.fresh("branches")
+        for key in ("scan_output_axes", "scan_output_directions"):
+            if key in node.attributes:
+                node.attributes[key] = ir.AttrInt64s(key, [*node.attributes[key].as_ints(), 0])
+        return node.outputs[-1]
+
+    def _constant(self, graph: ir.Graph, flags: Array) -> ir.Value:
+        return self._add(graph, "Constant", value=ir.tensor(flags.astype(np.float32)))
+
+    def _add(self, graph: ir.Graph, op_type: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
+        name = self._names.fresh("branches")
+        graph.append(ir.node(op_type, inputs, attributes, outputs=[ir.Value(name=name)], name=name))
+        return graph[-1].outputs[0]

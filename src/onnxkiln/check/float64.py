@@ -1,0 +1,150 @@
+"""Evaluates a model with each sum in float64, to tell which of two engines is the less exact.
+
+Each node's result is still rounded to float32. So this is the answer of an ideal float32 engine,
+and a model that rounds on purpose, by adding and subtracting a large number, keeps its meaning.
+
+ONNX Runtime has float64 kernels for most operators that sum. At the others the graph is cut, and
+`onnx.reference` computes the node.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnx.reference import ReferenceEvaluator
+
+from onnxkiln.base.specs import Array
+from onnxkiln.check.divergence import values_read
+from onnxkiln.check.reference import IR_VERSION, Reference
+from onnxkiln.graph.analysis.facts import infer_model
+from onnxkiln.graph.names import value_names
+from onnxkiln.graph.nodes import attribute, constant, operands, subgraphs
+
+_ON_RUNTIME = frozenset(
+    {"CumSum", "DFT", "Einsum", "Gemm", "MatMul", "STFT", "ScatterElements", "ScatterND", "Sum"}
+    | {"LayerNormalization", "LogSoftmax", "LpNormalization", "RMSNormalization", "Softmax"}
+    | {"ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMean", "ReduceProd"}
+    | {"ReduceSum", "ReduceSumSquare", "Sigmoid", "Tanh"}
+)
+_IN_NUMPY = frozenset(
+    {"GlobalAveragePool", "GlobalLpPool", "GroupNormalization", "InstanceNormalization"}
+    | {"MeanVarianceNormalization"}
+)
+# `onnx.reference` is slow on these, so it takes only those that have few and long sums.
+_WINDOWED = frozenset({"AveragePool", "Conv", "LpPool"})
+_LONG_SUM, _FEW_SUMS = 1 << 14, 1 << 12
+
+
+class Float64Reference:
+    """Like `Reference`, but a model that cannot be loaded raises ModelError only when it runs."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self._model = model = model.clone()
+        facts = infer_model(model)
+        nodes = [
+            node
+            for node in model.graph.all_nodes()
+            if node.outputs and facts[node.outputs[0]].dtype == ir.DataType.FLOAT
+        ]
+        names = value_names(model)
+        for node in nodes:
+            if node.op_type in _ON_RUNTIME:
+                floats = [x for x in operands(node) if facts[x].dtype == ir.DataType.FLOAT]
+                _widen(node, floats, names.fresh(f"{node.outputs[0].name}/float64"))
+        for node in model.graph.all_nodes():
+            if node.op_type == "TopK" and "sorted" in node.attributes:
+                del node.attributes["sorted"]  # Where any order is right, most engines sort.
+        self._cuts = {node for node in nodes if node.graph is model.graph and _is_for_numpy(node)}
+
+    def run(self, inputs: Mapping[str, Array]) -> dict[str, Any]:
+        graph = self._model.graph
+        known = {value: inputs[str(value.name)] for value in graph.inputs if value.name in inputs}
+        segment: list[ir.Node] = []
+        for node in graph:
+            segment.append(node)
+            if node in self._cuts:
+                self._run_segment(segment, known, [*operands(node), node.outputs[0]])
+                known[node.outputs[0]] = self._in_numpy(node, known)
+                segment = []
+        self._run_segment(segment, known, graph.outputs)
+        return {str(value.name): _content(value, known) for value in graph.outputs}
+
+    def _run_segment(
+        self, nodes: Sequence[ir.Node], known: dict[ir.Value, Any], wanted: Sequence[ir.Value]
+    ) -> None:
+        """Add to `known` what these nodes make for later ones, and the `wanted` values."""
+        graph = self._model.graph
+        inside = {inner for node in nodes for inner in _with_nested(node)}
+        outputs = [
+            value
+            for node in nodes
+            for value in node.outputs
+            if value in wanted
+            or value.is_graph_output()
+            or any(use.node not in inside for use in value.uses())
+        ]
+        if not outputs:
+            return
+        read = dict.fromkeys(value for node in nodes for value in values_read(node))
+        fed = [value for value in read if value in known]
+        weights = [x for x in read if x not in known and x.is_initializer() and x.graph is graph]
+        view = ir.GraphView(
+            fed, outputs, nodes=nodes, initializers=weights, opset_imports=graph.opset_imports
+        )
+        segment = view.clone()
+        segment.name = "segment"
+        for value, given in zip(segment.inputs, fed, strict=True):
+            if isinstance(known[given], np.ndarray):
+                value.dtype, value.shape = ir.DataType.from_numpy(known[given].dtype), None
+        model = ir.Model(segment, ir_version=IR_VERSION)
+        results = Reference(model).run({str(value.name): known[value] for value in fed})
+        known |= {value: results[str(value.name)] for value in outputs}
+
+    def _in_numpy(self, node: ir.Node, known: Mapping[ir.Value, Any]) -> Array:
+        """The node's result in place of ONNX Runtime's, which is in `known`."""
+        usual: Array = known[node.outputs[0]]
+        if node.op_type in _WINDOWED and usual.size > _FEW_SUMS:
+            return usual
+        feeds = {str(x.name): _content(x, known).astype(np.float64) for x in operands(node)}
+        try:
+            evaluator = ReferenceEvaluator(ir.to_proto(node), opsets=self._model.opset_imports)
+            result = np.asarray(next(iter(evaluator.run(None, feeds))), np.float32)
+        except Exception:  # It lacks some forms, and fails on them in many ways.
+            return usual
+        return result if result.shape == usual.shape else usual
+
+
+def _is_for_numpy(node: ir.Node) -> bool:
+    if node.op_type not in _WINDOWED:
+        return node.op_type in _IN_NUMPY
+    weights = constant(node.inputs[1]) if node.op_type == "Conv" else None
+    window = attribute(node, "kernel_shape", ()) if weights is None else weights.shape[1:]
+    return math.prod(window) >= _LONG_SUM
+
+
+def _widen(node: ir.Node, floats: Sequence[ir.Value], name: str) -> None:
+    """Cast the node's float inputs up, and its result back."""
+    for index, value in enumerate(node.inputs):
+        if value in floats:
+            wide = ir.node("Cast", [value], {"to": int(ir.DataType.DOUBLE)}, name=f"{name}/{index}")
+            wide.outputs[0].name = wide.name
+            node.prepend(wide)
+            node.replace_input_with(index, wide.outputs[0])
+    result = node.outputs[0]
+    narrow = ir.node("Cast", [None], {"to": int(ir.DataType.FLOAT)}, name=name)
+    node.append(narrow)
+    result.replace_all_uses_with(narrow.outputs[0], replace_graph_outputs=True)
+    narrow.replace_input_with(0, result)
+    narrow.outputs[0].name, narrow.outputs[0].dtype = result.name, ir.DataType.FLOAT
+    result.name, result.type = name, None
+
+
+def _content(value: ir.Value, known: Mapping[ir.Value, Any]) -> Any:
+    stored = value.const_value
+    return known[value] if value in known or stored is None else stored.numpy()
+
+
+def _with_nested(node: ir.Node) -> list[ir.Node]:
+    return [node, *(inner for graph in subgraphs(node) for inner in graph.all_nodes())]
