@@ -59,8 +59,8 @@ def test_other_domains_and_their_maps_are_kept(tmp_path):
         y = ai.onnx.ml.ZipMap <classlabels_int64s = [3, 4]> (i)
     }"""
     source = build(text, domains={"ai.onnx.ml": 1})
-    with pytest.warns(RuntimeWarning, match="could not be compared"):
-        result = onnxkiln.optimize(source, tmp_path / "out.onnx")
+    result = onnxkiln.optimize(source, tmp_path / "out.onnx")
+    assert result.check.status == "passed"
     assert onnx.load(result.path).graph.output == source.graph.output
     assert ort_answer(result.path, {"x": np.float32([[1, 2]])})["y"] == [{3: 1, 4: 2}]
 
