@@ -5,13 +5,15 @@ integer arithmetic picks the entry, so two engines agree to the bit.
 """
 
 import zlib
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxkiln.base.specs import Array
-from onnxkiln.graph.nodes import is_random, subgraphs
+from onnxkiln.graph.builder import Builder
+from onnxkiln.graph.nodes import subgraphs
+from onnxkiln.graph.operators import is_random
+from onnxkiln.graph.rewriting.editor import Editor
 
 # A prime, so that rows of any usual length get different noise.
 TABLE_SIZE = 1021
@@ -27,6 +29,7 @@ def random_nodes(model: ir.Model) -> list[ir.Node]:
 def derandomized(model: ir.Model, *, by_name: bool = True) -> ir.Model:
     """A copy with no randomness. A node's noise depends on its name, or else on its place."""
     model = model.clone()
+    editor = Editor(model)
     for place, node in enumerate(random_nodes(model)):
         if node.op_type == "Dropout":
             node.resize_inputs(2)  # Without `training_mode`, it drops nothing.
@@ -34,43 +37,42 @@ def derandomized(model: ir.Model, *, by_name: bool = True) -> ir.Model:
         seed = zlib.crc32(str(node.name).encode()) if by_name else place
         writer = _Writer(node, model.opset_imports[""], np.random.default_rng(seed))
         result = writer.replacement()
-        assert node.graph is not None
-        ir.convenience.replace_nodes_and_values(
-            node.graph, node, [node], writer.nodes, node.outputs, [result]
-        )
+        editor.insert(node, writer.nodes, writer.constants)
+        editor.redirect(node.outputs[0], result, rename=True)
+        editor.remove(node, cascade=False)
     return model
 
 
-class _Writer:
+class _Writer(Builder):
     """Writes the nodes that stand in for one random node."""
 
     def __init__(self, node: ir.Node, opset: int, rng: np.random.Generator) -> None:
-        self.node, self.opset, self.rng = node, opset, rng
-        self.nodes: list[ir.Node] = []
+        super().__init__(opset)
+        self.random, self.rng = node, rng
 
     def replacement(self) -> ir.Value:
-        attributes = self.node.attributes
+        attributes = self.random.attributes
         dtype = attributes.get_int("dtype")
-        if not self.node.inputs:
+        if not self.random.inputs:
             noise = np.resize(self.table(), attributes["shape"].as_ints())
             return self.op("Cast", self.constant(noise), to=dtype or int(ir.DataType.FLOAT))
-        given = self.node.inputs[0]
+        given = self.random.inputs[0]
         assert given is not None
-        if self.node.op_type == "Multinomial":
+        if self.random.op_type == "Multinomial":
             return self.op("Cast", self.classes(given), to=dtype or int(ir.DataType.INT32))
         drawn = self.noise_like(given)
-        if self.node.op_type == "Bernoulli":
+        if self.random.op_type == "Bernoulli":
             drawn = self.op("Less", drawn, self.as_float(given))
         if dtype is None and self.opset >= 15:
             return self.op("CastLike", drawn, given)
-        declared = self.node.outputs[0].dtype or given.dtype or ir.DataType.FLOAT
+        declared = self.random.outputs[0].dtype or given.dtype or ir.DataType.FLOAT
         return self.op("Cast", drawn, to=dtype or int(declared))
 
     def table(self) -> Array:
-        setting = self.node.attributes.get_float
-        if self.node.op_type == "Multinomial":
+        setting = self.random.attributes.get_float
+        if self.random.op_type == "Multinomial":
             draws = self.rng.gumbel(size=TABLE_SIZE)
-        elif "Normal" in self.node.op_type:
+        elif "Normal" in self.random.op_type:
             draws = self.rng.normal(setting("mean", 0.0), setting("scale", 1.0), TABLE_SIZE)
         else:
             draws = self.rng.uniform(setting("low", 0.0), setting("high", 1.0), TABLE_SIZE)
@@ -89,17 +91,8 @@ class _Writer:
     def classes(self, logits: ir.Value) -> ir.Value:
         """The largest of the logits plus Gumbel noise is a draw from their softmax."""
         scores = self.op("Add", self.as_float(logits), self.noise_like(logits))
-        repeats = np.array([1, self.node.attributes.get_int("sample_size", 1)], np.int64)
+        repeats = np.array([1, self.random.attributes.get_int("sample_size", 1)], np.int64)
         return self.op("Tile", self.op("ArgMax", scores, axis=1), self.constant(repeats))
 
     def as_float(self, value: ir.Value) -> ir.Value:
         return self.op("Cast", value, to=int(ir.DataType.FLOAT))
-
-    def constant(self, value: Array | np.generic) -> ir.Value:
-        return self.op("Constant", value=ir.tensor(np.asarray(value)))
-
-    def op(self, op_type: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
-        name = f"{self.node.outputs[0].name}/noise_{len(self.nodes)}"
-        outputs = [ir.Value(name=name)]
-        self.nodes.append(ir.node(op_type, inputs, attributes, outputs=outputs, name=name))
-        return outputs[0]

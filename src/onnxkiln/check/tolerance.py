@@ -6,6 +6,8 @@ import onnx_ir as ir
 
 from onnxkiln.check.compare import Rule
 from onnxkiln.graph.nodes import made_by
+from onnxkiln.graph.operators import Kind, operator
+from onnxkiln.graph.operators.movement import Reshaping
 
 # Shares of the largest reference value. docs/checking.md gives the reason for each.
 BY_PRECISION = {"f32": 1e-3, "f16": 2e-2, "bf16": 5e-2, "int8": 1e-1}
@@ -16,10 +18,6 @@ QUANTIZED_GRAPH = 1e-1
 LEAST_PROBABILITY_SCALE = 1e-3
 
 _STORED_PRECISIONS = {ir.DataType.FLOAT16: "f16", ir.DataType.BFLOAT16: "bf16"}
-
-# These round activations to a few levels. Where two right engines differ in the last bit, a value
-# lands on another level, and the next layer amplifies that. Quantized weights alone do not.
-_ROUNDING_OPERATORS = ("QuantizeLinear", "DynamicQuantize", "QLinear", "QAttention", "QGemm")
 
 
 def default_tolerance(model: ir.Model, precision: str = "f32") -> float:
@@ -32,7 +30,8 @@ def default_tolerance(model: ir.Model, precision: str = "f32") -> float:
 
 
 def quantizes_activations(model: ir.Model) -> bool:
-    return any(_rounds_activations(node) for node in model.graph.all_nodes())
+    """A last bit that differs then moves a value by a level, which the next layer amplifies."""
+    return any(operator(node).quantizes() for node in model.graph.all_nodes())
 
 
 def output_rules(model: ir.Model) -> dict[str, Rule]:
@@ -47,7 +46,7 @@ def output_rules(model: ir.Model) -> dict[str, Rule]:
 
 
 def _is_sigmoid(value: ir.Value | None) -> bool:
-    while node := made_by(value, "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"):
+    while node := made_by(value, "Identity", "Transpose", *Reshaping.op_types()):
         value = node.inputs[0]
     return made_by(value, "Sigmoid") is not None
 
@@ -57,16 +56,11 @@ def _fed_by_floats(model: ir.Model) -> set[ir.Value]:
     sources = [*model.graph.inputs, *model.graph.initializers.values()]
     inexact = {value for value in sources if value.dtype is None or value.dtype.is_floating_point()}
     for node in model.graph:
-        reads_floats = node.op_type not in ("Shape", "Size") and not inexact.isdisjoint(node.inputs)
+        measures = operator(node).kind is Kind.MEASUREMENT
+        reads_floats = not measures and not inexact.isdisjoint(node.inputs)
         if reads_floats or _may_make_floats(node):
             inexact.update(node.outputs)
     return inexact
-
-
-def _rounds_activations(node: ir.Node) -> bool:
-    if node.op_type == "MatMulNBits":
-        return node.attributes.get_int("accuracy_level", 0) == 4  # The level that means int8.
-    return node.op_type.startswith(_ROUNDING_OPERATORS)
 
 
 def _dtypes(model: ir.Model) -> set[ir.DataType]:

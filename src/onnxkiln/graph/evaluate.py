@@ -1,6 +1,6 @@
-"""Run one node on constants: common operators in NumPy, and the rest on ONNX Runtime."""
+"""Run one node on constants: by its record where that can, and otherwise on ONNX Runtime."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 import onnx
@@ -8,37 +8,26 @@ import onnx_ir as ir
 
 from onnxkiln.base.ort import unoptimized_session
 from onnxkiln.base.specs import Array
-from onnxkiln.graph.analysis.fact import Fact
-from onnxkiln.graph.nodes import attribute, fill_of
-from onnxkiln.graph.operators.families import RESHAPING
-
-# IEEE 754 leaves these no freedom, so NumPy agrees with every runtime.
-_EXACT: dict[str, Callable[..., Array]] = {
-    "Add": np.add,
-    "Div": np.divide,
-    "Mul": np.multiply,
-    "Neg": np.negative,
-    "Sqrt": np.sqrt,
-    "Sub": np.subtract,
-}
+from onnxkiln.graph.fact import FactTable, Unknown
+from onnxkiln.graph.nodes import constant, operands
+from onnxkiln.graph.operators import Role, operator
+from onnxkiln.sizes.guards import ShapeError
 
 
-def evaluate(
-    node: ir.Node, inputs: Sequence[Array | None], results: Sequence[Fact], opset: int
-) -> list[Array] | None:
-    """None if the node fails, or gives anything other than `results` describes."""
-    present = [array for array in inputs if array is not None]
-    if node.op_type in ("Div", "Mod") and present[1].dtype.kind in "iu" and _traps(*present):
+def evaluate(node: ir.Node, facts: FactTable) -> list[Array] | None:
+    """None if the node fails, or gives anything other than `facts` describe."""
+    feeds = {value: array for value in operands(node) if (array := constant(value)) is not None}
+    divides = Role.DIVISOR in operator(node).role(1) and len(node.inputs) == 2
+    if (
+        divides
+        and facts[node.outputs[0]].is_integral
+        and _traps(*(feeds[v] for v in operands(node)))
+    ):
         return None
-    try:
-        with np.errstate(all="ignore"):
-            quick = _in_numpy(node, present, results[0])
-    except (ValueError, TypeError):
+    arrays = _by_record(node, feeds, facts) or _on_runtime(node, feeds, facts.opset)
+    if arrays is None or len(arrays) != len(node.outputs):
         return None
-    arrays = [np.asarray(quick)] if quick is not None else _on_runtime(node, inputs, opset)
-    if arrays is None or len(arrays) != len(results):
-        return None
-    for array, fact in zip(arrays, results, strict=True):
+    for array, fact in zip(arrays, (facts[value] for value in node.outputs), strict=True):
         if fact.dtype is None or fact.dtype.bitwidth < 8 or array.dtype != fact.dtype.numpy():
             return None
         if fact.static_shape not in (None, array.shape):
@@ -51,33 +40,25 @@ def _traps(a: Array, b: Array) -> bool:
     return not b.all() or bool((b == -1).any() and (a == np.iinfo(a.dtype).min).any())
 
 
-def _in_numpy(node: ir.Node, inputs: Sequence[Array], result: Fact) -> Array | None:
-    x, shape = inputs[0], result.static_shape
-    if shape is None or result.dtype is None:
+def _by_record(
+    node: ir.Node, feeds: Mapping[ir.Value, Array], facts: FactTable
+) -> list[Array] | None:
+    result = facts[node.outputs[0]]
+    if result.static_shape is None or result.dtype is None:
         return None
-    if node.op_type in RESHAPING:
-        return x.reshape(shape)
-    if node.op_type == "Transpose":
-        return x.transpose(attribute(node, "perm")).copy()
-    if node.op_type == "Expand":
-        return np.broadcast_to(x, shape).copy()
-    if node.op_type == "Concat":
-        return np.concatenate(inputs, attribute(node, "axis"))
-    if node.op_type == "ConstantOfShape":
-        return np.full(shape, fill_of(node))
-    if node.op_type == "Cast" and x.dtype.kind in "biuf" and result.dtype == ir.DataType.FLOAT:
-        return x.astype(np.float32)
-    if node.op_type in _EXACT and x.dtype in (np.float16, np.float32, np.float64):
-        return _EXACT[node.op_type](*inputs)
-    return None
+    known = FactTable({node.outputs[0]: result})
+    for value, array in feeds.items():
+        known[value].elements = None if known[value].is_followed else array
+    try:
+        with np.errstate(all="ignore"):
+            array = np.require(operator(node, known).compute(), result.dtype.numpy(), "C")
+        return [array.reshape(result.static_shape)]
+    except (Unknown, ShapeError, ValueError, TypeError, LookupError, OverflowError):
+        return None
 
 
-def _on_runtime(node: ir.Node, inputs: Sequence[Array | None], opset: int) -> list[Array] | None:
-    feeds = {
-        value.name or "": np.require(array, requirements=["C", "A"])
-        for value, array in zip(node.inputs, inputs, strict=True)
-        if value is not None and array is not None
-    }
+def _on_runtime(node: ir.Node, given: Mapping[ir.Value, Array], opset: int) -> list[Array] | None:
+    feeds = {str(value.name): np.require(x, requirements=["C", "A"]) for value, x in given.items()}
     proto, helper = ir.serde.serialize_node(node), onnx.helper
     graph = helper.make_graph(
         [proto],
@@ -92,7 +73,5 @@ def _on_runtime(node: ir.Node, inputs: Sequence[Array | None], opset: int) -> li
     try:
         session = unoptimized_session(model.SerializeToString(), threads=1)
         return [np.array(array) for array in session.run(None, feeds)]
-    except (
-        Exception
-    ):  # Its errors have no common base. A node that fails stays, to fail in the run.
+    except Exception:  # Its errors have no common base. A node that fails stays, to fail later.
         return None

@@ -7,7 +7,6 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkiln.base.specs import Array
-from onnxkiln.graph.operators.families import RANDOM
 
 SOURCES = "onnxkiln.sources"  # The key of `source_names` in the meta of a node that a rewrite made.
 
@@ -22,6 +21,11 @@ def operand(node: ir.Node, index: int) -> ir.Value:
 def operands(node: ir.Node) -> list[ir.Value]:
     """The inputs that are present."""
     return [value for value in node.inputs if value is not None]
+
+
+def tensors(node: ir.Node) -> list[ir.Value]:
+    """The inputs and outputs that are present."""
+    return [*operands(node), *(value for value in node.outputs if value.name)]
 
 
 def optional(node: ir.Node, index: int) -> ir.Value | None:
@@ -77,44 +81,14 @@ def constant_tensor(node: ir.Node) -> ir.TensorProtocol | None:
     return None
 
 
-def fill_of(node: ir.Node) -> Array:
-    """The element with which a ConstantOfShape fills, as an array of no axes."""
-    tensor: ir.TensorProtocol | None = attribute(node, "value")
-    return np.zeros((), np.float32) if tensor is None else tensor.numpy().reshape(())
-
-
 def scalar(value: ir.Value | None) -> Any:
     """The element of a constant that has exactly one, whatever its rank. Otherwise None."""
     array = constant(value)
     return array.reshape(())[()] if array is not None and array.size == 1 else None
 
 
-def integers(node: ir.Node, name: str, index: int) -> list[int] | None:
-    """A list that is an attribute in old opsets and an input in new ones.
-
-    It is empty if the node has neither, and None if it is only known at run time.
-    """
-    if name in node.attributes:
-        return list(attribute(node, name))
-    value = optional(node, index)
-    if value is None:
-        return []
-    array = constant(value)
-    return None if array is None else [int(number) for number in np.ravel(array)]
-
-
 def is_used(value: ir.Value) -> bool:
     return value.is_graph_output() or bool(value.uses())
-
-
-def is_random(node: ir.Node) -> bool:
-    """Whether two runs of the node, or of anything in its subgraphs, may differ."""
-    if node.op_type == "Dropout":
-        training = optional(node, 2)
-        return training is not None and scalar(training) != np.False_
-    return node.op_type in RANDOM or any(
-        is_random(inner) for graph in subgraphs(node) for inner in graph
-    )
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:

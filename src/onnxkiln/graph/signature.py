@@ -8,6 +8,9 @@ import onnx_ir as ir
 from onnxkiln.base.errors import InputError
 from onnxkiln.base.merged import stack_shapes
 from onnxkiln.base.specs import LONGEST_AXIS, TensorSpec
+from onnxkiln.graph.fact import FactTable
+from onnxkiln.graph.nodes import graphs
+from onnxkiln.sizes.dims import Dim, symbols
 
 Shapes = Mapping[str, Sequence[int | None]]
 
@@ -85,3 +88,34 @@ def _spec(value: ir.Value) -> TensorSpec:
         return TensorSpec(name, np.dtype(object), None, isinstance(value.type, ir.OptionalType))
     shape = None if value.shape is None else clean_shape(value.shape)
     return TensorSpec(name, value.type.dtype.numpy(), shape, optional)
+
+
+def annotate_outputs(model: ir.Model, facts: FactTable) -> None:
+    """Declare what the facts show. A declared axis stays unless it is stale or has a known size."""
+    names: dict[Dim, str | None] = {}
+    for value in model.graph.inputs:
+        sizes = facts[value].shape
+        if value.shape is not None and sizes is not None:
+            for size, axis in zip(sizes, clean_shape(value.shape), strict=True):
+                if not isinstance(axis, int):
+                    names[size] = axis
+    free, taken = symbols(*names), set(names.values())
+
+    def best(size: Dim, declared: int | str | None) -> int | str | None:
+        if isinstance(size, int):
+            return size
+        if isinstance(declared, int):
+            return names.get(size) if size.symbols <= free else declared
+        return names.get(size, declared) if declared is None or declared in taken else declared
+
+    for graph in graphs(model.graph):
+        for value in graph.outputs:
+            fact = facts[value]
+            if value.is_graph_input() or fact.dtype is None:
+                continue
+            if value.type is None:
+                value.type = ir.TensorType(fact.dtype)
+            if fact.shape is not None:
+                fits = value.shape is not None and len(value.shape) == fact.rank
+                old = clean_shape(value.shape) if value.shape and fits else [None] * fact.rank
+                value.shape = ir.Shape(list(map(best, fact.shape, old)))

@@ -16,6 +16,7 @@ from onnxkiln.base.errors import InputError, ModelError
 from onnxkiln.base.report import Check
 from onnxkiln.check.compare import largest_error
 from onnxkiln.check.reference import Reference, Sample
+from onnxkiln.graph.builder import Builder
 from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.names import Names, value_names
 from onnxkiln.graph.nodes import attribute, constant
@@ -88,14 +89,14 @@ def _add_switch(model: ir.Model, node: ir.Node, precision: str, names: Names) ->
     for index in (0, 1):
         operand = node.inputs[index]
         assert operand is not None
-        rounded, plain = _Branch(model, names), _Branch(model, names)
+        rounded, plain = _Branch(model.opset_imports[""]), _Branch(model.opset_imports[""])
         if precision == "int8":
             rounded.to_int8(operand, _summed_axes(node, index))
         else:
             rounded.to_bfloat16(operand)
-        plain.add("Identity", operand)
+        plain.op("Identity", operand)
         choice = ir.node(
-            "If", [switch], {"then_branch": rounded.graph(), "else_branch": plain.graph()}
+            "If", [switch], {"then_branch": rounded.graph(names), "else_branch": plain.graph(names)}
         )
         choice.outputs[0].name = names.fresh("maybe_rounded")
         node.prepend(choice)
@@ -119,38 +120,26 @@ def _summed_axes(node: ir.Node, index: int) -> list[int]:
     return [-2 if index == 1 and rank > 1 else -1]
 
 
-class _Branch:
+class _Branch(Builder):
     """A branch of an If. It rounds by arithmetic alone, which every opset has."""
 
-    def __init__(self, model: ir.Model, names: Names) -> None:
-        self._opset, self._names = model.opset_imports[""], names
-        self._nodes: list[ir.Node] = []
-
-    def add(self, op_type: str, *inputs: ir.Value, **attributes: object) -> ir.Value:
-        node = ir.node(op_type, inputs, attributes)  # type: ignore[arg-type]
-        node.name = node.outputs[0].name = self._names.fresh(f"rounding_{op_type}")
-        self._nodes.append(node)
-        return node.outputs[0]
-
     def number(self, value: float) -> ir.Value:
-        return self.add("Constant", value=ir.tensor(np.array(value, np.float32)))
+        return self.constant(value, np.float32)
 
     def to_bfloat16(self, x: ir.Value) -> None:
         """Veltkamp's split leaves the leading 24 - 16 bits."""
-        scaled = self.add("Mul", x, self.number(2**16 + 1))
-        self.add("Sub", scaled, self.add("Sub", scaled, x))
+        scaled = self.op("Mul", x, self.number(2**16 + 1))
+        self.op("Sub", scaled, self.op("Sub", scaled, x))
 
     def to_int8(self, x: ir.Value, axes: list[int]) -> None:
-        size = self.add("Abs", x)
-        if self._opset < 18:
-            largest = self.add("ReduceMax", size, axes=axes)
-        else:
-            largest = self.add("ReduceMax", size, self.add("Constant", value_ints=axes))
-        step = self.add("Div", self.add("Add", largest, self.number(1e-30)), self.number(127))
-        levels = self.add("Floor", self.add("Add", self.add("Div", x, step), self.number(0.5)))
-        self.add("Mul", levels, step)
+        largest = self.with_axes("ReduceMax", self.op("Abs", x), axes)
+        step = self.op("Div", self.op("Add", largest, self.number(1e-30)), self.number(127))
+        levels = self.op("Floor", self.op("Add", self.op("Div", x, step), self.number(0.5)))
+        self.op("Mul", levels, step)
 
-    def graph(self) -> ir.Graph:
-        result = self._nodes[-1].outputs[0]
+    def graph(self, names: Names) -> ir.Graph:
+        for value in (*self.constants, *(node.outputs[0] for node in self.nodes)):
+            value.name = names.fresh("rounding")
+        (result,) = self.nodes[-1].outputs
         result.dtype = ir.DataType.FLOAT
-        return ir.Graph([], [result], nodes=self._nodes, name=f"{result.name}_branch")
+        return ir.Graph([], [result], nodes=self.nodes, initializers=self.constants, name="branch")

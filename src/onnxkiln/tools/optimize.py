@@ -24,8 +24,7 @@ from onnxkiln.check.baseline import Baseline
 from onnxkiln.check.derandomize import derandomized, random_nodes
 from onnxkiln.check.explain import Edit, Run
 from onnxkiln.check.reference import Reference
-from onnxkiln.graph.analysis.facts import infer_model
-from onnxkiln.graph.analysis.oversize import refuse_oversized
+from onnxkiln.graph.analysis.facts import infer_model, refuse_oversized
 from onnxkiln.graph.half.convert import narrow_to_half
 from onnxkiln.graph.half.rounding import with_real_rounding
 from onnxkiln.graph.io.read import EXTERNAL_FILES, read_model

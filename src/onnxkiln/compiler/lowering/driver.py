@@ -21,11 +21,8 @@ from onnxkiln.compiler.tensor.core import Tensor, constant
 from onnxkiln.compiler.tensor.expr import FLOAT16, FLOAT32, Origin
 from onnxkiln.compiler.tensor.maths import cast
 from onnxkiln.graph.nodes import source_names
+from onnxkiln.graph.operators import Operator, operator
 
-# These take float16 as it is stored, and say themselves what type comes out.
-_TYPE_CHANGERS = {"Cast", "CastLike", "BitCast"}
-# These take weights of fewer than 8 bits, as int8. Other operators would need the true range.
-_DEQUANTIZERS = {"DequantizeLinear", "GatherBlockQuantized"}
 # Each fork can double the code that follows it.
 _MOST_FORKS = 12
 
@@ -116,7 +113,7 @@ class Walk:
     def _bind_results(self, node: ir.Node, results: Sequence[Tensor | None]) -> None:
         bound = (value for value in node.inputs if value and value in self.tensors)
         first = next((value for value in bound if self.tensors[value].dtype.kind == "f"), None)
-        half = first in self.halves and node.op_type not in _TYPE_CHANGERS
+        half = first in self.halves and not operator(node).stored_types
         for number, value in enumerate(node.outputs):
             result = results[number] if number < len(results) else None
             if result is not None:
@@ -127,11 +124,11 @@ class Walk:
                 raise UnsupportedError(f"output {number} is not supported")
 
     def _lower(self, node: ir.Node) -> Sequence[Tensor | None]:
-        operator = self._operator(node)
-        inputs = [None if value is None else self._operand(node, value) for value in node.inputs]
+        op, lowering = operator(node), self._lowering(node)
+        inputs = [None if value is None else self._operand(op, value) for value in op.inputs]
         while inputs and inputs[-1] is None:
             inputs.pop()
-        if "Sequence" not in node.op_type and any(isinstance(x, TensorList) for x in inputs):
+        if not op.takes_sequences and any(isinstance(x, TensorList) for x in inputs):
             raise UnsupportedError("a sequence is not supported as its input")
         named = zip(node.inputs, inputs, strict=False)
         shapes = tuple((v.name or "", x.shape) for v, x in named if v and x is not None)
@@ -139,24 +136,24 @@ class Walk:
         scope.current().move_to(origin)
 
         extras = {"opset": self.opsets.get(node.domain, 1), "outputs": len(node.outputs)}
-        keywords = {key: own for key, own in extras.items() if key in operator.signature.parameters}
-        keywords |= {name: self._attribute(given) for name, given in node.attributes.items()}
+        keywords = {key: own for key, own in extras.items() if key in lowering.signature.parameters}
+        keywords |= {name: self._attribute(given) for name, given in op.attributes.items()}
         try:
-            operator.signature.bind(*inputs, **keywords)
+            lowering.signature.bind(*inputs, **keywords)
         except TypeError as error:
             raise UnsupportedError(str(error).replace("keyword argument", "attribute")) from None
         try:
-            results = operator.lower(*inputs, **keywords)
+            results = lowering.lower(*inputs, **keywords)
         except ModelError as error:
             described = ", ".join(f'"{name}" ({", ".join(map(str, s))})' for name, s in shapes)
             place = f'in node "{node.name}" ({node.op_type}) on {described}'
             raise type(error)(f"{error}, {place}") from None
         return [results] if isinstance(results, Tensor) else results
 
-    def _operator(self, node: ir.Node) -> registry.Operator:
+    def _lowering(self, node: ir.Node) -> registry.Lowering:
         opset = self.opsets.get(node.domain, 1)
-        if operator := registry.find(node.domain, node.op_type, opset):
-            return operator
+        if lowering := registry.find(node.domain, node.op_type, opset):
+            return lowering
         if not functions.has_body(node.domain, node.op_type, opset):
             raise UnsupportedError("the operator is not supported")
 
@@ -166,13 +163,13 @@ class Walk:
             results = iter(body(*(x for x in inputs if x is not None)))
             return [next(results) if value.name else None for value in node.outputs]
 
-        return registry.Operator(expand, inspect.signature(expand), opset)
+        return registry.Lowering(expand, inspect.signature(expand), opset)
 
-    def _operand(self, node: ir.Node, value: ir.Value) -> Tensor:
-        if node.op_type in _DEQUANTIZERS and (levels := small_integers(value)) is not None:
+    def _operand(self, op: Operator, value: ir.Value) -> Tensor:
+        if op.dequantizes and (levels := small_integers(value)) is not None:
             return levels
         tensor = self.tensor(value)
-        stored_as_half = node.op_type in _TYPE_CHANGERS and value in self.halves
+        stored_as_half = op.stored_types and value in self.halves
         return cast(tensor, FLOAT16) if stored_as_half else tensor
 
     def _attribute(self, attribute: ir.Attr) -> Any:

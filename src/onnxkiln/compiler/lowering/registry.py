@@ -1,8 +1,9 @@
-"""The table of operators.
+"""The table of lowerings.
 
-An operator is a function. Its positional parameters are the node's inputs, None where one is left
+A lowering is a function. Its positional parameters are the node's inputs, None where one is left
 out, and its keywords are the node's attributes. Anything that it does not name is refused. It may
 also ask for the keywords `opset`, and `outputs`, the number of outputs that the node has.
+An attribute that a later opset made an input arrives as that input, as its record says.
 """
 
 import inspect
@@ -12,23 +13,23 @@ from typing import TypeVar
 
 from onnxkiln.compiler.tensor.core import Tensor
 
-Lowering = Callable[..., Tensor | Sequence[Tensor | None]]
-_Function = TypeVar("_Function", bound=Lowering)
+Function = Callable[..., Tensor | Sequence[Tensor | None]]
+_Function = TypeVar("_Function", bound=Function)
 
 
 @dataclass(frozen=True)
-class Operator:
-    lower: Lowering
+class Lowering:
+    lower: Function
     signature: inspect.Signature
     since: int
 
 
 # By domain and name, newest version first.
-OPERATORS: dict[tuple[str, str], list[Operator]] = {}
+LOWERINGS: dict[tuple[str, str], list[Lowering]] = {}
 
 
 def lowers(
-    *names: str, since: int = 1, domain: str = "", attributes_of: Lowering | None = None
+    *names: str, since: int = 1, domain: str = "", attributes_of: Function | None = None
 ) -> Callable[[_Function], _Function]:
     """Register a function for these operators, from opset `since` until a newer one takes over.
 
@@ -45,14 +46,14 @@ def lowers(
             ]
             signature = signature.replace(parameters=[*own, *handed_on])
         for name in names:
-            versions = OPERATORS.setdefault((domain, name), [])
+            versions = LOWERINGS.setdefault((domain, name), [])
             assert all(version.since != since for version in versions), f"{name} is lowered twice"
-            versions.append(Operator(function, signature, since))
+            versions.append(Lowering(function, signature, since))
             versions.sort(key=lambda version: -version.since)
         return function
 
     return register
 
 
-def find(domain: str, name: str, opset: int) -> Operator | None:
-    return next((op for op in OPERATORS.get((domain, name), []) if op.since <= opset), None)
+def find(domain: str, name: str, opset: int) -> Lowering | None:
+    return next((op for op in LOWERINGS.get((domain, name), []) if op.since <= opset), None)

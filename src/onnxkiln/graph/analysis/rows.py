@@ -12,10 +12,11 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnxkiln.base.merged import decode_mapping
-from onnxkiln.graph.analysis.fact import Unknown
 from onnxkiln.graph.analysis.facts import Facts
-from onnxkiln.graph.analysis.row_rules import ROW_RULES, Rows
-from onnxkiln.graph.nodes import is_random, is_used, operands, subgraphs
+from onnxkiln.graph.fact import Unknown, need
+from onnxkiln.graph.nodes import is_used, operands, subgraphs
+from onnxkiln.graph.operators import Kind, is_random, operator
+from onnxkiln.graph.operators.rows import Rows
 from onnxkiln.sizes.dims import Dim, long_divide, symbols
 from onnxkiln.sizes.guards import ShapeError
 
@@ -73,29 +74,20 @@ def _unify_row_axes(model: ir.Model, axes: dict[ir.Value, int], facts: Facts) ->
 
 def _follow(node: ir.Node, rows: Rows) -> None:
     """Raises Unknown unless the node keeps rows apart."""
-    inputs, facts = operands(node), rows.facts
-    if subgraphs(node):
-        raise Unknown
+    inputs, facts, op = operands(node), rows.facts, operator(node, rows.facts)
+    need(not subgraphs(node))
     if not any(value in rows.axes or value in rows.counters for value in inputs):
         return
-    if node.domain:
-        raise Unknown
-    result = node.outputs[0]
-    measuring = node.op_type in ("Shape", "Size")
+    result, measuring = node.outputs[0], op.kind is Kind.MEASUREMENT
     if measuring or (facts[result].elements is not None and rows.axes.keys().isdisjoint(inputs)):
         # Shape arithmetic, in which a new unknown could hide the number of rows.
         seen = [facts[v].dims if measuring else facts[v].vector for v in inputs]
-        if not symbols(*facts[result].vector) <= symbols(*(dim for each in seen for dim in each)):
-            raise Unknown
+        need(symbols(*facts[result].vector) <= symbols(*(dim for each in seen for dim in each)))
         if rows.counts(*facts[result].vector):
             rows.counters.add(result)
         return
-    if node.op_type not in ROW_RULES:
-        raise Unknown
-    rule, shape_input = ROW_RULES[node.op_type]
-    if any(v in rows.counters for index, v in enumerate(node.inputs) if index != shape_input):
-        raise Unknown
-    found = rule(node, rows)
+    need(rows.counters.isdisjoint(v for at, v in enumerate(op.inputs) if at != op.row_count_input))
+    found = op.rows(rows)
     axes = found if isinstance(found, list) else [found] * len(node.outputs)
     for value, axis in zip(node.outputs, axes, strict=False):
         if is_used(value):
@@ -105,5 +97,4 @@ def _follow(node: ir.Node, rows: Rows) -> None:
 
 def _check_axis(shape: tuple[Dim, ...], axis: int, rows: Rows) -> None:
     each, rest = long_divide(shape[axis], rows.count)
-    if rest != 0 or rows.counts(each, *shape[:axis], *shape[axis + 1 :]):
-        raise Unknown
+    need(rest == 0 and not rows.counts(each, *shape[:axis], *shape[axis + 1 :]))

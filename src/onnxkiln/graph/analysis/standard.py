@@ -3,35 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 
 import onnx
 import onnx_ir as ir
 
-from onnxkiln.graph.analysis.fact import MOST_ELEMENTS, Fact, unknown_size
-from onnxkiln.graph.nodes import attribute, fill_of
+from onnxkiln.graph.fact import MOST_ELEMENTS, Fact, unknown_size
+from onnxkiln.graph.nodes import operands, optional
+from onnxkiln.graph.operators import Operator
 from onnxkiln.graph.operators.schemas import Schema
 from onnxkiln.sizes.dims import Dim
 
-# Its sizes are taken for these, where it only copies or multiplies them. Elsewhere, only its ranks.
-_EXACT = frozenset(
-    {
-        "DepthToSpace",
-        "Det",
-        "EyeLike",
-        "GRU",
-        "GridSample",
-        "LSTM",
-        "NonMaxSuppression",
-        "OneHot",
-        "RNN",
-        "RandomNormal",
-        "RandomUniform",
-        "RoiAlign",
-        "SpaceToDepth",
-        "TopK",
-    }
-)
 _REFUSALS = (
     onnx.shape_inference.InferenceError,
     onnx.checker.ValidationError,
@@ -40,20 +21,16 @@ _REFUSALS = (
 )
 
 
-def result_types(
-    node: ir.Node, rules: Schema, inputs: Sequence[Fact | None]
-) -> list[ir.DataType | None]:
+def result_types(op: Operator, rules: Schema) -> list[ir.DataType | None]:
     """The element types that follow from the schema's constraints alone, which is quick."""
-    if node.op_type == "Cast":
-        return [ir.DataType(attribute(node, "to"))]
-    if node.op_type == "ConstantOfShape":
-        return [ir.DataType.from_numpy(fill_of(node).dtype)]
+    if (stated := op.dtype()) is not None:
+        return [stated]
     sources = _type_sources(rules)
     types = []
-    for index in range(len(node.outputs)):
+    for index in range(len(op.node.outputs)):
         source = sources[min(index, len(sources) - 1)]
         if isinstance(source, tuple):
-            known = (fact.dtype for i in source if i < len(inputs) and (fact := inputs[i]))
+            known = (op.fact(i).dtype for i in source if optional(op.node, i))
             source = next((dtype for dtype in known if dtype is not None), None)
         types.append(source)
     return types
@@ -74,7 +51,8 @@ def _type_sources(rules: Schema) -> list[ir.DataType | tuple[int, ...] | None]:
     return sources
 
 
-def ask_onnx(node: ir.Node, rules: Schema, inputs: Sequence[Fact | None]) -> list[Fact]:
+def ask_onnx(op: Operator, rules: Schema) -> list[Fact]:
+    node = op.node
     results = [Fact() for _ in node.outputs]
     names: dict[Dim, str] = {}
 
@@ -82,9 +60,8 @@ def ask_onnx(node: ir.Node, rules: Schema, inputs: Sequence[Fact | None]) -> lis
         return size if isinstance(size, int) else names.setdefault(size, f"d{len(names)}")
 
     types, data = {}, {}
-    for value, fact in zip(node.inputs, inputs, strict=True):
-        if value is None or fact is None:
-            continue
+    for value in operands(node):
+        fact = op.facts[value]
         if fact.dtype is None:
             return results
         shape = None if fact.shape is None else [*map(spelled, fact.shape)]
@@ -99,9 +76,9 @@ def ask_onnx(node: ir.Node, rules: Schema, inputs: Sequence[Fact | None]) -> lis
     dims = {name: size for size, name in names.items()}
 
     def size(axis: onnx.TensorShapeProto.Dimension) -> Dim:
-        if node.op_type in _EXACT and axis.HasField("dim_value") and axis.dim_value >= 0:
+        if op.sized_by_onnx and axis.HasField("dim_value") and axis.dim_value >= 0:
             return int(axis.dim_value)
-        known = dims.get(axis.dim_param) if node.op_type in _EXACT else None
+        known = dims.get(axis.dim_param) if op.sized_by_onnx else None
         return unknown_size() if known is None else known
 
     for value, fact in zip(node.outputs, results, strict=True):

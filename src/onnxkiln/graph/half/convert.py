@@ -13,18 +13,18 @@ from onnxkiln.graph.nodes import (
     attribute,
     constant,
     graphs,
-    is_random,
     is_used,
     operands,
     subgraphs,
+    tensors,
 )
+from onnxkiln.graph.operators import Kind, Role, operator
 from onnxkiln.graph.operators.schemas import schema
 from onnxkiln.graph.rewriting.editor import Editor, drop_constant, redirect_uses
 from onnxkiln.graph.webgpu.kernels import BUILDS, takes
 
 FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 
-_QUANTIZATION = frozenset({"DequantizeLinear", "QLinearConv", "QLinearMatMul", "QuantizeLinear"})
 _LARGE_WEIGHT = 1024  # Elements. A smaller constant is not worth a Cast, and may be a table.
 
 
@@ -43,7 +43,7 @@ def narrow_to_half(
             continue
         if node.name in keep:
             kept[str(node.name)] = "it was asked for"
-        elif node in hazards and node.op_type not in ("Shape", "Size"):
+        elif node in hazards and operator(node).kind is not Kind.MEASUREMENT:
             kept[str(node.name)] = hazards[node]
         elif reason := _obstacle(node, model.graph, facts, webgpu):
             kept[str(node.name)] = reason
@@ -62,9 +62,10 @@ def _obstacle(node: ir.Node, main: ir.Graph, facts: Facts, webgpu: bool) -> str 
     found = None if node.domain else schema(node.op_type, facts.opset)
     if node.graph is not main or subgraphs(node):
         return "ranges cannot be measured inside a subgraph"
-    if found is None or any(facts[value].dtype is None for value in _tensors(node)):
+    if found is None or any(facts[value].dtype is None for value in tensors(node)):
         return "its operator, or the type of one of its tensors, is not known"
-    if is_random(node) or node.op_type in _QUANTIZATION | {"BitCast"}:
+    op = operator(node)
+    if op.is_random() or op.kind is Kind.QUANTIZATION or node.op_type == "BitCast":
         return "float16 would change its noise, its scales or its bits"
     inputs = _float_slots(found.definition.inputs, _data_inputs(node), facts)
     outputs = _float_slots(found.definition.outputs, node.outputs, facts)
@@ -80,8 +81,9 @@ def _obstacle(node: ir.Node, main: ir.Graph, facts: Facts, webgpu: bool) -> str 
 
 
 def _data_inputs(node: ir.Node) -> Sequence[ir.Value | None]:
-    """A Resize takes float16 data, while its region and scales stay float32."""
-    return node.inputs[:1] if node.op_type == "Resize" else node.inputs
+    """Those that become float16. Scales and regions stay float32."""
+    sizes = operator(node).inputs_as(Role.SIZE)
+    return [None if at in sizes else value for at, value in enumerate(node.inputs)]
 
 
 def _float_slots(
@@ -99,7 +101,7 @@ def _narrow(nodes: list[ir.Node], facts: Facts, editor: Editor) -> None:
         for index, value in enumerate(_data_inputs(node)):
             if value is None or not (value in halves or facts[value].dtype == FLOAT):
                 continue
-            if value not in halves and node.op_type not in ("Shape", "Size"):
+            if value not in halves and operator(node).kind is not Kind.MEASUREMENT:
                 halves[value] = _half_of(value, node, editor)
             node.replace_input_with(index, halves.get(value, value))
             drop_constant(value)
@@ -148,14 +150,10 @@ def _store_in_half(model: ir.Model, users: set[ir.Node], editor: Editor) -> None
             if array is None or array.dtype != np.float32 or array.size < _LARGE_WEIGHT:
                 continue
             readers = set(value.consumers())
-            plain = not any(node.op_type in _QUANTIZATION for node in readers)
+            plain = not any(operator(node).kind is Kind.QUANTIZATION for node in readers)
             if readers and readers <= users and plain and fits(peak_of(array)):
                 cast = ir.node("Cast", [_half_of(value, graph[0], editor)], {"to": int(FLOAT)})
                 editor.insert(graph[0], [cast])
                 for node, index in value.uses():
                     node.replace_input_with(index, cast.outputs[0])
                 drop_constant(value)
-
-
-def _tensors(node: ir.Node) -> list[ir.Value]:
-    return [*operands(node), *(value for value in node.outputs if value.name)]

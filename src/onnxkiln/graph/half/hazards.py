@@ -9,43 +9,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import onnx_ir as ir
 
 from onnxkiln.graph.analysis.facts import Facts
-from onnxkiln.graph.nodes import attribute, is_constant, operand, operands, optional, scalar
-from onnxkiln.graph.webgpu.kernels import reads_on_host
-from onnxkiln.graph.webgpu.ranges import MOVERS, size_of
+from onnxkiln.graph.nodes import is_constant, operand, operands
+from onnxkiln.graph.operators import Kind, Role, operator
 
 Hazard = tuple[ir.Node, str]
 
 LARGEST = 65504 / 8  # The rest is headroom for inputs that the samples did not cover.
 SMALLEST = 2**-14  # Below this float16 loses digits, and GPUs may flush it to zero.
 
-_MOVES = MOVERS | {"Cast", "Concat", "Pad", "ScatterElements", "ScatterND", "Trilu", "Where"}
-_ARITHMETIC = frozenset(
-    {"Abs", "Add", "Clip", "Div", "Max", "Min", "Mul", "Neg", "Relu", "Sub", "Sum"}
-)
-_NORMALIZATIONS = frozenset(
-    {
-        *("BatchNormalization", "GroupNormalization", "InstanceNormalization", "LRN"),
-        *("LayerNormalization", "LpNormalization", "MeanVarianceNormalization", "RMSNormalization"),
-    }
-)
-_SUMS = frozenset(
-    {
-        *("CumSum", "DFT", "GlobalAveragePool", "GlobalLpPool", "ReduceL1", "ReduceL2"),
-        *("ReduceLogSum", "ReduceLogSumExp", "ReduceMean", "ReduceProd", "ReduceSum"),
-        *("ReduceSumSquare", "STFT"),
-    }
-)
-# Inputs in which a small absolute error moves the result by a whole step, a pixel or a phase.
-_EXACT_INPUTS = {
-    **dict.fromkeys(("Ceil", "Cos", "Floor", "Round", "Sin", "Tan"), (0,)),
-    "DeformConv": (2,),
-    "GridSample": (1,),
-    "Mod": (0, 1),
-    "NonMaxSuppression": (0, 1, 3, 4),
-    "OneHot": (0, 1),
-    "Range": (0, 1, 2),
-    "RoiAlign": (1,),
-}
+_MOVES = Kind.MOVEMENT | Kind.CONVERSION
+_PLAIN = _MOVES | Kind.ARITHMETIC | Kind.EXTREMUM | Kind.SUMMATION  # No learned layer is.
 
 
 def find_hazards(graph: ir.Graph, facts: Facts, peaks: Mapping[str, float]) -> dict[ir.Node, str]:
@@ -79,9 +52,11 @@ def _masks(graph: ir.Graph, facts: Facts, peaks: Mapping[str, float]) -> Iterato
     """A huge constant shows in no measurement when the samples happen to mask nothing."""
 
     def passes_on(node: ir.Node, value: ir.Value) -> bool:
-        if node.op_type in ("Clip", "Max", "Min"):  # As a bound, it only means "no bound".
+        op = operator(node)
+        if op.kind is Kind.EXTREMUM:  # As a bound, it only means "no bound".
             return not is_constant(value)
-        return node.op_type in _MOVES or node.op_type in ("Add", "Mul", "Neg", "Sub", "Sum")
+        changed = op.widens or value in op.inputs_as(Role.DIVISOR).values()
+        return op.kind in _MOVES | Kind.ARITHMETIC and not changed
 
     fills = [node.outputs[0] for node in graph if node.op_type == "ConstantOfShape"]
     starts = [*graph.initializers.values(), *fills]
@@ -91,23 +66,27 @@ def _masks(graph: ir.Graph, facts: Facts, peaks: Mapping[str, float]) -> Iterato
 
 
 def _structural(graph: ir.Graph, facts: Facts) -> Iterator[Hazard]:
-    divisors, inverses, exact = [], [], []
+    divisors: list[ir.Value] = []
+    exact: list[ir.Value] = []
+    inverses = []
     for node in graph:
-        if node.op_type in _NORMALIZATIONS:
+        op = operator(node)
+        steep = [v for v in op.inputs_as(Role.DIVISOR).values() if not is_constant(v)]
+        if op.kind is Kind.NORMALIZATION:
             yield node, "its variance may overflow, and its epsilon vanish"
-        elif node.op_type in _SUMS:
+        elif op.kind is Kind.SUMMATION:
             yield node, "a long sum may overflow, or stop growing"
-        elif (divisor := _divisor(node)) is not None:
+        elif steep:
             yield node, "its operand may be a variance, or near zero"
-            divisors.append(divisor)
+            divisors += steep
             if node.op_type in ("Pow", "Reciprocal") or is_constant(node.inputs[0]):
                 inverses.append(node.outputs[0])
-        if values := _exact_inputs(node):
+        if values := op.inputs_as(Role.EXACT).values():
             yield node, "it needs an exact index, coordinate or phase"
             exact += values
     for node in _upstream(divisors, facts, _feeds_divisor):
         yield node, "it computes a variance or another divisor"
-    for node in _downstream(inverses, facts, lambda node, _: node.op_type in _MOVES):
+    for node in _downstream(inverses, facts, lambda node, _: operator(node).kind in _MOVES):
         yield node, "it reads the inverse of a number that may be near zero"
     for node in _upstream(exact, facts, lambda node: _feeds_coordinate(node, facts)):
         yield node, "it computes an index, a coordinate or a phase"
@@ -117,53 +96,27 @@ def _sizing(graph: ir.Graph) -> Iterator[Hazard]:
     """Everything that a size is computed from, such as the durations in a speech model."""
     sizes: set[ir.Value | None] = set()
     for node in reversed(graph):
-        if node.op_type in ("Shape", "Size"):
+        if operator(node).kind is Kind.MEASUREMENT:
             continue
         if not sizes.isdisjoint(node.outputs):
             sizes.update(operands(node))
             yield node, "it decides the size of a tensor"
-        elif node.op_type not in ("Clip", "If", "Pad"):  # Their host inputs need not be sizes.
-            sizes.update(v for at, v in enumerate(node.inputs) if reads_on_host(node, at))
-
-
-def _divisor(node: ir.Node) -> ir.Value | None:
-    """The operand near whose zero the operator is steep, unless that is a constant."""
-    if node.op_type == "Pow":
-        power = scalar(operand(node, 1))
-        steep = power is None or power < 1
-    else:
-        steep = node.op_type in ("Div", "Log", "Reciprocal", "Sqrt")
-    value = operand(node, int(node.op_type == "Div")) if steep else None
-    return None if is_constant(value) else value
-
-
-def _exact_inputs(node: ir.Node) -> list[ir.Value]:
-    if node.op_type == "Cast" and ir.DataType(attribute(node, "to")).is_integer():
-        return operands(node)
-    chosen = (optional(node, index) for index in _EXACT_INPUTS.get(node.op_type, ()))
-    return [value for value in chosen if value is not None]
+        else:
+            sizes.update(operator(node).inputs_as(Role.SIZE).values())
 
 
 def _feeds_divisor(node: ir.Node) -> Iterable[ir.Value] | None:
     """The walk ends at the square or exponential that widened the range."""
-    if node.op_type in ("Exp", "Pow") or (node.op_type == "Mul" and len(set(node.inputs)) == 1):
+    op = operator(node)
+    if op.widens or (node.op_type == "Mul" and len(set(node.inputs)) == 1):
         return ()
-    if node.op_type in _MOVES | _ARITHMETIC | {"ReduceMean", "ReduceSum", "Sqrt"}:
-        return operands(node)
-    return None
+    return operands(node) if op.kind in _PLAIN else None
 
 
 def _feeds_coordinate(node: ir.Node, facts: Facts) -> Iterable[ir.Value] | None:
     """The walk ends before a learned layer. An outer product of positions is none."""
-    outer = node.op_type == "MatMul" and size_of(facts[operand(node, 0)], -1) == 1
-    if outer or node.op_type in _MOVES | _ARITHMETIC | _SUMS | {
-        "Exp",
-        "Pow",
-        "ReduceMax",
-        "ReduceMin",
-    }:
-        return operands(node)
-    return None
+    outer = node.op_type == "MatMul" and facts[operand(node, 0)].fixed_size(-1) == 1
+    return operands(node) if outer or operator(node).kind in _PLAIN else None
 
 
 def _upstream(

@@ -1,1 +1,17 @@
-"""What is known about each ONNX operator."""
+"""One record for each ONNX operator, by family. `operator(node)` finds a node's record."""
+
+from onnxkiln.graph.operators import (  # noqa: F401
+    contrib,
+    control,
+    elementwise,
+    generators,
+    indexing,
+    movement,
+    normalization,
+    products,
+    reductions,
+    windows,
+)
+from onnxkiln.graph.operators.record import Kind, Operator, Role, is_random, operator
+
+__all__ = ["Kind", "Operator", "Role", "is_random", "operator"]

@@ -1,10 +1,11 @@
-"""Fold a constant scale and shift for each channel into the weights of the operator before."""
+"""Let a convolution or a product take in the scales, shifts and transposes around it."""
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxkiln.base.specs import Array
 from onnxkiln.graph.nodes import attribute, constant, made_by, operand, optional, producer
+from onnxkiln.graph.operators.movement import Transpose
 from onnxkiln.graph.rewriting.rule import Declined, Outcome, Replacement, Site, rewrite
 
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
@@ -95,3 +96,40 @@ def fold_scale_or_shift(node: ir.Node, site: Site) -> Outcome:
     with np.errstate(all="ignore"):
         scale = vector if node.op_type == "Mul" else 1 / vector
     return _fold(conv, weight, scale, np.zeros(channels), site)
+
+
+def _is_matrix_product(node: ir.Node, site: Site) -> bool:
+    a, b = site[node.inputs[0]], site[node.inputs[1]]
+    return a.dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16) and a.rank == b.rank == 2
+
+
+@rewrite("Add")
+def fuse_bias(node: ir.Node, site: Site) -> Outcome:
+    """MatMul(a, b) + c -> Gemm(a, b, c), if c does not broadcast the product."""
+    for place in (0, 1):
+        product, bias = producer(node, place, "MatMul", "Gemm"), operand(node, 1 - place)
+        if product is None or optional(product, 2) or bias is product.outputs[0]:
+            continue
+        if not _is_matrix_product(product, site) or site[bias].rank > 2:
+            continue
+        sizes = zip(site[bias].dims[::-1], site[product.outputs[0]].dims[::-1], strict=False)
+        if all(size in (1, whole) for size, whole in sizes):
+            settings = {**product.attributes, "beta": None}
+            return Replacement(site.op("Gemm", *product.inputs[:2], bias, **settings), [product])
+    return None
+
+
+@rewrite("Gemm", "MatMul")
+def fuse_transpose(node: ir.Node, site: Site) -> Outcome:
+    """MatMul(Transpose(a), b) -> Gemm(a, b, transA=1)."""
+    if node.op_type == "MatMul" and site.opset < 11:  # Until then, Gemm needs a bias.
+        return None
+    for place, flag in enumerate(("transA", "transB")):
+        transpose = producer(node, place, "Transpose")
+        swaps = transpose is not None and site.read(Transpose, transpose).order() == [1, 0]
+        if transpose and swaps and _is_matrix_product(node, site):
+            inputs = list(node.inputs)
+            inputs[place] = transpose.inputs[0]
+            settings = {**node.attributes, flag: int(not attribute(node, flag))}
+            return Replacement(site.op("Gemm", *inputs, **settings))
+    return None

@@ -8,14 +8,14 @@ import onnx_ir as ir
 from onnxkiln.graph.evaluate import evaluate
 from onnxkiln.graph.nodes import (
     attribute,
-    constant,
     constant_tensor,
     is_constant,
-    is_random,
     operands,
     scalar,
     subgraphs,
 )
+from onnxkiln.graph.operators import Kind, operator
+from onnxkiln.graph.operators.normalization import QuantizeLinear
 from onnxkiln.graph.rewriting.rule import (
     ALLOWANCE,
     Declined,
@@ -25,11 +25,6 @@ from onnxkiln.graph.rewriting.rule import (
     freed_bytes,
     rewrite,
 )
-
-# Runtimes look for these around a quantized operator, to run it in integers.
-_QUANTIZATION = frozenset({"DequantizeLinear", "QuantizeLinear"})
-# Their results have no size until they run, but never much more than their inputs have.
-_SELECTING = frozenset({"Compress", "NonZero", "Unique"})
 
 
 @rewrite("Constant")
@@ -59,9 +54,11 @@ def fold_constant_node(node: ir.Node, site: Site) -> Outcome:
     inputs = operands(node)
     if not inputs or any(value.const_value is None for value in inputs):
         return None
-    if node.op_type in _QUANTIZATION | {"Identity"} or subgraphs(node):
+    op = operator(node)
+    # Runtimes look for the two ends of a quantization around an operator, to run it in integers.
+    if isinstance(op, QuantizeLinear) or node.op_type == "Identity" or subgraphs(node):
         return None
-    if is_random(node):
+    if op.is_random():
         return Declined("it draws new numbers in every run")
     for value in inputs:
         if not is_constant(value):
@@ -72,8 +69,8 @@ def fold_constant_node(node: ir.Node, site: Site) -> Outcome:
     ):
         return None
     largest = max(math.prod(site[value].static_shape or ()) for value in inputs)
-    if node.op_type in _SELECTING and largest <= ALLOWANCE:
-        size = elements = 0
+    if op.kind is Kind.SELECTION and largest <= ALLOWANCE:
+        size = elements = 0  # Not known until it runs, but never much more than its inputs have.
     elif any(fact.static_shape is None for fact in results):
         return None
     else:
@@ -83,7 +80,7 @@ def fold_constant_node(node: ir.Node, site: Site) -> Outcome:
     # The native compiler would rather have a shared weight again, transposed or widened.
     if size > ALLOWANCE + freed_bytes([node]) and (site.portable or elements > largest):
         return Declined(f"storing the result would take {size:,} bytes")
-    arrays = evaluate(node, [constant(value) for value in node.inputs], results, site.opset)
+    arrays = evaluate(node, site.facts)
     return None if arrays is None else Replacement([site.constant(array) for array in arrays])
 
 

@@ -3,20 +3,19 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnxkiln.graph.analysis.shapes import slice_bounds
 from onnxkiln.graph.nodes import (
     attribute,
     attributes,
     constant,
-    fill_of,
-    integers,
-    is_random,
     made_by,
     operand,
     operands,
     producer,
 )
-from onnxkiln.graph.operators.families import BROADCASTING, RESHAPING
+from onnxkiln.graph.operators import is_random, operator
+from onnxkiln.graph.operators.elementwise import Broadcasting
+from onnxkiln.graph.operators.generators import ConstantOfShape
+from onnxkiln.graph.operators.movement import Pad, Reshaping, Slice, Transpose
 from onnxkiln.graph.operators.shape_rules import broadcast_shapes
 from onnxkiln.graph.rewriting.rule import Outcome, Replacement, Site, rewrite
 from onnxkiln.sizes.guards import Guards
@@ -64,7 +63,7 @@ def remove_cast_to_same_type(node: ir.Node, site: Site) -> Outcome:
     return _bypass(node, dtype is not None and dtype == site[node.outputs[0]].dtype)
 
 
-@rewrite(*RESHAPING, "Expand", "Tile")
+@rewrite(*Reshaping.op_types(), "Expand", "Tile")
 def remove_same_shape(node: ir.Node, site: Site) -> Outcome:
     """Reshape(x, the shape of x) -> x."""
     return _bypass(node, _keeps_shape(node, operand(node, 0), site))
@@ -74,7 +73,7 @@ def remove_same_shape(node: ir.Node, site: Site) -> Outcome:
 def remove_whole_slice(node: ir.Node, site: Site) -> Outcome:
     """x[0:] -> x. A reversal has the same shape, but is not whole."""
     x = site[node.inputs[0]]
-    taken = slice_bounds(node, x, *site.facts.of_inputs(node)[1:]).items()
+    taken = site.read(Slice, node).taken().items()
     whole = (count == x.dims[axis] and (step > 0 or count == 1) for axis, (_, count, step) in taken)
     return _bypass(node, all(whole))
 
@@ -90,14 +89,13 @@ def remove_gather_of_everything(node: ir.Node, site: Site) -> Outcome:
 
 @rewrite("Pad")
 def remove_empty_pad(node: ir.Node, site: Site) -> Outcome:
-    pads = integers(node, "pads", 1)
-    return _bypass(node, pads is not None and not any(pads))
+    return _bypass(node, all(pair == (0, 0) for pair in site.read(Pad, node).widths()))
 
 
 @rewrite("Transpose")
 def remove_transpose_in_order(node: ir.Node, site: Site) -> Outcome:
-    order = attribute(node, "perm") or range(site[node.inputs[0]].rank)[::-1]
-    return _bypass(node, list(order) == list(range(len(order))))
+    order = site.read(Transpose, node).order()
+    return _bypass(node, order == sorted(order))
 
 
 @rewrite("AveragePool", "MaxPool")
@@ -154,11 +152,11 @@ def remove_empty_parts(node: ir.Node, site: Site) -> Outcome:
     return Replacement(site.like(node, *parts)) if 0 < len(parts) < len(node.inputs) else None
 
 
-@rewrite(*BROADCASTING - {"PRelu", "Max", "Mean", "Min", "Sum"})
+@rewrite(*Broadcasting.op_types())
 def remove_needless_expand(node: ir.Node, site: Site) -> Outcome:
     """Expand(a, s) + b -> a + b, if b has the whole shape anyway. A fill becomes a scalar."""
     inputs = operands(node)
-    for place, value in enumerate(inputs):
+    for place, value in enumerate(inputs) if site.read(Broadcasting, node).broadcasts_all else ():
         spread = made_by(value, "Expand", "ConstantOfShape")
         if spread is None:
             continue
@@ -166,7 +164,43 @@ def remove_needless_expand(node: ir.Node, site: Site) -> Outcome:
         others = (site[other].dims for index, other in enumerate(inputs) if index != place)
         if broadcast_shapes(Guards(), small, *others) != site[node.outputs[0]].dims:
             continue
-        filled = spread.op_type == "ConstantOfShape"
-        inputs[place] = site.constant(fill_of(spread)) if filled else operand(spread, 0)
+        maker = operator(spread)
+        filled = isinstance(maker, ConstantOfShape) and site.constant(maker.fill())
+        inputs[place] = filled or operand(spread, 0)
         return Replacement(site.like(node, *inputs))
     return None
+
+
+_PLAIN = {
+    ir.DataType[name]: ir.DataType[name].numpy()
+    for name in (
+        *("BOOL", "FLOAT16", "FLOAT", "DOUBLE"),
+        *("INT8", "INT16", "INT32", "INT64", "UINT8", "UINT16", "UINT32", "UINT64"),
+    )
+}
+
+
+@rewrite("CastLike")
+def resolve_cast_like(node: ir.Node, site: Site) -> Outcome:
+    """CastLike(x, y) -> Cast(x), which no longer needs y."""
+    dtype = site[node.inputs[1]].dtype
+    if dtype is None:
+        return None
+    return Replacement(site.op("Cast", node.inputs[0], to=int(dtype), **node.attributes))
+
+
+@rewrite("Cast")
+def merge_casts(node: ir.Node, site: Site) -> Outcome:
+    """Cast(Cast(x)) -> Cast(x), if the first only widens."""
+    first = producer(node, 0, "Cast")
+    if first is None:
+        return None
+    types = (site[first.inputs[0]].dtype, attribute(first, "to"), attribute(node, "to"))
+    if not all(dtype in _PLAIN for dtype in types):
+        return None
+    source, middle = _PLAIN[types[0]], _PLAIN[types[1]]  # type: ignore[index]
+    # Through a float, an integer would saturate where it otherwise wraps.
+    alike = source.kind == "b" or (source.kind == "f") == (middle.kind == "f")
+    if not (alike and np.can_cast(source, middle, "safe")):
+        return None
+    return Replacement(site.like(node, first.inputs[0]))

@@ -1,4 +1,4 @@
-"""Recognise LayerNormalization and RMSNormalization where they are spelled out.
+"""Recognise LayerNormalization, RMSNormalization and Softmax where they are spelled out.
 
 The normalizing itself is fused first, with a scale of ones. A scale and a bias that follow are
 then taken in one by one, so that every mixture of them is covered.
@@ -10,14 +10,13 @@ import onnx_ir as ir
 from onnxkiln.graph.nodes import (
     attribute,
     constant,
-    integers,
     made_by,
     operand,
     operands,
     optional,
     scalar,
 )
-from onnxkiln.graph.operators.shape_rules import normalize_axes
+from onnxkiln.graph.operators.reductions import Reduction
 from onnxkiln.graph.rewriting.pattern import Match, Op, Pattern, Scalar, Var
 from onnxkiln.graph.rewriting.rule import Declined, Outcome, Replacement, Site, rewrite
 from onnxkiln.sizes.dims import Shape
@@ -45,13 +44,12 @@ _GAIN = Op("Mul", _deviation(_X - _MEAN)[1], Var("scale"), name="gain")
 _KERAS_LAYER_NORM = _X * _GAIN + (Var("bias") - _MEAN * _GAIN)
 
 
-def _reduced_axes(value: ir.Value, rank: int) -> list[int] | None:
-    mean = value.producer()
-    assert mean is not None
-    axes = integers(mean, "axes", 1)
-    if not axes or not attribute(mean, "keepdims", 1):
-        return None
-    return sorted(normalize_axes(axes, rank))
+def _reduced_axes(value: ir.Value, site: Site) -> list[int] | None:
+    """Those that the value's maker names, and keeps with size 1."""
+    maker = value.producer()
+    assert maker is not None
+    reduction = site.read(Reduction, maker)
+    return sorted(reduction.axes()) if reduction.integers(1) and reduction.keeps_axes() else None
 
 
 def _fuse(op_type: str, match: Match | None, site: Site) -> Outcome:
@@ -64,8 +62,8 @@ def _fuse(op_type: str, match: Match | None, site: Site) -> Outcome:
         return Declined("only float32 is sure to round as it did")
     if x.shape is None:
         return Declined("the rank of its input is not known")
-    axes = _reduced_axes(match["variance"], x.rank)
-    if not axes or axes != _reduced_axes(match.values.get("mean", match["variance"]), x.rank):
+    axes = _reduced_axes(match["variance"], site)
+    if not axes or axes != _reduced_axes(match.values.get("mean", match["variance"]), site):
         return Declined("its means do not keep the same axes")
     if axes != list(range(axes[0], x.rank)):
         return Declined("it does not normalize the last axes")
@@ -142,3 +140,30 @@ def extend_layer_norm(node: ir.Node, site: Site) -> Outcome:
 def extend_rms_norm(node: ir.Node, site: Site) -> Outcome:
     """RMSNormalization(x, ones) * scale -> RMSNormalization(x, scale)."""
     return _take_in("RMSNormalization", node, site)
+
+
+_SHIFTED = _X - Op("ReduceMax", _X, name="largest")
+_WEIGHTS = Op("Exp", _SHIFTED)
+_TOTAL = Op("ReduceSum", _WEIGHTS, name="total")
+_SOFTMAXES = {
+    "Div": ("Softmax", _WEIGHTS / _TOTAL),
+    "Sub": ("LogSoftmax", _SHIFTED - Op("Log", _TOTAL)),
+}
+
+
+@rewrite(*_SOFTMAXES)
+def fuse_softmax(node: ir.Node, site: Site) -> Outcome:
+    """exp(x - max(x)) / sum(exp(x - max(x))) -> Softmax(x), and likewise its logarithm."""
+    op_type, pattern = _SOFTMAXES[node.op_type]
+    match = pattern.match(node)
+    if match is None:
+        return None
+    x = site[match["x"]]
+    if x.dtype not in (ir.DataType.FLOAT, ir.DataType.DOUBLE) or not x.shape:
+        return Declined("its input is not float32 or float64 of a known rank")
+    axes = _reduced_axes(match["largest"], site)
+    if not axes or len(axes) > 1 or axes != _reduced_axes(match["total"], site):
+        return Declined("the maximum and the sum do not keep one and the same axis")
+    if site.opset < 13 and axes != [x.rank - 1]:
+        return Declined(f"before opset 13, {op_type} works only along the last axes")
+    return Replacement(site.op(op_type, match["x"], axis=axes[0]), match.nodes)

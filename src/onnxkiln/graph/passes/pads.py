@@ -4,33 +4,17 @@ import math
 
 import onnx_ir as ir
 
-from onnxkiln.graph.nodes import attribute, attributes, integers, optional, producer, scalar
-from onnxkiln.graph.operators.shape_rules import normalize_axes
+from onnxkiln.graph.nodes import attributes, producer
+from onnxkiln.graph.operators.movement import Pad
 from onnxkiln.graph.rewriting.rule import Declined, Outcome, Replacement, Site, rewrite
 
 
-def _fill_value(pad: ir.Node) -> float | None:
-    """None if it is not one constant."""
-    if attribute(pad, "mode", "constant") != "constant":
-        return None
-    given = optional(pad, 2)
-    return attribute(pad, "value", 0) if given is None else scalar(given)  # type: ignore[no-any-return]
-
-
-def _spatial_amounts(pad: ir.Node, site: Site) -> list[int] | None:
+def _spatial_amounts(pad: Pad) -> list[int] | None:
     """As a window's `pads` would give them. None unless that can express them."""
-    amounts, axes = integers(pad, "pads", 1), integers(pad, "axes", 3)
-    if not amounts or axes is None or min(amounts) < 0:
-        return None
-    count = len(amounts) // 2
-    rank = site[pad.inputs[0]].rank if axes else count
-    named = normalize_axes(axes or range(rank), rank)
-    if len(amounts) != 2 * len(named):
-        return None
-    before, after = [0] * rank, [0] * rank
-    for index, axis in enumerate(named):
-        before[axis], after[axis] = amounts[index], amounts[count + index]
-    return None if rank < 3 or any(before[:2] + after[:2]) else before[2:] + after[2:]
+    widths = pad.widths()
+    amounts = [amount for side in zip(*widths[2:], strict=True) for amount in side]
+    plain = [amount for amount in amounts if isinstance(amount, int) and amount >= 0]
+    return plain if plain and plain == amounts and widths[:2] == [(0, 0), (0, 0)] else None
 
 
 @rewrite("Conv", "AveragePool", "MaxPool")
@@ -39,12 +23,12 @@ def fold_pad(node: ir.Node, site: Site) -> Outcome:
     pad = producer(node, 0, "Pad")
     if pad is None:
         return None
-    given = attributes(node)
-    if node.op_type == "MaxPool" and _fill_value(pad) != -math.inf:
+    given, padding = attributes(node), site.read(Pad, pad)
+    if node.op_type == "MaxPool" and padding.fill() != -math.inf:
         return Declined("the padding could win the maximum")
-    if node.op_type != "MaxPool" and _fill_value(pad) != 0:
+    if node.op_type != "MaxPool" and padding.fill() != 0:
         return Declined("the padding is not zeros")
-    amounts = _spatial_amounts(pad, site)
+    amounts = _spatial_amounts(padding)
     if amounts is None:
         return Declined("the amounts are not constant, are negative, or are not only spatial")
     if given.get("auto_pad", "NOTSET") != "NOTSET":

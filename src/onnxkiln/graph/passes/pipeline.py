@@ -7,25 +7,21 @@ import onnx_ir as ir
 
 from onnxkiln.base.errors import InputError
 from onnxkiln.base.report import Rewrite
-from onnxkiln.graph.analysis.annotate import annotate_outputs
-from onnxkiln.graph.analysis.oversize import refuse_oversized
+from onnxkiln.graph.analysis.facts import refuse_oversized
 from onnxkiln.graph.passes import (
     activations,
     affine,
-    casts,
     fold,
-    gemm,
     noops,
     normalization,
     pads,
     reshapes,
     slices,
-    softmax,
     transposes,
 )
 from onnxkiln.graph.rewriting.driver import MERGE_DUPLICATES, REMOVE_DEAD, Driver
 from onnxkiln.graph.rewriting.rule import Pass
-from onnxkiln.graph.signature import Shapes, pin_shapes
+from onnxkiln.graph.signature import Shapes, annotate_outputs, pin_shapes
 
 # It cannot be skipped: everything after it, in every target, knows constants only as initializers.
 _STORE_CONSTANTS = Pass("store_constants", "", [fold.store_constant], routine=True)
@@ -81,7 +77,7 @@ _PASSES = (
     Pass(
         "merge_casts",
         "Merge Casts where the first loses nothing",
-        [casts.resolve_cast_like, casts.merge_casts],
+        [noops.resolve_cast_like, noops.merge_casts],
     ),
     Pass(
         "merge_transposes",
@@ -114,7 +110,11 @@ _PASSES = (
         [normalization.fuse_rms_norm, normalization.extend_rms_norm],
     ),
     Pass("fuse_gelu", "Recognise a spelled-out Gelu, by erf or by tanh", [activations.fuse_gelu]),
-    Pass("fuse_softmax", "Recognise a spelled-out Softmax or LogSoftmax", [softmax.fuse_softmax]),
+    Pass(
+        "fuse_softmax",
+        "Recognise a spelled-out Softmax or LogSoftmax",
+        [normalization.fuse_softmax],
+    ),
     Pass(
         "fuse_hard_swish",
         "Recognise a spelled-out HardSwish",
@@ -135,7 +135,7 @@ _PASSES = (
     Pass(
         "fuse_gemm",
         "Make one Gemm of a MatMul of matrices, its Transposes and its bias",
-        [gemm.fuse_bias, gemm.fuse_transpose],
+        [affine.fuse_bias, affine.fuse_transpose],
         native=False,
     ),
 )

@@ -5,11 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxkiln.graph.nodes import attribute, constant, integers, is_constant, operand, producer
-from onnxkiln.graph.operators.families import RESHAPING
+from onnxkiln.graph.nodes import attribute, constant, is_constant, operand, producer
+from onnxkiln.graph.operators import operator
+from onnxkiln.graph.operators.movement import Reshaping
 from onnxkiln.graph.operators.shape_rules import normalize_axes
 from onnxkiln.graph.rewriting.rule import Outcome, Replacement, Site, rewrite
 from onnxkiln.sizes.dims import Dim, Shape, at_most
+
+_RESHAPING = Reshaping.op_types()
 
 
 def constant_target(source: Shape, wanted: Sequence[Dim]) -> list[int] | None:
@@ -55,9 +58,7 @@ def fold_reshape_target(node: ir.Node, site: Site) -> Outcome:
                 target.append(0)
             else:
                 return None
-        if (
-            literal and -1 in target
-        ):  # ONNX Runtime resolves it beside a literal 0, not a copied one.
+        if literal and -1 in target:  # ONNX Runtime takes it beside a literal 0, not a copied one.
             return None
     return _reshape(site, x, target)
 
@@ -86,10 +87,10 @@ def fold_unsqueeze_into_gather(node: ir.Node, site: Site) -> Outcome:
     return Replacement(site.like(gather, gather.inputs[0], site.constant(index.reshape(1))))
 
 
-@rewrite(*RESHAPING)
+@rewrite(*_RESHAPING)
 def cancel_reshapes(node: ir.Node, site: Site) -> Outcome:
     """Squeeze(Unsqueeze(x)) -> x, and so for any two that end at the shape they began with."""
-    first = producer(node, 0, *RESHAPING)
+    first = producer(node, 0, *_RESHAPING)
     if first is None or site[first.inputs[0]].dims != site[node.outputs[0]].dims:
         return None
     return Replacement(operand(first, 0))
@@ -99,7 +100,7 @@ def cancel_reshapes(node: ir.Node, site: Site) -> Outcome:
 def merge_unsqueezes(node: ir.Node, site: Site) -> Outcome:
     """Unsqueeze(Unsqueeze(x, a), b) -> Unsqueeze(x, both)."""
     first = producer(node, 0, "Unsqueeze")
-    inner, outer = first and integers(first, "axes", 1), integers(node, "axes", 1)
+    inner, outer = first and operator(first).integers(1), operator(node).integers(1)
     if first is None or not inner or not outer:
         return None
     rank = site[node.outputs[0]].rank
@@ -109,10 +110,10 @@ def merge_unsqueezes(node: ir.Node, site: Site) -> Outcome:
     return Replacement(site.with_axes("Unsqueeze", operand(first, 0), sorted(axes)))
 
 
-@rewrite(*RESHAPING)
+@rewrite(*_RESHAPING)
 def merge_reshapes(node: ir.Node, site: Site) -> Outcome:
     """Reshape(Reshape(x, a), b) -> Reshape(x, b), minding that a 0 in b refers to a."""
-    first = producer(node, 0, *RESHAPING)
+    first = producer(node, 0, *_RESHAPING)
     if first is None or not site.portable:
         return None
     x = operand(first, 0)

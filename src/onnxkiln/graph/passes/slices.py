@@ -3,24 +3,13 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnxkiln.graph.analysis.fact import Unknown
-from onnxkiln.graph.nodes import attribute, integers, made_by, operand, operands, producer
-from onnxkiln.graph.operators.shape_rules import normalize_axes, normalize_axis, sliced
+from onnxkiln.graph.nodes import attribute, made_by, operand, operands, producer
+from onnxkiln.graph.operators.movement import Slice
+from onnxkiln.graph.operators.shape_rules import normalize_axis, sliced
 from onnxkiln.graph.rewriting.rule import Declined, Outcome, Replacement, Site, rewrite
 
 _Bounds = tuple[int, int, int]  # Start, end and step.
 _INT64 = np.iinfo(np.int64)
-
-
-def _constant_bounds(node: ir.Node, rank: int) -> dict[int, _Bounds]:
-    names = ("starts", "ends", "axes", "steps")
-    starts, ends, axes, steps = (integers(node, name, i) for i, name in enumerate(names, 1))
-    if starts is None or ends is None or axes is None or steps is None:
-        raise Unknown
-    named, steps = normalize_axes(axes or range(len(starts)), rank), steps or [1] * len(starts)
-    if not len(named) == len(starts) == len(ends) == len(steps):
-        raise Unknown
-    return dict(zip(named, zip(starts, ends, steps, strict=True), strict=True))
 
 
 def _chained(size: int, first: _Bounds, second: _Bounds) -> _Bounds:
@@ -42,8 +31,8 @@ def merge_slices(node: ir.Node, site: Site) -> Outcome:
     if first is None or site.opset < 10:
         return None
     x = operand(first, 0)
-    merged = _constant_bounds(first, site[x].rank)
-    for axis, bounds in _constant_bounds(node, site[x].rank).items():
+    merged = site.read(Slice, first).constant_bounds()
+    for axis, bounds in site.read(Slice, node).constant_bounds().items():
         size = site[x].dims[axis]
         if axis not in merged:
             merged[axis] = bounds

@@ -4,22 +4,18 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnxkiln.graph.analysis.fact import Unknown
-from onnxkiln.graph.nodes import attribute, operand, producer
-from onnxkiln.graph.operators.families import UNARY
+from onnxkiln.graph.fact import Unknown
+from onnxkiln.graph.nodes import operand, producer
+from onnxkiln.graph.operators.elementwise import Unary
+from onnxkiln.graph.operators.movement import Transpose
 from onnxkiln.graph.rewriting.rule import Outcome, Replacement, Site, rewrite
 from onnxkiln.sizes.dims import Dim, Shape
 
-
-def permutation(node: ir.Node, site: Site) -> list[int]:
-    order = list(attribute(node, "perm") or range(site[node.inputs[0]].rank)[::-1])
-    if sorted(order) != list(range(len(order))):
-        raise Unknown
-    return order
+_UNARY = Unary.op_types()
 
 
 def _composed(first: ir.Node, second: ir.Node, site: Site) -> list[int]:
-    inner, outer = permutation(first, site), permutation(second, site)
+    inner, outer = site.read(Transpose, first).order(), site.read(Transpose, second).order()
     if len(inner) != len(outer):
         raise Unknown
     return [inner[axis] for axis in outer]
@@ -37,7 +33,7 @@ def merge_transposes(node: ir.Node, site: Site) -> Outcome:
 @rewrite("Transpose")
 def cancel_transposes_around_unary(node: ir.Node, site: Site) -> Outcome:
     """Transpose(Relu(Transpose(x))) -> Relu(x), if the second undoes the first."""
-    unary = producer(node, 0, *UNARY)
+    unary = producer(node, 0, *_UNARY)
     first = unary and producer(unary, 0, "Transpose")
     if unary is None or first is None:
         return None
@@ -56,7 +52,7 @@ def transpose_without_reshapes(node: ir.Node, site: Site) -> Outcome:
         return None
     x = operand(join, 0)
     groups = _joined_axes(site[x].dims, site[join.outputs[0]].dims)
-    moved = permutation(transpose, site)
+    moved = site.read(Transpose, transpose).order()
     if len(groups) != len(moved):
         return None
     order = [axis for group in moved for axis in groups[group]]

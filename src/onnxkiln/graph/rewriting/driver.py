@@ -13,8 +13,8 @@ from collections.abc import Hashable, Sequence
 import onnx_ir as ir
 
 from onnxkiln.base.report import Rewrite
-from onnxkiln.graph.analysis.fact import Unknown
 from onnxkiln.graph.analysis.facts import Facts
+from onnxkiln.graph.fact import Unknown
 from onnxkiln.graph.nodes import SOURCES, graphs, is_constant, is_used, source_names, subgraphs
 from onnxkiln.graph.operators.schemas import studied_schema
 from onnxkiln.graph.rewriting.duplicates import Duplicates
@@ -36,9 +36,7 @@ MERGE_DUPLICATES = Pass(
 )
 
 _MOST_SWEEPS = 12
-_NATIVE_GROWTH = (
-    4  # The native compiler's weights may grow to this multiple, as int8 to float does.
-)
+_NATIVE_GROWTH = 4  # The native compiler's weights may grow this much, as int8 to float does.
 
 
 class Driver:

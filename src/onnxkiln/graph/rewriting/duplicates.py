@@ -7,7 +7,7 @@ import onnx_ir as ir
 import xxhash
 
 from onnxkiln.graph.analysis.facts import Facts
-from onnxkiln.graph.nodes import is_random
+from onnxkiln.graph.operators import is_random, operator
 from onnxkiln.graph.operators.schemas import schema
 
 _PLAIN = frozenset(
@@ -59,7 +59,7 @@ class Duplicates:
             else:
                 return None
         inputs = tuple(node.inputs)
-        unordered = node.op_type in ("Add", "Mul") and self._facts.opset >= 7
+        unordered = operator(node).commutative and self._facts.opset >= 7
         wanted = tuple(bool(value.name) for value in node.outputs)
         return node.op_type, frozenset(inputs) if unordered else inputs, tuple(settings), wanted
 

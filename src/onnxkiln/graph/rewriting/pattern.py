@@ -12,10 +12,9 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
-from onnxkiln.graph.analysis.fact import Fact
+from onnxkiln.graph.fact import Fact
 from onnxkiln.graph.nodes import constant, made_by
-
-_COMMUTATIVE = frozenset({"Add", "Mul"})
+from onnxkiln.graph.operators import operator
 
 
 @dataclass(frozen=True)
@@ -118,7 +117,7 @@ class Op(Pattern):
         for named in match.bound(self.name, value):
             entered = named if node in named.nodes else replace(named, nodes=(*named.nodes, node))
             yield from _extend_all(self.inputs, node.inputs, entered)
-            if self.op_type in _COMMUTATIVE:
+            if operator(node).commutative:
                 yield from _extend_all(self.inputs, node.inputs[::-1], entered)
 
 

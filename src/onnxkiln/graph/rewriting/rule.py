@@ -1,24 +1,25 @@
 """What a rewrite rule is, and what it may answer.
 
-A rule looks at one node and the nodes before it, and changes nothing. It drafts new nodes and
+A rule looks at one node and the nodes before it, and changes nothing. It builds new nodes and
 constants on its `Site`, and the driver then either puts them in or throws them away.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
 
-import numpy as np
 import onnx_ir as ir
-from numpy.typing import ArrayLike, DTypeLike
 
-from onnxkiln.graph.analysis.fact import Fact
 from onnxkiln.graph.analysis.facts import Facts
+from onnxkiln.graph.builder import Builder
+from onnxkiln.graph.fact import Fact
 from onnxkiln.graph.nodes import is_constant, operands
-from onnxkiln.graph.operators.families import FUSED_SINCE
+from onnxkiln.graph.operators.record import RECORDS, Operator, operator
 
 # The bytes of constants that one rewrite may add beyond those that it frees.
 ALLOWANCE = 4096
+
+_Record = TypeVar("_Record", bound=Operator)
 
 
 @dataclass(frozen=True)
@@ -44,65 +45,30 @@ class Declined:
 Outcome = Replacement | Declined | None
 
 
-@dataclass
-class Site:
-    """What a rule may know, and where it drafts.
+class Site(Builder):
+    """What a rule may know, and where it builds.
 
     A model that is not `portable` is bound for the native compiler, and is never written as ONNX.
     """
 
-    facts: Facts
-    portable: bool
-    nodes: list[ir.Node] = field(default_factory=list)
-    constants: list[ir.Value] = field(default_factory=list)
+    def __init__(self, facts: Facts, portable: bool) -> None:
+        super().__init__(facts.opset)
+        self.facts, self.portable = facts, portable
 
     def __getitem__(self, value: ir.Value | None) -> Fact:
         return Fact() if value is None else self.facts[value]
 
-    @property
-    def opset(self) -> int:
-        return self.facts.opset
+    def read(self, family: type[_Record], node: ir.Node) -> _Record:
+        """The record of a node that is known to be of this family."""
+        found = operator(node, self.facts)
+        assert isinstance(found, family)
+        return found
 
     def lacks(self, op_type: str) -> Declined | None:
         """Why a fusion may not make this operator here, if it may not."""
-        if self.portable and self.opset < FUSED_SINCE[op_type]:
-            needed = FUSED_SINCE[op_type]
+        if self.portable and self.opset < (needed := RECORDS["", op_type].fused_since):
             return Declined(f"{op_type} needs opset {needed}, and the model has {self.opset}")
         return None
-
-    def op(self, op_type: str, /, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
-        return self.node(op_type, inputs, attributes).outputs[0]
-
-    def node(
-        self,
-        op_type: str,
-        inputs: Iterable[ir.Value | None],
-        attributes: dict[str, Any],
-        outputs: int = 1,
-    ) -> ir.Node:
-        present = list(inputs)
-        while present and present[-1] is None:
-            present.pop()
-        self.nodes.append(ir.node(op_type, present, attributes, num_outputs=outputs))
-        return self.nodes[-1]
-
-    def like(self, node: ir.Node, *inputs: ir.Value | None, **changes: Any) -> ir.Value:
-        """The node's operator and attributes, on other inputs. None removes an attribute."""
-        return self.op(node.op_type, *inputs, **{**node.attributes, **changes})
-
-    def with_axes(self, op_type: str, x: ir.Value, axes: Sequence[int]) -> ir.Value:
-        """Squeeze or Unsqueeze, as this opset spells it."""
-        if self.opset < 13:
-            return self.op(op_type, x, axes=list(axes))
-        return self.op(op_type, x, self.constant(axes, np.int64))
-
-    def constant(self, content: ArrayLike, dtype: DTypeLike | None = None) -> ir.Value:
-        return self.tensor(ir.Tensor(np.asarray(content, dtype)))
-
-    def tensor(self, tensor: ir.TensorProtocol) -> ir.Value:
-        shape, kind = ir.Shape(tensor.shape.numpy()), ir.TensorType(tensor.dtype)
-        self.constants.append(ir.Value(const_value=tensor, shape=shape, type=kind))
-        return self.constants[-1]
 
 
 def freed_bytes(nodes: Sequence[ir.Node]) -> int:

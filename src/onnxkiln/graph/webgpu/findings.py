@@ -7,14 +7,13 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from onnxkiln.graph.analysis.fact import Fact
 from onnxkiln.graph.analysis.facts import Facts, infer_model
-from onnxkiln.graph.nodes import attribute, operand, operands
-from onnxkiln.graph.webgpu.intervals import INT32
+from onnxkiln.graph.analysis.ranges import Ranges, find_spans
+from onnxkiln.graph.fact import Fact
+from onnxkiln.graph.intervals import INT32
+from onnxkiln.graph.nodes import attribute, operand, operands, tensors
 from onnxkiln.graph.webgpu.kernels import BUILDS, LARGEST_BINDING, count_buffers, reads_on_host
 from onnxkiln.graph.webgpu.placement import nodes_on_cpu, running_nodes
-from onnxkiln.graph.webgpu.ranges import Ranges
-from onnxkiln.graph.webgpu.saturation import find_spans
 from onnxkiln.sizes.dims import symbols
 
 Kind = Literal["wrong", "fails", "cpu"]
@@ -76,21 +75,19 @@ def audit_model(model: ir.Model, max_buffers: int) -> Audit:
             Finding(kind, str(node.name), node.op_type, tuple(names), reason)
             for (kind, reason), names in builds.items()
         ]
-    tensors = {value: facts[value] for node in running for value in _tensors(node)}
+    bound = {value: facts[value] for node in running for value in tensors(node)}
     computed = {value for node in running for value in node.outputs}
     return Audit(
         findings=tuple(sorted(findings, key=lambda f: ("wrong", "fails", "cpu").index(f.kind))),
         buffers={str(node.name): count_buffers(node) for node in running},
         max_buffers=max_buffers,
-        oversized={
-            str(v.name): _bytes(f) for v, f in tensors.items() if _bytes(f) > LARGEST_BINDING
-        },
+        oversized={str(v.name): _bytes(f) for v, f in bound.items() if _bytes(f) > LARGEST_BINDING},
         int64=tuple(
             str(value.name)
-            for value, fact in tensors.items()
+            for value, fact in bound.items()
             if fact.dtype == ir.DataType.INT64 and (value in computed or value.is_graph_input())
         ),
-        unsized=sum(fact.static_shape is None for fact in tensors.values()),
+        unsized=sum(fact.static_shape is None for fact in bound.values()),
     )
 
 
@@ -104,7 +101,7 @@ def _faults(
             yield "fails", f"{reason}; only recent releases work around that"
         else:
             yield "wrong" if build == "jsep" else "fails", reason
-    for value in _tensors(node):
+    for value in tensors(node):
         if _bytes(facts[value]) > LARGEST_BINDING:
             size = f"{_bytes(facts[value]) / 2**20:.0f} MiB"
             yield "fails", f'"{value.name}" takes {size}, and a binding holds 128 MiB'
@@ -157,10 +154,6 @@ def _indexed_by_nonzero(nodes: list[ir.Node], facts: Facts) -> set[ir.Node]:
 
 def _only_sizes(value: ir.Value) -> bool:
     return all(reads_on_host(node, index) for node, index in value.uses())
-
-
-def _tensors(node: ir.Node) -> list[ir.Value]:
-    return [*operands(node), *(value for value in node.outputs if value.name)]
 
 
 def _bytes(fact: Fact) -> int:

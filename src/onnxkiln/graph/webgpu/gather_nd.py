@@ -9,10 +9,10 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from onnxkiln.graph.analysis.ranges import Ranges
+from onnxkiln.graph.intervals import INT32
 from onnxkiln.graph.nodes import attribute, made_by, operand
 from onnxkiln.graph.rewriting.rule import ALLOWANCE, Declined, Outcome, Replacement, Site, rewrite
-from onnxkiln.graph.webgpu.intervals import INT32
-from onnxkiln.graph.webgpu.ranges import Ranges, size_of
 from onnxkiln.sizes.dims import Dim
 
 _INT32, _FLOAT = int(ir.DataType.INT32), int(ir.DataType.FLOAT)
@@ -22,7 +22,7 @@ _INT32, _FLOAT = int(ir.DataType.INT32), int(ir.DataType.FLOAT)
 def flatten_gather_nd(node: ir.Node, site: Site) -> Outcome:
     """GatherND(data, [i, j]) -> Gather(rows of data, batch offset + i * width + j)."""
     data, indices = operand(node, 0), operand(node, 1)
-    depth, batch_dims = size_of(site[indices], -1), attribute(node, "batch_dims", 0)
+    depth, batch_dims = site[indices].fixed_size(-1), attribute(node, "batch_dims", 0)
     if site[data].shape is None or not depth:
         return Declined("the rank of its data, or the length of one index, is not known")
     indexed = batch_dims + depth
@@ -52,7 +52,7 @@ def _as_int32(site: Site, indices: ir.Value) -> ir.Value:
 
 
 def _length(site: Site, data: ir.Value, axis: int) -> ir.Value:
-    if (size := size_of(site[data], axis)) is not None:
+    if (size := site[data].fixed_size(axis)) is not None:
         return site.constant(size, np.int32)
     return site.op(
         "Cast", site.op("Gather", site.op("Shape", data), site.constant(axis)), to=_INT32
@@ -79,7 +79,7 @@ def _positions(site: Site, indices: ir.Value, narrow: ir.Value, axis: int, size:
 
 
 def _gather_rows(site: Site, data: ir.Value, indexed: int, flat: ir.Value) -> ir.Value:
-    row = [size_of(site[data], axis) or 0 for axis in range(indexed, site[data].rank)]
+    row = [site[data].fixed_size(axis) or 0 for axis in range(indexed, site[data].rank)]
     if indexed == 1:
         return site.op("Gather", data, flat)
     if all(row):  # No size is free or 0, either of which would leave -1 undecided.

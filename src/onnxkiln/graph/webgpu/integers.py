@@ -8,48 +8,27 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from onnxkiln.graph import intervals
 from onnxkiln.graph.analysis.facts import infer_model
-from onnxkiln.graph.nodes import attribute, attributes, constant, made_by, operand, optional
+from onnxkiln.graph.analysis.ranges import Ranges
+from onnxkiln.graph.nodes import attribute, attributes, constant, made_by, operand
+from onnxkiln.graph.operators import Kind, Role, operator
+from onnxkiln.graph.operators.indexing import Indexing
 from onnxkiln.graph.operators.schemas import accepts
 from onnxkiln.graph.rewriting.rule import Declined, Outcome, Replacement, Rule, Site, rewrite
-from onnxkiln.graph.webgpu import intervals
-from onnxkiln.graph.webgpu.host import INDEXED, host_nodes
 from onnxkiln.graph.webgpu.kernels import BUILDS, runs_everywhere, takes
-from onnxkiln.graph.webgpu.ranges import COMPARISONS, MOVERS, Ranges
+from onnxkiln.graph.webgpu.placement import host_nodes
 
 BOOL, FLOAT, INT32, INT64 = (ir.DataType[name] for name in ("BOOL", "FLOAT", "INT32", "INT64"))
 
 _EXACT_IN = {INT32: intervals.INT32, FLOAT: intervals.FLOAT32_INTEGERS}
-
-# These are only computed in int32: float32 neither truncates nor keeps 0 apart from -0, and a
-# later change to float16 must not reach them. Those with no kernel are spelled out afterwards.
-_ARITHMETIC = COMPARISONS | {
-    "Abs",
-    "Add",
-    "CumSum",
-    "Div",
-    "Max",
-    "Min",
-    "Mod",
-    "Mul",
-    "Neg",
-    "Sub",
-}
-
-# The inputs that have the type of the data, where that is not all of them.
-_DATA_INPUTS = {
-    **dict.fromkeys((*MOVERS, "CumSum", "ReduceMax", "ReduceMin", "ReduceSum", "Trilu"), (0,)),
-    **dict.fromkeys(("Pad", "ScatterElements", "ScatterND"), (0, 2)),
-    "Where": (1, 2),
-}
-_OPERATORS = (_ARITHMETIC | set(_DATA_INPUTS) | {"Clip", "Concat"}) - {"Identity"}
 
 
 def integer_rules(model: ir.Model) -> list[Rule]:
     """Every decision is taken now, on the ranges of the graph as it stands."""
     ranges, on_host = Ranges(infer_model(model)), host_nodes(model)
     nodes = [node for node in model.graph.all_nodes() if node not in on_host and not node.domain]
-    choices = {node: _carriers(node, ranges) for node in nodes if node.op_type in _OPERATORS}
+    choices = {node: _carriers(node, ranges) for node in nodes if operator(node).carriers}
     exits = {
         node
         for node in nodes
@@ -79,17 +58,18 @@ def integer_rules(model: ir.Model) -> list[Rule]:
             value, dtype = site.op("Cast", value, to=int(INT32)), INT32  # This truncates.
         return value if dtype == carrier else site.op("Cast", value, to=int(carrier))
 
-    @rewrite(*_OPERATORS)
+    @rewrite()
     def narrow_node(node: ir.Node, site: Site) -> Outcome:
         """Op(int64) -> Cast(Op(int32 or float32), to=int64)."""
         carriers = choices.get(node)
         if not isinstance(carriers, list):
             return carriers
-        data = _data(node)
+        op = operator(node)
+        data = op.inputs_as(Role.DATA)
         computed = [value for value in data.values() if constant(value) is None]
         origins = [origin(site, value) for value in computed]
         wide = site[next(iter(data.values()))].dtype
-        if wide == INT64 and node.op_type in MOVERS and None in origins:
+        if wide == INT64 and op.kind is Kind.MOVEMENT and len(data) == 1 and None in origins:
             return None  # Its input is int64 for good, and a Cast of that is no cheaper.
         at_hand = [site[value].dtype for value in origins if value is not None]
         carrier = max(carriers, key=at_hand.count)
@@ -100,7 +80,7 @@ def integer_rules(model: ir.Model) -> list[Rule]:
         results: Sequence[ir.Value] = site.node(
             node.op_type, inputs, attributes(node), len(node.outputs)
         ).outputs
-        if node.op_type not in COMPARISONS:
+        if op.kind is not Kind.COMPARISON:
             carried.update(results)
             results = [site.op("Cast", result, to=int(wide or 0)) for result in results]
             restored.update(results)
@@ -117,11 +97,13 @@ def integer_rules(model: ir.Model) -> list[Rule]:
         narrow = carry(site, x, INT32)
         return Replacement(narrow if target == INT32 else site.like(node, narrow))
 
-    @rewrite(*INDEXED)
+    @rewrite(*Indexing.op_types())
     def narrow_index(node: ir.Node, site: Site) -> Outcome:
         """Gather(x, Cast(i, to=int64)) -> Gather(x, i). A valid index always fits int32."""
         index = operand(node, 1)
         if node in on_host or site[index].dtype != INT64 or origin(site, index) is None:
+            return None
+        if not accepts(node.op_type, site.opset, INT32, 1):
             return None
         return Replacement(
             site.like(node, node.inputs[0], carry(site, index, INT32), *node.inputs[2:])
@@ -136,21 +118,17 @@ def integer_rules(model: ir.Model) -> list[Rule]:
     return [narrow_node, narrow_cast, narrow_index, measure_origin]
 
 
-def _data(node: ir.Node) -> dict[int, ir.Value]:
-    positions = _DATA_INPUTS.get(node.op_type, range(len(node.inputs)))
-    return {at: value for at in positions if (value := optional(node, at)) is not None}
-
-
 def _carriers(node: ir.Node, ranges: Ranges) -> list[ir.DataType] | Declined | None:
     """The types that the node could be computed in instead. None if it needs no other."""
-    name, data = node.op_type, list(_data(node).values())
+    name, op = node.op_type, operator(node)
+    positions, data = zip(*op.inputs_as(Role.DATA).items(), strict=True)
     dtype = ranges.facts[data[0]].dtype
     if dtype not in (BOOL, INT32, INT64) or runs_everywhere(name, dtype):
         return None
-    if name in _ARITHMETIC:
+    if FLOAT not in op.carriers:  # If int32 has no kernel, it is spelled out afterwards.
         wanted = [INT32] if dtype != INT32 else []
     else:
-        wanted = [carrier for carrier in _EXACT_IN if runs_everywhere(name, carrier)]
+        wanted = [carrier for carrier in op.carriers if runs_everywhere(name, carrier)]
     # Failing those, int32 is still on the GPU in one build, or is spelled out afterwards.
     second_best = [INT32] if dtype == INT64 and any(takes(b, name, INT32) for b in BUILDS) else []
     if not wanted and not second_best:
@@ -162,7 +140,7 @@ def _carriers(node: ir.Node, ranges: Ranges) -> list[ir.DataType] | Declined | N
             carrier
             for carrier in carriers
             if whole.within(_EXACT_IN[carrier])
-            and accepts(name, ranges.facts.opset, carrier, min(_data(node)))
+            and accepts(name, ranges.facts.opset, carrier, positions[0])
         ]
         if exact:
             return exact

@@ -12,6 +12,7 @@ from importlib import resources
 import onnx_ir as ir
 
 from onnxkiln.graph.analysis.facts import Facts
+from onnxkiln.graph.operators import Role, operator
 from onnxkiln.graph.operators.schemas import schema
 
 BUILDS = ("native", "jsep")
@@ -19,15 +20,6 @@ BUILDS = ("native", "jsep")
 # The limits of a device that was requested with no options.
 DEFAULT_BUFFERS = 8
 LARGEST_BINDING = 128 * 2**20
-
-# The first input that a kernel reads on the host. It and those after it take no buffer.
-_FIRST_HOST_INPUT = {"Range": 0} | dict.fromkeys(
-    (
-        *("Clip", "CumSum", "DFT", "Expand", "Pad", "Reshape", "Resize", "Slice", "Split"),
-        *("Squeeze", "Tile", "TopK", "Trilu", "Unsqueeze"),
-    ),
-    1,
-)
 
 
 @dataclass(frozen=True)
@@ -39,12 +31,7 @@ class Kernel:
 
 def reads_on_host(node: ir.Node, index: int) -> bool:
     """Whether an input is a shape, a size or a bound rather than a tensor on the GPU."""
-    if node.domain:
-        return False
-    if node.op_type in ("If", "ConstantOfShape"):
-        return True
-    first = 1 if node.op_type.startswith("Reduce") else _FIRST_HOST_INPUT.get(node.op_type)
-    return first is not None and index >= first
+    return bool(operator(node).role(index) & (Role.SIZE | Role.SCALAR))
 
 
 def count_buffers(node: ir.Node) -> int:

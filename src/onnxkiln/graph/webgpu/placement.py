@@ -17,7 +17,6 @@ from onnxkiln.graph.nodes import (
     constant,
     graphs,
     is_constant,
-    is_random,
     is_used,
     made_by,
     operand,
@@ -25,6 +24,7 @@ from onnxkiln.graph.nodes import (
     producer,
     subgraphs,
 )
+from onnxkiln.graph.operators import Kind, is_random, operator
 from onnxkiln.graph.webgpu.kernels import missing_kernel, reads_on_host
 
 _SMALL_CONSTANT = 100  # Elements. ONNX Runtime will keep a copy of one this small on the CPU.
@@ -137,3 +137,23 @@ def _is_dropped(node: ir.Node, facts: Facts) -> bool:
     return node.op_type == "Dropout" and not (
         is_random(node) or any(map(is_used, node.outputs[1:]))
     )
+
+
+def host_nodes(model: ir.Model) -> set[ir.Node]:
+    """Nodes that compute only from shapes and constants, or only to give shapes and bounds.
+
+    They belong on the CPU in int64, and are not rewritten.
+    """
+    nodes = [node for node in model.graph.all_nodes() if not node.domain and not subgraphs(node)]
+    from_shapes: set[ir.Node | None] = set()
+    for node in nodes:
+        fixed = all(is_constant(v) or v.producer() in from_shapes for v in operands(node))
+        if operator(node).kind is Kind.MEASUREMENT or (fixed and not is_random(node)):
+            from_shapes.add(node)
+    to_shapes: set[ir.Node] = set()
+    for node in reversed(nodes):
+        uses = [use for value in node.outputs for use in value.uses()]
+        sizes = all(reads_on_host(*use) or use.node in to_shapes for use in uses)
+        if sizes and not any(value.is_graph_output() for value in node.outputs):
+            to_shapes.add(node)
+    return {node for node in nodes if node in from_shapes or node in to_shapes}

@@ -7,13 +7,13 @@ import onnx_ir as ir
 
 from onnxkiln.base.report import Rewrite
 from onnxkiln.graph.analysis.facts import infer_model
+from onnxkiln.graph.analysis.ranges import Ranges, find_spans
+from onnxkiln.graph.intervals import FLOAT32_INTEGERS, Interval
 from onnxkiln.graph.nodes import is_used, made_by, operand
+from onnxkiln.graph.operators import Role, operator
 from onnxkiln.graph.rewriting.editor import Editor
 from onnxkiln.graph.rewriting.rule import Site
-from onnxkiln.graph.webgpu.host import host_nodes, is_index
-from onnxkiln.graph.webgpu.intervals import FLOAT32_INTEGERS, Interval
-from onnxkiln.graph.webgpu.ranges import Ranges
-from onnxkiln.graph.webgpu.saturation import find_spans
+from onnxkiln.graph.webgpu.placement import host_nodes
 
 NARROW_INPUTS = "narrow_inputs"
 BOUND_INDICES = "bound_indices"
@@ -69,7 +69,7 @@ def bound_indices(model: ir.Model) -> list[Rewrite]:
 
 
 def _takes_any_range(node: ir.Node, position: int) -> bool:
-    return node.op_type == "Cast" or is_index(node, position)
+    return node.op_type == "Cast" or Role.INDEX in operator(node).role(position)
 
 
 def _is_source(value: ir.Value, ranges: Ranges) -> bool:

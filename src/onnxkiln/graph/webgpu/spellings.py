@@ -3,10 +3,11 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnxkiln.graph.nodes import attribute, integers, operand, operands, scalar
+from onnxkiln.graph.nodes import attribute, operand, operands, scalar
+from onnxkiln.graph.operators.generators import ConstantOfShape
+from onnxkiln.graph.operators.movement import Slice
 from onnxkiln.graph.rewriting.rule import Outcome, Replacement, Rule, Site, rewrite
-from onnxkiln.graph.webgpu.host import host_nodes
-from onnxkiln.graph.webgpu.ranges import size_of
+from onnxkiln.graph.webgpu.placement import host_nodes
 
 _INT32 = ir.DataType.INT32
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
@@ -131,13 +132,11 @@ def softplus(node: ir.Node, site: Site) -> Outcome:
 def slice_by_gather(node: ir.Node, site: Site) -> Outcome:
     """Slice(x) -> Gather(x, positions), for int32 that is too large to be sliced as float32."""
     x = operand(node, 0)
-    starts, ends, axes, steps = (integers(node, "", index) for index in range(1, 5))
-    if site[x].dtype != _INT32 or starts is None or ends is None or axes is None or steps is None:
+    if site[x].dtype != _INT32:
         return None
     result = x
-    spans = zip(axes or range(len(starts)), starts, ends, steps or [1] * len(starts), strict=True)
-    for axis, start, end, step in spans:
-        size = size_of(site[x], axis)
+    for axis, (start, end, step) in site.read(Slice, node).constant_bounds().items():
+        size = site[x].fixed_size(axis)
         if size is None or step <= 0 or len(kept := range(size)[start:end:step]) > _LONGEST_INDEX:
             return None
         result = site.op("Gather", result, site.constant(kept, np.int32), axis=axis)
@@ -147,10 +146,10 @@ def slice_by_gather(node: ir.Node, site: Site) -> Outcome:
 @rewrite("ConstantOfShape")
 def fill_by_expand(node: ir.Node, site: Site) -> Outcome:
     """ConstantOfShape(shape) -> Expand(value, shape), for floats of a free shape."""
-    result, fill = site[node.outputs[0]], attribute(node, "value")
+    result = site[node.outputs[0]]
     if result.dtype not in _FLOATS or result.static_shape is not None:
         return None
-    value = np.float32(0) if fill is None else fill.numpy().reshape(())
+    value = site.read(ConstantOfShape, node).fill()
     return Replacement(site.op("Expand", site.constant(value), operand(node, 0)))
 
 

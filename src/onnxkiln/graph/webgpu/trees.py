@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxkiln.graph.nodes import attribute, integers, operand, operands, optional
+from onnxkiln.graph.nodes import attribute, operand, operands, optional
+from onnxkiln.graph.operators import operator
 from onnxkiln.graph.rewriting.rule import Declined, Outcome, Replacement, Rule, Site, rewrite
-from onnxkiln.graph.webgpu.ranges import size_of
 
 
 @rewrite("Sum", "Mean")
@@ -83,9 +83,9 @@ def _groups(count: int, width: int) -> list[range]:
 
 
 def _fixed_sizes(split: ir.Node, site: Site) -> list[int] | None:
-    if (sizes := integers(split, "split", 1)) != []:
+    if (sizes := operator(split).integers(1)) != []:
         return sizes
-    whole, count = size_of(site[split.inputs[0]], attribute(split, "axis", 0)), len(split.outputs)
+    whole, count = site[split.inputs[0]].fixed_size(attribute(split, "axis", 0)), len(split.outputs)
     if whole is None:
         return None
     part = -(-whole // count)

@@ -26,12 +26,6 @@ GRAPH_INFO = "graph_info.json"
 Size = int | str | None
 InputShapes = tuple[tuple[str, tuple[int, ...]], ...]
 
-# For operators that look things up, which of their inputs hold the indices.
-_INDICES = {
-    "EmbedLayerNormalization": (0, 1, 8),
-    **dict.fromkeys(["Gather", "GatherElements", "GatherND", "GatherBlockQuantized"], (1,)),
-    **dict.fromkeys(["Scatter", "ScatterElements", "ScatterND"], (1,)),
-}
 _NAMED_INPUTS = 6
 
 _KERNEL_EVENT = "_kernel_time"
@@ -46,6 +40,7 @@ class Node(NamedTuple):
     outputs: list[str]
     sources: list[str]  # The nodes of the source model that it stands for.
     weight: list[int] | None  # The shape of its second input, if that is a constant.
+    indices: Sequence[str] = ()  # The inputs that name places in a table.
 
 
 class GraphInfo:
@@ -103,10 +98,9 @@ class GraphInfo:
             f'node "{source}" ({operator}) failed on inputs of shapes {shapes or "?"}: {cause}'
         )
 
-        if operator in _INDICES and re.search(r"ind(ex|ice)|out of", cause, re.IGNORECASE):
-            indices = [value for at, value in enumerate(node.inputs) if at in _INDICES[operator]]
-            if culprits := self._origins(indices, inputs, through_shapes=False):
-                return InputError(f"{_ranges(culprits, inputs)} an index out of range: {failure}")
+        misplaced = node.indices if re.search(r"ind(ex|ice)|out of", cause, re.IGNORECASE) else ()
+        if culprits := self._origins(misplaced, inputs, through_shapes=False):
+            return InputError(f"{_ranges(culprits, inputs)} an index out of range: {failure}")
         origins = self._origins(node.inputs, inputs, through_shapes=True) or list(inputs)
         given = (f'"{each}" {np.shape(inputs[each])}' for each in origins[:_NAMED_INPUTS])
         return InputError(f"{failure.rstrip('.')}. It depends on input {', '.join(given)}")

@@ -11,6 +11,8 @@ import onnx_ir as ir
 
 from onnxkiln.graph.analysis.facts import Facts, infer_model
 from onnxkiln.graph.nodes import defined_values, graphs, is_constant, operands
+from onnxkiln.graph.operators import Role
+from onnxkiln.graph.operators.record import RECORDS, Operator
 from onnxkiln.sizes.dims import Atom, Derived, Dim, Symbol, as_atom, product, symbols, terms
 from onnxkiln.targets.ort.alignment import nested_graphs
 from onnxkiln.targets.ort.graph_info import GRAPH_INFO, Node, Size
@@ -70,6 +72,7 @@ class GraphInfoBuilder:
                 list(node.output),
                 sorted(sources, key=self._order.__getitem__) or [node.name],
                 weights.get(node.input[1]) if len(node.input) > 1 else None,
+                _indices(node),
             )
         used = {name for node in nodes for name in (*node.input, *node.output)}
         used.update(output.name for output in final.graph.output)
@@ -127,3 +130,8 @@ def _results(node: onnx.NodeProto) -> list[str]:
     """A node in ONNX Runtime's blocked layout renames its result, and is named for the old one."""
     renamed = [node.name.removesuffix("_nchwc")] if node.domain == "com.microsoft.nchwc" else []
     return [*node.output, *renamed]
+
+
+def _indices(node: onnx.NodeProto) -> list[str]:
+    roles = RECORDS.get((node.domain, node.op_type), Operator).roles
+    return [name for name, role in zip(node.input, roles, strict=False) if Role.INDEX in role]

@@ -99,8 +99,10 @@ def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Te
 
 
 @lowers("Clip", since=6)
-def clip_by_attributes(x: Tensor, *, min: float = -3.402823e38, max: float = 3.402823e38) -> Tensor:
-    return maths.clip(of_kind(x, "f"), min, max)
+def clip_to_finite(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+    """Until opset 11 a bound is a float32, and an absent one is the largest finite number."""
+    least = -3.402823e38 if low is None else value(low).item()
+    return maths.clip(of_kind(x, "f"), least, 3.402823e38 if high is None else value(high).item())
 
 
 @lowers("Sign")

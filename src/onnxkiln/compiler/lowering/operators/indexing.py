@@ -20,19 +20,12 @@ from onnxkiln.sizes.guards import ShapeError
 Place = Callable[[Shape], Sequence[Dim]]
 
 
-@lowers("Slice", since=10)
+@lowers("Slice")
 def slice_(
     x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None = None, steps: Tensor | None = None
 ) -> Tensor:
     chosen, strides = (None if given is None else sizes(given) for given in (axes, steps))
     return _slice(x, sizes(starts), sizes(ends), chosen, strides)
-
-
-@lowers("Slice")
-def slice_by_attributes(
-    x: Tensor, *, starts: Shape, ends: Shape, axes: Shape | None = None
-) -> Tensor:
-    return _slice(x, starts, ends, axes, None)
 
 
 def _slice(

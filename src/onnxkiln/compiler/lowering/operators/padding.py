@@ -8,6 +8,7 @@ from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.tensor import expr
 from onnxkiln.compiler.tensor.core import Computed, Tensor
 from onnxkiln.compiler.tensor.expr import Expr
+from onnxkiln.compiler.tensor.maths import cast
 from onnxkiln.compiler.tensor.movement import inside, pad, take
 from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.compiler.tensor.sizes import sizes
@@ -33,13 +34,6 @@ _BORDERS: dict[str, Callable[[Dim, Dim], Dim]] = {
 
 
 @lowers("Pad", since=2)
-def pad_by_attributes(
-    x: Tensor, *, pads: Sequence[int], mode: str = "constant", value: float = 0.0
-) -> Tensor:
-    return _padded(x, _widths(tuple(pads), tuple(range(x.rank)), x.rank), mode, value)
-
-
-@lowers("Pad", since=11)
 def pad_(
     x: Tensor,
     pads: Tensor,
@@ -47,7 +41,9 @@ def pad_(
     axes: Tensor | None = None,
     *,
     mode: str = "constant",
+    opset: int = 11,
 ) -> Tensor:
+    fill = cast(fill, x.dtype) if fill is not None and opset < 11 else fill  # It was a float32.
     if fill is not None and fill.dtype != x.dtype:
         raise ModelError(f"{x.dtype} cannot be padded with {fill.dtype}")
     chosen = tuple(range(x.rank)) if axes is None else sizes(axes)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from onnxkiln.compiler.lowering.axes import mark_axes, resolve_axis, without_axes
 from onnxkiln.compiler.lowering.registry import lowers
@@ -27,7 +27,7 @@ from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.compiler.tensor.sizes import sizes
 from onnxkiln.graph.operators.shape_rules import normalize_axis
 from onnxkiln.sizes import dims
-from onnxkiln.sizes.dims import Dim, Shape
+from onnxkiln.sizes.dims import Shape
 
 # Combines along the marked axes, which stay with size 1.
 Reducer = Callable[[Tensor, Shape], Tensor]
@@ -89,20 +89,7 @@ _REDUCERS: dict[str, Reducer] = {
 }
 
 
-def _reduce(reducer: Reducer, x: Tensor, axes: Sequence[Dim], keep: int) -> Tensor:
-    axes = list(dict.fromkeys(resolve_axis(axis, x.rank) for axis in axes))
-    marks = mark_axes(axes, x.rank)
-    result = reducer(x, marks)
-    return result if keep else reshape(result, without_axes(result.shape, marks, len(axes)))
-
-
-def _by_attribute(
-    reducer: Reducer, x: Tensor, *, axes: Sequence[int] = (), keepdims: int = 1
-) -> Tensor:
-    return _reduce(reducer, x, axes or range(x.rank), keepdims)
-
-
-def _by_input(
+def _reduce(
     reducer: Reducer,
     x: Tensor,
     axes: Tensor | None = None,
@@ -111,12 +98,15 @@ def _by_input(
     noop_with_empty_axes: int = 0,
 ) -> Tensor:
     given = () if axes is None else sizes(axes)
-    return _reduce(reducer, x, given if given or noop_with_empty_axes else range(x.rank), keepdims)
+    named = given if given or noop_with_empty_axes else range(x.rank)
+    distinct = list(dict.fromkeys(resolve_axis(axis, x.rank) for axis in named))
+    marks = mark_axes(distinct, x.rank)
+    result = reducer(x, marks)
+    return result if keepdims else reshape(result, without_axes(result.shape, marks, len(distinct)))
 
 
 for _name, _reducer in _REDUCERS.items():
-    lowers(_name)(functools.partial(_by_attribute, _reducer))
-    lowers(_name, since=13 if _name == "ReduceSum" else 18)(functools.partial(_by_input, _reducer))
+    lowers(_name)(functools.partial(_reduce, _reducer))
 
 
 def position_of(op: Op, x: Tensor, axis: int, last: bool = False) -> Tensor:

@@ -62,7 +62,7 @@ def _counted(x: Tensor, axis: int) -> list[Dim | str]:
     return [*x.shape[:axis], "count", *x.shape[axis + 1 :]]
 
 
-@lowers("TopK", since=10)
+@lowers("TopK")
 def top_k(
     x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> list[Tensor]:
@@ -73,8 +73,3 @@ def top_k(
     shape = replaced(x.shape, axis, count)
     results = [(x.dtype, shape), (INT64, shape)]
     return host("selection.top_k", [of_kind(x, "iuf"), k], results, axis=axis, largest=largest)
-
-
-@lowers("TopK")
-def top_k_by_attribute(x: Tensor, *, k: int, axis: int = -1) -> list[Tensor]:
-    return top_k(x, constant(k, INT64), axis=axis)

@@ -50,28 +50,19 @@ def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
 
 
 @lowers("Unsqueeze")
-def unsqueeze(x: Tensor, *, axes: Sequence[Dim]) -> Tensor:
-    return movement.reshape(x, with_axes(x.shape, mark_axes(axes, x.rank + len(axes))))
-
-
-@lowers("Unsqueeze", since=13)
-def unsqueeze_by_input(x: Tensor, axes: Tensor) -> Tensor:
-    return unsqueeze(x, axes=sizes(axes))
+def unsqueeze(x: Tensor, axes: Tensor) -> Tensor:
+    added = sizes(axes)
+    return movement.reshape(x, with_axes(x.shape, mark_axes(added, x.rank + len(added))))
 
 
 @lowers("Squeeze")
-def squeeze(x: Tensor, *, axes: Sequence[Dim] = ()) -> Tensor:
-    if not axes:
+def squeeze(x: Tensor, named: Tensor | None = None) -> Tensor:
+    if named is None or not (axes := sizes(named)):
         return _squeeze_all(x, 0)[0]
     marks = mark_axes(axes, x.rank)
     for length, mark in zip(x.shape, marks, strict=True):
         guards().equal(dims.choose(mark, length, 1), 1, "an axis of size {} cannot be squeezed")
     return movement.reshape(x, without_axes(x.shape, marks, len(axes)))
-
-
-@lowers("Squeeze", since=13)
-def squeeze_by_input(x: Tensor, axes: Tensor | None = None) -> Tensor:
-    return squeeze(x, axes=() if axes is None else sizes(axes))
 
 
 def _squeeze_all(x: Tensor, first: int) -> list[Tensor]:
@@ -118,16 +109,7 @@ def concat(*parts: Tensor, axis: int) -> Tensor:
 
 
 @lowers("Split", since=2)
-def split(x: Tensor, *, axis: int = 0, split: Sequence[Dim] = (), outputs: int) -> list[Tensor]:
-    axis = normalize_axis(axis, x.rank)
-    counts = split or [x.shape[axis] // outputs] * outputs
-    if len(counts) != outputs:
-        raise ShapeError(f"{len(counts)} sizes do not fit {outputs} outputs")
-    return split_into(x, axis, counts)
-
-
-@lowers("Split", since=13)
-def split_by_input(
+def split(
     x: Tensor,
     counts: Tensor | None = None,
     *,
@@ -135,13 +117,17 @@ def split_by_input(
     num_outputs: int | None = None,
     outputs: int,
 ) -> list[Tensor]:
+    axis = normalize_axis(axis, x.rank)
     given = [] if counts is None else list(sizes(counts))
     if not given and num_outputs:
-        length = x.shape[normalize_axis(axis, x.rank)]
+        length = x.shape[axis]
         most = dims.ceil_divide(length, num_outputs)
         given = [dims.clamp(length - part * most, 0, most) for part in range(num_outputs - 1)]
         given.append(length - sum(given))
-    return split(x, axis=axis, split=given, outputs=outputs)
+    given = given or [x.shape[axis] // outputs] * outputs
+    if len(given) != outputs:
+        raise ShapeError(f"{len(given)} sizes do not fit {outputs} outputs")
+    return split_into(x, axis, given)
 
 
 def split_into(x: Tensor, axis: int, counts: Sequence[Dim]) -> list[Tensor]:

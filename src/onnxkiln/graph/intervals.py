@@ -24,6 +24,9 @@ class Interval:
     def __neg__(self) -> "Interval":
         return Interval(-self.high, -self.low)
 
+    def __abs__(self) -> "Interval":
+        return Interval(0, self.magnitude)
+
     def __sub__(self, other: "Interval") -> "Interval":
         return self + -other
 
@@ -62,12 +65,30 @@ def union(intervals: Iterable[Interval]) -> Interval:
     return Interval(min(lows), max(highs))
 
 
-def larger(a: Interval, b: Interval) -> Interval:
-    return Interval(max(a.low, b.low), max(a.high, b.high))
+def larger(*all_: Interval) -> Interval:
+    return Interval(max(each.low for each in all_), max(each.high for each in all_))
 
 
-def smaller(a: Interval, b: Interval) -> Interval:
-    return Interval(min(a.low, b.low), min(a.high, b.high))
+def smaller(*all_: Interval) -> Interval:
+    return Interval(min(each.low for each in all_), min(each.high for each in all_))
+
+
+def positive_part(interval: Interval) -> Interval:
+    return larger(interval, Interval(0, 0))
+
+
+def quotient(a: Interval, b: Interval, integral: bool) -> Interval:
+    if b.low <= 0 <= b.high:
+        return around_zero(a.magnitude) if integral else EVERYTHING
+    if not math.isfinite(a.magnitude):
+        return EVERYTHING
+    divide: Callable[[float, float], float] = _truncated if integral else lambda x, y: x / y
+    corners = [divide(x, y) for x in (a.low, a.high) for y in (b.low, b.high)]
+    return Interval(min(corners), max(corners))
+
+
+def _truncated(a: float, b: float) -> float:
+    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
 
 
 def of_type(dtype: ir.DataType | None) -> Interval:

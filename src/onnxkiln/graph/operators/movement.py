@@ -1,0 +1,291 @@
+"""Operators that move elements to places that follow from sizes alone."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkiln.graph.fact import Unknown, need, unknown_size
+from onnxkiln.graph.intervals import Interval, union
+from onnxkiln.graph.nodes import operands, scalar
+from onnxkiln.graph.operators.record import IntervalOf, Kind, Operator, Role, Spans, define, record
+from onnxkiln.graph.operators.rows import Rows
+from onnxkiln.graph.operators.shape_rules import (
+    broadcast_shapes,
+    normalize_axes,
+    normalize_axis,
+    reshaped,
+    sliced,
+)
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Dim, Shape, at_most, choose, is_equal, long_divide, product
+from onnxkiln.sizes.guards import Guards
+
+
+class Movement(Operator):
+    roles: ClassVar[Sequence[Role]] = (Role.DATA, Role.SIZE)
+    kind = Kind.MOVEMENT
+    rounds = False
+    carriers = (ir.DataType.INT32, ir.DataType.FLOAT)
+
+    def interval(self, of: IntervalOf, result: ir.Value) -> Interval:
+        return union(map(of, self.inputs_as(Role.DATA).values()))
+
+    def spans(self, result: Interval, of: IntervalOf) -> Spans:
+        return [(index, result) for index in self.inputs_as(Role.DATA)]
+
+
+class Reshaping(Movement):
+    """It changes the shape, and leaves the elements in their order."""
+
+    def compute(self) -> Any:
+        return self.x.array
+
+    def rows(self, rows: Rows) -> int:
+        before, shape = product(self.x.dims[: rows.only_in_first(self.node)]), self.result.dims
+        for axis, size in enumerate(shape):
+            if product(shape[:axis]) == before and long_divide(size, rows.count)[1] == 0:
+                return rows.counted_only_at(self.node, 1, axis)
+        raise Unknown
+
+
+@record("Reshape", roles=[Role.DATA, Role.SIZE | Role.TARGET], row_count_input=1)
+class Reshape(Reshaping):
+    def shape(self) -> Shape:
+        x, sizes, literal = self.x, self.fact(1).vector, self.attribute("allowzero", 0)
+        if x.shape is None:
+            lowest = 0 if literal else 1
+            return tuple(size if at_most(lowest, size) else unknown_size() for size in sizes)
+        doubtful = [axis for axis, size in enumerate(sizes) if not at_most(1, size)]
+        if len(doubtful) == 1:  # Whatever it says, it has to take what the others leave.
+            (axis,) = doubtful
+            left, rest = long_divide(product(x.shape), product(sizes[:axis] + sizes[axis + 1 :]))
+            if rest == 0:
+                return (*sizes[:axis], left, *sizes[axis + 1 :])
+        if not literal:
+            sizes[: x.rank] = map(_copy_zero, sizes, x.shape)
+        if not all(size == -1 or at_most(0, size) for size in sizes):
+            return tuple(size if at_most(0, size) else unknown_size() for size in sizes)
+        return reshaped(Guards(), x.shape, sizes, allow_zero=True)
+
+
+def _copy_zero(size: Dim, original: Dim) -> Dim:
+    if size == 0:
+        return original
+    # Copying changes nothing if the original is 0 whenever the size is.
+    if at_most(1, size) or size == -1 or long_divide(original, size)[1] == 0:
+        return size
+    multiple, rest = long_divide(size, original)
+    if rest == 0 and isinstance(multiple, int):
+        return size
+    if at_most(0, size):
+        return choose(size, size, original)
+    return choose(is_equal(size, 0), original, size)
+
+
+@record("Flatten")
+class Flatten(Reshaping):
+    def shape(self) -> Shape:
+        axis = self.attribute("axis", 1)
+        return product(self.x.dims[:axis]), product(self.x.dims[axis:])
+
+
+@record("Squeeze", former_attributes=["axes"], unstacks=True)
+class Squeeze(Reshaping):
+    def shape(self) -> Shape:
+        if dropped := normalize_axes(self.numbers(1), self.x.rank):
+            return tuple(size for axis, size in enumerate(self.x.dims) if axis not in dropped)
+        need(not self.optional(1))  # Runtimes disagree about a list that is present but empty.
+        need(all(is_equal(size, 1) in (0, 1) for size in self.x.dims))
+        return tuple(size for size in self.x.dims if size != 1)
+
+
+@record("Unsqueeze", former_attributes=["axes"])
+class Unsqueeze(Reshaping):
+    def shape(self) -> Shape:
+        added, sizes = self.numbers(1), list(self.x.dims)
+        for axis in sorted(normalize_axes(added, len(sizes) + len(added))):
+            sizes.insert(axis, 1)
+        return tuple(sizes)
+
+
+@record("Transpose")
+class Transpose(Movement):
+    def order(self) -> list[int]:
+        order = list(self.attribute("perm") or range(self.x.rank)[::-1])
+        need(sorted(order) == list(range(len(order if self.x.shape is None else self.x.shape))))
+        return order
+
+    def shape(self) -> Shape:
+        return tuple(self.x.dims[axis] for axis in self.order())
+
+    def compute(self) -> Any:
+        return self.x.array.transpose(self.order())
+
+    def rows(self, rows: Rows) -> int:
+        return self.order().index(rows.only_in_first(self.node))
+
+
+@record("DepthToSpace SpaceToDepth", sized_by_onnx=True)
+class Shuffle(Movement):
+    def rows(self, rows: Rows) -> int:
+        return rows.beside(self.node, range(1, self.x.rank))
+
+
+@record("Expand", roles=[Role.DATA, Role.SIZE | Role.EXTENT], row_count_input=1)
+class Expand(Movement):
+    def shape(self) -> Shape:
+        return broadcast_shapes(Guards(), self.x.dims, tuple(self.fact(1).vector))
+
+    def compute(self) -> Any:
+        return np.broadcast_to(self.x.array, self.result.static_shape or ())
+
+    def rows(self, rows: Rows) -> int:
+        (x, target), (result,) = operands(self.node), self.node.outputs
+        need(target not in rows.axes)
+        if x in rows.axes:
+            return rows.aligned([x], result)
+        axis = rows.counting_axis(result)
+        need(rows.is_uniform(x, axis - self.result.rank))
+        return axis
+
+
+@record("Tile", roles=[Role.DATA, Role.SIZE | Role.EXTENT])
+class Tile(Movement):
+    def shape(self) -> Shape:
+        return tuple(size * n for size, n in zip(self.x.dims, self.fact(1).vector, strict=True))
+
+    def rows(self, rows: Rows) -> int:
+        return rows.beside(self.node, [axis for axis, n in enumerate(self.numbers(1)) if n != 1])
+
+
+@record("Concat", roles=[Role.DATA])
+class Concat(Movement):
+    def shape(self) -> Shape:
+        axis = normalize_axis(self.attribute("axis"), self.x.rank)
+        parts = [self.facts[value].dims for value in operands(self.node)]
+        # ONNX Runtime lets an empty part disagree on the other axes.
+        columns = list(
+            zip(*([part for part in parts if part[axis] != 0] or parts[:1]), strict=True)
+        )
+        guards, result = Guards(), [column[0] for column in columns]
+        for index, column in enumerate(columns):
+            for size in dict.fromkeys(column) if index != axis else ():
+                result[index] = guards.equal(result[index], size)
+        result[axis] = sum(columns[axis])
+        return tuple(result)
+
+    def compute(self) -> Any:
+        parts = [self.facts[value].array for value in operands(self.node)]
+        return np.concatenate(parts, self.attribute("axis"))
+
+    def rows(self, rows: Rows) -> int:
+        axis = rows.aligned(operands(self.node), self.node.outputs[0])
+        need(axis != normalize_axis(self.attribute("axis"), self.result.rank))
+        return axis
+
+
+@record("Split", former_attributes=["split"], unstacks=True)
+class Split(Movement):
+    def shape(self) -> list[Shape]:
+        shape, count = self.x.dims, len(self.node.outputs)
+        axis = normalize_axis(self.attribute("axis", 0), len(shape))
+        given = self.integers(1)
+        sizes: Sequence[Dim] = self.fact(1).vector if given is None else given
+        if not sizes and "num_outputs" in self.node.attributes:
+            each = dims.ceil_divide(shape[axis], count)
+            sizes = [each] * (count - 1) + [shape[axis] - each * (count - 1)]
+        sizes = sizes or [shape[axis] // count] * count
+        return [(*shape[:axis], size, *shape[axis + 1 :]) for size in sizes]
+
+    def rows(self, rows: Rows) -> int:
+        return rows.beside(self.node, [self.attribute("axis", 0)])
+
+
+@record("Slice", former_attributes=["starts", "ends", "axes"], row_count_input=2)
+class Slice(Movement):
+    def bounds(self) -> dict[int, tuple[Dim, Dim, int]]:
+        """For each axis that it names: the start, the end and the step, as they are given."""
+        starts, ends = self.fact(1).vector, self.fact(2).vector
+        named = normalize_axes(self.numbers(3) or range(len(starts)), self.x.rank)
+        steps = self.numbers(4) or [1] * len(starts)
+        need(len(named) == len(starts) == len(ends) == len(steps))
+        return dict(zip(named, zip(starts, ends, steps, strict=True), strict=True))
+
+    def constant_bounds(self) -> dict[int, tuple[int, int, int]]:
+        need(None not in (self.integers(1), self.integers(2)))
+        return self.bounds()  # type: ignore[return-value]
+
+    def taken(self) -> dict[int, tuple[Dim, Dim, int]]:
+        """For each axis that it names: the first index, the number of indices and the step."""
+        taken = {}
+        for axis, (start, end, step) in self.bounds().items():
+            # ONNX Runtime takes the largest integers for "to the end" even when walking backwards.
+            need(step >= 0 or dims.bounds(end)[1] < 2**31 - 1 or at_most(end, self.x.dims[axis]))
+            taken[axis] = (*sliced(self.x.dims[axis], start, end, step), step)
+        return taken
+
+    def shape(self) -> Shape:
+        taken = self.taken()
+        return tuple(taken[at][1] if at in taken else size for at, size in enumerate(self.x.dims))
+
+    def compute(self) -> Any:
+        array = self.x.array
+        for axis, (first, count, step) in self.taken().items():
+            if not (isinstance(first, int) and isinstance(count, int)):
+                raise Unknown
+            array = array.take(np.array(range(first, first + step * count, step), np.int64), axis)
+        return array
+
+    def rows(self, rows: Rows) -> int:
+        axis, taken = rows.only_in_first(self.node), self.taken()
+        need(taken.get(axis) in (None, (0, self.x.dims[axis], 1)))
+        need(not any(rows.counts(count) for at, (_, count, _) in taken.items() if at != axis))
+        return axis
+
+
+@record("Pad", former_attributes=["pads", "value"])
+class Pad(Movement):
+    roles = (Role.DATA, Role.SIZE, Role.DATA | Role.SCALAR, Role.SIZE)
+
+    def widths(self) -> list[tuple[Dim, Dim]]:
+        """What comes before and after each axis."""
+        pads, axes = self.fact(1).vector, self.numbers(3)
+        rank = self.x.rank if self.optional(3) else len(pads) // 2
+        named = normalize_axes(axes if self.optional(3) else range(rank), rank)
+        need(len(pads) == 2 * len(named))
+        given = dict(zip(named, zip(pads, pads[len(named) :], strict=False), strict=True))
+        return [given.get(axis, (0, 0)) for axis in range(rank)]
+
+    def fill(self) -> Any:
+        """The number that it pads with. None if that is not one constant."""
+        if self.attribute("mode", "constant") != "constant":
+            return None
+        return scalar(self.optional(2)) if self.optional(2) else 0
+
+    def shape(self) -> Shape:
+        pairs = zip(self.x.dims, self.widths(), strict=True)
+        return tuple(size + (before + after) for size, (before, after) in pairs)
+
+    def rows(self, rows: Rows) -> int:
+        return rows.beside(self.node, [a for a, pair in enumerate(self.widths()) if pair != (0, 0)])
+
+    def interval(self, of: IntervalOf, result: ir.Value) -> Interval:
+        fill = of(self.operand(2)) if self.optional(2) else Interval(0, 0)
+        return union((of(self.operand(0)), fill))
+
+
+@record("Trilu")
+class Trilu(Movement):
+    def shape(self) -> Shape:
+        return self.x.dims
+
+    def rows(self, rows: Rows) -> int:
+        return rows.beside(self.node, [-2, -1])
+
+    def interval(self, of: IntervalOf, result: ir.Value) -> Interval:
+        return union((of(self.operand(0)), Interval(0, 0)))
+
+
+define("CenterCropPad Col2Im Pack Unpack")

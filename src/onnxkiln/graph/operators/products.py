@@ -1,0 +1,119 @@
+"""Matrix products, and the layers that are made of them."""
+
+from collections.abc import Mapping, Sequence
+
+from onnxkiln.graph.fact import need, unknown_shape
+from onnxkiln.graph.nodes import operands
+from onnxkiln.graph.operators.record import Kind, Operator, Role, SameShape, define, record
+from onnxkiln.graph.operators.rows import Rows
+from onnxkiln.graph.operators.shape_rules import broadcast_shapes
+from onnxkiln.sizes.dims import Shape, product
+from onnxkiln.sizes.guards import Guards
+
+
+@record("MatMul MatMulInteger")
+class MatMul(Operator):
+    right_input = 1
+
+    def demanded_sizes(self, weight: Sequence[int]) -> Mapping[int, int]:
+        return {-1: weight[-2]}
+
+    def shape(self) -> Shape:
+        a, b = self.x.dims, self.fact(self.right_input).dims
+        batch = broadcast_shapes(Guards(), a[:-2], b[:-2])
+        return (*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
+
+    def rows(self, rows: Rows) -> int:
+        a, b, *offsets = operands(self.node)
+        need(all(value not in rows.axes and rows.is_uniform(value, -2) for value in offsets))
+        need(not offsets or product(self.facts[offsets[0]].dims) == 1)
+        if rows.rank(b) == 1:
+            return rows.beside(self.node, [-1])
+        need(rows.rank(a) > 1)
+        for value, other, free in ((a, b, -2), (b, a, -1)):
+            if rows.axes.get(value) == rows.rank(value) + free and other not in rows.axes:
+                need(value is a or not offsets)
+                return self.result.rank + free
+        axis = rows.aligned([a, b], self.node.outputs[0])
+        need(axis < self.result.rank - 2)
+        return axis
+
+
+define("QLinearMatMul", MatMul, kind=Kind.QUANTIZATION, right_input=3, rows=Operator.rows)
+
+
+@record("Gemm")
+class Gemm(Operator):
+    def demanded_sizes(self, weight: Sequence[int]) -> Mapping[int, int]:
+        return {} if self.attribute("transA") else {-1: weight[self.attribute("transB", 0)]}
+
+    def shape(self) -> Shape:
+        a, b = self.x.dims, self.fact(1).shape or unknown_shape(2)
+        *leading, _ = (*a[:-2], *a[-2:][::-1]) if self.attribute("transA") else a
+        return (*leading, b[0 if self.attribute("transB") else 1])
+
+    def rows(self, rows: Rows) -> int:
+        a, b, *bias = operands(self.node)
+        need(rows.rank(a) == 2 and b not in rows.axes)
+        need(rows.axes.get(a) == int(bool(self.attribute("transA"))))
+        if bias and bias[0] in rows.axes:
+            need(rows.aligned(bias, self.node.outputs[0]) == 0)
+        elif bias:
+            need(rows.is_uniform(bias[0], -2))
+        return 0
+
+
+@record("Einsum")
+class Einsum(Operator):
+    def letters(self) -> tuple[list[str], str]:
+        """Those of each input, and those of the result."""
+        terms, result = self.attribute("equation").replace(" ", "").split("->")
+        need("." not in terms)
+        return terms.split(","), result
+
+    def shape(self) -> Shape:
+        terms, result = self.letters()
+        sizes: dict[str, list[Shape]] = {letter: [] for letter in "".join([*terms, result])}
+        for term, value in zip(terms, operands(self.node), strict=True):
+            for letter, size in zip(term, self.facts[value].dims, strict=True):
+                sizes[letter].append((size,))
+        return tuple(broadcast_shapes(Guards(), *sizes[letter])[0] for letter in result)
+
+    def rows(self, rows: Rows) -> int:
+        terms, result = self.letters()
+        pairs = list(zip(operands(self.node), terms, strict=True))
+        (letter,) = {term[rows.axes[value]] for value, term in pairs if value in rows.axes}
+        need(all(term.count(letter) == (value in rows.axes) for value, term in pairs))
+        return result.index(letter)
+
+
+define("Det", sized_by_onnx=True)
+
+
+@record("Attention", roles=[Role.OTHER, Role.OTHER, Role.OTHER, Role.PAST])
+class Attention(Operator):
+    def rows(self, rows: Rows) -> int:
+        for value in operands(self.node):
+            mask = value is self.optional(3)
+            if value in rows.axes or not mask:
+                need(rows.axes.get(value) == 0 and (not mask or rows.rank(value) == 4))
+            else:
+                need(rows.is_uniform(value, -4))
+        return 0
+
+
+@record("GRU LSTM RNN", roles=[*[Role.OTHER] * 4, Role.LENGTH, Role.OTHER], sized_by_onnx=True)
+class Recurrent(Operator):
+    def rows(self, rows: Rows) -> list[int]:
+        batch = 0 if self.attribute("layout") else 1
+        wanted = {0: batch, 4: 0, 5: batch, 6: batch}  # The sequence, its lengths and the states.
+        for index, value in enumerate(self.inputs):
+            if value is not None and (value in rows.axes or index in (0, 4)):
+                need(value in rows.axes and rows.axes[value] == wanted.get(index))
+            elif value is not None and index in wanted:
+                need(rows.is_uniform(value, batch - 3))
+        return [2 * batch, batch, batch]
+
+
+define("RotaryEmbedding", SameShape)
+define("GeGLU GroupedMatMul LinearAttention SwiGLU")

@@ -1,0 +1,225 @@
+"""What a record says about an operator. The defaults are the cautious answers."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkiln.graph.fact import Fact, FactTable, Unknown
+from onnxkiln.graph.intervals import EVERYTHING, Interval
+from onnxkiln.graph.nodes import attribute, constant, subgraphs
+from onnxkiln.graph.operators.rows import Rows
+from onnxkiln.sizes.dims import Shape
+
+
+class Role(enum.Flag):
+    """What an input is to its operator."""
+
+    OTHER = 0
+    DATA = enum.auto()  # Its values reach the result, and it has the type that the work is in.
+    SIZE = enum.auto()  # Sizes, axes, counts or scales.
+    EXTENT = enum.auto()  # A size that makes the result as large as it likes.
+    TARGET = enum.auto()  # A shape for the same elements.
+    SCALAR = enum.auto()  # A bound, a fill or a condition, which a GPU kernel reads on the host.
+    INDEX = enum.auto()  # Places in a table.
+    LENGTH = enum.auto()  # It may say how much of a sequence is in use.
+    DIVISOR = enum.auto()  # The result is steep or undefined where this is near 0.
+    EXACT = enum.auto()  # A small error moves the result by a whole step, a pixel or a phase.
+    SIGNAL = enum.auto()  # A window slides over it.
+    PAST = enum.auto()  # It may hold earlier keys or values.
+
+
+class Kind(enum.Flag):
+    """What an operator does to values."""
+
+    OTHER = enum.auto()
+    MOVEMENT = enum.auto()  # The result holds only elements of the data, and zeros.
+    CONVERSION = enum.auto()  # The same numbers in the same places, perhaps in another type.
+    EXTREMUM = enum.auto()
+    ARITHMETIC = enum.auto()
+    COMPARISON = enum.auto()
+    SUMMATION = enum.auto()  # It combines any number of terms.
+    NORMALIZATION = enum.auto()  # It divides by a deviation or a norm.
+    QUANTIZATION = enum.auto()  # It reads or makes levels, by a scale.
+    MEASUREMENT = enum.auto()  # It reads only its input's shape.
+    SELECTION = enum.auto()  # How much of its input it keeps depends on the values.
+
+
+IntervalOf = Callable[[ir.Value], Interval]
+Spans = Iterable[tuple[int, Interval]]
+
+
+class Operator:
+    """A node, read by its operator's record. A rule raises Unknown where it has nothing to say."""
+
+    roles: ClassVar[Sequence[Role]] = (Role.OTHER,)  # The last stands for all further inputs.
+    kind: ClassVar[Kind] = Kind.OTHER
+    # Attributes of old opsets, whose places the inputs from the second on have taken.
+    former_attributes: ClassVar[Sequence[str]] = ()
+    fused_since: ClassVar[int] = 0  # If fusions make it, the opset that introduced it.
+    sized_by_onnx: ClassVar[bool] = False  # onnx infers its sizes exactly, and not just its ranks.
+    row_count_input: ClassVar[int | None] = None  # The one input that may hold the number of rows.
+    # Types that it can work in instead, on whole numbers that they hold exactly.
+    carriers: ClassVar[Sequence[ir.DataType]] = ()
+    elementwise: ClassVar[bool] = False
+    widens: ClassVar[bool] = False  # It takes a power or an exponential.
+    commutative: ClassVar[bool] = False
+    rounds: ClassVar[bool] = True  # A float result may lie a rounding outside its `interval`.
+    unstacks: ClassVar[bool] = False  # Exporters take one tensor out of a stack with it.
+    dequantizes: ClassVar[bool] = False
+    stored_types: ClassVar[bool] = False  # It depends on the very bits of its types.
+    takes_sequences: ClassVar[bool] = False
+
+    def __init__(self, node: ir.Node, facts: FactTable | None = None) -> None:
+        self.node, self.facts = node, FactTable() if facts is None else facts
+
+    @classmethod
+    def op_types(cls) -> list[str]:
+        """The standard operators of this family."""
+        standard = ((name, found) for (domain, name), found in RECORDS.items() if not domain)
+        return [name for name, found in standard if issubclass(found, cls)]
+
+    @functools.cached_property
+    def inputs(self) -> Sequence[ir.Value | None]:
+        """As the newest opset has them: a former attribute is a constant that has no name."""
+        inputs = list(self.node.inputs)
+        for index, name in enumerate(self.former_attributes, 1):
+            if name in self.node.attributes and index >= len(self.node.inputs):
+                given = self.attribute(name)
+                array = np.array(given, np.float32 if isinstance(given, float) else np.int64)
+                inputs += [None] * (index + 1 - len(inputs))
+                inputs[index] = ir.Value(const_value=ir.Tensor(array))
+        return inputs
+
+    @property
+    def attributes(self) -> Mapping[str, ir.Attr]:
+        """Those that are not among `inputs`."""
+        moved = self.former_attributes[len(self.node.inputs) - 1 :]
+        return {name: entry for name, entry in self.node.attributes.items() if name not in moved}
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        return attribute(self.node, name, default)
+
+    def role(self, index: int) -> Role:
+        return self.roles[min(index, len(self.roles) - 1)]
+
+    def inputs_as(self, role: Role) -> dict[int, ir.Value]:
+        """The node's inputs that have any of these roles, by position."""
+        return {at: v for at, v in enumerate(self.node.inputs) if v and self.role(at) & role}
+
+    def optional(self, index: int) -> ir.Value | None:
+        return self.inputs[index] if index < len(self.inputs) else None
+
+    def operand(self, index: int) -> ir.Value:
+        if (value := self.optional(index)) is None:
+            raise Unknown
+        return value
+
+    def fact(self, index: int) -> Fact:
+        return self.facts[self.operand(index)]
+
+    @property
+    def x(self) -> Fact:
+        return self.fact(0)
+
+    @property
+    def result(self) -> Fact:
+        return self.facts[self.node.outputs[0]]
+
+    def numbers(self, index: int) -> list[int]:
+        """An input that is the same in every run. Empty if it is absent."""
+        return self.fact(index).numbers if self.optional(index) else []
+
+    def integers(self, index: int) -> list[int] | None:
+        """A constant input. Empty if it is absent, and None if it is computed."""
+        if (array := constant(self.optional(index))) is None:
+            return None if self.optional(index) else []
+        return [int(number) for number in array.flat]
+
+    def is_random(self) -> bool:
+        """Whether two runs of the node, or of anything in its subgraphs, may differ."""
+        return any(is_random(inner) for graph in subgraphs(self.node) for inner in graph)
+
+    def quantizes(self) -> bool:
+        """Whether it rounds activations to a few levels."""
+        return self.kind is Kind.QUANTIZATION and not self.dequantizes
+
+    def table(self, index: int) -> tuple[ir.Value, int] | None:
+        """The table whose places the input `index` names, and the one axis that they lie along."""
+        return None
+
+    def demanded_sizes(self, weight: Sequence[int]) -> Mapping[int, int]:
+        """The sizes, by axis, that a second input of this shape demands of the first."""
+        return {}
+
+    def results(self) -> list[Fact] | None:
+        """The facts about its results, if they come from subgraphs or attributes alone."""
+        return None
+
+    def dtype(self) -> ir.DataType | None:
+        """The type of its result, if an attribute gives that."""
+        return None
+
+    def shape(self) -> Shape | list[Shape]:
+        """The shape that all outputs have, or a list of the first outputs' shapes."""
+        raise Unknown
+
+    def compute(self) -> Any:
+        """The elements of its result, whose shape is static, from formulas or from constants."""
+        raise Unknown
+
+    def rows(self, rows: Rows) -> int | list[int]:
+        """The axis that holds the batch's rows in all outputs, or in each, if rows cannot mix."""
+        raise Unknown
+
+    def interval(self, of: IntervalOf, result: ir.Value) -> Interval:
+        """Bounds on every element of one result, NaN aside."""
+        return EVERYTHING
+
+    def spans(self, result: Interval, of: IntervalOf) -> Spans:
+        """Bounds that inputs may be clamped to, by position, if the results may be to `result`."""
+        return ()
+
+
+class SameShape(Operator):
+    """Its first result has the shape of its first input."""
+
+    def shape(self) -> Shape | list[Shape]:
+        return [self.x.dims]
+
+
+RECORDS: dict[tuple[str, str], type[Operator]] = {}  # By domain and name.
+_Record = TypeVar("_Record", bound=type[Operator])
+
+
+def record(names: str, domain: str = "", **traits: Any) -> Callable[[_Record], _Record]:
+    """Make a class, with these traits, the record of operators whose names are parted by spaces."""
+
+    def register(cls: _Record) -> _Record:
+        for trait, value in traits.items():
+            assert hasattr(cls, trait), f"{trait} is no trait of {names}"
+            setattr(cls, trait, value)
+        for name in names.split():
+            assert (domain, name) not in RECORDS, f"{name} has two records"
+            RECORDS[domain, name] = cls
+        return cls
+
+    return register
+
+
+def define(names: str, family: type[Operator] = Operator, domain: str = "", **traits: Any) -> None:
+    """Give operators a record that differs from their family's only in traits."""
+    record(names, domain, **traits)(type(names, (family,), {}))
+
+
+def operator(node: ir.Node, facts: FactTable | None = None) -> Operator:
+    return RECORDS.get((node.domain, node.op_type), Operator)(node, facts)
+
+
+def is_random(node: ir.Node) -> bool:
+    return operator(node).is_random()

@@ -1,0 +1,104 @@
+"""Operators that combine the elements along axes."""
+
+import math
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxkiln.graph.fact import need
+from onnxkiln.graph.intervals import EVERYTHING, Interval
+from onnxkiln.graph.operators.record import (
+    IntervalOf,
+    Kind,
+    Operator,
+    Role,
+    SameShape,
+    define,
+    record,
+)
+from onnxkiln.graph.operators.rows import Rows
+from onnxkiln.graph.operators.shape_rules import normalize_axes
+from onnxkiln.sizes.dims import Shape, product
+
+_CARRIERS = (ir.DataType.INT32, ir.DataType.FLOAT)
+
+
+@record("ReduceL1 ReduceLogSum ReduceMean", kind=Kind.SUMMATION, former_attributes=["axes"])
+class Reduction(Operator):
+    roles = (Role.DATA, Role.SIZE)
+
+    def axes(self) -> tuple[int, ...]:
+        named, idle = self.numbers(1), self.attribute("noop_with_empty_axes")
+        return normalize_axes(named if named or idle else range(self.x.rank), self.x.rank)
+
+    def keeps_axes(self) -> bool:
+        return bool(self.attribute("keepdims", 1))
+
+    def terms(self) -> Interval:
+        """How many elements it combines into one."""
+        sizes = self.x.size_bounds(self.integers(1))
+        return Interval(math.prod(low for low, _ in sizes), math.prod(high for _, high in sizes))
+
+    def shape(self) -> Shape:
+        reduced, sizes = self.axes(), enumerate(self.x.dims)
+        if self.keeps_axes():
+            return tuple(1 if axis in reduced else size for axis, size in sizes)
+        return tuple(size for axis, size in sizes if axis not in reduced)
+
+    def rows(self, rows: Rows) -> int:
+        axis = rows.beside(self.node, self.axes())
+        return axis if self.keeps_axes() else axis - sum(each < axis for each in self.axes())
+
+
+define("ReduceL2 ReduceLogSumExp ReduceSumSquare", Reduction, widens=True)
+
+
+@record("ReduceProd")
+class ReduceProd(Reduction):
+    def compute(self) -> Any:
+        need(product(self.result.dims) == 1)
+        return [product(self.x.vector)]
+
+
+@record("ReduceSum", carriers=_CARRIERS)
+class ReduceSum(Reduction):
+    def compute(self) -> Any:
+        need(product(self.result.dims) == 1)
+        return [sum(self.x.vector)]
+
+    def interval(self, of: IntervalOf, result: ir.Value) -> Interval:
+        if not self.result.is_integral:
+            return EVERYTHING
+        return of(self.operand(0)) * Interval(0, self.terms().high)
+
+
+@record("ReduceMax ReduceMin", kind=Kind.EXTREMUM, carriers=_CARRIERS)
+class Extremum(Reduction):
+    def interval(self, of: IntervalOf, result: ir.Value) -> Interval:
+        # Over no elements it would be the end of the type's range.
+        return of(self.operand(0)) if self.terms().low > 0 else EVERYTHING
+
+
+@record("ArgMax ArgMin", roles=[Role.OTHER], kind=Kind.OTHER, former_attributes=[])
+class PlaceOfExtremum(Reduction):
+    def axes(self) -> tuple[int, ...]:
+        return normalize_axes([self.attribute("axis", 0)], self.x.rank)
+
+    def interval(self, of: IntervalOf, result: ir.Value) -> Interval:
+        return Interval(0, self.x.longest([self.attribute("axis", 0)]))
+
+
+@record("CumSum", roles=[Role.DATA, Role.SIZE], kind=Kind.SUMMATION, carriers=[ir.DataType.INT32])
+class CumSum(SameShape):
+    def rows(self, rows: Rows) -> int:
+        return rows.beside(self.node, self.numbers(1))
+
+    def interval(self, of: IntervalOf, result: ir.Value) -> Interval:
+        if not self.result.is_integral:
+            return EVERYTHING
+        return of(self.operand(0)) * Interval(0, self.x.longest(self.integers(1)))
+
+
+define("CumProd DFT LogCumSumExp", roles=[Role.OTHER, Role.SIZE], kind=Kind.SUMMATION)
+define("STFT", roles=[Role.SIGNAL], kind=Kind.SUMMATION)
+define("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss")

@@ -1,0 +1,143 @@
+"""Operators on images and signals: convolutions, pools, resizing and sampling."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from onnxkiln.graph.fact import Unknown, need, unknown_shape, unknown_size
+from onnxkiln.graph.nodes import operands
+from onnxkiln.graph.operators.record import Kind, Operator, Role, define, record
+from onnxkiln.graph.operators.rows import Rows
+from onnxkiln.graph.operators.shape_rules import normalize_axes, windows
+from onnxkiln.sizes.dims import Dim, Shape, at_most
+from onnxkiln.sizes.guards import Guards
+
+
+class OnImages(Operator):
+    """It works on each place of its first axis alone."""
+
+    def rows(self, rows: Rows) -> int:
+        # The indices of MaxPool, and the statistics of training, come from the whole batch.
+        need(len(self.node.outputs) == 1 and not self.attribute("training_mode"))
+        need(rows.only_in_first(self.node) == 0)
+        return 0
+
+
+class Sliding(OnImages):
+    def counts(self, sizes: Shape, kernel: Sequence[Dim]) -> Shape:
+        """How many places its window takes along each axis."""
+        auto_pad, dilations = self.attribute("auto_pad") or "NOTSET", self.attribute("dilations")
+        ceil_mode = bool(self.attribute("ceil_mode"))
+        # Runtimes differ from the standard, and from each other, in these corners.
+        if auto_pad != "NOTSET" and (ceil_mode or max(dilations or [1]) > 1):
+            return unknown_shape(len(sizes))
+        found = windows(
+            Guards(),
+            sizes,
+            [size for size in kernel if isinstance(size, int)],
+            strides=self.attribute("strides"),
+            dilations=dilations,
+            pads=self.attribute("pads"),
+            auto_pad=auto_pad,
+            ceil_mode=ceil_mode,
+        )
+        return tuple(window.count for window in found)
+
+
+@record("Conv ConvInteger", roles=[Role.SIGNAL])
+class Conv(Sliding):
+    weight_input = 1
+
+    def demanded_sizes(self, weight: Sequence[int]) -> Mapping[int, int]:
+        return {1: weight[1] * self.attribute("group", 1)}
+
+    def shape(self) -> Shape:
+        weight = self.fact(self.weight_input).dims
+        batch, _, *sizes = self.x.shape or unknown_shape(len(weight))
+        return (batch, weight[0], *self.counts(tuple(sizes), weight[2:]))
+
+
+define("QLinearConv", Conv, kind=Kind.QUANTIZATION, weight_input=3)
+
+
+@record("ConvTranspose")
+class ConvTranspose(OnImages):
+    def shape(self) -> Shape:
+        weight, given = self.fact(1).dims, self.attribute
+        batch, _, *sizes = self.x.shape or unknown_shape(len(weight))
+        leading, rank = (batch, weight[1] * given("group", 1)), len(sizes)
+        if given("output_shape") is not None or given("auto_pad", "NOTSET") != "NOTSET":
+            return (*leading, *unknown_shape(rank))
+        strides, dilations = given("strides", [1] * rank), given("dilations", [1] * rank)
+        pads, extra = given("pads", [0] * 2 * rank), given("output_padding", [0] * rank)
+        return leading + tuple(
+            strides[i] * (size - 1) + extra[i] + (weight[2 + i] - 1) * dilations[i] + 1
+            - (pads[i] + pads[rank + i])
+            for i, size in enumerate(sizes)
+        )  # fmt: skip
+
+
+@record("AveragePool LpPool MaxPool")
+class Pool(Sliding):
+    def shape(self) -> Shape:
+        counts = self.counts(self.x.dims[2:], self.attribute("kernel_shape"))
+        # A pool wider than its input yields 0 places or 1, by how the runtime rounds.
+        pairs = zip(counts, self.attribute("strides") or [1] * len(counts), strict=True)
+        sure = (n if stride == 1 or at_most(1, n) else unknown_size() for n, stride in pairs)
+        return (*self.x.dims[:2], *sure)
+
+
+@record("GlobalMaxPool")
+class GlobalPool(OnImages):
+    def shape(self) -> Shape:
+        return (*self.x.dims[:2], *[1] * (self.x.rank - 2))
+
+
+define("GlobalAveragePool GlobalLpPool", GlobalPool, kind=Kind.SUMMATION)
+
+
+@record("Resize Upsample", roles=[Role.OTHER, Role.SIZE | Role.EXTENT], row_count_input=3)
+class Resize(Operator):
+    def coordinates(self) -> str:
+        return str(self.attribute("coordinate_transformation_mode"))
+
+    def shape(self) -> Shape:
+        result = list(self.x.dims)
+        named = normalize_axes(self.attribute("axes") or range(len(result)), len(result))
+        if self.optional(3) and self.fact(3).shape != (0,):
+            need(self.attribute("keep_aspect_ratio_policy", "stretch") == "stretch")
+            for axis, size in zip(named, self.fact(3).vector, strict=True):
+                result[axis] = size
+            return tuple(result)
+        scales = self.fact(1 if len(self.inputs) == 2 else 2).constant
+        if scales is None or self.coordinates() == "tf_crop_and_resize":
+            raise Unknown
+        for axis, scale in zip(named, np.ravel(scales.numpy()).tolist(), strict=True):
+            # Any other product depends on the precision in which a runtime takes it.
+            numerator, denominator = float(scale).as_integer_ratio()
+            exact = max(numerator, denominator) <= 64
+            result[axis] = result[axis] * numerator // denominator if exact else unknown_size()
+        return tuple(result)
+
+    def rows(self, rows: Rows) -> int:
+        axis = rows.only_in_first(self.node)
+        need(self.result.dims[axis] == self.x.dims[axis] and "tf_" not in self.coordinates())
+        need("axes" not in self.node.attributes or self.optional(3) not in rows.counters)
+        return rows.counted_only_at(self.node, 3, axis)
+
+
+@record("RoiAlign")
+class Sampling(Operator):
+    roles = (Role.OTHER, Role.EXACT, Role.OTHER)
+    sized_by_onnx = True
+
+
+@record("GridSample")
+class GridSample(Sampling):
+    def rows(self, rows: Rows) -> int:
+        need(all(rows.axes.get(value) == 0 for value in operands(self.node)))
+        return 0
+
+
+define("DeformConv", roles=[Role.OTHER, Role.OTHER, Role.EXACT, Role.OTHER])
+define("AffineGrid CausalConvWithState MaxUnpool")
