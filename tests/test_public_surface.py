@@ -12,6 +12,7 @@ from onnxkiln.base.report import Check, Report, Rewrite
 from onnxkiln.base.specs import TensorSpec
 from onnxkiln.cli.app import COMMANDS, load_command
 from onnxkiln.runtime.profile import Profile, Timing
+from onnxkiln.runtime.stream import Stream
 from onnxkiln.runtime.trace import TracedNode
 from onnxkiln.tools.doctor import Diagnosis
 from onnxkiln.tools.inspect import Inspection
@@ -33,7 +34,7 @@ def python_surface(name, thing):
         yield f"{name}: {thing.__base__.__name__}"
     else:
         fields = dataclasses.fields(thing) if dataclasses.is_dataclass(thing) else ()
-        if not fields and thing is not onnxkiln.Session:  # Only `load` makes one.
+        if not fields and thing not in (onnxkiln.Session, Stream):  # Users do not make these.
             yield name + signature(thing)
         members = {field.name: None for field in fields}
         for member, value in sorted((vars(thing) | members).items()):
@@ -58,6 +59,7 @@ def surface():
         yield f"backend.{getattr(onnxkiln.backend, name).__name__}"
     for result in RESULTS:
         yield from python_surface(result.__name__, result)
+    yield from python_surface("Stream", Stream)
     for name in COMMANDS:
         yield from command_surface(f"onnxkiln {name}", load_command(name))
 

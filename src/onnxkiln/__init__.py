@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from onnxkiln import backend
     from onnxkiln.compat.inference_session import InferenceSession
     from onnxkiln.compat.patching import patch
+    from onnxkiln.generation.generator import Generator
     from onnxkiln.runtime.batching.batcher import Batcher
     from onnxkiln.runtime.loading import load, prepare
     from onnxkiln.runtime.session import Session
@@ -37,6 +38,7 @@ __all__ = [
     "Cancelled",
     "CheckError",
     "DeviceError",
+    "Generator",
     "InferenceSession",
     "InputError",
     "KilnError",
@@ -57,6 +59,7 @@ __all__ = [
 # Names are imported at first use, so that a warm start pays only for what it runs.
 _HOMES = {
     "Batcher": "runtime.batching.batcher",
+    "Generator": "generation.generator",
     "InferenceSession": "compat.inference_session",
     "Session": "runtime.session",
     "audit": "tools.audit",

@@ -29,6 +29,7 @@ class Request:
     out: Mapping[str, Array] | None = None
     watch: Watch | None = None
     memory_limit: int | None = None  # In bytes. A run that needs more raises InputError.
+    in_place: bool = False  # For the entry point that `Interface.in_place` describes, if any.
 
 
 class Runner(Protocol):

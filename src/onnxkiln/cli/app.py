@@ -20,6 +20,7 @@ DONE, FAILED, WRONG_USAGE, INTERRUPTED = 0, 1, 2, 130
 COMMANDS = {
     "exec": "Run a Python program, with its ONNX Runtime sessions on onnxkiln.",
     "run": "Run a model on your inputs, or on generated ones.",
+    "generate": "Generate text with a decoder.",
     "prepare": "Prepare a model ahead of time, into the cache or a .kiln file.",
     "bench": "Measure a model beside ONNX Runtime and OpenVINO.",
     "profile": "Show where a run spends its time.",

@@ -16,6 +16,7 @@ from onnxkiln.targets.manifest import Manifest
 
 if TYPE_CHECKING:
     from onnxkiln.runtime.profile import Profile
+    from onnxkiln.runtime.stream import Stream
     from onnxkiln.runtime.trace import TracedNode
 
 
@@ -86,14 +87,24 @@ class Session:
         once `timeout` seconds have passed or `cancel` is set. `progress` is called with the share
         that is done, which ends at 1.0.
         """
-        request, packer = self._request(inputs, outputs, out), self._packer
+        request = self._request(inputs, outputs, out)
         if timeout is not None or cancel is not None or progress is not None:
             request.watch = start_watch("the run", timeout, cancel, progress)
-        with self._handle as model:
-            answer = (packer or model.runner).run(request, self._threads)
+        answer = self._run(request)
         if progress is not None:
             progress(1.0)
         return answer
+
+    def stream(self, state: Mapping[str, str] | None = None) -> "Stream":
+        """Start a series of runs in which some outputs become the next run's inputs.
+
+        `state` maps each such output to its input. None finds the usual pairs: key-value caches,
+        and names such as "h_out" and "h_in" or "stateN" and "state".
+        """
+        from onnxkiln.runtime.stream import Stream
+
+        with self._handle:
+            return Stream(self, state)
 
     def profile(self, inputs: Mapping[str, Any], runs: int = 10) -> "Profile":
         """Time every kernel over several runs."""
@@ -151,6 +162,11 @@ class Session:
         if out is not None:
             out = self._signature.check_buffers(out, inputs, wanted)
         return Request(arrays, wanted, out, watch, memory_limit)
+
+    def _run(self, request: Request) -> dict[str, Array]:
+        packer = self._packer
+        with self._handle as model:
+            return (packer or model.runner).run(request, self._threads)
 
     def _run_many(self, requests: Sequence[Request]) -> list[dict[str, Array] | KilnError]:
         """Answer each request as a run of its own would. One that fails does so alone."""

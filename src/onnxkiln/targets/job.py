@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnxkiln.base.options import Options
 from onnxkiln.base.report import Rewrite
+from onnxkiln.graph.analysis.appends import find_appends
 from onnxkiln.graph.analysis.rows import rows_dependent
 from onnxkiln.graph.signature import input_specs, output_specs
 from onnxkiln.targets.manifest import Interface
@@ -52,4 +53,5 @@ def interface_of(model: ir.Model) -> Interface:
             "version": model.model_version or 0,
         },
         rows_dependent=rows_dependent(model),
+        appends=tuple(found.append for found in find_appends(model)),
     )

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from onnxkiln.base.options import dtype_named
 from onnxkiln.base.report import Check, Report, Rewrite
 from onnxkiln.base.specs import TensorSpec
+from onnxkiln.base.state import Append, InPlace
 
 
 class Interface(NamedTuple):
@@ -14,6 +15,8 @@ class Interface(NamedTuple):
     metadata: Mapping[str, str]
     about: Mapping[str, Any]  # The fields of ONNX Runtime's ModelMetadata.
     rows_dependent: str | None  # Why rows of a batch may affect each other, if they may.
+    appends: tuple[Append, ...] = ()
+    in_place: InPlace | None = None
 
 
 class Manifest(NamedTuple):
@@ -44,6 +47,9 @@ def decode_manifest(fields: Mapping[str, Any]) -> Manifest:
     interface, report = dict(fields["interface"]), _with_tuples(fields["report"])
     for side in ("inputs", "outputs"):
         interface[side] = tuple(_decode_spec(spec) for spec in interface[side])
+    interface["appends"] = tuple(map(Append._make, interface.get("appends", ())))
+    if in_place := interface.get("in_place"):
+        interface["in_place"] = InPlace._make(in_place)
     for kind in ("rewrites", "declined"):
         report[kind] = tuple(Rewrite(**_with_tuples(rewrite)) for rewrite in report[kind])
     report["check"] = Check(**_with_tuples(report["check"]))

@@ -30,7 +30,7 @@ class HubFile(NamedTuple):
         raise ModelError(f"{address} is not of the form hf://owner/repo[@revision]/path/model.onnx")
 
     def fetch(self) -> Path:
-        path = self._snapshot() / self.name
+        path = self.snapshot() / self.name
         return path if path.is_file() else self._download()
 
     def beside(self, location: str) -> "HubFile":
@@ -39,7 +39,7 @@ class HubFile(NamedTuple):
         snapshot = self.fetch().parents[self.name.count("/")]
         return HubFile(self.repository, snapshot.name, name)
 
-    def _snapshot(self) -> Path:
+    def snapshot(self) -> Path:
         folder = _hub_cache() / f"models--{self.repository.replace('/', '--')}"
         try:
             commit = (folder / "refs" / self.revision).read_text().strip()

@@ -1,0 +1,137 @@
+"""State: the outputs of one step that are inputs of the next, and what they start from."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxkiln.base.errors import InputError
+from onnxkiln.base.specs import Array, TensorSpec
+
+# An empty input of the in-place entry point. Its shape is (length of the past, rows to keep, 0).
+SIZES = "@sizes"
+
+# Words by which exporters tell the two ends of a state apart, as in "present.0.key" and
+# "past_key_values.0.key", "new_cache" and "cache", or "h_out" and "h_in".
+_OUTPUT_WORDS = r"present(?:_key_values)?|new|next|updated|final|out|output(?!_(?:\d|ids))"
+_INPUT_WORDS = r"past(?:_key_values)?|old|prev(?:ious)?|init(?:ial)?|in(?:put)?"
+
+
+class Append(NamedTuple):
+    """An output that is an input followed by new positions along `axis`: a key-value cache."""
+
+    input: str
+    output: str
+    axis: int
+
+
+class InPlace(NamedTuple):
+    """A program's second entry point, which appends to caches where they lie.
+
+    It takes each cache with its whole capacity, and `SIZES`, and has no output for a cache. It may
+    refuse a step that the first entry point accepts, and then leaves the past as it was.
+    """
+
+    dtypes: Mapping[str, str]  # How each cache is stored, by the name of its input.
+    growth: tuple[str, int]  # The input and axis whose size is the number of new positions.
+
+
+def usual_pairs(
+    inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], appends: Sequence[Append] = ()
+) -> dict[str, str]:
+    """The input that each output feeds: by what the graph appends to, or else by their names."""
+    pairs = {append.output: append.input for append in appends}
+    free = {
+        stem: spec
+        for spec in inputs
+        if spec.name not in pairs.values()
+        for stem in _stems(spec.name, _INPUT_WORDS, "0")
+    }
+    for output in outputs:
+        for stem in _stems(output.name, _OUTPUT_WORDS, "n") - {output.name.lower()}:
+            partner = free.get(stem)
+            if partner and partner.name not in pairs.values() and not mismatch(output, partner):
+                pairs.setdefault(output.name, partner.name)
+    return pairs
+
+
+def _stems(name: str, words: str, suffix: str) -> set[str]:
+    """What a name may be without its mark. The suffix is that of "h0", "hn" and "stateN"."""
+    name = name.lower()
+    unmarked = re.sub(rf"(?<![a-z])(?:{words})(?![a-z])", "", name, count=1)
+    stems = {name, unmarked, name.removesuffix(suffix)}
+    if unmarked != name and re.fullmatch(r"past|present", name):
+        return {"past"}
+    return {re.sub(r"[._/]+", "_", stem).strip("_") for stem in stems} - {""}
+
+
+def mismatch(output: TensorSpec, input: TensorSpec) -> str | None:
+    """Why the output could never be fed to the input, if it could not."""
+    if output.dtype != input.dtype:
+        return f'"{output.name}" is {output.dtype}, but "{input.name}" takes {input.dtype}'
+    if output.shape is None or input.shape is None:
+        return None
+    fits = len(output.shape) == len(input.shape) and not any(
+        isinstance(given, int) and isinstance(taken, int) and given != taken
+        for given, taken in zip(output.shape, input.shape, strict=True)
+    )
+    if fits:
+        return None
+    return f'"{output.name}" has shape {output.shape}, but "{input.name}" takes {input.shape}'
+
+
+def first_state(
+    inputs: Sequence[TensorSpec],
+    outputs: Sequence[TensorSpec],
+    pairs: Mapping[str, str],
+    appends: Sequence[Append],
+    given: Mapping[str, Array],
+) -> dict[str, Array]:
+    """Zeros for each state input that `given`, the other inputs of the first step, lacks.
+
+    A cache is empty. A state with a default value in the model starts from that, and is left out.
+    """
+    specs = {spec.name: spec for spec in (*outputs, *inputs)}
+    named = {
+        axis: size
+        for name, array in given.items()
+        for axis, size in zip(specs[name].shape or (), np.shape(array), strict=False)
+        if isinstance(axis, str)
+    }
+    batch = next((len(array) for array in given.values() if np.ndim(array)), 1)
+    growing = {append.input: append.axis for append in appends}
+    return {
+        name: np.zeros(
+            first_shape(specs[name], specs[output], growing.get(name), named, batch),
+            specs[name].dtype,
+        )
+        for output, name in pairs.items()
+        if name not in given and not specs[name].optional
+    }
+
+
+def first_shape(
+    input: TensorSpec, output: TensorSpec, growing: int | None, named: Mapping[str, int], batch: int
+) -> tuple[int, ...]:
+    """A free axis that no input names is the batch if none else is, and otherwise empty."""
+    if input.shape is None:
+        raise InputError(
+            f'the state "{input.name}" has no declared shape. Give its first value to reset().'
+        )
+    following = output.shape or (None,) * len(input.shape)
+    has_batch = any(axis in named for axis in input.shape if isinstance(axis, str))
+    shape = []
+    for number, (axis, later) in enumerate(zip(input.shape, following, strict=True)):
+        if isinstance(axis, int):
+            shape.append(axis)
+        elif number == growing:
+            shape.append(0)
+        elif axis is not None and axis in named:
+            shape.append(named[axis])
+        elif isinstance(later, int) and later:
+            shape.append(later)
+        else:
+            shape.append(0 if has_batch else batch)
+            has_batch = True
+    return tuple(shape)

@@ -1,0 +1,1 @@
+"""`Generator`: tokens from an exported decoder, with its folder's tokenizer and settings."""

@@ -1,0 +1,302 @@
+"""`Generator`: from an export folder and a prompt to tokens."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from onnxkiln.base.errors import InputError, KilnError, ModelError
+from onnxkiln.base.notices import warn
+from onnxkiln.base.report import Report
+from onnxkiln.base.runner import Event, Request, start_watch
+from onnxkiln.base.signature import listed
+from onnxkiln.base.specs import Array, TensorSpec
+from onnxkiln.generation.decoder import Decoder, Encoder
+from onnxkiln.generation.folder import ExportFolder
+from onnxkiln.generation.lockstep import Generation, Lockstep
+from onnxkiln.generation.sampling import Sampler
+from onnxkiln.generation.text import Token, Tokenizer, until, with_text
+from onnxkiln.runtime.loading import load
+from onnxkiln.runtime.session import Session
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Array | None
+Stop = int | str | Iterable[int | str] | None
+
+_CONTEXT_LIMITS = ("context_length", "max_target_positions", "max_position_embeddings")
+
+
+class Generator:
+    """Generates tokens with an exported decoder. Calls from several threads run as one batch.
+
+    Args:
+        model: An export folder, `hf://owner/repo[/folder]`, or one .onnx or .kiln file in either.
+        load_options: The options of `load`. `shapes` and `samples` go to the decoder alone.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **load_options: Any) -> None:
+        self._folder = folder = ExportFolder(model)
+        models = folder.models()
+        limits = _CONTEXT_LIMITS if models.encoder else (*_CONTEXT_LIMITS, "n_positions", "n_ctx")
+        self._limit = next(iter(self._integers(*limits)), None)
+        declared = folder.setting("decoder.inputs")  # onnxruntime-genai's names for the usual ones.
+        usual = {str(v): k for k, v in declared.items()} if isinstance(declared, dict) else {}
+        self._encoder: Encoder | None = None
+        self._first: Decoder | None = None
+        with contextlib.ExitStack() as opened:
+            sessions = _load_all([name for name in reversed(models) if name], load_options, opened)
+            earlier: list[TensorSpec] = []
+            if models.encoder:
+                self._encoder = Encoder(next(sessions))
+                earlier += self._encoder.outputs
+            if models.first_decoder:
+                self._first = Decoder(next(sessions), models.first_decoder, earlier, usual)
+                earlier += self._first.session.outputs
+            self._decoder = Decoder(next(sessions), models.decoder, earlier, usual)
+            self._lockstep = Lockstep(self._decoder)
+            self._opened = opened.pop_all()
+        self._closed = False
+
+    @property
+    def target(self) -> str:
+        """What runs the decoder: "native", "ort" or "webgpu"."""
+        return self._decoder.session.target
+
+    @property
+    def report(self) -> Report:
+        """The decoder's report: the rewrites made and declined, the check, and any fallback."""
+        return self._decoder.session.report
+
+    @property
+    def context_limit(self) -> int | None:
+        """The most tokens that a prompt and its continuation may have, if the folder says."""
+        return self._limit
+
+    @property
+    def end_tokens(self) -> tuple[int, ...]:
+        """The ids with which the model ends a text."""
+        if ids := self._integers("eos_token_id"):
+            return ids
+        tokenizer = self._tokenizer_if_any
+        end = None if tokenizer is None else tokenizer.special_id("eos_token")
+        return () if end is None else (end,)
+
+    def generate(
+        self,
+        prompt: Prompt,
+        max_new_tokens: int = 256,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop: Stop = None,
+        inputs: Mapping[str, Any] | None = None,
+        cancel: Event | None = None,
+        timeout: float | None = None,
+    ) -> Iterator[Token]:
+        """Yield each new token, with its `id` and the `text` that it adds.
+
+        Args:
+            prompt: Token ids, a string, or chat messages. An encoder of text takes it, unless
+                `inputs` are given. Then it is the start of the decoder's text, and may be None.
+            max_new_tokens: The most tokens to yield. Generating also ends at the context limit.
+            temperature: 0 always takes the likeliest token.
+            top_k: Sample among this many of the likeliest tokens.
+            top_p: Sample among the fewest tokens that have this much probability.
+            seed: The same seed gives the same tokens.
+            stop: Token ids or strings, which end the text and are not part of it. None means
+                the model's end tokens, and () none.
+            inputs: The encoder's inputs, such as Whisper's "input_features".
+            cancel: An Event. Once it is set, the iterator raises Cancelled.
+            timeout: Seconds from this call, after which the iterator raises Cancelled.
+        """
+        if self._closed:
+            raise KilnError("the generator is closed")
+        if not _is_integer(max_new_tokens) or max_new_tokens < 0:
+            raise InputError(
+                f"max_new_tokens must be a whole number, 0 or more, not {max_new_tokens!r}"
+            )
+        sampler = Sampler(temperature, top_k, top_p, seed)
+        stop_ids, stop_texts = self._stops(stop)
+        tokenizer = self._tokenizer if stop_texts else self._tokenizer_if_any
+        encoding, tokens, forced = self._begin(prompt, inputs)
+        longest = len(tokens) + int(max_new_tokens)
+        if self._limit is not None:
+            if len(tokens) >= self._limit:
+                raise InputError(
+                    f"the prompt has {len(tokens):,} tokens, which leaves no room in the model's "
+                    f"context of {self._limit:,}"
+                )
+            longest = min(longest, self._limit)
+        is_watched = timeout is not None or cancel is not None
+        watch = start_watch("generating", timeout, cancel, None) if is_watched else None
+        generation = Generation(list(tokens), longest, sampler, stop_ids, forced, watch)
+
+        def run() -> Iterator[Token]:
+            if not max_new_tokens:
+                return
+            state = self._run_earlier_models(generation, encoding)
+            with contextlib.closing(self._lockstep.tokens(generation, state)) as ids:
+                if tokenizer is None:
+                    yield from (Token(token, "") for token in ids)
+                else:
+                    yield from until(with_text(ids, tokenizer, tokens), stop_texts)
+
+        return run()
+
+    def close(self) -> None:
+        """Let go of the models. Iterators that have not ended raise at their next step."""
+        self._closed = True
+        self._opened.close()
+        self._lockstep.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @functools.cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._folder)
+
+    @functools.cached_property
+    def _tokenizer_if_any(self) -> Tokenizer | None:
+        """Token ids need none."""
+        try:
+            return self._tokenizer if self._folder.file("tokenizer.json") else None
+        except KilnError as error:
+            warn(f"tokens will have no text: {error}")
+            return None
+
+    def _integers(self, *keys: str) -> tuple[int, ...]:
+        value = self._folder.setting(*keys)
+        values = () if value is None else value if isinstance(value, list) else [value]
+        if not all(map(_is_integer, values)):
+            raise ModelError(f"{keys[0]} of {self._folder.label} is {value!r}, not a whole number")
+        return tuple(values)
+
+    def _stops(self, stop: Stop) -> tuple[frozenset[int], list[str]]:
+        if stop is None:
+            stop = self.end_tokens
+            if not stop:
+                warn(
+                    f"{self._folder.label} names no end token in a config.json or a tokenizer, so "
+                    "the text will only end at max_new_tokens. Pass stop= to name one.",
+                    once_for=self._folder.label,
+                )
+        given = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
+        texts = [each for each in given if isinstance(each, str) and each]
+        ids = {int(each) for each in given if _is_integer(each)}
+        if not all(each in texts or _is_integer(each) for each in given):
+            raise InputError(
+                f"stop must hold token ids or strings that are not empty: {stop!r:.80}"
+            )
+        for text in texts:  # A special token, such as "<|im_end|>", adds nothing to the text.
+            if text in self._tokenizer.special_ids:
+                ids.add(self._tokenizer.special_ids[text])
+        return frozenset(ids), texts
+
+    def _begin(
+        self, prompt: Prompt, inputs: Mapping[str, Any] | None
+    ) -> tuple[Request | None, list[int], dict[int, int]]:
+        """The encoder's request, the decoder's first tokens, and those that must follow them."""
+        encoder = self._encoder
+        if encoder is None:
+            if inputs is not None:
+                raise InputError(f"inputs are for an encoder, and {self._folder.label} has none")
+            return None, self._not_empty(self._encode(prompt, add_special_tokens=True)), {}
+        if inputs is None:
+            if not encoder.takes_tokens:
+                names = listed([spec.name for spec in encoder.session.inputs])
+                raise InputError(f"the encoder takes {names}: pass that in inputs=")
+            source = self._not_empty(self._encode(prompt, add_special_tokens=True))
+            prompt, inputs = None, {"input_ids": [source]}
+        tokens = self._encode(prompt, add_special_tokens=False)
+        start = self._integers("decoder_start_token_id", "bos_token_id")[:1]
+        if not (start or tokens):
+            raise ModelError(
+                f"{self._folder.label} names no decoder_start_token_id in a config.json. "
+                "Pass the encoder's inputs in inputs=, and the first token as the prompt."
+            )
+        forced = {} if tokens else self._forced_tokens()
+        if start and start[0] not in tokens:
+            tokens = [*start, *tokens]
+        return encoder.request(inputs), tokens, forced
+
+    def _forced_tokens(self) -> dict[int, int]:
+        """What follows the start of a text. For Whisper: any language, a task, no timestamps."""
+        try:
+            pairs = {
+                int(at): token for at, token in self._folder.setting("forced_decoder_ids") or ()
+            }
+            forced = {at: int(token) for at, token in pairs.items() if token is not None}
+        except (TypeError, ValueError):
+            raise ModelError(f"forced_decoder_ids of {self._folder.label} are not pairs") from None
+        for token in self._integers("no_timestamps_token_id", "forced_bos_token_id"):
+            if token not in forced.values():
+                forced[max(pairs, default=0) + 1] = token
+        return forced
+
+    def _encode(self, prompt: Prompt, *, add_special_tokens: bool) -> list[int]:
+        if isinstance(prompt, np.ndarray):
+            prompt = (prompt[0] if prompt.ndim == 2 and len(prompt) == 1 else prompt).tolist()
+        items: Any = () if prompt is None else prompt
+        if isinstance(items, str):
+            tokens = self._tokenizer.encode(items, add_special_tokens=add_special_tokens)
+        elif not isinstance(items, Sequence) or isinstance(items, bytes):
+            tokens = None
+        elif all(map(_is_integer, items)):
+            tokens = [int(token) for token in items]
+        else:
+            is_chat = all(isinstance(item, Mapping) for item in items)
+            tokens = self._tokenizer.encode_chat(items) if is_chat else None
+        if tokens is None:
+            raise InputError(
+                "the prompt must be a string, a list of token ids, or a list of messages such as "
+                f'{{"role": "user", "content": "Hello"}}, not {prompt!r:.80}'
+            )
+        size = self._decoder.vocabulary or 2**31
+        if strays := [token for token in tokens if not 0 <= token < size]:
+            raise InputError(f"the prompt has the token id {strays[0]}, outside 0 to {size - 1}")
+        return tokens
+
+    @staticmethod
+    def _not_empty(tokens: list[int]) -> list[int]:
+        if not tokens:
+            raise InputError("the prompt is empty")
+        return tokens
+
+    def _run_earlier_models(
+        self, generation: Generation, encoding: Request | None
+    ) -> dict[str, Array]:
+        """Run the encoder and any decoder of prompts. Gives the first state of the other one."""
+        earlier: dict[str, Array] = {}
+        if self._encoder and encoding:
+            earlier |= self._encoder.run(encoding, generation.watch)
+        if first := self._first:
+            inputs = first.inputs(generation.tokens, 0) | first.constants(earlier)
+            earlier |= first.session._run(first.session._request(inputs, watch=generation.watch))
+            generation.accept(earlier[first.logits], len(generation.tokens))
+        generation.constants = self._decoder.constants(earlier)
+        return self._decoder.first_state(earlier)
+
+
+def _is_integer(value: object) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
+def _load_all(
+    models: Sequence[str], options: Mapping[str, Any], opened: contextlib.ExitStack
+) -> Iterator[Session]:
+    """Load each model as it is asked for, with one rising progress. The last is the decoder."""
+    progress: Callable[[float], object] | None = options.get("progress")
+    for number, model in enumerate(models):
+        own = dict(options)
+        if number < len(models) - 1:
+            own |= {"shapes": None, "samples": None}
+        if callable(progress):
+            own["progress"] = lambda share, done=number: progress((done + share) / len(models))
+        yield opened.enter_context(load(model, **own))

@@ -1,0 +1,100 @@
+"""Choosing a token from logits. No step sorts the vocabulary or sums along it one by one."""
+
+import math
+
+import numpy as np
+
+from onnxkiln.base.errors import InputError, ModelError
+from onnxkiln.base.options import checked_count
+from onnxkiln.base.specs import Array
+
+_NUMBER = (int, float, np.integer, np.floating)
+_BLOCK = 256
+# exp of less would be a denormal, which is slow, and far too small ever to be drawn.
+_LEAST_EXPONENT = -80.0
+
+
+class Sampler:
+    """Greedy at temperature 0. Otherwise it draws once a token, so that a seed fixes them all.
+
+    `top_k` applies first, and `top_p` to what it leaves.
+    """
+
+    def __init__(
+        self, temperature: float, top_k: int | None, top_p: float | None, seed: int | None
+    ) -> None:
+        if not (isinstance(temperature, _NUMBER) and 0 <= temperature < math.inf):
+            raise InputError(f"temperature must be a number, 0 or more, not {temperature!r}")
+        if top_p is not None and not (isinstance(top_p, _NUMBER) and 0 < top_p <= 1):
+            raise InputError(f"top_p must be above 0 and at most 1, not {top_p!r}")
+        if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
+            raise InputError(f"seed must be a whole number, 0 or more, not {seed!r}")
+        self._top_k: int | None = None if top_k is None else checked_count("top_k", top_k)
+        self._top_p: float | None = None if top_p in (None, 1) else top_p
+        self._scale: float | None = min(1 / float(temperature), 1e30) if temperature else None
+        self._random: np.random.Generator = np.random.default_rng(seed)
+
+    def choose(self, logits: Array) -> int:
+        logits = logits.astype(np.float32, copy=False)
+        best = int(logits.argmax())
+        if not math.isfinite(peak := logits[best]):
+            raise ModelError(f"the model's greatest logit is {peak}, so no token can be chosen")
+        if self._scale is None:
+            return best
+        tokens = None
+        if self._top_k is not None and self._top_k < len(logits):
+            tokens = _greatest(logits, self._top_k)
+            logits = logits[tokens]
+        weights = logits - peak
+        np.maximum(weights, _LEAST_EXPONENT / self._scale, out=weights)
+        weights *= self._scale
+        np.exp(weights, out=weights)
+        if self._top_p is not None:
+            kept = _nucleus(weights, self._top_p)
+            tokens, weights = kept if tokens is None else tokens[kept], weights[kept]
+        drawn = _draw(weights, self._random.random())
+        return drawn if tokens is None else int(tokens[drawn])
+
+
+def _greatest(values: Array, count: int) -> Array:
+    """The indices of the `count` greatest values. Of equal ones, the first are taken."""
+    width = 8 * count
+    if len(values) >= 4 * width:  # The maxima of columns give a bound that few values reach.
+        columns = values[: len(values) // width * width].reshape(-1, width).max(axis=0)
+    else:
+        columns = values
+    return _first_reaching(values, np.partition(columns, -count)[-count], count)
+
+
+def _first_reaching(values: Array, bound: float, count: int) -> Array:
+    candidates = np.flatnonzero(values >= bound)
+    if len(candidates) == count:
+        return candidates
+    return candidates[np.argsort(-values[candidates], kind="stable")[:count]]
+
+
+def _nucleus(weights: Array, share: float) -> Array:
+    """The indices of the fewest weights that make up `share` of the total."""
+    total = float(weights.sum())
+    wanted = share * total
+    # Everything below the second bound sums to less than what may be left out.
+    for bound in (1e-3, (total - wanted) / len(weights)):
+        candidates = np.flatnonzero(weights >= min(bound, 1.0))
+        heavy = weights[candidates]
+        if heavy.sum() >= wanted:
+            break
+    falling = np.sort(heavy)[::-1]
+    count = min(int(np.searchsorted(falling.cumsum(dtype=np.float64), wanted)) + 1, len(falling))
+    return candidates[_first_reaching(heavy, falling[count - 1], count)]
+
+
+def _draw(weights: Array, uniform: float) -> int:
+    """Find the block that the draw falls in, and then its place in that block."""
+    whole = len(weights) // _BLOCK * _BLOCK
+    sums = np.append(np.einsum("ij->i", weights[:whole].reshape(-1, _BLOCK)), weights[whole:].sum())
+    ends = sums.cumsum(dtype=np.float64)
+    point = uniform * ends[-1]
+    block = int(np.searchsorted(ends, point, side="right"))
+    inside = weights[block * _BLOCK :][:_BLOCK].cumsum(dtype=np.float64)
+    share = (ends[block] - point) / sums[block]
+    return block * _BLOCK + int(np.searchsorted(inside, (1 - share) * inside[-1]))

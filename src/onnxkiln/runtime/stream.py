@@ -1,0 +1,207 @@
+"""Runs of one session that hand their state on: a decoder's keys and values, an LSTM's memory."""
+
+import copy
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import numpy as np
+
+from onnxkiln.base.errors import InputError, KilnError
+from onnxkiln.base.runner import Event, Request, start_watch
+from onnxkiln.base.signature import Signature, listed, unknown_name
+from onnxkiln.base.specs import LONGEST_AXIS, Array
+from onnxkiln.base.state import mismatch, usual_pairs
+from onnxkiln.engine.state import State
+
+if TYPE_CHECKING:
+    from onnxkiln.runtime.session import Session
+
+Answer = dict[str, Array]
+
+
+class Stream:
+    """State that stays inside, from `Session.stream`. Its methods take turns between threads."""
+
+    def __init__(self, session: "Session", pairs: Mapping[str, str] | None) -> None:
+        interface, whole = session._interface, session._signature
+        if pairs is None:
+            pairs = usual_pairs(session.inputs, session.outputs, interface.appends)
+            if not pairs:
+                raise InputError(
+                    f"no output looks like the next value of an input. The model takes "
+                    f"{listed(whole.inputs)} and gives {listed(whole.outputs)}: name the pairs "
+                    "with state={output: input}"
+                )
+        self._pairs = _checked_pairs(pairs, whole)
+        self._session = session
+        self._signature = Signature(
+            [spec for spec in session.inputs if spec.name not in self._pairs.values()],
+            [spec for spec in session.outputs if spec.name not in self._pairs],
+        )
+        self._names = frozenset(self._pairs.values())
+        in_place = None if session._packer else interface.in_place
+        self._state: State | None = State(whole, self._pairs, interface.appends, in_place)
+        self._turn = threading.RLock()
+
+    @property
+    def length(self) -> int:
+        """How many positions the key-value caches hold. It is 0 for a model that has none."""
+        return self._open().length
+
+    def run(
+        self,
+        inputs: Mapping[str, Any],
+        outputs: Iterable[str] | None = None,
+        *,
+        out: Mapping[str, Array] | None = None,
+        timeout: float | None = None,
+        cancel: Event | None = None,
+        progress: Callable[[float], object] | None = None,
+    ) -> dict[str, Array]:
+        """Take one step, as `Session.run` does but with the state in neither dict.
+
+        A step that raises leaves the state as it was.
+        """
+        request = self._request(inputs, outputs, out)
+        if timeout is not None or cancel is not None or progress is not None:
+            request.watch = start_watch("the run", timeout, cancel, progress)
+        with self._turn:
+            (answer,) = step_together([Step(self, request)])
+        if isinstance(answer, KilnError):
+            raise answer
+        if progress is not None:
+            progress(1.0)
+        return answer
+
+    def rewind(self, n: int) -> None:
+        """Forget the last `n` positions of the key-value caches."""
+        if isinstance(n, bool) or not isinstance(n, int | np.integer) or n < 0:
+            raise InputError(f"rewind takes a number of positions, 0 or more, not {n!r}")
+        with self._turn:
+            self._open().rewind(int(n))
+
+    def fork(self) -> Self:
+        """Return another stream that goes on from a copy of this state."""
+        twin = copy.copy(self)
+        with self._turn:
+            twin._state, twin._turn = self._open().fork(), threading.RLock()
+        return twin
+
+    def reset(self, state: Mapping[str, Any] | None = None) -> None:
+        """Start again: from `state`, as `state()` gives it, and from nothing for the rest."""
+        values: Answer = {}
+        if state is not None:
+            specs = [s for s in self._session.inputs if s.name in self._names and s.name in state]
+            if strays := [name for name in state if name not in self._names]:
+                raise InputError(unknown_name("state", strays[0], self._pairs.values()))
+            values = Signature(specs, ()).check_inputs(state)
+        with self._turn:
+            self._open().reset({name: value.copy() for name, value in values.items()})
+
+    def state(self) -> dict[str, Array]:
+        """Return a copy of the state, by the names of its inputs. Before a step there is none."""
+        with self._turn:
+            arrays = self._open().arrays()
+            return {
+                spec.name: np.array(arrays[spec.name], spec.dtype, order="C")
+                for spec in self._session.inputs
+                if spec.name in arrays
+            }
+
+    def close(self) -> None:
+        """Free the state. The session stays open."""
+        with self._turn:
+            self._state = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _open(self) -> State:
+        if self._state is None:
+            raise KilnError("the stream is closed")
+        return self._state
+
+    def _request(
+        self,
+        inputs: Mapping[str, Any],
+        outputs: Iterable[str] | None = None,
+        out: Mapping[str, Array] | None = None,
+    ) -> Request:
+        if isinstance(inputs, Mapping) and not self._names.isdisjoint(inputs):
+            raise InputError(
+                f"{listed(self._names.intersection(inputs))} is state, which the stream feeds "
+                "itself. Give a first value to reset()"
+            )
+        signature = self._signature
+        arrays = signature.check_inputs(inputs)
+        wanted = tuple(signature.outputs) if outputs is None else signature.check_outputs(outputs)
+        if out is not None:
+            out = signature.check_buffers(out, inputs, wanted)
+        return Request(arrays, wanted, out)
+
+
+class Step(NamedTuple):
+    """An output with a row for each new position may come with only its last `rows`."""
+
+    stream: Stream
+    request: Request
+    rows: int = LONGEST_AXIS
+
+
+def step_together(steps: Sequence[Step]) -> list[Answer | KilnError]:
+    """Take one step in each of several streams of one session, in lockstep.
+
+    One that fails does so alone. Nothing else may use the streams meanwhile.
+    """
+    session, answers = steps[0].stream._session, dict[int, Answer | KilnError]()
+    # What the in-place entry point refuses goes to the ordinary one, which runs it or says why not.
+    for in_place in (True, False):
+        requests = {}
+        for number, (stream, request, rows) in enumerate(steps):
+            if number in answers:
+                continue
+            state = stream._open()
+            try:
+                made = state.request_in_place(request, rows) if in_place else state.request(request)
+            except InputError as error:
+                answers[number] = error
+                continue
+            if made is not None:
+                requests[number] = made
+        results = _run_all(session, [*requests.values()])
+        for (number, request), result in zip(requests.items(), results, strict=True):
+            if not isinstance(result, KilnError):
+                answers[number] = steps[number].stream._open().commit(request, result)
+            elif not (in_place and isinstance(result, InputError)):
+                answers[number] = result
+    return [answers[number] for number in range(len(steps))]
+
+
+def _run_all(session: "Session", requests: Sequence[Request]) -> Sequence[Answer | KilnError]:
+    if len(requests) > 1:
+        return session._run_many(requests)
+    try:
+        return [session._run(request) for request in requests]
+    except KilnError as error:
+        return [error]
+
+
+def _checked_pairs(pairs: Mapping[str, str], signature: Signature) -> dict[str, str]:
+    if not isinstance(pairs, Mapping):
+        raise InputError(f"state must be a dict of output name to input name, not {pairs!r}")
+    fed: set[str] = set()
+    for output, name in pairs.items():
+        if output not in signature.outputs:
+            raise InputError(unknown_name("output", output, signature.outputs))
+        if not isinstance(name, str) or name not in signature.inputs:
+            raise InputError(unknown_name("input", name, signature.inputs))
+        if name in fed:
+            raise InputError(f'two outputs cannot both feed input "{name}"')
+        if cause := mismatch(signature.outputs[output], signature.inputs[name]):
+            raise InputError(f"a state cannot be fed back: {cause}")
+        fed.add(name)
+    return dict(pairs)
