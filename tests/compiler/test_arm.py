@@ -15,7 +15,8 @@ from onnxkiln.base.cpu import resolve_cpu
 from onnxkiln.compiler.build import compile_model
 from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.passes.pipeline import clean_up
-from tests.compiler.test_attention import MASKED, attention, operands
+from tests.compiler.test_attention import MASKED, attention, grouped, grouped_operands, operands
+from tests.compiler.test_blocks import FORMATS, block_product, exact_rows
 from tests.compiler.test_maths import FUNCTIONS
 from tests.compiler.test_precision import MIXED
 from tests.support import arm_guest
@@ -118,6 +119,10 @@ TEMPLATES = {
             for b, q, k in [(1, 1, 1), (2, 17, 97), (1, 150, 200)]
         ],
     ),
+    "decode": Case(
+        grouped(6, 2, 22, "float16"),
+        [grouped_operands(6, 2, 22, queries, 200, np.float16) for queries in (1, 20)],
+    ),
     "grouped": Case(layer("Conv", ["N", 6, "H", "W"], normal(18, 2, 3, 3), group=3), IMAGES),
     "wide": Case(
         layer("Conv", ["N", 64, "H", "W"], normal(64, 64, 3, 3), pads=[1] * 4),
@@ -196,6 +201,15 @@ def test_integer_products_are_exact(on_arm, cpu):
     answers, _ = on_arm(cpu, cases)
     for name, product in wanted.items():
         np.testing.assert_array_equal(answers[name][0]["y"], product, name)
+
+
+@pytest.mark.parametrize("cpu", ["armv8-a", "armv8.2-a"])
+def test_integer_sums_of_blocks_are_exact(on_arm, cpu):
+    x = exact_rows(7)
+    products = {"_".join(map(str, form)): block_product(*form) for form in FORMATS}
+    answers, _ = on_arm(cpu, {name: Case(each[0], [{"x": x}]) for name, each in products.items()})
+    for name, (_, weights) in products.items():
+        assert_close(answers[name][0], {"y": (x @ weights).astype(np.float32)}, 2e-6)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.support.models import build, normal
+from tests.support.models import assert_close, build, normal, ort_answer
 from tests.support.native import RUNNABLE_CPUS, Native, agrees
 
 pytestmark = pytest.mark.usefixtures("guard_pages")
@@ -29,16 +29,18 @@ def operands(batch, queries, keys, features=8, outputs=8):
     }
 
 
+# A run with few queries does its work in the first of these, and any other in the second.
+FUSED = ["decode", "attention"]
 MASKED = "scaled = Mul(products, half) scores = Add(scaled, mask) weights = Softmax(scores)"
 
 
 @pytest.mark.parametrize("cpu", RUNNABLE_CPUS)
 @pytest.mark.parametrize(("features", "outputs"), [(32, 32), (5, 19)])
-def test_attention_is_one_kernel_at_any_length(cpu, features, outputs):
+def test_attention_is_fused_at_any_length(cpu, features, outputs):
     sizes = [(1, 1, 1), (2, 17, 97), (1, 150, 15), (1, 33, 200)]
     feeds = [operands(*n, features, outputs) | {"mask": normal(n[0], 1, 1, n[2])} for n in sizes]
     native = agrees(attention(features, outputs, "B,1,1,K", MASKED), *feeds, cpu=cpu)
-    assert native.kernels(feeds[0]) == ["attention"]
+    assert native.kernels(feeds[0]) == FUSED
 
 
 def test_a_mask_may_hide_whole_blocks_of_keys_and_whole_queries():
@@ -57,7 +59,7 @@ def test_any_elementwise_work_on_the_scores_is_fused():
     middle = """capped = Tanh(products) both = Mul(capped, products)
         scores = Sub(both, mask) weights = Softmax(scores)"""
     feed = operands(2, 20, 31) | {"mask": normal(31)}
-    assert agrees(attention(8, 8, "K", middle), feed).kernels(feed) == ["attention"]
+    assert agrees(attention(8, 8, "K", middle), feed).kernels(feed) == FUSED
 
 
 def test_the_weights_can_still_be_an_output():
@@ -74,3 +76,62 @@ def test_a_softmax_over_the_queries_is_not_taken_for_attention():
 def test_no_keys_give_zeros():
     result = Native(attention(8, 8, "K", MASKED)).run(operands(1, 3, 0) | {"mask": normal(0)})
     np.testing.assert_array_equal(result["y"], np.zeros((1, 2, 3, 8)))
+
+
+def grouped(heads, shared, features, stored="float"):
+    """Keys and values of the type `stored`, with each head repeated for its group."""
+    repeat = """{0}32 = Cast <to = 1> ({0}) {0}5 = Unsqueeze({0}32, two)
+        {0}6 = Expand({0}5, copies) {0}7 = Reshape({0}6, heads)"""
+    return build(
+        f"""(float[B,{heads},Q,{features}] q, {stored}[B,{shared},K,{features}] k,
+             {stored}[B,{shared},K,{features}] v, float[Q,K] mask) => (float[B,?,Q,?] y) {{
+            batch = Shape <end = 1> (q) rest = Shape <start = 2> (k)
+            heads = Concat <axis = 0> (batch, count, rest)
+            {repeat.format("k")} {repeat.format("v")}
+            keys = Transpose <perm = [0, 1, 3, 2]> (k7)
+            products = MatMul(q, keys) {MASKED} y = MatMul(weights, v7)
+        }}""",
+        {"half": 0.5, "two": [2], "count": [heads], "copies": [1, 1, heads // shared, 1, 1]},
+    )
+
+
+def grouped_operands(heads, shared, features, queries, keys, dtype=np.float32):
+    causal = np.triu(np.full((queries, keys), -np.inf, np.float32), keys - queries + 1)
+    k, v = (normal(2, shared, keys, features, seed=n).astype(dtype) for n in (1, 2))
+    return {"q": normal(2, heads, queries, features), "k": k, "v": v, "mask": causal}
+
+
+@pytest.mark.parametrize("cpu", RUNNABLE_CPUS)
+@pytest.mark.parametrize(
+    ("sizes", "stored"), [((6, 2, 64), "float16"), ((10, 1, 21), "float16"), ((8, 2, 136), "float")]
+)
+def test_grouped_heads_read_keys_and_values_where_they_lie(cpu, sizes, stored):
+    dtype = np.float16 if stored == "float16" else np.float32
+    lengths = [(1, 1), (1, 128), (1, 301), (2, 129), (8, 260), (9, 9), (70, 300)]
+    feeds = [grouped_operands(*sizes, *length, dtype) for length in lengths]
+    native = agrees(grouped(*sizes, stored), *feeds, cpu=cpu)
+    assert native.kernels(feeds[0]) == ["decode", "map", "attention"]  # One copy: the mask.
+    alone, shared = (native.run(feeds[2], threads)["y"] for threads in (1, 2))
+    np.testing.assert_array_equal(alone, shared)
+
+
+@pytest.mark.parametrize("hidden", [-np.inf, np.finfo(np.float32).min])
+def test_one_query_may_see_no_key_of_a_chunk_or_none_at_all(hidden):
+    mask = np.zeros((3, 300), np.float32)
+    mask[0, :256], mask[1], mask[2, 100:] = hidden, hidden, hidden
+    agrees(attention(8, 8, "Q,K", MASKED), operands(1, 3, 300) | {"mask": mask})
+
+
+@pytest.mark.parametrize("hidden", [-np.inf, np.finfo(np.float32).min])
+def test_keys_that_a_mask_hides_from_every_query_are_not_read(hidden):
+    model, feed = attention(8, 8, "K", MASKED), operands(1, 40, 300)
+    feed["mask"] = np.where(np.arange(300) < 110, 0, hidden).astype(np.float32)
+    wanted = ort_answer(model, feed)
+    feed["v"][:, :, 110:] = np.nan
+    assert_close(Native(model).run(feed), wanted, 1e-5)
+
+
+def test_a_finite_penalty_does_not_hide_a_key_that_outweighs_it():
+    feed = operands(1, 40, 300) | {"mask": np.float32(np.arange(300) > 99) * np.float32(-1000)}
+    feed["k"][:, :, 250] *= 2000
+    agrees(attention(8, 8, "K", MASKED), feed, tolerance=1e-3)

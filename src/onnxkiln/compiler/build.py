@@ -19,6 +19,7 @@ from onnxkiln.compiler.lowering.model import lower_model
 from onnxkiln.compiler.schedule.fusion import schedule
 from onnxkiln.compiler.schedule.library import Library, linked_walker
 from onnxkiln.compiler.schedule.planner import Planner
+from onnxkiln.compiler.select.embeddings import predicts_tokens
 from onnxkiln.compiler.tensor.scope import Settings
 from onnxkiln.engine.image import ImageWriter
 from onnxkiln.engine.program import Program
@@ -62,7 +63,8 @@ def compile_model(
     if obstacle := native_obstacle(cpu):
         raise UnsupportedError(obstacle)
     report = progress or (lambda _: None)
-    isa, lowered = isa_for(cpu), lower_model(model, Settings(cpu, precision, keep_float32, skip))
+    settings = Settings(cpu, precision, keep_float32, skip, predicts_tokens(model))
+    isa, lowered = isa_for(cpu), lower_model(model, settings)
     report(0.15)
 
     image, library = ImageWriter(file), Library(isa)

@@ -161,7 +161,7 @@ def test_multi_head_attention(mask):
 )
 def test_multi_head_cross_attention(sources):
     body = "y = ms.MultiHeadAttention <num_heads=2, scale=0.2> (q, k, v)"
-    assert at_each_step(ort_graph(f"float[B,S,16] q, {sources}", body)) == ["attention"]
+    assert at_each_step(ort_graph(f"float[B,S,16] q, {sources}", body)) == ["decode", "attention"]
 
 
 def test_attention_with_its_projection_and_a_past():

@@ -59,7 +59,7 @@ def deep_product(bits, block, depth=600, columns=130):
 
 @pytest.mark.parametrize("cpu", RUNNABLE_CPUS)
 @pytest.mark.parametrize(("bits", "block"), [(2, 16), (4, 32), (4, 256), (8, 128)])
-def test_packed_weights_are_widened_a_few_blocks_at_a_time(cpu, bits, block):
+def test_packed_weights_are_dequantized_a_few_blocks_at_a_time(cpu, bits, block):
     agrees(deep_product(bits, block), *({"x": normal(n, 600)} for n in (1, 0, 7, 300)), cpu=cpu)
 
 

@@ -3,30 +3,36 @@
 A unit is a few vectors of queries of one head. Everything is computed transposed, with queries
 along the lanes. Keys and values are then read where they lie, and softmax needs no work across
 lanes. Keys come a block at a time; each query keeps its greatest score so far, and rescales what
-it has summed when that grows.
+it has summed when that grows. Keys that a mask hides from all of a unit's queries are skipped.
 """
 
 import math
 
+from onnxkiln.compiler.kernels.decoding import join_chunks, rows_of, softmax_base
 from onnxkiln.compiler.kernels.emitter import Emitter
-from onnxkiln.compiler.kernels.kernel import Kernel, KernelCode, Tile
+from onnxkiln.compiler.kernels.kernel import Kernel, KernelCode
 from onnxkiln.compiler.kernels.statement import Statement
-from onnxkiln.compiler.kernels.tile import WORD, TileCall
+from onnxkiln.compiler.kernels.tile import WORD, Tile, TileCall
 from onnxkiln.compiler.llvm import maths
 from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.llvm.memory import Memory
 from onnxkiln.compiler.llvm.values import Number, Value, transposed
-from onnxkiln.compiler.tensor import expr, layout
+from onnxkiln.compiler.tensor import expr
 from onnxkiln.compiler.tensor.core import Tensor
-from onnxkiln.compiler.tensor.expr import FLOAT32
-from onnxkiln.compiler.tensor.movement import locate, static, stride
-from onnxkiln.compiler.tensor.operations import Attention
+from onnxkiln.compiler.tensor.expr import FLOAT32, Expr, MathFunction, Op
+from onnxkiln.compiler.tensor.movement import static
+from onnxkiln.compiler.tensor.operations import Attention, AttentionChunks
 from onnxkiln.sizes import dims
 
 # The scores of a block take half of a 48 KiB L1 cache, and the queries or the sums the rest.
 _KEY_BLOCK = 96
 # Queries and sums of this many features fit in scratch memory.
 MOST_FEATURES = 1024
+# No product of a query and a key is taken to exceed this.
+_LARGEST_PRODUCT = 1e30
+# A score this far below the greatest has a weight of exactly 0.
+_NEGLIGIBLE = -100.0
+_MONOTONIC = {Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.MIN, Op.MAX, Op.SELECT, MathFunction("tanh")}
 
 
 def attention_kernel(isa: Isa, attention: Attention, score: Statement) -> Kernel:
@@ -35,10 +41,15 @@ def attention_kernel(isa: Isa, attention: Attention, score: Statement) -> Kernel
     writer.write()
     heads, queries, keys = score.extents
     features = writer.features + writer.outputs
+    cycles = writer.vectors * (keys + 16) * (features // 2 + 10)
+    if attention.chunks is not None:
+        _, few, chunks, _ = attention.chunks.shape
+        cycles = dims.choose(few, few * chunks * (features // 8 + 10), cycles)
+        queries = queries - few
     return writer.code.kernel(
         "attention",
         heads * writer.blocks,
-        heads * writer.vectors * (keys + 16) * (features // 2 + 10),
+        heads * cycles,
         frozenset(writer.tiles.values()),
         flops=2 * heads * queries * keys * features,
     )
@@ -63,9 +74,16 @@ class _Writer:
             arrays.append(Memory(code.scratch, FLOAT32).at(used))
             used += rows * widest * self.lanes
         self.transposed_queries, self.sums, self.scores, self.peaks, self.totals = arrays
+        self.widened = Memory(code.scratch, FLOAT32).at(used)
 
     def write(self) -> None:
-        code = self.code
+        code, chunks = self.code, self.attention.chunks
+        if chunks is not None:
+            with code.when(code.size(chunks.shape[1]) > 0):
+                self._join(chunks)
+                code.leave()
+            if chunks.shape[1] == expr.extent(self.query):
+                return
         blocks, vectors = code.size(self.blocks), code.size(self.vectors)
         with code.loop(code.end, code.first) as unit:
             self.emitter = Emitter(code).nested({self.head: unit // blocks})
@@ -74,30 +92,76 @@ class _Writer:
             self.width = self.count * self.lanes
             self._start()
             with code.loop(self.keys, step=_KEY_BLOCK) as first_key:
-                keys = (self.keys - first_key).min(_KEY_BLOCK)
-                _, key, value = self.attention.sources
-                start, pitch = self._rows(key, first_key)
-                self._multiply(
-                    start, pitch, keys, self.features, WORD, self.transposed_queries, self.scores, 0
-                )
-                with code.loop(self.count) as vector:
-                    self._update_online_softmax(vector, first_key, keys)
-                start, pitch = self._rows(value, first_key)
-                self._multiply(start, WORD, self.outputs, keys, pitch, self.scores, self.sums, 1)
+                keys = self._visible(first_key, (self.keys - first_key).min(_KEY_BLOCK))
+                with code.when(keys > 0):
+                    self._attend(first_key, keys)
             with code.loop(self.count) as vector:
                 self._finish(vector)
 
-    def _rows(self, tensor: Tensor, first: Value) -> tuple[Value, Value]:
-        """The address of a position in this unit's head, and the bytes from one to the next."""
-        head = layout.unflatten(self.head.dim, tensor.shape[:-2])
-        memory, index = self.emitter.nested().address(*locate(tensor, (*head, 0, 0)))
-        pitch = stride(tensor, -2)
-        assert pitch is not None
-        step = self.code.size(pitch * WORD)
-        return memory.at(index).address + first * step, step
+    def _join(self, chunks: AttentionChunks) -> None:
+        """With so few queries, a unit is a head."""
+        code, lanes = self.code, self.lanes
+        with code.loop(code.end, code.first) as head, code.loop(self.queries) as query:
+            row = rows_of(Emitter(code).nested({self.head: head}), self.attention, self.head).at(
+                query
+            )
+            total = join_chunks(code, chunks, head, query, self.sums)
+            zeroed, scale = self._is_zeroed(total), 1 / total
+            with code.loop(self.outputs, step=lanes) as feature:
+                values = zeroed.select(0, self.sums.load(feature, lanes) * scale)
+                row.start.store(feature, values, row.mask(feature))
 
-    def _feature_mask(self, first: Value, count: int) -> Value | None:
-        return self.code.lane_numbers(self.lanes) < count - first if count % self.lanes else None
+    def _is_zeroed(self, total: Value) -> Value:
+        return ~(total > 0) if self.attention.safe else self.keys.equals(0)
+
+    def _attend(self, first_key: Value, keys: Value) -> None:
+        _, key, value = self.attention.sources
+        start, pitch = self._floats(key, first_key, keys)
+        self._multiply(
+            start, pitch, keys, self.features, WORD, self.transposed_queries, self.scores, 0
+        )
+        with self.code.loop(self.count) as vector:
+            self._update_online_softmax(vector, first_key, keys)
+        start, pitch = self._floats(value, first_key, keys)
+        self._multiply(start, WORD, self.outputs, keys, pitch, self.scores, self.sums, 1)
+
+    def _floats(self, tensor: Tensor, first: Value, count: Value) -> tuple[Value, Number]:
+        """The address of some positions as float32, and the bytes from one to the next."""
+        code, rows = self.code, rows_of(self.emitter, tensor, self.head).at(first)
+        if tensor.dtype == FLOAT32:
+            return rows.start.address, rows.pitch * WORD
+        pitch = math.ceil(rows.features / self.lanes) * self.lanes
+        with code.loop(count) as position:
+            for feature in range(0, pitch, self.lanes):
+                self.widened.store(position * pitch + feature, rows.at(position).load(feature))
+        return self.widened.address, pitch * WORD
+
+    def _visible(self, first_key: Value, keys: Value) -> Value:
+        """How many keys of a block there are before those that no query of the unit can see."""
+        if self.key not in self.score.symbols or not _is_monotonic(self.score):
+            return keys
+        code, lanes, visible = self.code, self.lanes, self.code.variable(0)
+        hoisted = self.emitter.nested()
+        hoisted.hoist(self.score, self.query, self.key)
+        with code.loop(self.count) as turn:
+            vector, end = self.count - 1 - turn, code.variable(keys)
+            peak, exists = self.peaks.load(vector * lanes, lanes), self._exists(vector)
+            with code.repeat() as leave_if:
+                leave_if(end.get() <= visible.get())
+                at_key = hoisted.nested({self.key: first_key + end.get() - 1})
+                hidden = exists
+                for bound in (_LARGEST_PRODUCT, -_LARGEST_PRODUCT):
+                    emitter = at_key.vectors(self.query, lanes, self.first + vector, exists)
+                    score = emitter.run(self.score, code.constant(bound, FLOAT32).spread(lanes))
+                    hidden = hidden & (score.equals(-math.inf) | (score - peak < _NEGLIGIBLE))
+                leave_if((hidden ^ exists).any())
+                end.set(end.get() - 1)
+            visible.set(end.get())
+        return visible.get()
+
+    def _exists(self, vector: Value) -> Value:
+        left = (self.queries - (self.first + vector) * self.lanes).min(self.lanes).to(expr.INT32)
+        return self.code.lane_numbers(self.lanes, expr.INT32) < left
 
     def _start(self) -> None:
         """Transpose the queries, and clear the sums."""
@@ -105,12 +169,10 @@ class _Writer:
         zeros = code.constant(0, FLOAT32).spread(lanes)
         with code.loop(self.count) as vector:
             top = (self.first + vector) * lanes
-            start, pitch = self._rows(self.attention.sources[0], top)
+            rows = rows_of(self.emitter, self.attention.sources[0], self.head).at(top)
             last = self.queries - 1 - top
             with code.loop(self.features, step=lanes) as feature:
-                mask = self._feature_mask(feature, self.features)
-                rows = [Memory(start + last.min(row) * pitch, FLOAT32) for row in range(lanes)]
-                square = transposed([row.load(feature, lanes, mask) for row in rows])
+                square = transposed([rows.at(last.min(row)).load(feature) for row in range(lanes)])
                 for row, column in enumerate(square):
                     self.transposed_queries.store(
                         (feature + row) * self.width + vector * lanes, column
@@ -157,8 +219,7 @@ class _Writer:
         """Turn one vector's products into weights, and bring its sums to the same scale."""
         code, lanes, column = self.code, self.lanes, vector * self.lanes
         scores, number = self.scores.at(column), self.first + vector
-        left = (self.queries - number * lanes).min(lanes).to(expr.INT32)
-        exists = code.lane_numbers(lanes, expr.INT32) < left
+        exists = self._exists(vector)
         old_peak = self.peaks.load(column, lanes)
         peak = code.variable(old_peak)
         hoisted = self.emitter.nested()
@@ -169,8 +230,7 @@ class _Writer:
             score = emitter.run(self.score, scores.load(key * self.width, lanes))
             scores.store(key * self.width, score.spread(lanes))
             peak.set(peak.get().max(score))
-        # While every key so far is masked out, the weights are exp(-inf - 0), not exp(NaN).
-        base = peak.get().equals(-math.inf).select(0, peak.get())
+        base = softmax_base(peak.get())
         rescale = maths.exp_of_negative(old_peak - base)
         total = code.variable(self.totals.load(column, lanes) * rescale)
         with code.loop(keys * self.width, step=self.width) as place:
@@ -187,14 +247,26 @@ class _Writer:
         """Divide one vector's sums by its total weight, and store them by query."""
         code, lanes, column = self.code, self.lanes, vector * self.lanes
         top = (self.first + vector) * lanes
-        start, pitch = self._rows(self.attention, top)
+        results = rows_of(self.emitter, self.attention, self.head).at(top)
         total = self.totals.load(column, lanes)
-        zeroed = ~(total > 0) if self.attention.safe else self.keys.equals(0)
-        scale = 1 / total
+        zeroed, scale = self._is_zeroed(total), 1 / total
         with code.loop(self.outputs, step=lanes) as feature:
-            mask = self._feature_mask(feature, self.outputs)
+            mask = results.mask(feature)
             sums = self.sums.at(feature * self.width + column)
             rows = [sums.load(self.width * row, lanes) * scale for row in range(lanes)]
             for row, values in enumerate(transposed([zeroed.select(0, row) for row in rows])):
                 with code.when(top + row < self.queries):
-                    Memory(start + pitch * row, FLOAT32).store(feature, values, mask)
+                    results.at(row).start.store(feature, values, mask)
+
+
+def _is_monotonic(score: Expr) -> bool:
+    """Whether a score lies between those of the least and the greatest product."""
+    varying = [arg for arg in score.args if expr.RESULT in arg.symbols]
+    match score:
+        case expr.Result():
+            return True
+        case expr.Apply(op=Op.DIV) if varying != [score.args[0]]:
+            return False
+        case expr.Apply(op=op) if op in _MONOTONIC and len(varying) == 1:
+            return _is_monotonic(*varying)
+    return False

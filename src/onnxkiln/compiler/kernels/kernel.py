@@ -5,8 +5,9 @@ A kernel is `(frame, argument list, first unit, end unit, scratch)`. Its work is
 so one function serves every step that differs only in its sizes and addresses.
 """
 
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from onnxkiln.compiler.llvm.code import Code, Function
 from onnxkiln.compiler.llvm.isa import Isa
@@ -25,16 +26,13 @@ class Address(NamedTuple):
     offset: Dim
 
 
-class Tile(NamedTuple):
-    """The shape of a product's innermost function."""
-
-    kind: str
-    rows: int
-    vectors: int
+class Subroutine(Hashable, Protocol):
+    """A function that kernels call, and that is compiled once for all models."""
 
     @property
-    def name(self) -> str:
-        return f"tile_{self.kind}_{self.rows}x{self.vectors}"
+    def name(self) -> str: ...
+
+    def function(self, isa: Isa) -> Function: ...
 
 
 @dataclass(frozen=True)
@@ -45,7 +43,7 @@ class Kernel:
     units: Dim
     cost: Dim  # Roughly, in cycles of one core. It decides whether threads are worth waking.
     faults: tuple[Subject, ...]  # What each index check is about.
-    tiles: frozenset[Tile] = frozenset()
+    tiles: frozenset[Subroutine] = frozenset()
     flops: Dim = 0
     panels: int = 0  # How many panels of constant weights the units go through, one by one.
 
@@ -83,7 +81,7 @@ class KernelCode(Code):
         template: str,
         units: Dim,
         cost: Dim,
-        tiles: frozenset[Tile] = frozenset(),
+        tiles: frozenset[Subroutine] = frozenset(),
         flops: Dim = 0,
         panels: int = 0,
     ) -> Kernel:

@@ -10,11 +10,11 @@ import contextlib
 import math
 from dataclasses import dataclass
 
+from onnxkiln.compiler.kernels.blocks import PREFETCH_DISTANCE, IntegerTile, dequantize
 from onnxkiln.compiler.kernels.emitter import Emitter
-from onnxkiln.compiler.kernels.kernel import Kernel, KernelCode, Tile
+from onnxkiln.compiler.kernels.kernel import Kernel, KernelCode
 from onnxkiln.compiler.kernels.statement import Statement, cost
-from onnxkiln.compiler.kernels.tile import WORD, TileCall, prefetch_reach
-from onnxkiln.compiler.kernels.widening import widen
+from onnxkiln.compiler.kernels.tile import WORD, Tile, TileCall, prefetch_reach
 from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.llvm.memory import Memory
 from onnxkiln.compiler.llvm.values import Value
@@ -30,7 +30,6 @@ _WIDENED_START = _TABLE_START + _TABLE_BYTES
 MOST_TAPS = _TABLE_BYTES // 64
 # A block of this many rows stays in L2 while the panels go by.
 BLOCK_ROWS = 264
-LONGEST_COMPACT_BLOCK = 512
 # The widest panel of this depth takes 32 KiB, and is still in L1 when the tiles read it.
 _WIDENED_DEPTH = 128
 # How far ahead rows are prefetched: those of the left operand, the result and any residual.
@@ -39,7 +38,7 @@ _TILES_AHEAD = 2
 
 @dataclass(frozen=True)
 class _Blocking:
-    tile: Tile
+    tile: Tile | IntegerTile
     most_tiles: int  # In a block of rows.
     # A panel is multiplied in segments: groups of taps, or parts of one tap's depth.
     tap_step: int
@@ -50,14 +49,20 @@ class _Blocking:
 
 def _blocking(isa: Isa, product: Product) -> _Blocking:
     vectors = product.width // isa.lanes
-    tile = Tile(product.kind, dict(isa.tile_rows)[vectors], vectors)
     taps, depth = math.prod(product.taps), layout.typical(product.depth)
+    if product.form and product.kind == "blocks":
+        # Each sum is held both as an integer and as a float.
+        height = 6 if isa.registers > 16 else 3
+        fitting = isa.l2_bytes // 2 // (depth * product.form.activation_words * WORD)
+        tiles = max(min(fitting, BLOCK_ROWS) // height, 1)
+        return _Blocking(IntegerTile(product.form, height, vectors), tiles, 1, depth, False, False)
+    tile = Tile(product.kind, dict(isa.tile_rows)[vectors], vectors)
     # The segment in use and the one being prefetched leave half of L2 to the rows.
     longest = isa.l2_bytes // 4 // (product.width * WORD)
     static = isinstance(product.depth, int)
     depth_step = _even_step(depth, longest) if static else longest
-    if product.compact:
-        depth_step = product.compact.block * max(_WIDENED_DEPTH // product.compact.block, 1)
+    if product.form:
+        depth_step = product.form.block * max(_WIDENED_DEPTH // product.form.block, 1)
     tap_step = _even_step(taps, max(longest // depth, 1)) if static and depth <= longest else 1
     # Weights that stay in L2 cost nothing to read again, and small blocks keep the rows in L1.
     # Others are read once a block, so blocks are as large as the scratch memory allows.
@@ -77,6 +82,9 @@ def product_kernel(isa: Isa, product: Product, epilogue: Statement) -> Kernel:
     writer.write()
     batches, rows, _ = epilogue.extents
     words = math.prod(product.taps) * product.depth
+    per_word = WORD // product.sources[0].dtype.itemsize
+    if isinstance(writer.tile, IntegerTile):
+        words, per_word = words * (writer.tile.form.block // WORD), WORD
     vectors = batches * writer.panels * writer.tile.vectors
     cycles = vectors * ((rows + 8) * words // 2 + rows * cost(epilogue.body)[0])
     shares_weights = product.sources[1].fixed and batches == 1
@@ -85,7 +93,7 @@ def product_kernel(isa: Isa, product: Product, epilogue: Statement) -> Kernel:
         batches * writer.tiles * writer.panels,
         cycles,
         frozenset([writer.tile]),
-        flops=2 * product.size * words * WORD // product.sources[0].dtype.itemsize,
+        flops=2 * product.size * words * per_word,
         panels=writer.panels if shares_weights and isinstance(writer.panels, int) else 0,
     )
 
@@ -164,10 +172,9 @@ class _Writer:
             row = (top + number) * tile.rows
             height = (self.rows - row).min(tile.rows)
             sums = code.scratch + number * (tile.rows * pitch * blocking.segmented)
-            # Together, the tiles prefetch the segment that comes next.
-            share = (pitch - 1 + (end - first)) // (end - first)
-            ahead_step = share.min(prefetch_reach(code.isa, tile))
-            ahead = segment + taps * words * (pitch + (number - first) * ahead_step)
+            ahead, ahead_step = self._coming_weights(
+                segment, taps * words, number - first, end - first
+            )
             if blocking.resident:  # Then only the first block has to wait for weights.
                 rows, rows_step = self._coming_rows(number, taps * words)
                 ahead, ahead_step = (
@@ -193,15 +200,34 @@ class _Writer:
 
     def _segment(self, start: Value, panel: Value, tap: Value, word: Value, words: Value) -> Value:
         """The address of a panel's `words` from this tap and word on."""
-        code, form, width = self.code, self.product.compact, self.product.width
+        code, form, width = self.code, self.product.form, self.product.width
         depth = code.size(self.product.depth)
         if form is None:
             return start + ((panel * self.taps + tap) * depth + word) * (width * WORD)
-        blocks, count = ((size + (form.block - 1)) // form.block for size in (depth, words))
-        first = start + (panel * blocks + word // form.block) * (form.words * width * WORD)
-        widened = Memory(code.scratch + _WIDENED_START, expr.FLOAT32)
-        widen(code, form, width, first, count, widened)
-        return widened.address
+        start = start + panel * code.size(self.product.sources[1].shape[-1] * width * WORD)
+        if isinstance(self.tile, IntegerTile):
+            return start
+        floats = Memory(code.scratch + _WIDENED_START, expr.FLOAT32)
+        count = (words + (form.block - 1)) // form.block
+        dequantize(form, width, start, word // form.block, count, floats)
+        return floats.address
+
+    def _coming_weights(
+        self, segment: Value, depth: Value, tile: Value, tiles: Value
+    ) -> tuple[Value, Value]:
+        """An address and a step for one of the tiles that together prefetch the next segment."""
+        if isinstance(self.tile, IntegerTile):
+            pitch = reach = self.tile.form.block_bytes * self.product.width
+        else:
+            pitch, reach = (
+                self.product.width * WORD,
+                prefetch_reach(self.code.isa, self.tile.vectors),
+            )
+        step = ((pitch - 1 + tiles) // tiles).min(reach)
+        ahead = depth * (pitch + tile * step)
+        if isinstance(self.tile, IntegerTile):  # A lone tile streams the weights from memory.
+            ahead = tiles.equals(1).select(PREFETCH_DISTANCE, ahead)
+        return segment + ahead, step
 
     def _coming_rows(self, tile: Value, words: Value) -> tuple[Value, Value]:
         """Where a later tile's rows probably start, and the step that covers them in `words`."""

@@ -6,7 +6,6 @@ does not depend on the rows around it, or on how threads share the work.
 
 from typing import NamedTuple
 
-from onnxkiln.compiler.kernels.kernel import Tile
 from onnxkiln.compiler.llvm import dots
 from onnxkiln.compiler.llvm.code import Code, Function
 from onnxkiln.compiler.llvm.isa import Isa
@@ -31,16 +30,25 @@ class TileCall(NamedTuple):
     ahead_step: Number  # and how many bytes to go on by for each word of depth.
 
 
-def prefetch_reach(isa: Isa, tile: Tile) -> int:
+class Tile(NamedTuple):
+    kind: str
+    rows: int
+    vectors: int
+
+    @property
+    def name(self) -> str:
+        return f"tile_{self.kind}_{self.rows}x{self.vectors}"
+
+    def function(self, isa: Isa) -> Function:
+        code = Code(isa, len(TileCall._fields))
+        for height in code.cases(code.parameters[0], range(1, self.rows + 1)):
+            _multiply(code, self, height)
+        return code.finish()
+
+
+def prefetch_reach(isa: Isa, vectors: int) -> int:
     """How many bytes a tile can prefetch for each word of depth: half of what it reads."""
-    return max(CACHE_LINE, tile.vectors * isa.lanes * WORD // 2)
-
-
-def tile_function(isa: Isa, tile: Tile) -> Function:
-    code = Code(isa, len(TileCall._fields))
-    for height in code.cases(code.parameters[0], range(1, tile.rows + 1)):
-        _multiply(code, tile, height)
-    return code.finish()
+    return max(CACHE_LINE, vectors * isa.lanes * WORD // 2)
 
 
 def _multiply(code: Code, tile: Tile, height: int) -> None:
@@ -56,7 +64,7 @@ def _multiply(code: Code, tile: Tile, height: int) -> None:
         with code.loop(depth * stride, step=stride) as offset:
             weights = Memory(right.get(), word)
             columns = [weights.load(vector * lanes, lanes) for vector in range(tile.vectors)]
-            for line in range(0, prefetch_reach(code.isa, tile), CACHE_LINE):
+            for line in range(0, prefetch_reach(code.isa, tile.vectors), CACHE_LINE):
                 Memory(coming.get() + line).prefetch()
             for row, start in enumerate(starts):
                 left = Memory(start + offset, word)[0].spread(lanes)

@@ -171,6 +171,15 @@ class Code:
             yield index
             counter.set(self.emit(f"add nsw {index}, {self.value(step).name}", INT64))
 
+    def turns(self, stop: int, step: int) -> Iterator[Value]:
+        """Yields the index of a loop, or just 0 if the loop would have one turn."""
+        with (
+            contextlib.nullcontext(self.constant(0))
+            if stop <= step
+            else self.loop(stop, 0, step) as index
+        ):
+            yield index
+
     def pause(self) -> None:
         """Tell the core that this is a wait loop."""
         if self.isa.is_arm:

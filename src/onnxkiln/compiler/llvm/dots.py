@@ -15,6 +15,10 @@ def left_bytes(isa: Isa) -> DType:
     return INT8 if isa.is_arm else UINT8
 
 
+def has_byte_dot(isa: Isa) -> bool:
+    return isa.has("dotprod") or isa.has("avx512vnni") or isa.has("avxvnni")
+
+
 def word_type(kind: str) -> DType:
     return FLOAT32 if kind == "f32" else INT32
 
@@ -41,7 +45,7 @@ def _bfloat16(total: Value, left: Value, right: Value) -> Value:
 
 def _bytes(total: Value, left: Value, right: Value) -> Value:
     code, lanes = total.code, total.lanes
-    if code.isa.has("dotprod") or code.isa.has("avx512vnni") or code.isa.has("avxvnni"):
+    if has_byte_dot(code.isa):
         x86 = f"x86.avx512.vpdpbusd.{lanes * 32}"
         name = "aarch64.neon.sdot.v4i32.v16i8" if code.isa.is_arm else x86
         operands = total, left.bits_as(INT8), right.bits_as(INT8)
@@ -51,8 +55,32 @@ def _bytes(total: Value, left: Value, right: Value) -> Value:
             total = total + ((left << shift) >> 24) * ((right << shift) >> 24)
         return total
     # x86's byte product without VNNI saturates, so even and odd bytes go through 16 bits.
-    name = "llvm.x86.avx512.pmaddw.d.512" if lanes == 16 else "llvm.x86.avx2.pmadd.wd"
     a, b = left.bits_as(UINT16), right.bits_as(_INT16)
     for pair in ((a & 0xFF, (b << 8) >> 8), (a >> 8, b >> 8)):
-        total = total + code.call(name, *pair, returns=INT32, lanes=lanes)
+        total = total + _pair_sums(*pair)
     return total
+
+
+def _pair_sums(a: Value, b: Value) -> Value:
+    name = "llvm.x86.avx512.pmaddw.d.512" if a.lanes == 32 else "llvm.x86.avx2.pmadd.wd"
+    return a.code.call(name, a, b, returns=INT32, lanes=a.lanes // 2)
+
+
+def short_products(nibbles: Value, signed: Value) -> Value:
+    """Products of the bytes of two words, in 16 bits. Eight of these can safely be added."""
+    code, a, b = nibbles.code, nibbles.bits_as(INT8), signed.bits_as(INT8)
+    if code.isa.is_arm:
+        return a.to(_INT16) * b.to(_INT16)
+    name = "avx512.pmaddubs.w.512" if a.lanes == 64 else "avx2.pmadd.ub.sw"
+    return code.call(f"llvm.x86.{name}", a, b, returns=_INT16, lanes=a.lanes // 2)
+
+
+def lane_sums(shorts: Value, factor: int) -> Value:
+    """For each word that went into `short_products`, the sum of its products times `factor`."""
+    if not shorts.code.isa.is_arm:
+        return _pair_sums(shorts, shorts.like(factor).spread(shorts.lanes))
+    sums = shorts.to(INT32)
+    for _ in range(2):
+        even, odd = (sums.shuffle(sums, range(first, sums.lanes, 2)) for first in (0, 1))
+        sums = even + odd
+    return sums * factor

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import assert_never
 
 from onnxkiln.base.specs import DType
@@ -102,3 +102,12 @@ def across_lanes(op: Op, vector: Value) -> Value:
         halves = (vector.shuffle(vector, range(start, start + half)) for start in (0, half))
         vector = apply(op, vector.dtype, *halves)
     return vector if vector.lanes == 1 else apply(op, vector.dtype, vector.lane(0), vector.lane(1))
+
+
+def across_each(op: Op, vectors: Sequence[Value]) -> Value:
+    """Lane `n` combines the lanes of `vectors[n]`. There are as many vectors as lanes."""
+    while len(vectors) > 1:
+        even, odd = (range(first, 2 * vectors[0].lanes, 2) for first in (0, 1))
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [apply(op, a.dtype, a.shuffle(b, even), a.shuffle(b, odd)) for a, b in pairs]
+    return vectors[0]

@@ -22,11 +22,13 @@ from onnxkiln.compiler.tensor.movement import locate
 from onnxkiln.compiler.tensor.operations import (
     Assembly,
     Attention,
+    AttentionChunks,
     Block,
     Branch,
     Joined,
     Operation,
     Piece,
+    QuantizedRows,
     Repeat,
     Result,
     Template,
@@ -58,7 +60,7 @@ class FusedKernel:
     target: Tensor
     statement: Statement
     origins: list[Origin]
-    template: Template | Attention | None = None
+    template: Template | Attention | AttentionChunks | QuantizedRows | None = None
     mapping: LoopMapping | None = None
     inlined: dict[Expr, Expr] = field(default_factory=dict)
     declined: str | None = None
@@ -67,7 +69,7 @@ class FusedKernel:
     @property
     def operator(self) -> str:
         """The ONNX operator that a profile charges this kernel to."""
-        if isinstance(self.template, Attention):
+        if isinstance(self.template, Attention | AttentionChunks):
             return "Attention"
         if self.template is not None:
             return self.template.origin.operator
@@ -191,8 +193,10 @@ class _Fusion:
         elif isinstance(tensor, Assembly | Joined):
             for piece in reversed(tensor.pieces):
                 self._add_map(tensor, piece.value, piece.value.at, piece)
-        elif isinstance(tensor, Attention):
+        elif isinstance(tensor, Attention | AttentionChunks):
             self._add_attention(tensor)
+        elif isinstance(tensor, QuantizedRows):
+            self._add_quantizer(tensor)
         elif isinstance(tensor, Result):
             self._store(*tensor.sources)
         elif isinstance(tensor, Operation):
@@ -243,8 +247,19 @@ class _Fusion:
             FusedKernel(tensor, statement, [tensor.origin], tensor, declined=declined)
         )
 
-    def _add_attention(self, tensor: Attention) -> None:
-        origins = [tensor.origin, *tensor.origins]
+    def _add_quantizer(self, tensor: QuantizedRows) -> None:
+        (x,) = tensor.sources
+        row, column = loops = expr.loops_over((dims.product(x.shape[:-1]), x.shape[-1]))
+        element = x.at((*layout.unflatten(row.dim, x.shape[:-1]), column.dim))
+        fused = FusedKernel(tensor, Statement(loops, element), [tensor.origin], tensor)
+        self._schedule.steps.append(fused)
+        self._note_reads(fused, element, _Place(loops, 1))
+
+    def _add_attention(self, tensor: Attention | AttentionChunks) -> None:
+        origins = [tensor.origin]
+        if isinstance(tensor, Attention):
+            origins += tensor.origins
+            self._store(*[] if tensor.chunks is None else [tensor.chunks])
         fused = FusedKernel(tensor, Statement(tensor.loops, tensor.score), origins, tensor)
         self._schedule.steps.append(fused)
         self._note_reads(fused, tensor.score, _Place(tensor.loops, len(tensor.loops)))

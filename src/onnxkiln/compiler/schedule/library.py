@@ -4,11 +4,12 @@ import functools
 from collections.abc import Callable
 
 from onnxkiln.compiler.kernels.attention import attention_kernel
+from onnxkiln.compiler.kernels.blocks import quantize_kernel
+from onnxkiln.compiler.kernels.decoding import chunks_kernel
 from onnxkiln.compiler.kernels.depthwise import depthwise_kernel
-from onnxkiln.compiler.kernels.kernel import Kernel, Tile
+from onnxkiln.compiler.kernels.kernel import Kernel, Subroutine
 from onnxkiln.compiler.kernels.map import map_kernel
 from onnxkiln.compiler.kernels.product import product_kernel
-from onnxkiln.compiler.kernels.tile import tile_function
 from onnxkiln.compiler.kernels.transform import transform_kernel
 from onnxkiln.compiler.llvm.code import Function, module_text
 from onnxkiln.compiler.llvm.isa import Isa
@@ -16,13 +17,22 @@ from onnxkiln.compiler.llvm.linker import link
 from onnxkiln.compiler.llvm.machine import object_code
 from onnxkiln.compiler.runtime import walker
 from onnxkiln.compiler.schedule.fusion import FusedKernel
-from onnxkiln.compiler.tensor.operations import Attention, Depthwise, Product, Transform
+from onnxkiln.compiler.tensor.operations import (
+    Attention,
+    AttentionChunks,
+    Depthwise,
+    Product,
+    QuantizedRows,
+    Transform,
+)
 from onnxkiln.engine.memory import Linked
 
 _TEMPLATES: dict[type, Callable[..., Kernel]] = {
     Product: product_kernel,
     Depthwise: depthwise_kernel,
     Transform: transform_kernel,
+    QuantizedRows: quantize_kernel,
+    AttentionChunks: chunks_kernel,
     Attention: attention_kernel,
 }
 
@@ -34,26 +44,26 @@ class Library:
     def __init__(self, isa: Isa) -> None:
         self._isa = isa
         self._names: dict[Function, str] = {}
-        self._tiles: set[Tile] = set()
+        self._tiles: dict[str, Subroutine] = {}
 
     def add(self, fused: FusedKernel) -> tuple[str, Kernel]:
         if fused.template is None:
             kernel = map_kernel(self._isa, fused.finished())
         else:
             kernel = _TEMPLATES[type(fused.template)](self._isa, fused.template, fused.finished())
-        self._tiles |= kernel.tiles
+        self._tiles |= {tile.name: tile for tile in kernel.tiles}
         name = self._names.setdefault(kernel.function, f"{kernel.template}_{len(self._names)}")
         return name, kernel
 
     def sources(self) -> dict[str, str]:
         """The LLVM IR of each function."""
         named = [(name, function) for function, name in self._names.items()]
-        named += [(tile.name, tile_function(self._isa, tile)) for tile in sorted(self._tiles)]
+        named += [(name, tile.function(self._isa)) for name, tile in sorted(self._tiles.items())]
         return {name: module_text([(name, function)]) for name, function in named}
 
     def linked(self, progress: Callable[[float], None]) -> Linked:
         named = [(name, function) for function, name in self._names.items()]
-        compiled = [_tile_object(self._isa, tile) for tile in sorted(self._tiles)]
+        compiled = [_tile_object(self._isa, tile) for _, tile in sorted(self._tiles.items())]
         for first in range(0, len(named), _FUNCTIONS_A_MODULE):
             progress(first / len(named))
             text = module_text(named[first : first + _FUNCTIONS_A_MODULE])
@@ -62,8 +72,8 @@ class Library:
 
 
 @functools.cache
-def _tile_object(isa: Isa, tile: Tile) -> bytes:
-    return object_code(module_text([(tile.name, tile_function(isa, tile))]), isa.cpu)
+def _tile_object(isa: Isa, tile: Subroutine) -> bytes:
+    return object_code(module_text([(tile.name, tile.function(isa))]), isa.cpu)
 
 
 @functools.cache

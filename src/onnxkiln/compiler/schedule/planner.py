@@ -27,6 +27,7 @@ from onnxkiln.sizes.guards import Guard
 _FUSIONS = {
     "map": "elementwise chain",
     "reduce": "reduction chain",
+    "quantize": "quantization of a product's rows",
     "attention": "fused attention",
 }
 

@@ -5,18 +5,31 @@ kernel as it stands. Tensors are lazy, so a value on the way that something else
 computed as well, and the match needs no rules to protect it.
 """
 
+import math
+
 from onnxkiln.compiler.kernels.attention import MOST_FEATURES
+from onnxkiln.compiler.kernels.decoding import CHUNK
+from onnxkiln.compiler.select.products import target_isa
 from onnxkiln.compiler.tensor import expr, layout, scope
 from onnxkiln.compiler.tensor.core import Computed, Elementwise, ProductOf, SoftmaxOf, Tensor, View
 from onnxkiln.compiler.tensor.evaluate import value
-from onnxkiln.compiler.tensor.expr import FLOAT32, Expr, Op
-from onnxkiln.compiler.tensor.movement import contiguous_along, copy, expand, move_axis, stride
-from onnxkiln.compiler.tensor.operations import Attention, Template
+from onnxkiln.compiler.tensor.expr import FLOAT16, FLOAT32, Expr, Op
+from onnxkiln.compiler.tensor.movement import (
+    contiguous_along,
+    copy,
+    expand,
+    locate,
+    move_axis,
+    replaced,
+    stride,
+)
+from onnxkiln.compiler.tensor.operations import Attention, AttentionChunks, Template
 from onnxkiln.sizes import dims
 from onnxkiln.sizes.dims import Shape, Symbol
 
 # How many operators may lie between the scores and the softmax.
 _LONGEST_CHAIN = 24
+_LARGEST_GROUP = 128
 
 
 class _Declined(Exception):
@@ -81,7 +94,7 @@ def _build(
             return expr.Result(FLOAT32)
         if isinstance(read.tensor, Computed) and read.tensor in chain:
             return expr.replace(read.tensor.define(read.index), resolve)
-        return _along_queries(read, query, key)
+        return read
 
     score = expr.replace(scores.at(index), resolve)
     if len(product_reads) != 1:
@@ -107,10 +120,55 @@ def _build(
     for factor in factors:
         scaled = expr.apply(Op.MUL, scaled, factor.at([0] * factor.rank))
     score = expr.replace(score, lambda node: scaled if isinstance(node, expr.Result) else None)
-    q, k, v = _in_rows(operands[0]), _in_rows(operands[1]), _in_rows(values, streamed=True)
+    q, k, v = (
+        _in_rows(operands[0]),
+        _in_rows(_as_stored(operands[1])),
+        _in_rows(_as_stored(values), streamed=True),
+    )
     origins = [softmax, *(tensor.origin for tensor in reversed(chain))]
     order = layout.with_fastest(q.order, q.rank - 1)
-    return Attention((q, k, v), loops, score, safe, order, origins)
+    chunks = _chunks((q, k, v), loops, score)
+    score = expr.replace(score, lambda node: _along_queries(node, query, key))
+    return Attention((q, k, v), loops, score, safe, order, origins, chunks)
+
+
+def _chunks(
+    operands: tuple[Tensor, Tensor, Tensor], loops: tuple[Symbol, ...], score: Expr
+) -> AttentionChunks | None:
+    """The work of a run whose queries are too few to fill the lanes, if there can be such a run."""
+    heads, queries, keys = map(expr.extent, loops)
+    few = dims.choose(queries - target_isa().lanes // 2, 0, queries)
+    if few == 0 or queries == keys:
+        return None
+    shape = (heads, few, dims.ceil_divide(keys, CHUNK), operands[2].shape[-1] + 2)
+    return AttentionChunks(operands, loops, score, shape, math.gcd(*map(_group, operands[1:])))
+
+
+def _group(x: Tensor) -> int:
+    """How many neighbouring heads of `x` are the same memory."""
+    if x.rank < 3 or not isinstance(heads := x.shape[-3], int):
+        return 1
+    for size in range(min(heads, _LARGEST_GROUP), 1, -1):
+        if heads % size == 0:
+            group, member = expr.loops_over((heads // size, size))
+            index = replaced(
+                expr.index_of(expr.loops_over(x.shape)), x.rank - 3, group.dim * size + member.dim
+            )
+            if member not in dims.symbols(locate(x, index)[1]):
+                return size
+    return 1
+
+
+def _as_stored(x: Tensor) -> Tensor:
+    """The float16 tensor that `x` widens, if any. The kernels widen it as they read it."""
+    if isinstance(x, View):
+        source = _as_stored(x.source)
+        return x if source is x.source else x.over(source)
+    if isinstance(x, Elementwise) and x.op is Op.CAST:
+        source = _as_stored(x.sources[0])
+        if source.dtype == FLOAT16 and x.dtype.kind == "f":
+            return source
+    return x
 
 
 def _division_as_product(node: Expr) -> Expr | None:
@@ -143,8 +201,10 @@ def _chain_to_product(scores: Tensor) -> tuple[ProductOf, list[Tensor]]:
     return products[chain[0]], chain
 
 
-def _along_queries(read: expr.Read, query: Symbol, key: Symbol) -> Expr:
+def _along_queries(read: Expr, query: Symbol, key: Symbol) -> Expr | None:
     """Read a mask that differs by query and key from a copy that suits the kernel's lanes."""
+    if not isinstance(read, expr.Read):
+        return None
     mask = read.tensor
     axes = [axis for axis, at in enumerate(read.index) if query in dims.symbols(at)]
     formula = isinstance(mask, Computed) and not mask.sources

@@ -4,6 +4,7 @@ import numpy as np
 
 from onnxkiln.base.errors import UnsupportedError
 from onnxkiln.compiler.llvm.dots import left_bytes
+from onnxkiln.compiler.select.blocks import int8_block_product
 from onnxkiln.compiler.select.products import Geometry, product, target_isa
 from onnxkiln.compiler.select.quantized import (
     column_sums,
@@ -49,9 +50,11 @@ def multiply(left: Tensor, right: Tensor, geometry: Geometry) -> Tensor:
         return product(left, right, geometry)
     if right.size == 0 or (geometry.tap_axes and static(right.shape)[-2] < _FEWEST_NARROW_CHANNELS):
         return product(left, right, geometry)
-    here.narrowed.append(here.origin.name)
+    here.narrow()
     if here.precision == "bf16":
         return product(_bfloat16(left), _bfloat16(right), geometry)
+    if here.settings.predicts_tokens and right.rank == 2 and not geometry.batch:
+        return int8_block_product(left, right, geometry)
     return (_int8_by_image if geometry.tap_axes else _int8_by_row)(left, right, geometry)
 
 

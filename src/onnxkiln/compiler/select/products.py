@@ -8,13 +8,14 @@ import numpy as np
 
 from onnxkiln.base.errors import UnsupportedError
 from onnxkiln.base.specs import Array
-from onnxkiln.compiler.kernels.product import LONGEST_COMPACT_BLOCK, MOST_TAPS
+from onnxkiln.compiler.kernels.product import MOST_TAPS
 from onnxkiln.compiler.kernels.tile import WORD
 from onnxkiln.compiler.llvm.isa import Isa, isa_for
+from onnxkiln.compiler.select.embeddings import tie
 from onnxkiln.compiler.tensor import layout, scope
 from onnxkiln.compiler.tensor.core import Constant, Tensor, View, constant
 from onnxkiln.compiler.tensor.evaluate import value
-from onnxkiln.compiler.tensor.expr import UINT32
+from onnxkiln.compiler.tensor.expr import FLOAT32
 from onnxkiln.compiler.tensor.layout import AxisOrder
 from onnxkiln.compiler.tensor.movement import (
     contiguous_along,
@@ -27,7 +28,7 @@ from onnxkiln.compiler.tensor.movement import (
     reshape,
     static,
 )
-from onnxkiln.compiler.tensor.operations import Compact, Product
+from onnxkiln.compiler.tensor.operations import Product
 from onnxkiln.sizes import dims
 from onnxkiln.sizes.dims import Dim, Shape
 
@@ -46,6 +47,11 @@ class Geometry:
     place: Callable[[Shape, Shape, Shape], Sequence[Dim]]
     tap_axes: int = 0
     order: AxisOrder | None = None
+
+    @staticmethod
+    def of_rows(rows: Shape) -> "Geometry":
+        """All of `left`'s leading axes are rows of one product."""
+        return Geometry((), rows, lambda _, row, __: row)
 
     def summed_axes(self, right: Tensor) -> range:
         return range(right.rank - 2 - self.tap_axes, right.rank - 1)
@@ -83,9 +89,11 @@ def product(left: Tensor, right: Tensor, geometry: Geometry, fill: Tensor | floa
         raise UnsupportedError(f"a window of more than {MOST_TAPS} taps is not supported")
     per_word = WORD // left.dtype.itemsize
     depth, columns = dims.ceil_divide(left.shape[-1], per_word), right.shape[-1]
-    width = _panel_width(columns)
+    width = panel_width(columns)
     rows_in_memory = _in_whole_words(left, depth * per_word)
     packed = _packed(right, tap_axes, width, depth, per_word)
+    if right.fixed and right.rank == 2 and right.dtype == FLOAT32:
+        tie([right], lambda n, k: packed.at((n // width, 0, k, n % width, 0)), transposed=True)
     starts = expand(packed, (*batch, *packed.shape[-5:]))
     filler = fill if isinstance(fill, Tensor) else constant(fill, left.dtype)
     padding = copy(expand(filler, [depth * per_word]))
@@ -116,48 +124,11 @@ def product(left: Tensor, right: Tensor, geometry: Geometry, fill: Tensor | floa
     )
 
 
-def can_stay_compact(form: Compact) -> bool:
-    return form.block % form.per_word == 0 and form.block <= LONGEST_COMPACT_BLOCK
-
-
-def compact_product(
-    left: Tensor, form: Compact, levels: Tensor, zeros: Tensor, scales: Tensor
-) -> Tensor:
-    """Rows of float32 times fixed weights, which are widened a little at a time as they are used.
-
-    `levels` is `[column, block, byte]`. `zeros` and `scales` are `[column, block, 1]` floats.
-    """
-    columns, blocks, _ = static(levels.shape)
-    width = _panel_width(columns)
-    panels = math.ceil(columns / width)
-
-    def load() -> Array:
-        parts = [np.ascontiguousarray(value(part)).view(UINT32) for part in (zeros, scales, levels)]
-        words = np.pad(np.concatenate(parts, -1), [(0, panels * width - columns), (0, 0), (0, 0)])
-        return np.moveaxis(words.reshape(panels, width, blocks, form.words), 1, -1)
-
-    rows = _in_whole_words(left, left.shape[-1])
-    base = locate(rows, [0] * left.rank)[0]
-    return Product(
-        "f32",
-        batch=(),
-        rows=left.shape[:-1],
-        columns=columns,
-        taps=(),
-        depth=left.shape[-1],
-        width=width,
-        left=lambda _, row, __: (locate(rows, (*row, 0))[1], 1),
-        right=lambda _: 0,
-        sources=(base, Constant(UINT32, (panels, blocks, form.words, width), load), base),
-        compact=form,
-    )
-
-
 def target_isa() -> Isa:
     return isa_for(scope.current().settings.cpu)
 
 
-def _panel_width(columns: Dim) -> int:
+def panel_width(columns: Dim) -> int:
     """The width that wastes the least on padding, allowing for narrow tiles being slower."""
     isa = target_isa()
     count = layout.typical(columns)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from onnxkiln.base.specs import DType
 from onnxkiln.compiler.tensor import scope
@@ -63,23 +63,77 @@ class Template(Tensor):
     epilogue_extents: Shape
 
 
-@dataclass(frozen=True)
-class Compact:
+class BlockFormat(NamedTuple):
     """Weights that are `(level - zero) * scale`, with a zero and a scale for each block of depth.
 
-    A column's block is those two floats, and then its levels in 32-bit words, lowest bits first.
+    A panel is a series of rows with one element for each of its columns. The first row holds a
+    float32 factor of all the column's scales. Then each block has rows of levels in 32-bit words,
+    lowest bits first, a row of scales, and a row of zeros. A panel ends on a whole row of words.
     """
 
     bits: int
     block: int
+    scales: DType
+    zeros: DType | None  # None if all are `middle`, and so not stored.
+
+    @property
+    def middle(self) -> int:
+        return 1 << (self.bits - 1)
+
+    @property
+    def per_byte(self) -> int:
+        return 8 // self.bits
 
     @property
     def per_word(self) -> int:
         return 32 // self.bits
 
     @property
-    def words(self) -> int:
-        return 2 + self.block // self.per_word
+    def scales_at(self) -> int:
+        return self.block // self.per_byte
+
+    @property
+    def zeros_at(self) -> int:
+        return self.scales_at + self.scales.itemsize
+
+    @property
+    def block_bytes(self) -> int:
+        return self.zeros_at + (0 if self.zeros is None else self.zeros.itemsize)
+
+    def column_bytes(self, blocks: int) -> int:
+        return 4 + blocks * self.block_bytes
+
+    @property
+    def activation_words(self) -> int:
+        return self.block // 4 + 2
+
+
+class QuantizedRows(Tensor):
+    """`[..., block, word]`: the rows of `x` in 8 bits, to be multiplied by weights in `form`.
+
+    A block is its levels, its scale, and the sum of its levels times `-form.middle`.
+    """
+
+    def __init__(self, x: Tensor, form: BlockFormat) -> None:
+        shape = (*x.shape[:-1], x.shape[-1] // form.block, form.activation_words)
+        super().__init__(INT32, shape, None, [x])
+        self.form = form
+
+
+class Embedding(Computed):
+    """Rows of a table that is made from `parts`. They are `rows`, unless the table gets `tied`.
+
+    `tied` gives an element of the table from the packed weights of a product.
+    """
+
+    def __init__(self, rows: Tensor, row: Callable[[Shape], Dim], parts: Sequence[Tensor]) -> None:
+        self.parts = parts
+        self.tied: Callable[[Dim, Dim], Expr] | None = None
+
+        def define(at: Shape) -> Expr:
+            return rows.at(at) if self.tied is None else self.tied(row(at[:-1]), at[-1])
+
+        super().__init__(rows.dtype, rows.shape, define, [rows], rows.order)
 
 
 class Product(Template):
@@ -89,7 +143,8 @@ class Product(Template):
     first source, and a formula that is positive unless they are padding. Padding is read from the
     third source. `right` gives, for a batch index, where the panels start in the second source,
     which holds `[panel, tap, depth, width]` words. A word is 4 bytes: one float32, two bfloat16 or
-    four 8-bit integers, as `kind` says. With `compact`, it holds `[panel, block, word, width]`.
+    four 8-bit integers, as `kind` says. With a `form`, the panels are laid out as that says. The
+    kind "blocks" multiplies those by `QuantizedRows`, and counts its depth in blocks.
     """
 
     def __init__(
@@ -105,14 +160,14 @@ class Product(Template):
         right: Callable[[Shape], Dim],
         sources: tuple[Tensor, Tensor, Tensor],
         order: AxisOrder | None = None,
-        compact: Compact | None = None,
+        form: BlockFormat | None = None,
     ) -> None:
         dtype = INT32 if kind == "int8" else FLOAT32
         super().__init__(dtype, (*batch, *rows, columns), order, sources)
         self.epilogue_extents = (product(batch), product(rows), columns)
         self.kind, self.batch, self.rows, self.columns = kind, batch, rows, columns
         self.taps, self.depth, self.width, self.left, self.right = taps, depth, width, left, right
-        self.compact = compact
+        self.form = form
 
 
 class Depthwise(Template):
@@ -159,12 +214,32 @@ class Transform(Template):
         self.epilogue_extents, self.matrix, self.pixel = shape, matrix, pixel
 
 
+class AttentionChunks(Tensor):
+    """`[head, query, chunk, feature]`: attention over each chunk of the keys, not yet normalized.
+
+    Two more features hold the chunk's greatest score and its total weight. The operands and the
+    score are as in `Attention`. Each `group` of neighbouring heads has the same keys and values.
+    """
+
+    def __init__(
+        self,
+        operands: tuple[Tensor, Tensor, Tensor],
+        loops: tuple[Symbol, ...],
+        score: Expr,
+        shape: Shape,
+        group: int,
+    ) -> None:
+        super().__init__(FLOAT32, shape, None, operands)
+        self.loops, self.score, self.group = loops, score, group
+
+
 class Attention(Tensor):
     """`softmax(score(q @ k.T)) @ v`, over operands that share their leading axes.
 
     Operands are `[..., position, feature]`, with neighbouring features and evenly spaced
     positions. `score` is in terms of the raw product and of `loops`: the leading axes as one, the
-    query and the key. With `safe`, a query for which softmax gives NaN gets zeros.
+    query and the key. With `safe`, a query for which softmax gives NaN gets zeros. Keys and
+    values may be float16. In a run in which `chunks` has queries, the result is joined from it.
     """
 
     def __init__(
@@ -174,11 +249,13 @@ class Attention(Tensor):
         score: Expr,
         safe: bool,
         order: AxisOrder,
-        origins: Sequence[Origin] = (),
+        origins: Sequence[Origin],
+        chunks: AttentionChunks | None,
     ) -> None:
         query, _, value = operands
         super().__init__(FLOAT32, (*query.shape[:-1], value.shape[-1]), order, operands)
         self.loops, self.score, self.safe, self.origins = loops, score, safe, origins
+        self.chunks = chunks
 
 
 class Operation(Tensor):

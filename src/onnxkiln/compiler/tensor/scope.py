@@ -18,7 +18,7 @@ from onnxkiln.sizes.dims import Dim
 from onnxkiln.sizes.guards import Guard, Guards
 
 if TYPE_CHECKING:
-    from onnxkiln.compiler.tensor.operations import Operation
+    from onnxkiln.compiler.tensor.operations import Embedding, Operation
 
 _Arguments = TypeVarTuple("_Arguments")
 _Result = TypeVar("_Result")
@@ -35,6 +35,8 @@ class Settings:
     precision: str = "f32"
     keep_float32: frozenset[str] = frozenset()
     skip: frozenset[str] = frozenset()
+    # Language models have outlying activations, which one scale for a whole row cannot serve.
+    predicts_tokens: bool = False
 
 
 class Scope:
@@ -49,6 +51,8 @@ class Scope:
         self.rewrites: list[Rewrite] = outer.rewrites if outer else []
         # and the names of the nodes that compute in the lower precision.
         self.narrowed: list[str] = outer.narrowed if outer else []
+        # The lookups of the whole model in tables that a product may turn out to share.
+        self.embeddings: list[Embedding] = outer.embeddings if outer else []
         # The integer elements that have been worked out as formulas of the sizes.
         self.formulas: dict[Expr, Dim] = dict(outer.formulas) if outer else {}
         self._cache: collections.ChainMap[Hashable, object] = (
@@ -65,6 +69,10 @@ class Scope:
     def precision(self) -> str:
         """The precision that is asked of the present node."""
         return "f32" if self.origin.name in self.settings.keep_float32 else self.settings.precision
+
+    def narrow(self) -> None:
+        """Record that the present node computes in the lower precision."""
+        self.narrowed.append(self.origin.name)
 
     def report(self, rewrite: str, declined: str | None = None) -> None:
         self.rewrites.append(Rewrite(rewrite, (self.origin.name,), declined))

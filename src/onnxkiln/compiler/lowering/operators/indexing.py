@@ -6,6 +6,7 @@ from onnxkiln.base.specs import LONGEST_AXIS
 from onnxkiln.compiler.lowering.axes import spread
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.lowering.types import of_kind
+from onnxkiln.compiler.select.embeddings import embedding
 from onnxkiln.compiler.tensor.core import Computed, Tensor
 from onnxkiln.compiler.tensor.expr import INT64, Expr
 from onnxkiln.compiler.tensor.maths import cast, positions, scalar, where
@@ -63,7 +64,8 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
         return range(axis, end) if own == axis else [own + (indices.rank - 1) * (own > axis)]
 
     order = tuple(new for own in x.order for new in grown(own))
-    return Computed(x.dtype, shape, define, [x, indices], order)
+    rows = Computed(x.dtype, shape, define, [x, indices], order)
+    return embedding(rows, indices, [x]) if (axis, x.rank) == (0, 2) else rows
 
 
 def element_places(x: Tensor, indices: Tensor, axis: int) -> Place:

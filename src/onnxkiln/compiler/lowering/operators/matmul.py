@@ -43,9 +43,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 def _multiply(a: Tensor, b: Tensor, batch: Shape) -> Tensor:
     a = expand(a, (*batch, *a.shape[-2:]))
     if all(size == 1 for size in b.shape[:-2]):  # Then the whole batch is rows of one product.
-        return multiply(
-            a, reshape(b, b.shape[-2:]), Geometry((), a.shape[:-1], lambda _, row, __: row)
-        )
+        return multiply(a, reshape(b, b.shape[-2:]), Geometry.of_rows(a.shape[:-1]))
     return multiply(a, b, Geometry(batch, a.shape[-2:-1], lambda at, row, _: (*at, *row)))
 
 

@@ -5,10 +5,11 @@ from onnxkiln.compiler.lowering.operators.indexing import gather
 from onnxkiln.compiler.lowering.operators.matmul import matmul
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.lowering.types import of_kind
-from onnxkiln.compiler.select.products import can_stay_compact, compact_product
+from onnxkiln.compiler.select.blocks import BlockWeights, block_product, suits_blocks
+from onnxkiln.compiler.select.embeddings import embedding
 from onnxkiln.compiler.tensor import scope
 from onnxkiln.compiler.tensor.core import Operand, Tensor, constant
-from onnxkiln.compiler.tensor.expr import FLOAT32, INT64, UINT8
+from onnxkiln.compiler.tensor.expr import INT64, UINT8
 from onnxkiln.compiler.tensor.maths import cast, scalar, where
 from onnxkiln.compiler.tensor.movement import (
     full,
@@ -21,7 +22,6 @@ from onnxkiln.compiler.tensor.movement import (
     unsqueeze,
     with_shape,
 )
-from onnxkiln.compiler.tensor.operations import Compact
 from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.graph.operators.shape_rules import normalize_axis
 from onnxkiln.sizes import dims
@@ -63,38 +63,44 @@ def matmul_n_bits(
     bits: int = 4,
     weight_prepacked: int = 0,
 ) -> Tensor:
-    """The arithmetic is float32, which meets any `accuracy_level`."""
+    """An `accuracy_level` of 4 allows 8-bit activations. Float32 meets any other."""
     _check_format(bits, block_size)
     if weight_prepacked or min(K, N) < 1 or packed.size == 0:
         raise UnsupportedError("weights that are empty or packed for a GPU are not supported")
     blocks, dtype = dims.ceil_divide(K, block_size), of_kind(scales, "f").dtype
-    width, form = blocks * block_size, Compact(bits, block_size)
+    width, precision = blocks * block_size, scope.current().precision
+    in_integers = accuracy_level == 4 or precision == "int8"
     packed = reshape(packed, [N, blocks, block_size * bits // 8])
     levels = cast(_unpacked(packed, bits, block_size), dtype)
-    if zeros is None:
-        zeros = full([N, blocks], 2 ** (bits - 1), dtype)
-    elif zeros.dtype.kind != "f":
-        zeros = _unpacked(reshape(zeros, [N, dims.ceil_divide(blocks * bits, 8)]), bits, blocks)
-    zeros, scales = (reshape(cast(part, dtype), [N, blocks, 1]) for part in (zeros, scales))
+    zeros, scales = _block_parameters(zeros, scales, bits, N, blocks)
 
     if groups is not None:
         order = take(_long_enough(groups, K), 0, 0, K)
         zeros, scales = (gather(squeeze(part, 2), order, axis=1) for part in (zeros, scales))
         weights = (take(reshape(levels, [N, width]), 1, 0, K) - zeros) * scales
         result = matmul(x, move_axis(weights, 0, 1))
-    elif _suits_compact_weights(x, packed, zeros, scales) and can_stay_compact(form):
+    elif suits_blocks(x, stored := BlockWeights(bits, packed, zeros, scales)) and (
+        in_integers or precision == "f32"
+    ):
         depth = guards().equal(x.shape[-1], K, "{} columns cannot be multiplied by {} rows")
-        result = compact_product(take(x, x.rank - 1, 0, depth), form, packed, zeros, scales)
+        result = block_product(take(x, x.rank - 1, 0, depth), stored, in_integers)
+        if accuracy_level != 4 and in_integers:
+            scope.current().narrow()
     else:
         weights = take(reshape((levels - zeros) * scales, [N, width]), 1, 0, K)
         result = matmul(x, move_axis(weights, 0, 1))
     return result if bias is None else result + reshape(bias, [N])
 
 
-def _suits_compact_weights(x: Tensor, packed: Tensor, zeros: Tensor, scales: Tensor) -> bool:
-    is_plain = x.rank > 0 and x.dtype == scales.dtype == FLOAT32
-    is_fixed = packed.fixed and zeros.fixed and scales.fixed
-    return is_plain and is_fixed and scope.current().precision == "f32"
+def _block_parameters(
+    zeros: Tensor | None, scales: Tensor, bits: int, rows: Dim, blocks: Dim
+) -> list[Tensor]:
+    """The zero points and the scales, as `[row, block, 1]` floats."""
+    if zeros is None:
+        zeros = full([rows, blocks], 2 ** (bits - 1), scales.dtype)
+    elif zeros.dtype.kind != "f":
+        zeros = _unpacked(reshape(zeros, [rows, dims.ceil_divide(blocks * bits, 8)]), bits, blocks)
+    return [reshape(cast(part, scales.dtype), [rows, blocks, 1]) for part in (zeros, scales)]
 
 
 def _long_enough(groups: Tensor, count: int) -> Tensor:
@@ -143,4 +149,8 @@ def gather_block_quantized(
     if zeros is not None:
         zero = looked_up(_unpacked(zeros, bits, blocks[-1]) if packed else zeros, "the zero points")
     result = (cast(levels, scales.dtype) - zero) * looked_up(of_kind(scales, "f"), "the scales")
+    if packed and (table.rank, axis, blocked) == (2, 0, 1) and shape[1] % block_size == 0:
+        by_block = reshape(table, [*blocks, block_size * bits // 8])
+        parameters = _block_parameters(zeros, scales, bits, *blocks)
+        result = embedding(result, indices, [by_block, *parameters])
     return where(reshape(valid, [*valid.shape, *[1] * (table.rank - 1 - axis)]), result, 0)

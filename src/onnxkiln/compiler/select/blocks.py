@@ -1,0 +1,193 @@
+"""Builds products with weights that stay quantized in blocks, and packs those weights."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxkiln.base.specs import Array, DType
+from onnxkiln.compiler.kernels.blocks import LONGEST_BLOCK
+from onnxkiln.compiler.kernels.tile import WORD
+from onnxkiln.compiler.select.embeddings import tie
+from onnxkiln.compiler.select.products import Geometry, panel_width, target_isa
+from onnxkiln.compiler.tensor import expr, scope
+from onnxkiln.compiler.tensor.core import Constant, Tensor
+from onnxkiln.compiler.tensor.evaluate import value
+from onnxkiln.compiler.tensor.expr import FLOAT16, FLOAT32, UINT8, UINT32, Expr, Op
+from onnxkiln.compiler.tensor.movement import contiguous_along, locate, pad, static
+from onnxkiln.compiler.tensor.operations import BlockFormat, Product, QuantizedRows
+from onnxkiln.sizes.dims import Dim
+
+# The block in which float weights are quantized. One outlying activation spoils no more than this.
+_BLOCK = 32
+
+
+class BlockWeights(NamedTuple):
+    """Fixed weights that are `(level - zero) * scale`."""
+
+    bits: int
+    levels: Tensor  # [column, block, byte], lowest bits first
+    zeros: Tensor  # [column, block, 1], as floats
+    scales: Tensor
+
+
+def suits_blocks(left: Tensor, weights: BlockWeights) -> bool:
+    if not (left.rank and left.dtype == weights.scales.dtype == FLOAT32):
+        return False
+    if not all(part.fixed for part in weights[1:]):
+        return False
+    block = static(weights.levels.shape)[-1] * 8 // weights.bits
+    return block.bit_count() == 1 and 16 <= block <= LONGEST_BLOCK
+
+
+def block_product(left: Tensor, weights: BlockWeights, in_integers: bool) -> Tensor:
+    """Rows of float32 times the weights. `in_integers` allows 8-bit rows and 16-bit scales."""
+    columns, blocks, length = static(weights.levels.shape)
+    zeros, scales = value(weights.zeros), value(weights.scales)
+    short_scales = in_integers or np.array_equal(np.multiply(*_halved(scales)), scales)
+    form = BlockFormat(
+        weights.bits,
+        length * 8 // weights.bits,
+        FLOAT16 if short_scales else FLOAT32,
+        _zero_type(zeros, weights.bits),
+    )
+    packed = _packed(form, columns, blocks, in_integers, lambda: tuple(map(value, weights[1:])))
+    tie(weights[1:], functools.partial(_weight, form, packed))
+    return _product(left, form, packed, columns, Geometry.of_rows(left.shape[:-1]), in_integers)
+
+
+def int8_block_product(left: Tensor, right: Tensor, geometry: Geometry) -> Tensor:
+    """`products.product` in 8-bit blocks, for one fixed matrix of floats on the right."""
+    form, packed = BlockFormat(8, _BLOCK, FLOAT16, None), _int8_panels(right)
+    tie((right,), functools.partial(_weight, form, packed), transposed=True)
+    return _product(left, form, packed, right.shape[1], geometry, in_integers=True)
+
+
+@scope.cached
+def _int8_panels(right: Tensor) -> Tensor:
+    depth, columns = static(right.shape)
+    blocks = math.ceil(depth / _BLOCK)
+
+    def quantize() -> tuple[Array, ...]:
+        weights = np.pad(value(right), [(0, -depth % _BLOCK), (0, 0)]).T
+        weights = weights.reshape(columns, blocks, _BLOCK)
+        scales = np.multiply(*_halved(np.abs(weights).max(-1, keepdims=True) / 127))
+        with np.errstate(all="ignore"):
+            weights /= np.where(scales == 0, 1, scales)
+            levels = (np.rint(weights, out=weights).clip(-128, 127, out=weights) + 128).astype(
+                UINT8
+            )
+        return levels, np.empty(0), scales
+
+    return _packed(BlockFormat(8, _BLOCK, FLOAT16, None), columns, blocks, True, quantize)
+
+
+def _product(
+    left: Tensor,
+    form: BlockFormat,
+    packed: Tensor,
+    columns: Dim,
+    geometry: Geometry,
+    in_integers: bool,
+) -> Tensor:
+    rows = _quantized_rows(left, form.bits, form.block) if in_integers else _float_rows(left)
+    base, within = locate(rows, [0] * rows.rank)[0], [0] * (rows.rank - left.rank + 1)
+    return Product(
+        "blocks" if in_integers else "f32",
+        batch=(),
+        rows=geometry.rows,
+        columns=columns,
+        taps=(),
+        depth=rows.shape[left.rank - 1],
+        width=static(packed.shape)[1],
+        left=lambda *at: (locate(rows, (*geometry.place(*at), *within))[1], 1),
+        right=lambda _: 0,
+        sources=(base, packed, base),
+        order=geometry.order,
+        form=form,
+    )
+
+
+@scope.cached
+def _float_rows(x: Tensor) -> Tensor:
+    return contiguous_along(x, -1)
+
+
+@scope.cached
+def _quantized_rows(x: Tensor, bits: int, block: int) -> Tensor:
+    widths = [*[(0, 0)] * (x.rank - 1), (0, -x.shape[-1] % block)]
+    return QuantizedRows(pad(x, widths), BlockFormat(bits, block, FLOAT32, None))
+
+
+def _zero_type(zeros: Array, bits: int) -> DType | None:
+    if (zeros == 2 ** (bits - 1)).all():
+        return None
+    return UINT8 if (zeros == np.rint(zeros).clip(0, 255)).all() else FLOAT32
+
+
+def _halved(scales: Array) -> tuple[Array, Array]:
+    """A power of two for each column, and the scales over it, which then suit float16's range."""
+    exponents = np.frexp(np.abs(scales).max(1, keepdims=True))[1]
+    factors = np.ldexp(np.float32(1), np.maximum(exponents - 8, -126))
+    with np.errstate(over="ignore"):
+        return factors, (scales / factors).astype(FLOAT16)
+
+
+def _packed(
+    form: BlockFormat,
+    columns: int,
+    blocks: int,
+    in_integers: bool,
+    parts: Callable[[], tuple[Array, ...]],
+) -> Tensor:
+    """Words as `BlockFormat` lays them out. Their shape is `[panel, width, bytes a column / 4]`."""
+    width = 2 * target_isa().lanes if in_integers else panel_width(columns)
+    panels, length = math.ceil(columns / width), math.ceil(form.column_bytes(blocks) / WORD)
+
+    def by_panel(array: Array) -> Array:
+        """From `[column, block, element]` to the bytes of `[panel, block, element, width]`."""
+        array = np.pad(array, [(0, -columns % width), (0, 0), (0, 0)])
+        array = np.moveaxis(array.reshape(panels, width, *array.shape[1:]), 1, -1)
+        return np.ascontiguousarray(array).view(UINT8).reshape(panels, array.shape[1], -1)
+
+    def load() -> Array:
+        levels, zeros, scales = parts()
+        factors = np.ones((columns, 1, 1), FLOAT32)
+        if form.scales == FLOAT16:
+            factors, scales = _halved(scales)
+        fields = [np.ascontiguousarray(levels).view(UINT32), scales]
+        fields += [] if form.zeros is None else [zeros.astype(form.zeros)]
+        body = np.concatenate([*map(by_panel, fields)], -1).reshape(panels, -1)
+        padding = np.zeros((panels, -form.column_bytes(blocks) % WORD * width), UINT8)
+        whole = np.concatenate([by_panel(factors)[:, 0], body, padding], 1)
+        return whole.view(UINT32).reshape(panels, width, length)
+
+    return Constant(UINT32, (panels, width, length), load)
+
+
+def _weight(form: BlockFormat, packed: Tensor, column: Dim, depth: Dim) -> Expr:
+    """One weight, as a float."""
+    _, width, length = static(packed.shape)
+
+    def field(start: Dim, dtype: DType, shift: Dim = 0, bits: int = 0) -> Expr:
+        """This column's element of the row that is `start * width` bytes into its panel."""
+        per_word = WORD // dtype.itemsize
+        at = start * (width // WORD) + column % width // per_word
+        word = packed.at((column // width, at // length, at % length))
+        shift = shift + column % per_word * (8 * dtype.itemsize)
+        word = expr.apply(Op.SHR, word, expr.apply(Op.CAST, expr.size(shift), dtype=UINT32))
+        if bits:
+            word = expr.apply(Op.AND, word, expr.constant(2**bits - 1, UINT32))
+        word = expr.apply(Op.CAST, word, dtype=np.dtype(f"u{dtype.itemsize}"))
+        return expr.apply(Op.CAST, expr.apply(Op.BITCAST, word, dtype=dtype), dtype=FLOAT32)
+
+    block = WORD + depth // form.block * form.block_bytes
+    word, place = depth % form.block // form.per_word, depth % form.per_word
+    level = field(block + word * WORD, UINT32, place * form.bits, form.bits)
+    zero = expr.constant(form.middle, FLOAT32)
+    if form.zeros is not None:
+        zero = field(block + form.zeros_at, form.zeros)
+    scale = expr.apply(Op.MUL, field(block + form.scales_at, form.scales), field(0, FLOAT32))
+    return expr.apply(Op.MUL, expr.apply(Op.SUB, level, zero), scale)
