@@ -13,7 +13,7 @@ import onnxkiln
 from onnxkiln import Cancelled, InputError, KilnError, ModelError
 from onnxkiln.base.cpu import host_cpu
 from onnxkiln.cli.app import status_of
-from onnxkiln.runtime.lookup import caching
+from onnxkiln.runtime.lookup import caching, listing
 from tests.support.models import MINILM, minilm_path, normal, save
 from tests.support.preparing import (
     X,
@@ -27,6 +27,7 @@ from tests.support.preparing import (
 )
 
 LEAST_CPU = "x86-64-v3" if "x86" in host_cpu().triple else "armv8-a"
+FOREIGN_CPU = "armv8-a" if LEAST_CPU == "x86-64-v3" else "x86-64-v3"
 
 
 @pytest.fixture(scope="module")
@@ -76,31 +77,45 @@ def test_changed_external_weights_miss_even_with_the_old_time(model):
     before = weights.stat()
     weights.write_bytes(normal(32, 48, seed=1).tobytes())
     os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
-    with pytest.raises(ModelError, match="prepare=False"):
+    with pytest.raises(ModelError, match=r"prepare=False .* the model's content is different\."):
         load_warm(model)
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("options", "difference"),
     [
-        {"target": "ort"},
-        {"precision": "bf16"},
-        {"shapes": {"x": (3, 32)}},
-        {"samples": [{"x": X}]},
-        {"tolerance": 0.5},
-        {"skip": ["fold_constants"]},
+        ({"target": "auto"}, "target is 'native', not 'auto'"),
+        ({"precision": "bf16"}, "precision is 'f32', not 'bf16'"),
+        ({"shapes": {"x": (3, 32)}}, "shapes is {}, not {'x': [3, 32]}"),
+        ({"samples": [{"x": X}]}, "there are no samples"),
+        ({"tolerance": 0.5}, "tolerance is None, not 0.5"),
+        ({"skip": ["fold_constants"]}, "skip is [], not ['fold_constants']"),
     ],
-    ids=lambda options: next(iter(options)),
 )
-def test_a_changed_option_misses(model, options):
-    with pytest.raises(ModelError, match="not prepared"):
+def test_a_changed_option_misses_and_is_named(model, options, difference):
+    with pytest.raises(ModelError, match="not prepared") as miss:
         load_warm(model, **options)
+    assert f"In the nearest entry, {difference}." in str(miss.value)
 
 
-@pytest.mark.parametrize("part", ["code_digest", "library_versions"])
-def test_an_upgrade_misses(model, monkeypatch, part):
-    monkeypatch.setattr(caching, part, lambda: "newer")
-    with pytest.raises(ModelError, match="not prepared"):
+def test_a_miss_names_another_cpu_or_an_unknown_model(model):
+    with pytest.raises(ModelError, match=f"the cpu name is '{LEAST_CPU}', not '{FOREIGN_CPU}'"):
+        onnxkiln.prepare(model, target="native", cpu=FOREIGN_CPU, prepare=False)
+    with pytest.raises(ModelError, match="has no entry for this model"):
+        load_warm(dense(5))
+
+
+@pytest.mark.parametrize(
+    ("part", "newer", "words"),
+    [
+        ("code_digest", "newer", "another release"),
+        ("library_versions", ["llvmlite-9.dist-info"], r"libraries are .*, not llvmlite-9\."),
+    ],
+)
+def test_an_upgrade_misses(model, monkeypatch, part, newer, words):
+    for module in (caching, listing):
+        monkeypatch.setattr(module, part, lambda: newer)
+    with pytest.raises(ModelError, match=f"not prepared .*{words}"):
         load_warm(model)
 
 
@@ -241,9 +256,8 @@ def test_external_data_must_be_there_and_inside(model):
 
 
 def test_a_foreign_cpu_cannot_be_loaded(model):
-    foreign = "armv8-a" if LEAST_CPU == "x86-64-v3" else "x86-64-v3"
     with pytest.raises(InputError, match="cannot run on this"):
-        onnxkiln.load(model, cpu=foreign)
+        onnxkiln.load(model, cpu=FOREIGN_CPU)
 
 
 @pytest.fixture
@@ -251,9 +265,9 @@ def hub(model, tmp_path, monkeypatch):
     """Stands in for Hugging Face's client, and lists what it was asked for."""
     asked = []
 
-    def download(repository, name, *, revision, cache_dir):
+    def download(repository, name, *, repo_type, revision, cache_dir):
         asked.append((repository, name, revision))
-        folder = Path(cache_dir, f"models--{repository.replace('/', '--')}")
+        folder = Path(cache_dir, f"{repo_type}s--{repository.replace('/', '--')}")
         path = folder / "snapshots/c0ffee" / name
         for each in (path, folder / "refs" / revision):
             each.parent.mkdir(parents=True, exist_ok=True)
@@ -276,8 +290,17 @@ def test_a_hub_model_is_downloaded_once_with_its_data_from_the_same_commit(hub):
     ]
 
 
+@pytest.mark.parametrize("kind", ["models", "datasets", "spaces"])
+def test_a_hub_address_may_name_its_kind_of_repository(hub, tmp_path, kind):
+    for _ in range(2):
+        with load_warm(f"hf://{kind}/me/it/onnx/model.onnx") as session:
+            assert_dense(session)
+    assert hub == [("me/it", "onnx/model.onnx", "main"), ("me/it", "onnx/weights.bin", "c0ffee")]
+    assert (tmp_path / f"hub/{kind}--me--it").is_dir()
+
+
 def test_a_bad_hub_address_is_named(hub):
-    for address in ("hf://me/it", "hf://me/it/../model.onnx"):
+    for address in ("hf://me/it", "hf://models/me/it", "hf://me/it/../model.onnx"):
         with pytest.raises(ModelError, match="not of the form"):
             onnxkiln.load(address)
     with pytest.raises(ModelError, match=r"cannot download no\.onnx from me/it@main"):

@@ -1,9 +1,12 @@
 """Sessions of one process share a model, and give it back."""
 
 import gc
+import itertools
 import os
+import sys
 import threading
 import tracemalloc
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -126,3 +129,50 @@ def test_a_thousand_loads_leave_nothing_behind(model, target):
     assert held_after <= held
     assert mapped_after < mapped + 20
     assert private_after < private + 16 * 2**20
+
+
+@pytest.mark.slow
+def test_an_open_session_outlives_its_cache(model, target, tmp_path):
+    code = """
+        import os, shutil, sys, numpy as np, onnxkiln
+        x = {"x": np.ones((4, 32), np.float32)}
+        source = open(sys.argv[1], "rb").read()
+        session = onnxkiln.load(source, target=sys.argv[2], threads=1, cache_dir=sys.argv[3])
+        expected = session.run(x)["y"]
+        shutil.rmtree(sys.argv[3])
+        if (pid := os.fork()) == 0:
+            sys.exit(not np.allclose(session.run(x)["y"], expected))
+        session.threads = 2
+        print(os.waitpid(pid, 0)[1], np.allclose(session.run(x)["y"], expected, atol=1e-5))
+        print(len(session.profile(x, runs=1).kernels) > 0, session.constant("w").shape)
+    """
+    assert output_of(start_python(code, model, target, tmp_path)) == f"0 True\nTrue (32, {WIDTH})"
+
+
+def test_ctrl_c_at_any_point_of_a_load_leaves_nothing_mapped(model, target, shared_cache):
+    def load(calls):
+        def interrupt(frame, event, _):
+            nonlocal calls
+            if event in ("call", "c_return") and "onnxkiln/runtime" in frame.f_code.co_filename:
+                calls -= 1
+                if not calls:
+                    raise KeyboardInterrupt
+
+        sys.setprofile(interrupt)
+        try:
+            return onnxkiln.load(model, target=target, threads=1)
+        except KeyboardInterrupt:
+            return None
+        finally:
+            sys.setprofile(None)
+
+    onnxkiln.prepare(model, target=target)
+    gc.collect()
+    before = mappings(shared_cache)
+    with warnings.catch_warnings(action="ignore"):
+        for calls in itertools.count(1):
+            if session := load(calls):
+                break
+        session.close()
+        gc.collect()
+    assert calls > 50 and mappings(shared_cache) == before

@@ -1,10 +1,14 @@
+import json
 import os
+import shutil
 import time
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
-from onnxkiln.store import digests, pruning
+from onnxkiln.cli.app import status_of
+from onnxkiln.store import digests, pruning, release
 from onnxkiln.store.cache import Cache
 from onnxkiln.store.digests import StatCache
 
@@ -155,3 +159,36 @@ def test_a_note_holds_until_the_file_changes_even_if_its_mtime_is_put_back(tmp_p
     file.write_text("two")
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert stat_cache.get(file, "text", file.read_text) == "two"
+
+
+def test_verifying_finds_a_flipped_bit_that_left_the_time_alone(cache, capsys):
+    def verified():
+        assert status_of(["cache", "verify", "--cache-dir", str(cache.root), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    data, _, record = (publish(cache, key, LARGE) for key in (A, B, C))
+    data, record = data / "part/data", record / "record"
+    before = data.stat()
+    data.write_bytes(b"x" * (LARGE - 1) + b"y")
+    os.utime(data, ns=(before.st_atime_ns, before.st_mtime_ns))
+    record.write_bytes(record.read_bytes()[:-1])
+    verify(cache, A)  # A load does not see it.
+    found = verified()
+    causes = sorted(entry["cause"] for entry in found["damaged"])
+    assert (found["sound"], causes) == (1, ["its checksum is wrong", "part/data has changed"])
+    assert keys(cache) == [B] and len(list(cache.entries.iterdir())) == 1
+    assert verified() == {"sound": 1, "damaged": []}
+
+
+def test_the_release_digest_covers_data_files_but_not_bytecode(tmp_path):
+    package = shutil.copytree(
+        Path(release.__file__).parents[1],
+        tmp_path / "onnxkiln",
+        ignore=shutil.ignore_patterns("*.pyc"),
+    )
+    before = list(release._sources(package))
+    (package / "graph/__init__.pyc").touch()
+    assert list(release._sources(package)) == before
+    with (package / "graph/webgpu/kernels.txt").open("a") as file:
+        file.write("more")
+    assert list(release._sources(package)) != before

@@ -1,8 +1,10 @@
 """The ort target on other providers, and when they are missing."""
 
+import ctypes
 import json
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,8 +12,10 @@ import onnxkiln
 from onnxkiln import DeviceError, ModelError
 from onnxkiln.base.options import Options
 from onnxkiln.targets import ort
-from onnxkiln.targets.ort.providers import accelerators, gpus, with_cache
+from onnxkiln.targets.ort.devices import display_drivers, gpus
+from onnxkiln.targets.ort.providers import accelerators, device_facts, with_cache
 from tests.support.models import assert_close, save
+from tests.support.preparing import run_first_in_children
 from tests.support.sessions import lookup_answer, lookup_inputs, lookup_model, python
 from tests.support.webgpu import software_gpu
 
@@ -69,9 +73,108 @@ def test_gpus_are_known_from_their_drivers(tmp_path, monkeypatch):
     write("dev/nvidia0")
     write("dev/kfd")
     assert gpus("nvidia", tmp_path) == ["NVIDIA L4, driver 550.54.15"]
-    assert gpus("amd", tmp_path) == ["AMD GPU, gfx version 110000"]
+    write("sys/module/amdgpu/version", "6.8.5\n")
+    write("opt/rocm/.info/version", "6.2.0-66\n")
+    assert gpus("amd", tmp_path) == ["AMD GPU, gfx version 110000, driver 6.8.5, ROCm 6.2.0-66"]
+    write("sys/class/drm/renderD128/device/uevent", "DRIVER=i915\nPCI_ID=8086:56A0\n")
+    assert display_drivers(tmp_path) == [f"GPU 8086:56A0, driver of Linux {os.uname().release}"]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert gpus("nvidia", tmp_path) == []
+
+
+def test_without_proc_the_drivers_library_tells_its_version(tmp_path, monkeypatch):
+    nvml = SimpleNamespace(
+        nvmlInit_v2=lambda: 0,
+        nvmlSystemGetDriverVersion=lambda text, size: setattr(text, "value", b"560.94"),
+        nvmlDeviceGetHandleByIndex_v2=lambda index, device: index >= 2,
+        nvmlDeviceGetName=lambda device, text, size: setattr(text, "value", b"RTX 4070"),
+        nvmlShutdown=lambda: 0,
+    )
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(ctypes, "CDLL", lambda name: nvml)
+    assert gpus("nvidia", tmp_path) == ["RTX 4070, driver 560.94"] * 2
+
+
+def test_every_provider_on_a_gpu_is_tied_to_the_driver(monkeypatch):
+    monkeypatch.setattr("onnxkiln.targets.ort.providers.display_drivers", lambda: ["driver 31.0"])
+    openvino = "OpenVINOExecutionProvider"
+    assert "driver 31.0" in device_facts(("DmlExecutionProvider", {}))
+    assert "driver 31.0" in device_facts((openvino, {"device_type": "GPU"}))
+    assert device_facts((openvino, {"device_type": "CPU"})) == []
+
+
+# A build with three more providers, which run on the CPU and name their caches as the real ones do.
+STAND_INS = """
+    import os, pathlib, sys, onnxruntime
+    from onnxruntime.capi import onnxruntime_inference_collection as collection
+
+    CPU, preloaded = "CPUExecutionProvider", []
+    NAMES = [f"{name}ExecutionProvider" for name in ("Tensorrt", "CUDA", "CoreML")]
+    onnxruntime.get_available_providers = lambda: [*NAMES, CPU]
+    onnxruntime.preload_dlls = lambda: preloaded.append(not os.environ.get("LACKS_CUDNN"))
+
+    class Session(collection.InferenceSession):
+        def __init__(self, model, options, providers, **keywords):
+            super().__init__(model, options, [CPU], **keywords)
+            self.active, about = [CPU], self.get_modelmeta()
+            for name, settings in providers[:-1]:
+                if name != NAMES[2] and not any(preloaded):
+                    print("\\x1b[1;31m[E:onnxruntime] no libcudnn.so.9\\x1b[m", file=sys.stderr)
+                    continue
+                self.active.insert(-1, name)
+                if folder := settings.get("trt_engine_cache_path"):
+                    file = "" if isinstance(model, bytes) else os.path.basename(model)
+                    self.compile(pathlib.Path(folder, f"{file}_{about.graph_name}"))
+                if folder := settings.get("ModelCacheDirectory"):
+                    key = about.custom_metadata_map.get("COREML_CACHE_KEY", "")
+                    valid = key.isalnum() and len(key) <= 64
+                    self.compile(pathlib.Path(folder, key if valid else str(hash(model))))
+
+        def compile(self, path):
+            if not path.exists():
+                print("compiles")
+                path.write_text("engine")
+
+        def get_providers(self):
+            return self.active
+
+    collection.InferenceSession = Session
+"""
+
+
+@pytest.fixture
+def stand_ins(tmp_path, monkeypatch, empty_cache):
+    run_first_in_children(STAND_INS, tmp_path, monkeypatch)
+    return {"PYTHONPATH": os.pathsep.join([str(tmp_path / "hook"), os.getenv("PYTHONPATH", "")])}
+
+
+@pytest.mark.parametrize("name", ["Tensorrt", pytest.param("CoreML", marks=pytest.mark.slow)])
+def test_what_a_provider_compiled_is_found_from_the_cache_and_a_kiln_file(
+    stand_ins, tmp_path, name
+):
+    code = """
+        import sys, onnxkiln
+        source, kiln, providers = sys.argv[1], sys.argv[2], [sys.argv[3]]
+        onnxkiln.prepare(source, kiln, providers=providers, require_device=True)
+        for model in (source, kiln):
+            with onnxkiln.load(model, providers=providers, prepare=False) as session:
+                print(session.report.fallback, *session.metadata)
+    """
+    paths = save(lookup_model(), tmp_path), tmp_path / "model.kiln"
+    assert python(code, *paths, f"{name}ExecutionProvider", **stand_ins) == "None labels\n" * 2
+
+
+@pytest.mark.slow
+def test_a_provider_that_does_not_start_is_explained_by_the_childs_log(stand_ins, tmp_path):
+    code = """
+        import sys, onnxkiln
+        try:
+            onnxkiln.load(sys.argv[1], providers=["CUDAExecutionProvider"], require_device=True)
+        except onnxkiln.DeviceError as error:
+            print(error)
+    """
+    message = python(code, save(lookup_model(), tmp_path), LACKS_CUDNN=1, **stand_ins)
+    assert "did not start" in message and "\n  [E:onnxruntime] no libcudnn.so.9\n" in message
 
 
 def test_only_providers_ahead_of_the_cpu_count():

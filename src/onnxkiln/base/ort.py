@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from onnxkiln.base.errors import DeviceError
+from onnxkiln.base.system import utf8_path
 
 CPU = "CPUExecutionProvider"
 SILENT = 4  # A log level. Whatever goes wrong is raised, and need not be printed too.
@@ -59,7 +60,8 @@ def run_options() -> Any:
 
 def new_session(model: Path | bytes, options: Any, providers: Sequence[Provider] = ()) -> Any:
     """A session that raises when a provider fails, instead of retrying on the CPU."""
-    session = session_class()(model, options, [*providers, CPU], enable_fallback=False)
+    source = model if isinstance(model, bytes) else utf8_path(model)
+    session = session_class()(source, options, [*providers, CPU], enable_fallback=False)
     session.disable_fallback()
     return session
 

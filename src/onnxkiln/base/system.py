@@ -206,3 +206,16 @@ def flush_instructions(address: int, length: int) -> None:
         # Without libgcc there is still the kernel, which flushes a page that becomes executable.
         with suppress(OSError):
             ctypes.CDLL("libgcc_s.so.1")["__clear_cache"](start, ctypes.c_void_p(address + length))
+
+
+def utf8_path(path: Path | str) -> str:
+    """Spell a path for a library or a process that encodes it as UTF-8, whatever our locale."""
+    return os.fsencode(path).decode(errors="surrogateescape")
+
+
+def local_name(name: str) -> str:
+    """Spell a file's name, such as one that a model holds, so that an ASCII locale can open it."""
+    try:
+        return os.fsdecode(os.fsencode(name))
+    except UnicodeEncodeError:
+        return os.fsdecode(name.encode(errors="surrogateescape"))

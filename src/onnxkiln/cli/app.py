@@ -4,8 +4,10 @@ Only the chosen subcommand is imported. It lives in `cli/<name>.py` as `command`
 function with Typer annotations or, if it has subcommands of its own, a `typer.Typer`.
 """
 
+import codecs
 import difflib
 import importlib
+import io
 import os
 import sys
 import warnings
@@ -30,7 +32,7 @@ COMMANDS = {
     "verify": "Check that two models give the same answers.",
     "serve": "Serve a folder of models over HTTP.",
     "map": "Run a model over the rows of a Parquet file.",
-    "cache": "List, prune or clear the cache.",
+    "cache": "List, verify, prune or clear the cache.",
     "doctor": "Show what this machine can run.",
 }
 
@@ -42,6 +44,9 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 def status_of(arguments: Sequence[str]) -> int:
     """Run the command line, and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        codecs.register_error("onnxkiln", _spell_plainly)
+        sys.stdout.reconfigure(errors="onnxkiln")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
@@ -116,6 +121,14 @@ def _overview() -> str:
         "  -h, --help  Show this message. `onnxkiln COMMAND --help` describes a command.\n"
         "  --version   Show the version."
     )
+
+
+def _spell_plainly(error: UnicodeError) -> tuple[bytes, int]:
+    """Print what the locale cannot encode. A file's name gets its own bytes back."""
+    assert isinstance(error, UnicodeEncodeError)
+    character = error.object[error.start]
+    policy = "surrogateescape" if "\udc80" <= character <= "\udcff" else "backslashreplace"
+    return {"×": "x", "–": "-"}.get(character, character).encode("ascii", policy), error.start + 1
 
 
 def _complain(message: str, status: int = FAILED) -> int:

@@ -1,25 +1,25 @@
-"""`onnxkiln cache list | prune | clear`."""
+"""`onnxkiln cache list | verify | remove | prune | clear`."""
 
 import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option, Typer
+from typer import Exit, Option, Typer
 
 from onnxkiln.base.errors import KilnError
 from onnxkiln.cli.arguments import CacheDir, Json
+from onnxkiln.cli.printing import describe_bytes, describe_entries, print_json, print_table
 
 if TYPE_CHECKING:
     from onnxkiln.store.cache import Cache
     from onnxkiln.store.pruning import Listed
 
-command = Typer(add_completion=False, no_args_is_help=True, help="List, prune or clear the cache.")
+command = Typer(add_completion=False, no_args_is_help=True, help="Look after the cache.")
 
 
 @command.command("list")
 def list_(cache_dir: CacheDir = None, as_json: Json = False) -> None:
     """List the prepared models, the most recently used first."""
-    from onnxkiln.cli.printing import describe_bytes, describe_entries, print_json, print_table
     from onnxkiln.store.cache import Cache
     from onnxkiln.store.pruning import list_entries, size_limit
 
@@ -40,6 +40,27 @@ def list_(cache_dir: CacheDir = None, as_json: Json = False) -> None:
         )
     held = f"{describe_bytes(total)} of {describe_bytes(limit)}"
     print(f"{describe_entries(len(rows))} in {cache.root}: {held}.")
+
+
+@command.command()
+def verify(cache_dir: CacheDir = None, as_json: Json = False) -> None:
+    """Hash every file of every entry, and remove the entries that are damaged."""
+    from onnxkiln.store import pruning
+    from onnxkiln.store.cache import Cache
+
+    cache = Cache(cache_dir)
+    sound, damaged = pruning.verify(cache if cache.trusted else _writable(cache_dir))
+    if as_json:
+        print_json({"sound": sound, "damaged": damaged})
+    else:
+        for entry in damaged:
+            outcome = "Removed" if entry.removed else "Cannot remove"
+            print(f"{outcome} the damaged entry of {entry.model or entry.folder}: {entry.cause}")
+        print(
+            f"Verified {describe_entries(sound + len(damaged))}: {len(damaged) or 'none'} damaged."
+        )
+    if not all(entry.removed for entry in damaged):
+        raise Exit(1)
 
 
 @command.command()
@@ -95,7 +116,6 @@ def _describe(entry: "Listed") -> dict[str, Any]:
 
 
 def _print_removed(entries: Sequence["Listed"], as_json: bool) -> None:
-    from onnxkiln.cli.printing import describe_bytes, describe_entries, print_json
 
     freed = sum(entry.size for entry in entries)
     if as_json:

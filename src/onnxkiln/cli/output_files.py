@@ -11,6 +11,7 @@ import numpy as np
 
 from onnxkiln.base.errors import InputError
 from onnxkiln.base.specs import Array
+from onnxkiln.base.system import local_name
 from onnxkiln.cli.printing import plain
 
 _FOR_ONE = (".npy", ".pb")
@@ -55,7 +56,7 @@ def write_outputs(outputs: Mapping[str, Any], path: Path) -> None:
             while stem.lower() in taken:
                 stem += "_"
             taken.add(stem.lower())
-            np.save(path / f"{stem}.npy", array)
+            np.save(path / local_name(f"{stem}.npy"), array)
 
 
 def _format(path: Path) -> str:

@@ -27,13 +27,14 @@ class HubFolder(NamedTuple):
     def address(self, name: str) -> str:
         revision = self.root.revision
         at = "" if revision == "main" else f"@{revision.replace('/', '%2F')}"
-        return f"{SCHEME}{self.root.repository}{at}/{name}"
+        kind = "" if self.root.kind == "model" else f"{self.root.kind}s/"
+        return f"{SCHEME}{kind}{self.root.repository}{at}/{name}"
 
     def list_files(self) -> set[str]:
         """The list is kept beside the downloads, so that a later start needs no network."""
-        repository, revision, _ = self.root
+        repository, revision, _, kind = self.root
         snapshot = self.root.snapshot()
-        folder = next(path for path in snapshot.parents if path.name.startswith("models--"))
+        folder = next(path for path in snapshot.parents if path.name.startswith(f"{kind}s--"))
         kept = folder / f".files-{quote(revision, safe='')}"
         with contextlib.suppress(OSError):
             return set(kept.read_text("utf-8").splitlines())
@@ -41,7 +42,7 @@ class HubFolder(NamedTuple):
         try:
             from huggingface_hub import list_repo_files
 
-            names = list_repo_files(repository, revision=revision)
+            names = list_repo_files(repository, repo_type=kind, revision=revision)
         except Exception as error:  # Its HTTP client's errors share no base with its own.
             here = [path for path in snapshot.rglob("*") if path.is_file()]
             if not here:

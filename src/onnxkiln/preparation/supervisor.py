@@ -9,10 +9,10 @@ import dataclasses
 import json
 import os
 import queue
+import re
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -26,6 +26,7 @@ from onnxkiln.base.errors import CheckError, InputError, KilnError, ModelError, 
 from onnxkiln.base.notices import inform
 from onnxkiln.base.options import Options, encode_options, size_from_environment
 from onnxkiln.base.runner import Watch
+from onnxkiln.preparation.interpreter import start_module
 from onnxkiln.store.release import code_digest
 from onnxkiln.targets.manifest import Manifest, decode_manifest
 from onnxkiln.targets.target import facts_here
@@ -34,6 +35,7 @@ TICK = 0.05  # Seconds between two polls of the child.
 LONGEST_STALL = 60.0  # Seconds without using the CPU, after which the child counts as hung.
 DEFAULT_TIMEOUT = 3600.0  # TensorRT can take most of an hour.
 
+_QUOTED_LINES = 8
 _CRASHES = {"SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGSEGV", "SIGTRAP"}
 
 
@@ -96,8 +98,8 @@ def _prepare_in_child(
     request = {
         "code": code_digest(),
         "target": target,
-        "source": str(source),
-        "folder": str(folder),
+        "source": system.utf8_path(source),
+        "folder": system.utf8_path(folder),
         "options": fields,
         "sample_bytes": len(sample_values),
     }
@@ -116,9 +118,13 @@ def _prepare_in_child(
                 case {"progress": share}:
                     done = max(done, share)
                 case {"manifest": manifest}:
+                    if said := _quoted(_lines_of(log)[-_QUOTED_LINES:]):
+                        inform(f"while preparing {label}, a library wrote:{said}")
                     return decode_manifest(manifest)
                 case {"error": kind, "message": text}:
-                    raise _error_class(kind)(text.replace(str(source), label))
+                    if kind == "DeviceError":  # ONNX Runtime only logs why a provider fails.
+                        text += _quoted(_lines_of(log)[-_QUOTED_LINES:])
+                    raise _error_class(kind)(text.replace(system.utf8_path(source), label))
                 case {"errno": number, "message": text}:
                     raise OSError(number, text)
                 case {"ended": status}:
@@ -131,7 +137,8 @@ def _prepare_in_child(
 def _child(
     request: bytes, log: IO[bytes]
 ) -> Iterator[tuple["subprocess.Popen[bytes]", "queue.SimpleQueue[Any]"]]:
-    child = _start(log)
+    pipe = subprocess.PIPE
+    child = start_module("onnxkiln.preparation.child", stdin=pipe, stdout=pipe, stderr=log)
     messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
     reader = threading.Thread(target=_exchange, args=(child, request, messages), daemon=True)
     try:
@@ -142,28 +149,6 @@ def _child(
         child.wait()
         if reader.is_alive():
             reader.join(timeout=5)  # A process that the child started may still hold the pipe.
-
-
-def _start(log: IO[bytes]) -> "subprocess.Popen[bytes]":
-    python = system.python_executable()
-    if python is None:
-        raise KilnError(
-            "preparing needs a Python interpreter, and this program has none. "
-            "Ship a .kiln file or a filled cache with it."
-        )
-    # The child must find the same packages, wherever this process found them.
-    search = [*(path for path in sys.path if path), str(Path(__file__).parents[2])]
-    try:
-        return subprocess.Popen(
-            [python, "-P", "-X", "faulthandler", "-m", "onnxkiln.preparation.child"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=log,
-            env=os.environ
-            | {"PYTHONPATH": os.pathsep.join(map(str, search)), "PYTHONWARNINGS": ""},
-        )
-    except OSError as error:
-        raise KilnError(f"cannot start {python} to prepare the model: {error.strerror}") from error
 
 
 def _exchange(
@@ -230,12 +215,11 @@ def _error_class(name: str) -> type[KilnError]:
 
 
 def _exit_error(status: int, target: str, label: str, log: IO[bytes]) -> KilnError:
-    log.seek(0)
-    lines = log.read().decode(errors="replace").splitlines()
+    lines = _lines_of(log)
     # A dump of the stack starts with the innermost call, and anything else ends with the cause.
     fatal = next((at for at, line in enumerate(lines) if line.startswith("Fatal")), None)
-    relevant = lines[-8:] if fatal is None else lines[max(fatal - 3, 0) : fatal + 12]
-    said = "".join(f"\n  {line[:300]}" for line in relevant if line.strip())
+    relevant = lines[-_QUOTED_LINES:] if fatal is None else lines[max(fatal - 3, 0) : fatal + 12]
+    said = _quoted(relevant)
     process = f"the process that prepared {label} for the {target} target"
     try:
         cause = signal.Signals(-status).name
@@ -245,3 +229,14 @@ def _exit_error(status: int, target: str, label: str, log: IO[bytes]) -> KilnErr
         return Fault(f"{process} crashed with signal {cause}{said}")
     hint = ", perhaps because memory ran out" if cause == "SIGKILL" else ""
     return KilnError(f"{process} was killed by signal {cause}{hint}{said}")
+
+
+def _lines_of(log: IO[bytes]) -> list[str]:
+    """ONNX Runtime colours its lines, and on Windows writes them in UTF-16."""
+    log.seek(0)
+    text = re.sub(r"\x1b\[[\d;]*m", "", log.read().replace(b"\0", b"").decode(errors="replace"))
+    return [line for line in text.splitlines() if line.strip()]
+
+
+def _quoted(lines: Sequence[str]) -> str:
+    return "".join(f"\n  {line[:1000]}" for line in lines)

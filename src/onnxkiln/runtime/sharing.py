@@ -1,4 +1,7 @@
-"""One loaded model for all the sessions of a process that ask for it, counted by reference."""
+"""One loaded model for all the sessions of a process that ask for it, freed with the last of them.
+
+Only handles keep a model alive, so one whose loading is interrupted at any point is collected.
+"""
 
 import threading
 import warnings
@@ -26,6 +29,9 @@ class LoadedModel:
         self.capabilities = target.CAPABILITIES
         self.runner = target.open_runner(prepared.files, self.manifest.details, options, threads)
         self._prepared = prepared
+        self.handles: set[object] = set()  # A token for each open handle.
+        self.runs = 0  # Those in progress.
+        self.closed = False
 
     @contextmanager
     def source(self) -> Iterator[Path]:
@@ -47,8 +53,7 @@ class LoadedModel:
 
 # Re-entrant, because the collector may close a leaked handle in a thread that holds it.
 _lock = threading.RLock()
-_models: dict[Hashable, LoadedModel] = {}
-_references: dict[LoadedModel, int] = {}  # Open handles, and runs in progress.
+_models: weakref.WeakValueDictionary[Hashable, LoadedModel] = weakref.WeakValueDictionary()
 _loading: weakref.WeakValueDictionary[Hashable, threading.Lock] = weakref.WeakValueDictionary()
 
 
@@ -60,26 +65,31 @@ class Handle:
     """
 
     def __init__(self, model: LoadedModel) -> None:
-        """Take over a reference that has been counted already."""
         self.manifest = model.manifest
-        self._model = model
+        self._model, self._token = model, object()
         self.closed = False
-        self._if_leaked = weakref.finalize(self, _close_leaked, model, *calling_line()[:2])
+        opened_at = calling_line()[:2]
+        self._if_leaked = weakref.finalize(self, _close_leaked, model, self._token, *opened_at)
+        with _lock:
+            model.handles.add(self._token)
 
     def __enter__(self) -> LoadedModel:
         with _lock:
-            if self.closed or self._model not in _references:
+            if self.closed or self._model.closed:
                 raise KilnError("the session is closed")
-            _references[self._model] += 1
+            self._model.runs += 1
         return self._model
 
     def __exit__(self, *_: object) -> None:
-        _release(self._model)
+        with _lock:
+            self._model.runs -= 1
+        if not self._model.handles:
+            _release(self._model, None)
 
     def close(self) -> None:
         self.closed = True
-        if self._if_leaked.detach():
-            _release(self._model)
+        self._if_leaked.detach()
+        _release(self._model, self._token)
 
 
 def share(
@@ -90,15 +100,14 @@ def share(
     Of simultaneous callers one loads, and the others call `wait` now and then; it may raise.
     """
     with _only_loader(key, wait):
-        with _lock:
-            model = _models.get((key, None)) or _models.get((key, threads))
-            if model is not None and model in _references:
-                _references[model] += 1  # Before anything that could start the collector.
-                return Handle(model)
+        if model := _models.get((key, None)) or _models.get((key, threads)):
+            handle = Handle(model)
+            if not model.closed:
+                return handle
+            handle.close()
         model = load()
         with _lock:
             _models[key, None if model.capabilities.threads_per_run else threads] = model
-            _references[model] = 1
         return Handle(model)
 
 
@@ -114,20 +123,20 @@ def _only_loader(key: Hashable, wait: Callable[[], None]) -> Iterator[None]:
         lock.release()
 
 
-def _release(model: LoadedModel) -> None:
+def _release(model: LoadedModel, token: object) -> None:
     with _lock:
-        _references[model] -= 1
-        if _references[model]:
+        model.handles.discard(token)
+        if model.handles or model.runs or model.closed:
             return
-        del _references[model]
-        for key, shared in _models.copy().items():
+        model.closed = True
+        for key, shared in list(_models.items()):
             if shared is model:
                 del _models[key]
     model.close()
 
 
-def _close_leaked(model: LoadedModel, file: str, line: int) -> None:
-    _release(model)
+def _close_leaked(model: LoadedModel, token: object, file: str, line: int) -> None:
+    _release(model, token)
     warnings.warn_explicit(
         f"the session opened at {file}:{line} was never closed", ResourceWarning, file, line
     )

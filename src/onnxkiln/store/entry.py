@@ -23,13 +23,15 @@ _ALWAYS_HASHED = 2**21
 
 
 class Entry:
-    """A held folder. Nothing removes it before `close`."""
+    """A held folder. Nothing removes it before it is closed or collected."""
+
+    _held: int | None = None
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.content: Mapping[str, Any] = {}
         self._listed: dict[str, list[Any]] = {}
-        self._held: int | None = system.hold(folder / HELD)
+        self._held = system.hold(folder / HELD)
 
     def read(self) -> None:
         """Read the record, or raise OSError or ValueError."""
@@ -38,8 +40,11 @@ class Entry:
         record = read_sealed(self.folder / RECORD)
         self.content, self._listed = record["content"], record["files"]
 
-    def verify(self, stat_cache: StatCache) -> None:
-        """Raise OSError or ValueError unless every file is as it was written."""
+    def verify(self, stat_cache: StatCache | None) -> None:
+        """Raise OSError or ValueError unless every file is as it was written.
+
+        With a stat cache, a large file whose size and time are unchanged is not read.
+        """
         for name, (size, written, digest) in self._listed.items():
             path = self.folder / name
             status = path.stat()
@@ -47,7 +52,7 @@ class Entry:
                 raise ValueError(f"another user can write {name}")
             if status.st_size != size:
                 intact = False
-            elif size <= _ALWAYS_HASHED:
+            elif size <= _ALWAYS_HASHED or stat_cache is None:
                 intact = digest_of_file(path) == digest
             else:
                 intact = status.st_mtime_ns == written * 10**9 or stat_cache.digest(path) == digest
@@ -88,10 +93,13 @@ class Entry:
             if not (self.folder / RECORD).exists():
                 remove(self.folder)
 
+    def __del__(self) -> None:
+        self._let_go()
+
     def _let_go(self) -> None:
-        if self._held is not None:
-            os.close(self._held)
-            self._held = None
+        held, self._held = self._held, None
+        if held is not None:
+            os.close(held)
 
 
 def retire(folder: Path) -> None:

@@ -2,11 +2,12 @@
 
 import os
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple, Protocol
 
-from onnxkiln.base.system import map_file
+from onnxkiln.base.errors import ModelError
+from onnxkiln.base.system import local_name, map_file
 from onnxkiln.store.digests import stamp_of
 
 
@@ -72,10 +73,43 @@ class BufferFiles:
         return self._copies[-1].path
 
 
-def write_files(files: Files, folder: Path) -> None:
-    for name in files.names:
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(files.view(name))
+class MappedFiles(BufferFiles):
+    """A folder's files, mapped at once so that they outlast being deleted or replaced."""
+
+    def __init__(self, folder: Path, names: Collection[str]) -> None:
+        self._home = folder
+        self._stamps = {name: stamp_of(folder / name) for name in names}
+        super().__init__({name: map_file(folder / name) for name in names})
+
+    def is_at_home(self) -> bool:
+        """Whether the folder still holds them. Raises ModelError if one was written over."""
+        for name, (inode, size, *_) in self._stamps.items():
+            try:
+                inode_now, size_now, *_ = stamp_of(self._home / name)
+            except OSError:
+                return False
+            if inode_now != inode:
+                return False
+            if size_now != size:  # Reading the mapping could now crash.
+                raise ModelError(f"{self._home / name} has changed since it was loaded")
+        return True
+
+    def folder(self) -> Path:
+        return self._home if self.is_at_home() else super().folder()
+
+
+def pin(files: Files, names: Collection[str] | None = None) -> Files:
+    """Give files, or some of them, that stay readable whatever happens to their folder."""
+    if not isinstance(files, FolderFiles):
+        return files
+    return MappedFiles(files.folder(), files.names if names is None else names)
+
+
+def write_files(files: Files, folder: Path, names: Iterable[str] | None = None) -> None:
+    for name in files.names if names is None else names:
+        path = folder / local_name(name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(files.view(name))
 
 
 def names_under(folder: Path) -> list[str]:

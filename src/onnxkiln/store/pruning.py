@@ -1,17 +1,17 @@
-"""Listing the cache, and keeping it within its size limit without disturbing anyone."""
+"""Listing, verifying and pruning the cache, without disturbing the sessions that use it."""
 
 import os
 import re
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from onnxkiln.base.options import size_from_environment
 from onnxkiln.store.cache import Cache
 from onnxkiln.store.digests import read_sealed, stamp_of
-from onnxkiln.store.entry import HELD, RECORD, remove, retire
+from onnxkiln.store.entry import HELD, RECORD, Entry, remove, retire
 
 DEFAULT_LIMIT = 10 * 2**30
 
@@ -24,6 +24,13 @@ class Listed(NamedTuple):
     size: int
     last_used: float
     content: Mapping[str, Any]
+
+
+class Damaged(NamedTuple):
+    model: str | None
+    folder: Path
+    cause: str
+    removed: bool
 
 
 def size_limit() -> int:
@@ -55,17 +62,42 @@ def prune(cache: Cache, limit: int) -> list[Listed]:
     return removed
 
 
-def clear(cache: Cache) -> list[Listed]:
-    """Remove every entry. The files of one that is in use go when its last user closes it."""
-    entries = list_entries(cache)
+def remove_entries(entries: Sequence[Listed]) -> list[Listed]:
+    """Return those that went. The files of one that is in use go when its last user closes it."""
     for entry in entries:
         retire(entry.folder)
-    sweep(cache)
-    for note in _ours_in(cache.notes):
-        with suppress(OSError):
-            note.unlink()
-    _remove_locks(cache, older_than=0)
     return [entry for entry in entries if not (entry.folder / RECORD).exists()]
+
+
+def clear(cache: Cache) -> list[Listed]:
+    removed = remove_entries(list_entries(cache))
+    sweep(cache)
+    _remove_notes(cache)
+    _remove_locks(cache, older_than=0)
+    return removed
+
+
+def verify(cache: Cache) -> tuple[int, list[Damaged]]:
+    """Hash every file of every entry, and remove the damaged ones. Also count the sound ones."""
+    _remove_notes(cache)  # So sources and .kiln files are hashed again too, when next loaded.
+    sound, damaged = 0, []
+    for folder in _ours_in(cache.entries):
+        if not (folder / RECORD).exists():  # Removed already, and waiting for its last user.
+            continue
+        content: Mapping[str, Any] = {}
+        try:
+            with closing(Entry(folder)) as entry:
+                entry.read()
+                content = entry.content
+                entry.verify(stat_cache=None)
+            sound += 1
+        except (OSError, ValueError) as error:
+            if (folder / RECORD).exists():  # Or another process has just pruned it.
+                retire(folder)
+                removed = not (folder / RECORD).exists()
+                damaged.append(Damaged(content.get("model"), folder, str(error), removed))
+    sweep(cache)
+    return sound, damaged
 
 
 def sweep(cache: Cache) -> None:
@@ -85,6 +117,12 @@ def sweep(cache: Cache) -> None:
             with suppress(OSError):
                 note.unlink()
     _remove_locks(cache, older_than=3600)
+
+
+def _remove_notes(cache: Cache) -> None:
+    for note in _ours_in(cache.notes):
+        with suppress(OSError):
+            note.unlink()
 
 
 def _remove_locks(cache: Cache, older_than: float) -> None:

@@ -14,7 +14,7 @@ _NO_PART_IN_PREPARING = {"__pycache__", "cli", "serving", "tools"}
 
 @functools.cache
 def code_digest() -> str:
-    """A digest of this package's code, so that an upgrade or an edit never meets old results."""
+    """A digest of this package's files, so that an upgrade or an edit never meets old results."""
     package = Path(__file__).parents[1]
     from onnxkiln import __version__
 
@@ -39,9 +39,12 @@ def library_versions() -> list[str]:
 
 
 def _sources(folder: str) -> Iterator[bytes]:
+    """The name and content of each module and data file."""
     for found in sorted(os.scandir(folder), key=lambda found: found.name):
-        if found.name.endswith(".py"):
-            with open(found, "rb", buffering=0) as file:  # noqa: PTH123 (it is quicker)
-                yield file.read()
-        elif found.name not in _NO_PART_IN_PREPARING and found.is_dir():
+        if found.name in _NO_PART_IN_PREPARING or found.name.startswith("."):
+            continue
+        if found.is_dir():
             yield from _sources(found.path)
+        elif not found.name.endswith(".pyc"):
+            with open(found, "rb", buffering=0) as file:  # noqa: PTH123 (it is quicker)
+                yield os.fsencode(found.name) + b"\0" + file.read()

@@ -1,5 +1,6 @@
 """The native target: machine code for one kind of CPU, run by our own engine."""
 
+import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,23 +20,12 @@ PROGRAM = "program"
 
 
 def facts(options: Options) -> Json:
-    try:
-        import llvmlite
-
-        cpu = resolve_cpu(options.cpu)
-    except (ImportError, OSError) as error:
-        raise UnsupportedError(f"the native engine needs llvmlite, which fails: {error}") from error
-    return {
-        "cpu_name": cpu.name,
-        "triple": cpu.triple,
-        "features": sorted(cpu.features),
-        "llvmlite": llvmlite.__version__,
-    }
+    cpu = resolve_cpu(options.cpu)
+    return {"cpu_name": cpu.name, "triple": cpu.triple, "features": sorted(cpu.features)}
 
 
 def fits(stored: Json, here: Json) -> bool:
-    same_tools = all(stored[fact] == here[fact] for fact in ("triple", "llvmlite"))
-    return same_tools and set(stored["features"]) <= set(here["features"])
+    return stored["triple"] == here["triple"] and set(stored["features"]) <= set(here["features"])
 
 
 def requires_device(options: Options) -> bool:
@@ -43,6 +33,10 @@ def requires_device(options: Options) -> bool:
 
 
 def prepare(job: "Job", folder: Path) -> "Built":
+    try:
+        importlib.import_module("llvmlite.binding")
+    except (ImportError, OSError) as error:
+        raise UnsupportedError(f"the native engine needs llvmlite, which fails: {error}") from error
     from onnxkiln.compiler.build import compile_model
     from onnxkiln.graph.io.read import read_model
     from onnxkiln.graph.passes.pipeline import check_skip, clean_up

@@ -12,7 +12,8 @@ from onnxkiln.base.errors import KilnError
 from onnxkiln.base.ort import CPU, runtime
 from onnxkiln.store.cache import Cache
 from onnxkiln.store.pruning import list_entries, size_limit
-from onnxkiln.targets.ort.providers import WEBGPU, gpus, obstacle
+from onnxkiln.targets.ort.devices import gpus
+from onnxkiln.targets.ort.providers import WEBGPU, obstacle
 
 _LIBRARIES = ("numpy", "llvmlite", "onnx", "onnx-ir")
 

@@ -19,7 +19,7 @@ from onnxkiln.base.options import Options, Samples, Shapes, checked_count, check
 from onnxkiln.base.report import Check, Rewrite
 from onnxkiln.base.signature import Signature
 from onnxkiln.base.specs import Array
-from onnxkiln.base.system import total_memory
+from onnxkiln.base.system import total_memory, utf8_path
 from onnxkiln.check.baseline import Baseline
 from onnxkiln.check.derandomize import derandomized, random_nodes
 from onnxkiln.check.explain import Edit, Run
@@ -253,7 +253,7 @@ def _check_validity(staged: Path, source: Path) -> None:
 
 def _checker_complaint(path: Path) -> str | None:
     try:
-        onnx.checker.check_model(path, full_check=True)
+        onnx.checker.check_model(utf8_path(path), full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
         return str(error).strip().partition("\n")[0]
     return None

@@ -13,7 +13,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxkiln.base.errors import ModelError
-from onnxkiln.base.system import map_file
+from onnxkiln.base.system import local_name, map_file
 from onnxkiln.graph import limits
 
 LFS_POINTER = b"version https://git-lfs"
@@ -56,7 +56,7 @@ class ExternalData:
                 f'weight "{name}" is in the external data file "{location}", which a model in '
                 "memory cannot reach. Pass the model's path instead."
             )
-        return self._folder / location
+        return self._folder / local_name(location)
 
     def _open(self, name: str, path: Path) -> memoryview:
         try:

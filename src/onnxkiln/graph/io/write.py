@@ -12,6 +12,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxkiln.base.errors import KilnError, ModelError
+from onnxkiln.base.system import utf8_path
 from onnxkiln.graph.io import wire
 from onnxkiln.graph.io.read import MAP_TYPE, STORED_IR_VERSION
 from onnxkiln.graph.nodes import graphs
@@ -82,7 +83,7 @@ def _write(model: ir.Model, path: Path, external: bool) -> None:
         large = [value for graph in graphs(model.graph) for value in _large_weights(graph)]
         with _synced(data_path(path)) as file:
             offsets = [_append(file, _raw(value)) for value in large]
-        proto = _serialize(model, large, data_path(path).name, offsets)
+        proto = _serialize(model, large, utf8_path(data_path(path).name), offsets)
     else:
         large = _large_weights(model.graph)
         proto = _serialize(model, large, "", [0] * len(large))

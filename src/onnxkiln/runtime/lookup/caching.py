@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from onnxkiln.base.errors import KilnError, ModelError
 from onnxkiln.base.notices import inform, warn
@@ -14,7 +14,7 @@ from onnxkiln.runtime.lookup.source import IN_MEMORY, Source, has_changed, requi
 from onnxkiln.store.cache import Cache
 from onnxkiln.store.digests import digest_of, digest_of_json
 from onnxkiln.store.entry import Entry, retire
-from onnxkiln.store.files import Files, Scratch, write_files
+from onnxkiln.store.files import Files, Scratch, pin, write_files
 from onnxkiln.store.release import code_digest, library_versions
 from onnxkiln.targets.manifest import Manifest, decode_manifest, encode_manifest
 from onnxkiln.targets.target import Json, facts_here, target_named
@@ -32,63 +32,54 @@ class Prepared(NamedTuple):
 
 
 class Query(NamedTuple):
-    """Which prepared model is wanted, and what to do if the cache does not hold it."""
+    """Which prepared model is wanted."""
 
-    key: str
     source: Source
     options: Options
     targets: Sequence[str]  # In order of preference.
-    watch: Watch
-    may_prepare: bool = True
     exact: bool = False  # Prepare again rather than use what was built for a lesser CPU.
-    persistent: bool = False  # Raise rather than use a temporary cache.
+
+    @property
+    def key(self) -> str:
+        return entry_key(self.source.digest, self.options, self.targets)
 
 
 def entry_key(source_digest: str, options: Options, targets: Sequence[str]) -> str:
-    """Everything that decides what preparing makes, except the CPU or device.
+    """Everything that decides what preparing makes, except the CPU, the device and the libraries.
 
-    Those are the target's facts. They are kept in the entry, because one for a lesser CPU will do.
+    Those are kept in the entry, since one for a lesser CPU will do, and a library may be absent.
     """
-    return digest_of_json(
-        [source_digest, options_digest(options), targets, code_digest(), library_versions()]
-    )
+    return digest_of_json([source_digest, options_digest(options), targets, code_digest()])
 
 
 def options_digest(options: Options) -> str:
+    return digest_of_json(keyed_options(options))
+
+
+def keyed_options(options: Options) -> dict[str, Any]:
     fields, sample_values = encode_options(options)
     for name in ("target", "cpu", "require_device"):
         del fields[name]
-    return digest_of_json([fields, digest_of(sample_values)])
+    samples = [fields["samples"], digest_of(sample_values)]
+    return fields | {"samples": digest_of_json(samples) if options.samples else None}
 
 
-def obtain(cache: Cache, query: Query) -> Prepared:
-    """Give the prepared model. Raises ModelError if there is none and none may be made."""
-    if found := _find(cache, query):
+def has_same_libraries(content: Json) -> bool:
+    """Whether those installed here prepared an entry. Running native code needs none of them."""
+    return set(library_versions()) <= set(content["libraries"])
+
+
+def prepare(cache: Cache, query: Query, watch: Watch, *, persistent: bool = False) -> Prepared:
+    """Prepare a model that was not found, or wait for the process that is doing so.
+
+    With `persistent`, a cache that cannot be written is an error.
+    """
+    if cache.obstacle() and (found := find(cache, query._replace(exact=False))):
         return found
-    if not query.may_prepare:
-        why = "" if cache.trusted else " (which belongs to another user, and so is not trusted)"
-        raise ModelError(
-            f"{query.source.label} is not prepared in {cache.root}{why} for these options, this "
-            "CPU or device and these library versions, and prepare=False forbids preparing it. "
-            "Run `onnxkiln prepare` with the same options first."
-        )
-    if obstacle := cache.obstacle():
-        if found := _find(cache, query._replace(exact=False)):
-            return found
-        problem = f"the cache {cache.root} is not writable: {obstacle}"
-        if query.persistent:
-            raise KilnError(f"{problem}. Set ONNXKILN_CACHE to another folder.")
-        warn(
-            f"{problem}. Every process will prepare its models anew; set ONNXKILN_CACHE to "
-            "another folder.",
-            once_for=cache.root,
-        )
     try:
-        if obstacle:
-            cache = Cache(_temporary_cache().path)
-            cache.obstacle()
-        with cache.lock(query.key, lambda: query.watch(0.0)):
-            return _find(cache, query) or _build(cache, query)
+        cache = writable(cache, persistent=persistent)
+        with cache.lock(query.key, lambda: watch(0.0)):
+            return find(cache, query) or _build(cache, query, watch)
     except OSError as error:
         raise KilnError(
             f"cannot store {query.source.label} in the cache {cache.root}: "
@@ -96,7 +87,25 @@ def obtain(cache: Cache, query: Query) -> Prepared:
         ) from error
 
 
-def _find(cache: Cache, query: Query) -> Prepared | None:
+def writable(cache: Cache, *, persistent: bool = False) -> Cache:
+    """Give the cache or, if it cannot be written, one that lasts as long as this process."""
+    obstacle = cache.obstacle()
+    if obstacle is None:
+        return cache
+    problem = f"the cache {cache.root} is not writable: {obstacle}"
+    if persistent:
+        raise KilnError(f"{problem}. Set ONNXKILN_CACHE to another folder.")
+    warn(
+        f"{problem}. Every process will prepare its models anew; set ONNXKILN_CACHE to "
+        "another folder.",
+        once_for=cache.root,
+    )
+    temporary = Cache(_temporary_folder().path)
+    temporary.obstacle()
+    return temporary
+
+
+def find(cache: Cache, query: Query) -> Prepared | None:
     entries = cache.find(query.key)
     try:
         while entry := _best_fit(entries, query):
@@ -121,6 +130,8 @@ def _best_fit(entries: Sequence[Entry], query: Query) -> Entry | None:
     """Of the entries that can run here, choose the one that uses most of this CPU."""
     best: tuple[Entry, str, Json] | None = None
     for entry in entries:
+        if not has_same_libraries(entry.content):
+            continue
         manifest = entry.content["manifest"]
         name, facts = manifest["report"]["target"], manifest["facts"]
         fits, here = target_named(name).fits, facts_here(name, query.options)
@@ -132,7 +143,7 @@ def _best_fit(entries: Sequence[Entry], query: Query) -> Entry | None:
     return best[0] if best else None
 
 
-def _build(cache: Cache, query: Query) -> Prepared:
+def _build(cache: Cache, query: Query, watch: Watch) -> Prepared:
     from onnxkiln.preparation.supervisor import prepare_with_fallback
     from onnxkiln.store.pruning import prune, size_limit, sweep
 
@@ -149,11 +160,18 @@ def _build(cache: Cache, query: Query) -> Prepared:
         else:
             path = source.path()
         manifest = prepare_with_fallback(
-            query.targets, path, source.label, query.options, entry.folder / "prepared", query.watch
+            query.targets, path, source.label, query.options, entry.folder / "prepared", watch
         )
         if has_changed(source, cache.stat_cache):
             raise ModelError(f"{source.label} changed while it was being prepared. Load it again.")
-        content = {"model": _listed_name(source), "manifest": encode_manifest(manifest)}
+        content = {
+            "model": listed_name(source.label),
+            "source": source.digest,
+            "options": keyed_options(query.options) | {"target": query.targets},
+            "code": code_digest(),
+            "libraries": library_versions(),
+            "manifest": encode_manifest(manifest),
+        }
         entry.publish(content, cache.entries / entry.folder.name)
         prune(cache, limit)
         on_failure.pop_all()
@@ -162,7 +180,7 @@ def _build(cache: Cache, query: Query) -> Prepared:
 
 def _from_entry(entry: Entry, source: Source) -> Prepared:
     if source.label == IN_MEMORY and (kept := entry.files("source")).names:
-        source = source._replace(files=kept, name=min(kept.names, key=len))
+        source = source._replace(files=pin(kept), name=min(kept.names, key=len))
     return Prepared(
         manifest=decode_manifest(entry.content["manifest"]),
         files=entry.files("prepared"),
@@ -173,14 +191,12 @@ def _from_entry(entry: Entry, source: Source) -> Prepared:
     )
 
 
-def _listed_name(source: Source) -> str:
-    if source.label == IN_MEMORY:
+def listed_name(label: str) -> str:
+    if label == IN_MEMORY:
         return "(from memory)"
-    return source.label if source.label.startswith("hf://") else str(Path(source.label).absolute())
+    return label if label.startswith("hf://") else str(Path(label).absolute())
 
 
 @functools.cache
-def _temporary_cache() -> Scratch:
-    """A cache for this process alone."""
-
+def _temporary_folder() -> Scratch:
     return Scratch()

@@ -1,4 +1,4 @@
-"""Turn `hf://owner/repo[@revision]/path` into a local file.
+"""Turn `hf://[models/]owner/repo[@revision]/path` into a local file. So too datasets and spaces.
 
 A file that is already in Hugging Face's cache is found there without importing its client.
 """
@@ -13,20 +13,24 @@ from onnxkiln.store.files import stays_inside
 
 SCHEME = "hf://"
 
-_ADDRESS = r"hf://([\w.-]+/[\w.-]+)(?:@(refs/(?:pr|convert)/[\w.-]+|[^/]+))?/(.+)"
+_ADDRESS = (
+    r"hf://(?:(?P<kind>model|dataset|space)s/)?+(?P<repository>[\w.-]+/[\w.-]+)"
+    r"(?:@(?P<revision>refs/(?:pr|convert)/[\w.-]+|[^/]+))?/(?P<name>.+)"
+)
 
 
 class HubFile(NamedTuple):
     repository: str
     revision: str
     name: str
+    kind: str = "model"
 
     @classmethod
     def parse(cls, address: str) -> "HubFile":
         if match := re.fullmatch(_ADDRESS, address):
-            revision = (match[2] or "main").replace("%2F", "/").replace("%2f", "/")
-            if stays_inside(revision) and stays_inside(match[3]):
-                return cls(match[1], revision, match[3])
+            revision = (match["revision"] or "main").replace("%2F", "/").replace("%2f", "/")
+            if stays_inside(revision) and stays_inside(match["name"]):
+                return cls(match["repository"], revision, match["name"], match["kind"] or "model")
         raise ModelError(f"{address} is not of the form hf://owner/repo[@revision]/path/model.onnx")
 
     def fetch(self) -> Path:
@@ -37,10 +41,10 @@ class HubFile(NamedTuple):
         """Name a file next to this one, from the same commit."""
         name = os.path.normpath(Path(self.name).parent / location).replace(os.sep, "/")
         snapshot = self.fetch().parents[self.name.count("/")]
-        return HubFile(self.repository, snapshot.name, name)
+        return self._replace(revision=snapshot.name, name=name)
 
     def snapshot(self) -> Path:
-        folder = _hub_cache() / f"models--{self.repository.replace('/', '--')}"
+        folder = _hub_cache() / f"{self.kind}s--{self.repository.replace('/', '--')}"
         try:
             commit = (folder / "refs" / self.revision).read_text().strip()
         except OSError:
@@ -49,12 +53,16 @@ class HubFile(NamedTuple):
 
     def _download(self) -> Path:
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-        from huggingface_hub import hf_hub_download
-
         try:
+            from huggingface_hub import hf_hub_download
+
             return Path(
                 hf_hub_download(
-                    self.repository, self.name, revision=self.revision, cache_dir=_hub_cache()
+                    self.repository,
+                    self.name,
+                    repo_type=self.kind,
+                    revision=self.revision,
+                    cache_dir=_hub_cache(),
                 )
             )
         except Exception as error:  # Its HTTP client's errors share no base with its own.

@@ -28,7 +28,7 @@ class Kiln:
         self, data: memoryview, label: str, file: Container | None, stat_cache: StatCache
     ) -> None:
         self._archive = archive = Archive(data, label)
-        self._label, self._file = label, file
+        self.label, self._file = label, file
         self._stat_cache = stat_cache if len(data) > _ALWAYS_HASHED else StatCache(None)
         self.digest = archive.digest
         archive.verify("options")
@@ -55,7 +55,7 @@ class Kiln:
     def source(self) -> Source:
         self._verify("source")
         digest = self._archive.digest_of_part("source")
-        return Source(self._label, digest, self._archive.files("source"), self._name)
+        return Source(self.label, digest, self._archive.files("source"), self._name)
 
     def mismatch(self, options: Options) -> str | None:
         """Say why the stored code cannot be used, if it cannot."""

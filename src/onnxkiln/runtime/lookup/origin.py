@@ -12,7 +12,7 @@ from onnxkiln.base.notices import inform, warn
 from onnxkiln.base.options import Options
 from onnxkiln.base.runner import Watch
 from onnxkiln.base.system import map_file
-from onnxkiln.runtime.lookup.caching import Prepared, Query, entry_key, obtain
+from onnxkiln.runtime.lookup.caching import Prepared, Query, entry_key, find, prepare
 from onnxkiln.runtime.lookup.source import Model, Source, identify, require_file, require_whole
 from onnxkiln.store.cache import Cache
 from onnxkiln.store.digests import stamp_of
@@ -28,15 +28,25 @@ T = TypeVar("T")
 class Origin:
     """A model, the options to prepare it with, and the cache to keep it in."""
 
-    def __init__(self, model: Model, options: Options, cache: Cache) -> None:
+    def __init__(self, model: "Model | Source", options: Options, cache: Cache) -> None:
         self.cache = cache
         self.fallback: str | None = None  # Why the device was given up, if it was.
         name = options.cpu or os.environ.get("ONNXKILN_CPU")
         self.named_cpu = resolve_cpu(name) if name else None
-        self._found = _find(model, cache)
+        self._found = model if isinstance(model, Source) else _resolve(model, cache)
+        self._source: Source | None = None  # Taking it from a .kiln file verifies it.
         self._choose(
             options if isinstance(self._found, Source) else self._found.options_under(options)
         )
+
+    def find(self, *, exact: bool = False) -> Prepared | None:
+        """Give the prepared model from the .kiln file or the cache, if either holds it."""
+        if not isinstance(self._found, Source):
+            mismatch = self._found.mismatch(self.options)
+            if mismatch is None and not exact:
+                return self._found.prepared()
+            inform(f"using the source model inside {self._found.label}: {mismatch or 'as asked'}")
+        return find(self.cache, self.query(exact=exact))
 
     def obtain(
         self,
@@ -46,27 +56,28 @@ class Origin:
         exact: bool = False,
         persistent: bool = False,
     ) -> Prepared:
-        """Give the prepared model from the .kiln file or the cache, preparing it if need be."""
-        source, mismatch = self._found, None
-        if not isinstance(source, Source):
-            mismatch = source.mismatch(self.options)
-            if mismatch is None and not exact:
-                return source.prepared()
-            source = source.source()
-            inform(f"using the source model inside {source.label}: {mismatch or 'as asked'}")
+        """Give the prepared model, preparing it if need be."""
         exact = exact or (self.named_cpu is not None and may_prepare)
-        key = entry_key(source.digest, self.options, self._targets)
-        query = Query(
-            key, source, self.options, self._targets, watch, may_prepare, exact, persistent
-        )
-        try:
-            return obtain(self.cache, query)
-        except ModelError as error:
-            if mismatch is None or may_prepare:
-                raise
-            raise ModelError(
-                f"{source.label} cannot be used as it is: {mismatch}. {error}"
-            ) from None
+        if found := self.find(exact=exact):
+            return found
+        from onnxkiln.preparation.interpreter import obstacle_to_preparing
+
+        obstacle = obstacle_to_preparing() if may_prepare else "prepare=False forbids preparing it"
+        if obstacle is None:
+            return prepare(self.cache, self.query(exact=exact), watch, persistent=persistent)
+        if may_prepare and exact and (found := self.find()):
+            return found
+        from onnxkiln.runtime.lookup.listing import describe_miss
+
+        problem = describe_miss(self.cache, self.query(exact=exact), obstacle)
+        if not isinstance(self._found, Source) and (why := self._found.mismatch(self.options)):
+            problem = f"{self._found.label} cannot be used as it is: {why}. {problem}"
+        raise ModelError(problem)
+
+    def query(self, *, exact: bool = False) -> Query:
+        if self._source is None:
+            self._source = self._found if isinstance(self._found, Source) else self._found.source()
+        return Query(self._source, self.options, self._targets, exact)
 
     def on_device_or_cpu(self, attempt: Callable[[], T]) -> T:
         """Call `attempt`, and again without the device if that fails and is only preferred."""
@@ -92,13 +103,13 @@ class Origin:
 
 def source_of(model: Model, cache: Cache | None = None) -> Source:
     """Give the ONNX model behind anything that `load` takes, a .kiln file included."""
-    found = _find(model, cache or Cache())
+    found = _resolve(model, cache or Cache())
     source = found if isinstance(found, Source) else found.source()
     require_whole(source)
     return source
 
 
-def _find(model: Model, cache: Cache) -> "Source | Kiln":
+def _resolve(model: Model, cache: Cache) -> "Source | Kiln":
     named = os.fspath(model) if isinstance(model, str | os.PathLike) else ""
     if named.lower().endswith(".kiln") and not named.startswith("hf://"):
         label = named

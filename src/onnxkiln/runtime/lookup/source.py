@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from onnxkiln.base.errors import InputError, ModelError
-from onnxkiln.base.system import map_file
+from onnxkiln.base.system import local_name, map_file
 from onnxkiln.store.archive import is_archive
 from onnxkiln.store.digests import StatCache, digest_of, digest_of_file, digest_of_json
 from onnxkiln.store.files import BufferFiles, Files, FolderFiles, Scratch, stays_inside
@@ -37,7 +37,7 @@ class Source(NamedTuple):
 
     def path(self) -> Path:
         """Give a file that holds the model. It lasts as long as `files` does."""
-        return self.files.folder() / self.name
+        return self.files.folder() / local_name(self.name)
 
 
 def identify(model: Model, stat_cache: StatCache) -> Source:
@@ -105,7 +105,7 @@ def _from_path(
     try:
         require_file(path, label)
         digest, locations, is_kiln = stat_cache.get(path, "model", scan)
-        digests = [digest]
+        digests, locations = [digest], list(map(local_name, locations))
         for location in locations:
             data = path.parent / location
             if remote is not None and not data.is_file():

@@ -14,13 +14,8 @@ from onnxkiln.base.errors import DeviceError
 from onnxkiln.base.options import Options
 from onnxkiln.base.ort import Provider, runtime
 from onnxkiln.store.files import Files
-from onnxkiln.targets.ort.providers import (
-    accelerators,
-    device_facts,
-    gpus,
-    obstacle,
-    traits,
-)
+from onnxkiln.targets.ort.devices import gpus
+from onnxkiln.targets.ort.providers import accelerators, device_facts, obstacle, traits
 from onnxkiln.targets.ort.runner import OrtRunner
 from onnxkiln.targets.target import Capabilities, Json
 
@@ -52,7 +47,7 @@ def facts(options: Options) -> Json:
     return {
         "onnxruntime": runtime().__version__,
         "cpu": None if _is_portable(options) else _cpu_features(),
-        "devices": {name: device_facts(name) for name, _ in providers},
+        "devices": {provider[0]: device_facts(provider) for provider in providers},
     }
 
 

@@ -1,5 +1,6 @@
 """Prepares a model for ONNX Runtime. Only the child imports this."""
 
+import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -36,6 +37,8 @@ from onnxkiln.targets.ort.providers import (
     traits,
     with_cache,
 )
+
+_WARNINGS = 2  # A log level.
 
 # Smaller tensors stay in the graph, where shape inference can read them.
 _SMALLEST_MAPPED = 1024
@@ -87,8 +90,14 @@ def build(job: Job, folder: Path, providers: Sequence[Provider], *, prepack: boo
             session = _save_prepacked(model, folder, optimize=False)
             warnings.append(f"going on without ONNX Runtime's optimizations: with them, {error}")
     else:
+        _name_for_provider_caches(model, providers)
         write_model(model, folder / MODEL, external=True)
         session = _compile(folder, providers, samples)
+        warnings += [
+            f"going on without {name}, which did not start. The `onnxkiln` logger gives the cause."
+            for name, _ in providers
+            if name not in session["providers"]
+        ]
     job.progress(0.9)
     info.write(onnx.load(folder / MODEL, load_external_data=False), folder)
     return Built(
@@ -160,12 +169,24 @@ def _save_prepacked(model: ir.Model, folder: Path, *, optimize: bool) -> dict[st
     return _describe(open_session(folder / MODEL, session_options(1, optimize=False)))
 
 
+def _name_for_provider_caches(model: ir.Model, providers: Sequence[Provider]) -> None:
+    """Give the model a key that moves with it, and that no other model has.
+
+    Core ML would key its cache by the path, which changes. TensorRT's key covers the names of the
+    file, the graph and its values but not the weights, and all our files have one name.
+    """
+    if any(traits(name).compiles for name, _ in providers):
+        model.graph.name = model.metadata_props["COREML_CACHE_KEY"] = secrets.token_hex(16)
+
+
 def _compile(
     folder: Path, providers: Sequence[Provider], samples: Sequence[Mapping[str, Array]]
 ) -> dict[str, Any]:
     """Open the model and run it, since some providers compile only when they see the shapes."""
     cached = [with_cache(provider, folder / COMPILED) for provider in providers]
-    session = open_session(folder / MODEL, session_options(usable_cores(), optimize=True), cached)
+    options = session_options(usable_cores(), optimize=True)
+    options.log_severity_level = _WARNINGS  # The supervisor reads them.
+    session = open_session(folder / MODEL, options, cached)
     for sample in samples:
         try:
             session.run(None, dict(sample))

@@ -6,8 +6,9 @@ from typing import Any
 
 from onnxkiln.base.errors import DeviceError, KilnError, ModelError, UnsupportedError
 from onnxkiln.base.ort import Provider, is_error, new_session, plain_message, runtime
+from onnxkiln.base.system import utf8_path
 from onnxkiln.store.files import Files
-from onnxkiln.targets.ort.providers import OPENVINO, traits
+from onnxkiln.targets.ort.providers import OPENVINO, preload_libraries, traits
 
 MODEL = "model.onnx"
 COMPILED = "compiled"  # The folder of the providers' own caches.
@@ -18,6 +19,7 @@ _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 def open_session(model: Path | bytes, options: Any, providers: Sequence[Provider] = ()) -> Any:
     """A session on which the first provider, at least, is active."""
     ort = runtime()
+    preload_libraries(providers)
     chosen = [_with_threads(provider, options.intra_op_num_threads) for provider in providers]
     if providers and traits(providers[0][0]).compiles:  # It wants to see standard operators.
         options.graph_optimization_level = min(
@@ -35,7 +37,7 @@ def open_session(model: Path | bytes, options: Any, providers: Sequence[Provider
     if providers and not {name for name, _ in providers} & set(session.get_providers()):
         raise DeviceError(
             f"{providers[0][0]} did not start. Its driver or libraries may be missing, or one of "
-            "its options wrong; ONNX Runtime has logged the cause."
+            "its options wrong. ONNX Runtime's log gives the cause."
         )
     return session
 
@@ -44,13 +46,15 @@ def open_in_place(
     files: Files, new_options: Callable[[], Any], providers: Sequence[Provider]
 ) -> Any:
     """Open a prepared model. Inside a .kiln file its weights are mapped where they lie."""
-    container = files.container
+    # A provider names what it compiled after the model's file, and bytes have no name.
+    compiles = any(traits(name).compiles for name, _ in providers)
+    container = None if compiles else files.container
     # ONNX Runtime opens the file by its path, which may have been replaced by now.
     if container is not None and container.is_unchanged():
         from onnxkiln.graph.io.locations import relocate
 
         options = new_options()
-        options.add_session_config_entry(_DATA_FOLDER, str(container.path.parent))
+        options.add_session_config_entry(_DATA_FOLDER, utf8_path(container.path.parent))
         model = relocate(files.view(MODEL), container.path.name, container.starts)
         session = open_session(model, options, providers)
         if container.is_unchanged():

@@ -3,16 +3,15 @@
 import ctypes
 import functools
 import importlib
-import os
-import platform
-import re
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from onnxkiln.base.ort import CPU, Provider, runtime
+from onnxkiln.base.system import utf8_path
+from onnxkiln.targets.ort.devices import display_drivers, gpus
 
 OPENVINO = "OpenVINOExecutionProvider"
 TENSORRT = "TensorrtExecutionProvider"
@@ -99,8 +98,22 @@ def with_cache(provider: Provider, folder: Path) -> Provider:
     if known.cache_option is None or known.cache_option in options:
         return provider
     (folder / name).mkdir(parents=True, exist_ok=True)
-    ours = dict.fromkeys(known.cache_switches, "True") | {known.cache_option: str(folder / name)}
+    ours = dict.fromkeys(known.cache_switches, "True") | {
+        known.cache_option: utf8_path(folder / name)
+    }
     return name, ours | dict(options)
+
+
+def preload_libraries(providers: Sequence[Provider]) -> None:
+    """Load the CUDA and cuDNN that pip installed, which the system's loader does not find."""
+    if any(traits(name).gpu == "nvidia" for name, _ in providers):
+        _preload_cuda()
+
+
+@functools.cache
+def _preload_cuda() -> None:
+    with redirect_stdout(sys.stderr):  # It prints what it misses.
+        runtime().preload_dlls()
 
 
 def runs_on_gpu(provider: Provider) -> bool:
@@ -110,42 +123,14 @@ def runs_on_gpu(provider: Provider) -> bool:
     return traits(name).gpu is not None
 
 
-def device_facts(name: str) -> list[str]:
-    """What a provider's compiled cache is tied to, besides the version of ONNX Runtime."""
-    facts = gpus(traits(name).gpu)
+def device_facts(provider: Provider) -> list[str]:
+    """The device and the driver that a provider's compiled cache and its check are tied to."""
+    name, vendor = provider[0], traits(provider[0]).gpu
+    facts = gpus(vendor)
+    if runs_on_gpu(provider) and vendor in (None, "any"):
+        facts = [*gpus("nvidia"), *gpus("apple"), *display_drivers()]
     if name == TENSORRT:  # It is installed apart, and refuses the engines of its other versions.
         for library in ("libnvinfer.so.10", "nvinfer_10.dll"):
             with suppress(OSError, AttributeError):
                 facts.append(f"TensorRT {ctypes.CDLL(library).getInferLibVersion()}")
     return facts
-
-
-def gpus(vendor: str | None, root: Path = Path("/")) -> list[str]:
-    """Describe the GPUs of one vendor that the host's driver reports and this process may see."""
-    if vendor == "nvidia" and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
-        driver = root / "proc/driver/nvidia"
-        # A container sees the driver's files even when it was given no device.
-        if any(root.glob("dev/nvidia[0-9]*")):
-            models = _matches(driver, "gpus/*/information", r"Model:\s*(.+)") or ["NVIDIA GPU"]
-            version = "".join(_matches(driver, "version", r"\s(\d+\.\d[\d.]*)\s"))
-            return [f"{model}, driver {version or 'unknown'}" for model in models]
-    if vendor == "amd" and os.environ.get("HIP_VISIBLE_DEVICES") not in ("", "-1"):
-        nodes = root / "sys/class/kfd/kfd/topology/nodes"
-        if (root / "dev/kfd").exists():
-            versions = _matches(nodes, "*/properties", r"gfx_target_version ([1-9]\d*)")
-            return [f"AMD GPU, gfx version {version}" for version in versions]
-    if vendor == "apple" and sys.platform == "darwin" and platform.machine() == "arm64":
-        return [f"Apple silicon, macOS {platform.mac_ver()[0]}"]
-    return []
-
-
-def _matches(folder: Path, files: str, pattern: str) -> list[str]:
-    found = []
-    for path in sorted(folder.glob(files)):
-        try:
-            match = re.search(pattern, path.read_text(errors="replace"))
-        except OSError:
-            continue
-        if match:
-            found.append(match[1].strip())
-    return found

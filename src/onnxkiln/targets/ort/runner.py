@@ -6,7 +6,6 @@ Ctrl-C, goes to a thread of its own, and the caller's thread tells it when to st
 
 import ctypes
 import functools
-import os
 import threading
 import time
 import weakref
@@ -21,8 +20,8 @@ from onnxkiln.base.ort import Provider, run_options, session_options
 from onnxkiln.base.report import StepTime
 from onnxkiln.base.runner import Request
 from onnxkiln.base.specs import Array
-from onnxkiln.base.system import after_fork
-from onnxkiln.store.files import BufferFiles, Files, Scratch, write_files
+from onnxkiln.base.system import after_fork, utf8_path
+from onnxkiln.store.files import BufferFiles, Files, Scratch, pin, write_files
 from onnxkiln.targets.ort.opening import COMPILED, open_in_place
 from onnxkiln.targets.ort.providers import with_cache
 from onnxkiln.targets.target import Json
@@ -43,7 +42,9 @@ class OrtRunner:
     def __init__(
         self, files: Files, providers: Sequence[Provider], details: Json, threads: int
     ) -> None:
-        self._files, self._prepacked = files, details["prepacked"]
+        # A fork or another number of threads opens the model again, perhaps with the cache gone.
+        self._files = pin(files, [name for name in files.names if not _is_compiled(name)])
+        self._prepacked = details["prepacked"]
         self._has_loop = details["has_loop"]  # Then small inputs may take long too.
         self._providers = list(providers)
         self._scratch: Scratch | None = None
@@ -52,7 +53,7 @@ class OrtRunner:
         self._quick_bytes = -1  # Inputs up to this size have run in under _QUICK_SECONDS.
         _runners.add(self)
         if providers:
-            self._copy_compiled_caches()
+            self._copy_compiled_caches(files)
         session = self._session(threads)
         self._output_names = [output.name for output in session.get_outputs()]
 
@@ -102,7 +103,7 @@ class OrtRunner:
 
     def close(self) -> None:
         self._sessions.clear()
-        self._scratch = None
+        self._scratch, self._files = None, BufferFiles({})
 
     def abandon_sessions(self) -> None:
         """After a fork. A session has lost its threads, and would wait for them when freed."""
@@ -120,16 +121,15 @@ class OrtRunner:
         def new_options() -> Any:
             options = session_options(threads, optimize=not self._prepacked)
             if profile:
-                options.enable_profiling, options.profile_file_prefix = True, os.fspath(profile)
+                options.enable_profiling, options.profile_file_prefix = True, utf8_path(profile)
             return options
 
         return open_in_place(self._files, new_options, self._providers)
 
-    def _copy_compiled_caches(self) -> None:
+    def _copy_compiled_caches(self, files: Files) -> None:
         """Providers add to their caches as shapes change, and an entry must stay as it is."""
         self._scratch = Scratch()
-        names = [name for name in self._files.names if name.startswith(f"{COMPILED}/")]
-        write_files(BufferFiles({n: self._files.view(n) for n in names}), self._scratch.path)
+        write_files(files, self._scratch.path, filter(_is_compiled, files.names))
         folder = self._scratch.path / COMPILED
         self._providers = [with_cache(provider, folder) for provider in self._providers]
 
@@ -184,6 +184,10 @@ class OrtRunner:
         if isinstance(result, BaseException):
             raise result
         return result
+
+
+def _is_compiled(name: str) -> bool:
+    return name.startswith(f"{COMPILED}/")
 
 
 def _copy_out(answer: dict[str, Array], request: Request) -> dict[str, Array]:

@@ -1,0 +1,79 @@
+"""Which entries of the cache belong to a model, and why none of them is the one that was wanted."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+
+from onnxkiln.base.errors import KilnError
+from onnxkiln.runtime.lookup.caching import Query, has_same_libraries, keyed_options, listed_name
+from onnxkiln.runtime.lookup.source import IN_MEMORY
+from onnxkiln.store.cache import Cache
+from onnxkiln.store.pruning import Listed, list_entries
+from onnxkiln.store.release import code_digest, library_versions
+from onnxkiln.targets.target import Json, facts_here, target_named
+
+
+def entries_of(cache: Cache, label: str, digest: str | None) -> list[Listed]:
+    """Those with this content, and those made from whatever this path or address once held."""
+    name = None if label == IN_MEMORY else listed_name(label)
+    return [
+        entry
+        for entry in list_entries(cache)
+        if entry.content.get("model") == name or (digest and entry.content.get("source") == digest)
+    ]
+
+
+def describe_miss(cache: Cache, query: Query, obstacle: str) -> str:
+    """Say what differs from the nearest entry. `obstacle` is why the model is not prepared now."""
+    label, entries = query.source.label, entries_of(cache, query.source.label, query.source.digest)
+    if not cache.trusted:
+        cause = "That cache belongs to another user, and so is not trusted."
+    elif not entries:
+        names = (str(entry.content.get("model")) for entry in list_entries(cache))
+        namesake = next((name for name in names if Path(name).name == Path(label).name), None)
+        cause = "That cache has no entry for this model."
+        if namesake:
+            cause = f"In the nearest entry, of {namesake}, the model's content is different."
+    else:
+        nearest = min((_differences(entry.content, query) for entry in entries), key=len)
+        cause = f"In the nearest entry, {'; '.join(nearest) or 'a file is damaged or not trusted'}."
+    return (
+        f"{label} is not prepared in {cache.root}, and {obstacle}. {cause} "
+        "Run `onnxkiln prepare` with the same options first."
+    )
+
+
+def _differences(entry: Json, query: Query) -> list[str]:
+    found = []
+    if entry.get("source", query.source.digest) != query.source.digest:
+        found.append("the model's content is different")
+    if entry.get("code") != code_digest():  # Then the rest may have another form.
+        return [*found, "the code is from another release of onnxkiln"]
+    wanted = json.loads(json.dumps(keyed_options(query.options) | {"target": query.targets}))
+    for name, value in wanted.items():
+        if (stored := entry["options"][name]) != value:
+            found.append(_option_difference(name, stored, value))
+    if not has_same_libraries(entry):
+        stored, here = (" and ".join(each) for each in (entry["libraries"], library_versions()))
+        found.append(f"the libraries are {stored}, not {here}".replace(".dist-info", ""))
+    target, facts = entry["manifest"]["report"]["target"], entry["manifest"]["facts"]
+    if target in query.targets:
+        with suppress(KilnError):  # Its device or library is missing here.
+            facts_now = facts_here(target, query.options)
+            if query.exact or not target_named(target).fits(facts, facts_now):
+                found += [
+                    f"the {name.replace('_', ' ')} is {value!r}, not {facts_now[name]!r}"
+                    for name, value in facts.items()
+                    if value != facts_now[name] and name != "features"  # The CPU's name says that.
+                ]
+    return found
+
+
+def _option_difference(name: str, stored: object, wanted: object) -> str:
+    if name == "samples":
+        return "the samples are different" if stored else "there are no samples"
+    if name == "target":  # It is stored as the list of those to try.
+        stored, wanted = (
+            it[0] if isinstance(it, list) and len(it) == 1 else "auto" for it in (stored, wanted)
+        )
+    return f"{name} is {stored!r}, not {wanted!r}"
