@@ -86,6 +86,11 @@ SECTIONS = {
     "merging": Section("Merged inputs", "merging.measure", ["63-inputs", "702-inputs"]),
     "batching": Section("The Batcher", "batching.measure"),
     "serving": Section("The server and Ray", "serving.measure"),
+    "overload": Section(
+        "The server under unlucky clients",
+        "overload.measure",
+        ["hang-up", "stall", "abandon", "stop", "json"],
+    ),
     "nodes": Section("Nodes after clean-up", "nodes.measure"),
     "webgpu": Section("WebGPU and float16", "webgpu.measure"),
 }

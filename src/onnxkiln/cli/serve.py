@@ -1,5 +1,6 @@
 """`onnxkiln serve`."""
 
+import math
 import sys
 from typing import Annotated
 
@@ -44,6 +45,16 @@ def command(
     max_memory: Annotated[
         str, Option(metavar="SIZE", help="The most memory that one request's run may need.")
     ] = "1GiB",
+    max_answers: Annotated[
+        str, Option(metavar="SIZE", help="The most memory for answers that are being sent.")
+    ] = "256MiB",
+    client_timeout: Annotated[
+        float,
+        Option(min=0.1, metavar="SECONDS", help="When to drop a client that has stalled."),
+    ] = 30,
+    shutdown_timeout: Annotated[
+        float, Option(min=0, metavar="SECONDS", help="How long requests may go on after SIGTERM.")
+    ] = 15,
     token: Annotated[
         str | None,
         Option(
@@ -59,6 +70,8 @@ def command(
 
     if token is not None and not token.strip():
         raise InputError("the token is empty. Give one, or leave --token out to serve everyone")
+    if not math.isfinite(client_timeout + shutdown_timeout):
+        raise InputError("--client-timeout and --shutdown-timeout must be finite")
     settings = Settings(
         source=source,
         name=name,
@@ -73,6 +86,9 @@ def command(
         independent_rows=independent_rows,
         max_body=parse_size(max_body, "--max-body"),
         max_memory=parse_size(max_memory, "--max-memory"),
+        max_answers=parse_size(max_answers, "--max-answers"),
+        client_timeout=client_timeout,
+        shutdown_timeout=shutdown_timeout,
         load_options={**options, "shapes": parse_shapes(shape) or None},
         token=token and token.strip(),
     )

@@ -21,6 +21,7 @@ from onnxkiln.runtime.batching.rows import Rows, row_dependence
 from onnxkiln.runtime.batching.submission import Answer, Chunk, Submission
 from onnxkiln.runtime.batching.workers import Statistics, Workers
 from onnxkiln.runtime.session import Session
+from onnxkiln.targets.target import target_named
 
 _batchers: "weakref.WeakSet[Batcher]" = weakref.WeakSet()
 
@@ -50,7 +51,7 @@ class Batcher:
             checked_count("max_queue", max_queue),
         )
         self._session = session
-        lockstep = session.target == "native"
+        lockstep = target_named(session.target).CAPABILITIES.lockstep
         dependence = row_dependence(session, independent_rows)
         self._reason = None if lockstep else dependence
         if self._reason and independent_rows is None:
@@ -82,7 +83,7 @@ class Batcher:
         seconds have passed. If the queue is full, this waits for room or, without `block`, raises
         a KilnError that is also a `queue.Full`.
         """
-        submission = self._put(inputs, out, timeout, refuse=not block)
+        submission = self._put(_submission(timeout), inputs, out, refuse=not block)
         if block and not self._workers.in_callback():
             self._workers.queue.wait_for_room(submission)
         return submission.future
@@ -97,7 +98,8 @@ class Batcher:
         """Await the outputs of one request. Waiting for room does not block the event loop."""
         import asyncio
 
-        return await asyncio.wrap_future(self._put(inputs, out, timeout, refuse=not block).future)
+        submission = self._put(_submission(timeout), inputs, out, refuse=not block)
+        return await asyncio.wrap_future(submission.future)
 
     def stats(self) -> Statistics:
         """Batch sizes, waiting time and running time so far, and the length of the queue."""
@@ -119,17 +121,13 @@ class Batcher:
 
     def _put(
         self,
+        submission: Submission,
         inputs: Mapping[str, Any],
         out: Mapping[str, Array] | None,
-        timeout: float | None,
         *,
         refuse: bool,
         copy: bool = True,
-        limit: int | None = None,
     ) -> Submission:
-        if timeout is not None:
-            _check_seconds("timeout", timeout)
-        submission = Submission(timeout, limit)
         try:
             chunks = self._split(submission, inputs, copy=copy)
             if out is not None:
@@ -165,6 +163,12 @@ class Batcher:
         self._workers.queue.closed = inherited.closed
         for submission in inherited.unfinished:
             submission.abandon()
+
+
+def _submission(timeout: float | None) -> Submission:
+    if timeout is not None:
+        _check_seconds("timeout", timeout)
+    return Submission(timeout, None, interruptible=timeout is not None)
 
 
 def _copied(inputs: Mapping[str, Any]) -> dict[str, Array]:

@@ -44,9 +44,6 @@ class SubmissionQueue:
 
     def put(self, submission: Submission, chunks: Sequence[Chunk], *, refuse: bool) -> None:
         """Queue a submission. If the queue is full, refuse it or add it to the overflow."""
-        # A strong reference would form a cycle with the Future, and keep a dropped answer alive.
-        reference = weakref.ref(submission)
-        submission.future.add_done_callback(lambda _: self._forget(reference()))
         with self._work:
             if self.closed:
                 raise Cancelled("the Batcher is closed")
@@ -59,6 +56,9 @@ class SubmissionQueue:
             self.unfinished.add(submission)
             if submission.deadline < self._next_deadline:
                 self._set_alarm(submission.deadline)
+        # A strong reference would form a cycle with the Future, and keep a dropped answer alive.
+        reference = weakref.ref(submission)
+        submission.future.add_done_callback(lambda _: self._forget(reference()))
 
     def wait_for_room(self, submission: Submission) -> None:
         with self._room:

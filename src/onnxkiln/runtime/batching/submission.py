@@ -20,10 +20,13 @@ Answer = dict[str, Array]
 
 
 class Submission:
-    def __init__(self, timeout: float | None, memory_limit: int | None) -> None:
+    def __init__(
+        self, timeout: float | None, memory_limit: int | None, *, interruptible: bool
+    ) -> None:
         self.future: Future[Answer] = Future()
         self.out: Mapping[str, Array] = {}
         self.memory_limit = memory_limit
+        self.interruptible = interruptible  # Whether it can end while it runs.
         self.chunk_count = 1
         self.arrival = time.monotonic()
         self.deadline = math.inf if timeout is None else self.arrival + timeout

@@ -4,7 +4,6 @@ Two workers, each with a staging buffer, alternate on the session (double buffer
 runs its batch, the other delivers the answers of the last one and stages the next.
 """
 
-import math
 import threading
 import time
 from collections import Counter
@@ -17,8 +16,12 @@ from onnxkiln.runtime.batching.queue import SubmissionQueue
 from onnxkiln.runtime.batching.rows import Rows, Staging
 from onnxkiln.runtime.batching.submission import Answer, Chunk
 from onnxkiln.runtime.session import Session
+from onnxkiln.targets.target import target_named
 
 _WORKERS = 2
+# Requests that have a memory limit share this much in a batch. One that needs more than its share
+# fails before it has allocated that, and then runs alone.
+_BATCH_BYTES = 128 << 20
 
 Outcome = Answer | BaseException
 
@@ -41,6 +44,7 @@ class _Stack:
 
     chunks: list[Chunk]
     request: Request
+    retry: bool  # Whether a failure may be due to the other requests of the batch.
 
 
 class Workers:
@@ -48,7 +52,7 @@ class Workers:
         self.queue = queue
         self.on_batch: Callable[[int], object] | None = None
         self._session = session
-        self._lockstep = session.target == "native"
+        self._lockstep = target_named(session.target).CAPABILITIES.lockstep
         self._rows = rows
         self._threads: list[threading.Thread] = []
         self._session_lock = threading.Lock()
@@ -111,16 +115,18 @@ class Workers:
         for group in groups:
             owner = group[0].owner
             inputs = self._rows.stack(group, staging) if self._rows else group[0].inputs
-            # A request that times out while it runs must not have its buffers written.
-            direct = owner.out and owner.deadline == math.inf and self._is_whole(group)
+            # A request that ends while it runs must not have its buffers written.
+            out = owner.out if not owner.interruptible and self._is_whole(group) else None
+            limit, together = owner.memory_limit, len(groups) if self._lockstep else 1
+            if limit and together * len(group) > 1:
+                limit = min(limit, _BATCH_BYTES // together)
+            retry = len(group) > 1 or limit != owner.memory_limit
             try:
-                request = self._session._request(
-                    inputs, None, owner.out if direct else None, _watch(group), owner.memory_limit
-                )
+                request = self._session._request(inputs, None, out or None, _watch(group), limit)
             except KilnError as error:
-                self._isolate_failure(group, error)
+                self._isolate_failure(group, error, retry=retry)
             else:
-                stacks.append(_Stack(group, request))
+                stacks.append(_Stack(group, request, retry))
         return stacks
 
     def _run(self, stacks: Sequence[_Stack]) -> list[tuple[_Stack, Outcome]]:
@@ -149,42 +155,54 @@ class Workers:
             self.on_batch(len(live))
         return list(zip(wanted, outcomes, strict=True))
 
-    def _deliver(self, outcomes: Sequence[tuple[_Stack, Outcome]]) -> None:
-        for stack, outcome in outcomes:
-            if isinstance(outcome, BaseException):
-                self._isolate_failure(stack.chunks, outcome)
-                continue
-            answers = [outcome]
-            if self._rows and not self._is_whole(stack.chunks):
-                try:
-                    answers = self._rows.unstack(stack.chunks, outcome)
-                except KilnError as error:
-                    self._isolate_failure(stack.chunks, error)
-                    continue
-            for chunk, answer in zip(stack.chunks, answers, strict=True):
-                chunk.owner.answer(chunk.index, answer)
+    def _deliver(self, outcomes: list[tuple[_Stack, Outcome]]) -> None:
+        """Empty the list, answers first: they need not wait for failures to be run again."""
+        failures = [
+            (stack, error)
+            for stack, outcome in outcomes
+            if (error := self._hand_out(stack, outcome))
+        ]
+        outcomes.clear()
+        for stack, error in failures:
+            self._isolate_failure(stack.chunks, error, retry=stack.retry)
 
-    def _isolate_failure(self, group: Sequence[Chunk], error: BaseException) -> None:
-        """Fail a lone chunk. Rerun the chunks of a stack one by one, so that only bad ones fail."""
-        if len(group) == 1:
-            if time.monotonic() < group[0].owner.deadline:  # The timer reports timeouts.
-                group[0].owner.fail(error)
-            return
+    def _hand_out(self, stack: _Stack, outcome: Outcome) -> BaseException | None:
+        """Give each chunk its answer, or return why there is none."""
+        if isinstance(outcome, BaseException):
+            # A traceback would keep the answers of the whole batch alive during the retries.
+            return outcome.with_traceback(None) if stack.retry else outcome
+        answers = [outcome]
+        if self._rows and not self._is_whole(stack.chunks):
+            try:
+                answers = self._rows.unstack(stack.chunks, outcome)
+            except KilnError as error:
+                return error
+        for chunk, answer in zip(stack.chunks, answers, strict=True):
+            chunk.owner.answer(chunk.index, answer)
+        return None
+
+    def _isolate_failure(
+        self, group: Sequence[Chunk], error: BaseException, *, retry: bool
+    ) -> None:
+        """Run the chunks again one by one, so that only bad ones fail."""
         for chunk in group:
-            self._deliver(self._run(self._stage([[chunk]], Staging())))
+            if retry:
+                self._deliver(self._run(self._stage([[chunk]], Staging())))
+            elif time.monotonic() < chunk.owner.deadline:  # The timer reports timeouts.
+                chunk.owner.fail(error)
 
     def _is_whole(self, group: Sequence[Chunk]) -> bool:
         return self._rows is None or self._rows.is_whole(group)
 
 
 def _watch(group: Sequence[Chunk]) -> Watch | None:
-    """Stop a run once the deadlines of all its requests have passed."""
-    deadline = max(chunk.owner.deadline for chunk in group)
-    if deadline == math.inf:
+    """Stop a run once all of its requests have timed out or been cancelled."""
+    owners = [chunk.owner for chunk in group]
+    if not all(owner.interruptible for owner in owners):
         return None
 
     def watch(_: float) -> None:
-        if time.monotonic() >= deadline:
-            raise Cancelled("the request took longer than its timeout")
+        if all(owner.ended or owner.deadline <= time.monotonic() for owner in owners):
+            raise Cancelled("the request has ended")
 
     return watch

@@ -4,11 +4,10 @@ import asyncio
 import hmac
 import json
 import os
-import time
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from http import HTTPStatus
-from typing import Any, TypeVar
+from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
@@ -20,20 +19,18 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from onnxkiln import __version__
-from onnxkiln.base.errors import KilnError, UnsupportedError
+from onnxkiln.base.errors import KilnError
 from onnxkiln.serving.http import messages
-from onnxkiln.serving.http.bodies import Body, Budget
+from onnxkiln.serving.http.budget import Lease
+from onnxkiln.serving.http.connection import read_body
 from onnxkiln.serving.http.errors import HTTPError, status_of
+from onnxkiln.serving.http.infer import Infer
 from onnxkiln.serving.http.metrics import Metrics
 from onnxkiln.serving.http.repository import Repository
 from onnxkiln.serving.http.settings import Settings
 from onnxkiln.serving.http.versions import Version
 
-T = TypeVar("T")
-
-_JSON_LENGTH = "inference-header-content-length"
 _HEALTH = ("/v2/health/live", "/v2/health/ready")
-_LARGE_BYTES = 1 << 20  # More than this is converted in a thread, beside the event loop.
 _FIRST_LOAD_SECONDS = 20  # How long the first question whether a model is ready may wait.
 
 
@@ -63,54 +60,18 @@ def create_app(settings: Settings) -> ASGIApp:
 
 class Endpoints:
     def __init__(self, settings: Settings) -> None:
-        self._budget = Budget(settings.max_body)
+        self._settings = settings
         self._metrics = Metrics(settings.shared_folder)
         self._repository = Repository(settings, self._metrics)
+        self.infer = Infer(settings, self._repository, self._metrics)
 
     @asynccontextmanager
     async def lifespan(self, _: Starlette) -> AsyncIterator[None]:
         await self._repository.start()
         yield
+        await self.infer.decoder.close()
         await self._repository.stop()
         self._metrics.close(os.getpid())
-
-    async def infer(self, request: Request) -> Response:
-        start = time.perf_counter()
-        model, status = "", HTTPStatus.INTERNAL_SERVER_ERROR
-        try:
-            version = await self._version(request)
-            model = version.name
-            response = await self._infer(request, version)
-            status = HTTPStatus.OK
-            self._metrics.latency.labels(model).observe(time.perf_counter() - start)
-            return response
-        except KilnError as error:
-            status = status_of(error)
-            raise
-        finally:
-            self._metrics.requests.labels(model, status.value).inc()
-
-    async def _infer(self, request: Request, version: Version) -> Response:
-        with Body(request, self._budget) as body:
-            data = await body.read()
-            with await version.open() as served:
-                length = request.headers.get(_JSON_LENGTH)
-                inference = await _convert(
-                    len(data), lambda: messages.read_inference(data, length, served.signature)
-                )
-                future = served.batcher.submit_request(inference.inputs, inference.timeout)
-                answer = await asyncio.wrap_future(future)
-        try:
-            size = sum(answer[name].nbytes for name in inference.outputs)
-        except AttributeError:
-            raise UnsupportedError("the protocol cannot carry a sequence or a map") from None
-        parts = await _convert(
-            size, lambda: messages.write_inference(inference, version.name, version.number, answer)
-        )
-        if len(parts) == 1:
-            return Response(parts[0], media_type="application/json")
-        headers = {_JSON_LENGTH: str(len(parts[0]))}
-        return Response(b"".join(parts), headers=headers, media_type="application/octet-stream")
 
     async def live(self, _: Request) -> Response:
         return _json({"live": True})
@@ -179,8 +140,9 @@ class Endpoints:
         return await self._repository.find(path["name"], path.get("version"))
 
     async def _options(self, request: Request) -> dict[str, Any]:
-        with Body(request, self._budget) as body:
-            data = await body.read()
+        limit = min(self._settings.max_body, messages.QUICK_BYTES)
+        with Lease(self.infer.bodies) as lease:
+            data = await read_body(request, lease, limit, self._settings.client_timeout)
             return messages.read_object(data) if data.strip() else {}
 
     async def _catch_up(self) -> None:
@@ -198,10 +160,6 @@ def _state(version: Version) -> dict[str, str]:
         unloaded = "unloaded" if version.has_loaded else "not used yet"
         state, reason = "UNAVAILABLE", version.failure or unloaded
     return {"name": version.name, "version": version.number, "state": state, "reason": reason}
-
-
-async def _convert(size: int, function: Callable[[], T]) -> T:
-    return await asyncio.to_thread(function) if size > _LARGE_BYTES else function()
 
 
 def _with_token_check(app: ASGIApp, token: str) -> ASGIApp:

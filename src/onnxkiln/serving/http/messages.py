@@ -1,20 +1,25 @@
 """Reads inference requests and writes their responses, with the binary tensor extension."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import orjson
 
-from onnxkiln.base.errors import InputError
+from onnxkiln.base.errors import InputError, UnsupportedError
 from onnxkiln.base.signature import Signature, unknown_name
 from onnxkiln.base.specs import LONGEST_AXIS, Array, TensorSpec
 from onnxkiln.serving.http import tensors
 
 T = TypeVar("T")
 
+Part = bytes | memoryview
+
+QUICK_BYTES = 256 << 10  # Any JSON up to this size is parsed in a few tens of milliseconds.
 _MOST_AXES = 32
+# Each string becomes an object, and those of a request are made without letting go of the GIL.
+_MOST_STRINGS = 1 << 20
 _KINDS = {
     str: "a string",
     list: "a list",
@@ -56,6 +61,13 @@ def optional(owner: Mapping[str, Any], key: str, kind: type[T]) -> T | None:
     raise InputError(f'"{key}" must be {_KINDS[kind]}')
 
 
+def bytes_to_parse(body: bytes, json_length: str | None, signature: Signature) -> int:
+    """How much of a body is read element by element. Binary numbers are used where they lie."""
+    if json_length is None or any(spec.dtype.hasobject for spec in signature.inputs.values()):
+        return len(body)
+    return _json_end(json_length, len(body))
+
+
 def read_inference(body: bytes, json_length: str | None, signature: Signature) -> Inference:
     """`json_length` is the Inference-Header-Content-Length header. Binary data follows there."""
     end = len(body) if json_length is None else _json_end(json_length, len(body))
@@ -72,6 +84,9 @@ def read_inference(body: bytes, json_length: str | None, signature: Signature) -
             raise InputError(f'input "{name}": {error}') from None
     if len(binary):
         raise InputError(f"the body ends in {len(binary)} bytes that belong to no input")
+
+    if sum(array.size for array in inputs.values() if array.dtype.hasobject) > _MOST_STRINGS:
+        raise InputError(f"the request has more than {_MOST_STRINGS:,} strings. Split it")
 
     all_binary = bool(optional(parameters, "binary_data_output", bool))
     outputs = {}
@@ -90,31 +105,51 @@ def read_inference(body: bytes, json_length: str | None, signature: Signature) -
     )
 
 
+def response_bytes(inference: Inference, answer: Mapping[str, Array]) -> int:
+    """About how much memory the answer and its response take together."""
+    total = len(inference.id or "")
+    for name, is_binary in inference.outputs.items():
+        if not hasattr(answer[name], "nbytes"):
+            raise UnsupportedError("the protocol cannot carry a sequence or a map")
+        total += answer[name].nbytes * (1 if is_binary else 4)
+    return total
+
+
 def write_inference(
     inference: Inference, model: str, version: str, answer: Mapping[str, Array]
-) -> list[bytes]:
-    """The response's JSON, followed by the data of each binary output."""
-    entries: list[dict[str, object]] = []
-    blocks = []
-    for name, is_binary in inference.outputs.items():
+) -> Iterator[tuple[Part, bool]]:
+    """The response in parts that are each quick to make, and whether each is binary data."""
+    head = {"model_name": model, "model_version": version}
+    if inference.id is not None:
+        head["id"] = inference.id
+    yield _left_open(head) + b',"outputs":[', False
+    for place, (name, is_binary) in enumerate(inference.outputs.items()):
         array = answer[name]
         entry = {"name": name, "datatype": tensors.datatype_of(array.dtype), "shape": array.shape}
+        yield b"," * (place > 0) + _left_open(entry), False
         if is_binary:
-            blocks.append(tensors.to_binary(array))
-            entries.append({**entry, "parameters": {"binary_data_size": len(blocks[-1])}})
+            size = 0
+            for block in tensors.to_binary(array):
+                size += len(block)
+                yield block, True
+            yield b',"parameters":{"binary_data_size":%d}}' % size, False
         else:
-            entries.append({**entry, "data": tensors.to_json(array)})
-    response: dict[str, object] = {"model_name": model, "model_version": version}
-    if inference.id is not None:
-        response["id"] = orjson.Fragment(json.dumps(inference.id))  # It may not be valid Unicode.
-    response["outputs"] = entries
-    return [orjson.dumps(response, option=orjson.OPT_SERIALIZE_NUMPY), *blocks]
+            yield b',"data":[', False
+            for text in tensors.to_json(array):
+                yield text, False
+            yield b"]}", False
+    yield b"]}", False
 
 
 def describe_tensor(spec: TensorSpec) -> dict[str, object]:
     axes = (None,) if spec.shape is None else spec.shape
     shape = [axis if isinstance(axis, int) else -1 for axis in axes]
     return {"name": spec.name, "datatype": tensors.datatype_of(spec.dtype), "shape": shape}
+
+
+def _left_open(fields: Mapping[str, object]) -> bytes:
+    """A JSON object without its closing brace. orjson would refuse invalid Unicode in an id."""
+    return json.dumps(fields, separators=(",", ":"))[:-1].encode()
 
 
 def _read_tensor(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 import os
 import signal
 import socket
@@ -9,6 +10,7 @@ import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -16,6 +18,8 @@ from uvicorn.supervisors import Multiprocess
 
 from onnxkiln.base.cpu import usable_cores
 from onnxkiln.base.errors import KilnError
+from onnxkiln.base.system import keep_heap_small
+from onnxkiln.serving.http.connection import Connection
 from onnxkiln.serving.http.layout import check_source
 from onnxkiln.serving.http.settings import Settings
 
@@ -23,7 +27,7 @@ _BACKLOG = 2048
 
 
 def serve(settings: Settings, announce: Callable[[str], None]) -> None:
-    """Serve until SIGTERM or SIGINT, and finish what was accepted. `announce` is given the URL."""
+    """Serve until SIGTERM or SIGINT. `announce` is given the URL."""
     check_source(settings.source, settings.name)
     with (
         _listen(settings.host, settings.port) as listener,
@@ -57,6 +61,7 @@ def _config(settings: Settings) -> uvicorn.Config:
         workers=settings.workers,
         backlog=_BACKLOG,
         lifespan="on",
+        http=cast(type[Connection], partial(Connection, settings)),
         ws="none",
         log_level="warning",
         access_log=False,
@@ -64,12 +69,15 @@ def _config(settings: Settings) -> uvicorn.Config:
         server_header=False,
         timeout_keep_alive=75,
         timeout_worker_healthcheck=60,
+        # Connections have aborted by then. This ends requests that wait for a model to load.
+        timeout_graceful_shutdown=math.ceil(settings.shutdown_timeout) + 2,
     )
 
 
 def _start_worker(settings: Settings) -> ASGIApp:
     from onnxkiln.serving.http.app import create_app  # A supervisor has no use for the runtime.
 
+    keep_heap_small()
     log = logging.getLogger("onnxkiln.serve")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)

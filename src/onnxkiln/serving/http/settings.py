@@ -23,6 +23,9 @@ class Settings:
     independent_rows: bool | None
     max_body: int
     max_memory: int
+    max_answers: int
+    client_timeout: float
+    shutdown_timeout: float
     load_options: Mapping[str, Any]
     token: str | None = field(repr=False)
     scratch: Path = Path()  # A temporary folder that all workers share. `serve` sets it.

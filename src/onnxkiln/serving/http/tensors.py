@@ -5,6 +5,7 @@ Nothing is allocated from a shape alone. The data must first be seen to fill it.
 
 import json
 import math
+from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
@@ -34,6 +35,7 @@ _DATATYPES = {
 }
 _JSON_TYPES: dict[str, set[type]] = {"b": {bool, int}, "O": {str}}
 _NUMBERS: set[type] = {int, float}
+_PIECE_ELEMENTS = 1 << 15
 _LENGTH_BYTES = 4  # Before each element of a BYTES tensor.
 
 
@@ -84,25 +86,35 @@ def from_binary(data: memoryview, shape: list[int], dtype: DType) -> Array:
     return _shaped(np.frombuffer(data, dtype), shape)
 
 
-def to_json(array: Array) -> object:
-    """The elements in row-major order, as something that orjson writes quickly."""
+def to_json(array: Array) -> Iterator[bytes]:
+    """The elements in row-major order, with commas between them, a piece at a time."""
+    for place, piece in enumerate(_pieces(array)):
+        yield b"," * (place > 0) + _json_list(piece)[1:-1]
+
+
+def to_binary(array: Array) -> Iterator[bytes | memoryview]:
+    """Numbers are not copied."""
+    if not (array.dtype.hasobject and array.size):
+        yield array.reshape(-1).view(np.uint8).data if array.size else b""
+        return
+    for piece in _pieces(array):
+        encoded = [text.encode() for text in piece]
+        yield b"".join(len(each).to_bytes(_LENGTH_BYTES, "little") + each for each in encoded)
+
+
+def _pieces(array: Array) -> Iterator[Array]:
     flat = array.ravel()
+    return (flat[start : start + _PIECE_ELEMENTS] for start in range(0, flat.size, _PIECE_ELEMENTS))
+
+
+def _json_list(flat: Array) -> bytes:
     if flat.dtype.hasobject:
-        return flat.tolist()
-    if flat.dtype.kind in "biu":
-        return flat
-    if flat.dtype.itemsize < 4:
-        flat = flat.astype(np.float32)
-    if np.isfinite(flat).all():
-        return flat
-    return orjson.Fragment(json.dumps(flat.tolist()))  # orjson would write null for these.
-
-
-def to_binary(array: Array) -> bytes:
-    if not array.dtype.hasobject:
-        return array.tobytes()
-    encoded = [text.encode() for text in array.ravel()]
-    return b"".join(len(each).to_bytes(_LENGTH_BYTES, "little") + each for each in encoded)
+        return orjson.dumps(flat.tolist())
+    if flat.dtype.kind not in "biu":
+        flat = flat.astype(np.float32) if flat.dtype.itemsize < 4 else flat
+        if not np.isfinite(flat).all():
+            return json.dumps(flat.tolist()).encode()  # orjson would write null for these.
+    return orjson.dumps(flat, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
 def _flattened(data: list[Any], shape: list[int]) -> list[Any]:

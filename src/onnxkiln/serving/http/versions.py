@@ -8,17 +8,18 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Coroutine, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from http import HTTPStatus
 from typing import Any, TypeVar
 
-from onnxkiln.base.errors import KilnError
+from onnxkiln.base.errors import Cancelled, KilnError
 from onnxkiln.base.signature import Signature
 from onnxkiln.base.specs import Array
 from onnxkiln.base.system import return_freed_memory
 from onnxkiln.runtime.batching.batcher import Batcher
-from onnxkiln.runtime.batching.submission import Answer
+from onnxkiln.runtime.batching.submission import Answer, Submission
 from onnxkiln.runtime.loading import load
 from onnxkiln.runtime.session import Session
 from onnxkiln.serving.http.errors import HTTPError
@@ -31,6 +32,7 @@ T = TypeVar("T")
 
 log = logging.getLogger("onnxkiln.serve")
 
+_QUICK_ELEMENTS = 1 << 14  # Checking and splitting more than this would hold up the event loop.
 _RETRY_SECONDS = 30  # A file that failed is tried again after this long, or once it changes.
 
 
@@ -64,10 +66,21 @@ class ServerBatcher(Batcher):
         super().__init__(session, *limits, settings.independent_rows)
         self._max_memory = settings.max_memory
 
-    def submit_request(self, inputs: Mapping[str, Array], timeout: float | None) -> Future[Answer]:
-        """Queue the inputs without copying them, or raise QueueFull."""
-        limit = self._max_memory
-        return self._put(inputs, None, timeout, refuse=True, copy=False, limit=limit).future
+    async def infer(self, inputs: Mapping[str, Array], timeout: float | None) -> Answer:
+        """Run the inputs without copying them. Cancelling this stops the run, even halfway."""
+        submission = Submission(timeout, self._max_memory, interruptible=True)
+        put = partial(self._put, submission, inputs, None, refuse=True, copy=False)
+        try:
+            if sum(array.size for array in inputs.values()) > _QUICK_ELEMENTS:
+                await asyncio.to_thread(put)
+            else:
+                put()
+            answer = await asyncio.wrap_future(submission.future)
+        except asyncio.CancelledError:
+            submission.fail(Cancelled("the request was cancelled"))
+            raise
+        # Take the arrays out, since the Future lives on until its whole batch is done.
+        return {name: answer.pop(name) for name in list(answer)}
 
     def observe(self, on_batch: Callable[[int], object]) -> None:
         self._workers.on_batch = on_batch
