@@ -24,6 +24,7 @@ class Append(NamedTuple):
     input: str
     output: str
     axis: int
+    head_size: int | None = None  # The last axis, if the graph fixes it.
 
 
 class InPlace(NamedTuple):
@@ -100,7 +101,7 @@ def first_state(
         if isinstance(axis, str)
     }
     batch = next((len(array) for array in given.values() if np.ndim(array)), 1)
-    growing = {append.input: append.axis for append in appends}
+    growing = {append.input: append for append in appends}
     return {
         name: np.zeros(
             first_shape(specs[name], specs[output], growing.get(name), named, batch),
@@ -112,7 +113,11 @@ def first_state(
 
 
 def first_shape(
-    input: TensorSpec, output: TensorSpec, growing: int | None, named: Mapping[str, int], batch: int
+    input: TensorSpec,
+    output: TensorSpec,
+    append: Append | None,
+    named: Mapping[str, int],
+    batch: int,
 ) -> tuple[int, ...]:
     """A free axis that no input names is the batch if none else is, and otherwise empty."""
     if input.shape is None:
@@ -125,8 +130,10 @@ def first_shape(
     for number, (axis, later) in enumerate(zip(input.shape, following, strict=True)):
         if isinstance(axis, int):
             shape.append(axis)
-        elif number == growing:
+        elif append and number == append.axis:
             shape.append(0)
+        elif append and append.head_size and number == len(input.shape) - 1:
+            shape.append(append.head_size)
         elif axis is not None and axis in named:
             shape.append(named[axis])
         elif isinstance(later, int) and later:

@@ -2,27 +2,33 @@
 
 import mmap
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxkiln.base.cpu import Cpu, native_obstacle
-from onnxkiln.base.errors import UnsupportedError
+from onnxkiln.base.errors import ModelError, UnsupportedError
 from onnxkiln.base.report import Rewrite
 from onnxkiln.base.specs import TensorSpec
+from onnxkiln.base.state import InPlace
 from onnxkiln.compiler.llvm.isa import isa_for
-from onnxkiln.compiler.lowering.model import lower_model
+from onnxkiln.compiler.lowering.model import Lowered, lower_model
+from onnxkiln.compiler.lowering.streaming import lower_step
 from onnxkiln.compiler.schedule.fusion import schedule
 from onnxkiln.compiler.schedule.library import Library, linked_walker
 from onnxkiln.compiler.schedule.planner import Planner
 from onnxkiln.compiler.select.embeddings import predicts_tokens
+from onnxkiln.compiler.tensor.core import Tensor
 from onnxkiln.compiler.tensor.scope import Settings
 from onnxkiln.engine.image import ImageWriter
 from onnxkiln.engine.program import Program
+from onnxkiln.graph.analysis.appends import find_appends
+
+_IN_PLACE = "append_in_place"
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,7 @@ class Compilation:
     rewrites: tuple[Rewrite, ...]
     outputs: tuple[TensorSpec, ...]
     narrowed: tuple[str, ...]  # The nodes that compute in the lower precision.
+    in_place: InPlace | None
     weight_bytes: int
     _library: Library
 
@@ -69,16 +76,29 @@ def compile_model(
 
     image, library = ImageWriter(file), Library(isa)
     planner = Planner(library, image)
-    inputs = planner.take_inputs(lowered.inputs)
-    planner.write(schedule(lowered.scope, lowered.outputs), lowered.outputs)
-    planner.host_call({"kind": "end"})
+    header = _plan_entry_point(planner, lowered)
+    rewrites, in_place = [*planner.rewrites, *lowered.scope.rewrites], None
+    if _IN_PLACE not in skip and (appends := find_appends(model)):
+        report(0.3)
+        try:
+            step = lower_step(model, settings, appends, lowered)
+        except (ModelError, UnsupportedError) as error:
+            rewrites.append(Rewrite(_IN_PLACE, (), str(error)))
+        else:
+            rewrites.append(Rewrite(_IN_PLACE, ()))
+            in_place = step.description
+            caches = [
+                found.append._asdict() | {"dtype": in_place.dtypes[found.append.input]}
+                for found in appends
+            ]
+            entry = _plan_entry_point(planner, step.lowered, step.appended)
+            header["stream"] = entry | {"caches": caches, "growth": in_place.growth}
     report(0.5)
 
     weight_bytes = image.weight_bytes
     image.finish(
         header={
-            "inputs": inputs,
-            "outputs": [spec.name for spec in lowered.specs],
+            **header,
             "kernels": planner.kernel_registers,
             "host_calls": planner.host_calls,
             "instructions": planner.code.here,
@@ -90,9 +110,19 @@ def compile_model(
         kernels=library.linked(lambda share: report(0.5 + share / 2)),
     )
     report(1.0)
-    rewrites = (*planner.rewrites, *lowered.scope.rewrites)
     narrowed = tuple(dict.fromkeys(lowered.scope.narrowed))
-    return Compilation(rewrites, lowered.specs, narrowed, weight_bytes, library)
+    return Compilation(tuple(rewrites), lowered.specs, narrowed, in_place, weight_bytes, library)
+
+
+def _plan_entry_point(
+    planner: Planner, lowered: Lowered, also_stored: Sequence[Tensor] = ()
+) -> dict[str, Any]:
+    code = planner.code
+    entry: dict[str, Any] = {"start": code.here, "first_register": len(code.registers)}
+    entry["inputs"] = planner.take_inputs(lowered.inputs)
+    planner.write(schedule(lowered.scope, [*lowered.outputs, *also_stored]), lowered.outputs)
+    planner.host_call({"kind": "end"})
+    return entry | {"outputs": [spec.name for spec in lowered.specs], "end": code.here}
 
 
 def compile_and_open(

@@ -39,7 +39,14 @@ class GuardedFrame(Frame):
         self._copies = {name: self._guarded(x.shape, x.dtype) for name, x in request.inputs.items()}
         for name, copy in self._copies.items():
             copy[...] = request.inputs[name]
+        caches = self._program.header["stream"]["caches"] if request.in_place else ()
+        self._written = {cache["input"]: request.inputs[cache["input"]] for cache in caches}
         super().begin(dataclasses.replace(request, inputs=self._copies))
+
+    def end(self) -> None:
+        for name, buffer in self._written.items():
+            buffer[...] = self._copies[name]
+        super().end()
 
     def _new_output(self, shape: Sequence[int], dtype: str) -> Array:
         return self._guarded(shape, dtype)

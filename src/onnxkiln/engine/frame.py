@@ -15,7 +15,7 @@ from onnxkiln.engine import plan
 from onnxkiln.engine.failures import describe_failure, describe_node
 from onnxkiln.engine.image import Loaded
 from onnxkiln.engine.memory import Block
-from onnxkiln.engine.plan import COUNTER, FAULT, FIRST_FREE, SUSPENDED, WORDS, Op
+from onnxkiln.engine.plan import COUNTER, FAULT, SUSPENDED, WORDS, Op
 
 _MACHINE_BYTES = total_memory() or plan.LARGEST_SIZE
 # Between runs, a frame keeps a small arena always, a large one while needed, and a huge one never.
@@ -34,7 +34,7 @@ class Frame:
         self.registers = self._own[0].words()
         self.registers[: len(program.registers)] = program.registers
         self.registers[plan.ALONE] = self.address
-        self._inputs = np.asarray(self.registers[FIRST_FREE : FIRST_FREE + len(program.inputs)])
+        self._words, self.entry = np.asarray(self.registers), program.entry_points[0]
         self._blocks: dict[int, Block] = {}  # By the register of their capacity.
         self._underused: set[int] = set()  # Blocks of which no recent run has needed a quarter.
         self.kept_bytes = 0
@@ -53,13 +53,15 @@ class Frame:
     def share_done(self) -> float:
         """How far along the plan the run has come. A loop does not take it back."""
         self._furthest = max(self._furthest, self.registers[COUNTER])
-        return self._furthest / int(self._program.header["instructions"])
+        return (self._furthest - self.entry.start) / (self.entry.end - self.entry.start)
 
     def begin(self, request: Request) -> None:
         registers, program = self.registers, self._program
         given = {**program.defaults, **request.inputs} if program.defaults else request.inputs
-        self._inputs[:] = [id(given[name]) for name in program.inputs]
-        registers[COUNTER] = registers[SUSPENDED] = registers[FAULT] = self._furthest = 0
+        self.entry = inputs, _, start, _, first = program.entry_points[request.in_place]
+        self._words[first : first + len(inputs)] = [id(given[name]) for name in inputs]
+        registers[COUNTER] = self._furthest = start
+        registers[SUSPENDED] = registers[FAULT] = 0
         self._out, self._needs, self._limit = request.out or {}, {}, _MACHINE_BYTES
         if request.memory_limit is not None:
             self._limit = min(request.memory_limit, _MACHINE_BYTES)

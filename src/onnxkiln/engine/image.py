@@ -10,7 +10,7 @@ import functools
 import json
 import struct
 from collections.abc import Mapping
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import xxhash
@@ -86,14 +86,29 @@ class Image:
         return dict(json.loads(bytes(self._notes)))
 
 
+class EntryPoint(NamedTuple):
+    inputs: list[str]
+    outputs: list[str]
+    start: int  # Its first instruction, and the one after its last.
+    end: int
+    first_register: int  # Where the arrays of its inputs go.
+
+
 class Loaded:
     """An image whose code can run: what all the frames of one model share."""
 
     def __init__(self, image: Image, suspend_at_places: bool) -> None:
         header = self.header = image.header
-        self.image, self.outputs = image, header["outputs"]
-        self.host_calls = header["host_calls"]
-        self.inputs = [spec["name"] for spec in header["inputs"]]
+        self.image, self.host_calls = image, header["host_calls"]
+        # The ordinary one and, for a decoder, the one that appends in place.
+        self.entry_points = [
+            EntryPoint(
+                [spec["name"] for spec in entry["inputs"]],
+                *(entry[field] for field in EntryPoint._fields[1:]),
+            )
+            for entry in (header, header.get("stream"))
+            if entry
+        ]
         self.defaults: dict[str, Array] = {
             spec["name"]: np.ndarray(default[1], spec["dtype"], image.weights, default[0])
             for spec in header["inputs"]

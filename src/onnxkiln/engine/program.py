@@ -103,7 +103,7 @@ class Program:
         return bool(frame.registers[SUSPENDED]) and frame.serve()
 
     def _answer(self, frame: Frame, request: Request) -> dict[str, Array]:
-        names = self._loaded.outputs if request.outputs is None else request.outputs
+        names = frame.entry.outputs if request.outputs is None else request.outputs
         return {name: frame.outputs[name] for name in names}
 
     def run(self, request: Request, threads: int) -> dict[str, Array]:

@@ -45,7 +45,7 @@ class Tokenizer:
             self._tokenizer = whole.compile() if hasattr(whole, "compile") else whole
         except Exception as error:  # The library raises nothing narrower.
             raise ModelError(f"{path} is not a tokenizer: {error}") from error
-        added = described.get("added_tokens", ())
+        added = described.get("added_tokens") or ()
         self.special_ids = {each["content"]: each["id"] for each in added if each.get("special")}
         self._folder = folder
         self._config = folder.json("special_tokens_map.json") | folder.json("tokenizer_config.json")

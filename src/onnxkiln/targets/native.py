@@ -67,7 +67,7 @@ def prepare(job: "Job", folder: Path) -> "Built":
     inferred = {spec.name: spec for spec in compilation.outputs}
     outputs = tuple(_with_axis_names(inferred[spec.name], spec) for spec in interface.outputs)
     return Built(
-        interface._replace(outputs=outputs),
+        interface._replace(outputs=outputs, in_place=compilation.in_place),
         rewrites=[*rewrites, *compilation.rewrites],
         precision=options.precision if compilation.narrowed else "f32",
         kept_in_float32=tuple(sorted(job.keep_float32)),

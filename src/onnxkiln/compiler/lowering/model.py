@@ -1,6 +1,7 @@
 """Lowers a whole model: from its declared inputs to tensors that its caller can own."""
 
 import collections
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -47,7 +48,7 @@ def _lower(model: ir.Model, scope: Scope) -> Lowered:
     inputs = []
     for value, spec in zip(graph.inputs, input_specs(model), strict=True):
         try:
-            inputs.append(_input(value, spec, named_sizes))
+            inputs.append(declared_input(value, spec, named_sizes))
         except UnsupportedError as error:
             unknown = unknown_operators(model)
             also = f"; and {Refusal(unknown)}" if unknown else ""
@@ -55,11 +56,22 @@ def _lower(model: ir.Model, scope: Scope) -> Lowered:
         walk.bind(value, inputs[-1])
 
     values = list(dict.fromkeys(graph.outputs))
-    results = walk.finish(list(graph), values)
+    results = dict(zip(values, walk.finish(list(graph), values), strict=True))
+    return finished(scope, walk, inputs, results, named_sizes)
+
+
+def finished(
+    scope: Scope,
+    walk: Walk,
+    inputs: list[Input],
+    outputs: Mapping[ir.Value, Tensor],
+    named_sizes: Mapping[str, Dim],
+) -> Lowered:
+    """Give each output its declared type, and memory of its own."""
     scope.move_to(Origin("", ""))
     results = [
         cast(result, FLOAT16) if result.dtype == FLOAT32 and _is_half(value, walk) else result
-        for value, result in zip(values, results, strict=True)
+        for value, result in outputs.items()
     ]
     names = {size: name for name, size in named_sizes.items()}
     specs = tuple(
@@ -68,7 +80,7 @@ def _lower(model: ir.Model, scope: Scope) -> Lowered:
             result.dtype,
             tuple(size if isinstance(size, int) else names.get(size) for size in result.shape),
         )
-        for value, result in zip(values, results, strict=True)
+        for value, result in zip(outputs, results, strict=True)
     )
     shaped = [(spec.name, result.shape) for spec, result in zip(specs, results, strict=True)]
     return Lowered(scope, inputs, dict(zip(owned(results), shaped, strict=True)), specs)
@@ -78,7 +90,7 @@ def _is_half(output: ir.Value, walk: Walk) -> bool:
     return output in walk.halves if output.dtype is None else output.dtype == ir.DataType.FLOAT16
 
 
-def _input(value: ir.Value, spec: TensorSpec, named_sizes: dict[str, Dim]) -> Input:
+def declared_input(value: ir.Value, spec: TensorSpec, named_sizes: dict[str, Dim]) -> Input:
     if not isinstance(value.type, ir.TensorType) or spec.dtype not in SUPPORTED:
         raise UnsupportedError(f'the native engine cannot take input "{spec.name}": {value.type}')
     if spec.shape is None:

@@ -14,6 +14,7 @@ from onnxkiln.compiler.schedule.arena import assign_slots
 from onnxkiln.compiler.schedule.assembler import Assembler
 from onnxkiln.compiler.schedule.fusion import ControlStep, FusedKernel, Schedule
 from onnxkiln.compiler.schedule.library import Library
+from onnxkiln.compiler.tensor.cache import Appended
 from onnxkiln.compiler.tensor.core import Input, Tensor
 from onnxkiln.compiler.tensor.evaluate import value
 from onnxkiln.compiler.tensor.expr import Origin
@@ -45,8 +46,12 @@ class Planner:
         self._weights: dict[Tensor, int] = {}
 
     def take_inputs(self, inputs: Sequence[Input]) -> list[dict[str, Any]]:
-        """Read each input's address and sizes from its array object, in the first registers."""
+        """Read each input's address and sizes from its array object, in the next registers.
+
+        This starts an entry point, which may count on nothing that an earlier one has computed.
+        """
         code = self.code
+        code.known.clear()
         objects = [code.new_register() for _ in inputs]
         for tensor, array in zip(inputs, objects, strict=True):
             code.known[tensor] = code.compute(Op.LOAD, array, plan.ARRAY_ADDRESS)
@@ -86,7 +91,11 @@ class Planner:
             checks = [check for check in checks if not self._check(*check)]
             lives: dict[Tensor, tuple[int, int]] = {}
             for position in range(start, end):
-                if isinstance(step := steps[position], FusedKernel):
+                if not isinstance(step := steps[position], FusedKernel):
+                    continue
+                if isinstance(step.target, Appended):
+                    self.code.known[step.target] = self.address(step.target.buffer)
+                else:
                     lives.setdefault(step.target, (position, last_use[step.target]))
             self._allocate_outputs(
                 {tensor: outputs[tensor] for tensor in lives if tensor in outputs}

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from onnxkiln.base.errors import ModelError, UnsupportedError
 from onnxkiln.base.specs import DType
 from onnxkiln.compiler.tensor import expr, layout
+from onnxkiln.compiler.tensor.cache import open_past
 from onnxkiln.compiler.tensor.core import Computed, Input, Tensor, View, constant, match_sizes
 from onnxkiln.compiler.tensor.expr import INT64, Expr, Op
 from onnxkiln.compiler.tensor.layout import AxisOrder
@@ -172,6 +173,8 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
             raise ModelError("tensors of different ranks or types cannot be joined")
         for other in set(range(first.rank)) - {axis}:
             shape[other] = guards().equal(shape[other], part.shape[other])
+    if len(parts) > 1 and (past := open_past(first, axis)) is not None:
+        return past.append(concat(parts[1:], axis))
     parts = [part for part in parts if part.shape[axis] != 0] or [first]
     if len(parts) == 1:
         return parts[0]

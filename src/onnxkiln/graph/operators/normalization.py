@@ -1,5 +1,7 @@
 """Normalizations, softmaxes, and operators that scale values to and from integer levels."""
 
+from collections.abc import Sequence
+
 import onnx_ir as ir
 
 from onnxkiln.graph.fact import need
@@ -32,6 +34,9 @@ class LpNormalization(Normalization):
 
 @record("LayerNormalization", fused_since=17)
 class LayerNormalization(Normalization):
+    def row_inputs(self) -> Sequence[ir.Value | None]:
+        return self.inputs if self.attribute("axis", -1) == -1 else ()
+
     def rows(self, rows: Rows) -> int:
         rank = self.x.rank
         axis = rows.beside(self.node, range(normalize_axis(self.attribute("axis", -1), rank), rank))

@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
+import onnx_ir as ir
+
 from onnxkiln.graph.fact import need, unknown_shape
-from onnxkiln.graph.nodes import operands
+from onnxkiln.graph.nodes import constant, made_by, operands
 from onnxkiln.graph.operators.record import Kind, Operator, Role, SameShape, define, record
 from onnxkiln.graph.operators.rows import Rows
 from onnxkiln.graph.operators.shape_rules import broadcast_shapes
@@ -17,6 +19,22 @@ class MatMul(Operator):
 
     def demanded_sizes(self, weight: Sequence[int]) -> Mapping[int, int]:
         return {-1: weight[-2]}
+
+    def row_inputs(self) -> Sequence[ir.Value | None]:
+        right = self.optional(1)
+        is_matrix = len(self.inputs) == 2 and right is not None and right is not self.optional(0)
+        return self.inputs[:1] if is_matrix and self._has_rank_two(right) else ()
+
+    @staticmethod
+    def _has_rank_two(weight: ir.Value | None) -> bool:
+        while node := made_by(weight, "Transpose", "Cast", "DequantizeLinear"):
+            weight = node.inputs[0]
+        stored = None if weight is None else weight.const_value
+        return stored is not None and len(stored.shape) == 2
+
+    def columns(self) -> int | None:
+        weight = constant(self.optional(self.right_input))
+        return None if weight is None or weight.ndim < 2 else int(weight.shape[-1])
 
     def shape(self) -> Shape:
         a, b = self.x.dims, self.fact(self.right_input).dims
@@ -90,7 +108,14 @@ class Einsum(Operator):
 define("Det", sized_by_onnx=True)
 
 
-@record("Attention", roles=[Role.OTHER, Role.OTHER, Role.OTHER, Role.PAST])
+def keys_and_values(past: int) -> dict[int, tuple[int, int]]:
+    """The caches of an operator that takes its past keys here, and its past values next."""
+    return {1: (past, 2), 2: (past + 1, 2)}
+
+
+@record(
+    "Attention", roles=[Role.OTHER, Role.OTHER, Role.OTHER, Role.PAST], caches=keys_and_values(4)
+)
 class Attention(Operator):
     def rows(self, rows: Rows) -> int:
         for value in operands(self.node):

@@ -74,6 +74,8 @@ class Operator:
     dequantizes: ClassVar[bool] = False
     stored_types: ClassVar[bool] = False  # It depends on the very bits of its types.
     takes_sequences: ClassVar[bool] = False
+    # For each output that continues a past: the position of that input, and the axis that grows.
+    caches: ClassVar[Mapping[int, tuple[int, int]]] = {}
 
     def __init__(self, node: ir.Node, facts: FactTable | None = None) -> None:
         self.node, self.facts = node, FactTable() if facts is None else facts
@@ -156,6 +158,20 @@ class Operator:
     def demanded_sizes(self, weight: Sequence[int]) -> Mapping[int, int]:
         """The sizes, by axis, that a second input of this shape demands of the first."""
         return {}
+
+    def row_inputs(self) -> Sequence[ir.Value | None]:
+        """If it works on each vector along the last axis alone: the inputs that hold those rows."""
+        return self.inputs if self.elementwise and not self.is_random() else ()
+
+    def columns(self) -> int | None:
+        """The last axis of its result, if its weights or attributes fix that."""
+        rows = self.row_inputs() if self.elementwise else ()
+        makers = (operator(node) for value in rows if value and (node := value.producer()))
+        return max((maker.columns() or 0 for maker in makers), default=0) or None
+
+    def head_size(self) -> int | None:
+        """The last axis of its `caches`, which exporters may leave free in the model's inputs."""
+        return None
 
     def results(self) -> list[Fact] | None:
         """The facts about its results, if they come from subgraphs or attributes alone."""

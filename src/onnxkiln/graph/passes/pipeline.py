@@ -167,7 +167,7 @@ def clean_up(
 
 def check_skip(skip: Iterable[str], others: Iterable[str] = ()) -> None:
     """Raise InputError for a name that is neither a pass of the clean-up nor among `others`."""
-    known = [*PASSES, "winograd", *others]  # The native compiler reads that one.
+    known = [*PASSES, "append_in_place", "winograd", *others]  # The native compiler reads these.
     for name in sorted(set(skip) - set(known)):
         close = difflib.get_close_matches(name, known, 1)
         advice = f'Did you mean "{close[0]}"?' if close else f"The passes are {', '.join(known)}."

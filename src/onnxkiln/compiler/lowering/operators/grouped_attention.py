@@ -16,10 +16,22 @@ from onnxkiln.compiler.lowering.operators.normalization import rms_normalization
 from onnxkiln.compiler.lowering.operators.rotary import rotate, rows_at
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.tensor import expr, scope
+from onnxkiln.compiler.tensor.cache import open_past
 from onnxkiln.compiler.tensor.core import Computed, Tensor, View, constant
 from onnxkiln.compiler.tensor.expr import INT64, Expr, Op
-from onnxkiln.compiler.tensor.maths import cast, maximum, minimum, positions, reduce, scalar, where
+from onnxkiln.compiler.tensor.maths import (
+    cast,
+    equal,
+    generate,
+    maximum,
+    minimum,
+    positions,
+    reduce,
+    scalar,
+    where,
+)
 from onnxkiln.compiler.tensor.movement import (
+    concat,
     expand,
     pad,
     replaced,
@@ -64,6 +76,21 @@ def _step(last_places: Tensor, total_length: Tensor, batch: Dim, length: Dim) ->
     return _Step(total, longest, starts, places, last_seen, ends)
 
 
+@scope.cached
+def _step_in_place(
+    last_places: Tensor, total_length: Tensor, batch: Dim, length: Dim, past: Dim
+) -> _Step:
+    """A stream appends in place only while no item has padding, so every place is a formula."""
+    total = past + length
+    guards().equal(lengths(reshape(total_length, [1]))[0], total)
+    padded = ~equal(cast(reshape(last_places, [batch]), INT64), scalar(total - 1))
+    guards().require(1 - size(reduce(Op.ADD, cast(padded, INT64), [0])), "an item has padding")
+    starts = generate([batch], lambda _: past)
+    places = generate([batch, length], lambda at: past + at[1])
+    ends = generate([batch, 1, 1, 1], lambda _: total - 1)
+    return _Step(total, past, starts, places, unsqueeze(places, 1, 3), ends)
+
+
 @lowers("GroupQueryAttention", domain="com.microsoft")
 def group_query_attention(
     query: Tensor,
@@ -103,7 +130,9 @@ def group_query_attention(
     if sliding_window_cache or qk_output:
         raise UnsupportedError("sliding_window_cache and qk_output are not supported")
     query, key, value = _operands(query, key, value, num_heads, kv_num_heads)
-    step = _step(last_places, total_length, query.shape[0], query.shape[2])
+    sizes = last_places, total_length, query.shape[0], query.shape[2]
+    cache = open_past(past_key, 2)
+    step = _step(*sizes) if cache is None else _step_in_place(*sizes, cache.length)
     if query_norm is not None:
         query = rms_normalization(query, query_norm, epsilon=qk_norm_epsilon)
     if key_norm is not None:
@@ -187,6 +216,8 @@ def _appended(past: Tensor | None, new: Tensor, step: _Step) -> Tensor:
     """Each item's past, its new positions, and then zeros. A past with room keeps its length."""
     if past is not None and past.rank != 4:
         raise ShapeError(f"a past must have rank 4, not {past.rank}")
+    if (cache := open_past(past, 2)) is not None and new.shape[2] == step.places.shape[1]:
+        return concat([cast(cache, new.dtype), new], 2)
     room = 0 if past is None else past.shape[2]
     old = take(new, 2, 0, 0) if past is None else past
     old = with_shape(cast(old, new.dtype), replaced(new.shape, 2, room), "the past")

@@ -1,0 +1,173 @@
+"""Lowers a decoder a second time, as the step of a stream: `base.state.InPlace`.
+
+Each past is a view of a buffer, and whichever operator appends to it writes into that buffer. Of
+a merged decoder only the branch that appends is lowered. The logits are computed for the last rows
+alone, as far back through the graph as operators work row by row.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from onnxkiln.base.errors import UnsupportedError
+from onnxkiln.base.specs import TensorSpec
+from onnxkiln.base.state import SIZES, InPlace
+from onnxkiln.compiler.lowering.driver import Subgraph, Walk
+from onnxkiln.compiler.lowering.model import Lowered, declared_input, finished
+from onnxkiln.compiler.lowering.types import widened
+from onnxkiln.compiler.tensor.cache import Past, without_float_casts
+from onnxkiln.compiler.tensor.core import Input, Tensor
+from onnxkiln.compiler.tensor.expr import FLOAT16, FLOAT32, UINT8
+from onnxkiln.compiler.tensor.movement import replaced, take
+from onnxkiln.compiler.tensor.scope import Scope, Settings, guards
+from onnxkiln.compiler.tensor.sizes import size as size_in
+from onnxkiln.graph.analysis.appends import Found, branch_of
+from onnxkiln.graph.operators import Operator, operator
+from onnxkiln.graph.signature import input_specs
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Dim
+
+
+class Step(NamedTuple):
+    lowered: Lowered
+    appended: list[Tensor]  # What it writes besides its outputs.
+    description: InPlace
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _StepWalk(Walk):
+    sides: Mapping[ir.Node, bool]  # The side that each If must take.
+    tail: Collection[ir.Node]  # The nodes that only the last `rows` of the logits need.
+    rows: Dim
+
+    def _lower(self, node: ir.Node) -> Sequence[Tensor | None]:
+        if node not in self.sides:
+            return super()._lower(node)
+        test = size_in(self.tensor(operator(node).operand(0)))
+        guards().require(test if self.sides[node] else 1 - test, "this step appends nothing")
+        return Subgraph(self, branch_of(node, self.sides[node]))()
+
+    def _operand(self, op: Operator, value: ir.Value) -> Tensor:
+        x = super()._operand(op, value)
+        enters = op.node in self.tail and value.producer() not in self.tail
+        return _last_rows(x, self.rows) if enters and value in op.row_inputs() else x
+
+
+def lower_step(
+    model: ir.Model, settings: Settings, appends: Sequence[Found], whole: Lowered
+) -> Step:
+    """`whole` is the ordinary lowering. Raises UnsupportedError if an append cannot be in place."""
+    with Scope(settings).entered() as scope:
+        length, rows = dims.symbol("length"), dims.symbol("rows", low=1)
+        outputs = {spec.name: spec for spec in whole.specs}
+        cached = {found.append.output for found in appends}
+        values = [value for value in dict.fromkeys(model.graph.outputs) if value.name not in cached]
+        logits = [value for value in values[:1] if len(outputs[value.name or ""].shape or ()) == 3]
+        sides = {node: side for found in appends for node, side in found.branches}
+        tail = {node for value in logits for node in _row_wise_tail(value, sides)}
+        walk = _StepWalk(
+            model.opset_imports, collections.ChainMap(), set(), sides=sides, tail=tail, rows=rows
+        )
+        halves = bool(whole.scope.narrowed) and settings.precision != "f32"
+        inputs, pasts = _bind_inputs(model, walk, appends, outputs, length, halves)
+        inputs.insert(0, Input(SIZES, UINT8, (length, rows, 0), None))
+
+        presents = [value for value in dict.fromkeys(model.graph.outputs) if value.name in cached]
+        results = walk.finish(list(model.graph), [*values, *presents])
+        appended = []
+        for value, result in zip(presents, results[len(values) :], strict=True):
+            present = pasts[value.name or ""].present
+            if present is None or without_float_casts(result) is not present:
+                raise UnsupportedError(f'"{value.name}" is not just its past and new positions')
+            appended.append(present)
+        growth = _growth([present.length - length for present in appended], inputs[1:], pasts)
+        if logits and not tail:
+            results[0] = _last_rows(results[0], rows)
+        lowered = finished(scope, walk, inputs, dict(zip(values, results, strict=False)), {})
+        dtypes = {past.buffer.name: past.dtype.name for past in pasts.values()}
+        return Step(lowered, [present.source for present in appended], InPlace(dtypes, growth))
+
+
+def _bind_inputs(
+    model: ir.Model,
+    walk: Walk,
+    appends: Sequence[Found],
+    outputs: Mapping[str, TensorSpec],
+    length: Dim,
+    halves: bool,
+) -> tuple[list[Input], dict[str, Past]]:
+    """The inputs, and each cache by the name of its output."""
+    specs = {spec.name: spec for spec in input_specs(model)}
+    by_input = {found.append.input: found.append for found in appends}
+    axes = ((specs[name].shape or ())[append.axis] for name, append in by_input.items())
+    named_sizes = {axis: length for axis in axes if isinstance(axis, str)}
+    capacity, inputs, pasts = dims.symbol("capacity"), [], {}
+    for value, spec in zip(model.graph.inputs, specs.values(), strict=True):
+        given = declared_input(value, spec, named_sizes)
+        if (append := by_input.get(spec.name)) is None:
+            inputs.append(given)
+            walk.bind(value, given)
+            continue
+        # A size that the input leaves free may be fixed in what is appended to it.
+        later = outputs[append.output].shape or ()
+        shape = [b if isinstance(b, int) else a for a, b in zip(given.shape, later, strict=True)]
+        dtype = FLOAT16 if halves and spec.dtype == FLOAT32 else spec.dtype
+        inputs.append(Input(spec.name, dtype, replaced(shape, append.axis, capacity), None))
+        past = pasts[append.output] = Past(inputs[-1], append.axis, length)
+        walk.bind(value, past if dtype == spec.dtype else widened(past))
+    return inputs, pasts
+
+
+def _growth(
+    counts: Sequence[Dim], inputs: Sequence[Input], pasts: Mapping[str, Past]
+) -> tuple[str, int]:
+    """The axis of an input that every count equals. It is found by trial, and then guarded."""
+    buffers = {past.buffer for past in pasts.values()}
+    sizes = {
+        (x.name, axis): size
+        for x in inputs
+        if x not in buffers and x.default is None
+        for axis, size in reversed([*enumerate(x.shape)])
+    }
+    free = sorted(dims.symbols(*sizes.values()), key=lambda symbol: symbol.serial)
+    tried = dims.substitution(dict(zip(free, itertools.count(10_007, 10), strict=False)))
+    for place, size in sizes.items():
+        if all(
+            tried(guards().simplest(count)) == tried(guards().simplest(size)) for count in counts
+        ):
+            for count in counts:
+                guards().equal(count, size)
+            return place
+    raise UnsupportedError("no input has an axis that gives the number of new positions")
+
+
+def _row_wise_tail(output: ir.Value, sides: Mapping[ir.Node, bool]) -> set[ir.Node]:
+    """The nodes that work row by row, and whose results reach nothing but `output` that way."""
+    while (node := output.producer()) in sides and node is not None and not output.uses():
+        output = branch_of(node, sides[node]).outputs[output.index() or 0]
+    tail: set[ir.Node] = set()
+
+    def stays_inside(value: ir.Value) -> bool:
+        if value.is_graph_output() and value is not output:
+            return False
+        return all(
+            user in tail and value in operator(user).row_inputs() for user, _ in value.uses()
+        )
+
+    for node in reversed(output.graph) if output.graph is not None else ():
+        if operator(node).row_inputs() and all(map(stays_inside, node.outputs)):
+            tail.add(node)
+    return tail if output.producer() in tail else set()
+
+
+def _last_rows(x: Tensor, rows: Dim) -> Tensor:
+    if x.rank < 2:
+        return x
+    count = dims.minimum(x.shape[-2], rows)
+    return take(x, x.rank - 2, x.shape[-2] - count, count)

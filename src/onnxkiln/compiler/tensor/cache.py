@@ -1,0 +1,72 @@
+"""Key-value caches that live in the caller's buffers, so that appending moves nothing old."""
+
+from __future__ import annotations
+
+from onnxkiln.compiler.tensor.core import Elementwise, Input, Tensor, View, elementwise
+from onnxkiln.compiler.tensor.expr import FLOAT16, Op
+from onnxkiln.compiler.tensor.operations import Assembly, Piece
+from onnxkiln.compiler.tensor.scope import current, guards
+from onnxkiln.sizes.dims import Dim, Shape
+
+
+class Appended(Assembly):
+    """The memory of the input `buffer`, once new positions are written behind the past."""
+
+    def __init__(self, buffer: Input, piece: Piece) -> None:
+        super().__init__(buffer.dtype, buffer.shape, [piece], None)
+        self.buffer = buffer
+
+
+class Filled(View):
+    """The first `length` positions of a buffer."""
+
+    def __init__(self, buffer: Tensor, axis: int, length: Dim) -> None:
+        shape = (*buffer.shape[:axis], length, *buffer.shape[axis + 1 :])
+        super().__init__(buffer, shape, lambda index: index)
+        self.axis, self.length = axis, length
+
+
+class Past(Filled):
+    """A cache before this step. It can be appended to once, and not in a branch or a loop."""
+
+    def __init__(self, buffer: Input, axis: int, length: Dim) -> None:
+        super().__init__(buffer, axis, length)
+        self.buffer, self._scope = buffer, current()
+        self.present: Filled | None = None
+
+    def append(self, new: Tensor) -> Tensor:
+        """The past followed by `new`, whose other axes must be known to match."""
+        axis, length = self.axis, self.length + new.shape[self.axis]
+        guards().ordered(length, self.buffer.shape[axis], "{} positions exceed a capacity of {}")
+
+        def place(index: Shape) -> Shape:
+            return (*index[:axis], index[axis] + self.length, *index[axis + 1 :])
+
+        stored = new
+        if self.dtype == FLOAT16 != new.dtype:  # An infinite key would make every score NaN.
+            clipped = elementwise(Op.MIN, elementwise(Op.MAX, new, -65504), 65504)
+            stored = elementwise(Op.CAST, clipped, dtype=FLOAT16)
+        elif self.dtype != new.dtype:
+            stored = elementwise(Op.CAST, new, dtype=self.dtype)
+        self.present = Filled(Appended(self.buffer, Piece(stored, place)), axis, length)
+        if self.dtype == new.dtype:
+            return self.present
+        return elementwise(Op.CAST, self.present, dtype=new.dtype)
+
+
+def without_float_casts(x: Tensor) -> Tensor:
+    while (
+        isinstance(x, Elementwise)
+        and x.op is Op.CAST
+        and x.dtype.kind == x.sources[0].dtype.kind == "f"
+    ):
+        x = x.sources[0]
+    return x
+
+
+def open_past(x: Tensor | None, axis: int) -> Past | None:
+    """The cache that `x` shows, if it can be appended to here along `axis`."""
+    past = None if x is None else without_float_casts(x)
+    if isinstance(past, Past) and (past.axis, past.present, past._scope) == (axis, None, current()):
+        return past
+    return None

@@ -1,0 +1,131 @@
+"""The entry point that appends to keys and values in place, in every spelling."""
+
+import numpy as np
+import pytest
+
+from onnxkiln import InputError
+from onnxkiln.base.runner import Request
+from onnxkiln.base.signature import Signature
+from onnxkiln.base.state import usual_pairs
+from onnxkiln.engine.state import State
+from onnxkiln.graph.analysis.appends import find_appends
+from onnxkiln.graph.io.read import read_model
+from onnxkiln.graph.signature import input_specs, output_specs
+from tests.support import decoders
+from tests.support.decoders import logits_of, step_inputs
+from tests.support.models import assert_close, build, normal, ort_answer
+from tests.support.native import Native
+
+pytestmark = pytest.mark.usefixtures("guard_pages")
+
+TOKENS = np.random.default_rng(1).integers(0, 256, (2, 70))
+LOGITS = logits_of(TOKENS)
+
+
+class Stepper:
+    """Takes steps by the in-place entry point alone, unless it is told otherwise."""
+
+    def __init__(self, model, precision="f32"):
+        graph, self.native = read_model(model), Native(model, precision=precision)
+        inputs, outputs = input_specs(graph), output_specs(graph)
+        appends = [found.append for found in find_appends(graph)]
+        pairs, self.in_place = (
+            usual_pairs(inputs, outputs, appends),
+            self.native.compilation.in_place,
+        )
+        self.state = State(Signature(inputs, outputs), pairs, appends, self.in_place)
+        self.outputs = [spec.name for spec in outputs if spec.name not in pairs]
+
+    def step(self, inputs, *rows, in_place=True):
+        given = Request({name: np.array(x, order="C") for name, x in inputs.items()}, self.outputs)
+        request = (
+            self.state.request_in_place(given, *rows) if in_place else self.state.request(given)
+        )
+        return self.state.commit(request, self.native.program.run(request, 2))
+
+
+@pytest.mark.parametrize("spelling", decoders.SPELLINGS)
+def test_steps_append_in_place_and_can_keep_the_last_logits_only(spelling):
+    stepper = Stepper(decoders.decoder(spelling))
+    for start, stop, rows in ((0, 7, 99), (7, 8, 1), (8, 9, 1), (9, 60, 2), (60, 70, 1)):
+        answer = stepper.step(step_inputs(TOKENS[:, start:stop], start), rows)
+        assert_close(answer, {"logits": LOGITS[:, start:stop][:, -rows:]})
+
+
+def test_a_step_computes_no_more_than_it_must_and_moves_nothing_old():
+    stepper = Stepper(decoders.decoder("grouped"))
+    stepper.step(step_inputs(TOKENS[:, :40]))
+    before = stepper.state.arrays()
+
+    def flops(rows):
+        step = Request(step_inputs(TOKENS[:, 40:50], 40))
+        steps = stepper.native.program.profile(stepper.state.request_in_place(step, rows), 1)
+        return sum(step.flops for step in steps if step.operator == "MatMul")
+
+    width = decoders.WIDTH  # The head, and the two products after the last attention.
+    assert flops(10) - flops(1) == 2 * 9 * 2 * width * (decoders.VOCABULARY + 2 * width)
+    stepper.step(step_inputs(TOKENS[:, 40:41], 40))
+    for name, after in stepper.state.arrays().items():
+        assert after.ctypes.data == before[name].ctypes.data
+
+
+def test_padding_is_left_to_the_ordinary_entry_point():
+    stepper, inputs = Stepper(decoders.decoder("grouped")), step_inputs(TOKENS[:, :6])
+    inputs["attention_mask"][1, 4:] = 0
+    with pytest.raises(InputError, match="padding"):
+        stepper.step(inputs)
+    logits = stepper.step(inputs, in_place=False)["logits"]
+    assert_close({"logits": logits[:, :4]}, {"logits": LOGITS[:, :4]})
+
+
+def test_a_merged_decoder_appends_in_its_branch_with_a_past():
+    encoded = {"encoder_hidden_states": normal(2, 3, decoders.WIDTH)}
+    whole = decoders.decoder_without_past(cross=True)
+    expected = ort_answer(whole, step_inputs(TOKENS[:, :5]) | encoded)["logits"]
+    stepper = Stepper(decoders.merged_decoder())
+    first = step_inputs(TOKENS[:, :3]) | encoded | {"use_cache_branch": [False]}
+    with pytest.raises(InputError, match="appends nothing"):
+        stepper.step(first)
+    stepper.step(first, in_place=False)
+    for at in (3, 4):
+        later = step_inputs(TOKENS[:, at : at + 1], at) | encoded | {"use_cache_branch": [True]}
+        assert_close(stepper.step(later), {"logits": expected[:, at : at + 1]})
+
+
+def test_a_lower_precision_keeps_the_cache_in_16_bits():
+    stepper = Stepper(decoders.decoder(), "int8")
+    assert set(stepper.in_place.dtypes.values()) == {"float16"}
+    whole = stepper.step(step_inputs(TOKENS[:, :9]), in_place=False)["logits"]
+    stepper.state.rewind(3)
+    for at in (6, 7, 8):
+        answer = stepper.step(step_inputs(TOKENS[:, at : at + 1], at))
+        assert_close(answer, {"logits": whole[:, at : at + 1]}, 0.05)
+
+
+def test_a_cache_of_halves_behind_casts_with_any_names():
+    stepper = Stepper(
+        build("""(float[N,3] x, float[P,3] memory) => (float[3] y, float[T,3] grown) {
+            old = Cast<to = 10>(memory)
+            new = Cast<to = 10>(x)
+            both = Concat<axis = 0>(old, new)
+            grown = Cast<to = 1>(both)
+            y = ReduceMax<axes = [0], keepdims = 0>(grown)
+        }""")
+    )
+    x = normal(9, 3).astype(np.float16).astype(np.float32)
+    for start, stop in ((0, 2), (2, 3), (3, 9)):
+        assert_close(stepper.step({"x": x[start:stop]}), {"y": x[:stop].max(0)})
+    assert_close(stepper.state.arrays(), {"memory": x})
+
+
+def test_an_append_that_cannot_be_in_place_is_declined():
+    native = Native(
+        build("""(float[N] x, float[P] past) => (float[T] present) {
+            present = Concat<axis = 0>(past, x, x)
+        }""")
+    )
+    assert native.compilation.in_place is None
+    [reason] = (
+        each.reason for each in native.compilation.rewrites if each.name == "append_in_place"
+    )
+    assert "number of new positions" in reason
