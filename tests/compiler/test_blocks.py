@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.support.models import assert_close, build, normal, ort_answer
+import onnxkiln
+from tests.support.models import assert_close, build, normal, ort_answer, save
 from tests.support.native import RUNNABLE_CPUS, Native, agrees, request
 from tests.support.ort_operators import levels, ort_graph
 
@@ -18,8 +19,8 @@ def unpacked(packed, bits):
     return numbers.reshape(*packed.shape[:-1], -1).astype(np.float64)
 
 
-def block_product(bits, block, zeros, depth=600, columns=70):
-    """A model with `accuracy_level` 4, and its weights as floats."""
+def block_product(bits, block, zeros, depth=600, columns=70, level=4):
+    """A model with that `accuracy_level`, and its weights as floats."""
     blocks = -(-depth // block)
     constants = {
         "w": levels("uint8", columns, blocks, block * bits // 8),
@@ -34,7 +35,7 @@ def block_product(bits, block, zeros, depth=600, columns=70):
     weights = (centred * constants["scales"][..., None]).reshape(columns, -1)[:, :depth].T
     constants["zeros"] = constants[zeros or "float"]
     del constants["packed"], constants["float"]
-    options = f"K={depth}, N={columns}, bits={bits}, block_size={block}, accuracy_level=4"
+    options = f"K={depth}, N={columns}, bits={bits}, block_size={block}, accuracy_level={level}"
     body = f"y = ms.MatMulNBits <{options}> (x, w, scales {', zeros' if zeros else ''})"
     return ort_graph(f"float[S,{depth}] x", body, constants), weights
 
@@ -108,11 +109,11 @@ def test_a_packed_table_that_is_also_the_last_product_is_stored_once(cpu, level,
     assert native.compilation.weight_bytes < 1.5 * w.size
 
 
-def language_model(table, head):
+def language_model(table, head, middle="Tanh"):
     return build(
-        """(int64[B,S] ids) => (float[B,S,2048] logits) {
-            x = Gather(table, ids) y = Tanh(x) logits = MatMul(y, head)
-        }""",
+        f"""(int64[B,S] ids) => (float[B,S,2048] logits) {{
+            x = Gather(table, ids) y = {middle}(x) logits = MatMul(y, head)
+        }}""",
         {"table": table, "head": np.ascontiguousarray(head.T)},
     )
 
@@ -131,3 +132,22 @@ def test_a_table_that_differs_in_one_element_is_kept():
     table, head = normal(2048, 88), normal(2048, 88)
     table[1000, 3] += 1
     assert agrees(language_model(table, head), IDS).compilation.weight_bytes == 2 * table.nbytes
+
+
+@pytest.mark.parametrize("cpu", RUNNABLE_CPUS)
+def test_int8_keeps_the_small_activations_of_a_language_model_beside_outliers(cpu, tmp_path):
+    table, head = normal(2048, 88), normal(2048, 88, seed=1)
+    table[:, 5], head[:, :32] = 1000, 0
+    model = language_model(table, head, "Identity")
+    with onnxkiln.load(
+        save(model, tmp_path), target="native", precision="int8", cpu=cpu
+    ) as session:
+        assert session.report.precision == "int8"
+        assert_close(session.run(IDS), ort_answer(model, IDS), 0.04)
+
+
+@pytest.mark.parametrize("cpu", RUNNABLE_CPUS)
+def test_one_row_of_floats_gets_the_answer_that_it_gets_among_others(cpu):
+    model, _ = block_product(4, 32, "packed", depth=416, level=0)
+    native, x = Native(model, cpu), normal(3, 416)
+    np.testing.assert_array_equal(native.run({"x": x[:1]})["y"], native.run({"x": x})["y"][:1])

@@ -38,6 +38,7 @@ def prepare(job: "Job", folder: Path) -> "Built":
     except (ImportError, OSError) as error:
         raise UnsupportedError(f"the native engine needs llvmlite, which fails: {error}") from error
     from onnxkiln.compiler.build import compile_model
+    from onnxkiln.compiler.select.blocks import needs_blocks
     from onnxkiln.graph.io.read import read_model
     from onnxkiln.graph.passes.pipeline import check_skip, clean_up
     from onnxkiln.targets.job import Built, interface_of
@@ -47,9 +48,11 @@ def prepare(job: "Job", folder: Path) -> "Built":
     cpu = resolve_cpu(options.cpu)
     if obstacle := native_obstacle(cpu):
         raise UnsupportedError(obstacle)
-    lack = lacks_precision(cpu, options.precision)
     model = read_model(job.source)
     rewrites = clean_up(model, shapes=options.shapes, skip=options.skip, portable=False)
+    lack = lacks_precision(cpu, options.precision)
+    if options.precision == "int8" and needs_blocks(model):
+        lack = None  # Such a model waits for memory, so it gains on any CPU.
     interface = interface_of(model)
     job.progress(0.2)
     with (folder / PROGRAM).open("wb") as file:

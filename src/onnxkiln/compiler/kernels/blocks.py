@@ -50,13 +50,16 @@ def quantize_kernel(isa: Isa, quantized: QuantizedRows, element: Statement) -> K
             records = code.memory(quantized).at((number * blocks + first) * form.activation_words)
             with code.loop(count) as block:
                 # As integers, the magnitudes of floats keep their order, and NaN is the greatest.
-                peak = code.variable(code.constant(_SMALLEST_PEAK, FLOAT32).bits_as(INT32), lanes)
+                peak = code.constant(_SMALLEST_PEAK, FLOAT32).bits_as(INT32)
+                values = floats.at(block * form.block)
                 with code.loop(vectors) as vector:
                     inner = emitter.vectors(column, lanes, (first + block) * vectors + vector)
-                    values = inner.run(element.body).spread(lanes)
-                    floats.store((block * vectors + vector) * lanes, values)
-                    peak.set(peak.get().max(abs(values).bits_as(INT32)))
-                partial.store(block * lanes, peak.get())
+                    values.store(vector * lanes, inner.run(element.body).spread(lanes))
+                if quantized.rotated:
+                    _rotate(values, form.block)
+                for start in range(0, form.block, lanes):
+                    peak = peak.max(abs(values.load(start, lanes)).bits_as(INT32))
+                partial.store(block * lanes, peak)
             peaks = reduced(Op.MAX).bits_as(FLOAT32)
             inverses.store(0, 127 / peaks)
             with code.loop(count) as block:
@@ -71,6 +74,23 @@ def quantize_kernel(isa: Isa, quantized: QuantizedRows, element: Statement) -> K
                 tail[0], tail[1] = partial[block], partial[block + lanes]
     each_element, each_row = cost(element.body, column)
     return code.kernel("quantize", rows, rows * (depth * (each_element + 10) + each_row) // 16)
+
+
+def _rotate(floats: Memory, count: int) -> None:
+    """The fast Walsh-Hadamard transform, in place."""
+    code, lanes = floats.address.code, floats.address.code.isa.lanes
+    vectors = [floats.load(first, lanes) for first in range(0, count, lanes)]
+    for bit in (1 << power for power in range(lanes.bit_length() - 1)):
+        signs = code.numbers([-1 if lane & bit else 1 for lane in range(lanes)], FLOAT32)
+        partners = [lane ^ bit for lane in range(lanes)]
+        vectors = [vector.fma(signs, vector.shuffle(vector, partners)) for vector in vectors]
+    for bit in (1 << power for power in range(len(vectors).bit_length() - 1)):
+        vectors = [
+            vectors[n ^ bit] - vector if n & bit else vectors[n ^ bit] + vector
+            for n, vector in enumerate(vectors)
+        ]
+    for number, vector in enumerate(vectors):
+        floats.store(number * lanes, vector)
 
 
 def _round(form: BlockFormat, floats: Memory, inverse: Value, levels: Memory) -> Value:
@@ -127,23 +147,45 @@ def _block(form: BlockFormat, width: int, panel: Value, number: Value) -> _Block
     return _Block(form, width, panel + (number * form.block_bytes + WORD) * width)
 
 
+def _dequantized(
+    form: BlockFormat, width: int, panel: Value, first: Value, count: Value
+) -> Iterator[tuple[Value, list[Value]]]:
+    """Loops over `count` blocks. Yields the depth into them, and the panel's weights there."""
+    code, lanes = panel.code, panel.code.isa.lanes
+    columns = range(0, width, lanes)
+    with code.loop(count) as number:
+        block = _block(form, width, panel, first + number)
+        block.prefetch(block.address + PREFETCH_DISTANCE)
+        scales = [block.scales(n) * Memory(panel, FLOAT32).load(n, lanes) for n in columns]
+        offsets = [-block.zeros(n) * scale for n, scale in zip(columns, scales, strict=True)]
+        with code.loop(form.block // form.per_word) as row:
+            words = [block.levels(row, column) for column in columns]
+            for place in range(form.per_word):
+                levels = [(word >> place * form.bits) & (2**form.bits - 1) for word in words]
+                floats = [level.to(FLOAT32) for level in levels]
+                depth = number * form.block + row * form.per_word + place
+                yield depth, [*map(Value.fma, floats, scales, offsets)]
+
+
 def dequantize(
     form: BlockFormat, width: int, panel: Value, first: Value, count: Value, floats: Memory
 ) -> None:
     """Write `[depth, width]` floats, from `count` blocks of a panel."""
+    for depth, weights in _dequantized(form, width, panel, first, count):
+        for vector, weight in enumerate(weights):
+            floats.store(depth * width + vector * weight.lanes, weight)
+
+
+def multiply_row(
+    form: BlockFormat, width: int, panel: Value, first: Value, count: Value, row: Memory
+) -> list[Value]:
+    """The sums that a tile gives for one row after `dequantize`, with no weight stored."""
     code, lanes = panel.code, panel.code.isa.lanes
-    with code.loop(count) as number:
-        block = _block(form, width, panel, first + number)
-        block.prefetch(block.address + PREFETCH_DISTANCE)
-        for column in range(0, width, lanes):
-            scale = block.scales(column) * Memory(panel, FLOAT32).load(column, lanes)
-            zero, target = block.zeros(column), floats.at(number * (form.block * width) + column)
-            with code.loop(form.block // form.per_word) as row:
-                word = block.levels(row, column)
-                for place in range(form.per_word):
-                    level = (word >> (place * form.bits)) & (2**form.bits - 1)
-                    weight = (level.to(FLOAT32) - zero) * scale
-                    target.store((row * form.per_word + place) * width, weight)
+    totals = [code.variable(code.constant(0, FLOAT32), lanes) for _ in range(width // lanes)]
+    for depth, weights in _dequantized(form, width, panel, first, count):
+        for weight, total in zip(weights, totals, strict=True):
+            total.set(row[depth].fma(weight, total.get()))
+    return [total.get() for total in totals]
 
 
 class IntegerTile(NamedTuple):

@@ -10,7 +10,12 @@ import contextlib
 import math
 from dataclasses import dataclass
 
-from onnxkiln.compiler.kernels.blocks import PREFETCH_DISTANCE, IntegerTile, dequantize
+from onnxkiln.compiler.kernels.blocks import (
+    PREFETCH_DISTANCE,
+    IntegerTile,
+    dequantize,
+    multiply_row,
+)
 from onnxkiln.compiler.kernels.emitter import Emitter
 from onnxkiln.compiler.kernels.kernel import Kernel, KernelCode
 from onnxkiln.compiler.kernels.statement import Statement, cost
@@ -19,7 +24,7 @@ from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.llvm.memory import Memory
 from onnxkiln.compiler.llvm.values import Value
 from onnxkiln.compiler.tensor import expr, layout
-from onnxkiln.compiler.tensor.operations import Product
+from onnxkiln.compiler.tensor.operations import BlockFormat, Product
 from onnxkiln.engine.plan import SCRATCH_BYTES
 from onnxkiln.sizes import dims
 
@@ -30,6 +35,7 @@ _WIDENED_START = _TABLE_START + _TABLE_BYTES
 MOST_TAPS = _TABLE_BYTES // 64
 # A block of this many rows stays in L2 while the panels go by.
 BLOCK_ROWS = 264
+_SMALL_BLOCK_ROWS = 48
 # The widest panel of this depth takes 32 KiB, and is still in L1 when the tiles read it.
 _WIDENED_DEPTH = 128
 # How far ahead rows are prefetched: those of the left operand, the result and any residual.
@@ -51,10 +57,10 @@ def _blocking(isa: Isa, product: Product) -> _Blocking:
     vectors = product.width // isa.lanes
     taps, depth = math.prod(product.taps), layout.typical(product.depth)
     if product.form and product.kind == "blocks":
-        # Each sum is held both as an integer and as a float.
-        height = 6 if isa.registers > 16 else 3
+        height = 6 if isa.registers > 16 else 3  # Each sum takes an integer and a float register.
+        # These weights cost little to read again, and small blocks keep each row with one thread.
         fitting = isa.l2_bytes // 2 // (depth * product.form.activation_words * WORD)
-        tiles = max(min(fitting, BLOCK_ROWS) // height, 1)
+        tiles = max(min(fitting, _SMALL_BLOCK_ROWS) // height, 1)
         return _Blocking(IntegerTile(product.form, height, vectors), tiles, 1, depth, False, False)
     tile = Tile(product.kind, dict(isa.tile_rows)[vectors], vectors)
     # The segment in use and the one being prefetched leave half of L2 to the rows.
@@ -67,7 +73,7 @@ def _blocking(isa: Isa, product: Product) -> _Blocking:
     # Weights that stay in L2 cost nothing to read again, and small blocks keep the rows in L1.
     # Others are read once a block, so blocks are as large as the scratch memory allows.
     resident = taps * depth * layout.typical(product.columns) * WORD <= isa.l2_bytes // 2
-    rows = min(48 if resident else BLOCK_ROWS, _TABLE_BYTES // (8 * taps))
+    rows = min(_SMALL_BLOCK_ROWS if resident else BLOCK_ROWS, _TABLE_BYTES // (8 * taps))
     segmented = not static or tap_step < taps or depth_step < depth
     return _Blocking(tile, rows // tile.rows, tap_step, depth_step, segmented, resident)
 
@@ -127,7 +133,7 @@ class _Writer:
             with code.when(~listed.get().equals(unit - in_block)):
                 self._list_rows(emitter, top, height)
                 listed.set(unit - in_block)
-            self._multiply(emitter, in_block // height, top, first, end)
+            self._multiply_panel(emitter, in_block // height, top, first, end)
             cursor.set(unit + (end - first))
 
     def _list_rows(self, emitter: Emitter, top: Value, count: Value) -> None:
@@ -154,6 +160,37 @@ class _Writer:
             found = (emitter.index(exists) > 0).select(memory.at(index).address, padding)
             self.table.store(entry.get(), found.spread(height))
             entry.set(entry.get() + height)
+
+    def _multiply_panel(
+        self, emitter: Emitter, panel: Value, top: Value, first: Value, end: Value
+    ) -> None:
+        code, product, form = self.code, self.product, self.product.form
+        if form is None or product.kind != "f32" or product.depth % form.block != 0:
+            self._multiply(emitter, panel, top, first, end)
+            return
+        for alone in code.cases(self.rows.equals(1), (True, False)):
+            if alone:
+                self._multiply_row(emitter, panel, form)
+            else:
+                self._multiply(emitter, panel, top, first, end)
+
+    def _multiply_row(self, emitter: Emitter, panel: Value, form: BlockFormat) -> None:
+        """Storing dequantized weights for one row would take longer than using them."""
+        code, width, lanes = self.code, self.product.width, self.code.isa.lanes
+        blocks, step = code.size(self.product.depth // form.block), self.blocking.depth_step
+        start, sums = self._packed_panel(panel), Memory(code.scratch, expr.FLOAT32)
+        with code.loop(blocks, step=step // form.block) as first:
+            row = Memory(self.table[0], expr.FLOAT32).at(first * form.block)
+            count = (blocks - first).min(step // form.block)
+            for vector, total in enumerate(multiply_row(form, width, start, first, count, row)):
+                earlier = sums.load(vector * lanes, lanes)
+                sums.store(vector * lanes, (first > 0).select(total + earlier, total))
+        self._finish(emitter, sums, code.constant(0), code.constant(1), panel)
+
+    def _packed_panel(self, panel: Value) -> Value:
+        packed = self.product.sources[1]
+        words = self.code.size(dims.product(packed.shape[1:]))
+        return self.code.memory(packed).at(panel * words).address
 
     def _multiply(
         self, emitter: Emitter, panel: Value, top: Value, first: Value, end: Value
@@ -204,7 +241,7 @@ class _Writer:
         depth = code.size(self.product.depth)
         if form is None:
             return start + ((panel * self.taps + tap) * depth + word) * (width * WORD)
-        start = start + panel * code.size(self.product.sources[1].shape[-1] * width * WORD)
+        start = self._packed_panel(panel)
         if isinstance(self.tile, IntegerTile):
             return start
         floats = Memory(code.scratch + _WIDENED_START, expr.FLOAT32)

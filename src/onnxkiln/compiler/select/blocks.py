@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 
 from onnxkiln.base.specs import Array, DType
 from onnxkiln.compiler.kernels.blocks import LONGEST_BLOCK
@@ -13,7 +14,7 @@ from onnxkiln.compiler.kernels.tile import WORD
 from onnxkiln.compiler.select.embeddings import tie
 from onnxkiln.compiler.select.products import Geometry, panel_width, target_isa
 from onnxkiln.compiler.tensor import expr, scope
-from onnxkiln.compiler.tensor.core import Constant, Tensor
+from onnxkiln.compiler.tensor.core import Constant, Tensor, constant
 from onnxkiln.compiler.tensor.evaluate import value
 from onnxkiln.compiler.tensor.expr import FLOAT16, FLOAT32, UINT8, UINT32, Expr, Op
 from onnxkiln.compiler.tensor.movement import contiguous_along, locate, pad, static
@@ -22,6 +23,8 @@ from onnxkiln.sizes.dims import Dim
 
 # The block in which float weights are quantized. One outlying activation spoils no more than this.
 _BLOCK = 32
+_HADAMARD = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]], FLOAT32)] * 5)
+_INT8 = BlockFormat(8, _BLOCK, FLOAT16, None)
 
 
 class BlockWeights(NamedTuple):
@@ -31,6 +34,32 @@ class BlockWeights(NamedTuple):
     levels: Tensor  # [column, block, byte], lowest bits first
     zeros: Tensor  # [column, block, 1], as floats
     scales: Tensor
+
+
+def needs_blocks(model: ir.Model) -> bool:
+    """Whether int8 means blocks for this model: it has such weights, or it predicts tokens.
+
+    A language model has outlying activations, which one scale for a whole row cannot serve. It is
+    known by a product whose weights have the shape of an embedding table.
+    """
+    tables, weights = set(), set()
+    for node in model.graph.all_nodes():
+        match node.op_type:
+            case "MatMulNBits":
+                return True
+            case "Gather":
+                tables.add(_weight_sizes(node.inputs[0]))
+            case "MatMul" | "Gemm":
+                weights.add(_weight_sizes(node.inputs[1]))
+    return any(len(sizes) == 2 for sizes in tables & weights)
+
+
+def _weight_sizes(operand: ir.Value | None) -> tuple[int, ...]:
+    """The sizes of a weight, in ascending order, behind any nodes that transpose or convert it."""
+    while operand and (node := operand.producer()) and len(node.inputs) == 1:
+        operand = node.inputs[0]
+    weight = operand.const_value if operand else None
+    return () if weight is None else tuple(sorted(weight.shape.numpy()))
 
 
 def suits_blocks(left: Tensor, weights: BlockWeights) -> bool:
@@ -55,14 +84,25 @@ def block_product(left: Tensor, weights: BlockWeights, in_integers: bool) -> Ten
     )
     packed = _packed(form, columns, blocks, in_integers, lambda: tuple(map(value, weights[1:])))
     tie(weights[1:], functools.partial(_weight, form, packed))
-    return _product(left, form, packed, columns, Geometry.of_rows(left.shape[:-1]), in_integers)
+    rows = _quantized_rows(left, form.bits, form.block, False) if in_integers else _float_rows(left)
+    return _product(rows, form, packed, columns, Geometry.of_rows(left.shape[:-1]))
 
 
 def int8_block_product(left: Tensor, right: Tensor, geometry: Geometry) -> Tensor:
-    """`products.product` in 8-bit blocks, for one fixed matrix of floats on the right."""
-    form, packed = BlockFormat(8, _BLOCK, FLOAT16, None), _int8_panels(right)
-    tie((right,), functools.partial(_weight, form, packed), transposed=True)
-    return _product(left, form, packed, right.shape[1], geometry, in_integers=True)
+    """`products.product` in 8-bit blocks, for one fixed matrix of floats on the right.
+
+    The blocks of both are rotated first. That leaves the product as it is and evens out outliers.
+    """
+    packed, rotation = _int8_panels(right), constant(_HADAMARD)
+
+    def weight(column: Dim, depth: Dim) -> Expr:
+        other = expr.loop(_BLOCK)
+        rotated = _weight(_INT8, packed, column, depth - depth % _BLOCK + other.dim)
+        sign = rotation.at((other.dim, depth % _BLOCK))
+        return expr.Fold(Op.ADD, other, expr.apply(Op.MUL, rotated, sign))
+
+    tie((right,), weight, transposed=True)
+    return _product(_quantized_rows(left, 8, _BLOCK, True), _INT8, packed, right.shape[1], geometry)
 
 
 @scope.cached
@@ -72,7 +112,7 @@ def _int8_panels(right: Tensor) -> Tensor:
 
     def quantize() -> tuple[Array, ...]:
         weights = np.pad(value(right), [(0, -depth % _BLOCK), (0, 0)]).T
-        weights = weights.reshape(columns, blocks, _BLOCK)
+        weights = (weights.reshape(-1, _BLOCK) @ (_HADAMARD / _BLOCK)).reshape(columns, blocks, -1)
         scales = np.multiply(*_halved(np.abs(weights).max(-1, keepdims=True) / 127))
         with np.errstate(all="ignore"):
             weights /= np.where(scales == 0, 1, scales)
@@ -81,26 +121,21 @@ def _int8_panels(right: Tensor) -> Tensor:
             )
         return levels, np.empty(0), scales
 
-    return _packed(BlockFormat(8, _BLOCK, FLOAT16, None), columns, blocks, True, quantize)
+    return _packed(_INT8, columns, blocks, True, quantize)
 
 
 def _product(
-    left: Tensor,
-    form: BlockFormat,
-    packed: Tensor,
-    columns: Dim,
-    geometry: Geometry,
-    in_integers: bool,
+    rows: Tensor, form: BlockFormat, packed: Tensor, columns: Dim, geometry: Geometry
 ) -> Tensor:
-    rows = _quantized_rows(left, form.bits, form.block) if in_integers else _float_rows(left)
-    base, within = locate(rows, [0] * rows.rank)[0], [0] * (rows.rank - left.rank + 1)
+    in_integers = isinstance(rows, QuantizedRows)
+    base, within = locate(rows, [0] * rows.rank)[0], [0, 0] if in_integers else [0]
     return Product(
         "blocks" if in_integers else "f32",
         batch=(),
         rows=geometry.rows,
         columns=columns,
         taps=(),
-        depth=rows.shape[left.rank - 1],
+        depth=rows.shape[-len(within)],
         width=static(packed.shape)[1],
         left=lambda *at: (locate(rows, (*geometry.place(*at), *within))[1], 1),
         right=lambda _: 0,
@@ -116,9 +151,9 @@ def _float_rows(x: Tensor) -> Tensor:
 
 
 @scope.cached
-def _quantized_rows(x: Tensor, bits: int, block: int) -> Tensor:
+def _quantized_rows(x: Tensor, bits: int, block: int, rotated: bool) -> Tensor:
     widths = [*[(0, 0)] * (x.rank - 1), (0, -x.shape[-1] % block)]
-    return QuantizedRows(pad(x, widths), BlockFormat(bits, block, FLOAT32, None))
+    return QuantizedRows(pad(x, widths), BlockFormat(bits, block, FLOAT32, None), rotated)
 
 
 def _zero_type(zeros: Array, bits: int) -> DType | None:

@@ -3,11 +3,9 @@
 The two are matched by their contents, since exporters copy, reshape and transpose them freely.
 """
 
-import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import onnx_ir as ir
 
 from onnxkiln.compiler.tensor import scope
 from onnxkiln.compiler.tensor.core import Tensor
@@ -19,25 +17,6 @@ from onnxkiln.sizes.dims import Dim
 
 # Smaller tables are not worth reading by columns.
 _FEWEST_ELEMENTS = 1 << 16
-
-
-def predicts_tokens(model: ir.Model) -> bool:
-    """Whether some product has weights of the shape of an embedding table."""
-    tables, weights = set(), set()
-    for node in model.graph.all_nodes():
-        if node.op_type == "Gather":
-            tables.add(_matrix_sizes(node.inputs[0]))
-        elif node.op_type in ("MatMul", "Gemm"):
-            weights.add(_matrix_sizes(node.inputs[1]))
-    return any(sizes and math.prod(sizes) >= _FEWEST_ELEMENTS for sizes in tables & weights)
-
-
-def _matrix_sizes(matrix: ir.Value | None) -> tuple[int, ...]:
-    """The sizes of a weight, in ascending order, behind any nodes that transpose or convert it."""
-    while matrix and (node := matrix.producer()) and len(node.inputs) == 1:
-        matrix = node.inputs[0]
-    weight = matrix.const_value if matrix else None
-    return () if weight is None else tuple(sorted(weight.shape.numpy()))
 
 
 def embedding(rows: Tensor, indices: Tensor, parts: Sequence[Tensor]) -> Tensor:

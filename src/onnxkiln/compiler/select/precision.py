@@ -53,7 +53,7 @@ def multiply(left: Tensor, right: Tensor, geometry: Geometry) -> Tensor:
     here.narrow()
     if here.precision == "bf16":
         return product(_bfloat16(left), _bfloat16(right), geometry)
-    if here.settings.predicts_tokens and right.rank == 2 and not geometry.batch:
+    if here.settings.int8_in_blocks and right.rank == 2 and not geometry.batch:
         return int8_block_product(left, right, geometry)
     return (_int8_by_image if geometry.tap_axes else _int8_by_row)(left, right, geometry)
 

@@ -111,13 +111,14 @@ class BlockFormat(NamedTuple):
 class QuantizedRows(Tensor):
     """`[..., block, word]`: the rows of `x` in 8 bits, to be multiplied by weights in `form`.
 
-    A block is its levels, its scale, and the sum of its levels times `-form.middle`.
+    A block is its levels, its scale, and the sum of its levels times `-form.middle`. If `rotated`,
+    each block is first multiplied by a Hadamard matrix, which spreads an outlier over all of it.
     """
 
-    def __init__(self, x: Tensor, form: BlockFormat) -> None:
+    def __init__(self, x: Tensor, form: BlockFormat, rotated: bool) -> None:
         shape = (*x.shape[:-1], x.shape[-1] // form.block, form.activation_words)
         super().__init__(INT32, shape, None, [x])
-        self.form = form
+        self.form, self.rotated = form, rotated
 
 
 class Embedding(Computed):

@@ -35,8 +35,7 @@ class Settings:
     precision: str = "f32"
     keep_float32: frozenset[str] = frozenset()
     skip: frozenset[str] = frozenset()
-    # Language models have outlying activations, which one scale for a whole row cannot serve.
-    predicts_tokens: bool = False
+    int8_in_blocks: bool = False
 
 
 class Scope:
