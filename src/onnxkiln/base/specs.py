@@ -12,6 +12,9 @@ DType = np.dtype[Any]
 # No axis is longer than this. The dimension algebra relies on it, and every run checks it.
 LONGEST_AXIS = 2**31 - 1
 
+# Exporters write these for "unknown". Two axes that carry one of them need not agree.
+_NO_NAMES = frozenset({"", "?", "*", "-1", "none", "null", "unk", "unknown"})
+
 
 @dataclass(frozen=True)
 class TensorSpec:
@@ -25,3 +28,10 @@ class TensorSpec:
     dtype: DType
     shape: tuple[int | str | None, ...] | None
     optional: bool = False  # The model holds a default value for this input.
+
+
+def clean_axis(axis: int | str | None) -> int | str | None:
+    """An axis as a model declares it, as a TensorSpec holds it."""
+    if isinstance(axis, int):
+        return axis if axis >= 0 else None
+    return axis if isinstance(axis, str) and axis.strip().lower() not in _NO_NAMES else None

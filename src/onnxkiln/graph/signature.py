@@ -7,15 +7,12 @@ import onnx_ir as ir
 
 from onnxkiln.base.errors import InputError
 from onnxkiln.base.merged import stack_shapes
-from onnxkiln.base.specs import LONGEST_AXIS, TensorSpec
+from onnxkiln.base.specs import LONGEST_AXIS, TensorSpec, clean_axis
 from onnxkiln.graph.fact import FactTable
 from onnxkiln.graph.nodes import graphs
 from onnxkiln.sizes.dims import Dim, symbols
 
 Shapes = Mapping[str, Sequence[int | None]]
-
-# Exporters write these for "unknown". Two axes that carry one of them need not agree.
-_NO_NAMES = frozenset({"", "?", "*", "-1", "none", "null", "unk", "unknown"})
 
 
 def input_specs(model: ir.Model) -> tuple[TensorSpec, ...]:
@@ -29,7 +26,7 @@ def output_specs(model: ir.Model) -> tuple[TensorSpec, ...]:
 
 def clean_shape(shape: ir.Shape) -> tuple[int | str | None, ...]:
     """Each axis as a size, a name that means something, or None."""
-    return tuple(_clean_axis(axis if isinstance(axis, int) else axis.value) for axis in shape)
+    return tuple(clean_axis(axis if isinstance(axis, int) else axis.value) for axis in shape)
 
 
 def pin_shapes(model: ir.Model, shapes: Shapes) -> None:
@@ -73,12 +70,6 @@ def _check_pins(
             raise InputError(f"{given} does not fit: the model fixes axis {index} at {axis}")
         if isinstance(axis, str) and named.setdefault(axis, int(size)) != size:
             raise InputError(f"{given} makes {axis} {size}, but it is already {named[axis]}")
-
-
-def _clean_axis(axis: int | str | None) -> int | str | None:
-    if isinstance(axis, int):
-        return axis if axis >= 0 else None
-    return axis if isinstance(axis, str) and axis.strip().lower() not in _NO_NAMES else None
 
 
 def _spec(value: ir.Value) -> TensorSpec:

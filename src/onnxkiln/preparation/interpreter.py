@@ -4,6 +4,7 @@ import importlib.util
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,9 @@ from onnxkiln.base.system import python_executable
 
 # Without llvmlite there is still the ort target.
 _NEEDED = ("filelock", "onnx", "onnx_ir", "onnxruntime")
+
+# That gives it a tenth of a busy core. At the lowest priority, a busy server would starve it.
+_NICER = 10
 
 
 def obstacle_to_preparing() -> str | None:
@@ -39,6 +43,19 @@ def start_module(
         )
     except OSError as error:
         raise KilnError(f"cannot start {python} to prepare the model: {error.strerror}") from error
+
+
+def start_detached(name: str, **streams: Any) -> "subprocess.Popen[bytes]":
+    """Start a module at low priority, where our terminal's signals and our exit do not reach it."""
+    streams |= {"stderr": subprocess.DEVNULL, "utf8": bool(sys.flags.utf8_mode)}
+    if sys.platform == "win32":
+        flags = subprocess.CREATE_NO_WINDOW | subprocess.BELOW_NORMAL_PRIORITY_CLASS
+        return start_module(name, creationflags=flags, **streams)
+    process = start_module(name, start_new_session=True, **streams)
+    with suppress(OSError):  # It has ended already.
+        niceness = os.getpriority(os.PRIO_PROCESS, 0) + _NICER
+        os.setpriority(os.PRIO_PROCESS, process.pid, niceness)
+    return process
 
 
 def _is_installed(name: str) -> bool:

@@ -3,15 +3,24 @@
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 from onnxkiln.base.cpu import usable_cores
-from onnxkiln.base.errors import InputError
-from onnxkiln.base.options import Providers, Samples, Shapes, checked_count, checked_options
+from onnxkiln.base.errors import InputError, ModelError
+from onnxkiln.base.options import (
+    Options,
+    Providers,
+    Samples,
+    Shapes,
+    checked_count,
+    checked_options,
+)
 from onnxkiln.base.report import Report
-from onnxkiln.base.runner import Event, start_watch
+from onnxkiln.base.runner import Event, Watch, start_watch
+from onnxkiln.runtime.lookup.caching import listed_name
 from onnxkiln.runtime.lookup.origin import Origin
-from onnxkiln.runtime.lookup.source import Model
-from onnxkiln.runtime.opening import announce, open_model
+from onnxkiln.runtime.lookup.source import Model, Source
+from onnxkiln.runtime.opening import announce, open_if_prepared, open_model
 from onnxkiln.runtime.session import Session
 from onnxkiln.store.cache import Cache
 
@@ -35,6 +44,7 @@ def load(
     prepare: bool = True,
     cancel: Event | None = None,
     progress: Callable[[float], object] | None = None,
+    wait: bool = True,
 ) -> Session:
     """Open a model for running, preparing it first if the cache does not hold it.
 
@@ -55,6 +65,7 @@ def load(
         prepare: False raises ModelError instead of preparing.
         cancel: An Event. Once it is set, loading raises Cancelled.
         progress: Called with a fraction that rises to 1.0.
+        wait: False answers on ONNX Runtime at once, prepares in the background, and then switches.
     """
     options = checked_options(
         target=target,
@@ -70,14 +81,47 @@ def load(
     count = usable_cores() if threads is None else checked_count("threads", threads)
     watch = start_watch("preparing", None, cancel, progress)
     origin = Origin(model, options, Cache(cache_dir))
-    handle = open_model(origin, count, watch, may_prepare=prepare)
+    named = os.fspath(model) if isinstance(model, str | os.PathLike) else None
+    cache_root = origin.cache.root if cache_dir else None
+    recipe = Recipe(
+        named and listed_name(named), origin.digest, origin.options, cache_root, prepare, wait
+    )
+    session = recipe.open(origin, count, watch)
     try:
         if progress is not None:
             progress(1.0)
-        return Session(handle, count)
     except BaseException:
-        handle.close()
+        session.close()
         raise
+    return session
+
+
+class Recipe(NamedTuple):
+    """How a session was loaded. Unpickling the session loads it again in the same way."""
+
+    address: str | None  # An absolute path or an hf:// address. Otherwise the model is pickled.
+    digest: str
+    options: Options
+    cache_dir: Path | None
+    may_prepare: bool
+    wait: bool
+
+    def open(self, origin: Origin, threads: int, watch: Watch) -> Session:
+        if self.may_prepare and not self.wait:
+            if handle := open_if_prepared(origin, threads):
+                return Session(handle, threads, self)
+            from onnxkiln.runtime.interim import open_interim
+
+            if interim := open_interim(origin, threads):
+                return Session(interim[0], threads, self, pending=interim[1])
+        handle = open_model(origin, threads, watch, may_prepare=self.may_prepare)
+        return Session(handle, threads, self)
+
+    def __call__(self, model: str | Source, threads: int) -> Session:
+        origin = Origin(model, self.options, Cache(self.cache_dir))
+        if self.address and origin.digest != self.digest:
+            raise ModelError(f"{self.address} has changed since its session was loaded")
+        return self.open(origin, threads, lambda _: None)
 
 
 def prepare(

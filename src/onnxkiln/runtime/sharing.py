@@ -13,6 +13,7 @@ from pathlib import Path
 from onnxkiln.base.errors import KilnError, ModelError
 from onnxkiln.base.notices import calling_line
 from onnxkiln.base.options import Options
+from onnxkiln.base.runner import Runner
 from onnxkiln.base.system import after_fork
 from onnxkiln.runtime.lookup.caching import Prepared
 from onnxkiln.runtime.lookup.source import has_changed
@@ -23,12 +24,10 @@ from onnxkiln.targets.target import target_named
 class LoadedModel:
     """An opened model. Closing it releases what was prepared."""
 
-    def __init__(self, prepared: Prepared, options: Options, threads: int) -> None:
+    def __init__(self, prepared: Prepared, options: Options, runner: Runner) -> None:
         self.manifest, self.place, self.options = prepared.manifest, prepared.place, options
-        target = target_named(self.manifest.report.target)
-        self.capabilities = target.CAPABILITIES
-        self.runner = target.open_runner(prepared.files, self.manifest.details, options, threads)
-        self._prepared = prepared
+        self.capabilities = target_named(self.manifest.report.target).CAPABILITIES
+        self.runner, self.prepared = runner, prepared
         self.handles: set[object] = set()  # A token for each open handle.
         self.runs = 0  # Those in progress.
         self.closed = False
@@ -36,15 +35,15 @@ class LoadedModel:
     @contextmanager
     def source(self) -> Iterator[Path]:
         """Lend the source model as a file, with its external data beside it."""
-        source = self._prepared.source()
+        source = self.prepared.source()
         if has_changed(source, StatCache(None)):
             raise ModelError(f"{source.label} has changed or gone since it was loaded")
         yield source.path()
 
     def close(self) -> None:
         # Closed sessions may live on and refer to this object, so it must let go of the mappings.
-        runner, release = self.runner, self._prepared.release
-        del self.runner, self._prepared
+        runner, release = self.runner, self.prepared.release
+        del self.runner, self.prepared
         try:
             runner.close()
         finally:
@@ -90,6 +89,10 @@ class Handle:
         self.closed = True
         self._if_leaked.detach()
         _release(self._model, self._token)
+
+    def abandon(self) -> None:
+        """Leave the model to the collector, so that threads which have this handle can use it."""
+        self._if_leaked.detach()
 
 
 def share(

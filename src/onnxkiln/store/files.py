@@ -4,7 +4,8 @@ import os
 import weakref
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path, PureWindowsPath
-from typing import NamedTuple, Protocol
+from pickle import PickleBuffer
+from typing import Any, NamedTuple, Protocol, SupportsIndex
 
 from onnxkiln.base.errors import ModelError
 from onnxkiln.base.system import local_name, map_file
@@ -57,13 +58,15 @@ class FolderFiles:
 class BufferFiles:
     """Files in memory or in a mapping. They are written out only if someone needs a folder."""
 
-    def __init__(self, views: Mapping[str, memoryview], container: Container | None = None) -> None:
+    def __init__(
+        self, views: Mapping[str, memoryview | bytes], container: Container | None = None
+    ) -> None:
         self._views, self.container = views, container
         self._copies: list[Scratch] = []
         self.names: Collection[str] = views.keys()
 
     def view(self, name: str) -> memoryview:
-        return self._views[name]
+        return memoryview(self._views[name])
 
     def folder(self) -> Path:
         if not self._copies or not self._copies[-1].path.exists():
@@ -71,6 +74,11 @@ class BufferFiles:
             write_files(self, scratch.path)
             self._copies.append(scratch)
         return self._copies[-1].path
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        """Pickle the contents, from protocol 5 without a copy."""
+        wrap = PickleBuffer if int(protocol) >= 5 else bytes
+        return BufferFiles, ({name: wrap(view) for name, view in self._views.items()},)
 
 
 class MappedFiles(BufferFiles):

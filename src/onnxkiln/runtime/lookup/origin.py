@@ -34,6 +34,7 @@ class Origin:
         name = options.cpu or os.environ.get("ONNXKILN_CPU")
         self.named_cpu = resolve_cpu(name) if name else None
         self._found = model if isinstance(model, Source) else _resolve(model, cache)
+        self.digest = self._found.digest
         self._source: Source | None = None  # Taking it from a .kiln file verifies it.
         self._choose(
             options if isinstance(self._found, Source) else self._found.options_under(options)
@@ -97,7 +98,7 @@ class Origin:
         if options.target == "auto":
             self._targets = ["ort"] if options.providers else ["native", "ort"]
         # Equal for two origins that can share one loaded model.
-        key = entry_key(self._found.digest, options, self._targets)
+        key = entry_key(self.digest, options, self._targets)
         self.identity = key, self.named_cpu, self.cache.root, bool(options.require_device)
 
 

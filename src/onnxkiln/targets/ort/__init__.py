@@ -43,7 +43,7 @@ _VECTOR_FLAGS = (
 
 
 def facts(options: Options) -> Json:
-    providers = _usable(options)
+    providers = usable_providers(options)
     return {
         "onnxruntime": runtime().__version__,
         "cpu": None if _is_portable(options) else _cpu_features(),
@@ -65,15 +65,15 @@ def requires_device(options: Options) -> bool:
 def prepare(job: "Job", folder: Path) -> "Built":
     from onnxkiln.targets.ort.build import build
 
-    providers = _usable(job.options)
+    providers = usable_providers(job.options)
     return build(job, folder, providers, prepack=not providers and not _is_portable(job.options))
 
 
 def open_runner(files: Files, details: Json, options: Options, threads: int) -> OrtRunner:
-    return OrtRunner(files, _usable(options), details, threads)
+    return OrtRunner(files, usable_providers(options), details, threads)
 
 
-def _usable(options: Options) -> list[Provider]:
+def usable_providers(options: Options) -> list[Provider]:
     """The providers to ask for. One will do, unless the user requires the device."""
     wanted = accelerators(options.providers)
     obstacles = {name: why for name, _ in wanted if (why := obstacle(name))}

@@ -27,6 +27,7 @@ from onnxkiln.targets.ort.graph_info_builder import GraphInfoBuilder
 from onnxkiln.targets.ort.opening import (
     COMPILED,
     MODEL,
+    describe_session,
     open_session,
 )
 from onnxkiln.targets.ort.providers import (
@@ -166,7 +167,7 @@ def _save_prepacked(model: ir.Model, folder: Path, *, optimize: bool) -> dict[st
     (folder / MODEL).write_bytes(optimized.SerializeToString())
     for path in (ours, data_path(ours), saved):
         path.unlink(missing_ok=True)
-    return _describe(open_session(folder / MODEL, session_options(1, optimize=False)))
+    return describe_session(open_session(folder / MODEL, session_options(1, optimize=False)))
 
 
 def _name_for_provider_caches(model: ir.Model, providers: Sequence[Provider]) -> None:
@@ -192,7 +193,7 @@ def _compile(
             session.run(None, dict(sample))
         except Exception as error:  # ONNX Runtime's errors have no base class of their own.
             _raise_if_only_the_device_fails(folder, providers[0][0], sample, error)
-    return _describe(session)
+    return describe_session(session)
 
 
 def _raise_if_only_the_device_fails(
@@ -203,12 +204,3 @@ def _raise_if_only_the_device_fails(
     except Exception:
         return  # The check will find the fault in the model or the sample, and name it.
     raise DeviceError(f"{provider} fails to run the model: {plain_message(error)}") from error
-
-
-def _describe(session: Any) -> dict[str, Any]:
-    """What `InferenceSession` tells of a model, and a TensorSpec cannot."""
-    edges = (*session.get_inputs(), *session.get_outputs())
-    return {
-        "providers": session.get_providers(),
-        "types": {edge.name: edge.type for edge in edges if not edge.type.startswith("tensor")},
-    }

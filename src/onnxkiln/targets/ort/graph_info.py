@@ -44,8 +44,7 @@ class Node(NamedTuple):
 
 
 class GraphInfo:
-    def __init__(self, text: bytes) -> None:
-        fields = json.loads(text)
+    def __init__(self, fields: Mapping[str, Any]) -> None:
         self.nodes = {name: Node(*node) for name, node in fields["nodes"].items()}
         self._values: dict[str, tuple[str, list[Size]]] = fields["values"]  # dtype and shape
         self._formulas: dict[str, Any] = fields["formulas"]

@@ -62,6 +62,15 @@ def open_in_place(
     return open_session(files.folder() / MODEL, new_options(), providers)
 
 
+def describe_session(session: Any) -> dict[str, Any]:
+    """What `InferenceSession` tells of a model, and a TensorSpec cannot."""
+    edges = (*session.get_inputs(), *session.get_outputs())
+    return {
+        "providers": session.get_providers(),
+        "types": {edge.name: edge.type for edge in edges if not edge.type.startswith("tensor")},
+    }
+
+
 def _with_threads(provider: Provider, threads: int) -> tuple[str, dict[str, str]]:
     """OpenVINO has a thread pool of its own, which takes no notice of ONNX Runtime's setting."""
     name, options = provider

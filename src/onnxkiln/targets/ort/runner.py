@@ -6,10 +6,11 @@ Ctrl-C, goes to a thread of its own, and the caller's thread tells it when to st
 
 import ctypes
 import functools
+import json
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -124,6 +125,9 @@ class OrtRunner:
                 options.enable_profiling, options.profile_file_prefix = True, utf8_path(profile)
             return options
 
+        return self._open_with(new_options)
+
+    def _open_with(self, new_options: Callable[[], Any]) -> Any:
         return open_in_place(self._files, new_options, self._providers)
 
     def _copy_compiled_caches(self, files: Files) -> None:
@@ -137,7 +141,7 @@ class OrtRunner:
     def _graph_info(self) -> "GraphInfo":
         from onnxkiln.targets.ort.graph_info import GRAPH_INFO, GraphInfo
 
-        return GraphInfo(bytes(self._files.view(GRAPH_INFO)))
+        return GraphInfo(json.loads(bytes(self._files.view(GRAPH_INFO))))
 
     def _call(
         self, session: Any, names: Sequence[str], request: Request, options: Any = None

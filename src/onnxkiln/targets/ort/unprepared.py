@@ -1,0 +1,125 @@
+"""Runs a source model on ONNX Runtime as it is, and describes it without importing onnx."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from onnxkiln.base.errors import InputError, ModelError, UnsupportedError
+from onnxkiln.base.options import Options, Shapes, dtype_named
+from onnxkiln.base.protobuf import fields
+from onnxkiln.base.specs import TensorSpec, clean_axis
+from onnxkiln.store.digests import stamp_of
+from onnxkiln.store.files import Files, FolderFiles
+from onnxkiln.targets.manifest import Interface
+from onnxkiln.targets.ort import usable_providers
+from onnxkiln.targets.ort.opening import describe_session, open_session
+from onnxkiln.targets.ort.providers import WEBGPU
+from onnxkiln.targets.ort.runner import OrtRunner
+
+if TYPE_CHECKING:
+    from onnxkiln.targets.ort.graph_info import GraphInfo
+
+_DTYPES = {"float": "float32", "double": "float64", "string": "object"}
+_ABOUT = ("producer_name", "graph_name", "domain", "description", "graph_description", "version")
+
+# Fields of onnx.proto: model.graph, graph.input, value.name, and value.type.tensor_type.shape.
+_GRAPH, _INPUT, _NAME, _SHAPE = 7, 11, 1, (2, 1, 2)
+
+
+class UnpreparedRunner(OrtRunner):
+    """`name` is the model among `files`."""
+
+    def __init__(self, files: Files, name: str, options: Options, threads: int) -> None:
+        self._name = name
+        self._stamp = stamp_of(files.folder() / name) if isinstance(files, FolderFiles) else None
+        # WebGPU can be silently wrong on a graph that was not fitted to it.
+        providers = [each for each in usable_providers(options) if each[0] != WEBGPU]
+        super().__init__(files, providers, {"prepacked": False, "has_loop": False}, threads)
+        session = self._session(threads)
+        self.details = describe_session(session)
+        self.interface = _interface(session, self._files.view(name), options.shapes)
+
+    def _open_with(self, new_options: Callable[[], Any]) -> Any:
+        if self._stamp is None and len(self._files.names) == 1:
+            view = self._files.view(self._name)
+            model = view.obj if isinstance(view.obj, bytes) and len(view.obj) == len(view) else view
+            return open_session(bytes(model), new_options(), self._providers)
+        path = self._files.folder() / self._name
+        if (
+            self._stamp
+            and (now := stamp_of(path))[0] == self._stamp[0]
+            and now[2] != self._stamp[2]
+        ):
+            raise ModelError(f"{path} has changed since it was loaded")
+        return open_session(path, new_options(), self._providers)
+
+    @property
+    def _graph_info(self) -> "GraphInfo":
+        from onnxkiln.targets.ort.graph_info import GraphInfo
+
+        return GraphInfo({"nodes": {}, "values": {}, "formulas": {}, "live_bytes": []})
+
+
+def _interface(session: Any, model: memoryview, pins: Shapes) -> Interface:
+    required, optional = session.get_inputs(), session.get_overridable_initializers()
+    # ONNX Runtime gives a scalar and a tensor of unknown rank the same shape.
+    ranked = set(_ranked_inputs(model)) if not all(each.shape for each in required) else set()
+    inputs = [_spec(each, each.name in ranked) for each in required]
+    inputs += [_spec(each, ranked=True, optional=True) for each in optional]
+    about = session.get_modelmeta()
+    return Interface(
+        inputs=_pinned(inputs, pins),
+        outputs=tuple(_spec(each, ranked=False) for each in session.get_outputs()),
+        metadata=dict(about.custom_metadata_map),
+        about={name: getattr(about, name) for name in _ABOUT},
+        rows_dependent="the model is still being prepared",
+    )
+
+
+def _spec(edge: Any, ranked: bool, optional: bool = False) -> TensorSpec:
+    kind, _, element = edge.type.removesuffix(")").partition("(")
+    if kind != "tensor":
+        return TensorSpec(edge.name, np.dtype(object), None, kind == "optional")
+    try:
+        dtype = dtype_named(_DTYPES.get(element, element))
+    except (TypeError, ImportError):
+        raise UnsupportedError(f'NumPy has no type for "{edge.name}", a {edge.type}') from None
+    shape = tuple(map(clean_axis, edge.shape)) if edge.shape or ranked else None
+    return TensorSpec(edge.name, dtype, shape, optional)
+
+
+def _ranked_inputs(model: memoryview) -> Iterator[str]:
+    for value in _at(model, (_GRAPH, _INPUT)):
+        if list(_at(value, _SHAPE)):
+            yield from (bytes(name).decode() for name in _at(value, (_NAME,)))
+
+
+def _at(message: memoryview, path: Sequence[int]) -> Iterator[memoryview]:
+    for number, _, payload in fields(message):
+        if number == path[0] and payload is not None:
+            yield from _at(payload, path[1:]) if path[1:] else [payload]
+
+
+def _pinned(inputs: Sequence[TensorSpec], pins: Shapes) -> tuple[TensorSpec, ...]:
+    """Fix sizes as preparing will, so that the inputs which are taken now are taken then."""
+    shapes = {spec.name: spec.shape for spec in inputs}
+    named: dict[object, int] = {}
+    for name, sizes in pins.items():
+        declared = shapes.get(name)
+        if declared is None or len(declared) != len(sizes):
+            raise InputError(f'the shape given for "{name}" does not fit the model as it is')
+        pairs = list(zip(declared, sizes, strict=True))
+        for axis, size in pairs:
+            known = axis if isinstance(axis, int) else named.get(axis, size)
+            if size is not None and size != known:
+                raise InputError(f'the shape given for "{name}" does not fit the model as it is')
+            if size is not None and isinstance(axis, str):
+                named[axis] = size
+        shapes[name] = tuple(axis if size is None else size for axis, size in pairs)
+    return tuple(
+        TensorSpec(
+            spec.name, spec.dtype, shape and tuple(named.get(a, a) for a in shape), spec.optional
+        )
+        for spec, shape in zip(inputs, shapes.values(), strict=True)
+    )
