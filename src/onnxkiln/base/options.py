@@ -15,6 +15,7 @@ from onnxkiln.base.specs import LONGEST_AXIS, Array, DType
 
 TARGETS = ("auto", "native", "ort", "webgpu")
 PRECISIONS = ("f32", "bf16", "int8", "f16")
+PADDINGS = ("keep", "skip")
 
 Shapes = Mapping[str, Sequence[int | None]]
 Providers = Sequence[str | tuple[str, Mapping[str, object]]]
@@ -34,6 +35,7 @@ class Options:
     tolerance: float | None = None
     skip: frozenset[str] = frozenset()
     cpu: str | None = None
+    padding: str = "keep"
 
 
 def checked_options(
@@ -47,9 +49,14 @@ def checked_options(
     tolerance: float | None = None,
     skip: Iterable[str] = (),
     cpu: str | None = None,
+    padding: str = "keep",
 ) -> Options:
     """Turn what a user may write into Options, or raise InputError."""
-    for name, value, choices in (("target", target, TARGETS), ("precision", precision, PRECISIONS)):
+    for name, value, choices in (
+        ("target", target, TARGETS),
+        ("precision", precision, PRECISIONS),
+        ("padding", padding, PADDINGS),
+    ):
         if value not in choices:
             raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
     if not isinstance(cpu, str | None):
@@ -64,6 +71,7 @@ def checked_options(
         tolerance=None if tolerance is None else _checked_tolerance(tolerance),
         skip=_checked_names(skip or ()),
         cpu=cpu,
+        padding=padding,
     )
     if target == "native" and options.providers:
         raise InputError('providers belong to ONNX Runtime: leave out target="native" to use them')

@@ -123,6 +123,12 @@ def _load_options(
     tolerance: Tolerance = None,
     skip: Skip = None,
     cpu: Cpu = None,
+    padding: Annotated[
+        Literal["keep", "skip"],
+        Option(
+            help="With skip, positions that the mask hides are not computed, and come out as 0."
+        ),
+    ] = "keep",
     cache_dir: CacheDir = None,
 ) -> LoadOptions:
     from onnxkiln.cli.input_files import read_inputs
@@ -137,5 +143,6 @@ def _load_options(
         "tolerance": tolerance,
         "skip": tuple(skip or ()),
         "cpu": cpu,
+        "padding": padding,
         "cache_dir": cache_dir,
     }

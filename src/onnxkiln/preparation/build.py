@@ -12,6 +12,7 @@ from typing import NamedTuple
 from onnxkiln.base.cpu import host_cpu, resolve_cpu, usable_cores
 from onnxkiln.base.errors import CheckError, InputError, ModelError
 from onnxkiln.base.merged import stack_inputs
+from onnxkiln.base.padding import Padding, PaddingRunner
 from onnxkiln.base.report import Check, Report
 from onnxkiln.base.runner import Request
 from onnxkiln.base.signature import Signature
@@ -21,6 +22,7 @@ from onnxkiln.check.baseline import Baseline
 from onnxkiln.check.explain import Edit, Run
 from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.io.write import write_model
+from onnxkiln.preparation.padding import check_padded, settle_padding
 from onnxkiln.preparation.sensitivity import fewest_to_keep, rank_layers
 from onnxkiln.preparation.supervisor import Unreadable
 from onnxkiln.store.files import FolderFiles
@@ -50,7 +52,7 @@ def prepare_and_check(name: str, job: Job, folder: Path) -> Manifest:
     cpu = resolve_cpu(options.cpu)
     if target.CAPABILITIES.machine_code and not cpu.runs_on(host_cpu()):
         check = Check("not checked", reason=f"this machine cannot run code for {cpu.name}")
-        return _manifest(name, built, check)
+        return _manifest(name, settle_padding(built, job, target, None), check)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         examiner = _Examiner(target, job, _checked_samples(job, built), Path(scratch))
         attempt = _Attempt(built, examiner.check(built, folder), folder)
@@ -59,12 +61,15 @@ def prepare_and_check(name: str, job: Job, folder: Path) -> Manifest:
             attempt = _search(examiner, _between(job, checked_at, 0.95), attempt)
             shutil.rmtree(folder)
             attempt.folder.rename(folder)
+        built = attempt.built
+        if attempt.check.status != "failed":
+            built = examiner.with_padding_settled(built, folder)
     if attempt.check.status == "failed":
         hint = ""
         if attempt.built.narrowed:
             hint = ". With samples and a tolerance, the most sensitive layers stay in float32."
         raise CheckError(f"the check failed on the {name} target: {attempt.check.reason}{hint}")
-    return _manifest(name, attempt.built, attempt.check)
+    return _manifest(name, built, attempt.check)
 
 
 class _Examiner:
@@ -104,6 +109,15 @@ class _Examiner:
                 rebuild=rebuild,
             )
 
+    def with_padding_settled(self, built: Built, folder: Path) -> Built:
+        def check(padding: Padding) -> Check:
+            with self._opened(built, folder, padding) as run:
+                return check_padded(run, padding, self.baseline.samples[0], built, self._job)
+
+        return settle_padding(
+            built, self._job, self._target, check if self.baseline.answers else None
+        )
+
     def attempt(self, keep_float32: frozenset[str]) -> _Attempt:
         built, folder = self._build_aside(self._job, keep_float32)
         return _Attempt(built, self.check(built, folder), folder)
@@ -115,10 +129,11 @@ class _Examiner:
         return _build(self._target, job, folder), folder
 
     @contextmanager
-    def _opened(self, built: Built, folder: Path) -> Iterator[Run]:
+    def _opened(self, built: Built, folder: Path, padding: Padding | None = None) -> Iterator[Run]:
         signature, threads = _signature(built), usable_cores()
         files, options = FolderFiles(folder), self._job.options
-        with closing(self._target.open_runner(files, built.details, options, threads)) as runner:
+        with closing(self._target.open_runner(files, built.details, options, threads)) as opened:
+            runner = opened if padding is None else PaddingRunner(opened, padding, zeroes=True)
             yield lambda inputs: runner.run(Request(signature.check_inputs(inputs)), threads)
 
 

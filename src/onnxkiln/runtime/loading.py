@@ -40,6 +40,7 @@ def load(
     tolerance: float | None = None,
     skip: Iterable[str] = (),
     cpu: str | None = None,
+    padding: str = "keep",
     cache_dir: PathLike | None = None,
     prepare: bool = True,
     cancel: Event | None = None,
@@ -61,6 +62,8 @@ def load(
         tolerance: The error allowed in that check, as a share of the largest reference value.
         skip: Names of passes to leave out.
         cpu: The CPU to prepare for, such as "x86-64-v3". Also ONNXKILN_CPU.
+        padding: With "skip", positions that the attention mask hides are not computed, and are 0
+            in the outputs. With "keep", they are skipped only where no output can tell.
         cache_dir: The cache's folder. Also ONNXKILN_CACHE.
         prepare: False raises ModelError instead of preparing.
         cancel: An Event. Once it is set, loading raises Cancelled.
@@ -77,6 +80,7 @@ def load(
         tolerance=tolerance,
         skip=skip,
         cpu=cpu,
+        padding=padding,
     )
     count = usable_cores() if threads is None else checked_count("threads", threads)
     watch = start_watch("preparing", None, cancel, progress)
@@ -138,6 +142,7 @@ def prepare(
     tolerance: float | None = None,
     skip: Iterable[str] = (),
     cpu: str | None = None,
+    padding: str = "keep",
     cache_dir: PathLike | None = None,
     prepare: bool = True,
     cancel: Event | None = None,
@@ -158,6 +163,7 @@ def prepare(
         tolerance=tolerance,
         skip=skip,
         cpu=cpu,
+        padding=padding,
     )
     if threads is not None:
         checked_count("threads", threads)

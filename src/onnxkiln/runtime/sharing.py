@@ -13,6 +13,7 @@ from pathlib import Path
 from onnxkiln.base.errors import KilnError, ModelError
 from onnxkiln.base.notices import calling_line
 from onnxkiln.base.options import Options
+from onnxkiln.base.padding import Padding, PaddingRunner
 from onnxkiln.base.runner import Runner
 from onnxkiln.base.system import after_fork
 from onnxkiln.runtime.lookup.caching import Prepared
@@ -27,6 +28,8 @@ class LoadedModel:
     def __init__(self, prepared: Prepared, options: Options, runner: Runner) -> None:
         self.manifest, self.place, self.options = prepared.manifest, prepared.place, options
         self.capabilities = target_named(self.manifest.report.target).CAPABILITIES
+        if isinstance(padding := self.manifest.interface.padding, Padding):
+            runner = PaddingRunner(runner, padding, zeroes=options.padding == "skip")
         self.runner, self.prepared = runner, prepared
         self.handles: set[object] = set()  # A token for each open handle.
         self.runs = 0  # Those in progress.

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnxkiln.base.options import Options
 from onnxkiln.base.report import Rewrite
 from onnxkiln.graph.analysis.appends import find_appends
+from onnxkiln.graph.analysis.padding import find_padding
 from onnxkiln.graph.analysis.rows import rows_dependent
 from onnxkiln.graph.signature import input_specs, output_specs
 from onnxkiln.targets.manifest import Interface
@@ -40,6 +41,7 @@ class Built:
 
 def interface_of(model: ir.Model) -> Interface:
     """Describe a cleaned-up model as a session presents it."""
+    mixes_rows = rows_dependent(model)
     return Interface(
         inputs=tuple(input_specs(model)),
         outputs=tuple(output_specs(model)),
@@ -52,6 +54,7 @@ def interface_of(model: ir.Model) -> Interface:
             "graph_description": model.graph.doc_string or "",
             "version": model.model_version or 0,
         },
-        rows_dependent=rows_dependent(model),
+        rows_dependent=mixes_rows,
+        padding=find_padding(model, mixes_rows),
         appends=tuple(found.append for found in find_appends(model)),
     )

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from onnxkiln.base.options import dtype_named
+from onnxkiln.base.padding import Padding
 from onnxkiln.base.report import Check, Report, Rewrite
 from onnxkiln.base.specs import TensorSpec
 from onnxkiln.base.state import Append, InPlace
@@ -17,6 +18,7 @@ class Interface(NamedTuple):
     rows_dependent: str | None  # Why rows of a batch may affect each other, if they may.
     appends: tuple[Append, ...] = ()
     in_place: InPlace | None = None
+    padding: Padding | str | None = None  # How runs skip it or, while preparing, why they cannot.
 
 
 class Manifest(NamedTuple):
@@ -50,6 +52,8 @@ def decode_manifest(fields: Mapping[str, Any]) -> Manifest:
     interface["appends"] = tuple(map(Append._make, interface.get("appends", ())))
     if in_place := interface.get("in_place"):
         interface["in_place"] = InPlace._make(in_place)
+    if padding := interface.get("padding"):
+        interface["padding"] = Padding._make(padding)
     for kind in ("rewrites", "declined"):
         report[kind] = tuple(Rewrite(**_with_tuples(rewrite)) for rewrite in report[kind])
     report["check"] = Check(**_with_tuples(report["check"]))

@@ -6,12 +6,14 @@ from collections.abc import Collection, Iterable
 import onnx_ir as ir
 
 from onnxkiln.base.errors import InputError
+from onnxkiln.base.padding import SKIP_PADDING
 from onnxkiln.base.report import Rewrite
 from onnxkiln.graph.analysis.facts import refuse_oversized
 from onnxkiln.graph.passes import (
     activations,
     affine,
     fold,
+    gathers,
     noops,
     normalization,
     pads,
@@ -93,6 +95,11 @@ _PASSES = (
         "Merge chains of Reshape, Flatten, Squeeze and Unsqueeze",
         [reshapes.cancel_reshapes, reshapes.merge_unsqueezes, reshapes.merge_reshapes],
     ),
+    Pass(
+        "gather_as_view",
+        "Replace a GatherND that only counts through its table by an Unsqueeze",
+        [gathers.gather_grid_as_view],
+    ),
     Pass("merge_slices", "Merge chains of Slices", [slices.merge_slices]),
     Pass(
         "merge_concats",
@@ -167,7 +174,7 @@ def clean_up(
 
 def check_skip(skip: Iterable[str], others: Iterable[str] = ()) -> None:
     """Raise InputError for a name that is neither a pass of the clean-up nor among `others`."""
-    known = [*PASSES, "append_in_place", "winograd", *others]  # The native compiler reads these.
+    known = [*PASSES, "append_in_place", "winograd", SKIP_PADDING, *others]  # For later steps.
     for name in sorted(set(skip) - set(known)):
         close = difflib.get_close_matches(name, known, 1)
         advice = f'Did you mean "{close[0]}"?' if close else f"The passes are {', '.join(known)}."

@@ -1,0 +1,125 @@
+import numpy as np
+import pytest
+
+from onnxkiln.base.padding import Padding
+from onnxkiln.graph.analysis.padding import find_padding
+from onnxkiln.graph.analysis.rows import rows_dependent
+from onnxkiln.graph.io.read import read_model
+from onnxkiln.graph.passes.pipeline import clean_up
+from tests.support.models import assert_close, ort_answer
+from tests.support.padded import EVERY_TOKEN, MEAN, batch, encoder
+
+DISTANCES = """
+    steps = Range(zero, length, unit) down = Unsqueeze(steps, axis1) apart = Sub(down, steps)
+"""
+BY_DISTANCE = "seen = And(truths, near) masked = Where(seen, scores, lowest)"
+# As PyTorch spells mask[rows[:, None, None], columns[None, None, :]].
+GATHERED = """
+    both = Shape(ids) count = Gather(both, zero) flags = Cast<to = 9>(attention_mask)
+    rows = Range(zero, count, unit) columns = Range(zero, length, unit)
+    a12 = Constant<value = int64[2] {1, 2}>() a01 = Constant<value = int64[2] {0, 1}>()
+    a3 = Constant<value = int64[1] {3}>()
+    r = Unsqueeze(rows, a12) c = Unsqueeze(columns, a01) grid = Max(r, c) target = Shape(grid)
+    re = Expand(r, target) ce = Expand(c, target) ru = Unsqueeze(re, a3) cu = Unsqueeze(ce, a3)
+    pairs = Concat<axis = -1>(ru, cu) seen = GatherND(flags, pairs)
+    masked = Where(seen, scores, lowest)
+"""
+
+PROVED = {
+    "added mask": {},
+    "minus infinity": {"hide": "masked = Where(truths, scores, never)"},
+    "gathered mask": {"hide": GATHERED},
+    "causal": {"hide": f"{DISTANCES} near = GreaterOrEqual(apart, zero) {BY_DISTANCE}"},
+    "window": {"hide": f"{DISTANCES} far = Abs(apart) near = LessOrEqual(far, unit) {BY_DISTANCE}"},
+    "mean of kept tokens": {"head": MEAN},
+    "maximum of kept tokens": {
+        "head": """
+            column = Unsqueeze(real, axis2) flags = Cast<to = 9>(column)
+            shown = Where(flags, mixed, lowest) y = ReduceMax(shown, axis1)"""
+    },
+    "counted positions": {
+        "embed": "ranks = CumSum(attention_mask, unit) p = Gather(places, ranks) x = Add(words, p)"
+    },
+    "static quantization": {
+        "embed": "n = QuantizeLinear(placed, one) x = DequantizeLinear(n, one)"
+    },
+    "masked tokens": {"head": "column = Unsqueeze(real, axis2) y = Mul(states, column)"},
+}
+
+REFUSED = {
+    "no mask on the scores": {"hide": "masked = Identity(scores)"},
+    "a mild mask": {"hide": "h = Sub(one, weights) b = Mul(h, mild) masked = Add(scores, b)"},
+    "zeroed scores": {"hide": "masked = Mul(scores, weights)"},
+    "an inverted mask": {"hide": "masked = Where(truths, lowest, scores)"},
+    "masked queries": {
+        "hide": "t = Transpose<perm=[0,2,1]>(truths) masked = Where(t, scores, lowest)"
+    },
+    "a query that sees nothing": {"hide": f"{DISTANCES} near = Greater(apart, zero) {BY_DISTANCE}"},
+    "mean of all tokens": {"head": "y = ReduceMean(states, axis1)"},
+    "mean of masked tokens": {
+        "head": "c = Unsqueeze(real, axis2) s = Mul(states, c) y = ReduceMean(s, axis1)"
+    },
+    "maximum of zeroed tokens": {
+        "head": "c = Unsqueeze(real, axis2) s = Mul(states, c) y = ReduceMax(s, axis1)"
+    },
+    "last token": {"head": "y = Gather<axis = 1>(states, last)"},
+    "second token": {"head": "y = Gather<axis = 1>(states, unit)"},
+    "scaled by the length": {"embed": "n = Cast<to = 1>(length) x = Div(placed, n)"},
+    "counted from the end": {
+        "embed": "back = Range(length, zero, last) p = Gather(places, back) x = Add(words, p)"
+    },
+    "summed from the end": {"embed": "x = CumSum<reverse = 1>(placed, unit)"},
+    "convolution": {
+        "embed": """
+            t = Transpose<perm = [0, 2, 1]>(placed) c = Conv<pads = [1, 1]>(t, kernel)
+            x = Transpose<perm = [0, 2, 1]>(c)"""
+    },
+    "dynamic quantization": {
+        "embed": "n, s, z = DynamicQuantizeLinear(placed) x = DequantizeLinear(n, s, z)"
+    },
+    "mixed rows": {"embed": "m = ReduceMean(placed, axis0) x = Sub(placed, m)"},
+}
+
+
+def proof_of(source):
+    model = read_model(source)
+    clean_up(model, portable=False)
+    return find_padding(model, rows_dependent(model))
+
+
+@pytest.mark.parametrize("case", PROVED)
+def test_what_is_proved_holds_on_onnx_runtime(case):
+    model = encoder(**PROVED[case])
+    padding = proof_of(model)
+    assert isinstance(padding, Padding), padding
+    assert (padding.mask, padding.telling) == ("attention_mask", [])
+    inputs = batch("1110000", "1000000", "1111111")
+    whole = ort_answer(model, inputs)["y"]
+    for row, length in enumerate(inputs["attention_mask"].sum(axis=1)):
+        alone = ort_answer(model, {name: x[row : row + 1, :length] for name, x in inputs.items()})
+        widths = [(0, full - own) for full, own in zip(whole.shape, alone["y"].shape, strict=True)]
+        padded = np.pad(alone["y"], [(0, 0), *widths[1:]])
+        assert_close({"y": padded}, {"y": whole[row : row + 1]})
+
+
+@pytest.mark.parametrize("case", REFUSED)
+@pytest.mark.parametrize("rows", ["batch", 1])
+def test_a_model_that_may_see_its_padding_is_refused(case, rows):
+    model = encoder(**REFUSED[case])
+    if rows == 1 and case != "mixed rows":  # Then the proof about rows has nothing to look at.
+        for value in model.graph.input:
+            value.type.tensor_type.shape.dim[0].dim_value = 1
+    assert " node " in proof_of(model)
+
+
+def test_outputs_that_can_tell_and_the_longest_length_are_named():
+    padding = proof_of(encoder(head=EVERY_TOKEN))
+    assert (padding.telling, padding.position_axes, padding.longest) == (["y"], {"y": [1]}, 64)
+
+
+def test_a_mask_is_found_by_what_it_does():
+    model = encoder()
+    model.graph.input[1].name = "visible"
+    for node in model.graph.node:
+        node.input[:] = ["visible" if name == "attention_mask" else name for name in node.input]
+    assert proof_of(model).mask == "visible"
