@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from benchmarks.figures import ALL, Figure
+from benchmarks.programs import LIBRARIES
 from benchmarks.suite import MODELS, ROWS
 
 WHOLE = ""  # The one row of a section that is measured in one piece.
@@ -61,6 +62,14 @@ SECTIONS = {
             "onnxkiln error",
         ],
         shown_rows=[*(row.title for row in ROWS.values()), f"{ALL}*"],
+    ),
+    "padding": Section("Padded batches", "padding.measure", ["reranker", "minilm"]),
+    "libraries": Section(
+        "Libraries, end to end",
+        "libraries.measure",
+        list(LIBRARIES),
+        "libraries.summarize",
+        shown_columns=["ORT", "onnxkiln", "speed over ORT", 'with padding="skip"'],
     ),
     "peak": Section("Share of the FMA peak", "peak.measure", ["minilm-8x128", "vit"]),
     "bf16": Section(

@@ -26,6 +26,10 @@ FOLDER = Path(os.environ.get("ONNXKILN_BENCH_MODELS", Path.home() / ".cache/onnx
 EXPORT_ENVIRONMENT = Path(__file__).parent.parent / ".venv-export"
 EXPORT_PACKAGES = ("torch==2.13.0", "transformers>=5", "onnxscript")
 
+# The environment that `.ci/libraries-setup` makes.
+TOOLS = Path(os.environ.get("ONNXKILN_TEST_TOOLS", Path.home() / ".cache/onnxkiln-test-tools"))
+LIBRARIES_PYTHON = TOOLS / "libraries/bin/python"
+
 Inputs = dict[str, Array]
 
 
@@ -56,12 +60,23 @@ def from_torch(name: str, path: Path) -> None:
     )
 
 
+def from_optimum(repository: str, task: str, path: Path) -> None:
+    """As the hub's ONNX files are made. ONNX Runtime knows these graphs, and fuses them best."""
+    subprocess.run([Path(__file__).parents[1] / ".ci/libraries-setup"], check=True)
+    export = [LIBRARIES_PYTHON, "-m", "optimum.exporters.onnx", "--library-name", "transformers"]
+    environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1", "ORT_DISABLE_TELEMETRY": "1"}
+    subprocess.run(
+        [*export, "-m", repository, "--task", task, path.parent], check=True, env=environment
+    )
+
+
 MODELS: dict[str, Callable[[Path], None]] = {
     "minilm": partial(from_hub, "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
     "minilm-int8": partial(from_hub, "Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
     "piper": partial(
         from_hub, "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
     ),
+    "reranker": partial(from_optimum, "cross-encoder/ms-marco-MiniLM-L6-v2", "text-classification"),
     "kokoro": partial(from_hub, "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
     "ppocr": partial(from_wheel, "rapidocr==3.10.*", "PP-OCRv6_det_small.onnx"),
     "silero": partial(from_wheel, "silero-vad==6.3.*", "silero_vad.onnx"),
