@@ -10,7 +10,7 @@ from onnxkiln.base.report import Check
 from onnxkiln.check.reference import Sample
 from onnxkiln.preparation.sensitivity import MOST_BUILDS, fewest_to_keep, rank_layers
 from onnxkiln.targets.job import Job
-from tests.support.models import build, normal, ort_answer, save
+from tests.support.models import assert_close, build, normal, ort_answer, save
 from tests.support.preparing import assert_dense, dense
 
 SAMPLE = {"x": normal(16, 64)}
@@ -83,3 +83,18 @@ def test_a_cpu_without_the_instructions_warns_and_stays_in_float32():
     with session:
         assert session.report.precision == "f32"
         assert_dense(session)
+
+
+@pytest.mark.slow
+def test_int8_survives_an_unscaled_column_that_the_check_never_saw():
+    scales = np.ones(64, np.float32)
+    scales[5] = 5e4
+    text = """(float[N,64] x) => (float[N,64] y) {
+        [first] p = MatMul(x, u)  h = Relu(p)  [second] y = MatMul(h, v) }"""
+    model = build(text, {"u": normal(64, 64) / scales[:, None], "v": normal(64, 64, seed=1)})
+    rows = {"x": normal(16, 64, seed=2) * scales}
+    with onnxkiln.load(model, target="native", precision="int8") as session:
+        report = session.report
+        assert (report.precision, report.kept_in_float32) == ("int8", ("first",))
+        assert "only on generated inputs" in report.check.reason
+        assert_close(session.run(rows), ort_answer(model, rows), 0.02)

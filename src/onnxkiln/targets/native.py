@@ -39,6 +39,7 @@ def prepare(job: "Job", folder: Path) -> "Built":
         raise UnsupportedError(f"the native engine needs llvmlite, which fails: {error}") from error
     from onnxkiln.compiler.build import compile_model
     from onnxkiln.compiler.select.blocks import needs_blocks
+    from onnxkiln.graph.analysis.raw_inputs import layers_unfit_for_int8
     from onnxkiln.graph.io.read import read_model
     from onnxkiln.graph.passes.pipeline import check_skip, clean_up
     from onnxkiln.targets.job import Built, interface_of
@@ -54,6 +55,9 @@ def prepare(job: "Job", folder: Path) -> "Built":
     if options.precision == "int8" and needs_blocks(model):
         lack = None  # Such a model waits for memory, so it gains on any CPU.
     interface = interface_of(model)
+    kept = job.keep_float32
+    if options.precision == "int8" and not lack:
+        kept |= layers_unfit_for_int8(model, options.samples)
     job.progress(0.2)
     with (folder / PROGRAM).open("wb") as file:
         compilation = compile_model(
@@ -61,19 +65,20 @@ def prepare(job: "Job", folder: Path) -> "Built":
             file,
             cpu=cpu,
             precision="f32" if lack else options.precision,
-            keep_float32=job.keep_float32,
+            keep_float32=kept,
             skip=options.skip,
             progress=lambda share: job.progress(0.2 + 0.8 * share),
         )
     if options.precision != "f32" and not compilation.narrowed and not job.keep_float32:
         lack = lack or f"the model has no product that can run in {options.precision}"
+        lack += ", but for those that read inputs which may be unevenly scaled" if kept else ""
     inferred = {spec.name: spec for spec in compilation.outputs}
     outputs = tuple(_with_axis_names(inferred[spec.name], spec) for spec in interface.outputs)
     return Built(
         interface._replace(outputs=outputs, in_place=compilation.in_place),
         rewrites=[*rewrites, *compilation.rewrites],
         precision=options.precision if compilation.narrowed else "f32",
-        kept_in_float32=tuple(sorted(job.keep_float32)),
+        kept_in_float32=tuple(sorted(kept)),
         narrowed=compilation.narrowed,
         warnings=(f"staying in float32 instead of {options.precision}: {lack}",) if lack else (),
     )
