@@ -18,12 +18,13 @@ from onnxkiln.base.specs import Array
 from onnxkiln.check.branches import Branches, untaken
 from onnxkiln.check.compare import Difference
 from onnxkiln.check.coverage import further_samples, uninformative_outputs
+from onnxkiln.check.decoding import decoding_steps, find_language_model
 from onnxkiln.check.derandomize import derandomized, random_nodes
 from onnxkiln.check.explain import Explainer, Finding, Findings, Rebuild, Run
 from onnxkiln.check.inputs import InputSearch
 from onnxkiln.check.reference import Sample, Tensors
 from onnxkiln.check.sizes import Pins
-from onnxkiln.check.tolerance import default_tolerance, output_rules
+from onnxkiln.check.tolerance import BY_PRECISION, default_tolerance, lowest_precision, output_rules
 from onnxkiln.graph.signature import pin_shapes
 
 # An engine that is closer to the float64 answer than the reference passes, up to this many times
@@ -40,13 +41,15 @@ class _Result(NamedTuple):
 
     def describe(self) -> str:
         how = self.finding.difference.reason or f"is off by {self.finding.error:.2g}"
-        return f'output "{self.output}" {how}'
+        detail = self.finding.difference.detail
+        return f'output "{self.output}" {how}' + (f" ({detail})" if detail else "")
 
 
 class Baseline:
     """The source model's answers, on the user's samples or else on generated inputs.
 
-    The model may be changed afterwards. Raises InputError if it rejects a sample of the user's.
+    `precision` is the lowest that will be judged. The model may be changed afterwards. Raises
+    InputError if it rejects a sample of the user's.
     """
 
     def __init__(
@@ -55,10 +58,12 @@ class Baseline:
         *,
         samples: Sequence[Mapping[str, Array]] = (),
         shapes: Pins | None = None,
+        precision: str = "f32",
     ) -> None:
         self._is_random = bool(random_nodes(source))
         self._model = derandomized(source)
         self._explainer = Explainer(self._model, output_rules(self._model))
+        self._logits_explainer: Explainer | None = None
         self._shapes = shapes or {}
         self._search: InputSearch | None = None  # None if the samples are the user's.
         self._untaken: list[str] = []
@@ -75,6 +80,7 @@ class Baseline:
         except (ModelError, UnsupportedError) as error:
             self.obstacle = str(error)
         if self.answers:
+            self._add_decoding(reference, lowest_precision(self._model, precision))
             self.answers += self._cover(self._model, self.answers, reference.answer)
 
     @property
@@ -137,6 +143,9 @@ class Baseline:
             return Check("not checked", tolerance=allowed, reason=self.obstacle), []
         # The source's own rounding is no excuse for a lower precision, or under a named tolerance.
         is_strict = precision != "f32" or tolerance is not None
+        explainer = self._explainer
+        if tolerance is None and allowed > BY_PRECISION["f32"]:
+            explainer = self._logits_explainer or explainer
         found: list[Findings] = []
         has_failed = False
         for answer in self.answers:
@@ -147,11 +156,11 @@ class Baseline:
             except Exception as error:  # The source ran on these inputs, so any error is a failure.
                 reason = f"it fails {_on(answer)}, which the source accepts: {error}"
                 return Check("failed", tolerance=allowed, reason=reason), _differences(found)
-            found.append(self._explainer.compare(actual, answer.outputs))
+            found.append(explainer.compare(actual, answer.outputs))
             if self._is_explainable and not has_failed:
-                found[-1] = self._explained(answer, actual, found[-1], allowed, rebuild)
+                found[-1] = _explained(explainer, answer, actual, found[-1], allowed, rebuild)
                 has_failed = is_strict and bool(_over(found[-1], allowed))
-        check = self._verdict(found, allowed, is_strict=is_strict)
+        check = self._verdict(explainer, found, allowed, is_strict=is_strict)
         if check.status == "passed" and precision != "f32" and self._search is not None:
             notes = filter(None, [check.reason, ONLY_GENERATED.format(precision)])
             check = replace(check, reason="; ".join(notes))
@@ -164,6 +173,17 @@ class Baseline:
         except InputError as error:
             self.obstacle = str(error)
 
+    def _add_decoding(self, reference: Branches, precision: str) -> None:
+        """Give a language model steps that have a real past, and a measure that suits logits."""
+        found = find_language_model(self._model, self.answers[0])
+        if found is None:
+            return
+        self._logits_explainer = Explainer(self._model, output_rules(self._model) | found.rules)
+        if self._search is not None and not any(map(any, self._shapes.values())):
+            steps = decoding_steps(found, self.answers[0], reference.answer)
+            # At a lower precision, the error on a random past says nothing about real use.
+            self.answers = steps if steps and precision != "f32" else [*self.answers, *steps]
+
     def _cover(
         self, model: ir.Model, samples: list[Sample], answer: Callable[[Tensors, float], Sample]
     ) -> list[Sample]:
@@ -175,26 +195,9 @@ class Baseline:
         self._untaken += untaken(model, [*samples, *added])
         return added
 
-    def _explained(
-        self,
-        sample: Sample,
-        actual: Mapping[str, Any],
-        found: Findings,
-        allowed: float,
-        rebuild: Rebuild | None,
-    ) -> Findings:
-        """Only the findings that are over the tolerance change."""
-        explainer = self._explainer
-        if over := _over(found, allowed):
-            found = found | explainer.in_float64(sample, actual, over)
-        over = {
-            n: each for n, each in _over(found, allowed).items() if explainer.follows_choices(n)
-        }
-        if over and rebuild is not None:
-            found = found | explainer.at_same_choices(sample, actual, over, rebuild)
-        return found
-
-    def _verdict(self, found: list[Findings], allowed: float, *, is_strict: bool) -> Check:
+    def _verdict(
+        self, explainer: Explainer, found: list[Findings], allowed: float, *, is_strict: bool
+    ) -> Check:
         results = [
             _Result(finding, sample, name)
             for sample, findings in zip(self.answers, found, strict=True)
@@ -208,7 +211,7 @@ class Baseline:
             inherited = min(finding.reference_error, MOST_INHERITED_ERROR * allowed)
             if finding.error <= (allowed if is_strict else max(allowed, inherited)):
                 continue
-            own_error = None if is_strict else self._own_error(result)
+            own_error = None if is_strict else _own_error(explainer, result)
             if own_error is None:
                 over = "" if finding.difference.reason else f", over {allowed:g},"
                 reason = f"{result.describe()}{over} {_on(result.sample)}"
@@ -227,18 +230,40 @@ class Baseline:
             return Check("not checked", None, allowed, reason, _once(unseen))
         error = results[0].finding.error
         why = next((r.finding.explanation for r in results if r.finding.explanation), None)
+        measured = next((r for r in results if r.finding.difference.detail), None)
+        if measured is not None:
+            detail = f'at worst "{measured.output}" has {measured.finding.difference.detail}'
+            why = "; ".join(filter(None, [why, detail]))
         return Check("passed", error, max(allowed, error), why, _once(unseen))
 
-    def _own_error(self, result: _Result) -> float | None:
-        """How far rounding moves the source's answer, if that is enough to account for this."""
-        finding = result.finding
-        if finding.difference.reason is not None:
-            return None
-        if finding.error <= finding.reference_error:
-            return finding.reference_error
-        own = self._explainer.sensitivity(result.sample, finding.saw_choices)[result.output]
-        is_enough = finding.error <= self._explainer.margin * own.error
-        return own.error if is_enough and own.difference.reason is None else None
+
+def _explained(
+    explainer: Explainer,
+    sample: Sample,
+    actual: Mapping[str, Any],
+    found: Findings,
+    allowed: float,
+    rebuild: Rebuild | None,
+) -> Findings:
+    """Only the findings that are over the tolerance change."""
+    if over := _over(found, allowed):
+        found = found | explainer.in_float64(sample, actual, over)
+    over = {n: each for n, each in _over(found, allowed).items() if explainer.follows_choices(n)}
+    if over and rebuild is not None:
+        found = found | explainer.at_same_choices(sample, actual, over, rebuild)
+    return found
+
+
+def _own_error(explainer: Explainer, result: _Result) -> float | None:
+    """How far rounding moves the source's answer, if that is enough to account for this."""
+    finding = result.finding
+    if finding.difference.reason is not None:
+        return None
+    if finding.error <= finding.reference_error:
+        return finding.reference_error
+    own = explainer.sensitivity(result.sample, finding.saw_choices)[result.output]
+    is_enough = finding.error <= explainer.margin * own.error
+    return own.error if is_enough and own.difference.reason is None else None
 
 
 def _answer(reference: Branches, number: int, sample: Mapping[str, Array]) -> Sample:

@@ -5,7 +5,6 @@ A branch is any subgraph: either side of an If, or the body of a Loop or a Scan.
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -13,10 +12,10 @@ import onnx_ir as ir
 from onnxkiln.base.specs import Array
 from onnxkiln.check.reference import Reference, Sample
 from onnxkiln.graph.analysis.facts import Facts, infer_model
+from onnxkiln.graph.builder import Builder
 from onnxkiln.graph.names import value_names
 from onnxkiln.graph.nodes import constant_tensor, operands, subgraphs
-
-_COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+from onnxkiln.graph.operators import Kind, operator
 
 
 @dataclass(frozen=True)
@@ -71,10 +70,10 @@ def clues_to(model: ir.Model, values: Iterable[ir.Value]) -> Clues:
         node = value.producer()
         if node is None:
             continue
-        if node.op_type in ("Shape", "Size"):
+        if operator(node).kind is Kind.MEASUREMENT:
             reads_sizes = True
             continue
-        if node.op_type in _COMPARISONS:
+        if operator(node).kind is Kind.COMPARISON:
             thresholds += [n for x in operands(node) if (n := _number(x)) is not None]
         read = [*operands(node), *(x for graph in subgraphs(node) for x in graph.outputs)]
         pending += [x for x in dict.fromkeys(read) if x not in seen]
@@ -121,23 +120,24 @@ class _FlagWriter:
         self._places = {name: place for place, name in enumerate(branches)}
         self._opset, self._names = model.opset_imports[""], value_names(model)
 
-    def flags_of(self, graph: ir.Graph, own: str | None = None) -> ir.Value:
-        count = len(self._places)
-        rows = [self._constant(graph, np.arange(count)[None] == self._places.get(own or ""))]
-        for node in list(graph):
+    def flags_of(self, graph: ir.Graph, own: str = "") -> ir.Value:
+        build, count = Builder(self._opset), len(self._places)
+        rows = [build.constant(np.arange(count)[None] == self._places.get(own), np.float32)]
+        for node in graph:
             branches = list(_own_branches(node))
             for name, inner in branches:
                 inner.outputs.append(self.flags_of(inner, name))
             if branches:
-                shape = self._add(graph, "Constant", value=ir.tensor(np.array([-1, count])))
-                rows.append(self._add(graph, "Reshape", self._new_output(node), shape))
-        stacked = self._add(graph, "Concat", *rows, axis=0)
-        if self._opset < 18:
-            flags = self._add(graph, "ReduceMax", stacked, axes=[0], keepdims=0)
-        else:
-            axes = self._add(graph, "Constant", value_ints=[0])
-            flags = self._add(graph, "ReduceMax", stacked, axes, keepdims=0)
-        flags.dtype, flags.shape = ir.DataType.FLOAT, ir.Shape([count])
+                shape = build.constant([-1, count], np.int64)
+                rows.append(build.op("Reshape", self._new_output(node), shape))
+        flags = build.with_axes("ReduceMax", build.op("Concat", *rows, axis=0), [0])
+        flags.dtype, flags.shape = ir.DataType.FLOAT, ir.Shape([1, count])
+        for node in build.nodes:
+            node.name = node.outputs[0].name = self._names.fresh("branches")
+        for value in build.constants:
+            value.name = self._names.fresh("branches")
+            graph.register_initializer(value)
+        graph.extend(build.nodes)
         return flags
 
     def _new_output(self, node: ir.Node) -> ir.Value:
@@ -148,11 +148,3 @@ class _FlagWriter:
             if key in node.attributes:
                 node.attributes[key] = ir.AttrInt64s(key, [*node.attributes[key].as_ints(), 0])
         return node.outputs[-1]
-
-    def _constant(self, graph: ir.Graph, flags: Array) -> ir.Value:
-        return self._add(graph, "Constant", value=ir.tensor(flags.astype(np.float32)))
-
-    def _add(self, graph: ir.Graph, op_type: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
-        name = self._names.fresh("branches")
-        graph.append(ir.node(op_type, inputs, attributes, outputs=[ir.Value(name=name)], name=name))
-        return graph[-1].outputs[0]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,15 @@ class Difference:
 
     error: float
     reason: str | None = None
+    detail: str | None = None  # Further figures, for a measure other than the usual one.
+
+
+class Measure(Enum):
+    """How the differences of a float tensor become one number."""
+
+    LARGEST = auto()
+    ROOT_MEAN_SQUARE = auto()  # As a share of the reference's.
+    DIVERGENCE = auto()  # Of the distributions that logits stand for.
 
 
 @dataclass(frozen=True)
@@ -35,6 +45,7 @@ class Rule:
     exact: bool = False  # Integers and bools must all be equal.
     least_scale: float = 0.0  # A lower bound on the value that errors are a share of.
     mask_magnitude: float = MASK_MAGNITUDE
+    measure: Measure = Measure.LARGEST
 
 
 USUAL = Rule()
@@ -106,7 +117,12 @@ def _tensor_difference(actual: Array, expected: Array, rule: Rule) -> Difference
     if actual.shape != expected.shape:
         return Difference(math.inf, f"has shape {actual.shape} instead of {expected.shape}")
     if is_float(expected):
-        return _float_difference(actual.reshape(-1), expected.reshape(-1), rule)
+        largest = _float_difference(actual.reshape(-1), expected.reshape(-1), rule)
+        if rule.measure is Measure.LARGEST or largest.reason or not largest.error:
+            return largest
+        if rule.measure is Measure.DIVERGENCE:
+            return _logit_difference(actual, expected)
+        return _mean_square_difference(actual, expected)
     wrong = int(np.count_nonzero(actual != expected))
     if not wrong:
         return Difference(0.0)
@@ -154,3 +170,39 @@ def _float_difference(actual: Array, expected: Array, rule: Rule) -> Difference:
         mask_error = max(mask_error, (gaps[mask] / sizes[mask]).max(initial=0))
     # Against a reference of nothing but zeros, the error is absolute.
     return Difference(float(max(gap / (largest or 1.0), mask_error)))
+
+
+def _mean_square_difference(actual: Array, expected: Array) -> Difference:
+    finite = np.isfinite(expected)
+    got, want = (x[finite].astype(np.float64) for x in (actual, expected))
+    return Difference(float(np.linalg.norm(got - want) / (np.linalg.norm(want) or 1.0)))
+
+
+def _logit_difference(actual: Array, expected: Array) -> Difference:
+    """The root of the mean KL divergence, as a share of a uniform guess's.
+
+    Where the distributions are nearly flat, as with random weights, any KL divergence is small.
+    This ratio is then the logits' error as a share of their spread.
+    """
+    divergence = uniform = 0.0
+    agreeing = count = 0
+    rows = (x.reshape(-1, x.shape[-1]) for x in (actual, expected))
+    for got, want in zip(*rows, strict=True):
+        possible = np.isfinite(want)
+        if possible.any():
+            ours, theirs = _log_softmax(got[possible]), _log_softmax(want[possible])
+            chances = np.exp(theirs)
+            divergence += float(np.sum(chances * (theirs - ours)))
+            uniform += float(np.sum(chances * theirs)) + math.log(theirs.size)
+            agreeing, count = agreeing + int(ours.argmax() == theirs.argmax()), count + 1
+    detail = (
+        f"a mean KL divergence of {divergence / count:.2g},"
+        f" and the same top token at {agreeing} of {count} positions"
+    )
+    return Difference(math.sqrt(max(divergence, 0) / max(uniform, 1e-12)), detail=detail)
+
+
+def _log_softmax(logits: Array) -> Array:
+    shifted = logits.astype(np.float64) - float(logits.max())
+    result: Array = shifted - np.log(np.exp(shifted).sum())
+    return result

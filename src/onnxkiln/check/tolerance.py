@@ -11,7 +11,6 @@ from onnxkiln.graph.operators.movement import Reshaping
 
 # Shares of the largest reference value. docs/checking.md gives the reason for each.
 BY_PRECISION = {"f32": 1e-3, "f16": 2e-2, "bf16": 5e-2, "int8": 1e-1}
-QUANTIZED_GRAPH = 1e-1
 
 # The reference's Sigmoid is off by up to 2e-7 however small its result is. A detector that finds
 # nothing in noise gives only such results, and they must not fail a more accurate engine.
@@ -21,12 +20,15 @@ _STORED_PRECISIONS = {ir.DataType.FLOAT16: "f16", ir.DataType.BFLOAT16: "bf16"}
 
 
 def default_tolerance(model: ir.Model, precision: str = "f32") -> float:
-    """The loosest of what the precision asked for and the model's own arithmetic call for."""
-    allowed = [BY_PRECISION[precision]]
-    allowed += [BY_PRECISION[_STORED_PRECISIONS.get(dtype, "f32")] for dtype in _dtypes(model)]
+    return BY_PRECISION[lowest_precision(model, precision)]
+
+
+def lowest_precision(model: ir.Model, precision: str = "f32") -> str:
+    """The lowest of the precision asked for and those of the model's own arithmetic."""
+    found = [precision, *(_STORED_PRECISIONS.get(dtype, "f32") for dtype in _dtypes(model))]
     if quantizes_activations(model):
-        allowed.append(QUANTIZED_GRAPH)
-    return max(allowed)
+        found.append("int8")
+    return max(found, key=BY_PRECISION.__getitem__)
 
 
 def quantizes_activations(model: ir.Model) -> bool:

@@ -5,11 +5,13 @@ These are clues, not proofs. A wrong one costs a retry on the reference, and not
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxkiln.base.specs import Array
+from onnxkiln.graph.nodes import made_by
 from onnxkiln.graph.operators import Kind, Role, operator
 
 Slot = tuple[ir.Node, int]
@@ -112,7 +114,10 @@ def _table_size(node: ir.Node, slot: int) -> int | None:
         return None
     table, axis = found
     tensor = constant_of(table)
-    shape = table.shape if tensor is None else tensor.shape
+    shape: Any = table.shape if tensor is None else tensor.shape
+    reshape = made_by(table, "Reshape")  # As of a table that the last layer shares.
+    if reshape is not None and (target := constant_of(reshape.inputs[-1])) is not None:
+        shape = target.numpy().tolist()
     size = shape[axis] if shape is not None and -len(shape) <= axis < len(shape) else None
     return size if isinstance(size, int) and size > 0 else None
 

@@ -4,7 +4,7 @@ import dataclasses
 import gc
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -54,7 +54,7 @@ def prepare_and_check(name: str, job: Job, folder: Path) -> Manifest:
         check = Check("not checked", reason=f"this machine cannot run code for {cpu.name}")
         return _manifest(name, settle_padding(built, job, target, None), check)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        examiner = _Examiner(target, job, _checked_samples(job, built), Path(scratch))
+        examiner = _Examiner(target, job, built, Path(scratch))
         attempt = _Attempt(built, examiner.check(built, folder), folder)
         job.progress(checked_at)
         if attempt.check.status == "failed" and may_search and built.narrowed:
@@ -75,12 +75,15 @@ def prepare_and_check(name: str, job: Job, folder: Path) -> Manifest:
 class _Examiner:
     """Holds what a target builds to the source's answers, which are worked out once."""
 
-    def __init__(
-        self, target: Target, job: Job, samples: Sequence[Mapping[str, Array]], scratch: Path
-    ) -> None:
+    def __init__(self, target: Target, job: Job, first: Built, scratch: Path) -> None:
         self._target, self._scratch = target, scratch
         self._job = dataclasses.replace(job, progress=lambda _: None)
-        self.baseline = Baseline(read_model(job.source), samples=samples, shapes=job.options.shapes)
+        self.baseline = Baseline(
+            read_model(job.source),
+            samples=_checked_samples(job, first),
+            shapes=job.options.shapes,
+            precision=first.precision,
+        )
         self.derandomized: Path | None = None
         if (model := self.baseline.derandomized()) is not None:
             self.derandomized = scratch / "derandomized.onnx"

@@ -111,7 +111,7 @@ def optimize(
 
     if plan.groups is not None:
         tie_free_axes(result, plan.groups)
-    baseline = _pin_and_measure(result, options)
+    baseline = _pin_and_measure(result, options, plan.precision)
     original = result.clone()
     if fp16 and not baseline.samples:
         raise CheckError(
@@ -148,6 +148,10 @@ class _Plan:
     max_buffers: int | None  # None unless the model is for WebGPU.
     narrow_inputs: bool
     fp16: bool
+
+    @property
+    def precision(self) -> str:
+        return "f16" if self.fp16 else "f32"
 
     def apply(
         self, model: ir.Model, samples: Sequence[Mapping[str, Array]]
@@ -193,7 +197,7 @@ def _checked_output(output: str | os.PathLike[str], sources: Sequence[Path]) -> 
     return path
 
 
-def _pin_and_measure(model: ir.Model, options: Options) -> Baseline:
+def _pin_and_measure(model: ir.Model, options: Options, precision: str) -> Baseline:
     """The baseline is not pinned, as a runtime may refuse a branch that pinned sizes rule out."""
     free, metadata = model.clone(), model.metadata_props
     pin_shapes(model, options.shapes)
@@ -201,7 +205,8 @@ def _pin_and_measure(model: ir.Model, options: Options) -> Baseline:
     refuse_oversized(model, infer_model(model), total_memory() or LARGEST_TENSOR)
     signature = Signature(input_specs(model), ())
     samples = [signature.check_inputs(stack_inputs(metadata, each)) for each in options.samples]
-    return Baseline(free, samples=samples, shapes=stack_shapes(metadata, options.shapes))
+    shapes = stack_shapes(metadata, options.shapes)
+    return Baseline(free, samples=samples, shapes=shapes, precision=precision)
 
 
 def _fed(model: ir.Model, inputs: Mapping[str, Array]) -> dict[str, Array]:
@@ -223,8 +228,7 @@ def _compare(
 
     is_random = bool(random_nodes(original))
     run = rebuild(lambda model: model) if is_random else _runner(read_model(staged), plan)
-    precision = "f16" if plan.fp16 else "f32"
-    check = baseline.judge(run, precision=precision, tolerance=tolerance, rebuild=rebuild)
+    check = baseline.judge(run, precision=plan.precision, tolerance=tolerance, rebuild=rebuild)
     if check.status == "failed":
         raise CheckError(
             f"nothing was written, as the result disagrees with the source: {check.reason}"

@@ -22,7 +22,7 @@ from onnxkiln.check.derandomize import derandomized, random_nodes
 from onnxkiln.check.divergence import Divergence, first_divergence, shared_ancestors
 from onnxkiln.check.explain import Edit, Run
 from onnxkiln.check.reference import Reference, with_outputs
-from onnxkiln.check.tolerance import default_tolerance
+from onnxkiln.check.tolerance import default_tolerance, lowest_precision
 from onnxkiln.graph.half.rounding import with_real_rounding
 from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.signature import input_specs
@@ -86,8 +86,15 @@ def verify(
         first = _Side(a, first_target, "f32", stack)
         second = _Side(a if b is None else b, second_target, precision, stack)
         _share_noise(first, second)
+        if default_tolerance(second.model) > default_tolerance(first.model, precision):
+            precision = lowest_precision(second.model)
         pins = _fixed_sizes(_original_inputs(first.model), _original_inputs(second.model))
-        baseline = Baseline(first.model, samples=options.samples, shapes={**pins, **options.shapes})
+        baseline = Baseline(
+            first.model,
+            samples=options.samples,
+            shapes={**pins, **options.shapes},
+            precision=precision,
+        )
         if not baseline.answers:
             return Verification(Check("not checked", reason=baseline.obstacle), {})
         if b is not None:
@@ -95,9 +102,6 @@ def verify(
                 second.model, lambda inputs: _adapted(inputs, first.model, second.model)
             )
         baseline.answer_with(first.open(first.model))
-        needed = default_tolerance(second.model, precision)
-        if tolerance is None and needed > default_tolerance(first.model):
-            tolerance = needed
         check, found = baseline.examine(
             second.open(first.model),
             precision=precision,
