@@ -75,7 +75,7 @@ def _trial_here(key: str, rounds: int) -> dict[str, Any]:
     expected, differences = runs[ORT](), []
     with onnxkiln.patch() as patch:
         for name, padding in [(OURS, "keep"), (SKIPPING, "skip")][: 1 + LIBRARIES[key].pads]:
-            with onnxkiln.patch(padding=padding):
+            with onnxkiln.patch(padding=padding, wait=True):
                 runs[name] = set_up()
                 actual = runs[name]()
             differences += [_difference(actual[each], expected[each]) for each in expected]

@@ -43,7 +43,7 @@ def test_it_runs_the_program_and_ends_with_a_table(tmp_path, program):
     (tmp_path / "app.py").write_text(APP)
     save(lookup_model(), tmp_path, "worker.onnx")
     onnxkiln.prepare(save(lookup_model(), tmp_path), target="native")
-    result = execute(tmp_path, "--target", "native", *program, "--help", "-m", "x")
+    result = execute(tmp_path, "--target", "native", "--wait", *program, "--help", "-m", "x")
     assert (result.returncode, result.stdout) == (7, "3.0 ['--help', '-m', 'x']\n")
     assert [line.split(None, 2) for line in result.stderr.splitlines()[2:]] == [
         ["model.onnx", "native"],

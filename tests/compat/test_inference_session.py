@@ -104,6 +104,16 @@ def test_an_option_that_cannot_be_honoured_is_reported(tmp_path):
     assert ours.target == "ort" and "enable_profiling" in ours.report.fallback
 
 
+def test_added_initializers_and_overrides_are_honoured_once_the_class_is_imported():
+    stand_in, options = onnxkiln.InferenceSession, onnxruntime.SessionOptions()
+    options.add_free_dimension_override_by_name("length", 7)
+    assert stand_in(MODEL, options, target="ort").get_inputs()[0].shape == ["batch", 7]
+    bias = onnxruntime.OrtValue.ortvalue_from_numpy(np.full(35, -1e3, np.float32))
+    options.add_initializer("bias", bias)
+    with pytest.warns(RuntimeWarning, match="add_initializer"):
+        assert not stand_in(MODEL, options).run(["tokens"], lookup_inputs())[0].any()
+
+
 def test_a_missing_provider_falls_back_as_in_onnx_runtime():
     with pytest.warns(RuntimeWarning, match="QNNExecutionProvider"):
         ours = onnxkiln.InferenceSession(MODEL, providers=[("QNNExecutionProvider", {})])

@@ -17,7 +17,7 @@ EXPECTED = lookup_answer(INPUTS)
 def session(request):
     if request.param != "patched":
         return onnxkiln.InferenceSession(MODEL, target=request.param)
-    with onnxkiln.patch(target="native"):
+    with onnxkiln.patch(wait=True, target="native"):
         return onnxruntime.InferenceSession(MODEL)
 
 

@@ -1,6 +1,7 @@
 import copy
 import gc
 import pickle
+import time
 import weakref
 
 import numpy as np
@@ -11,7 +12,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as state
 
 import onnxkiln
 from onnxkiln import InputError, ModelError
-from tests.support.models import save
+from tests.support.models import normal, save
 from tests.support.sessions import BIAS, lookup_answer, lookup_inputs, lookup_model, python
 
 MODEL = lookup_model().SerializeToString()
@@ -32,7 +33,7 @@ class Counting(InferenceSession):
 
 @pytest.fixture
 def patch():
-    with onnxkiln.patch(target="native") as patch:
+    with onnxkiln.patch(wait=True, target="native") as patch:
         yield patch
 
 
@@ -54,8 +55,8 @@ def test_names_and_subclasses_from_before_the_patch_give_our_sessions(patch):
 
 def test_undo_affects_only_later_sessions():
     before = InferenceSession(MODEL)
-    with onnxkiln.patch(target="native") as outer:
-        with onnxkiln.patch(target="ort") as inner:
+    with onnxkiln.patch(wait=True, target="native") as outer:
+        with onnxkiln.patch(wait=True, target="ort") as inner:
             InferenceSession(MODEL)
         during = InferenceSession(MODEL)
     outer.undo()
@@ -160,7 +161,7 @@ def test_errors_keep_onnx_runtimes_class_and_message(tmp_path):
             yield raised.value
 
     expected = list(errors())
-    with onnxkiln.patch(target="native"):
+    with onnxkiln.patch(wait=True, target="native"):
         actual = list(errors())
     kinds = [ModelError, ModelError, InputError, InputError]
     for ours, theirs, kind in zip(actual, expected, kinds, strict=True):
@@ -175,6 +176,29 @@ def test_wrong_options_are_refused_at_once(options):
     assert not hasattr(InferenceSession(MODEL), "target")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [2, 1], ids=["axes agree", "axes disagree"])
+def test_by_default_it_answers_at_once_and_then_moves_to_the_native_engine(empty_cache, rows):
+    inputs = INPUTS | {"mask": normal(rows, 7)}
+    with onnxkiln.patch():
+        session = InferenceSession(MODEL)
+    assert "background" in session.report.fallback
+    assert_right(session, inputs)
+    deadline = time.monotonic() + 500
+    while {session.target, (session._held.unnamed or session).target} != {"native"}:
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    assert_right(session, inputs)
+    assert session._runs_handed_over == 0
+
+
+def test_an_unknown_provider_is_refused_as_before(patch):
+    session = InferenceSession(MODEL)
+    with pytest.raises(RuntimeError, match="Nonesuch"), pytest.warns(UserWarning, match="Nonesuch"):
+        session.set_providers(["Nonesuch"])
+    assert_right(session)
+
+
 WORKERS = """
 import multiprocessing, sys
 from onnxruntime import InferenceSession
@@ -185,7 +209,7 @@ def work(session):
 
 if __name__ == "__main__":
     import onnxkiln
-    onnxkiln.patch(target="native")
+    onnxkiln.patch(wait=True, target="native")
     session = InferenceSession(sys.argv[1])
     work(session)
     with multiprocessing.get_context(sys.argv[2]).Pool(1) as pool:

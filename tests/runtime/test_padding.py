@@ -109,7 +109,7 @@ def test_in_a_batcher_a_bad_request_fails_alone(skipping):
 
 
 def test_it_reaches_patched_programs_and_kiln_files(tmp_path):
-    with onnxkiln.patch(target="native", padding="skip"):
+    with onnxkiln.patch(wait=True, target="native", padding="skip"):
         [tokens] = onnxruntime.InferenceSession(MODEL.SerializeToString()).run(["tokens"], MIXED)
     assert_close({"tokens": tokens}, {"tokens": zeroed(MIXED)["tokens"]})
     onnxkiln.prepare(MODEL, tmp_path / "model.kiln", target="native", padding="skip")

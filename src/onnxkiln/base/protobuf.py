@@ -1,6 +1,6 @@
 """Protobuf's encoding, for walking a message without parsing or copying it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
@@ -35,6 +35,13 @@ def fields(message: memoryview) -> Iterator[Field]:
             raise CutOff
         yield Field(tag >> 3, message[start:end], message[body:end] if kind == _DELIMITED else None)
         start = end
+
+
+def payloads_at(message: memoryview, path: Sequence[int]) -> Iterator[memoryview]:
+    """The contents of the fields that these numbers lead to, through nested messages."""
+    for number, _, payload in fields(message):
+        if number == path[0] and payload is not None:
+            yield from payloads_at(payload, path[1:]) if path[1:] else [payload]
 
 
 def header(number: int, length: int) -> bytes:

@@ -21,6 +21,10 @@ def execute(
     ],
     options: LoadOptions,
     is_module: Annotated[bool, Option("-m", help="SCRIPT is a module, as in python -m.")] = False,
+    wait: Annotated[
+        bool,
+        Option("--wait", help="Prepare each model before its first run, not in the background."),
+    ] = False,
 ) -> None:
     """Run a Python program with its ONNX Runtime sessions on onnxkiln.
 
@@ -36,4 +40,4 @@ def execute(
     if options["cache_dir"] is not None:
         options["cache_dir"] = str(options["cache_dir"].absolute())
     given = {name: value for name, value in options.items() if value is not None}
-    launch(["-m", *program] if is_module else program, given)
+    launch(["-m", *program] if is_module else program, given | {"wait": wait})

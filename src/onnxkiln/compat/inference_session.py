@@ -37,7 +37,7 @@ from onnxkiln.compat.errors import (
 )
 from onnxkiln.compat.node_args import NodeArg, axis_names, described
 from onnxkiln.compat.original import Original
-from onnxkiln.compat.session_options import Providers, Settings, has_adapters, paired
+from onnxkiln.compat.session_options import Providers, Settings, has_adapters, paired, record_calls
 from onnxkiln.runtime.loading import load
 from onnxkiln.runtime.opening import open_variant
 from onnxkiln.runtime.session import Session, loaded_model, manifest_of
@@ -172,8 +172,9 @@ class InferenceSession(metaclass=_CountsPatchedSessions):
 
     def io_binding(self) -> Any:
         """An `onnxruntime.IOBinding`. Outputs that are bound to memory are written in place."""
-        io_binding.accept_stand_ins(_native_stand_in)
-        return runtime().IOBinding(self)
+        binding = runtime().IOBinding
+        _attach_to_onnx_runtime()
+        return binding(self)
 
     def run_with_iobinding(self, iobinding: Any, run_options: Any = None) -> None:
         def run(names: list[str], feed: dict[str, Any], out: dict[str, Array]) -> list[Any]:
@@ -225,7 +226,9 @@ class InferenceSession(metaclass=_CountsPatchedSessions):
         provider_options: Sequence[Mapping[str, Any]] | None = None,
     ) -> None:
         """Load the model again for other providers."""
-        self._open(providers, provider_options)
+        self._open(providers, provider_options, enable_fallback=0)  # ONNX Runtime raises here.
+        if self._enable_fallback:
+            self.enable_fallback()
 
     def get_session_options(self) -> Any:
         return self._sess_options_initial or self._settings.rebuilt()
@@ -263,11 +266,14 @@ class InferenceSession(metaclass=_CountsPatchedSessions):
         self._open(*self._given_providers)
 
     def _open(
-        self, providers: Providers | None, provider_options: Sequence[Mapping[str, Any]] | None
+        self,
+        providers: Providers | None,
+        provider_options: Sequence[Mapping[str, Any]] | None,
+        **keywords: Any,
     ) -> None:
         """Load the model. If that fails, the session stays as it was."""
         original = Original(
-            self._model, self._settings, providers, provider_options, self._keywords
+            self._model, self._settings, providers, provider_options, self._keywords | keywords
         )
         loaded = self._load(providers, provider_options, original)
         session = loaded if isinstance(loaded, Session) else None
@@ -282,8 +288,7 @@ class InferenceSession(metaclass=_CountsPatchedSessions):
         self._close_held = weakref.finalize(self, self._held.close)
         if close_previous:
             close_previous()
-        if "onnxruntime" in sys.modules:
-            io_binding.accept_stand_ins(_native_stand_in)
+        _attach_to_onnx_runtime()
 
     def _load(
         self,
@@ -324,10 +329,8 @@ class InferenceSession(metaclass=_CountsPatchedSessions):
                 return ours()
             except OnlyOnnxRuntimeCan:
                 pass
-            except KilnError as error:
-                if not self._deserves_a_second_try(error):
-                    raise with_likely_classes(error) from None
-                failure = error
+            except Exception as error:
+                failure = self._failure_to_retry(error)
         try:
             original = self._original.open()
         except KilnError as error:
@@ -338,8 +341,11 @@ class InferenceSession(metaclass=_CountsPatchedSessions):
             self._runs_handed_over += 1
         return answer
 
-    def _deserves_a_second_try(self, error: KilnError) -> bool:
-        return False
+    def _failure_to_retry(self, error: Exception) -> KilnError | None:
+        """Raise the error of a run, or return if ONNX Runtime is to try that run too."""
+        if isinstance(error, KilnError):
+            raise with_likely_classes(error) from None
+        raise error
 
     def _run(
         self,
@@ -388,9 +394,12 @@ class InferenceSession(metaclass=_CountsPatchedSessions):
         held = self._held
         with held.lock:
             if held.unnamed is None:
-                with loaded_model(session) as model, model.source() as path:
-                    held.unnamed = _load_with_unnamed_axes(path, model.options, session.threads)
+                held.unnamed = self._load_unnamed(session)
             return held.unnamed
+
+    def _load_unnamed(self, session: Session) -> Session:
+        with loaded_model(session) as model, model.source() as path:
+            return _load_with_unnamed_axes(path, model.options, session.threads)
 
     def _described(self, session: Session, specs: Iterable[TensorSpec]) -> list[NodeArg]:
         types = manifest_of(session).details.get("types", {})
@@ -414,6 +423,16 @@ def _native_stand_in(session: object) -> InferenceSession | None:
     """The stand-in behind a session of either class, unless it leaves all to ONNX Runtime."""
     stand_in = getattr(session, "__dict__", {}).get(STAND_IN, session)
     return stand_in if isinstance(stand_in, InferenceSession) and stand_in._session else None
+
+
+def _attach_to_onnx_runtime() -> None:
+    """If the program uses ONNX Runtime's classes, make those work with our sessions."""
+    if sys.modules.get("onnxruntime"):
+        record_calls()
+        io_binding.accept_stand_ins(_native_stand_in)
+
+
+_attach_to_onnx_runtime()  # Before the program makes its SessionOptions, if we can.
 
 
 @functools.cache

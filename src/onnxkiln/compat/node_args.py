@@ -1,11 +1,11 @@
-"""Describes a session's inputs and outputs as ONNX Runtime does."""
+"""Describes a session's inputs and outputs as ONNX Runtime does, with the names of their axes."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from onnxkiln.base.protobuf import fields
+from onnxkiln.base.protobuf import fields, header, payloads_at
 from onnxkiln.base.specs import TensorSpec
 from onnxkiln.base.system import map_file
 
@@ -43,23 +43,37 @@ def axis_names(model: object) -> AxisNames:
     """
     with suppress(OSError, ValueError):  # It is not an ONNX file, but a .kiln file or an address.
         if isinstance(model, str | bytes):
-            data = map_file(Path(model)) if isinstance(model, str) else memoryview(model)
             return {
                 _text(value, _NAME) or "": [
-                    _text(dim, _DIM_PARAM) for dim in _descend(value, _PATH_TO_DIMS)
+                    _text(dim, _DIM_PARAM) for dim in payloads_at(value, _PATH_TO_DIMS)
                 ]
-                for graph in _descend(data, [_GRAPH])
+                for graph in payloads_at(_contents(model), [_GRAPH])
                 for number, _, value in fields(graph)
                 if number in (_INPUT, _OUTPUT) and value is not None
             }
     return {}
 
 
-def _descend(message: memoryview, path: Sequence[int]) -> Iterator[memoryview]:
-    for number, _, payload in fields(message):
-        if number == path[0] and payload is not None:
-            yield from _descend(payload, path[1:]) if len(path) > 1 else [payload]
+def without_axis_names(model: str | bytes) -> bytes:
+    """A copy of an ONNX file in which no two axes of its inputs or outputs need agree."""
+    data = _contents(model)
+    paths = [(_GRAPH, side, *_PATH_TO_DIMS, _DIM_PARAM) for side in (_INPUT, _OUTPUT)]
+    return b"".join(_without(data, paths))
+
+
+def _without(message: memoryview, paths: Sequence[Sequence[int]]) -> Iterator[bytes | memoryview]:
+    for number, whole, payload in fields(message):
+        further = [path[1:] for path in paths if path[0] == number]
+        if not further or payload is None:
+            yield whole
+        elif all(further):
+            parts = list(_without(payload, further))
+            yield from (header(number, sum(map(len, parts))), *parts)
+
+
+def _contents(model: str | bytes) -> memoryview:
+    return map_file(Path(model)) if isinstance(model, str) else memoryview(model)
 
 
 def _text(message: memoryview, number: int) -> str | None:
-    return next((str(text, "utf-8") for text in _descend(message, [number])), None)
+    return next((str(text, "utf-8") for text in payloads_at(message, [number])), None)

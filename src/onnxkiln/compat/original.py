@@ -40,9 +40,12 @@ class Original:
                 )
             return self._session
 
-    def _readable_model(self) -> Any:
+    def require_unchanged(self) -> None:
         if _stamp(self._model) != self._stamp:
             raise ModelError(f"{self._model} has changed or gone since it was loaded")
+
+    def _readable_model(self) -> Any:
+        self.require_unchanged()
         name = self._model if isinstance(self._model, str) else ""
         if name.startswith("hf://") or name.lower().endswith(".kiln"):
             self._source = source_of(name)  # Its file lasts as long as it does.

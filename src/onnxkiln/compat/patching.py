@@ -20,6 +20,7 @@ from onnxkiln.base.report import Report
 from onnxkiln.base.signature import listed
 from onnxkiln.compat.errors import OnlyOnnxRuntimeCan
 from onnxkiln.compat.inference_session import LOAD_OPTIONS, STAND_IN, InferenceSession
+from onnxkiln.compat.node_args import without_axis_names
 from onnxkiln.compat.original import Original
 from onnxkiln.compat.session_options import Providers, paired, record_calls
 from onnxkiln.runtime.loading import load
@@ -44,7 +45,7 @@ class Patch:
     def __init__(
         self, options: Mapping[str, Any], on_session: Callable[[Outcome], None] | None = None
     ) -> None:
-        self._options, self._on_session = options, on_session
+        self._options, self._on_session = {"wait": False, **options}, on_session
         self._made: list[tuple[weakref.ref[Any], PatchedSession] | Outcome] = []
         self._outcomes: list[Outcome] = []  # Distinct ones, so that dropped sessions can share.
         _take_over_class()
@@ -93,7 +94,8 @@ class Patch:
 def patch(**options: Any) -> Patch:
     """Run every later `onnxruntime.InferenceSession` on onnxkiln, here and in worker processes.
 
-    The options are those of `load`. Whatever onnxkiln cannot do goes to ONNX Runtime itself.
+    The options are those of `load`, but `wait` is False unless it is given. Whatever onnxkiln
+    cannot do goes to ONNX Runtime itself.
     """
     if unknown := options.keys() - LOAD_OPTIONS:
         raise InputError(f"patch takes the options of load, and not {listed(sorted(unknown))}")
@@ -128,7 +130,7 @@ class PatchedSession(InferenceSession):
     ) -> Session | str:
         try:
             return self._obstacle(providers, provider_options) or load(
-                self._model, **{"threads": self._settings.threads, **self._options}
+                self._model, **self._load_options()
             )
         except Cancelled:
             raise
@@ -158,13 +160,22 @@ class PatchedSession(InferenceSession):
         check(providers, provider_options, available)
         return None
 
-    def _deserves_a_second_try(self, error: KilnError) -> bool:
-        return not isinstance(error, Cancelled)
+    def _failure_to_retry(self, error: Exception) -> KilnError | None:
+        if isinstance(error, Cancelled):
+            return super()._failure_to_retry(error)
+        return error if isinstance(error, KilnError) else None
 
-    def _with_unnamed_axes(self, session: Session) -> Session:
-        if not self._options.get("wait", True):  # Preparing again would stall the program.
+    def _load_unnamed(self, session: Session) -> Session:
+        if self._options["wait"]:
+            return super()._load_unnamed(session)
+        # This way does not stall the program, but a copy in memory cannot reach external data.
+        self._original.require_unchanged()
+        if self._runs_handed_over:  # It may have failed before, and the copy is costly.
             raise OnlyOnnxRuntimeCan
-        return super()._with_unnamed_axes(session)
+        return load(without_axis_names(self._model), **self._load_options())
+
+    def _load_options(self) -> dict[str, Any]:
+        return {"threads": self._settings.threads, **self._options}
 
     def _outcome(self) -> Outcome:
         model = self._model_path or f"a model of {len(self._model):,} bytes"

@@ -7,7 +7,7 @@ import numpy as np
 
 from onnxkiln.base.errors import InputError, ModelError, UnsupportedError
 from onnxkiln.base.options import Options, Shapes, dtype_named
-from onnxkiln.base.protobuf import fields
+from onnxkiln.base.protobuf import payloads_at
 from onnxkiln.base.specs import TensorSpec, clean_axis
 from onnxkiln.store.digests import stamp_of
 from onnxkiln.store.files import Files, FolderFiles
@@ -90,15 +90,9 @@ def _spec(edge: Any, ranked: bool, optional: bool = False) -> TensorSpec:
 
 
 def _ranked_inputs(model: memoryview) -> Iterator[str]:
-    for value in _at(model, (_GRAPH, _INPUT)):
-        if list(_at(value, _SHAPE)):
-            yield from (bytes(name).decode() for name in _at(value, (_NAME,)))
-
-
-def _at(message: memoryview, path: Sequence[int]) -> Iterator[memoryview]:
-    for number, _, payload in fields(message):
-        if number == path[0] and payload is not None:
-            yield from _at(payload, path[1:]) if path[1:] else [payload]
+    for value in payloads_at(model, (_GRAPH, _INPUT)):
+        if list(payloads_at(value, _SHAPE)):
+            yield from (bytes(name).decode() for name in payloads_at(value, (_NAME,)))
 
 
 def _pinned(inputs: Sequence[TensorSpec], pins: Shapes) -> tuple[TensorSpec, ...]:
