@@ -1,5 +1,7 @@
 """Integer products on weights in blocks, and embeddings that share those weights."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -151,3 +153,20 @@ def test_one_row_of_floats_gets_the_answer_that_it_gets_among_others(cpu):
     model, _ = block_product(4, 32, "packed", depth=416, level=0)
     native, x = Native(model, cpu), normal(3, 416)
     np.testing.assert_array_equal(native.run({"x": x[:1]})["y"], native.run({"x": x})["y"][:1])
+
+
+@pytest.mark.parametrize("level", [0, 4])
+@pytest.mark.parametrize("lengths", [(1, 3, 2, 1, 3), (1, 0, 1), (2, 50), (3,) * 64, (1,) * 65])
+def test_requests_in_lockstep_keep_their_own_rows_and_epilogues(level, lengths):
+    native = residual_product(level)
+    feeds = [{"x": normal(n, 64, seed=seed)} for seed, n in enumerate(lengths)]
+    for feed, answer in zip(feeds, native.program.run_many([*map(request, feeds)], 2), strict=True):
+        np.testing.assert_array_equal(answer["y"], native.run(feed)["y"])
+
+
+@functools.cache
+def residual_product(level):
+    body = f"""h = ms.MatMulNBits <K=64, N=64, block_size=32, accuracy_level={level}> (x, w, scales)
+        y = Add(h, x)"""
+    constants = {"w": levels("uint8", 64, 2, 16), "scales": normal(64, 2)}
+    return Native(ort_graph("float[S,64] x", body, constants))

@@ -26,7 +26,9 @@ class Op(enum.IntEnum):
     GUARD = 11  # test; suspends unless it is positive
     RESERVE = 12  # length, base, capacity, the number 1 to keep the contents; suspends to grow
     HOST_CALL = 13  # the number of a host call; always suspends
-    CALL = 14  # kernel, the position of its argument list, units, cost, a number of weight panels
+    # Kernel, the position of its argument list, units, cost, and a number of weight panels, which
+    # is negated if one call of the kernel can serve several frames.
+    CALL = 14
 
 
 # The first registers of every frame.

@@ -1,11 +1,13 @@
 """What all kernels share: how they are called, and where their arguments come from.
 
-A kernel is `(frame, argument list, first unit, end unit, scratch)`. Its work is a number of
-*units* that threads may do in any order. Each argument is the number of a register in the frame,
-so one function serves every step that differs only in its sizes and addresses.
+A kernel is `(frame, argument list, first unit, end unit, scratch, frames, count)`. Its work is a
+number of *units* that threads may do in any order. Each argument is the number of a register in the
+frame, so one function serves every step that differs only in its sizes and addresses. `frames`
+lists just that frame, unless the kernel `joins_frames`.
 """
 
-from collections.abc import Hashable
+import contextlib
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -46,14 +48,19 @@ class Kernel:
     tiles: frozenset[Subroutine] = frozenset()
     flops: Dim = 0
     panels: int = 0  # How many panels of constant weights the units go through, one by one.
+    joins_frames: bool = False  # Whether one call can serve frames that have one unit a panel.
 
 
 class KernelCode(Code):
     def __init__(self, isa: Isa) -> None:
-        super().__init__(isa, 5)
-        frame, numbers, self.first, self.end, self.scratch = self.parameters
+        super().__init__(isa, 7)
+        frame, numbers, self.first, self.end, self.scratch, frames, self.frame_count = (
+            self.parameters
+        )
+        self.frames = Memory(frames)
         self._frame, self._list = Memory(frame), Memory(numbers, INT32)
-        self._arguments: dict[Address | Dim, Value] = {}
+        self._arguments: dict[Address | Dim, int] = {}
+        self._loaded: dict[int, Value] | None = {}
         self._faults: list[Subject] = []
 
     def size(self, dim: Dim) -> Value:
@@ -64,10 +71,21 @@ class KernelCode(Code):
         return Memory(self._argument(Address(tensor, offset)), tensor.dtype)
 
     def _argument(self, argument: Address | Dim) -> Value:
-        if argument not in self._arguments:
+        number = self._arguments.setdefault(argument, len(self._arguments))
+        if self._loaded is None:
+            return self._frame[self._list[number]]
+        if number not in self._loaded:
             with self.at_entry():
-                self._arguments[argument] = self._frame[self._list[len(self._arguments)]]
-        return self._arguments[argument]
+                self._loaded[number] = self._frame[self._list[number]]
+        return self._loaded[number]
+
+    @contextlib.contextmanager
+    def in_frame(self, frame: Value) -> Iterator[None]:
+        """Take arguments from another frame, where they are used."""
+        outer = self._frame, self._loaded
+        self._frame, self._loaded = Memory(frame), None
+        yield
+        self._frame, self._loaded = outer
 
     def fail(self, subject: Subject, index: Number, size: Number) -> None:
         """Record that an index lies outside its axis. The run stops after this kernel."""

@@ -8,14 +8,11 @@ each thread reads its own part of the weights, and many by rows.
 
 import contextlib
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from onnxkiln.compiler.kernels.blocks import (
-    PREFETCH_DISTANCE,
-    IntegerTile,
-    dequantize,
-    multiply_row,
-)
+from onnxkiln.compiler.kernels.blocks import IntegerTile
 from onnxkiln.compiler.kernels.emitter import Emitter
 from onnxkiln.compiler.kernels.kernel import Kernel, KernelCode
 from onnxkiln.compiler.kernels.statement import Statement, cost
@@ -24,26 +21,24 @@ from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.llvm.memory import Memory
 from onnxkiln.compiler.llvm.values import Value
 from onnxkiln.compiler.tensor import expr, layout
-from onnxkiln.compiler.tensor.operations import BlockFormat, Product
+from onnxkiln.compiler.tensor.operations import Product
 from onnxkiln.engine.plan import SCRATCH_BYTES
 from onnxkiln.sizes import dims
 
-# Scratch memory holds the sums of a block, its table of addresses, and widened weights.
+# Scratch memory holds the sums of a block, its table of addresses, and dequantized weights.
 _TABLE_START = SCRATCH_BYTES // 4
 _TABLE_BYTES = SCRATCH_BYTES // 2
-_WIDENED_START = _TABLE_START + _TABLE_BYTES
+SPARE_START = _TABLE_START + _TABLE_BYTES
 MOST_TAPS = _TABLE_BYTES // 64
 # A block of this many rows stays in L2 while the panels go by.
 BLOCK_ROWS = 264
-_SMALL_BLOCK_ROWS = 48
-# The widest panel of this depth takes 32 KiB, and is still in L1 when the tiles read it.
-_WIDENED_DEPTH = 128
+SMALL_BLOCK_ROWS = 48
 # How far ahead rows are prefetched: those of the left operand, the result and any residual.
 _TILES_AHEAD = 2
 
 
 @dataclass(frozen=True)
-class _Blocking:
+class Blocking:
     tile: Tile | IntegerTile
     most_tiles: int  # In a block of rows.
     # A panel is multiplied in segments: groups of taps, or parts of one tap's depth.
@@ -53,29 +48,31 @@ class _Blocking:
     resident: bool
 
 
-def _blocking(isa: Isa, product: Product) -> _Blocking:
+class Share(NamedTuple):
+    """The rows of one call of the kernel, and which units of them it does."""
+
+    rows: Value
+    tiles: Value
+    block_tiles: Value
+    first: Value
+    end: Value
+
+
+def blocking_of(isa: Isa, product: Product) -> Blocking:
     vectors = product.width // isa.lanes
     taps, depth = math.prod(product.taps), layout.typical(product.depth)
-    if product.form and product.kind == "blocks":
-        height = 6 if isa.registers > 16 else 3  # Each sum takes an integer and a float register.
-        # These weights cost little to read again, and small blocks keep each row with one thread.
-        fitting = isa.l2_bytes // 2 // (depth * product.form.activation_words * WORD)
-        tiles = max(min(fitting, _SMALL_BLOCK_ROWS) // height, 1)
-        return _Blocking(IntegerTile(product.form, height, vectors), tiles, 1, depth, False, False)
     tile = Tile(product.kind, dict(isa.tile_rows)[vectors], vectors)
     # The segment in use and the one being prefetched leave half of L2 to the rows.
     longest = isa.l2_bytes // 4 // (product.width * WORD)
     static = isinstance(product.depth, int)
     depth_step = _even_step(depth, longest) if static else longest
-    if product.form:
-        depth_step = product.form.block * max(_WIDENED_DEPTH // product.form.block, 1)
     tap_step = _even_step(taps, max(longest // depth, 1)) if static and depth <= longest else 1
     # Weights that stay in L2 cost nothing to read again, and small blocks keep the rows in L1.
     # Others are read once a block, so blocks are as large as the scratch memory allows.
     resident = taps * depth * layout.typical(product.columns) * WORD <= isa.l2_bytes // 2
-    rows = min(_SMALL_BLOCK_ROWS if resident else BLOCK_ROWS, _TABLE_BYTES // (8 * taps))
+    rows = min(SMALL_BLOCK_ROWS if resident else BLOCK_ROWS, _TABLE_BYTES // (8 * taps))
     segmented = not static or tap_step < taps or depth_step < depth
-    return _Blocking(tile, rows // tile.rows, tap_step, depth_step, segmented, resident)
+    return Blocking(tile, rows // tile.rows, tap_step, depth_step, segmented, resident)
 
 
 def _even_step(total: int, most: int) -> int:
@@ -84,56 +81,59 @@ def _even_step(total: int, most: int) -> int:
 
 def product_kernel(isa: Isa, product: Product, epilogue: Statement) -> Kernel:
     """`epilogue` loops over the batch, the rows and the columns."""
-    writer = _Writer(KernelCode(isa), product, epilogue, _blocking(isa, product))
-    writer.write()
-    batches, rows, _ = epilogue.extents
-    words = math.prod(product.taps) * product.depth
-    per_word = WORD // product.sources[0].dtype.itemsize
-    if isinstance(writer.tile, IntegerTile):
-        words, per_word = words * (writer.tile.form.block // WORD), WORD
-    vectors = batches * writer.panels * writer.tile.vectors
-    cycles = vectors * ((rows + 8) * words // 2 + rows * cost(epilogue.body)[0])
-    shares_weights = product.sources[1].fixed and batches == 1
-    return writer.code.kernel(
-        "conv" if product.taps else "matmul",
-        batches * writer.tiles * writer.panels,
-        cycles,
-        frozenset([writer.tile]),
-        flops=2 * product.size * words * per_word,
-        panels=writer.panels if shares_weights and isinstance(writer.panels, int) else 0,
-    )
+    return ProductWriter(KernelCode(isa), product, epilogue, blocking_of(isa, product)).kernel()
 
 
-class _Writer:
-    def __init__(self, code: KernelCode, product: Product, epilogue: Statement, blocks: _Blocking):
+class ProductWriter:
+    def __init__(self, code: KernelCode, product: Product, epilogue: Statement, blocks: Blocking):
         self.code, self.product, self.epilogue, self.blocking = code, product, epilogue, blocks
         self.tile, self.taps = blocks.tile, math.prod(product.taps)
         self.batch, self.row, self.column = epilogue.loops
-        self.rows = code.size(expr.extent(self.row))
         self.tiles = dims.ceil_divide(expr.extent(self.row), self.tile.rows)
         self.panels = dims.ceil_divide(product.columns, product.width)
         self.table = Memory(code.scratch + _TABLE_START)
+        # How many words of the left operand a unit of depth is, and how many elements a word.
+        self.words, self.per_word = 1, WORD // product.sources[0].dtype.itemsize
 
-    def write(self) -> None:
-        code = self.code
-        blocks = dims.ceil_divide(self.tiles, self.blocking.most_tiles)
-        tiles, panels = code.size(self.tiles), code.size(self.panels)
-        block_tiles = code.size(dims.ceil_divide(self.tiles, blocks))
-        cursor, listed = code.variable(code.first), code.variable(-1)
+    def kernel(self) -> Kernel:
+        product, (batches, rows, _) = self.product, self.epilogue.extents
+        self._write()
+        words = self.taps * product.depth * self.words
+        vectors = batches * self.panels * self.tile.vectors
+        shares_weights = product.sources[1].fixed and batches == 1
+        return self.code.kernel(
+            "conv" if product.taps else "matmul",
+            batches * self.tiles * self.panels,
+            vectors * ((rows + 8) * words // 2 + rows * cost(self.epilogue.body)[0]),
+            frozenset([self.tile]),
+            flops=2 * product.size * words * self.per_word,
+            panels=self.panels if shares_weights and isinstance(self.panels, int) else 0,
+        )
+
+    def _share(self) -> Share:
+        code, blocks = self.code, dims.ceil_divide(self.tiles, self.blocking.most_tiles)
+        sizes = expr.extent(self.row), self.tiles, dims.ceil_divide(self.tiles, blocks)
+        rows, tiles, block_tiles = map(code.size, sizes)
+        return Share(rows, tiles, block_tiles, code.first, code.end)
+
+    def _write(self) -> None:
+        code, panels = self.code, self.code.size(self.panels)
+        self.rows, tiles, block_tiles, first_unit, end_unit = self._share()
+        cursor, listed = code.variable(first_unit), code.variable(-1)
         with code.repeat() as leave_if:
             unit = cursor.get()
-            leave_if(unit >= code.end)
+            leave_if(unit >= end_unit)
             batch, in_batch = unit // (tiles * panels), unit % (tiles * panels)
             top = in_batch // (block_tiles * panels) * block_tiles
             height = (tiles - top).min(block_tiles)
             in_block = in_batch - top * panels
             first = in_block % height
-            end = (first + (code.end - unit)).min(height)
+            end = (first + (end_unit - unit)).min(height)
             emitter = Emitter(code).nested({self.batch: batch})
             with code.when(~listed.get().equals(unit - in_block)):
                 self._list_rows(emitter, top, height)
                 listed.set(unit - in_block)
-            self._multiply_panel(emitter, in_block // height, top, first, end)
+            self._multiply(emitter, in_block // height, top, first, end)
             cursor.set(unit + (end - first))
 
     def _list_rows(self, emitter: Emitter, top: Value, count: Value) -> None:
@@ -160,37 +160,6 @@ class _Writer:
             found = (emitter.index(exists) > 0).select(memory.at(index).address, padding)
             self.table.store(entry.get(), found.spread(height))
             entry.set(entry.get() + height)
-
-    def _multiply_panel(
-        self, emitter: Emitter, panel: Value, top: Value, first: Value, end: Value
-    ) -> None:
-        code, product, form = self.code, self.product, self.product.form
-        if form is None or product.kind != "f32" or product.depth % form.block != 0:
-            self._multiply(emitter, panel, top, first, end)
-            return
-        for alone in code.cases(self.rows.equals(1), (True, False)):
-            if alone:
-                self._multiply_row(emitter, panel, form)
-            else:
-                self._multiply(emitter, panel, top, first, end)
-
-    def _multiply_row(self, emitter: Emitter, panel: Value, form: BlockFormat) -> None:
-        """Storing dequantized weights for one row would take longer than using them."""
-        code, width, lanes = self.code, self.product.width, self.code.isa.lanes
-        blocks, step = code.size(self.product.depth // form.block), self.blocking.depth_step
-        start, sums = self._packed_panel(panel), Memory(code.scratch, expr.FLOAT32)
-        with code.loop(blocks, step=step // form.block) as first:
-            row = Memory(self.table[0], expr.FLOAT32).at(first * form.block)
-            count = (blocks - first).min(step // form.block)
-            for vector, total in enumerate(multiply_row(form, width, start, first, count, row)):
-                earlier = sums.load(vector * lanes, lanes)
-                sums.store(vector * lanes, (first > 0).select(total + earlier, total))
-        self._finish(emitter, sums, code.constant(0), code.constant(1), panel)
-
-    def _packed_panel(self, panel: Value) -> Value:
-        packed = self.product.sources[1]
-        words = self.code.size(dims.product(packed.shape[1:]))
-        return self.code.memory(packed).at(panel * words).address
 
     def _multiply(
         self, emitter: Emitter, panel: Value, top: Value, first: Value, end: Value
@@ -237,34 +206,16 @@ class _Writer:
 
     def _segment(self, start: Value, panel: Value, tap: Value, word: Value, words: Value) -> Value:
         """The address of a panel's `words` from this tap and word on."""
-        code, form, width = self.code, self.product.form, self.product.width
-        depth = code.size(self.product.depth)
-        if form is None:
-            return start + ((panel * self.taps + tap) * depth + word) * (width * WORD)
-        start = self._packed_panel(panel)
-        if isinstance(self.tile, IntegerTile):
-            return start
-        floats = Memory(code.scratch + _WIDENED_START, expr.FLOAT32)
-        count = (words + (form.block - 1)) // form.block
-        dequantize(form, width, start, word // form.block, count, floats)
-        return floats.address
+        depth, pitch = self.code.size(self.product.depth), self.product.width * WORD
+        return start + ((panel * self.taps + tap) * depth + word) * pitch
 
     def _coming_weights(
         self, segment: Value, depth: Value, tile: Value, tiles: Value
     ) -> tuple[Value, Value]:
         """An address and a step for one of the tiles that together prefetch the next segment."""
-        if isinstance(self.tile, IntegerTile):
-            pitch = reach = self.tile.form.block_bytes * self.product.width
-        else:
-            pitch, reach = (
-                self.product.width * WORD,
-                prefetch_reach(self.code.isa, self.tile.vectors),
-            )
-        step = ((pitch - 1 + tiles) // tiles).min(reach)
-        ahead = depth * (pitch + tile * step)
-        if isinstance(self.tile, IntegerTile):  # A lone tile streams the weights from memory.
-            ahead = tiles.equals(1).select(PREFETCH_DISTANCE, ahead)
-        return segment + ahead, step
+        pitch = self.product.width * WORD
+        step = ((pitch - 1 + tiles) // tiles).min(prefetch_reach(self.code.isa, self.tile.vectors))
+        return segment + depth * (pitch + tile * step), step
 
     def _coming_rows(self, tile: Value, words: Value) -> tuple[Value, Value]:
         """Where a later tile's rows probably start, and the step that covers them in `words`."""
@@ -272,8 +223,12 @@ class _Writer:
         span = (last_tap[1] - last_tap[0]) * self.tile.rows
         return last_tap[0] + span * _TILES_AHEAD, span // words.max(1)
 
+    @contextlib.contextmanager
+    def _at_row(self, emitter: Emitter, row: Value) -> Iterator[Emitter]:
+        yield emitter.nested({self.row: row})
+
     def _finish(
-        self, emitter: Emitter, sums: Memory, top: Value, height: Value, panel: Value
+        self, outer: Emitter, sums: Memory, top: Value, height: Value, panel: Value
     ) -> None:
         """Apply the epilogue to one tile, while it is in L1."""
         code, width, lanes = self.code, self.product.width, self.code.isa.lanes
@@ -281,8 +236,7 @@ class _Writer:
         if self.panels != 1:
             start = panel * width
             stop = (start + width).min(code.size(self.product.columns))
-        with code.loop(height) as row:
-            emitter = emitter.nested({self.row: top + row})
+        with code.loop(height) as row, self._at_row(outer, top + row) as emitter:
             emitter.lookahead = (self.row, _TILES_AHEAD * self.tile.rows * self.product.columns)
             emitter.hoist(store, self.column)
             line = sums.at(row * width)

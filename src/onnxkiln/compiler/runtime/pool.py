@@ -83,7 +83,10 @@ class Team:
                     worker.replace(WORKER_QUEUE, queue, 0)
             SharedMemory(queue)[WORKER_QUEUE - LINE] = 0
 
-    def run(self, launch: Launch, units: Value, worth_threads: Value, scratch: Value) -> None:
+    def run(
+        self, launch: Launch, joined: Value, units: Value, worth_threads: Value, scratch: Value
+    ) -> None:
+        """A launch of one request may stand for `joined` frames, which each call then serves."""
         code = self._code
         with code.when(worth_threads & (self._threads.get() < self._most)):
             self._recruit()
@@ -95,7 +98,7 @@ class Team:
         # A group of frames has about as many tiles as a product's block, whose rows stay in L2.
         tiles = BLOCK_ROWS // dict(code.isa.tile_rows)[code.isa.widest_tile]
         groups = (units // launch.panels.max(1) + (tiles - 1)) // tiles
-        group = by_panel.select((launch.requests - 1) // groups.max(1) + 1, 1)
+        group = by_panel.select((launch.requests - 1) // groups.max(1) + 1, joined)
         for alone in code.cases(threads.equals(1), (True, False)):
             # Alone, the launch is described at the end of the scratch memory, which no kernel uses.
             notes = scratch + (plan.SCRATCH_BYTES - 8 * LINE)
@@ -138,12 +141,14 @@ def _run_parts(isa: Isa) -> Function:
         leave_if(at >= end)
         top = at // (group * parts) * group
         members, in_group = (launch.requests - top).min(group), at - top * parts
-        frame, part = Memory(Memory(launch.frames)[top + in_group % members]), in_group // members
+        frames, part = Memory(launch.frames).at(top + in_group % members), in_group // members
+        frame, joined = Memory(frames[0]), launch.requests.equals(1).select(group, 1)
         span = members.equals(1).select((parts - part).min(end - at), 1)
         units = frame[launch.units]
         start, stop = units * part // parts, units * (part + span) // parts
         with code.when(start < stop):
-            code.invoke(launch.kernel, frame.address, launch.arguments, start, stop, scratch)
+            arguments = frame.address, launch.arguments, start, stop, scratch
+            code.invoke(launch.kernel, *arguments, frames.address, joined)
         cursor.set(at + span)
     return code.finish()
 

@@ -13,6 +13,8 @@ from onnxkiln.engine.plan import COUNTER, FAULT, SUSPENDED, WORDS, Op
 # Below this many cycles, handing a step to other threads takes longer than doing it.
 _WORTH_THREADS = 12_000
 _NO_STEP = 2**62
+# The rows of this many frames fit in the scratch memory of one call.
+_MOST_JOINED = 64
 
 
 def functions(isa: Isa) -> list[tuple[str, Function]]:
@@ -102,6 +104,7 @@ def _walk(isa: Isa) -> Function:
 
         _, kernel, arguments, units, cost, panels = _operands(table, step)
         present, all_units, all_cost = code.variable(0), code.variable(0), code.variable(0)
+        joinable = code.variable(panels < 0)
         with code.loop(count) as number:
             frame = Memory(frames[number])
             with code.when(frame[SUSPENDED].equals(0) & frame[COUNTER].equals(step)):
@@ -109,17 +112,20 @@ def _walk(isa: Isa) -> Function:
                 present.set(present.get() + 1)
                 all_units.set(all_units.get() + frame[units])
                 all_cost.set(all_cost.get() + frame[cost].min(2**48))
+                joinable.set(joinable.get() & frame[units].equals(-panels))
 
+        joined = joinable.get() & (present.get() <= _MOST_JOINED)
+        all_units.set(joined.select(-panels, all_units.get()))
         launch = Launch(
             kernel=Memory(ready[0])[kernel],
             arguments=Memory(table, INT32).at(arguments).address,
             frames=ready.address,
-            requests=present.get(),
+            requests=joined.select(1, present.get()),
             units=units,
-            panels=panels,
+            panels=abs(panels),
         )
         worth_threads = (all_cost.get() > _WORTH_THREADS) & (all_units.get() > 1)
-        team.run(launch, all_units.get(), worth_threads, scratch)
+        team.run(launch, joined.select(present.get(), 1), all_units.get(), worth_threads, scratch)
         with code.loop(present.get()) as number:
             frame = Memory(ready[number])
             frame[SUSPENDED] = frame[FAULT]

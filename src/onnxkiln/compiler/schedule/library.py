@@ -9,6 +9,7 @@ from onnxkiln.compiler.kernels.decoding import chunks_kernel
 from onnxkiln.compiler.kernels.depthwise import depthwise_kernel
 from onnxkiln.compiler.kernels.kernel import Kernel, Subroutine
 from onnxkiln.compiler.kernels.map import map_kernel
+from onnxkiln.compiler.kernels.packed_product import packed_product_kernel
 from onnxkiln.compiler.kernels.product import product_kernel
 from onnxkiln.compiler.kernels.transform import transform_kernel
 from onnxkiln.compiler.llvm.code import Function, module_text
@@ -21,6 +22,7 @@ from onnxkiln.compiler.tensor.operations import (
     Attention,
     AttentionChunks,
     Depthwise,
+    PackedProduct,
     Product,
     QuantizedRows,
     Transform,
@@ -28,6 +30,7 @@ from onnxkiln.compiler.tensor.operations import (
 from onnxkiln.engine.memory import Linked
 
 _TEMPLATES: dict[type, Callable[..., Kernel]] = {
+    PackedProduct: packed_product_kernel,
     Product: product_kernel,
     Depthwise: depthwise_kernel,
     Transform: transform_kernel,

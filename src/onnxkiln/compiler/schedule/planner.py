@@ -201,7 +201,8 @@ class Planner:
             "flops": code.register(kernel.flops),
             "faults": [[subject, self.describe(origin)] for subject, origin in kernel.faults],
         }
-        work = code.register(kernel.units), code.register(kernel.cost), kernel.panels
+        panels = -kernel.panels if kernel.joins_frames else kernel.panels
+        work = code.register(kernel.units), code.register(kernel.cost), panels
         self.notes[code.call(self.kernel_registers[name], arguments, *work)] = note
         if len(nodes) > 1 or fused.declined:
             fusion = _FUSIONS.get(kernel.template, f"{kernel.template} epilogue")

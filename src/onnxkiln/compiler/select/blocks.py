@@ -18,7 +18,7 @@ from onnxkiln.compiler.tensor.core import Constant, Tensor, constant
 from onnxkiln.compiler.tensor.evaluate import value
 from onnxkiln.compiler.tensor.expr import FLOAT16, FLOAT32, UINT8, UINT32, Expr, Op
 from onnxkiln.compiler.tensor.movement import contiguous_along, locate, pad, static
-from onnxkiln.compiler.tensor.operations import BlockFormat, Product, QuantizedRows
+from onnxkiln.compiler.tensor.operations import BlockFormat, PackedProduct, QuantizedRows
 from onnxkiln.sizes.dims import Dim
 
 # The block in which float weights are quantized. One outlying activation spoils no more than this.
@@ -129,8 +129,8 @@ def _product(
 ) -> Tensor:
     in_integers = isinstance(rows, QuantizedRows)
     base, within = locate(rows, [0] * rows.rank)[0], [0, 0] if in_integers else [0]
-    return Product(
-        "blocks" if in_integers else "f32",
+    product = PackedProduct(
+        "f32",
         batch=(),
         rows=geometry.rows,
         columns=columns,
@@ -141,8 +141,9 @@ def _product(
         right=lambda _: 0,
         sources=(base, packed, base),
         order=geometry.order,
-        form=form,
     )
+    product.form = form
+    return product
 
 
 @scope.cached

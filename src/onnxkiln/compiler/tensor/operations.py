@@ -144,8 +144,7 @@ class Product(Template):
     first source, and a formula that is positive unless they are padding. Padding is read from the
     third source. `right` gives, for a batch index, where the panels start in the second source,
     which holds `[panel, tap, depth, width]` words. A word is 4 bytes: one float32, two bfloat16 or
-    four 8-bit integers, as `kind` says. With a `form`, the panels are laid out as that says. The
-    kind "blocks" multiplies those by `QuantizedRows`, and counts its depth in blocks.
+    four 8-bit integers, as `kind` says.
     """
 
     def __init__(
@@ -161,14 +160,21 @@ class Product(Template):
         right: Callable[[Shape], Dim],
         sources: tuple[Tensor, Tensor, Tensor],
         order: AxisOrder | None = None,
-        form: BlockFormat | None = None,
     ) -> None:
         dtype = INT32 if kind == "int8" else FLOAT32
         super().__init__(dtype, (*batch, *rows, columns), order, sources)
         self.epilogue_extents = (product(batch), product(rows), columns)
         self.kind, self.batch, self.rows, self.columns = kind, batch, rows, columns
         self.taps, self.depth, self.width, self.left, self.right = taps, depth, width, left, right
-        self.form = form
+
+
+class PackedProduct(Product):
+    """Rows times weights that are laid out as `form` says.
+
+    The rows are float32, or else `QuantizedRows`, and then depth is counted in blocks.
+    """
+
+    form: BlockFormat
 
 
 class Depthwise(Template):

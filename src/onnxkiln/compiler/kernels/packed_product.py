@@ -1,0 +1,154 @@
+"""The product kernel for weights that stay quantized in blocks.
+
+A step of decoding has one row, and unpacking the weights costs as much as multiplying them. So when
+frames in lockstep have one tile each, the kernel is called once, with their rows as its own.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+
+from onnxkiln.compiler.kernels.blocks import (
+    PREFETCH_DISTANCE,
+    IntegerTile,
+    dequantize,
+    multiply_row,
+)
+from onnxkiln.compiler.kernels.emitter import Emitter
+from onnxkiln.compiler.kernels.kernel import Kernel, KernelCode
+from onnxkiln.compiler.kernels.product import (
+    SMALL_BLOCK_ROWS,
+    SPARE_START,
+    Blocking,
+    ProductWriter,
+    Share,
+    blocking_of,
+)
+from onnxkiln.compiler.kernels.statement import Statement
+from onnxkiln.compiler.kernels.tile import WORD
+from onnxkiln.compiler.llvm.isa import Isa
+from onnxkiln.compiler.llvm.memory import Memory
+from onnxkiln.compiler.llvm.values import Value
+from onnxkiln.compiler.tensor import expr, layout
+from onnxkiln.compiler.tensor.expr import FLOAT32
+from onnxkiln.compiler.tensor.movement import static
+from onnxkiln.compiler.tensor.operations import PackedProduct, QuantizedRows
+from onnxkiln.sizes import dims
+
+# The widest panel of this depth takes 32 KiB as floats, and is still in L1 when the tiles read it.
+_DEQUANTIZED_DEPTH = 128
+# The table of addresses is followed by each row's frame, and its number in that frame.
+_MOST_ROWS = 1024
+
+
+def packed_product_kernel(isa: Isa, product: PackedProduct, epilogue: Statement) -> Kernel:
+    writer = _IntegerWriter if isinstance(product.sources[0], QuantizedRows) else _FloatWriter
+    return dataclasses.replace(
+        writer(KernelCode(isa), product, epilogue).kernel(), joins_frames=True
+    )
+
+
+class _JoiningWriter(ProductWriter):
+    def __init__(
+        self, code: KernelCode, product: PackedProduct, epilogue: Statement, blocks: Blocking
+    ) -> None:
+        super().__init__(code, product, epilogue, blocks)
+        self.form, self.top_row = product.form, code.variable(0)
+        self.frames, self.numbers = self.table.at(_MOST_ROWS), self.table.at(2 * _MOST_ROWS)
+
+    def _share(self) -> Share:
+        code, alone, rows = self.code, super()._share(), self.code.variable(0)
+        with code.loop(code.frame_count) as number, code.in_frame(code.frames[number]):
+            rows.set(rows.get() + code.size(expr.extent(self.row)))
+        tiles = (rows.get() + (self.tile.rows - 1)) // self.tile.rows
+        joined = Share(rows.get(), tiles, tiles, code.first * tiles, code.end * tiles)
+        return Share(*map((code.frame_count > 1).select, joined, alone))
+
+    def _list_rows(self, emitter: Emitter, top: Value, count: Value) -> None:
+        code, product, entry = self.code, self.product, self.code.variable(0)
+        offset, _ = product.left((), layout.unflatten(self.row.dim, product.rows), ())
+        self.top_row.set(top * self.tile.rows)
+        with code.loop(code.frame_count) as number, code.in_frame(frame := code.frames[number]):
+            end = ((top + count) * self.tile.rows).min(code.size(expr.extent(self.row)))
+            with code.loop(end, self.top_row.get()) as row:
+                memory, index = emitter.nested({self.row: row}).address(product.sources[0], offset)
+                self.table[entry.get()] = memory.at(index).address
+                self.frames[entry.get()], self.numbers[entry.get()] = frame, row
+                entry.set(entry.get() + 1)
+
+    @contextlib.contextmanager
+    def _at_row(self, emitter: Emitter, row: Value) -> Iterator[Emitter]:
+        entry = row - self.top_row.get()
+        with self.code.in_frame(self.frames[entry]):
+            yield emitter.nested({self.row: self.numbers[entry]})
+
+    def _panel(self, number: Value) -> Value:
+        packed = self.product.sources[1]
+        words = self.code.size(dims.product(packed.shape[1:]))
+        return self.code.memory(packed).at(number * words).address
+
+
+class _IntegerWriter(_JoiningWriter):
+    def __init__(self, code: KernelCode, product: PackedProduct, epilogue: Statement) -> None:
+        isa, (blocks, words) = code.isa, static(product.sources[0].shape[-2:])
+        height = 6 if isa.registers > 16 else 3  # Each sum takes an integer and a float register.
+        tile = IntegerTile(product.form, height, product.width // isa.lanes)
+        # These weights cost little to read again, and small blocks keep each row with one thread.
+        rows = min(isa.l2_bytes // 2 // (blocks * words * WORD), SMALL_BLOCK_ROWS)
+        blocking = Blocking(
+            tile, max(rows // height, 1), 1, blocks, segmented=False, resident=False
+        )
+        super().__init__(code, product, epilogue, blocking)
+        self.words, self.per_word = product.form.block // WORD, WORD
+
+    def _segment(self, start: Value, panel: Value, tap: Value, word: Value, words: Value) -> Value:
+        return self._panel(panel)
+
+    def _coming_weights(
+        self, segment: Value, depth: Value, tile: Value, tiles: Value
+    ) -> tuple[Value, Value]:
+        pitch = self.form.block_bytes * self.product.width
+        step = (pitch - 1 + tiles) // tiles
+        # A lone tile reads the weights as they stream in from memory.
+        ahead = tiles.equals(1).select(PREFETCH_DISTANCE, depth * (pitch + tile * step))
+        return segment + ahead, step
+
+
+class _FloatWriter(_JoiningWriter):
+    def __init__(self, code: KernelCode, product: PackedProduct, epilogue: Statement) -> None:
+        step = max(_DEQUANTIZED_DEPTH, product.form.block)
+        blocks = dataclasses.replace(
+            blocking_of(code.isa, product), depth_step=step, segmented=True
+        )
+        super().__init__(code, product, epilogue, blocks)
+
+    def _segment(self, start: Value, panel: Value, tap: Value, word: Value, words: Value) -> Value:
+        form, floats = self.form, Memory(self.code.scratch + SPARE_START, FLOAT32)
+        count = (words + (form.block - 1)) // form.block
+        dequantize(form, self.product.width, self._panel(panel), word // form.block, count, floats)
+        return floats.address
+
+    def _multiply(
+        self, emitter: Emitter, panel: Value, top: Value, first: Value, end: Value
+    ) -> None:
+        whole_blocks = self.product.depth % self.form.block == 0
+        for alone in (
+            self.code.cases(self.rows.equals(1), (True, False)) if whole_blocks else [False]
+        ):
+            if alone:
+                self._multiply_row(emitter, panel)
+            else:
+                super()._multiply(emitter, panel, top, first, end)
+
+    def _multiply_row(self, emitter: Emitter, panel: Value) -> None:
+        """Storing dequantized weights for one row would take longer than using them."""
+        code, form, width, lanes = self.code, self.form, self.product.width, self.code.isa.lanes
+        blocks, step = code.size(self.product.depth // form.block), self.blocking.depth_step
+        start, sums = self._panel(panel), Memory(code.scratch, FLOAT32)
+        with code.loop(blocks, step=step // form.block) as first:
+            row = Memory(self.table[0], FLOAT32).at(first * form.block)
+            count = (blocks - first).min(step // form.block)
+            for vector, total in enumerate(multiply_row(form, width, start, first, count, row)):
+                earlier = sums.load(vector * lanes, lanes)
+                sums.store(vector * lanes, (first > 0).select(total + earlier, total))
+        self._finish(emitter, sums, code.constant(0), code.constant(1), panel)
