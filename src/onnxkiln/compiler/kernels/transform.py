@@ -4,6 +4,7 @@ These are the two ends of a Winograd convolution. A unit is one patch, with all 
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 
 from onnxkiln.compiler.kernels.emitter import Emitter
@@ -13,8 +14,10 @@ from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.llvm.memory import Memory
 from onnxkiln.compiler.llvm.values import Value
 from onnxkiln.compiler.tensor import expr, layout
-from onnxkiln.compiler.tensor.expr import FLOAT32
-from onnxkiln.compiler.tensor.operations import Transform
+from onnxkiln.compiler.tensor.core import Tensor
+from onnxkiln.compiler.tensor.expr import BOOL, FLOAT32
+from onnxkiln.compiler.tensor.movement import static
+from onnxkiln.compiler.tensor.operations import Patches, Transform
 from onnxkiln.engine.plan import SCRATCH_BYTES
 from onnxkiln.sizes import dims
 
@@ -38,15 +41,22 @@ def transform_kernel(isa: Isa, transform: Transform, epilogue: Statement) -> Ker
     with code.loop(code.end, code.first) as unit:
         emitter = Emitter(code).nested({patch: unit})
         number, down, across = map(emitter.index, place)
-        _list_pixels(emitter, transform, place, table)
-        for inner, at in emitter.sweep(channel, lanes, 0, code.size(channels)):
-            pixels = (
-                Memory(table[n], FLOAT32).load(at, lanes, inner.mask) for n in range(reach**2)
-            )
-            lines = [_times(matrix, [next(pixels) for _ in range(reach)]) for _ in range(reach)]
-            for x, column in enumerate(zip(*lines, strict=True)):
-                for y, result in enumerate(_times(matrix, column)):
-                    results.store(pitch * (y * side + x) + at, result)
+        is_direct = code.constant(False, BOOL)
+        if direct := transform.direct:
+            is_direct = code.memory(direct.chosen)[emitter.index(direct.chosen.offset(place))]
+            with code.when(is_direct):
+                _list_pixels(emitter, direct.patches, place, reach, table)
+                _convolve_directly(code, direct.weights, side, table, results, pitch)
+        with code.when(~is_direct):
+            _list_pixels(emitter, transform.patches, place, reach, table)
+            for inner, at in emitter.sweep(channel, lanes, 0, code.size(channels)):
+                pixels = (
+                    Memory(table[n], FLOAT32).load(at, lanes, inner.mask) for n in range(reach**2)
+                )
+                lines = [_times(matrix, [next(pixels) for _ in range(reach)]) for _ in range(reach)]
+                for x, column in enumerate(zip(*lines, strict=True)):
+                    for y, result in enumerate(_times(matrix, column)):
+                        results.store(pitch * (y * side + x) + at, result)
         with (
             code.loop((code.size(height) - down * side).min(side)) as dy,
             code.loop((code.size(width) - across * side).min(side)) as dx,
@@ -61,16 +71,36 @@ def transform_kernel(isa: Isa, transform: Transform, epilogue: Statement) -> Ker
     )
 
 
-def _list_pixels(emitter: Emitter, transform: Transform, place: dims.Shape, table: Memory) -> None:
+def _convolve_directly(
+    code: KernelCode, weights: Tensor, side: int, table: Memory, results: Memory, pitch: Value
+) -> None:
+    """Compute a patch from the pixels in the table, by two rows and one vector of filters."""
+    vectors, taps, _, channels, lanes = static(weights.shape)
+    reach, places = side + taps - 1, list(itertools.product(range(2), range(side)))
+    with code.loop(vectors) as vector, code.loop(side, step=2) as row:
+        sums = [code.variable(code.constant(0, FLOAT32), lanes) for _ in places]
+        with code.loop(taps) as dy, code.loop(taps) as dx:
+            pixels = [Memory(table[(row + dy + y) * reach + dx + x], FLOAT32) for y, x in places]
+            filters = code.memory(weights).at(((vector * taps + dy) * taps + dx) * channels * lanes)
+            with code.loop(channels) as channel:
+                factor = filters.load(channel * lanes, lanes)
+                for total, pixel in zip(sums, pixels, strict=True):
+                    total.set(factor.fma(pixel[channel], total.get()))
+        for total, (y, x) in zip(sums, places, strict=True):
+            results.store(pitch * ((row + y) * side + x) + vector * lanes, total.get())
+
+
+def _list_pixels(
+    emitter: Emitter, patches: Patches, place: dims.Shape, reach: int, table: Memory
+) -> None:
     """Fill the table with the address of each pixel of a patch, or of zeros for padding."""
-    code, reach = emitter.code, len(transform.matrix[0])
-    source, zeros = transform.sources
+    code = emitter.code
     dy, dx = expr.loops_over((reach, reach))
-    offset, exists = transform.pixel(place, (dy.dim, dx.dim))
+    offset, exists = patches.pixel(place, (dy.dim, dx.dim))
     with code.loop(reach) as line:
         inner = emitter.nested({dy: line, dx: code.lane_numbers(reach)})
-        memory, index = inner.address(source, offset)
-        padding = code.memory(zeros).address
+        memory, index = inner.address(patches.source, offset)
+        padding = code.memory(patches.zeros).address
         found = (inner.index(exists) > 0).select(memory.at(index).address, padding)
         table.store(line * reach, found.spread(reach))
 

@@ -2,8 +2,12 @@
 
 Each 6×6 patch of the input and each filter is evaluated as a polynomial at six points. The
 convolution is then one matrix product for each pair of points, and interpolation gives 4×4 outputs.
+
+Every output then carries rounding errors from its whole patch, not only from its own window. So a
+patch with an outlier, a NaN or a window of zeros is computed directly, which each run decides.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,12 +15,13 @@ from numpy.polynomial.polynomial import polyfromroots, polyvander
 
 from onnxkiln.base.specs import Array
 from onnxkiln.compiler.kernels.transform import MOST_CHANNELS
-from onnxkiln.compiler.select.products import Geometry, product
+from onnxkiln.compiler.select.products import Geometry, product, target_isa
 from onnxkiln.compiler.select.quantized import is_quantized
 from onnxkiln.compiler.tensor import scope
 from onnxkiln.compiler.tensor.core import Constant, Tensor
 from onnxkiln.compiler.tensor.evaluate import value
-from onnxkiln.compiler.tensor.expr import FLOAT32
+from onnxkiln.compiler.tensor.expr import FLOAT32, Expr, Op, constant, guarded
+from onnxkiln.compiler.tensor.maths import Reduction, reduce
 from onnxkiln.compiler.tensor.movement import (
     contiguous_along,
     full,
@@ -26,8 +31,9 @@ from onnxkiln.compiler.tensor.movement import (
     static,
     transpose,
 )
-from onnxkiln.compiler.tensor.operations import Transform
+from onnxkiln.compiler.tensor.operations import DirectPatches, Patches, Transform
 from onnxkiln.graph.operators.shape_rules import Window
+from onnxkiln.graph.passes.affine import are_round_numbers
 from onnxkiln.sizes import dims
 from onnxkiln.sizes.dims import Dim, Shape
 
@@ -42,6 +48,8 @@ _FEWEST_CHANNELS = 48
 # or, where the image's size is free, they stay small.
 _FEWEST_PATCHES = 16
 _MOST_WEIGHTS_AT_ANY_SIZE = 256 * 256
+# An output's error is 2e-6 of its patch's largest window, so at most this many times its own share.
+_WIDEST_RATIO = 32
 
 
 def _matrices() -> tuple[Array, Array, Array]:
@@ -65,9 +73,23 @@ def suits_winograd(x: Tensor, weights: Tensor, slides: Sequence[Window], group: 
     if not _FEWEST_CHANNELS <= min(filters, channels) <= max(filters, channels) <= MOST_CHANNELS:
         return False
     patches = dims.product(dims.ceil_divide(slide.count, _OUT) for slide in slides)
-    if isinstance(patches, int):
-        return patches >= _FEWEST_PATCHES
-    return filters * channels <= _MOST_WEIGHTS_AT_ANY_SIZE
+    small = filters * channels <= _MOST_WEIGHTS_AT_ANY_SIZE
+    if not (patches >= _FEWEST_PATCHES if isinstance(patches, int) else small):
+        return False
+    if reason := _needs_plain_sums(value(weights)):
+        scope.current().report("winograd", reason)
+    return not reason
+
+
+def _needs_plain_sums(weights: Array) -> str | None:
+    """Why a model may rely on the exact results of these weights, as when it counts in a mask."""
+    if not np.isfinite(weights).all():
+        return "a weight is not finite"
+    if 2 * np.count_nonzero(weights) < weights.size:
+        return "most weights are 0, so an output may ignore the channels that set its patch's scale"
+    if are_round_numbers(weights):
+        return "its weights are round numbers, whose sums may have to be exact"
+    return None
 
 
 def winograd(x: Tensor, weights: Tensor, slides: Sequence[Window]) -> Tensor:
@@ -76,7 +98,10 @@ def winograd(x: Tensor, weights: Tensor, slides: Sequence[Window]) -> Tensor:
     for_input, for_filter, for_output = _matrices()
     down, across = (dims.ceil_divide(slide.count, _OUT) for slide in slides)
     images, padded = x.shape[0], (down * _IN, across * _IN)
-    patches = _transform(x, for_input, _OUT, [slide.before for slide in slides], padded)
+    x = contiguous_along(x, -1)
+    pixels = _patches(x, _OUT, [slide.before for slide in slides])
+    direct = DirectPatches(_uneven_patches(x, slides), pixels, _by_vector(weights))
+    patches = Transform((images, *padded, channels), for_input.tolist(), pixels)
 
     def transformed_weights() -> Array:
         both = np.kron(for_filter, for_filter).astype(FLOAT32)
@@ -92,18 +117,56 @@ def winograd(x: Tensor, weights: Tensor, slides: Sequence[Window]) -> Tensor:
         patches, Constant(FLOAT32, (_IN, _IN, channels, filters), transformed_weights), geometry
     )
     sums = reshape(transpose(sums, order), (images, *padded, filters))
-    return _transform(sums, for_output, _IN, (0, 0), [slide.count for slide in slides])
+    shape = (images, *(slide.count for slide in slides), filters)
+    return Transform(shape, for_output.tolist(), _patches(sums, _IN, (0, 0)), direct)
 
 
-def _transform(
-    x: Tensor, matrix: Array, step: int, before: Sequence[Dim], size: Sequence[Dim]
-) -> Tensor:
-    """Transform the patches that start every `step` pixels, from `before` outside the image."""
+def _patches(x: Tensor, step: int, before: Sequence[Dim]) -> Patches:
+    """The patches that start every `step` pixels, from `before` outside the image."""
     x = contiguous_along(x, -1)
 
     def pixel(patch: Shape, within: Shape) -> tuple[Dim, Dim]:
         index = [at * step + d - pad for at, d, pad in zip(patch[1:], within, before, strict=True)]
         return locate(x, (patch[0], *index, 0))[1], inside_all(index, x.shape[1:])
 
-    sources = locate(x, [0] * 4)[0], full(x.shape[-1:], 0, FLOAT32)
-    return Transform((x.shape[0], *size, x.shape[-1]), matrix.tolist(), pixel, sources)
+    return Patches(locate(x, [0] * 4)[0], full(x.shape[-1:], 0, FLOAT32), pixel)
+
+
+def _uneven_patches(x: Tensor, slides: Sequence[Window]) -> Tensor:
+    """Whether the windows of each patch differ too much in their sums of squares, or any is huge.
+
+    A value that could overflow in the transforms has an infinite square, and that compares as NaN.
+    """
+    by_pixel = reduce(Op.ADD, x * x, [3])
+
+    def in_window(index: Shape, tap: Shape) -> Expr:
+        place = list(map(Window.position, slides, index[1:], tap))
+        term = by_pixel.at((index[0], *place, 0))
+        return guarded(inside_all(place, x.shape[1:3]), term, constant(0, FLOAT32))
+
+    counts = [slide.count for slide in slides]
+    by_window = Reduction(Op.ADD, FLOAT32, (x.shape[0], *counts), (3, 3), in_window, [by_pixel])
+
+    def in_patch(index: Shape, within: Shape) -> Expr:
+        place = zip(index[1:], within, counts, strict=True)
+        return by_window.at((index[0], *(dims.minimum(at * _OUT + d, n - 1) for at, d, n in place)))
+
+    shape = (x.shape[0], *(dims.ceil_divide(count, _OUT) for count in counts))
+    least, most = (
+        Reduction(op, FLOAT32, shape, (_OUT, _OUT), in_patch, [by_window])
+        for op in (Op.MIN, Op.MAX)
+    )
+    return ~(most - least * _WIDEST_RATIO**2 <= 0)
+
+
+def _by_vector(weights: Tensor) -> Tensor:
+    """The plain weights, in the layout that `DirectPatches` has."""
+    filters, channels, *kernel = static(weights.shape)
+    lanes = target_isa().lanes
+    vectors = math.ceil(filters / lanes)
+
+    def load() -> Array:
+        padded = np.pad(value(weights), [(0, vectors * lanes - filters), *[(0, 0)] * 3])
+        return padded.reshape(vectors, lanes, channels, *kernel).transpose(0, 3, 4, 2, 1)
+
+    return Constant(FLOAT32, (vectors, *kernel, channels, lanes), load)

@@ -203,22 +203,45 @@ class Depthwise(Template):
         self.input_width, self.pixel_stride = input_width, pixel_stride
 
 
-class Transform(Template):
-    """`[image, row, pixel, channel]` in square patches, each `matrix @ patch @ matrix.T`.
+class Patches(NamedTuple):
+    """The square patches of an image.
 
-    `pixel` gives, for the index of a patch and one within it, where a pixel starts in the first
-    source, and a formula that is positive unless it is padding. The second is a pixel of zeros.
+    `pixel` gives, for the index of a patch and one within it, where a pixel starts in `source`, and
+    a formula that is positive unless it is padding. Padding is read from `zeros`.
     """
+
+    source: Tensor
+    zeros: Tensor
+    pixel: Callable[[Shape, Shape], tuple[Dim, Dim]]
+
+
+class DirectPatches(NamedTuple):
+    """Where `chosen[image, row, column]` holds, a patch is the plain convolution of its input.
+
+    `weights` are `[vector of filters, tap row, tap column, channel, lane]`.
+    """
+
+    chosen: Tensor
+    patches: Patches
+    weights: Tensor
+
+
+class Transform(Template):
+    """`[image, row, pixel, channel]` in square patches, each `matrix @ patch @ matrix.T`."""
 
     def __init__(
         self,
         shape: Shape,
         matrix: Sequence[Sequence[float]],
-        pixel: Callable[[Shape, Shape], tuple[Dim, Dim]],
-        sources: tuple[Tensor, Tensor],
+        patches: Patches,
+        direct: DirectPatches | None = None,
     ) -> None:
+        sources = [patches.source, patches.zeros]
+        if direct:
+            sources += [direct.chosen, direct.patches.source, direct.patches.zeros, direct.weights]
         super().__init__(FLOAT32, shape, None, sources)
-        self.epilogue_extents, self.matrix, self.pixel = shape, matrix, pixel
+        self.epilogue_extents, self.matrix = shape, matrix
+        self.patches, self.direct = patches, direct
 
 
 class AttentionChunks(Tensor):

@@ -11,6 +11,15 @@ from onnxkiln.graph.rewriting.rule import Declined, Outcome, Replacement, Site, 
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
 
 
+def are_round_numbers(weights: Array) -> bool:
+    """Whether weights are whole, or whole steps of 1/256 of their range, as those that count are.
+
+    Their sums over a mask are exact in any order, and a model may compare or truncate them.
+    """
+    steps = np.ldexp(weights, max(8 - np.frexp(abs(weights).max())[1], 0))
+    return bool((steps == np.rint(steps)).all())
+
+
 def _channels(linear: ir.Node, weight: Array) -> int:
     if linear.op_type == "ConvTranspose":
         return int(weight.shape[1] * attribute(linear, "group", 1))
@@ -51,6 +60,8 @@ def _fold(linear: ir.Node, weight: Array, scale: Array | None, shift: Array, sit
         scaled = weight if scale is None else _scaled(linear, weight, scale).astype(weight.dtype)
     if not (np.isfinite(bias).all() and np.isfinite(scaled).all()):
         return Declined("the new weights would not be finite")
+    if are_round_numbers(weight) and not are_round_numbers(scaled):
+        return Declined("the weights are round numbers, whose exact sums the scale would spoil")
     weights = linear.inputs[1] if scale is None else site.constant(scaled)
     biases = site.constant(bias) if bias.any() or linear.op_type == "Gemm" else None
     return Replacement(site.like(linear, linear.inputs[0], weights, biases, beta=None), [linear])
