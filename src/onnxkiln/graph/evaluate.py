@@ -10,8 +10,10 @@ from onnxkiln.base.ort import unoptimized_session
 from onnxkiln.base.specs import Array
 from onnxkiln.graph.fact import FactTable, Unknown
 from onnxkiln.graph.nodes import constant, operands
-from onnxkiln.graph.operators import Role, operator
+from onnxkiln.graph.operators import Kind, Role, operator
 from onnxkiln.sizes.guards import ShapeError
+
+_WITHOUT_ARITHMETIC = Kind.MOVEMENT | Kind.CONVERSION | Kind.EXTREMUM | Kind.SELECTION
 
 
 def evaluate(node: ir.Node, facts: FactTable) -> list[Array] | None:
@@ -72,6 +74,15 @@ def _on_runtime(node: ir.Node, given: Mapping[ir.Value, Array], opset: int) -> l
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
     try:
         session = unoptimized_session(model.SerializeToString(), threads=1)
-        return [np.array(array) for array in session.run(None, feeds)]
+        results = [np.array(array) for array in session.run(None, feeds)]
     except Exception:  # Its errors have no common base. A node that fails stays, to fail later.
         return None
+    return None if _may_be_rounded(node, [*results, *given.values()]) else results
+
+
+def _may_be_rounded(node: ir.Node, arrays: list[Array]) -> bool:
+    """ONNX Runtime does some integer arithmetic in float64, where large squares lose bits."""
+    if arrays[0].dtype.kind not in "iu" or operator(node).kind & _WITHOUT_ARITHMETIC:
+        return False
+    integers = (x for x in arrays if x.dtype.kind in "iu" and x.size)
+    return any(max(int(x.max()), -int(x.min())) >= 2**26 for x in integers)

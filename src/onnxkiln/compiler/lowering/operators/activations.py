@@ -3,9 +3,10 @@
 import math
 
 from onnxkiln.base.errors import ModelError
+from onnxkiln.compiler.lowering import integers
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.lowering.types import of_kind
-from onnxkiln.compiler.tensor.core import Tensor
+from onnxkiln.compiler.tensor.core import Tensor, constant
 from onnxkiln.compiler.tensor.expr import FLOAT64
 from onnxkiln.compiler.tensor.maths import (
     cast,
@@ -101,5 +102,8 @@ def softsign(x: Tensor) -> Tensor:
 
 @lowers("Shrink")
 def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
-    y = x if x.dtype.kind == "f" else cast(x, FLOAT64)
-    return cast(where(y < -lambd, y + bias, where(y > lambd, y - bias, 0)), x.dtype)
+    if x.dtype.kind == "f":
+        return where(x < -lambd, x + bias, where(x > lambd, x - bias, 0))
+    raised, lowered = (integers.plus(x, constant(step, FLOAT64)) for step in (bias, -bias))
+    rough = cast(x, FLOAT64)
+    return where(rough < -lambd, raised, where(rough > lambd, lowered, 0))

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable
 
 from onnxkiln.base.errors import ModelError
+from onnxkiln.compiler.lowering import integers
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.lowering.types import element_type, of_kind
 from onnxkiln.compiler.tensor import maths
@@ -132,7 +133,9 @@ def power(x: Tensor, exponent: Tensor) -> Tensor:
             # Unlike a square root, a power of -0 or of minus infinity is positive.
             root = x if number == -1 else abs(sqrt(where(equal(x, -math.inf), math.inf, x)))
             return root if number > 0 else 1 / root
-    working = x.dtype if x.dtype == exponent.dtype and x.dtype.kind == "f" else FLOAT64
+    if x.dtype.kind != "f":
+        return integers.power(x, exponent)
+    working = x.dtype if x.dtype == exponent.dtype else FLOAT64
     return cast(real("pow", cast(x, working), cast(exponent, working)), x.dtype)
 
 

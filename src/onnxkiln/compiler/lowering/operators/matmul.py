@@ -5,8 +5,8 @@ from onnxkiln.compiler.select.attention import fused_attention
 from onnxkiln.compiler.select.precision import has_kernel, multiply
 from onnxkiln.compiler.select.products import Geometry
 from onnxkiln.compiler.select.signed_selection import signed_selection
-from onnxkiln.compiler.tensor.core import ProductOf, Tensor
-from onnxkiln.compiler.tensor.expr import FLOAT64, Op
+from onnxkiln.compiler.tensor.core import ProductOf, Tensor, constant
+from onnxkiln.compiler.tensor.expr import FLOAT64, INT64, Op
 from onnxkiln.compiler.tensor.maths import cast, reduce
 from onnxkiln.compiler.tensor.movement import expand, move_axis, reshape, squeeze, take, unsqueeze
 from onnxkiln.compiler.tensor.scope import guards
@@ -72,4 +72,8 @@ def gemm(
 def _scaled(x: Tensor, factor: float) -> Tensor:
     if factor == 1:
         return x
-    return x * factor if x.dtype.kind == "f" else cast(cast(x, FLOAT64) * factor, x.dtype)
+    if x.dtype.kind == "f":
+        return x * factor
+    if factor % 1 == 0 and abs(factor) < 2**63:
+        return x * cast(constant(factor, INT64), x.dtype)
+    return cast(cast(x, FLOAT64) * factor, x.dtype)

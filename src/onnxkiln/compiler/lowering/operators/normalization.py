@@ -8,7 +8,7 @@ from onnxkiln.compiler.lowering.operators.reductions import position_of
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.lowering.types import of_kind
 from onnxkiln.compiler.tensor.core import Computed, SoftmaxOf, Tensor
-from onnxkiln.compiler.tensor.expr import FLOAT32, INT32, Op
+from onnxkiln.compiler.tensor.expr import FLOAT32, Op
 from onnxkiln.compiler.tensor.maths import (
     cast,
     equal,
@@ -51,7 +51,8 @@ def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
 @lowers("Hardmax", since=13)
 def hardmax(x: Tensor, *, axis: int = -1) -> Tensor:
     axis = normalize_axis(axis, x.rank)
-    return cast(equal(position_of(Op.MAX, x, axis), cast(positions(x.shape, axis), INT32)), x.dtype)
+    largest = position_of(Op.MAX, x, axis)
+    return cast(equal(largest, cast(positions(x.shape, axis), largest.dtype)), x.dtype)
 
 
 def _over_trailing_axes(

@@ -4,6 +4,9 @@ import functools
 import math
 from collections.abc import Callable
 
+import numpy as np
+
+from onnxkiln.compiler.lowering import integers
 from onnxkiln.compiler.lowering.axes import mark_axes, resolve_axis, without_axes
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.lowering.types import of_kind
@@ -59,20 +62,29 @@ def _extreme(op: Op, x: Tensor, marks: Shape) -> Tensor:
 
 
 def _mean(x: Tensor, marks: Shape) -> Tensor:
-    return _sum(x, marks) / scalar(dims.product(_extents(x, marks)), x.dtype)
+    count = dims.product(_extents(x, marks))
+    if x.dtype.kind in "iu":
+        return integers.mean(x, lambda terms: _sum(terms, marks), count)
+    return _sum(x, marks) / scalar(count, x.dtype)
+
+
+def _norm(x: Tensor, marks: Shape) -> Tensor:
+    if x.dtype.kind in "iu":
+        return integers.norm(x, lambda terms: _sum(terms, marks))
+    return sqrt(_sum(x * x, marks))
+
+
+def _log_sum(x: Tensor, marks: Shape) -> Tensor:
+    return cast(log(_sum(x if x.dtype.kind == "f" else cast(x, FLOAT64), marks)), x.dtype)
 
 
 def _log_sum_exp(x: Tensor, marks: Shape) -> Tensor:
     largest = _fold(Op.MAX, x, marks)
+    if x.dtype.kind in "iu":
+        below = cast(largest - x, np.dtype(f"u{x.dtype.itemsize}"))
+        return integers.plus(largest, log(_sum(exp(-cast(below, FLOAT64)), marks)))
     shift = where(abs(largest) < math.inf, largest, 0)
     return log(_sum(exp(x - shift), marks)) + shift
-
-
-def _in_floats(reducer: Reducer) -> Reducer:
-    def widening(x: Tensor, marks: Shape) -> Tensor:
-        return cast(reducer(x if x.dtype.kind == "f" else cast(x, FLOAT64), marks), x.dtype)
-
-    return widening
 
 
 _REDUCERS: dict[str, Reducer] = {
@@ -83,9 +95,9 @@ _REDUCERS: dict[str, Reducer] = {
     "ReduceMean": _mean,
     "ReduceSumSquare": lambda x, marks: _sum(x * x, marks),
     "ReduceL1": lambda x, marks: _sum(abs(x), marks),
-    "ReduceL2": _in_floats(lambda x, marks: sqrt(_sum(x * x, marks))),
-    "ReduceLogSum": _in_floats(lambda x, marks: log(_sum(x, marks))),
-    "ReduceLogSumExp": _in_floats(_log_sum_exp),
+    "ReduceL2": _norm,
+    "ReduceLogSum": _log_sum,
+    "ReduceLogSumExp": _log_sum_exp,
 }
 
 
@@ -110,11 +122,14 @@ for _name, _reducer in _REDUCERS.items():
 
 
 def position_of(op: Op, x: Tensor, axis: int, last: bool = False) -> Tensor:
-    """Where along `axis` the first or last extreme lies, as int32. NaN beats any number."""
+    """Where along `axis` the first or last extreme lies. NaN beats any number."""
     hit = equal(of_kind(x, "iuf"), reduce(op, x, [axis]))
     hit = hit | is_nan(x) if x.dtype.kind == "f" else hit
     pick = Op.MAX if last else Op.MIN
-    candidates = where(hit, cast(positions(x.shape, axis), INT32), -1 if last else 2**31 - 1)
+    dtype = INT32 if dims.at_most(x.shape[axis], np.iinfo(INT32).max) else INT64
+    candidates = where(
+        hit, cast(positions(x.shape, axis), dtype), -1 if last else np.iinfo(dtype).max
+    )
     return reduce(pick, candidates, [axis])
 
 
