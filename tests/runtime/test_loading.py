@@ -316,3 +316,36 @@ def test_a_real_download_is_found_without_the_client():
     """
     expected = f"{minilm_path()} False"
     assert output_of(start_python(code, MINILM)) == expected
+
+
+def test_precisions_may_be_spelled_with_fp(model, capsys):
+    load_warm(model, precision="fp32").close()
+    assert status_of(["prepare", str(model), "--target", "native", "--precision", "fp32"]) == 0
+    with pytest.raises(ModelError, match="precision is 'f32', not 'f16'"):
+        load_warm(model, precision="fp16")
+
+
+def test_preparing_several_models_goes_on_after_one_that_fails(model, capsys):
+    models = [str(model), "absent.onnx", str(shutil.copy(model, model.with_name("copy.onnx")))]
+    assert status_of(["prepare", *models, "--target", "native", "--json"]) == 1
+    out, err = capsys.readouterr()
+    assert [each.get("target") for each in json.loads(out)] == ["native", None, "native"]
+    assert "1 of 3 models failed: absent.onnx" in err
+    assert status_of(["prepare", *models[::2], "--target", "native"]) == 0
+    assert capsys.readouterr().out.count("passed") == 2
+    assert status_of(["prepare", *models[::2], "-o", "both.kiln"]) == 2
+
+
+@pytest.mark.parametrize("named_by", ["content", "a path that has gone"])
+def test_one_model_can_be_removed_from_the_cache(model, filled, empty_cache, named_by, capsys):
+    other = save(dense(5), model.parent, "other.onnx")
+    assert status_of(["cache", "remove", str(other)]) == 0
+    assert status_of(["cache", "remove", "mistyped.onnx"]) == 1
+    assert len(entries(empty_cache)) == 1
+    first = filled / "model.onnx"
+    first.rename(filled / "away")
+    try:
+        assert status_of(["cache", "remove", str(model if named_by == "content" else first)]) == 0
+    finally:
+        (filled / "away").rename(first)
+    assert "Removed 1 entry" in capsys.readouterr().out and entries(empty_cache) == []

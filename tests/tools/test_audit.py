@@ -86,7 +86,7 @@ def test_the_command_exits_1_before_optimizing_and_0_after(
     ):
         assert words in printed
 
-    assert status_of(["optimize", before, after, "--for", "webgpu"]) == 0
+    assert status_of(["optimize", before, "-o", after, "--for", "webgpu"]) == 0
     capsys.readouterr()
     assert status_of(["audit", after, "--for", "webgpu", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
@@ -96,3 +96,11 @@ def test_the_command_exits_1_before_optimizing_and_0_after(
 @pytest.mark.parametrize("flags", [["--for", "cuda"], ["--max-buffers", "1"], ["--shape", "z=1"]])
 def test_wrong_usage_exits_2(flags: list[str], tmp_path: Path) -> None:
     assert status_of(["audit", str(save(wide_split(), tmp_path)), *flags]) == 2
+
+
+def test_the_command_prints_one_row_for_each_cause(tmp_path, capsys):
+    sums = " ".join(f"[sum{n}] x{n + 1} = Sum(x{n}, x0, x0)" for n in range(30))
+    model = save(build(f"(float[4] x0) => (float[4] x30) {{ {sums} }}"), tmp_path)
+    assert status_of(["audit", str(model)]) == 1
+    rows = [line.split() for line in capsys.readouterr().out.splitlines() if "Sum" in line]
+    assert rows and all("30" in row and "sum0" in row for row in rows)

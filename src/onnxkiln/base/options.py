@@ -16,6 +16,7 @@ from onnxkiln.base.specs import LONGEST_AXIS, Array, DType
 TARGETS = ("auto", "native", "ort", "webgpu")
 PRECISIONS = ("f32", "bf16", "int8", "f16")
 PADDINGS = ("keep", "skip")
+_OTHER_SPELLINGS = {"fp32": "f32", "fp16": "f16"}
 
 Shapes = Mapping[str, Sequence[int | None]]
 Providers = Sequence[str | tuple[str, Mapping[str, object]]]
@@ -52,6 +53,7 @@ def checked_options(
     padding: str = "keep",
 ) -> Options:
     """Turn what a user may write into Options, or raise InputError."""
+    precision = _OTHER_SPELLINGS.get(str(precision), precision)
     for name, value, choices in (
         ("target", target, TARGETS),
         ("precision", precision, PRECISIONS),

@@ -1,6 +1,7 @@
 """`onnxkiln audit`."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
@@ -9,7 +10,7 @@ from onnxkiln.cli.arguments import Json, Model, Shapes, parse_shapes
 from onnxkiln.cli.printing import describe_bytes, print_json, print_sections, print_table
 
 if TYPE_CHECKING:
-    from onnxkiln.graph.webgpu.findings import Audit
+    from onnxkiln.graph.webgpu.findings import Audit, Finding
 
 _OUTCOMES = {"wrong": "silently wrong", "fails": "fails", "cpu": "on the CPU"}
 _MOST_NAMED = 8
@@ -40,11 +41,8 @@ def command(
 
 def _print(result: "Audit") -> None:
     if result.findings:
-        rows = (
-            (_OUTCOMES[f.kind], ", ".join(f.builds), f.operator, f.node, f.reason)
-            for f in result.findings
-        )
-        print_table(("outcome", "builds", "operator", "node", "reason"), rows)
+        header = ("outcome", "builds", ">nodes", "such as", "cause")
+        print_table(header, _by_cause(result.findings))
         print()
     buffers = sorted(Counter(result.buffers.values()).items())
     more = [f"and {len(result.int64) - _MOST_NAMED} more"] * (len(result.int64) > _MOST_NAMED)
@@ -64,6 +62,22 @@ def _print(result: "Audit") -> None:
             ],
             "over 128 MiB": oversized or ["none"],
             "int64": [*result.int64[:_MOST_NAMED], *more] or ["none"],
-            "findings": [str(len(result.findings) or "none")],
+            "findings": [
+                f"{len(result.findings)}; --json lists each" if result.findings else "none"
+            ],
         }
     )
+
+
+def _by_cause(findings: Iterable["Finding"]) -> Iterator[tuple[object, ...]]:
+    """One row for each cause: the gravest outcome first, and within it the most frequent."""
+    groups = defaultdict(list)
+    for finding in findings:
+        # Operators that lack a kernel for one type have one cause.
+        cause = finding.reason.replace(f" for {finding.operator} with ", " for ")
+        groups[[*_OUTCOMES].index(finding.kind), finding.builds, cause].append(finding)
+    for (_, builds, cause), group in sorted(groups.items(), key=lambda it: (it[0][0], -len(it[1]))):
+        operators = [name for name, _ in Counter(each.operator for each in group).most_common()]
+        if not cause.endswith(f" {operators[0]}"):
+            cause += f" ({', '.join(operators)})"
+        yield _OUTCOMES[group[0].kind], ", ".join(builds), len(group), group[0].node, cause

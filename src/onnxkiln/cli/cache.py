@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option, Typer
 
-from onnxkiln.base.errors import KilnError
-from onnxkiln.cli.arguments import CacheDir, Json
+from onnxkiln.base.errors import KilnError, ModelError
+from onnxkiln.cli.arguments import CacheDir, Json, Model
 from onnxkiln.cli.printing import describe_bytes, describe_entries, print_json, print_table
 
 if TYPE_CHECKING:
@@ -61,6 +61,23 @@ def verify(cache_dir: CacheDir = None, as_json: Json = False) -> None:
         )
     if not all(entry.removed for entry in damaged):
         raise Exit(1)
+
+
+@command.command()
+def remove(model: Model, cache_dir: CacheDir = None, as_json: Json = False) -> None:
+    """Remove a model's entries, for all options. Sessions that are open go on working."""
+    from onnxkiln.runtime.lookup.listing import entries_of
+    from onnxkiln.runtime.lookup.origin import source_of
+    from onnxkiln.store import pruning
+
+    cache = _writable(cache_dir)
+    try:  # An address is matched by name, so that nothing is downloaded.
+        digest = None if model.startswith("hf://") else source_of(model, cache).digest
+    except ModelError:
+        digest = None
+        if not entries_of(cache, model, digest):  # A file that has gone may have entries.
+            raise
+    _print_removed(pruning.remove_entries(entries_of(cache, model, digest)), as_json)
 
 
 @command.command()

@@ -28,6 +28,9 @@ def command(
         Argument(metavar="IN", help="An .onnx file, or hf://owner/repo/path/model.onnx."),
     ] = None,
     output: Annotated[Path | None, Argument(metavar="OUT", help="The .onnx file to write.")] = None,
+    named_output: Annotated[
+        Path | None, Option("--output", "-o", metavar="OUT", help="The same as OUT.")
+    ] = None,
     target: Annotated[
         Literal["webgpu"] | None, Option("--for", help="Fit the graph to a WebGPU device.")
     ] = None,
@@ -61,6 +64,9 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Write a cleaned-up standard ONNX file, after comparing it with the source."""
+    if output and named_output:
+        raise InputError(f"two files to write are named: {output} and {named_output}")
+    output = output or named_output
     if not list_passes and (model is None or output is None):
         raise InputError("name the model to read and the file to write: onnxkiln optimize IN OUT")
     from onnxkiln.cli.input_files import read_inputs

@@ -81,6 +81,7 @@ def verify(
     options = checked_options(
         precision=precision, samples=samples, shapes=shapes, tolerance=tolerance
     )
+    precision = options.precision
     first_target, second_target = _targets(targets, prepares=b is None or precision != "f32")
     with ExitStack() as stack:
         first = _Side(a, first_target, "f32", stack)
