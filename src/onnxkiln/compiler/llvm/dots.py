@@ -48,7 +48,9 @@ def _bytes(total: Value, left: Value, right: Value) -> Value:
     if has_byte_dot(code.isa):
         x86 = f"x86.avx512.vpdpbusd.{lanes * 32}"
         name = "aarch64.neon.sdot.v4i32.v16i8" if code.isa.is_arm else x86
-        operands = total, left.bits_as(INT8), right.bits_as(INT8)
+        # On x86, LLVM 20 takes the bytes as words, and later releases still accept that.
+        element = INT8 if code.isa.is_arm else INT32
+        operands = total, left.bits_as(element), right.bits_as(element)
         return code.call(f"llvm.{name}", *operands, returns=INT32, lanes=lanes)
     if code.isa.is_arm:
         for shift in (0, 8, 16, 24):

@@ -1,6 +1,8 @@
 """From LLVM IR to machine code."""
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -15,6 +17,8 @@ def _target_machine(cpu: Cpu) -> Any:
     # The code is ELF on every system, since only our own linker reads it. macOS reserves x18.
     architecture = "aarch64" if cpu.is_arm else "x86_64"
     features = sorted(cpu.features) + ["reserve-x18"] * cpu.is_arm
+    if "avx512f" in cpu.features and llvm.llvm_version_info < (22,):
+        features.append("evex512")  # Without it, vectors are split into halves.
     return llvm.Target.from_triple(f"{architecture}-unknown-linux-gnu").create_target_machine(
         cpu="generic" if cpu.is_arm else "x86-64-v3",
         features=",".join(f"+{feature}" for feature in features),
@@ -24,9 +28,16 @@ def _target_machine(cpu: Cpu) -> Any:
     )
 
 
-def _optimized(text: str, cpu: Cpu) -> Any:
-    # A context of its own lets the module's constants and types go when it does.
-    module = llvm.parse_assembly(text, llvm.create_context())
+@contextmanager
+def _optimized(text: str, cpu: Cpu) -> Iterator[Any]:
+    # A context of its own lets the module's constants and types go when it does. It must go last,
+    # which the collector would not see to.
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        _optimize(module, cpu)
+        yield module
+
+
+def _optimize(module: Any, cpu: Cpu) -> None:
     module.triple = _target_machine(cpu).triple
     module.data_layout = str(_target_machine(cpu).target_data)
     module.verify()
@@ -38,12 +49,13 @@ def _optimized(text: str, cpu: Cpu) -> Any:
     passes.add_loop_rotate_pass()
     tuning = llvm.create_pipeline_tuning_options(speed_level=1)
     passes.run(module, llvm.create_pass_builder(_target_machine(cpu), tuning))
-    return module
 
 
 def object_code(text: str, cpu: Cpu) -> bytes:
-    return bytes(_target_machine(cpu).emit_object(_optimized(text, cpu)))
+    with _optimized(text, cpu) as module:
+        return bytes(_target_machine(cpu).emit_object(module))
 
 
 def assembly(text: str, cpu: Cpu) -> str:
-    return str(_target_machine(cpu).emit_assembly(_optimized(text, cpu)))
+    with _optimized(text, cpu) as module:
+        return str(_target_machine(cpu).emit_assembly(module))
