@@ -180,3 +180,11 @@ def test_attention_with_ends_and_starts_and_narrow_values():
         {"w": normal(12, 38) / 8, "bias": normal(38)},
     )
     agrees(model, *(feed(model, STEPS[0], mask=mask) for mask in ([19, 4], [19, 9, 2, 5])))
+
+
+def test_a_causal_bound_is_compared_inside_the_attention_kernels():
+    body = "y = Attention <is_causal=1> (q, k, v)"
+    model = graph("float[1,2,S,8] q, float[1,2,T,8] k, float[1,2,T,8] v", body, opset=23)
+    given = feed(model, {"S": 200, "T": 300})
+    native = agrees(model, given, tolerance=2e-5)
+    assert native.program.arena_bytes(given) < 200 * 300
