@@ -33,6 +33,7 @@ from onnxkiln.compiler.tensor.operations import (
     Result,
     Template,
 )
+from onnxkiln.compiler.tensor.routines import Routine
 from onnxkiln.compiler.tensor.scope import Scope
 from onnxkiln.sizes import dims
 from onnxkiln.sizes.dims import Dim, Shape, Symbol
@@ -60,7 +61,7 @@ class FusedKernel:
     target: Tensor
     statement: Statement
     origins: list[Origin]
-    template: Template | Attention | AttentionChunks | QuantizedRows | None = None
+    template: Template | Attention | AttentionChunks | QuantizedRows | Routine | None = None
     mapping: LoopMapping | None = None
     inlined: dict[Expr, Expr] = field(default_factory=dict)
     declined: str | None = None
@@ -197,6 +198,10 @@ class _Fusion:
             self._add_attention(tensor)
         elif isinstance(tensor, QuantizedRows):
             self._add_quantizer(tensor)
+        elif isinstance(tensor, Routine):
+            nothing = Statement((), expr.Result(tensor.dtype))
+            self._schedule.steps.append(FusedKernel(tensor, nothing, [tensor.origin], tensor))
+            self._store(*tensor.sources)
         elif isinstance(tensor, Result):
             self._store(*tensor.sources)
         elif isinstance(tensor, Operation):

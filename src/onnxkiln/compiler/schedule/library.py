@@ -11,6 +11,9 @@ from onnxkiln.compiler.kernels.kernel import Kernel, Subroutine
 from onnxkiln.compiler.kernels.map import map_kernel
 from onnxkiln.compiler.kernels.packed_product import packed_product_kernel
 from onnxkiln.compiler.kernels.product import product_kernel
+from onnxkiln.compiler.kernels.ranking import survivors_kernel, top_indices_kernel
+from onnxkiln.compiler.kernels.regions import regions_kernel
+from onnxkiln.compiler.kernels.scan import scan_kernel, true_indices_kernel
 from onnxkiln.compiler.kernels.transform import transform_kernel
 from onnxkiln.compiler.llvm.code import Function, module_text
 from onnxkiln.compiler.llvm.isa import Isa
@@ -27,6 +30,14 @@ from onnxkiln.compiler.tensor.operations import (
     QuantizedRows,
     Transform,
 )
+from onnxkiln.compiler.tensor.routines import (
+    PooledRegions,
+    Routine,
+    Scan,
+    Survivors,
+    TopIndices,
+    TrueIndices,
+)
 from onnxkiln.engine.memory import Linked
 
 _TEMPLATES: dict[type, Callable[..., Kernel]] = {
@@ -37,6 +48,13 @@ _TEMPLATES: dict[type, Callable[..., Kernel]] = {
     QuantizedRows: quantize_kernel,
     AttentionChunks: chunks_kernel,
     Attention: attention_kernel,
+}
+_ROUTINES: dict[type, Callable[..., Kernel]] = {
+    Scan: scan_kernel,
+    TrueIndices: true_indices_kernel,
+    TopIndices: top_indices_kernel,
+    Survivors: survivors_kernel,
+    PooledRegions: regions_kernel,
 }
 
 # LLVM's memory grows with the size of a module.
@@ -52,6 +70,8 @@ class Library:
     def add(self, fused: FusedKernel) -> tuple[str, Kernel]:
         if fused.template is None:
             kernel = map_kernel(self._isa, fused.finished())
+        elif isinstance(fused.template, Routine):
+            kernel = _ROUTINES[type(fused.template)](self._isa, fused.template)
         else:
             kernel = _TEMPLATES[type(fused.template)](self._isa, fused.template, fused.finished())
         self._tiles |= {tile.name: tile for tile in kernel.tiles}

@@ -18,6 +18,7 @@ from onnxkiln.compiler.tensor.operations import (
     Repeat,
     Template,
 )
+from onnxkiln.compiler.tensor.routines import Routine
 from onnxkiln.engine.plan import LARGEST_SIZE
 from onnxkiln.sizes import dims
 from onnxkiln.sizes.dims import Dim, Shape, Symbol
@@ -40,7 +41,8 @@ def owned(tensors: Sequence[Tensor]) -> list[Tensor]:
     claimed: dict[Tensor, None] = {}
     for tensor in tensors:
         base = row_major(tensor)
-        written = isinstance(base, Computed | Template | Attention | Assembly) and not base.fixed
+        written = isinstance(base, Computed | Template | Attention | Assembly | Routine)
+        written = written and not base.fixed
         # An empty tensor can be viewed in sizes that were still unknown when it was made.
         early = not dims.symbols(*tensor.shape) <= dims.symbols(*base.shape)
         if base in claimed or early or not written or base.serial < scope.current().serial:

@@ -1,0 +1,113 @@
+"""Tensors whose elements depend on one another, so that each kind needs a kernel of its own."""
+
+import enum
+from collections.abc import Sequence
+
+from onnxkiln.base.specs import DType
+from onnxkiln.compiler.tensor.core import Tensor
+from onnxkiln.compiler.tensor.expr import INT64
+from onnxkiln.compiler.tensor.movement import row_major
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Dim
+
+
+class Routine(Tensor):
+    """A row-major tensor made by a kernel that reads its operands from row-major memory."""
+
+    def __init__(self, dtype: DType, shape: Sequence[Dim], operands: Sequence[Tensor]) -> None:
+        super().__init__(dtype, shape, None, [row_major(x) for x in operands])
+
+
+class Total(enum.Enum):
+    """How a scan joins an element to those before it. The value is the total of nothing."""
+
+    SUM = 0.0
+    PRODUCT = 1.0
+    LOG_SUM_EXP = float("-inf")
+
+
+class Scan(Routine):
+    """Running totals along the middle axis of `x`, seen as `[outer, length, inner]`."""
+
+    def __init__(
+        self,
+        x: Tensor,
+        extents: tuple[Dim, Dim, Dim],
+        total: Total,
+        exclusive: bool = False,
+        reverse: bool = False,
+    ) -> None:
+        super().__init__(x.dtype, x.shape, [x])
+        self.extents, self.total, self.exclusive, self.reverse = extents, total, exclusive, reverse
+
+
+class TopIndices(Routine):
+    """The places of the `count` best elements along the last axis, the best first.
+
+    NaN is above every number, and of equal elements the first is the better.
+    """
+
+    def __init__(self, x: Tensor, count: Dim, largest: bool) -> None:
+        super().__init__(INT64, (*x.shape[:-1], count), [x])
+        self.length, self.largest = x.shape[-1], largest
+
+
+class TrueIndices(Routine):
+    """`[axis, count]`: the index of each true element of `mask`, in row-major order.
+
+    `ends` says how many are true up to the end of each `BLOCK` of elements.
+    """
+
+    BLOCK = 4096
+
+    def __init__(self, mask: Tensor, ends: Tensor, count: Dim) -> None:
+        super().__init__(INT64, (mask.rank, count), [mask, ends])
+        self.extents = mask.shape
+
+
+class Survivors(Routine):
+    """Greedy non-maximum suppression of `[image, box, 4]` boxes by `[image, class, box]` scores.
+
+    For each image and class there is a row: a count, and room for the numbers of `most` boxes.
+    After the rows comes working memory for each of the `workers` among which they are shared out.
+    `limits` are the most overlap and, if there is one, the score to exceed.
+    """
+
+    _MOST_WORKERS = 16
+
+    def __init__(
+        self, boxes: Tensor, scores: Tensor, limits: Sequence[Tensor], most: Dim, centred: bool
+    ) -> None:
+        self.images, self.classes, self.boxes = scores.shape
+        self.most, self.centred = most, centred
+        rows = self.images * self.classes
+        self.workers = dims.minimum(rows, self._MOST_WORKERS)
+        # A heap of all boxes, and the four sides and the area of those that are kept.
+        self.result_words, self.working_words = rows * (1 + most), self.boxes + 3 * most
+        words = self.result_words + self.workers * self.working_words
+        super().__init__(INT64, [words], [boxes, scores, *limits])
+
+
+class PooledRegions(Routine):
+    """`[region, row, column, channel]`: bilinear samples of channels-last images, pooled in bins.
+
+    `corners` are `[region, 4]`: top, left, height and width, in pixels. `images` must be valid.
+    With no number of `samples` along a side of a bin, there is one for each pixel that it spans.
+    """
+
+    def __init__(
+        self,
+        x: Tensor,
+        corners: Tensor,
+        images: Tensor,
+        bins: tuple[int, int],
+        samples: int,
+        average: bool,
+    ) -> None:
+        super().__init__(x.dtype, (images.size, *bins, x.shape[-1]), [x, corners, images])
+        self.image_shape, self.bins, self.samples, self.average = (
+            x.shape[1:3],
+            bins,
+            samples,
+            average,
+        )
