@@ -18,6 +18,9 @@ _WEIGHTS = {
     "places": normal(64, 8, seed=1),
     "wq": normal(8, 8, seed=2),
     "kernel": normal(8, 8, 3, seed=3),
+    "wqkv": normal(8, 24, seed=4),
+    "bqkv": normal(24, seed=5),
+    "gain": normal(8, seed=6),
     "one": 1.0,
     "nought": 0.0,
     "low": -10000.0,
@@ -59,6 +62,7 @@ def encoder(
         }}""",
         _WEIGHTS,
         opset=opset,
+        domains={"com.microsoft": 1},
     )
 
 

@@ -25,6 +25,17 @@ GATHERED = """
     masked = Where(seen, scores, lowest)
 """
 
+
+def fused(flags, source="x"):
+    """A layer as ONNX Runtime's optimizer leaves it. `flags` makes its mask."""
+    layer = f"""
+        seen = com.microsoft.Attention<num_heads = 2>({source}, wqkv, bqkv, flags)
+        sum = com.microsoft.SkipLayerNormalization(seen, {source}, gain, gain)
+        bent = com.microsoft.BiasGelu(sum, gain)
+        y = Gather<axis = 1>(bent, zero)"""
+    return {"head": flags + layer}
+
+
 PROVED = {
     "added mask": {},
     "minus infinity": {"hide": "masked = Where(truths, scores, never)"},
@@ -44,9 +55,36 @@ PROVED = {
         "embed": "n = QuantizeLinear(placed, one) x = DequantizeLinear(n, one)"
     },
     "masked tokens": {"head": "column = Unsqueeze(real, axis2) y = Mul(states, column)"},
+    "fused attention": {
+        "head": """
+            heads = Unsqueeze(x, axis1) keys = Unsqueeze(truths, axis1)
+            square = Concat<axis = 0>(axis1, axis1, sizes, sizes) full = Expand(keys, square)
+            seen = Attention(heads, heads, heads, full) y = Gather<axis = 2>(seen, zero)""",
+        "opset": 23,
+    },
+    "ONNX Runtime's attention, with flags": fused("flags = Cast<to = 6>(attention_mask)"),
+    "ONNX Runtime's attention, with lengths": fused(
+        "n = ReduceSum<keepdims = 0>(attention_mask, axis1) flags = Cast<to = 6>(n)"
+    ),
+    "ONNX Runtime's embedding": fused(
+        """tokens = Cast<to = 6>(ids) ones = Cast<to = 6>(attention_mask)
+        e, flags = com.microsoft.EmbedLayerNormalization(
+            tokens, "", table, places, "", gain, gain, ones)""",
+        source="e",
+    ),
+    "ONNX Runtime's multi-head attention": {
+        "head": """
+            flags = Cast<to = 6>(attention_mask)
+            seen = com.microsoft.MultiHeadAttention<num_heads = 2>(q, x, x, "", flags)
+            y = Gather<axis = 1>(seen, zero)"""
+    },
 }
 
 REFUSED = {
+    "ONNX Runtime's attention, with other flags": fused("flags = Cast<to = 6>(ids)"),
+    "ONNX Runtime's attention, with other lengths": fused(
+        "n = ReduceSum<keepdims=0>(attention_mask, axis1) m = Add(n, unit) flags = Cast<to=6>(m)"
+    ),
     "no mask on the scores": {"hide": "masked = Identity(scores)"},
     "a mild mask": {"hide": "h = Sub(one, weights) b = Mul(h, mild) masked = Add(scores, b)"},
     "zeroed scores": {"hide": "masked = Mul(scores, weights)"},

@@ -65,6 +65,10 @@ class Facts(FactTable):
         """The node's inputs and subgraphs must have been inferred before."""
         op = operator(node, self)
         rules = studied_schema(node.op_type, max(self.opset, op.fused_since))
+        if node.domain:
+            with contextlib.suppress(*_NO_ANSWER):
+                for value, fact in zip(node.outputs, op.results() or (), strict=False):
+                    _fill([self[value]], [fact])
         if node.domain or rules is None or self.opset < 7:  # Then they broadcast by other rules.
             return
         with contextlib.suppress(*_NO_ANSWER):

@@ -13,59 +13,39 @@ It assumes that activations are finite, and that those of products and normaliza
 
 from __future__ import annotations
 
-import enum
-import math
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 
-import numpy as np
 import onnx_ir as ir
 
 from onnxkiln.base.merged import METADATA_KEY
 from onnxkiln.base.padding import Padding
-from onnxkiln.base.specs import LONGEST_AXIS, Array
+from onnxkiln.base.specs import LONGEST_AXIS
 from onnxkiln.graph import intervals
 from onnxkiln.graph.analysis.facts import Facts
-from onnxkiln.graph.analysis.ranges import Ranges
+from onnxkiln.graph.analysis.positions import MODERATE, ZERO, Kept, Positions, Sources, softmax_axis
 from onnxkiln.graph.fact import Unknown, need
 from onnxkiln.graph.intervals import Interval
-from onnxkiln.graph.nodes import constant, is_used, operands, scalar, subgraphs
+from onnxkiln.graph.nodes import constant, is_used, operands, subgraphs
 from onnxkiln.graph.operators import Kind, Operator, operator
-from onnxkiln.graph.operators.elementwise import Cast, Elementwise, Where
+from onnxkiln.graph.operators.contrib import EmbedLayerNormalization, FusedAttention
+from onnxkiln.graph.operators.elementwise import Cast, Elementwise
 from onnxkiln.graph.operators.generators import ConstantOfShape, Range
 from onnxkiln.graph.operators.indexing import Gather, GatherElements
-from onnxkiln.graph.operators.movement import Expand, Reshaping, Slice, Transpose, Trilu
+from onnxkiln.graph.operators.movement import Expand, Slice, Trilu
 from onnxkiln.graph.operators.normalization import Softmax
-from onnxkiln.graph.operators.products import Attention, Einsum, Gemm, MatMul
+from onnxkiln.graph.operators.products import Attention, MatMul
 from onnxkiln.graph.operators.reductions import CumSum, Reduction
 from onnxkiln.graph.operators.rows import Rows
-from onnxkiln.graph.operators.shape_rules import normalize_axis
 from onnxkiln.graph.signature import clean_shape
-from onnxkiln.sizes.dims import Dim, Formula, bounds, symbol, symbols
+from onnxkiln.sizes.dims import Dim, bounds, symbol, symbols
 from onnxkiln.sizes.guards import ShapeError
 
-# Old exports hide a score by adding -10,000, which works only for scores well under that.
-_MODERATE = intervals.around_zero(4000)
 _UNDERFLOW = 120  # exp(-120) is 0 in float32.
-_LOWEST = np.finfo(np.float32).min
-_ZERO = Interval(0, 0)
 _MOST_MASKS_TRIED = 3
 
+_GENERATORS = (ConstantOfShape, Expand, Range, Slice)  # They may make a new axis of positions.
+_COUNTS = (ir.DataType.INT32, ir.DataType.INT64)
 _SUMS = ("ReduceSum", "ReduceSumSquare", "ReduceL1", "ReduceL2")
-
-
-class Kept(enum.Enum):
-    """Regions in which no position is padding."""
-
-    ALL = enum.auto()
-    DIAGONAL = enum.auto()  # All its position axes are at the same position.
-    FIRST = enum.auto()  # They are all at position 0.
-
-
-# An axis stands for the region that is padding along it, and along no other axis.
-Region = Kept | int
-Bound = Interval | Formula  # On the diagonal, a formula in the position may give the exact value.
-Sources = Mapping[ir.Value, Mapping[int, int]]  # For each input: result's axis -> its own axis.
 
 
 def find_padding(model: ir.Model, rows_dependent: str | None) -> Padding | str | None:
@@ -110,10 +90,10 @@ class _Proof:
     def __init__(self, model: ir.Model, mask: ir.Value, longest: int) -> None:
         self._model, self._mask, self._longest = model, mask, longest
         self._length = symbol("length", 1, longest)
-        self._position = symbol("position", 0, longest - 1)
         self._facts = Facts(model, shortest=1)
-        self._ranges = Ranges(self._facts)
-        self._bounds: dict[ir.Value, dict[Region, Bound]] = {}  # Of the values with positions.
+        self._positions = Positions(self._facts, self._length)
+        self._bounds = self._positions.bounds
+        self._lengths: set[ir.Value] = set()  # Each holds the number of kept positions.
         self._counters: set[ir.Value] = set()  # Shapes that hold the length.
         self.has_hidden = False  # Some node needed the mask to hide the padding.
 
@@ -150,7 +130,7 @@ class _Proof:
             return "the number of rows is fixed"
         for value in self._with_positions:
             anything = intervals.of_type(self._facts[value].dtype)
-            kept, padded = (Interval(1, 1), _ZERO) if value is self._mask else (anything, anything)
+            kept, padded = (Interval(1, 1), ZERO) if value is self._mask else (anything, anything)
             self._bounds[value] = {**dict.fromkeys(Kept, kept), 1: padded}
         for node in self._model.graph:
             try:
@@ -159,25 +139,20 @@ class _Proof:
                 return f'{node.op_type} node "{node.name}" may see the padding, or its length'
         outputs = {value.name or "": value for value in self._model.graph.outputs}
         for name, value in outputs.items():
-            if value in self._counters or 0 in self._position_axes(value):
+            if value in self._counters or 0 in self._positions.axes(value):
                 return f'output "{name}" depends on the padded length'
         return Padding(
             mask=self._mask.name or "",
             with_rows=[value.name or "" for value in self._with_rows],
             with_positions=[value.name or "" for value in self._with_positions],
-            position_axes={name: self._position_axes(value) for name, value in outputs.items()},
+            position_axes={name: self._positions.axes(value) for name, value in outputs.items()},
             telling=[name for name, value in outputs.items() if self._tells(value)],
             longest=self._longest,
         )
 
     def _tells(self, value: ir.Value) -> bool:
-        axes = self._position_axes(value)
-        return len(axes) > 1 or any(self._interval(value, axis) != _ZERO for axis in axes)
-
-    def _position_axes(self, value: ir.Value) -> list[int]:
-        return [
-            at for at, size in enumerate(self._facts[value].shape or ()) if size == self._length
-        ]
+        axes = self._positions.axes(value)
+        return len(axes) > 1 or any(self._positions.interval(value, axis) != ZERO for axis in axes)
 
     def _has_length(self, *dims: Dim) -> bool:
         return not symbols(*dims).isdisjoint(self._length.symbols)
@@ -186,6 +161,8 @@ class _Proof:
         """Raises Unknown unless the claim holds for the node's results."""
         inputs, facts, op = operands(node), self._facts, operator(node, self._facts)
         need(not subgraphs(node))
+        if isinstance(op, Cast) and inputs[0] in self._lengths and op.dtype() in _COUNTS:
+            self._lengths.add(node.outputs[0])
         if not any(value in self._bounds or value in self._counters for value in inputs):
             return
         result = node.outputs[0]
@@ -206,7 +183,9 @@ class _Proof:
             )
         sources = self._sources(op)
         for value in used:
-            axes = self._position_axes(value)
+            axes = self._positions.axes(value)
+            if value in self._lengths:
+                continue
             need(all(set(own) <= set(axes) for own in sources.values()))
             need(
                 isinstance(op, _GENERATORS)
@@ -214,12 +193,13 @@ class _Proof:
             )
             if axes:
                 self._bounds[value] = {
-                    region: self._bound(op, value, region, sources) for region in (*Kept, *axes)
+                    region: self._positions.bound(op, value, region, sources)
+                    for region in (*Kept, *axes)
                 }
 
     def _sources(self, op: Operator) -> Sources:
         """Where the result's position axes come from. Raises Unknown if the padding may count."""
-        placed = {v: self._position_axes(v) for v in operands(op.node) if v in self._bounds}
+        placed = {v: self._positions.axes(v) for v in operands(op.node) if v in self._bounds}
         first = op.optional(0)
         axes = placed.get(first, []) if first else []
         match op:
@@ -248,7 +228,7 @@ class _Proof:
                 }
             case MatMul() if op.node.op_type == "MatMul" and min(op.x.rank, op.fact(1).rank) > 1:
                 return self._multiplied(op)
-            case Softmax() if (axis := self._softmax_axis(op)) in axes:
+            case Softmax() if (axis := softmax_axis(op)) in axes:
                 need(op.node.op_type == "Softmax")
                 self._require_no_weight(op.operand(0), axis)
                 return {op.operand(0): self._aligned(op.operand(0), op)}
@@ -259,6 +239,10 @@ class _Proof:
                 return {op.operand(0): self._reduced(op, axes)}
             case Attention():
                 return self._attended(op)
+            case FusedAttention():
+                return self._attended_by_contrib(op)
+            case EmbedLayerNormalization():
+                return self._embedded(op)
         return self._by_record(op, placed)
 
     def _by_record(self, op: Operator, placed: Mapping[ir.Value, Sequence[int]]) -> Sources:
@@ -277,7 +261,7 @@ class _Proof:
 
     def _aligned(self, value: ir.Value, op: Operator) -> dict[int, int]:
         shift = op.result.rank - self._facts[value].rank
-        return {axis + shift: axis for axis in self._position_axes(value)}
+        return {axis + shift: axis for axis in self._positions.axes(value)}
 
     def _sliced(self, op: Slice, axes: Sequence[int]) -> dict[int, int]:
         """It may take all positions, the first one, or a table's entry for each."""
@@ -294,43 +278,68 @@ class _Proof:
         a, b = operands(op.node)
         need(a is not b)
         summed = {a: op.x.rank - 1, b: op.fact(1).rank - 2}
-        over_positions = [axis in self._position_axes(value) for value, axis in summed.items()]
+        over_positions = [axis in self._positions.axes(value) for value, axis in summed.items()]
         if any(over_positions):
             need(all(over_positions))
-            need(any(self._interval(value, axis) == _ZERO for value, axis in summed.items()))
+            need(
+                any(self._positions.interval(value, axis) == ZERO for value, axis in summed.items())
+            )
             self.has_hidden = True
         return {
             value: {at: own for at, own in self._aligned(value, op).items() if own != axis}
             for value, axis in summed.items()
         }
 
-    def _softmax_axis(self, op: Softmax) -> int:
-        is_old = self._facts.opset < 13
-        axis = normalize_axis(op.attribute("axis", 1 if is_old else -1), op.x.rank)
-        need(not is_old or axis == op.x.rank - 1)  # Then it spans all later axes too.
-        return axis
-
     def _require_no_weight(self, scores: ir.Value, axis: int) -> None:
         """Every kept row must have a kept score that is far above all of its padding's."""
-        witness = Kept.FIRST if len(self._position_axes(scores)) == 1 else Kept.DIAGONAL
-        lows = [self._interval(scores, Kept.ALL).low]
-        if len(self._position_axes(scores)) <= 2:
-            lows.append(self._interval(scores, witness).low)
-        need(self._interval(scores, axis).high + _UNDERFLOW < max(lows))
+        witness = Kept.FIRST if len(self._positions.axes(scores)) == 1 else Kept.DIAGONAL
+        lows = [self._positions.interval(scores, Kept.ALL).low]
+        if len(self._positions.axes(scores)) <= 2:
+            lows.append(self._positions.interval(scores, witness).low)
+        need(self._positions.interval(scores, axis).high + _UNDERFLOW < max(lows))
         self.has_hidden = True
 
     def _reduced(self, op: Reduction, axes: Sequence[int]) -> dict[int, int]:
         (axis,) = set(op.axes()) & set(axes)
         x, name = op.operand(0), op.node.op_type
-        padded, kept = self._interval(x, axis), self._interval(x, Kept.ALL)
+        padded, kept = self._positions.interval(x, axis), self._positions.interval(x, Kept.ALL)
         need(
-            (name in _SUMS and padded == _ZERO)
+            (name in _SUMS and padded == ZERO)
             or (name == "ReduceMax" and padded.high <= kept.low)
             or (name == "ReduceMin" and padded.low >= kept.high)
         )
         self.has_hidden = True
+        if name == "ReduceSum" and op.x.is_integral and self._is_mask(x):
+            self._lengths.add(op.node.outputs[0])
         dropped = () if op.keeps_axes() else op.axes()
         return {at - sum(each < at for each in dropped): at for at in axes if at != axis}
+
+    def _is_mask(self, value: ir.Value) -> bool:
+        """Whether it is a row of ones and then zeros, as the model's mask is."""
+        if self._facts[value].shape != (1, self._length):
+            return False
+        kept, padded = (self._positions.interval(value, region) for region in (Kept.ALL, 1))
+        return (kept, padded) == (Interval(1, 1), ZERO)
+
+    def _embedded(self, op: EmbedLayerNormalization) -> Sources:
+        """Its second result counts the ones of its mask."""
+        need(op.x.dims == (1, self._length))
+        if any(map(is_used, op.node.outputs[1:2])):
+            need(self._is_mask(op.operand(7)))
+            self._lengths.add(op.node.outputs[1])
+        return {op.operand(0): {1: 1}}
+
+    def _attended_by_contrib(self, op: FusedAttention) -> Sources:
+        need(op.has_no_past())
+        need(all(self._positions.axes(op.operand(index)) == [1] for index in op.sequences))
+        mask, bias = op.optional(op.mask_input), op.optional(op.score_bias_input)
+        if mask is None:
+            self._require_hiding(op.operand(op.score_bias_input))
+        else:
+            need(mask in self._lengths or self._is_mask(mask))
+            need(bias is None and op.attribute("mask_filter_value", -10000) <= -10000)
+        self.has_hidden = True
+        return {op.operand(0): {1: 1}}
 
     def _attended(self, op: Attention) -> Sources:
         """The fused operator, with no past, on keys and values that have positions."""
@@ -338,115 +347,21 @@ class _Proof:
         need(not any(map(is_used, op.node.outputs[1:])))
         query, key, value, mask = map(op.operand, range(4))
         for each in (key, value):
-            need(self._position_axes(each) == [self._facts[each].rank - 2])
-        need(self._position_axes(query) in ([], [op.x.rank - 2]))
-        axes, keys = self._position_axes(mask), self._facts[mask].rank - 1
-        need(axes in ([keys], [keys - 1, keys]) and not op.attribute("softcap"))
-        # Each query is sure of its own key only if the mask has both axes, or hides no kept key.
-        seen = Kept.DIAGONAL if len(axes) == 2 else Kept.ALL
-        if self._facts[mask].dtype == ir.DataType.BOOL:
-            need(self._interval(mask, keys) == _ZERO and self._interval(mask, seen).low == 1)
-        else:
-            gap = self._interval(mask, seen).low - self._interval(mask, keys).high
-            need(gap > _UNDERFLOW + 2 * _MODERATE.magnitude)
+            need(self._positions.axes(each) == [self._facts[each].rank - 2])
+        need(self._positions.axes(query) in ([], [op.x.rank - 2]))
+        need(not op.attribute("softcap"))
+        self._require_hiding(mask)
         self.has_hidden = True
         return {query: self._aligned(query, op)}
 
-    def _bound(self, op: Operator, result: ir.Value, region: Region, sources: Sources) -> Bound:
-        """Bounds on one region of a result, from the inputs' bounds on the matching regions."""
-
-        def bound_of(value: ir.Value) -> Bound:
-            if value not in self._bounds:
-                return self._everywhere(value)
-            own, own_bounds = sources.get(value, {}), self._bounds[value]
-            if isinstance(region, int):
-                return own_bounds[own.get(region, Kept.ALL)]
-            loses_an_axis = len(own) < len(self._position_axes(value))
-            return own_bounds[Kept.ALL if loses_an_axis and region is Kept.DIAGONAL else region]
-
-        dtype = self._facts[result].dtype
-        found: Bound | None = None
-        with suppress(Unknown):
-            found = self._exact_bound(op, region, bound_of)
-        if found is None and (op.elementwise or op.kind is Kind.MOVEMENT):
-            found = op.interval(lambda value: _as_interval(bound_of(value)), result)
-        if found is None:  # It may combine regions.
-            is_moderate = isinstance(op, MatMul | Gemm | Einsum) or op.kind is Kind.NORMALIZATION
-            is_float = dtype is not None and dtype.is_floating_point()
-            found = _MODERATE if is_moderate and is_float else self._ranges[result]
-        whole = intervals.of_type(dtype)
-        return found if _as_interval(found).within(whole) else whole
-
-    def _exact_bound(
-        self, op: Operator, region: Region, bound_of: Callable[[ir.Value], Bound]
-    ) -> Bound | None:
-        """What the records' intervals are too coarse for: truth values, and positions."""
-        match op:
-            case Range() if region in (Kept.DIAGONAL, Kept.FIRST):
-                (start,), (step,) = op.numbers(0), op.numbers(2)
-                return self._as_bound(
-                    start + step * (self._position if region is Kept.DIAGONAL else 0)
-                )
-            case ConstantOfShape():
-                return _point(op.fill())
-            case Softmax() if region == self._softmax_axis(op):
-                return _ZERO
-            case Where():
-                condition = _as_interval(bound_of(op.operand(0)))
-                need(condition.low == condition.high)
-                return bound_of(op.operand(1 if condition.low else 2))
-            case Cast() if op.dtype() == ir.DataType.BOOL:
-                x = _as_interval(bound_of(op.operand(0)))
-                return Interval(int(x.low > 0 or x.high < 0), int(x != _ZERO))
-            case Cast() if op.x.is_integral and op.result.is_integral:
-                return bound_of(op.operand(0))
-            case Elementwise() if (function := type(op).on_sizes) and op.result.dtype in _WHOLE:
-                given = [
-                    _as_size(bound_of(value), self._facts[value].dtype)
-                    for value in operands(op.node)
-                ]
-                return self._as_bound(function(*given))
-            case Trilu() if region in (Kept.DIAGONAL, Kept.FIRST):
-                need(self._position_axes(op.operand(0))[-2:] == [op.x.rank - 2, op.x.rank - 1])
-                (offset,) = op.numbers(1) or [0]
-                stays = offset <= 0 if op.attribute("upper", 1) else offset >= 0
-                return bound_of(op.operand(0)) if stays else _ZERO
-            case Reshaping() | Expand() | Transpose():
-                return bound_of(op.operand(0))
-        return None
-
-    def _everywhere(self, value: ir.Value) -> Interval:
-        """Bounds on a value that has no positions."""
-        number = scalar(value)
-        return self._ranges[value] if number is None else _point(number)
-
-    def _as_bound(self, size: Dim) -> Bound:
-        is_exact = isinstance(size, Formula) and size.symbols == self._position.symbols
-        return size if isinstance(size, Formula) and is_exact else Interval(*bounds(size))
-
-    def _interval(self, value: ir.Value, region: Region) -> Interval:
-        return _as_interval(self._bounds[value][region])
-
-
-_GENERATORS = (ConstantOfShape, Expand, Range, Slice)  # They may make a new axis of positions.
-_WHOLE = (ir.DataType.BOOL, ir.DataType.INT32, ir.DataType.INT64)
-
-
-def _point(number: Array) -> Interval:
-    """An interval cannot hold minus infinity alone, and the lowest float hides just as well."""
-    return intervals.of_array(np.asarray(_LOWEST if number == -math.inf else number))
-
-
-def _as_interval(bound: Bound) -> Interval:
-    return Interval(*bound.bounds) if isinstance(bound, Formula) else bound
-
-
-def _as_size(bound: Bound, dtype: ir.DataType | None) -> Dim:
-    """Whole numbers in the algebra of sizes, which can compare them. A float must be one number."""
-    if isinstance(bound, Formula):
-        return bound
-    need(math.isfinite(bound.magnitude))
-    if bound.low == bound.high == int(bound.low):
-        return int(bound.low)
-    need(dtype is not None and not dtype.is_floating_point())
-    return symbol("?", int(bound.low), int(bound.high))
+    def _require_hiding(self, mask: ir.Value) -> None:
+        """A mask of queries by keys, which is applied to scores that we do not see."""
+        axes, keys = self._positions.axes(mask), self._facts[mask].rank - 1
+        need(axes in ([keys], [keys - 1, keys]))
+        # Each query is sure of its own key only if the mask has both axes, or hides no kept key.
+        seen = self._positions.interval(mask, Kept.DIAGONAL if len(axes) == 2 else Kept.ALL)
+        padded = self._positions.interval(mask, keys)
+        if self._facts[mask].dtype == ir.DataType.BOOL:
+            need(padded == ZERO and seen.low == 1)
+        else:
+            need(seen.low - padded.high > _UNDERFLOW + 2 * MODERATE.magnitude)

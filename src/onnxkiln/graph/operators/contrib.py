@@ -1,27 +1,83 @@
-"""ONNX Runtime's own operators. They have no schema here, and so no shape rules."""
+"""ONNX Runtime's own operators. They have no schema here, so a record states its whole results."""
 
 import functools
 from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from onnxkiln.graph.fact import Fact, need
+from onnxkiln.graph.nodes import is_used, operands
 from onnxkiln.graph.operators.products import keys_and_values
 from onnxkiln.graph.operators.record import Kind, Operator, Role, define, operator, record
+from onnxkiln.graph.operators.rows import Rows
+from onnxkiln.sizes.dims import Dim
 
 _DOMAIN = "com.microsoft"
 _WITH_PAST = [*[Role.OTHER] * 3, Role.PAST]
 _plain = functools.partial(define, domain=_DOMAIN)
 _quantized = functools.partial(_plain, kind=Kind.QUANTIZATION)
 
-_plain("BiasGelu FastGelu FusedConv FusedGemm FusedMatMul Gelu MatMulIntegerToFloat QuickGelu")
+_plain("FusedConv FusedGemm FusedMatMul MatMulIntegerToFloat")
 _plain("QEmbedLayerNormalization RotaryEmbedding SimplifiedLayerNormalization")
-_plain("Attention", roles=_WITH_PAST, caches={1: (4, 3)})
-_plain("MultiHeadAttention", roles=_WITH_PAST, caches=keys_and_values(6))
 _quantized("DynamicQuantizeLSTM DynamicQuantizeMatMul QGemm QuantizeLinear")
 _quantized("QAttention", caches={1: (8, 3)})
 _quantized("QLinearAdd QLinearAveragePool QLinearConcat QLinearGlobalAveragePool")
 _quantized("QLinearLeakyRelu QLinearMul QLinearSigmoid QLinearSoftmax QLinearWhere")
 _quantized("DequantizeLinear", dequantizes=True)
+
+
+@record("BiasGelu FastGelu Gelu QuickGelu", _DOMAIN)
+class Gelu(Operator):
+    def results(self) -> list[Fact]:
+        return [Fact(self.x.dtype, self.x.dims)]
+
+    def rows(self, rows: Rows) -> int:
+        return rows.beside(self.node, [-1])
+
+
+class FusedAttention(Operator):
+    """The rules hold only without a past. Its mask holds flags, or the length of each row."""
+
+    roles = _WITH_PAST
+    sequences: Sequence[int] = (0, 1, 2)  # The inputs that give the queries, keys and values.
+    mask_input = 4
+    score_bias_input = 5
+
+    def width(self) -> Dim:
+        return self.fact(self.sequences[-1]).dims[2]
+
+    def results(self) -> list[Fact]:
+        need(all(self.fact(index).rank == 3 for index in self.sequences))
+        return [Fact(self.x.dtype, (*self.x.dims[:2], self.width()))]
+
+    def has_no_past(self) -> bool:
+        pasts = [self.optional(past) for past, _ in self.caches.values()]
+        return not any([*pasts, *self.inputs[6:], *map(is_used, self.node.outputs[1:])])
+
+    def rows(self, rows: Rows) -> int:
+        need(self.has_no_past())
+        for index, value in enumerate(self.inputs):
+            if value is None:
+                continue
+            if index == self.score_bias_input and value not in rows.axes:
+                need(self.fact(index).dims[0] == 1)
+            elif index in (*self.sequences, self.mask_input, self.score_bias_input):
+                need(rows.axes.get(value) == 0 and self.fact(index).dims[0] == self.x.dims[0])
+            else:
+                need(value not in rows.axes)
+        return 0
+
+
+define("MultiHeadAttention", FusedAttention, _DOMAIN, caches=keys_and_values(6))
+
+
+@record("Attention", _DOMAIN, caches={1: (4, 3)})
+class ProjectedAttention(FusedAttention):
+    sequences, mask_input = (0,), 3
+
+    def width(self) -> Dim:
+        widths = self.attribute("qkv_hidden_sizes")
+        return widths[2] if widths else self.fact(1).dims[1] // 3
 
 
 @record("GroupQueryAttention", _DOMAIN, roles=_WITH_PAST, caches=keys_and_values(3))
@@ -40,6 +96,16 @@ class SkipLayerNormalization(Operator):
     def row_inputs(self) -> Sequence[ir.Value | None]:
         return self.inputs[:2]
 
+    def results(self) -> list[Fact]:
+        return [Fact(self.x.dtype, self.x.dims), Fact(), Fact(), Fact(self.x.dtype, self.x.dims)]
+
+    def rows(self, rows: Rows) -> int:
+        x, skip, *weights = operands(self.node)
+        need(self.x.dims == self.fact(1).dims and rows.axes.keys().isdisjoint(weights))
+        axis = rows.aligned([x, skip], self.node.outputs[0])
+        need(axis < self.x.rank - 1)
+        return axis
+
 
 @record("EmbedLayerNormalization", _DOMAIN)
 class EmbedLayerNormalization(Operator):
@@ -48,6 +114,18 @@ class EmbedLayerNormalization(Operator):
     def table(self, index: int) -> tuple[ir.Value, int] | None:
         table = self.optional(3 if index else 2)
         return (table, 0) if table and Role.INDEX in self.role(index) else None
+
+    def results(self) -> list[Fact]:
+        dtype, shape = self.fact(2).dtype, (*self.x.dims, self.fact(2).dims[1])
+        return [Fact(dtype, shape), Fact(ir.DataType.INT32, shape[:1]), Fact(dtype, shape)]
+
+    def rows(self, rows: Rows) -> int:
+        for index, value in enumerate(self.inputs):
+            if index == 8 and value and value not in rows.axes:
+                need(self.fact(index).dims[0] == 1)  # The same positions for all rows.
+            elif value:
+                need(rows.axes.get(value) == (0 if index in (0, 1, 7, 8) else None))
+        return 0
 
 
 @record("GatherBlockQuantized", _DOMAIN, kind=Kind.QUANTIZATION, dequantizes=True)
@@ -65,6 +143,13 @@ class MatMulNBits(Operator):
 
     def columns(self) -> int | None:
         return int(self.attribute("N", 0)) or None
+
+    def results(self) -> list[Fact]:
+        need(self.x.rank)
+        return [Fact(self.x.dtype, (*self.x.dims[:-1], int(self.attribute("N"))))]
+
+    def rows(self, rows: Rows) -> int:
+        return rows.beside(self.node, [-1])
 
     def quantizes(self) -> bool:
         return bool(self.attribute("accuracy_level") == 4)  # The level that means int8.

@@ -117,6 +117,12 @@ def keys_and_values(past: int) -> dict[int, tuple[int, int]]:
     "Attention", roles=[Role.OTHER, Role.OTHER, Role.OTHER, Role.PAST], caches=keys_and_values(4)
 )
 class Attention(Operator):
+    def shape(self) -> list[Shape]:
+        width = self.fact(2).dims[-1]
+        if self.x.rank == 3:  # The heads lie side by side.
+            width = width // self.attribute("kv_num_heads") * self.attribute("q_num_heads")
+        return [(*self.x.dims[:-1], width)]
+
     def rows(self, rows: Rows) -> int:
         for value in operands(self.node):
             mask = value is self.optional(3)

@@ -1,0 +1,163 @@
+"""Bounds on the values of one padded row, region by region, for the proof in `padding.py`."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkiln.base.specs import Array
+from onnxkiln.graph import intervals
+from onnxkiln.graph.analysis.facts import Facts
+from onnxkiln.graph.analysis.ranges import Ranges
+from onnxkiln.graph.fact import Unknown, need
+from onnxkiln.graph.intervals import Interval
+from onnxkiln.graph.nodes import operands, scalar
+from onnxkiln.graph.operators import Kind, Operator
+from onnxkiln.graph.operators.elementwise import Cast, Elementwise, Where
+from onnxkiln.graph.operators.generators import ConstantOfShape, Range
+from onnxkiln.graph.operators.movement import Expand, Reshaping, Transpose, Trilu
+from onnxkiln.graph.operators.normalization import Softmax
+from onnxkiln.graph.operators.products import Einsum, Gemm, MatMul
+from onnxkiln.graph.operators.shape_rules import normalize_axis
+from onnxkiln.sizes.dims import Dim, Formula, bounds, symbol
+
+# Old exports hide a score by adding -10,000, which works only for scores well under that.
+MODERATE = intervals.around_zero(4000)
+ZERO = Interval(0, 0)
+_LOWEST = np.finfo(np.float32).min
+_WHOLE = (ir.DataType.BOOL, ir.DataType.INT32, ir.DataType.INT64)
+
+
+class Kept(enum.Enum):
+    """Regions in which no position is padding."""
+
+    ALL = enum.auto()
+    DIAGONAL = enum.auto()  # All its position axes are at the same position.
+    FIRST = enum.auto()  # They are all at position 0.
+
+
+# An axis stands for the region that is padding along it, and along no other axis.
+Region = Kept | int
+Bound = Interval | Formula  # On the diagonal, a formula in the position may give the exact value.
+Sources = Mapping[ir.Value, Mapping[int, int]]  # For each input: result's axis -> its own axis.
+
+
+class Positions:
+    """Every axis of size `length` holds positions. `bounds` has the values with such an axis."""
+
+    def __init__(self, facts: Facts, length: Formula) -> None:
+        self._facts, self._length, self._ranges = facts, length, Ranges(facts)
+        self._position = symbol("position", 0, length.bounds[1] - 1)
+        self.bounds: dict[ir.Value, dict[Region, Bound]] = {}
+
+    def axes(self, value: ir.Value) -> list[int]:
+        return [
+            at for at, size in enumerate(self._facts[value].shape or ()) if size == self._length
+        ]
+
+    def bound(self, op: Operator, result: ir.Value, region: Region, sources: Sources) -> Bound:
+        """Bounds on one region of a result, from the inputs' bounds on the matching regions."""
+
+        def bound_of(value: ir.Value) -> Bound:
+            if value not in self.bounds:
+                return self._everywhere(value)
+            own, own_bounds = sources.get(value, {}), self.bounds[value]
+            if isinstance(region, int):
+                return own_bounds[own.get(region, Kept.ALL)]
+            loses_an_axis = len(own) < len(self.axes(value))
+            return own_bounds[Kept.ALL if loses_an_axis and region is Kept.DIAGONAL else region]
+
+        dtype = self._facts[result].dtype
+        found: Bound | None = None
+        with suppress(Unknown):
+            found = self._exact_bound(op, region, bound_of)
+        if found is None and (op.elementwise or op.kind is Kind.MOVEMENT):
+            found = op.interval(lambda value: _as_interval(bound_of(value)), result)
+        if found is None:  # It may combine regions.
+            is_moderate = isinstance(op, MatMul | Gemm | Einsum) or op.kind is Kind.NORMALIZATION
+            is_float = dtype is not None and dtype.is_floating_point()
+            found = MODERATE if is_moderate and is_float else self._ranges[result]
+        whole = intervals.of_type(dtype)
+        return found if _as_interval(found).within(whole) else whole
+
+    def _exact_bound(
+        self, op: Operator, region: Region, bound_of: Callable[[ir.Value], Bound]
+    ) -> Bound | None:
+        """What the records' intervals are too coarse for: truth values, and positions."""
+        match op:
+            case Range() if region in (Kept.DIAGONAL, Kept.FIRST):
+                (start,), (step,) = op.numbers(0), op.numbers(2)
+                return self._as_bound(
+                    start + step * (self._position if region is Kept.DIAGONAL else 0)
+                )
+            case ConstantOfShape():
+                return _point(op.fill())
+            case Softmax() if region == softmax_axis(op):
+                return ZERO
+            case Where():
+                condition = _as_interval(bound_of(op.operand(0)))
+                need(condition.low == condition.high)
+                return bound_of(op.operand(1 if condition.low else 2))
+            case Cast() if op.dtype() == ir.DataType.BOOL:
+                x = _as_interval(bound_of(op.operand(0)))
+                return Interval(int(x.low > 0 or x.high < 0), int(x != ZERO))
+            case Cast() if op.x.is_integral and op.result.is_integral:
+                return bound_of(op.operand(0))
+            case Elementwise() if (function := type(op).on_sizes) and op.result.dtype in _WHOLE:
+                given = [
+                    _as_size(bound_of(value), self._facts[value].dtype)
+                    for value in operands(op.node)
+                ]
+                return self._as_bound(function(*given))
+            case Trilu() if region in (Kept.DIAGONAL, Kept.FIRST):
+                need(self.axes(op.operand(0))[-2:] == [op.x.rank - 2, op.x.rank - 1])
+                (offset,) = op.numbers(1) or [0]
+                stays = offset <= 0 if op.attribute("upper", 1) else offset >= 0
+                return bound_of(op.operand(0)) if stays else ZERO
+            case Reshaping() | Expand() | Transpose():
+                return bound_of(op.operand(0))
+        return None
+
+    def _everywhere(self, value: ir.Value) -> Interval:
+        """Bounds on a value that has no positions."""
+        number = scalar(value)
+        return self._ranges[value] if number is None else _point(number)
+
+    def _as_bound(self, size: Dim) -> Bound:
+        is_exact = isinstance(size, Formula) and size.symbols == self._position.symbols
+        return size if isinstance(size, Formula) and is_exact else Interval(*bounds(size))
+
+    def interval(self, value: ir.Value, region: Region) -> Interval:
+        return _as_interval(self.bounds[value][region])
+
+
+def softmax_axis(op: Softmax) -> int:
+    is_old = op.facts.opset < 13
+    axis = normalize_axis(op.attribute("axis", 1 if is_old else -1), op.x.rank)
+    need(not is_old or axis == op.x.rank - 1)  # Then it spans all later axes too.
+    return axis
+
+
+def _point(number: Array) -> Interval:
+    """An interval cannot hold minus infinity alone, and the lowest float hides just as well."""
+    return intervals.of_array(np.asarray(_LOWEST if number == -math.inf else number))
+
+
+def _as_interval(bound: Bound) -> Interval:
+    return Interval(*bound.bounds) if isinstance(bound, Formula) else bound
+
+
+def _as_size(bound: Bound, dtype: ir.DataType | None) -> Dim:
+    """Whole numbers in the algebra of sizes, which can compare them. A float must be one number."""
+    if isinstance(bound, Formula):
+        return bound
+    need(math.isfinite(bound.magnitude))
+    if bound.low == bound.high == int(bound.low):
+        return int(bound.low)
+    need(dtype is not None and not dtype.is_floating_point())
+    return symbol("?", int(bound.low), int(bound.high))
