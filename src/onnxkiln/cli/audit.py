@@ -62,6 +62,7 @@ def _print(result: "Audit") -> None:
             ],
             "over 128 MiB": oversized or ["none"],
             "int64": [*result.int64[:_MOST_NAMED], *more] or ["none"],
+            "needs": [f"a device with {name}" for name in result.features],
             "findings": [
                 f"{len(result.findings)}; --json lists each" if result.findings else "none"
             ],

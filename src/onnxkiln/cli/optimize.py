@@ -109,6 +109,7 @@ def _print(result: "Optimization") -> None:
                 for name, members in result.merged_inputs.items()
             ],
             "in float32": _shortened([f"{n}: {why}" for n, why in result.kept_in_float32.items()]),
+            "on WebGPU": [f"it needs a device with {name}" for name in result.webgpu_features],
             "check": [describe_check(result.check)],
         }
     )

@@ -36,6 +36,7 @@ from onnxkiln.graph.passes import pipeline
 from onnxkiln.graph.passes.input_groups import InputGroup, parse_group, tie_free_axes
 from onnxkiln.graph.signature import input_specs, pin_shapes
 from onnxkiln.graph.webgpu import pipeline as webgpu
+from onnxkiln.graph.webgpu.findings import required_features
 from onnxkiln.runtime.lookup.origin import source_of
 from onnxkiln.runtime.lookup.source import Model
 
@@ -56,6 +57,7 @@ class Optimization:
     declined: tuple[Rewrite, ...]
     kept_in_float32: Mapping[str, str]  # With `fp16`: node name -> why.
     merged_inputs: Mapping[str, Sequence[str]]  # Each merged input's members, in order.
+    webgpu_features: tuple[str, ...] = ()  # With `target` or `fp16`: what a device must have.
 
 
 def optimize(
@@ -138,6 +140,7 @@ def optimize(
         tuple(rewrite for rewrite in rewrites if rewrite.reason is not None),
         kept,
         decode_mapping(result.metadata_props)[0],
+        required_features(result, infer_model(result)) if target or fp16 else (),
     )
 
 

@@ -182,3 +182,32 @@ def test_the_traps_keep_their_answers(name: str) -> None:
     result, _ = fitted(trap.model)
     for inputs, expected in trap.data:
         assert_close(ort_answer(result, inputs), expected)
+
+
+@pytest.mark.parametrize("declared", ["H,W", "7,6"])
+@pytest.mark.parametrize(
+    "window",
+    [
+        "kernel_shape = [2, 3], strides = [2, 2]",
+        "kernel_shape = [3, 2], strides = [3, 3], pads = [1, 1, 1, 1]",
+        'kernel_shape = [3, 3], strides = [2, 2], auto_pad = "VALID"',
+        'kernel_shape = [3, 3], strides = [2, 2], auto_pad = "SAME_UPPER"',
+    ],
+)
+@pytest.mark.parametrize(
+    "pool", ["MaxPool <", "AveragePool <", "AveragePool <count_include_pad=1,"]
+)
+def test_ceil_mode_becomes_padding(pool, window, declared):
+    body = f"y = {pool} {window}, ceil_mode = 1> (x)"
+    source = build(f"(float[1,2,{declared}] x) => (float[1,2,?,?] y) {{ {body} }}", opset=22)
+    result, _ = fitted(source)
+    assert onnxkiln.audit(result).findings == ()
+    for shape in [(7, 6), (8, 9), (3, 4)][: 3 if "H" in declared else 1]:
+        assert_same_answers(result, source, {"x": normal(1, 2, *shape)}, tolerance=1e-6)
+
+
+def test_a_float16_model_is_said_to_need_its_feature(tmp_path):
+    source = build("(float[N,8] x) => (float[N,8] y) { y = MatMul(x, w) }", {"w": normal(8, 8)})
+    for fp16, features in [(False, ()), (True, ("shader-f16",))]:
+        result = onnxkiln.optimize(source, tmp_path / "web.onnx", target="webgpu", fp16=fp16)
+        assert result.webgpu_features == onnxkiln.audit(result.path).features == features

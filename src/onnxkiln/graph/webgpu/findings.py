@@ -40,6 +40,7 @@ class Audit:
     oversized: dict[str, int]  # Tensors over the binding limit, with their bytes.
     int64: tuple[str, ...]  # Inputs and computed tensors that are still int64.
     unsized: int  # How many tensors have a free size, and so may pass the limit unseen.
+    features: tuple[str, ...] = ()  # What the device must have been requested with.
 
     @property
     def passed(self) -> bool:
@@ -88,7 +89,13 @@ def audit_model(model: ir.Model, max_buffers: int) -> Audit:
             if fact.dtype == ir.DataType.INT64 and (value in computed or value.is_graph_input())
         ),
         unsized=sum(fact.static_shape is None for fact in bound.values()),
+        features=required_features(model, facts),
     )
+
+
+def required_features(model: ir.Model, facts: Facts) -> tuple[str, ...]:
+    types = {facts[value].dtype for node in model.graph.all_nodes() for value in tensors(node)}
+    return ("shader-f16",) if ir.DataType.FLOAT16 in types else ()
 
 
 def _faults(

@@ -13,11 +13,13 @@ from onnxkiln.graph.webgpu.gather_nd import flatten_gather_nd
 from onnxkiln.graph.webgpu.integers import integer_rules
 from onnxkiln.graph.webgpu.kernels import DEFAULT_BUFFERS
 from onnxkiln.graph.webgpu.opset import LOWER_OPSET, lower_opset
+from onnxkiln.graph.webgpu.pools import pad_for_ceil_mode
 from onnxkiln.graph.webgpu.sources import BOUND_INDICES, bound_indices, narrow_int64_inputs
 from onnxkiln.graph.webgpu.spellings import spelling_rules, state_kernel_shape
 from onnxkiln.graph.webgpu.trees import sum_to_adds, tree_rules
 
 PASSES = {
+    "pad_for_ceil_mode": "Turn a pool's ceil_mode, which JSEP refuses, into padding",
     LOWER_OPSET: "Lower the opset to 21, if that gains kernels and loses nothing",
     "sum_to_adds": "Turn Sum and Mean into Adds",
     "split_wide_nodes": "Turn wide Concat, Split, Max and Min into trees within the buffer limit",
@@ -57,6 +59,7 @@ def fit_webgpu(
         wanted = [each for each in (*passes, *_TIDYING) if each.name not in skip]
         rewrites.extend(each for each in Driver(model, wanted).run() if each.name in rules)
 
+    apply(pad_for_ceil_mode=[pad_for_ceil_mode])  # With ceil_mode, the opset cannot be lowered.
     if LOWER_OPSET not in skip:
         rewrites += lower_opset(model)
     if narrow_inputs:
