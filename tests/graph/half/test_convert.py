@@ -7,10 +7,11 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from examples.browser.graphs import deformable_block, wide_split
-from onnxkiln import InputError, audit
+from onnxkiln import InputError, audit, optimize
 from onnxkiln.base.specs import Array
 from onnxkiln.graph.half.rounding import with_real_rounding
 from onnxkiln.graph.io.read import read_model
+from onnxkiln.graph.operators.indexing import Scatter
 from tests.support import traps
 from tests.support.fitting import fitted, halved
 from tests.support.models import assert_close, build, normal, ort_answer
@@ -167,3 +168,25 @@ def test_real_rounding_shows_the_overflow_that_the_cpu_provider_hides() -> None:
         expected = np.sqrt(inputs["x"].astype(np.float16) ** 2).astype(np.float32)
     assert expected[:2].tolist() == [np.inf, 0]
     np.testing.assert_array_equal(ort_answer(rounding, inputs)["y"], expected)
+
+
+@pytest.mark.parametrize("reduction", ["add", "mul", "max", "min"])
+@pytest.mark.parametrize("operator", ["ScatterND", "ScatterElements"])
+def test_a_scatter_with_a_reduction_stays_in_float32(operator, reduction, tmp_path):
+    body = f'h = MatMul(x, w) y = {operator} <reduction = "{reduction}"> (h, at, x)'
+    at = [[1], [1], [0]] if operator == "ScatterND" else [[1] * 8, [1] * 8, [0] * 8]
+    text = f"(float[3,8] x) => (float[3,8] y) {{ {body} }}"
+    source = build(text, {"w": normal(8, 8), "at": at}, opset=18)
+    result = optimize(source, tmp_path / "half.onnx", fp16=True)
+    assert (list(result.kept_in_float32), result.check.status) == ([operator], "passed")
+
+
+def test_a_form_that_fails_in_float16_is_found_by_trial(monkeypatch):
+    monkeypatch.setattr(Scatter, "replaces", lambda _: True)
+    body = """h = MatMul(x, w) a = ScatterND(h, at, x) r = Relu(a)
+        y = ScatterND <reduction = "add"> (r, at, x)"""
+    text = f"(float[3,8] x) => (float[3,8] y) {{ {body} }}"
+    source, inputs = build(text, {"w": normal(8, 8), "at": [[1], [2], [0]]}), {"x": normal(3, 8)}
+    result, kept = halved(source, [inputs])
+    assert list(kept.values()) == ["ONNX Runtime lacks this form of ScatterND in float16"]
+    assert_close(ort_answer(result, inputs), ort_answer(source, inputs), 3e-3)

@@ -8,9 +8,10 @@ from onnx.defs import OpSchema
 
 from onnxkiln.graph.analysis.facts import Facts, infer_model
 from onnxkiln.graph.half.hazards import find_hazards, fits
-from onnxkiln.graph.half.measure import Samples, measure_peaks, peak_of
+from onnxkiln.graph.half.measure import Samples, measure_peaks, peak_of, runs
 from onnxkiln.graph.nodes import (
     attribute,
+    attributes,
     constant,
     graphs,
     is_used,
@@ -19,6 +20,7 @@ from onnxkiln.graph.nodes import (
     tensors,
 )
 from onnxkiln.graph.operators import Kind, Role, operator
+from onnxkiln.graph.operators.indexing import Scatter
 from onnxkiln.graph.operators.schemas import schema
 from onnxkiln.graph.rewriting.editor import Editor, drop_constant, redirect_uses
 from onnxkiln.graph.webgpu.kernels import BUILDS, takes
@@ -50,11 +52,33 @@ def narrow_to_half(
             unable.add(node)
         else:
             narrowed.append(node)
+    lacking = _lacking_forms(model, list(dict.fromkeys(map(_form, narrowed))), narrowed, samples)
+    for node in (node for node in narrowed if _form(node) in lacking):
+        kept[str(node.name)] = f"ONNX Runtime lacks this form of {node.op_type} in float16"
+        unable.add(node)
     editor = Editor(model)
-    _narrow(narrowed, facts, editor)
+    _narrow([node for node in narrowed if node not in unable], facts, editor)
     if facts.opset >= 7:
         _store_in_half(model, unable, editor)
     return kept
+
+
+def _form(node: ir.Node) -> str:
+    return f"{node.op_type} {attributes(node)} {[value is None for value in node.inputs]}"
+
+
+def _lacking_forms(
+    model: ir.Model, forms: Sequence[str], nodes: Sequence[ir.Node], samples: Samples
+) -> list[str]:
+    """Those that fail when they are narrowed. No table lists them, so they are found by halving."""
+    chosen, trial = {node.name for node in nodes if _form(node) in forms}, model.clone()
+    _narrow([n for n in trial.graph if n.name in chosen], infer_model(trial), Editor(trial))
+    if not forms or runs(trial, samples):
+        return []
+    if len(forms) == 1:
+        return list(forms)
+    halves = forms[: len(forms) // 2], forms[len(forms) // 2 :]
+    return [form for half in halves for form in _lacking_forms(model, half, nodes, samples)]
 
 
 def _obstacle(node: ir.Node, main: ir.Graph, facts: Facts, webgpu: bool) -> str | None:
@@ -67,6 +91,8 @@ def _obstacle(node: ir.Node, main: ir.Graph, facts: Facts, webgpu: bool) -> str 
     op = operator(node)
     if op.is_random() or op.kind is Kind.QUANTIZATION or node.op_type == "BitCast":
         return "float16 would change its noise, its scales or its bits"
+    if isinstance(op, Scatter) and not op.replaces():
+        return "runtimes lack a scatter with a reduction in float16"
     inputs = _float_slots(found.definition.inputs, _data_inputs(node), facts)
     outputs = _float_slots(found.definition.outputs, node.outputs, facts)
     follows_inputs = {each.type_str for each in outputs} <= {each.type_str for each in inputs}

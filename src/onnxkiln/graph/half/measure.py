@@ -36,6 +36,15 @@ def measure_peaks(model: ir.Model, samples: Samples) -> dict[str, float]:
     return peaks
 
 
+def runs(model: ir.Model, samples: Samples) -> bool:
+    """Whether ONNX Runtime gets through the samples."""
+    try:
+        _run(model, model.graph.outputs, samples)
+    except InputError:
+        return False
+    return True
+
+
 def peak_of(array: Array) -> float:
     peak = max(float(array.max(initial=0)), -float(array.min(initial=0)))
     return math.inf if math.isnan(peak) else peak
@@ -56,11 +65,11 @@ def _add_probes(model: ir.Model) -> dict[str, ir.Value]:
     name_uniquely(model)
     graph.outputs.extend(probes.values())
     model.opset_imports.setdefault("", 17)
-    model.ir_version = 10  # ONNX Runtime refuses a version that it does not know.
     return probes
 
 
 def _run(model: ir.Model, outputs: Sequence[ir.Value], samples: Samples) -> list[list[Array]]:
+    model.ir_version = 10  # ONNX Runtime refuses a version that it does not know.
     names = [value.name for value in outputs]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, "probed.onnx")

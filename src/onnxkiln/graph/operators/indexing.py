@@ -93,9 +93,11 @@ class GatherND(Indexing):
 
 @record("Scatter ScatterElements")
 class Scatter(SameShape, Indexing):
+    def replaces(self) -> bool:
+        return bool(self.attribute("reduction", "none") == "none")
+
     def interval(self, of: IntervalOf, result: ir.Value) -> Interval:
-        replaces = self.attribute("reduction", "none") == "none"
-        return super().interval(of, result) if replaces else EVERYTHING
+        return super().interval(of, result) if self.replaces() else EVERYTHING
 
     def spans(self, result: Interval, of: IntervalOf) -> Spans:
         return ()
