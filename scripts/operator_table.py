@@ -24,7 +24,7 @@ def _attributes(domain: str, op_type: str, versions: list[Lowering]) -> str:
         if parameter.kind == inspect.Parameter.KEYWORD_ONLY
     }
     names.update(RECORDS[domain, op_type].former_attributes)
-    return ", ".join(sorted(names - {"opset", "outputs"}))
+    return ", ".join(sorted(names - {"opset", "outputs", "types", "node"}))
 
 
 def _first_opset(name: str, versions: list[Lowering]) -> int:

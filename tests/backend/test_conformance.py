@@ -44,8 +44,10 @@ def run(case):
             assert (got.dtype, got.shape) == (want.dtype, want.shape)
             if case.name.startswith("test_bernoulli"):  # It expects one particular draw.
                 assert np.isin(got, (0, 1)).all()
-            elif want.dtype.kind == "f":
-                np.testing.assert_allclose(got, want, case.rtol, case.atol)
+            elif "float" in want.dtype.name:
+                # The standard's own runner allows bfloat16 two units in its last place.
+                rtol = max(case.rtol, 2**-6) if want.dtype.name == "bfloat16" else case.rtol
+                np.testing.assert_allclose(got.astype(float), want.astype(float), rtol, case.atol)
             else:
                 np.testing.assert_array_equal(got, want)
 

@@ -107,10 +107,10 @@ def test_every_refusal_is_listed_in_one_error():
         """(float[N] x) => (float[N] y, float[N] z) {
             a = other.First(x)
             y = other.Second(a)
-            narrow = Cast <to = 16> (x)
+            narrow = Cast <to = 14> (x)
             z = Cast <to = 1> (narrow)
         }""",
         domains={"other": 1},
     )
-    with pytest.raises(UnsupportedError, match=r"(?s)(?=.*First)(?=.*Second)(?=.*Cast.*bfloat16)"):
+    with pytest.raises(UnsupportedError, match=r"(?s)(?=.*First)(?=.*Second)(?=.*Cast.*complex64)"):
         Native(model)

@@ -16,8 +16,8 @@ from tests.support.models import build
 
 
 def test_every_operator_that_can_be_lowered_has_a_record():
-    standard = {each.name for each in onnx.defs.get_all_schemas() if not each.domain}
-    expanded = {("", name) for name in standard if functions.has_body("", name, NEWEST_STUDIED)}
+    standard = {(each.domain, each.name) for each in onnx.defs.get_all_schemas()}
+    expanded = {key for key in standard if functions.has_body(*key, NEWEST_STUDIED)}
     assert (LOWERINGS.keys() | expanded) - RECORDS.keys() == set()
 
 

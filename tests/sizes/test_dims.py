@@ -76,4 +76,4 @@ def test_slices_of_a_free_axis_match_python():
 
 def test_a_reshape_that_can_never_fit_is_refused():
     with pytest.raises(ShapeError, match="6 elements"):
-        reshaped(Guards(), (2, 3), (4, -1), allow_zero=False)
+        reshaped(Guards(), (2, 3), (4, -1))

@@ -17,6 +17,7 @@ from onnxkiln.base.cpu import usable_cores
 from onnxkiln.base.errors import DeviceError, InputError, ModelError
 from onnxkiln.base.ort import plain_message, run_options, unoptimized_session
 from onnxkiln.base.specs import Array
+from onnxkiln.check.widen import widen_narrow_types
 
 # Smaller tensors stay in the graph, where ORT's shape inference can read them.
 LARGE_WEIGHT_BYTES = 4096
@@ -43,6 +44,7 @@ class Reference:
     def __init__(self, model: ir.Model, *, expose: Iterable[str] = ()) -> None:
         model = with_outputs(model, expose)
         model.ir_version = IR_VERSION
+        self._narrow = widen_narrow_types(model)
         self._weights = _turn_weights_into_inputs(model)
         self._outputs = list(dict.fromkeys(str(value.name) for value in model.graph.outputs))
         try:
@@ -57,17 +59,21 @@ class Reference:
 
     def run(self, inputs: Mapping[str, Array], timeout: float | None = None) -> dict[str, Any]:
         """Sequences are lists, and maps dicts. Raises InputError if ORT rejects the inputs."""
+        wide = {name: inputs[name].astype(np.float32) for name in self._narrow if name in inputs}
         options = run_options()
         alarm = threading.Timer(timeout or 0, setattr, (options, "terminate", True))
         if timeout is not None:
             alarm.start()
         try:
-            results = self._session.run(self._outputs, {**self._weights, **inputs}, options)
+            results = self._session.run(self._outputs, {**self._weights, **inputs, **wide}, options)
         except Exception as error:
             raise InputError(plain_message(error)) from error
         finally:
             alarm.cancel()
-        return dict(zip(self._outputs, results, strict=True))
+        return {
+            name: result.astype(self._narrow[name]) if name in self._narrow else result
+            for name, result in zip(self._outputs, results, strict=True)
+        }
 
 
 def with_outputs(model: ir.Model, names: Iterable[str]) -> ir.Model:

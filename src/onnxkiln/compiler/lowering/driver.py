@@ -13,15 +13,16 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxkiln.base.errors import ModelError, UnsupportedError
+from onnxkiln.base.specs import DType
 from onnxkiln.compiler.lowering import functions, registry
-from onnxkiln.compiler.lowering.types import TensorList, small_integers, supported, widened
+from onnxkiln.compiler.lowering.narrow import decoded
+from onnxkiln.compiler.lowering.types import TensorList, restored, weight, wide_type, widened
 from onnxkiln.compiler.tensor import scope
 from onnxkiln.compiler.tensor.control import Arm, RanksDiffer, branch
-from onnxkiln.compiler.tensor.core import Tensor, constant
-from onnxkiln.compiler.tensor.expr import FLOAT16, FLOAT32, Origin
-from onnxkiln.compiler.tensor.maths import cast
-from onnxkiln.graph.nodes import source_names
-from onnxkiln.graph.operators import Operator, operator
+from onnxkiln.compiler.tensor.core import BitsOf, Tensor
+from onnxkiln.compiler.tensor.expr import Origin
+from onnxkiln.graph.nodes import operands, source_names
+from onnxkiln.graph.operators import Kind, Operator, Role, operator
 
 # Each fork can double the code that follows it.
 _MOST_FORKS = 12
@@ -49,21 +50,31 @@ class Walk:
 
     opsets: Mapping[str, int]
     tensors: collections.ChainMap[ir.Value, Tensor]
-    halves: set[ir.Value]  # Values that are float16 in the model, and float32 here.
+    stored: dict[ir.Value, DType]  # The model's types of the values that are wider here.
     forks: int = 0
 
     def inner(self) -> Walk:
         return dataclasses.replace(self, tensors=self.tensors.new_child())
 
     def bind(self, value: ir.Value, tensor: Tensor) -> None:
-        if tensor.dtype == FLOAT16:
-            self.halves.add(value)
+        if isinstance(tensor.known_as, BitsOf):
+            tensor = decoded(tensor, tensor.known_as.dtype)
         self.tensors[value] = widened(tensor)
+        declared = value.type.dtype if isinstance(value.type, ir.TensorType) else None
+        for dtype in (tensor.dtype, declared.numpy() if declared else tensor.dtype):
+            self._note_type(value, dtype)
+
+    def _note_type(self, value: ir.Value, dtype: DType) -> None:
+        if dtype != wide_type(dtype) == self.tensors[value].dtype:
+            self.stored.setdefault(value, dtype)
+
+    def as_stored(self, value: ir.Value, tensor: Tensor) -> Tensor:
+        """The tensor of a value, in the type that the model gives it."""
+        return restored(tensor, self.stored[value]) if value in self.stored else tensor
 
     def tensor(self, value: ir.Value) -> Tensor:
         if value not in self.tensors and value.const_value is not None:
-            array = value.const_value.numpy()
-            self.bind(value, constant(array, supported(array.dtype)))
+            self.bind(value, weight(value.const_value))
         if value not in self.tensors:
             raise _Unavailable
         return self.tensors[value]
@@ -111,17 +122,28 @@ class Walk:
         return branch(fork.test, *(functools.partial(finish_with, arm) for arm in fork.arms))
 
     def _bind_results(self, node: ir.Node, results: Sequence[Tensor | None]) -> None:
-        bound = (value for value in node.inputs if value and value in self.tensors)
-        first = next((value for value in bound if self.tensors[value].dtype.kind == "f"), None)
-        half = first in self.halves and not operator(node).stored_types
+        inherited = self._inherited_type(operator(node))
         for number, value in enumerate(node.outputs):
             result = results[number] if number < len(results) else None
             if result is not None:
                 self.bind(value, result)
-                if half and result.dtype == FLOAT32:
-                    self.halves.add(value)
+                if inherited is not None:
+                    self._note_type(value, inherited)
             elif value.uses() or value.is_graph_output():
                 raise UnsupportedError(f"output {number} is not supported")
+
+    def _inherited_type(self, op: Operator) -> DType | None:
+        """The storage type that results take from the first input that can hand one on."""
+        if op.stored_types:
+            return None
+        if op.kind in Kind.MOVEMENT | Kind.CONVERSION:
+            return self.stored.get(next(iter(op.inputs_as(Role.DATA).values())))
+        for value in operands(op.node):
+            dtype = self.stored.get(value)
+            is_float = value in self.tensors and self.tensors[value].dtype.kind == "f"
+            if is_float and (dtype is None or dtype.itemsize == 2):
+                return dtype
+        return None
 
     def _lower(self, node: ir.Node) -> Sequence[Tensor | None]:
         op, lowering = operator(node), self._lowering(node)
@@ -135,7 +157,12 @@ class Walk:
         origin = Origin(node.name or "", node.op_type, shapes[:8], source_names(node))
         scope.current().move_to(origin)
 
-        extras = {"opset": self.opsets.get(node.domain, 1), "outputs": len(node.outputs)}
+        extras = {
+            "opset": self.opsets.get(node.domain, 1),
+            "outputs": len(node.outputs),
+            "types": [v and self.stored.get(v, self.tensors[v].dtype) for v in op.inputs],
+            "node": node,
+        }
         keywords = {key: own for key, own in extras.items() if key in lowering.signature.parameters}
         keywords |= {name: self._attribute(given) for name, given in op.attributes.items()}
         try:
@@ -166,19 +193,15 @@ class Walk:
         return registry.Lowering(expand, inspect.signature(expand), opset)
 
     def _operand(self, op: Operator, value: ir.Value) -> Tensor:
-        if op.dequantizes and (levels := small_integers(value)) is not None:
-            return levels
         tensor = self.tensor(value)
-        stored_as_half = op.stored_types and value in self.halves
-        return cast(tensor, FLOAT16) if stored_as_half else tensor
+        return self.as_stored(value, tensor) if op.stored_types else tensor
 
     def _attribute(self, attribute: ir.Attr) -> Any:
         match attribute.type:
             case ir.AttributeType.GRAPH:
                 return Subgraph(self, attribute.as_graph())
             case ir.AttributeType.TENSOR:
-                array = attribute.as_tensor().numpy()
-                return constant(array, supported(array.dtype))
+                return weight(attribute.as_tensor())
         value = attribute.value
         if isinstance(value, bytes):
             raise UnsupportedError(f'attribute "{attribute.name}" is not UTF-8 text')

@@ -9,18 +9,19 @@ from onnx import helper
 
 from onnxkiln.base.errors import ModelError
 from onnxkiln.compiler.tensor.core import Tensor
-from onnxkiln.graph.operators.schemas import studied_schema
+from onnxkiln.graph.io.validate import opset_versions
+from onnxkiln.graph.operators.schemas import NEWEST_STUDIED, studied_schema
 
 
 def has_body(domain: str, operator: str, opset: int) -> bool:
     # The body of SequenceMap is a loop over a sequence, which is refused in turn.
-    schema = None if domain or operator == "SequenceMap" else _definition(operator, opset)
+    schema = None if operator == "SequenceMap" else _definition(domain, operator, opset)
     return schema is not None and bool(schema.all_function_opset_versions)
 
 
-def _definition(operator: str, opset: int) -> Any:
+def _definition(domain: str, operator: str, opset: int) -> Any:
     """The OpSchema or None. It is untyped because onnx's stubs lack its function methods."""
-    schema = studied_schema(operator, opset)
+    schema = studied_schema(operator, opset, domain)
     return None if schema is None else schema.definition
 
 
@@ -29,7 +30,7 @@ def body_of(node: ir.Node, inputs: Sequence[Tensor | None], opset: int) -> tuple
 
     It takes the inputs that are not None, and gives the outputs that have names.
     """
-    schema = _definition(node.op_type, opset)
+    schema = _definition(node.domain, node.op_type, opset)
     call = ir.serde.serialize_node(node)
     function = _function(schema, call, inputs, opset)
     defaults = schema.attributes.items()
@@ -40,7 +41,7 @@ def body_of(node: ir.Node, inputs: Sequence[Tensor | None], opset: int) -> tuple
     _specialize(function.node, call.name, attributes, set(function.input) - set(given))
     takes, gives = (list(map(helper.make_empty_tensor_value_info, n)) for n in (given, wanted))
     graph = ir.serde.deserialize_graph(helper.make_graph(function.node, call.op_type, takes, gives))
-    return graph, next(entry.version for entry in function.opset_import if not entry.domain)
+    return graph, opset_versions(function.opset_import).get("", NEWEST_STUDIED)
 
 
 def _function(

@@ -10,11 +10,11 @@ from onnxkiln.base.errors import UnsupportedError
 from onnxkiln.base.specs import TensorSpec
 from onnxkiln.compiler.lowering import operators as _registered  # noqa: F401
 from onnxkiln.compiler.lowering.driver import Refusal, Walk, unknown_operators
+from onnxkiln.compiler.lowering.narrow import WIDE, Narrow, bits_type, encoded
 from onnxkiln.compiler.lowering.types import SUPPORTED
 from onnxkiln.compiler.tensor.control import RanksDiffer, owned
-from onnxkiln.compiler.tensor.core import Input, Tensor
-from onnxkiln.compiler.tensor.expr import FLOAT16, FLOAT32, Origin
-from onnxkiln.compiler.tensor.maths import cast
+from onnxkiln.compiler.tensor.core import BitsOf, Input, Tensor
+from onnxkiln.compiler.tensor.expr import Origin
 from onnxkiln.compiler.tensor.scope import Scope, Settings
 from onnxkiln.graph.signature import input_specs
 from onnxkiln.sizes import dims
@@ -44,7 +44,7 @@ def lower_model(model: ir.Model, settings: Settings) -> Lowered:
 
 def _lower(model: ir.Model, scope: Scope) -> Lowered:
     graph, named_sizes = model.graph, dict[str, Dim]()
-    walk = Walk(model.opset_imports, collections.ChainMap(), set())
+    walk = Walk(model.opset_imports, collections.ChainMap(), {})
     inputs = []
     for value, spec in zip(graph.inputs, input_specs(model), strict=True):
         try:
@@ -69,10 +69,7 @@ def finished(
 ) -> Lowered:
     """Give each output its declared type, and memory of its own."""
     scope.move_to(Origin("", ""))
-    results = [
-        cast(result, FLOAT16) if result.dtype == FLOAT32 and _is_half(value, walk) else result
-        for value, result in outputs.items()
-    ]
+    results = [_as_declared(*pair, walk) for pair in outputs.items()]
     names = {size: name for name, size in named_sizes.items()}
     specs = tuple(
         TensorSpec(
@@ -83,11 +80,15 @@ def finished(
         for value, result in zip(outputs, results, strict=True)
     )
     shaped = [(spec.name, result.shape) for spec, result in zip(specs, results, strict=True)]
-    return Lowered(scope, inputs, dict(zip(owned(results), shaped, strict=True)), specs)
+    memory = owned([encoded(x) if isinstance(x, Narrow) else x for x in results])
+    for tensor, result in zip(memory, results, strict=True):
+        if isinstance(result, Narrow):
+            tensor.known_as = BitsOf(result.dtype)
+    return Lowered(scope, inputs, dict(zip(memory, shaped, strict=True)), specs)
 
 
-def _is_half(output: ir.Value, walk: Walk) -> bool:
-    return output in walk.halves if output.dtype is None else output.dtype == ir.DataType.FLOAT16
+def _as_declared(output: ir.Value, result: Tensor, walk: Walk) -> Tensor:
+    return result if output.dtype == ir.DataType.FLOAT else walk.as_stored(output, result)
 
 
 def declared_input(value: ir.Value, spec: TensorSpec, named_sizes: dict[str, Dim]) -> Input:
@@ -105,4 +106,9 @@ def declared_input(value: ir.Value, spec: TensorSpec, named_sizes: dict[str, Dim
 
     shape = tuple(size(declared, axis) for axis, declared in enumerate(spec.shape))
     default = None if value.const_value is None else value.const_value.numpy()
-    return Input(spec.name, spec.dtype, shape, default)
+    if spec.dtype not in WIDE:
+        return Input(spec.name, spec.dtype, shape, default)
+    dtype = bits_type(spec.dtype)
+    bits = Input(spec.name, dtype, shape, None if default is None else default.view(dtype))
+    bits.known_as = BitsOf(spec.dtype)
+    return bits

@@ -2,7 +2,8 @@
 
 A lowering is a function. Its positional parameters are the node's inputs, None where one is left
 out, and its keywords are the node's attributes. Anything that it does not name is refused. It may
-also ask for the keywords `opset`, and `outputs`, the number of outputs that the node has.
+also ask for the keywords `opset`, `node`, `outputs` (their number) and `types`: those that the
+model gives its inputs, which arrive in wider ones if those are storage types.
 An attribute that a later opset made an input arrives as that input, as its record says.
 """
 

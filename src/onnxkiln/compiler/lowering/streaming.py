@@ -72,7 +72,7 @@ def lower_step(
         sides = {node: side for found in appends for node, side in found.branches}
         tail = {node for value in logits for node in _row_wise_tail(value, sides)}
         walk = _StepWalk(
-            model.opset_imports, collections.ChainMap(), set(), sides=sides, tail=tail, rows=rows
+            model.opset_imports, collections.ChainMap(), {}, sides=sides, tail=tail, rows=rows
         )
         halves = bool(whole.scope.narrowed) and settings.precision != "f32"
         inputs, pasts = _bind_inputs(model, walk, appends, outputs, length, halves)
@@ -114,6 +114,8 @@ def _bind_inputs(
             inputs.append(given)
             walk.bind(value, given)
             continue
+        if given.dtype != spec.dtype:
+            raise UnsupportedError(f'"{spec.name}" is of the narrow type {spec.dtype}')
         # A size that the input leaves free may be fixed in what is appended to it.
         later = outputs[append.output].shape or ()
         shape = [b if isinstance(b, int) else a for a, b in zip(given.shape, later, strict=True)]

@@ -1,4 +1,4 @@
-"""Element types. float16 is a storage type: arithmetic on it happens in float32."""
+"""Element types. float16 and the narrow types are storage types: arithmetic is in wider ones."""
 
 from collections.abc import Sequence
 
@@ -7,13 +7,14 @@ import onnx_ir as ir
 
 from onnxkiln.base.errors import ModelError, UnsupportedError
 from onnxkiln.base.specs import DType
-from onnxkiln.compiler.tensor.core import Constant, Tensor
-from onnxkiln.compiler.tensor.expr import FLOAT16, FLOAT32, INT8
+from onnxkiln.compiler.lowering.narrow import WIDE, Narrow, rounded
+from onnxkiln.compiler.tensor.core import Constant, Tensor, constant
+from onnxkiln.compiler.tensor.expr import FLOAT16, FLOAT32
 from onnxkiln.compiler.tensor.maths import cast
 
 SUPPORTED = frozenset(
     map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"])
-)
+).union(WIDE)
 
 
 class TensorList(Tensor):
@@ -39,7 +40,7 @@ def of_kind(x: Tensor, kinds: str) -> Tensor:
     return x
 
 
-def element_type(code: int) -> DType:
+def stored_type(code: int) -> DType:
     """The type that an attribute such as Cast's `to` names."""
     try:
         return supported(ir.DataType(code).numpy())
@@ -47,15 +48,37 @@ def element_type(code: int) -> DType:
         raise UnsupportedError(f"type number {code} is not supported") from None
 
 
-def small_integers(weight: ir.Value) -> Tensor | None:
-    """A weight of 2- or 4-bit integers, signed or not, as int8."""
-    stored = weight.const_value
-    if stored is None or weight.is_graph_input():
-        return None
-    if not stored.dtype.is_integer() or stored.dtype.bitwidth >= 8:
-        return None
-    return Constant(INT8, stored.shape.numpy(), lambda: stored.numpy().astype(INT8))
+def element_type(code: int) -> DType:
+    """Likewise, with the type that holds its numbers in place of a narrow one."""
+    return WIDE.get(stored_type(code), stored_type(code))
+
+
+def weight(stored: ir.TensorProtocol) -> Tensor:
+    dtype = supported(stored.dtype.numpy())
+    if dtype not in WIDE:
+        return constant(stored.numpy(), dtype)
+    wide = WIDE[dtype]
+    return Narrow(dtype, Constant(wide, stored.shape.numpy(), lambda: stored.numpy().astype(wide)))
+
+
+def converted(x: Tensor, dtype: DType, saturate: bool = True, round_mode: str = "up") -> Tensor:
+    """`cast`, from and to storage types too."""
+    if x.dtype == dtype:
+        return x
+    x = x.values if isinstance(x, Narrow) else x
+    return rounded(x, dtype, saturate, round_mode) if dtype in WIDE else cast(x, dtype)
 
 
 def widened(x: Tensor) -> Tensor:
+    if isinstance(x, Narrow):
+        return x.values
     return cast(x, FLOAT32) if x.dtype == FLOAT16 else x
+
+
+def restored(x: Tensor, dtype: DType) -> Tensor:
+    """Undo `widened`. Only in floats of 16 bits can arithmetic have left something to round."""
+    return converted(x, dtype) if dtype.itemsize == 2 else Narrow(dtype, x)
+
+
+def wide_type(dtype: DType) -> DType:
+    return FLOAT32 if dtype == FLOAT16 else WIDE.get(dtype, dtype)

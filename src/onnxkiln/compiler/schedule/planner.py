@@ -15,7 +15,7 @@ from onnxkiln.compiler.schedule.assembler import Assembler
 from onnxkiln.compiler.schedule.fusion import ControlStep, FusedKernel, Schedule
 from onnxkiln.compiler.schedule.library import Library
 from onnxkiln.compiler.tensor.cache import Appended
-from onnxkiln.compiler.tensor.core import Input, Tensor
+from onnxkiln.compiler.tensor.core import BitsOf, Input, Tensor
 from onnxkiln.compiler.tensor.evaluate import value
 from onnxkiln.compiler.tensor.expr import Origin
 from onnxkiln.engine import plan
@@ -144,7 +144,7 @@ class Planner:
         arrays = {tensor: code.new_register() for tensor in outputs}
         if outputs:
             wanted = [
-                [name, tensor.dtype.str, [code.register(size) for size in shape], arrays[tensor]]
+                [name, _type_name(tensor), [code.register(size) for size in shape], arrays[tensor]]
                 for tensor, (name, shape) in outputs.items()
             ]
             self.host_call({"kind": "outputs", "arrays": wanted})
@@ -226,3 +226,7 @@ def _reads(step: ControlStep) -> Iterable[Tensor]:
         *step.operation.sources,
         *(used for block in step.blocks for used in block.captured),
     )
+
+
+def _type_name(output: Tensor) -> str:
+    return output.known_as.dtype.name if isinstance(output.known_as, BitsOf) else output.dtype.str

@@ -51,6 +51,12 @@ class Quantized(NamedTuple):
     scale: Tensor | None = None
 
 
+class BitsOf(NamedTuple):
+    """The bits of an input or output whose type kernels do not have."""
+
+    dtype: DType
+
+
 class Tensor:
     # Keeps NumPy from treating a tensor as a sequence in `numpy_number * tensor`.
     __array_ufunc__ = None
@@ -73,7 +79,7 @@ class Tensor:
         # Whether the value is known while preparing, and how many bytes of weights it comes from.
         self.fixed, self.fixed_bytes = False, 0
         # What its lowering says that it is, where the choice of a later kernel depends on that.
-        self.known_as: SoftmaxOf | ProductOf | Quantized | None = None
+        self.known_as: SoftmaxOf | ProductOf | Quantized | BitsOf | None = None
 
     @property
     def rank(self) -> int:

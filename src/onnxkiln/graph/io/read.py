@@ -18,6 +18,7 @@ from onnxkiln.base.protobuf import CutOff
 from onnxkiln.base.system import map_file
 from onnxkiln.graph import limits
 from onnxkiln.graph.io import wire
+from onnxkiln.graph.io.repair import repair
 from onnxkiln.graph.io.validate import node_protos, opset_versions, subgraph_protos, validate
 from onnxkiln.graph.io.weights import LFS_POINTER, ExternalData, densify, load_tensor
 from onnxkiln.graph.names import Names, name_uniquely
@@ -50,6 +51,7 @@ def read_model(source: Path | bytes | onnx.ModelProto) -> ir.Model:
         proto, lifted = _parse(source, label)
         if not proto.HasField("graph"):
             raise ModelError(f"{label} is not an ONNX model, or is cut off: it has no graph")
+        repair(proto)
         validate(proto)
         external = ExternalData(source.parent if isinstance(source, Path) else None)
         model = _deserialize(proto, lifted, external)

@@ -10,7 +10,7 @@ import onnx
 from onnxkiln.base.errors import ModelError
 from onnxkiln.base.specs import LONGEST_AXIS
 from onnxkiln.graph import limits
-from onnxkiln.graph.operators.schemas import schema
+from onnxkiln.graph.operators.schemas import Schema, schema
 
 _FunctionKey = tuple[str, str, str]
 
@@ -39,11 +39,8 @@ def validate(model: onnx.ModelProto) -> None:
 
 
 def opset_versions(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
-    versions: dict[str, int] = {}
-    for entry in imports:
-        domain = _domain(entry.domain)
-        versions[domain] = max(entry.version, versions.get(domain, 0))
-    return versions
+    """Of a domain that is imported twice, ONNX Runtime takes the later version."""
+    return {_domain(entry.domain): entry.version for entry in imports}
 
 
 def subgraph_protos(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
@@ -149,11 +146,27 @@ def _check_function_opsets(
         if domain in own and domain in opsets:
             there = schema(node.op_type, own[domain], domain)
             here = schema(node.op_type, opsets[domain], domain)
-            if (there and there.since) != (here and here.since):
+            if not _fits_both(node, there, here):
                 raise ModelError(
                     f'function "{function.name}" imports opset {own[domain]}, where '
                     f"{node.op_type} is not what it is in the model's opset {opsets[domain]}"
                 )
+
+
+def _fits_both(node: onnx.NodeProto, a: Schema | None, b: Schema | None) -> bool:
+    """Whether two versions of the node's operator differ only in types, and in forms it lacks."""
+    if a is None or b is None or a.since == b.since:
+        return (a is None) == (b is None)
+    one, other = a.definition, b.definition
+    shared = a.attributes.keys() & b.attributes.keys()
+    inputs = [[formal.name for formal in each.inputs[: len(node.input)]] for each in (one, other)]
+    return (
+        inputs[0] == inputs[1]
+        and {entry.name for entry in node.attribute} | b.required_attributes <= shared
+        and all(
+            one.attributes[n].default_value == other.attributes[n].default_value for n in shared
+        )
+    )
 
 
 def _check_graph(

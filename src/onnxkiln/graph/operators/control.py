@@ -33,3 +33,4 @@ define(
 )
 define("OptionalGetElement OptionalHasElement")
 define("SequenceConstruct SequenceEmpty SplitToSequence")
+define("FlexAttention", domain="ai.onnx.preview")

@@ -13,13 +13,14 @@ from onnxkiln.graph.operators.record import IntervalOf, Kind, Operator, Role, Sp
 from onnxkiln.graph.operators.rows import Rows
 from onnxkiln.graph.operators.shape_rules import (
     broadcast_shapes,
+    copy_zero,
     normalize_axes,
     normalize_axis,
     reshaped,
     sliced,
 )
 from onnxkiln.sizes import dims
-from onnxkiln.sizes.dims import Dim, Shape, at_most, choose, is_equal, long_divide, product
+from onnxkiln.sizes.dims import Dim, Shape, at_most, is_equal, long_divide, product
 from onnxkiln.sizes.guards import Guards
 
 
@@ -64,24 +65,10 @@ class Reshape(Reshaping):
             if rest == 0:
                 return (*sizes[:axis], left, *sizes[axis + 1 :])
         if not literal:
-            sizes[: x.rank] = map(_copy_zero, sizes, x.shape)
+            sizes[: x.rank] = map(copy_zero, sizes, x.shape)
         if not all(size == -1 or at_most(0, size) for size in sizes):
             return tuple(size if at_most(0, size) else unknown_size() for size in sizes)
-        return reshaped(Guards(), x.shape, sizes, allow_zero=True)
-
-
-def _copy_zero(size: Dim, original: Dim) -> Dim:
-    if size == 0:
-        return original
-    # Copying changes nothing if the original is 0 whenever the size is.
-    if at_most(1, size) or size == -1 or long_divide(original, size)[1] == 0:
-        return size
-    multiple, rest = long_divide(size, original)
-    if rest == 0 and isinstance(multiple, int):
-        return size
-    if at_most(0, size):
-        return choose(size, size, original)
-    return choose(is_equal(size, 0), original, size)
+        return reshaped(Guards(), x.shape, sizes)
 
 
 @record("Flatten")

@@ -5,8 +5,12 @@ from dataclasses import dataclass
 
 import onnx
 import onnx.defs
+import onnx_ir as ir
 
 NEWEST_STUDIED = 29
+
+# bfloat16, the floats of 8 bits and fewer and the integers of fewer, which NumPy itself lacks.
+NARROW_TYPES = [t for t in ir.DataType if t and t.numpy().type.__module__ == "ml_dtypes"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,9 +46,9 @@ def schema(op_type: str, opset: int, domain: str = "") -> Schema | None:
 
 
 @functools.cache
-def studied_schema(op_type: str, opset: int) -> Schema | None:
+def studied_schema(op_type: str, opset: int, domain: str = "") -> Schema | None:
     """None also for a version of an operator that is newer than the rules written for it."""
-    found = schema(op_type, opset)
+    found = schema(op_type, opset, domain)
     return found if found is not None and found.since <= NEWEST_STUDIED else None
 
 

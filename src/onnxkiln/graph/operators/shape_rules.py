@@ -69,12 +69,8 @@ def _one_together(a: Dim, b: Dim) -> bool:
     return all(operand == b or at_most(2, operand) for operand in atom.operands)
 
 
-def reshaped(guards: Guards, shape: Shape, target: Sequence[Dim], allow_zero: bool) -> Shape:
-    """The result of Reshape, where 0 copies a size and -1 takes what is left."""
-    sizes = [
-        size if allow_zero else _copy_zero(guards, size, shape[axis] if axis < len(shape) else 0)
-        for axis, size in enumerate(target)
-    ]
+def reshaped(guards: Guards, shape: Shape, sizes: Sequence[Dim]) -> Shape:
+    """The result of a Reshape in which -1 takes what is left, and 0 is itself."""
     for size in sizes:
         guards.ordered(-1, size, "a target size of {1} is not valid")
     free = [is_less(size, 0) for size in sizes]
@@ -89,20 +85,19 @@ def reshaped(guards: Guards, shape: Shape, target: Sequence[Dim], allow_zero: bo
     return result
 
 
-def _copy_zero(guards: Guards, size: Dim, original: Dim) -> Dim:
+def copy_zero(size: Dim, original: Dim) -> Dim:
+    """A target size of Reshape, in which 0 stands for the size that the axis had."""
     if size == 0:
         return original
+    # Copying changes nothing if the original is 0 whenever the size is.
     if at_most(1, size) or at_most(size, -1) or long_divide(original, size)[1] == 0:
         return size
-    if not at_most(0, size):
-        return choose(is_equal(size, 0), original, size)
-    # A size computed from other sizes is meant as itself. Keeping it so keeps later sizes simple.
-    guards.require(
-        is_less(0, size) + is_equal(original, 0),
-        "a computed target size is 0, which would copy the size {}",
-        original,
-    )
-    return size
+    multiple, rest = long_divide(size, original) if original != 0 else (0, 0)
+    if rest == 0 and isinstance(multiple, int):
+        return size
+    if at_most(0, size):
+        return choose(size, size, original)
+    return choose(is_equal(size, 0), original, size)
 
 
 def sliced(size: Dim, start: Dim, end: Dim, step: Dim) -> tuple[Dim, Dim]:
@@ -134,7 +129,7 @@ def sliced(size: Dim, start: Dim, end: Dim, step: Dim) -> tuple[Dim, Dim]:
 class Window:
     """A window that slides along one axis: its size, its padding, and how many places it takes."""
 
-    size: int
+    size: int  # 0 if it is free.
     stride: int
     dilation: int
     before: Dim
@@ -149,7 +144,7 @@ class Window:
 def windows(
     guards: Guards,
     sizes: Shape,
-    kernel_shape: Sequence[int],
+    kernel_shape: Sequence[Dim],
     *,
     strides: Sequence[int] | None = None,
     dilations: Sequence[int] | None = None,
@@ -163,14 +158,15 @@ def windows(
     pads = pads if pads and auto_pad == "NOTSET" else [0] * 2 * rank
     if {len(kernel_shape), len(strides), len(dilations), len(pads) / 2} != {rank}:
         raise ShapeError(f"the window's attributes do not fit {rank} spatial axes")
-    if min((*kernel_shape, *strides, *dilations), default=1) < 1 or min(pads, default=0) < 0:
+    fixed = [size for size in kernel_shape if isinstance(size, int)]
+    if min((*fixed, *strides, *dilations), default=1) < 1 or min(pads, default=0) < 0:
         raise ShapeError("window sizes, strides and dilations must be positive, and pads not less")
     if auto_pad not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
         raise ShapeError(f"auto_pad {auto_pad!r} is not valid")
 
     def window(axis: int) -> Window:
-        size, stride = sizes[axis], strides[axis]
-        reach = (kernel_shape[axis] - 1) * dilations[axis] + 1
+        size, stride, taps = sizes[axis], strides[axis], kernel_shape[axis]
+        reach = (taps - 1) * dilations[axis] + 1
         before: Dim = pads[axis]
         after: Dim = pads[rank + axis]
         if auto_pad.startswith("SAME"):
@@ -183,7 +179,9 @@ def windows(
             count = (ceil_divide(slack, stride) if ceil_mode else slack // stride) + 1
             if ceil_mode:  # The last window may not start in the padding.
                 count = count - is_less(size + before - 1, (count - 1) * stride)
-            guards.require(count + 1, f"an axis of size {{}} is too short for {reach} taps", size)
-        return Window(kernel_shape[axis], stride, dilations[axis], before, after, maximum(count, 0))
+            guards.require(count + 1, "an axis of size {} is too short for {} taps", size, reach)
+        guards.ordered(1, taps, "a window cannot have {1} taps")
+        fixed_taps = taps if isinstance(taps, int) else 0
+        return Window(fixed_taps, stride, dilations[axis], before, after, maximum(count, 0))
 
     return tuple(window(axis) for axis in range(rank))

@@ -34,7 +34,7 @@ class Sliding(OnImages):
         found = windows(
             Guards(),
             sizes,
-            [size for size in kernel if isinstance(size, int)],
+            kernel,
             strides=self.attribute("strides"),
             dilations=dilations,
             pads=self.attribute("pads"),

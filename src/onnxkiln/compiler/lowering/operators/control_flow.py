@@ -8,7 +8,7 @@ from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.tensor.control import Body, branch, repeat
 from onnxkiln.compiler.tensor.core import Tensor, constant
 from onnxkiln.compiler.tensor.maths import scalar
-from onnxkiln.compiler.tensor.movement import move_axis, squeeze, take
+from onnxkiln.compiler.tensor.movement import move_axis, reshape, squeeze, take
 from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.compiler.tensor.sizes import size
 from onnxkiln.engine.plan import LARGEST_SIZE
@@ -29,7 +29,9 @@ def loop(
     limit: Tensor | None = None, condition: Tensor | None = None, *initial: Tensor, body: Subgraph
 ) -> list[Tensor]:
     def turn(number: Dim, carried: Sequence[Tensor]) -> _Turn:
-        results = body(scalar(number), constant(True), *carried)
+        results = body(
+            _as_declared(scalar(number), body, 0), _as_declared(constant(True), body, 1), *carried
+        )
         if len(results) <= len(carried):
             raise ModelError("the body must give a condition and each carried value")
         return size(results[0]), results[1 : 1 + len(carried)], results[1 + len(carried) :]
@@ -37,6 +39,12 @@ def loop(
     turns = LARGEST_SIZE if limit is None else dims.clamp(size(limit), 0, LARGEST_SIZE)
     unchanged = [body.passes_on(2 + n, 1 + n) for n in range(len(initial))]
     return _repeat(turns, 1 if condition is None else size(condition), initial, unchanged, turn)
+
+
+def _as_declared(x: Tensor, body: Subgraph, index: int) -> Tensor:
+    """The standard makes a turn's number and condition scalars. Many bodies take them as lists."""
+    shapes = [value.shape for value in body.graph.inputs[index : index + 1]]
+    return reshape(x, [1]) if shapes and shapes[0] is not None and len(shapes[0]) else x
 
 
 @lowers("Scan", since=9)

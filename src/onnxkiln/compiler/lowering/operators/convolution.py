@@ -1,15 +1,16 @@
 """Convolutions, as products over channels-last tensors."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from onnxkiln.base.errors import UnsupportedError
+from onnxkiln.compiler.lowering.operators.matmul import matmul
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.select.depthwise import depthwise, suits_depthwise
 from onnxkiln.compiler.select.precision import has_kernel, multiply
 from onnxkiln.compiler.select.products import Geometry
 from onnxkiln.compiler.select.winograd import suits_winograd, winograd
-from onnxkiln.compiler.tensor.core import Tensor, View
+from onnxkiln.compiler.tensor.core import Computed, Tensor, View
 from onnxkiln.compiler.tensor.expr import FLOAT32, Expr, Op, constant, guarded
 from onnxkiln.compiler.tensor.layout import flatten
 from onnxkiln.compiler.tensor.maths import Reduction, cast
@@ -31,6 +32,9 @@ from onnxkiln.sizes.guards import ShapeError
 # With fewer channels than this, starting on a tap costs about as much as multiplying it.
 _FEW_CHANNELS = 16
 
+# Given a spatial axis, an output and a tap: the input that it reads, and if there is one.
+Source = Callable[[int, Dim, Dim], tuple[Dim, Dim]]
+
 
 @lowers("Conv")
 def conv(
@@ -45,18 +49,10 @@ def conv(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Tensor:
-    if not (has_kernel(x) and has_kernel(weights)) or dims.symbols(*weights.shape):
-        raise UnsupportedError("only float32 and float16 weights of a fixed shape are supported")
     if weights.rank < 3:
         raise ShapeError(f"the weights must have rank 3 or more, not {weights.rank}")
-    filters, channels, *kernel = static(weights.shape)
-    if (
-        x.rank != weights.rank
-        or group < 1
-        or filters % group
-        or list(kernel_shape or kernel) != kernel
-    ):
-        raise ShapeError("the weights do not fit the input and the attributes")
+    filters, channels, *kernel = weights.shape
+    check_weights(x, weights, kernel_shape, group)
     guards().equal(x.shape[1], channels * group, "the input has {} channels, not {}")
     slides = windows(
         guards(),
@@ -67,8 +63,47 @@ def conv(
         pads=pads,
         auto_pad=auto_pad,
     )
-    result = convolve(move_axis(x, 1, -1), weights, slides, group)
+    x = move_axis(x, 1, -1)
+    if has_kernel(x) and has_kernel(weights) and not dims.symbols(*weights.shape):
+        result = convolve(x, weights, slides, group)
+    else:
+        grouped = reshape(weights, [group, filters // group, channels, *kernel])
+        counts = [slide.count for slide in slides]
+        result = by_patches(x, grouped, counts, lambda n, at, tap: (slides[n].position(at, tap), 1))
     return move_axis(result if bias is None else result + reshape(bias, [filters]), -1, 1)
+
+
+def check_weights(
+    x: Tensor, weights: Tensor, kernel_shape: Sequence[int] | None, group: int
+) -> None:
+    message = "the weights do not fit the input and the attributes"
+    if x.rank != weights.rank or group < 1 or len(kernel_shape or x.shape[2:]) != x.rank - 2:
+        raise ShapeError(message)
+    guards().require(dims.is_equal(weights.shape[0] % group, 0), message)
+    for size, stated in zip(weights.shape[2:], kernel_shape or (), strict=False):
+        guards().require(dims.is_equal(size, stated), message)
+
+
+def by_patches(x: Tensor, weights: Tensor, counts: Sequence[Dim], source: Source) -> Tensor:
+    """A convolution of any type and sizes, as a plain product with a copy of each window.
+
+    `x` is channels-last, and the weights are `[group, filter, channel, *taps]`.
+    """
+    group, filters, channels, *kernel = weights.shape
+    rank, rows = len(kernel), (x.shape[0], *counts)
+
+    def define(index: Shape) -> Expr:
+        part, image, *middle, channel = index
+        place, exists = zip(*map(source, range(rank), middle[:rank], middle[rank:]), strict=True)
+        element = x.at([image, *place, part * channels + channel])
+        inside = functools.reduce(dims.minimum, exists, inside_all(place, x.shape[1:-1]))
+        return guarded(inside, element, constant(0, x.dtype))
+
+    patches = copy(Computed(x.dtype, (group, *rows, *kernel, channels), define, [x]))
+    depth = dims.product(kernel) * channels
+    columns = reshape(transpose(weights, [0, *range(3, 3 + rank), 2, 1]), [group, depth, filters])
+    result = matmul(reshape(patches, [group, dims.product(rows), depth]), columns)
+    return reshape(move_axis(result, 0, 1), [*rows, group * filters])
 
 
 def convolve(x: Tensor, weights: Tensor, slides: Sequence[Window], group: int) -> Tensor:

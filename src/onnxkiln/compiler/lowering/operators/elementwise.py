@@ -5,10 +5,13 @@ import math
 import operator
 from collections.abc import Callable
 
+import onnx_ir as ir
+
 from onnxkiln.base.errors import ModelError
 from onnxkiln.compiler.lowering import integers
+from onnxkiln.compiler.lowering.narrow import WIDE, Narrow, bits_type, decoded, encoded
 from onnxkiln.compiler.lowering.registry import lowers
-from onnxkiln.compiler.lowering.types import element_type, of_kind
+from onnxkiln.compiler.lowering.types import converted, of_kind, stored_type
 from onnxkiln.compiler.tensor import maths
 from onnxkiln.compiler.tensor.core import Tensor
 from onnxkiln.compiler.tensor.evaluate import value
@@ -165,18 +168,20 @@ def bit_shift(x: Tensor, by: Tensor, *, direction: str) -> Tensor:
 
 @lowers("Cast", since=6)
 def cast_(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    """The last two attributes only concern 8-bit floats, which are refused."""
-    return cast(x, element_type(to))
+    return converted(x, stored_type(to), bool(saturate), round_mode)
 
 
 @lowers("CastLike")
 def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return cast(x, like.dtype)
+    return converted(x, like.dtype, bool(saturate), round_mode)
 
 
 @lowers("BitCast")
 def bit_cast(x: Tensor, *, to: int) -> Tensor:
-    dtype = element_type(to)
-    if dtype.itemsize != x.dtype.itemsize:
+    dtype = stored_type(to)
+    if ir.DataType(to).bitwidth != ir.DataType.from_numpy(x.dtype).bitwidth:
         raise ModelError(f"{x.dtype} and {dtype} differ in width")
+    x = encoded(x) if isinstance(x, Narrow) else x
+    if dtype in WIDE:
+        return decoded(bit_cast(x, to=ir.DataType.from_numpy(bits_type(dtype))), dtype)
     return cast(x, dtype) if BOOL in (x.dtype, dtype) else maths.bitcast(x, dtype)

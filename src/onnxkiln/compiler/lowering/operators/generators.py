@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from onnxkiln.base.errors import ModelError
+from onnxkiln.compiler.lowering.narrow import Narrow
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.lowering.types import element_type, of_kind
 from onnxkiln.compiler.tensor import evaluate, expr
@@ -42,6 +43,8 @@ def constant_(
 
 @lowers("ConstantOfShape")
 def constant_of_shape(shape: Tensor, *, value: Tensor | None = None) -> Tensor:
+    if isinstance(value, Narrow):
+        return Narrow(value.dtype, constant_of_shape(shape, value=value.values))
     fill = constant(0, FLOAT32) if value is None else reshape(value, ())
     return full(lengths(shape), evaluate.value(fill).item(), fill.dtype)
 

@@ -1,15 +1,17 @@
 """Quantization, and the operators on quantized tensors."""
 
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
+import ml_dtypes
 
-from onnxkiln.base.errors import ModelError
+from onnxkiln.base.errors import ModelError, UnsupportedError
 from onnxkiln.base.specs import DType
+from onnxkiln.compiler.lowering.narrow import WIDE, Narrow, rounded
 from onnxkiln.compiler.lowering.operators.convolution import conv
 from onnxkiln.compiler.lowering.operators.matmul import matmul
 from onnxkiln.compiler.lowering.registry import lowers
-from onnxkiln.compiler.lowering.types import element_type, of_kind
+from onnxkiln.compiler.lowering.types import converted, of_kind, stored_type
 from onnxkiln.compiler.select.quantized import dequantized
 from onnxkiln.compiler.tensor.core import Tensor, constant
 from onnxkiln.compiler.tensor.expr import FLOAT32, UINT8
@@ -50,8 +52,9 @@ def _zero_point(zero: Tensor | None, dtype: DType) -> Tensor:
     return constant(0, dtype) if zero is None else zero
 
 
-def _quantized(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
-    limits = np.iinfo(of_kind(zero, "iu").dtype)
+def _quantized(x: Tensor, scale: Tensor, zero: Tensor, dtype: DType) -> Tensor:
+    """Integer levels within the range of `dtype`, in the type of `zero`."""
+    limits = ml_dtypes.iinfo(dtype)
     levels = rint(x / expand(scale, x.shape)) + expand(cast(zero, x.dtype), x.shape)
     return cast(clip(levels, limits.min, limits.max), zero.dtype)
 
@@ -68,12 +71,18 @@ def quantize_linear(
     output_dtype: int = 0,
     precision: int = 0,
     saturate: int = 1,
+    types: Sequence[DType] = (),
 ) -> Tensor:
-    """`saturate` only concerns 8-bit floats. Division is in float32, the widest `precision`."""
-    if zero is None or output_dtype:
-        zero = _zero_point(zero, element_type(output_dtype) if output_dtype else UINT8)
+    """Division is in float32, the widest `precision`."""
+    dtype = UINT8 if zero is None else types[2] if types else zero.dtype
+    dtype = stored_type(output_dtype) if output_dtype else dtype
+    zero = _zero_point(zero, WIDE.get(dtype, dtype))
+    x = cast(x, FLOAT32)
     scale, zero = (_along(part, x, axis, block_size) for part in (cast(scale, FLOAT32), zero))
-    return _quantized(cast(x, FLOAT32), scale, zero)
+    if WIDE.get(dtype) == FLOAT32:
+        return rounded(x / expand(scale, x.shape) + expand(zero, x.shape), dtype, bool(saturate))
+    levels = _quantized(x, scale, of_kind(zero, "iu"), dtype)
+    return Narrow(dtype, levels) if dtype in WIDE else levels
 
 
 @lowers("DequantizeLinear", since=10)
@@ -87,9 +96,10 @@ def dequantize_linear(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Tensor:
-    parts = _zero_point(zero, of_kind(x, "iu").dtype), of_kind(scale, "f")
-    result = dequantized(x, *(_along(part, x, axis, block_size) for part in parts))
-    return cast(result, element_type(output_dtype)) if output_dtype else result
+    parts = _zero_point(zero, of_kind(x, "iuf").dtype), of_kind(scale, "f")
+    zero, scale = (_along(part, x, axis, block_size) for part in parts)
+    result = (x - zero) * scale if x.dtype.kind == "f" else dequantized(x, zero, scale)
+    return converted(result, stored_type(output_dtype)) if output_dtype else result
 
 
 @lowers("DynamicQuantizeLinear", since=11)
@@ -99,7 +109,7 @@ def dynamic_quantize_linear(x: Tensor) -> list[Tensor]:
     low, high = minimum(low, 0), maximum(high, 0)
     scale = where(equal(low, high), 1, (high - low) / 255)
     zero = cast(rint(clip(-low / scale, 0, 255)), UINT8)
-    return [_quantized(x, scale, zero), scale, zero]
+    return [_quantized(x, scale, zero, UINT8), scale, zero]
 
 
 def operand(x: Tensor, scale: Tensor | None, zero: Tensor | None, axis: int) -> Tensor:
@@ -113,6 +123,8 @@ def operand(x: Tensor, scale: Tensor | None, zero: Tensor | None, axis: int) -> 
 
 
 def _bytes(x: Tensor) -> Tensor:
+    if x.dtype == FLOAT32:
+        raise UnsupportedError("levels of 8-bit floats are not supported")
     if x.dtype.kind not in "iu" or x.dtype.itemsize != 1:
         raise ModelError(f"levels must be int8 or uint8, not {x.dtype}")
     return x

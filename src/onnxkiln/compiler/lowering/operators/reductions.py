@@ -10,6 +10,7 @@ from onnxkiln.compiler.lowering import integers
 from onnxkiln.compiler.lowering.axes import mark_axes, resolve_axis, without_axes
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.lowering.types import of_kind
+from onnxkiln.compiler.tensor.control import RanksDiffer
 from onnxkiln.compiler.tensor.core import Tensor
 from onnxkiln.compiler.tensor.expr import BOOL, FLOAT64, INT32, INT64, UINT8, Expr, Op
 from onnxkiln.compiler.tensor.maths import (
@@ -109,12 +110,38 @@ def _reduce(
     keepdims: int = 1,
     noop_with_empty_axes: int = 0,
 ) -> Tensor:
+    if axes is not None and dims.symbols(axes.size):
+        marks = _marks_of(axes, x.rank, all_if_empty=not noop_with_empty_axes)
+        result = reducer(x, marks)
+        return result if keepdims else _without_marked(result, marks, 0)[0]
     given = () if axes is None else sizes(axes)
     named = given if given or noop_with_empty_axes else range(x.rank)
     distinct = list(dict.fromkeys(resolve_axis(axis, x.rank) for axis in named))
     marks = mark_axes(distinct, x.rank)
     result = reducer(x, marks)
     return result if keepdims else reshape(result, without_axes(result.shape, marks, len(distinct)))
+
+
+def _marks_of(axes: Tensor, rank: int, all_if_empty: bool) -> Shape:
+    """`mark_axes` for a list whose length only the run knows."""
+    named = cast(reshape(of_kind(axes, "i"), [1, axes.size]), INT64)
+    hits = equal(where(named < 0, named + rank, named), positions([rank, 1], 0))
+    counts = sizes(reduce(Op.ADD, cast(hits, INT64), [1]))
+    guards().equal(sum(counts), axes.size, f"only {{}} of {{}} axes exist at rank {rank}")
+    every = dims.is_equal(axes.size, 0) if all_if_empty else 0
+    return tuple(dims.is_less(0, count + every) for count in counts)
+
+
+def _without_marked(x: Tensor, marks: Shape, fewest: int) -> list[Tensor]:
+    """The number of marks decides the rank, so the graph forks for each from `fewest` on."""
+
+    def dropped() -> list[Tensor]:
+        return [reshape(x, without_axes(x.shape, marks, fewest))]
+
+    if fewest == x.rank:
+        return dropped()
+    more = functools.partial(_without_marked, x, marks, fewest + 1)
+    raise RanksDiffer(dims.is_equal(sum(marks), fewest), (dropped, more))
 
 
 for _name, _reducer in _REDUCERS.items():

@@ -3,10 +3,10 @@
 from onnxkiln.base.errors import ModelError, UnsupportedError
 from onnxkiln.compiler.lowering.operators.shapes import split_into
 from onnxkiln.compiler.lowering.registry import lowers
-from onnxkiln.compiler.lowering.types import TensorList, element_type
+from onnxkiln.compiler.lowering.types import TensorList, element_type, wide_type
 from onnxkiln.compiler.tensor.control import branch
 from onnxkiln.compiler.tensor.core import Tensor, constant
-from onnxkiln.compiler.tensor.expr import FLOAT16, FLOAT32, INT64
+from onnxkiln.compiler.tensor.expr import INT64
 from onnxkiln.compiler.tensor.movement import concat, squeeze, unsqueeze
 from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.compiler.tensor.sizes import size, sizes
@@ -37,7 +37,7 @@ def _position(position: Tensor, length: int, last: int) -> Dim:
 
 @lowers("SequenceEmpty")
 def sequence_empty(*, dtype: int = 1) -> Tensor:
-    return TensorList(FLOAT32 if element_type(dtype) == FLOAT16 else element_type(dtype), [])
+    return TensorList(wide_type(element_type(dtype)), [])
 
 
 @lowers("SequenceConstruct")

@@ -4,7 +4,9 @@ import functools
 import itertools
 from collections.abc import Sequence
 
-from onnxkiln.compiler.lowering.axes import mark_axes, with_axes, without_axes
+import onnx_ir as ir
+
+from onnxkiln.compiler.lowering.axes import mark_axes, resolve_axis, with_axes, without_axes
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.tensor import movement
 from onnxkiln.compiler.tensor.control import RanksDiffer
@@ -12,9 +14,15 @@ from onnxkiln.compiler.tensor.core import Tensor
 from onnxkiln.compiler.tensor.maths import from_sizes, scalar
 from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.compiler.tensor.sizes import lengths, sizes
-from onnxkiln.graph.operators.shape_rules import broadcast_shapes, normalize_axis, reshaped
+from onnxkiln.graph.operators import Kind, operator
+from onnxkiln.graph.operators.shape_rules import (
+    broadcast_shapes,
+    copy_zero,
+    normalize_axis,
+    reshaped,
+)
 from onnxkiln.sizes import dims
-from onnxkiln.sizes.dims import Dim
+from onnxkiln.sizes.dims import Dim, Shape
 from onnxkiln.sizes.guards import ShapeError
 
 
@@ -34,8 +42,45 @@ def size(x: Tensor) -> Tensor:
 
 
 @lowers("Reshape", since=5)
-def reshape(x: Tensor, target: Tensor, *, allowzero: int = 0) -> Tensor:
-    return movement.reshape(x, reshaped(guards(), x.shape, sizes(target), bool(allowzero)))
+def reshape(x: Tensor, target: Tensor, *, allowzero: int = 0, node: ir.Node) -> Tensor:
+    wanted = sizes(target)
+    wanted = wanted if allowzero else _with_zeros_copied(x.shape, wanted, node)
+    return movement.reshape(x, reshaped(guards(), x.shape, wanted))
+
+
+def _with_zeros_copied(shape: Shape, wanted: Shape, node: ir.Node) -> Shape:
+    """Where a size that follows from the data's own sizes may be 0, its exact formula is a choice.
+
+    No kernel can see through that. So a guard takes its place if the copy could only give an error,
+    or an empty tensor with two axes of 0, and wherever a layer comes after it.
+    """
+    own, total = dims.symbols(*shape), dims.product(shape)
+    result = []
+    for size, original in zip(wanted, itertools.chain(shape, itertools.repeat(0)), strict=False):
+        exact = copy_zero(size, original)
+        if exact not in (size, original) and dims.at_most(0, size):
+            futile = -1 not in wanted and dims.long_divide(total, size)[1] == 0
+            related = not own.isdisjoint(dims.symbols(size, guards().simplest(size)))
+            if futile or (related and _feeds_a_layer(node)):
+                message = "a computed target size is 0, which would copy the size {}"
+                holds = dims.is_less(0, size) + dims.is_equal(original, 0)
+                guards().require(holds, message, original)
+                exact = size
+        result.append(exact)
+    return tuple(result)
+
+
+def _feeds_a_layer(node: ir.Node) -> bool:
+    """Whether anything comes of the node's result but moves, sums and elementwise work."""
+    waiting, seen = [node], {node}
+    while waiting:
+        op = operator(waiting.pop())
+        if op.kind is Kind.OTHER and not op.elementwise:
+            return True
+        readers = {reader for value in op.node.outputs for reader in value.consumers()} - seen
+        seen |= readers
+        waiting += readers
+    return False
 
 
 @lowers("Flatten")
@@ -59,6 +104,7 @@ def unsqueeze(x: Tensor, axes: Tensor) -> Tensor:
 def squeeze(x: Tensor, named: Tensor | None = None) -> Tensor:
     if named is None or not (axes := sizes(named)):
         return _squeeze_all(x, 0)[0]
+    axes = tuple(dict.fromkeys(resolve_axis(axis, x.rank) for axis in axes))
     marks = mark_axes(axes, x.rank)
     for length, mark in zip(x.shape, marks, strict=True):
         guards().equal(dims.choose(mark, length, 1), 1, "an axis of size {} cannot be squeezed")

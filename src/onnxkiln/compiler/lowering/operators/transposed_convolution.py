@@ -8,8 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from onnxkiln.base.errors import UnsupportedError
-from onnxkiln.compiler.lowering.operators.convolution import convolve
+from onnxkiln.compiler.lowering.operators.convolution import by_patches, check_weights, convolve
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.tensor.core import Tensor
 from onnxkiln.compiler.tensor.expr import FLOAT32
@@ -74,13 +73,10 @@ def conv_transpose(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Tensor:
-    if x.dtype != FLOAT32 or weights.dtype != FLOAT32 or dims.symbols(*weights.shape):
-        raise UnsupportedError("only float32 and float16 weights of a fixed shape are supported")
     if x.rank < 3 or x.rank != weights.rank:
         raise ShapeError("the input and the weights must have one rank, of 3 or more")
-    channels, _, *kernel = static(weights.shape)
-    if group < 1 or channels % group or list(kernel_shape or kernel) != kernel:
-        raise ShapeError("the weights do not fit the attributes")
+    channels, filters, *kernel = weights.shape
+    check_weights(x, weights, kernel_shape, group)
     if auto_pad not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
         raise ShapeError(f"auto_pad {auto_pad!r} is not valid")
     guards().equal(x.shape[1], channels, "the input has {} channels, not {}")
@@ -92,10 +88,12 @@ def conv_transpose(
     wanted = output_shape[2:] if len(output_shape) == x.rank else output_shape
     if {len(strides), len(dilations), len(extra), len(pads) / 2, len(wanted) or rank} != {rank}:
         raise ShapeError(f"the attributes do not fit {rank} spatial axes")
-    if min(*kernel, *strides, *dilations) < 1 or min(*pads, *extra, *wanted) < 0:
+    if min(*strides, *dilations) < 1 or min(*pads, *extra, *wanted) < 0:
         raise ShapeError("window sizes, strides and dilations must be positive, and pads not less")
 
-    def spread(axis: int) -> _Spread:
+    def kept(axis: int) -> tuple[Dim, Dim]:
+        """The first output that is kept along an axis, and how many are."""
+        guards().ordered(1, kernel[axis], "a window cannot have {1} taps")
         size, stride = x.shape[2 + axis], strides[axis]
         whole = (size - 1) * stride + (kernel[axis] - 1) * dilations[axis] + 1 + extra[axis]
         before: Dim = pads[axis]
@@ -105,10 +103,20 @@ def conv_transpose(
             before = (cut + int(auto_pad != "SAME_UPPER")) // 2
             count = wanted[axis] if wanted else whole - cut
         guards().ordered(0, count, "the padding leaves an axis of size {1}")
-        return _Spread(kernel[axis], stride, dilations[axis], before, dims.maximum(count, 0))
+        return before, dims.maximum(count, 0)
 
-    spreads = [spread(axis) for axis in range(rank)]
-    return move_axis(_spread_out(move_axis(x, 1, -1), weights, bias, spreads, group), -1, 1)
+    def source(axis: int, place: Dim, tap: Dim) -> tuple[Dim, Dim]:
+        spaced = place + firsts[axis] - tap * dilations[axis]
+        return spaced // strides[axis], dims.is_equal(spaced % strides[axis], 0)
+
+    firsts, counts = zip(*map(kept, range(rank)), strict=True)
+    last = move_axis(x, 1, -1)
+    if x.dtype == weights.dtype == FLOAT32 and not dims.symbols(*weights.shape):
+        spreads = list(map(_Spread, static(kernel), strides, dilations, firsts, counts))
+        return move_axis(_spread_out(last, weights, bias, spreads, group), -1, 1)
+    grouped = move_axis(reshape(weights, [group, channels // group, filters, *kernel]), 2, 1)
+    result = by_patches(last, grouped, counts, source)
+    return move_axis(result if bias is None else result + reshape(bias, [group * filters]), -1, 1)
 
 
 def _spread_out(
