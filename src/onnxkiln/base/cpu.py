@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from onnxkiln.base.errors import InputError
-from onnxkiln.base.system import cgroups, sysctl
+from onnxkiln.base.system import cgroups, sysctl, windows_cpuid
 
 _V3 = frozenset({"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "popcnt"})
 _V4 = _V3 | {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"}
@@ -33,6 +33,44 @@ _LLVM_NAMES = {
     "avx1.0": "avx",
 }
 
+_EAX, _EBX, _ECX, _EDX = range(4)
+_YMM, _ZMM, _TILES = 0x06, 0xE6, 0x60000
+
+
+class CpuidBit(NamedTuple):
+    leaf: int
+    subleaf: int
+    word: int
+    bit: int
+    saved: int = 0  # The registers that the operating system must save, as bits of XCR0.
+
+
+# For Windows and exported libraries. The last few matter to ONNX Runtime's packed weights.
+CPUID_BITS = {
+    "fma": CpuidBit(1, 0, _ECX, 12, _YMM),
+    "movbe": CpuidBit(1, 0, _ECX, 22),
+    "popcnt": CpuidBit(1, 0, _ECX, 23),
+    "avx": CpuidBit(1, 0, _ECX, 28, _YMM),
+    "f16c": CpuidBit(1, 0, _ECX, 29, _YMM),
+    "lzcnt": CpuidBit(0x80000001, 0, _ECX, 5),
+    "bmi": CpuidBit(7, 0, _EBX, 3),
+    "avx2": CpuidBit(7, 0, _EBX, 5, _YMM),
+    "bmi2": CpuidBit(7, 0, _EBX, 8),
+    "avx512f": CpuidBit(7, 0, _EBX, 16, _ZMM),
+    "avx512dq": CpuidBit(7, 0, _EBX, 17, _ZMM),
+    "avx512cd": CpuidBit(7, 0, _EBX, 28, _ZMM),
+    "avx512bw": CpuidBit(7, 0, _EBX, 30, _ZMM),
+    "avx512vl": CpuidBit(7, 0, _EBX, 31, _ZMM),
+    "avx512vnni": CpuidBit(7, 0, _ECX, 11, _ZMM),
+    "avxvnni": CpuidBit(7, 1, _EAX, 4, _YMM),
+    "avx512bf16": CpuidBit(7, 1, _EAX, 5, _ZMM),
+    "sse4.1": CpuidBit(1, 0, _ECX, 19),
+    "avx512fp16": CpuidBit(7, 0, _EDX, 23, _ZMM),
+    "avxvnniint8": CpuidBit(7, 1, _EDX, 4, _YMM),
+    "amx-bf16": CpuidBit(7, 0, _EDX, 22, _TILES),
+    "amx-int8": CpuidBit(7, 0, _EDX, 25, _TILES),
+}
+
 
 class Cpu(NamedTuple):
     """A level of an architecture, on an operating system."""
@@ -44,6 +82,15 @@ class Cpu(NamedTuple):
     @property
     def is_arm(self) -> bool:
         return self.triple.startswith("aarch64")
+
+    @property
+    def is_windows(self) -> bool:
+        return self.triple.endswith("win32")
+
+    @property
+    def full_name(self) -> str:
+        """A name that `resolve_cpu` takes for this CPU on any machine."""
+        return f"{self.name}@{self.triple.partition('-')[2]}"
 
     def runs_on(self, other: "Cpu") -> bool:
         """Whether code built for this CPU runs on `other`."""
@@ -88,6 +135,8 @@ def _listed_features() -> str:
     if sys.platform == "darwin":
         lists = ("features", "leaf7_features", "extfeatures")
         return " ".join(sysctl(f"machdep.cpu.{name}") for name in lists)
+    if sys.platform == "win32" and _architecture() == "x86_64":
+        return " ".join(_features_from_cpuid())
     with contextlib.suppress(OSError), Path("/proc/cpuinfo").open("rb") as lines:
         for line in lines:
             if line.startswith((b"flags", b"Features")):
@@ -100,21 +149,36 @@ def _listed_features() -> str:
         return ""
 
 
+def _features_from_cpuid() -> list[str]:
+    try:
+        cpuid, saved = windows_cpuid()
+    except OSError:  # A process that may not run generated code.
+        return []
+    return [
+        name
+        for name, (leaf, subleaf, word, bit, needed) in CPUID_BITS.items()
+        if leaf <= cpuid(leaf & 0x80000000, 0)[_EAX]
+        and cpuid(leaf, subleaf)[word] >> bit & 1
+        and saved & needed == needed
+    ]
+
+
 def resolve_cpu(name: str | None) -> Cpu:
     """The CPU that `name` stands for, or else `ONNXKILN_CPU`, or else this one."""
     name = name or os.environ.get("ONNXKILN_CPU") or "native"
     if name in ("native", "host"):
         return host_cpu()
+    name, _, platform = name.partition("@")
     if name not in _LEVELS:
         raise InputError(f'cpu "{name}" is not known. Choose from native, {", ".join(_LEVELS)}.')
     architecture, features = _LEVELS[name]
-    return Cpu(f"{architecture}-{host_cpu().triple.partition('-')[2]}", name, features)
+    return Cpu(f"{architecture}-{platform or sys.platform}", name, features)
 
 
 def native_obstacle(cpu: Cpu) -> str | None:
     """Why the native engine cannot run on `cpu`, if it cannot."""
-    if cpu.triple.endswith("win32"):
-        return "the native engine does not run on Windows"
+    if cpu.is_windows and cpu.is_arm:
+        return "the native engine does not run on Windows for Arm"
     if not cpu.features:
         return f"the native engine needs AVX2 or NEON, and this {cpu.name} CPU has neither"
     return None

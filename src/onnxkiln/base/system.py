@@ -1,20 +1,37 @@
-"""Every call that differs between operating systems. Only the Linux branches have been run."""
+"""Every call that differs between operating systems. Those for macOS have never run."""
 
 import ctypes
 import mmap
 import os
 import stat
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-if sys.platform != "win32":
+if sys.platform == "win32":
+    import _winapi
+    import msvcrt
+else:
     import fcntl
 
 RENAMES_OPEN_FOLDERS = sys.platform != "win32"
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+_SHARE_EVERYTHING = 0x7
+_WINDOWS_TICKS_BEFORE_1970 = 116_444_736 * 10**9
+_MEM_RESERVE_AND_COMMIT, _MEM_RELEASE = 0x3000, 0x8000
+_PAGE_NOACCESS, _PAGE_READWRITE, _PAGE_EXECUTE_READ = 0x01, 0x04, 0x20
+_ENDLESS = 2**60  # ctypes keeps a type for each length of array for ever, so all get this length.
+_WINDOWS_FUNCTIONS = {
+    "sched_yield": ("kernel32", "SwitchToThread"),
+    "__chkstk": ("ntdll", "__chkstk"),
+}
+# push rbx; mov eax, ecx; mov ecx, edx; cpuid; eax, ebx, ecx and edx to [r8]; pop rbx; ret
+_CPUID = bytes.fromhex("53 89c8 89d1 0fa2 418900 41895804 41894808 4189500c 5b c3")
+_XGETBV = bytes.fromhex("31c9 0f01d0 c3")  # xor ecx, ecx; xgetbv; ret
 
 
 class Usage(NamedTuple):
@@ -49,10 +66,49 @@ def owned_by_stranger(status: os.stat_result) -> bool:
 
 def map_file(path: Path) -> memoryview:
     """Map a file read-only. The mapping ends when the last view of it is dropped."""
-    with path.open("rb") as file:
+    with open(path, "rb", opener=_open_renamable) as file:
         if os.fstat(file.fileno()).st_size == 0:
             return memoryview(b"")
         return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+def _open_renamable(path: str, flags: int) -> int:
+    """Open for reading. By default, Windows lets nobody rename a file that is open."""
+    if sys.platform == "win32":
+        rights = _winapi.GENERIC_READ, _SHARE_EVERYTHING
+        handle = _winapi.CreateFile(os.fspath(path), *rights, 0, _winapi.OPEN_EXISTING, 0, 0)
+        return msvcrt.open_osfhandle(handle, flags)
+    return os.open(path, flags)
+
+
+def replace_file(new: Path, path: Path) -> None:
+    """Put a file in another's place. A process that has the old one mapped or loaded keeps it."""
+    if sys.platform != "win32":
+        new.replace(path)
+        return
+    # Windows can rename such a file but not delete it, so it waits for a later call.
+    try:
+        new.replace(path)
+    except PermissionError:
+        if not path.is_file():
+            raise
+        path.rename(path.with_name(f".{path.name}.{os.urandom(4).hex()}.old"))
+        new.replace(path)
+    for sibling in path.parent.glob(".*.old"):
+        if sibling.name[: -len("01234567.old")] == f".{path.name}.":
+            with suppress(OSError):
+                sibling.unlink()
+
+
+def change_time(path: Path, status: os.stat_result) -> int:
+    """When a file or its metadata last changed, in nanoseconds. No ordinary program sets this."""
+    if sys.platform == "win32":  # There, `st_ctime` is when the file was made.
+        times = (ctypes.c_int64 * 5)()  # FILE_BASIC_INFO
+        with open(path, "rb", opener=_open_renamable) as file:
+            handle = ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno()))
+            ctypes.WinDLL("kernel32").GetFileInformationByHandleEx(handle, 0, times, 40)
+        return (times[3] - _WINDOWS_TICKS_BEFORE_1970) * 100 if times[3] else status.st_mtime_ns
+    return status.st_ctime_ns
 
 
 def sync(path: Path) -> None:
@@ -153,7 +209,8 @@ def usage_of(pid: int) -> Usage | None:
 def total_memory() -> int | None:
     """The machine's memory, or a cgroup's limit if that is lower."""
     if sys.platform == "win32":
-        return None
+        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, which starts with its own size.
+        return status[1] if ctypes.WinDLL("kernel32").GlobalMemoryStatusEx(status) else None
     sizes = [os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE]
     for folder in cgroups("memory"):
         for name in ("memory.max", "memory.limit_in_bytes"):
@@ -186,18 +243,73 @@ def sysctl(name: str) -> str:
 
 
 def c_function(name: str) -> int:
-    """The address of a function of the C library or its maths library."""
-    return ctypes.cast(ctypes.CDLL(None)[name], ctypes.c_void_p).value or 0
+    """The address of a function of the C library, of its maths library, or of Python's C API."""
+    if name.startswith("Py"):
+        library: ctypes.CDLL = ctypes.pythonapi
+    elif sys.platform == "win32":
+        home, name = _WINDOWS_FUNCTIONS.get(name, ("ucrtbase", name))
+        library = ctypes.CDLL(home)
+    else:
+        library = ctypes.CDLL(None)
+    return ctypes.cast(library[name], ctypes.c_void_p).value or 0
 
 
-def protect(address: int, length: int, rights: int) -> None:
-    """Set what may be done with whole pages of memory, as `mmap.PROT_*` flags."""
-    mprotect = ctypes.CDLL(None, use_errno=True).mprotect
-    if mprotect(ctypes.c_void_p(address), ctypes.c_size_t(length), rights):
+def private_pages(length: int, huge: bool = False) -> memoryview:
+    """Zeroed memory that starts a page, and lasts as long as any view of it. Raises OSError."""
+    if sys.platform == "win32":
+        # Windows never lets the pages of an anonymous `mmap` become executable.
+        kernel32, size = ctypes.WinDLL("kernel32", use_last_error=True), ctypes.c_size_t
+        kernel32.VirtualAlloc.restype = ctypes.c_void_p
+        start = kernel32.VirtualAlloc(None, size(length), _MEM_RESERVE_AND_COMMIT, _PAGE_READWRITE)
+        if not start:
+            raise ctypes.WinError(ctypes.get_last_error())
+        pages = (ctypes.c_char * _ENDLESS).from_address(start)
+        free = kernel32.VirtualFree, ctypes.c_void_p(start), size(0), _MEM_RELEASE
+        weakref.finalize(pages, *free).atexit = False  # Workers outlive the interpreter.
+        return memoryview(pages).cast("B")[:length]
+    mapping = mmap.mmap(-1, length, access=mmap.ACCESS_COPY)
+    if huge and sys.platform == "linux":
+        with suppress(OSError):
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(mapping)
+
+
+def address_of(memory: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+
+
+def protect(pages: memoryview, *, executable: bool) -> None:
+    """Let whole pages be read and run but not written, or else make any use of them fault."""
+    start, length = ctypes.c_void_p(address_of(pages)), ctypes.c_size_t(len(pages))
+    if sys.platform == "win32":
+        rights, before = _PAGE_EXECUTE_READ if executable else _PAGE_NOACCESS, ctypes.c_uint32()
+        kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
+        if not kernel32.VirtualProtect(start, length, rights, ctypes.byref(before)):
+            raise ctypes.WinError(ctypes.get_last_error())
+        return
+    rights = mmap.PROT_READ | mmap.PROT_EXEC if executable else 0
+    if ctypes.CDLL(None, use_errno=True).mprotect(start, length, rights):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    if executable:
+        _flush_instructions(address_of(pages), len(pages))
 
 
-def flush_instructions(address: int, length: int) -> None:
+def windows_cpuid() -> tuple[Callable[[int, int], list[int]], int]:
+    """x86's CPUID instruction as a function, and XCR0's value. Windows has no call for them."""
+    code = private_pages(mmap.PAGESIZE)
+    code[: len(_CPUID)], code[64 : 64 + len(_XGETBV)] = _CPUID, _XGETBV
+    protect(code, executable=True)
+
+    def cpuid(leaf: int, subleaf: int) -> list[int]:
+        words, word = (ctypes.c_uint32 * 4)(), ctypes.c_uint32
+        ctypes.CFUNCTYPE(None, word, word, ctypes.c_void_p)(address_of(code))(leaf, subleaf, words)
+        return list(words)
+
+    has_xgetbv = cpuid(1, 0)[2] >> 27 & 1
+    return cpuid, ctypes.CFUNCTYPE(ctypes.c_uint32)(address_of(code) + 64)() if has_xgetbv else 0
+
+
+def _flush_instructions(address: int, length: int) -> None:
     """Have the cores fetch code that was just written. Arm's instruction caches do not notice."""
     start = ctypes.c_void_p(address)
     if sys.platform == "darwin":

@@ -14,7 +14,7 @@ import numpy as np
 
 from onnxkiln.base.runner import Request
 from onnxkiln.base.specs import Array, DType
-from onnxkiln.base.system import protect
+from onnxkiln.base.system import private_pages, protect
 from onnxkiln.engine.frame import Frame
 from onnxkiln.engine.image import Loaded
 from onnxkiln.engine.plan import WEIGHTS, Op
@@ -28,10 +28,10 @@ class GuardedFrame(Frame):
     def _guarded(self, shape: Sequence[int], dtype: DType | str) -> Array:
         length = math.prod(shape) * np.dtype(dtype).itemsize
         page, inside = mmap.PAGESIZE, length + -length % mmap.PAGESIZE
-        memory = np.frombuffer(mmap.mmap(-1, inside + 2 * page, access=mmap.ACCESS_COPY), np.uint8)
+        memory = np.frombuffer(private_pages(inside + 2 * page), np.uint8)
         memory.fill(0xFF)
         for start in (0, page + inside):
-            protect(memory.ctypes.data + start, page, 0)
+            protect(memory.data[start : start + page], executable=False)
         return np.ndarray(shape, dtype, memory, page + (inside - length) * self._tight_end)
 
     def begin(self, request: Request) -> None:

@@ -1,14 +1,13 @@
 """Memory from the operating system: blocks for arenas and scratch space, and pages for code."""
 
-import contextlib
 import ctypes
-import mmap
 from typing import NamedTuple
 
 from onnxkiln.base.errors import UnsupportedError
-from onnxkiln.base.system import c_function, flush_instructions, protect
+from onnxkiln.base.system import address_of, c_function, private_pages, protect
 from onnxkiln.engine.plan import ALIGNMENT
 
+STUB_BYTES = 16  # Linked code ends with a stub of this size for each function that it imports.
 _HUGE_PAGE = 2 << 20
 _WORTH_MAPPING = 64 << 10
 
@@ -20,20 +19,16 @@ class Block:
         # Kernels stride through tensors, and huge pages spare them most misses of the TLB.
         alignment = _HUGE_PAGE if huge and length >= _HUGE_PAGE else ALIGNMENT
         self.length = length + -length % alignment
-        self._memory: mmap.mmap | bytearray
         if length < _WORTH_MAPPING:
-            self._memory = bytearray(self.length + alignment)
+            self._memory = memoryview(bytearray(self.length + alignment))
         else:
-            self._memory = mmap.mmap(-1, self.length + alignment, access=mmap.ACCESS_COPY)
-            if alignment == _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-                with contextlib.suppress(OSError):
-                    self._memory.madvise(mmap.MADV_HUGEPAGE)
-        start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+            self._memory = private_pages(self.length + alignment, huge=alignment == _HUGE_PAGE)
+        start = address_of(self._memory)
         self._skipped = -start % alignment
         self.address = start + self._skipped
 
     def words(self) -> memoryview:
-        return memoryview(self._memory)[self._skipped : self._skipped + self.length].cast("q")
+        return self._memory[self._skipped : self._skipped + self.length].cast("q")
 
 
 class Linked(NamedTuple):
@@ -48,14 +43,13 @@ class Executable:
     """A copy of the code that can run but not be written. It lasts as long as this object."""
 
     def __init__(self, linked: Linked) -> None:
-        self._memory = mmap.mmap(-1, len(linked.code) + 1, access=mmap.ACCESS_COPY)
-        self._memory.write(linked.code)
+        self._memory = private_pages(len(linked.code) + 1)
+        self._memory[:-1] = linked.code
         for name, place in linked.imports.items():
             ctypes.c_void_p.from_buffer(self._memory, place).value = c_function(name)
-        start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
         try:
-            protect(start, len(self._memory), mmap.PROT_READ | mmap.PROT_EXEC)
+            protect(self._memory, executable=True)
         except OSError as error:
             raise UnsupportedError(f"this process may not run generated code: {error}") from None
-        flush_instructions(start, len(self._memory))
+        start = address_of(self._memory)
         self.addresses = {name: start + place for name, place in linked.exports.items()}

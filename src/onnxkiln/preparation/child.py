@@ -29,7 +29,11 @@ def main() -> None:
 
     request = json.loads(sys.stdin.buffer.readline())
     sample_values = sys.stdin.buffer.read(request["sample_bytes"])
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    # On Windows, a read that waits on standard input blocks the loading of libraries such as
+    # NumPy's, whose start-up looks at that descriptor. So the wait is on a copy of it.
+    lifeline = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    threading.Thread(target=_end_with_parent, args=(lifeline,), daemon=True).start()
     try:
         send(_prepare(request, sample_values, lambda share: send({"progress": share})))
     except Exception as error:
@@ -67,8 +71,8 @@ def _describe(error: Exception, request: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _end_with_parent() -> None:
-    os.read(0, 1)  # Nothing more is sent, so this returns when the parent has gone.
+def _end_with_parent(lifeline: int) -> None:
+    os.read(lifeline, 1)  # Nothing more is sent, so this returns when the parent has gone.
     os._exit(1)
 
 

@@ -106,7 +106,8 @@ def _prepare_in_child(
     limits, done = _Limits(label), 0.0
     watch(done)
     with (
-        tempfile.TemporaryFile(dir=folder.parent) as log,
+        # Outside the cache's entry, which Windows would not rename while the log is open.
+        tempfile.TemporaryFile(dir=folder.parent.parent) as log,
         _child(json.dumps(request).encode() + b"\n" + sample_values, log) as (child, messages),
     ):
         while True:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxkiln.base.errors import ModelError
-from onnxkiln.base.system import sync
+from onnxkiln.base.system import replace_file, sync
 from onnxkiln.store.digests import digest_of, digest_of_json, seal, unseal
 from onnxkiln.store.files import BufferFiles, Container, Files, stays_inside
 
@@ -106,7 +106,7 @@ def write_archive(path: Path, content: Mapping[str, Any], parts: Mapping[str, Fi
                 file.write(bytes(_aligned(file.tell()) - file.tell()))
                 file.write(view)
         sync(partial)
-        partial.replace(path)
+        replace_file(partial, path)
     finally:
         partial.unlink(missing_ok=True)
 

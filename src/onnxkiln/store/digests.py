@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import xxhash
 
-from onnxkiln.base.system import is_trusted
+from onnxkiln.base.system import change_time, is_trusted
 
 T = TypeVar("T")
 
@@ -60,7 +60,7 @@ def read_sealed(path: Path) -> Any:
 def stamp_of(path: Path) -> list[int]:
     """What changes when a file does. A program can set the mtime back, but not the ctime."""
     status = path.stat()
-    return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    return [status.st_ino, status.st_size, status.st_mtime_ns, change_time(path, status)]
 
 
 class StatCache:

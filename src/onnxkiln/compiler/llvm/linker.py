@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from onnxkiln.base.cpu import Cpu
-from onnxkiln.engine.memory import Linked
+from onnxkiln.engine.memory import STUB_BYTES, Linked
 
 _SYMBOL_TABLE, _RELOCATIONS = 2, 4
 _LOADED = 0x2
@@ -87,7 +87,7 @@ def link(objects: Iterable[bytes], cpu: Cpu) -> Linked:
     for unit in placed:
         for kind, place, target, addend in unit.relocations():
             if isinstance(target, str) and target not in places:
-                code += bytes(-len(code) % 16)
+                code += bytes(-len(code) % STUB_BYTES)
                 places[target], imports[target] = len(code), len(code) + 8
                 code += (_ARM_STUB if cpu.is_arm else _X86_STUB) + bytes(8)
             address = addend + (places[target] if isinstance(target, str) else target)

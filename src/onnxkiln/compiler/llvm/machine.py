@@ -19,7 +19,9 @@ def _target_machine(cpu: Cpu) -> Any:
     features = sorted(cpu.features) + ["reserve-x18"] * cpu.is_arm
     if "avx512f" in cpu.features and llvm.llvm_version_info < (22,):
         features.append("evex512")  # Without it, vectors are split into halves.
-    return llvm.Target.from_triple(f"{architecture}-unknown-linux-gnu").create_target_machine(
+    # Windows has a calling convention of its own, no red zone, and a stack that must be probed.
+    system = "pc-windows-msvc-elf" if cpu.is_windows else "unknown-linux-gnu"
+    return llvm.Target.from_triple(f"{architecture}-{system}").create_target_machine(
         cpu="generic" if cpu.is_arm else "x86-64-v3",
         features=",".join(f"+{feature}" for feature in features),
         opt=2,
