@@ -11,13 +11,14 @@ import onnxkiln
 from onnxkiln.base.report import Check, Report, Rewrite
 from onnxkiln.base.specs import TensorSpec
 from onnxkiln.cli.app import COMMANDS, load_command
+from onnxkiln.exporting.export import Export
 from onnxkiln.runtime.profile import Profile, Timing
 from onnxkiln.runtime.stream import Stream
 from onnxkiln.runtime.trace import TracedNode
 from onnxkiln.tools.doctor import Diagnosis
 from onnxkiln.tools.inspect import Inspection
 
-RESULTS = (TensorSpec, Report, Check, Rewrite, Profile, Timing, TracedNode, Inspection, Diagnosis)
+RESULTS = (TensorSpec, Report, Check, Rewrite, Profile, Timing, TracedNode, Inspection, Diagnosis, Export)
 BACKEND = ("prepare", "run_model", "run_node", "supports_device")
 
 

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from onnxkiln import backend
     from onnxkiln.compat.inference_session import InferenceSession
     from onnxkiln.compat.patching import patch
+    from onnxkiln.exporting.export import export
     from onnxkiln.generation.generator import Generator
     from onnxkiln.runtime.batching.batcher import Batcher
     from onnxkiln.runtime.loading import load, prepare
@@ -48,6 +49,7 @@ __all__ = [
     "audit",
     "backend",
     "doctor",
+    "export",
     "inspect",
     "load",
     "optimize",
@@ -64,6 +66,7 @@ _HOMES = {
     "Session": "runtime.session",
     "audit": "tools.audit",
     "doctor": "tools.doctor",
+    "export": "exporting.export",
     "inspect": "tools.inspect",
     "load": "runtime.loading",
     "optimize": "tools.optimize",

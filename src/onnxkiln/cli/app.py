@@ -24,6 +24,7 @@ COMMANDS = {
     "run": "Run a model on your inputs, or on generated ones.",
     "generate": "Generate text with a decoder.",
     "prepare": "Prepare a model ahead of time, into the cache or a .kiln file.",
+    "export": "Write a library with a C interface, which runs a model without Python.",
     "bench": "Measure a model beside ONNX Runtime and OpenVINO.",
     "profile": "Show where a run spends its time.",
     "inspect": "Show what a model holds, and what each target makes of it.",

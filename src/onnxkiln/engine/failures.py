@@ -15,7 +15,7 @@ Show = Callable[[int], str]
 def describe_failure(op: int, note: Mapping[str, Any], fault: int, show: Show) -> str:
     """Why an instruction suspended its frame. `fault` is the value of the register FAULT."""
     if op == Op.GUARD:
-        problem = note["message"].format(*map(show, note["details"]))
+        problem: str = note["message"].format(*map(show, note["details"]))
         return problem + describe_node(note["node"], show)
     if op == Op.CALL:
         subject, node = note["faults"][min(fault, len(note["faults"])) - 1]

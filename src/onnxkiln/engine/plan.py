@@ -53,8 +53,8 @@ ALIGNMENT = 64
 # Every thread that runs kernels has this much memory of its own.
 SCRATCH_BYTES = 1 << 20
 
-# The thread pool, in words. It starts with its size and three functions to call.
-POOL_SIZE, POOL_SLEEP, POOL_WAKE, POOL_YIELD = range(4)
+# The thread pool, in words. It starts with its size, three functions, and a flag that ends it.
+POOL_SIZE, POOL_SLEEP, POOL_WAKE, POOL_YIELD, POOL_STOP = range(5)
 MOST_THREADS = 256
 LINE = 8  # Words in a cache line.
 # Then come the workers, each a line of its own and a work queue that a run can borrow.

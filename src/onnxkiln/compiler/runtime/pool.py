@@ -179,7 +179,8 @@ def _work(isa: Isa) -> Function:
     code = Code(isa, 1)
     worker = SharedMemory(code.parameters[0])
     pool, seen, pauses = worker[plan.WORKER_POOL], code.variable(0), code.variable(0)
-    with code.repeat():
+    with code.repeat() as leave_if:
+        leave_if(SharedMemory(pool)[plan.POOL_STOP] > 0)
         queue = worker[WORKER_QUEUE]
         with code.when(queue > 0):
             posted = SharedMemory(queue)[_POSTED]

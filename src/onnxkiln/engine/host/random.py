@@ -17,8 +17,15 @@ def key(*, seed: float | None, state: dict[str, Iterator[int]]) -> Array:
     if seed is None:
         return np.frombuffer(os.urandom(8), np.uint64).reshape(())
     drawn = next(state.setdefault("drawn", itertools.count()))
-    entropy = [int(np.float64(seed).view(np.uint64)), drawn]
-    return np.random.SeedSequence(entropy).generate_state(1, np.uint64).reshape(())
+    bits = int(np.float64(seed).view(np.uint64))
+    return np.array(_split_mix(_split_mix(bits) + drawn), np.uint64)
+
+
+def _split_mix(bits: int) -> int:
+    bits = (bits + 0x9E3779B97F4A7C15) % 2**64
+    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB % 2**64
+    return bits ^ bits >> 31
 
 
 def choose(logits: Array, fractions: Array) -> Array:

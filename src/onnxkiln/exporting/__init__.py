@@ -1,0 +1,1 @@
+"""Exports a model as a shared library with a C interface, which runs without Python."""

@@ -1,0 +1,135 @@
+/* Opening, running and closing a model. */
+#include "engine.h"
+
+int32_t kiln_abi_version(void) { return KILN_ABI_VERSION; }
+
+int check_handle(const void *handle, const char *what) {
+    if (!handle) return fail(KILN_BAD_ARGUMENT, "the %s is a null pointer", what);
+    if (*(const Export *const *)handle == &exported) return KILN_OK;
+    return fail(KILN_BAD_ARGUMENT, "the %s belongs to another library than %s. With several "
+                "libraries, call the functions that start with each one's name", what,
+                exported.name);
+}
+
+static const char *missing_feature(const Build *build) {
+    const Feature *feature = build->features;
+    while (feature->name && cpu_has(feature)) feature++;
+    return feature->name;
+}
+
+/* The build that ONNXKILN_CPU names, if it names one, and else the best that runs. */
+static int choose_build(const Build **chosen) {
+    const Build *first = exported.builds, *last = first + exported.build_count - 1;
+    const char *named = getenv("ONNXKILN_CPU");
+    for (const Build *build = first; named && build <= last; build++)
+        if (!strcmp(build->cpu, named)) first = last = build;
+    for (*chosen = first; *chosen <= last; ++*chosen)
+        if (!missing_feature(*chosen)) return KILN_OK;
+    return fail(KILN_UNSUPPORTED_CPU, "this CPU cannot run %s: the build for %s needs %s",
+                exported.name, last->cpu, missing_feature(last));
+}
+
+static int check_weights(const char *path, const char *start, int64_t length) {
+    if (length && memcmp(start, exported.weights_header, length < ALIGNMENT ? length : ALIGNMENT))
+        return fail(KILN_BAD_WEIGHTS, "%s is not the weights file of this export of %s. A library "
+                    "and its weights must come from the same export", path, exported.name);
+    if (length != exported.weights_bytes)
+        return fail(KILN_BAD_WEIGHTS, "%s is %s: it has %lld bytes, and should have %lld", path,
+                    length < exported.weights_bytes ? "cut short" : "too long", (long long)length,
+                    (long long)exported.weights_bytes);
+    return KILN_OK;
+}
+
+static int map_weights(const char *path, const char **weights) {
+    int64_t length;
+    TRY(map_file(path, weights, &length));
+    int status = check_weights(path, *weights, length);
+    if (status && length) unmap_file(*weights, length);
+    return status;
+}
+
+int kiln_open(const char *weights_path, int32_t threads, kiln_model **opened) {
+    if (!opened) return fail(KILN_BAD_ARGUMENT, "the place for the model is a null pointer");
+    *opened = NULL;
+    if (!weights_path) return fail(KILN_BAD_ARGUMENT, "the path of the weights is a null pointer");
+    if (threads < 0) return fail(KILN_BAD_ARGUMENT, "threads must be 0 or more, not %d", threads);
+    const Build *build;
+    const char *weights;
+    TRY(choose_build(&build));
+    TRY(map_weights(weights_path, &weights));
+
+    size_t bytes = sizeof(kiln_model) + build->call_count * sizeof(uint64_t);
+    kiln_model *model = calloc(1, bytes);
+    if (!model) {
+        unmap_file(weights, exported.weights_bytes);
+        return fail_for_memory(bytes);
+    }
+    threads = threads ? threads : usable_cores();
+    model->library = &exported;
+    model->build = build;
+    model->weights = weights;
+    model->threads = threads < MOST_THREADS ? threads : MOST_THREADS;
+    model->memory_limit = total_memory();
+    model->references = 1;
+    *opened = model;
+    return KILN_OK;
+}
+
+void kiln_close(kiln_model *model) {
+    if (!model || check_handle(model, "model") || --model->references) return;
+    stop_pools(model->pool);
+    for (int place = 0; place < MOST_IDLE_FRAMES; place++) free_frame(model->idle[place]);
+    unmap_file(model->weights, exported.weights_bytes);
+    free(model);
+}
+
+const char *kiln_cpu(const kiln_model *model) {
+    return check_handle(model, "model") ? NULL : model->build->cpu;
+}
+
+const kiln_spec *kiln_input_specs(const kiln_model *model, int32_t *count) {
+    int status = check_handle(model, "model");
+    if (count) *count = status ? 0 : exported.input_count;
+    return status ? NULL : exported.inputs;
+}
+
+const kiln_spec *kiln_output_specs(const kiln_model *model, int32_t *count) {
+    int status = check_handle(model, "model");
+    if (count) *count = status ? 0 : exported.output_count;
+    return status ? NULL : exported.outputs;
+}
+
+int kiln_run_cancellable(kiln_model *model, const kiln_tensor *inputs, int32_t count,
+                         const volatile int32_t *cancel, kiln_result **result) {
+    if (!result) return fail(KILN_BAD_ARGUMENT, "the place for the result is a null pointer");
+    *result = NULL;
+    TRY(check_handle(model, "model"));
+    model->references++;
+    Frame *frame;
+    int status = take_frame(model, &frame);
+    if (!status) {
+        status = bind_inputs(frame, inputs, count);
+        if (!status) status = bind_defaults(frame, false);
+        if (!status) status = run_frame(frame, 0, cancel, result);
+        give_back(frame);
+    }
+    kiln_close(model);
+    return status;
+}
+
+int kiln_run(kiln_model *model, const kiln_tensor *inputs, int32_t count, kiln_result **result) {
+    return kiln_run_cancellable(model, inputs, count, NULL, result);
+}
+
+const kiln_tensor *kiln_outputs(const kiln_result *result, int32_t *count) {
+    int status = check_handle(result, "result");
+    if (count) *count = status ? 0 : result->count;
+    return status ? NULL : result->outputs;
+}
+
+void kiln_release(kiln_result *result) {
+    if (!result || check_handle(result, "result")) return;
+    for (int32_t number = 0; number < result->count; number++)
+        deallocate((void *)result->outputs[number].shape);
+    free(result);
+}

@@ -1,0 +1,157 @@
+/* What the host needs of Linux and macOS. */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "engine.h"
+
+#define HUGE_PAGE (2 << 20)
+
+int map_file(const char *path, const char **start, int64_t *length) {
+    struct stat status;
+    int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK), error = 0;
+    if (file < 0 || fstat(file, &status)) {
+        error = errno;
+    } else if (S_ISDIR(status.st_mode)) {
+        error = EISDIR;
+    } else if ((*length = status.st_size)) {
+        *start = mmap(NULL, *length, PROT_READ, MAP_SHARED, file, 0);
+        if (*start == MAP_FAILED) error = errno;
+    }
+    if (file >= 0) close(file);
+    if (!error) return KILN_OK;
+    return fail(error == ENOMEM ? KILN_NO_MEMORY : KILN_BAD_WEIGHTS, "cannot read the weights %s: %s",
+                path, strerror(error));
+}
+
+void unmap_file(const char *start, int64_t length) { munmap((void *)start, length); }
+
+void *allocate(int64_t bytes) {
+    void *memory;
+    if (posix_memalign(&memory, bytes < HUGE_PAGE ? ALIGNMENT : HUGE_PAGE,
+                       bytes < HUGE_PAGE ? bytes : (bytes + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE))
+        return NULL;
+#ifdef __linux__
+    /* Kernels stride through tensors, and huge pages spare them most misses of the TLB. */
+    if (bytes >= HUGE_PAGE) madvise(memory, (bytes + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+#endif
+    return memory;
+}
+
+void deallocate(void *memory) { free(memory); }
+
+/* Read up to two numbers from a file of the container's cgroup. Says how many it found. */
+static int read_cgroup(const char *path, long long *first, long long *second) {
+    FILE *file = fopen(path, "re");
+    if (!file) return 0;
+    int found = fscanf(file, "%lld %lld", first, second);
+    fclose(file);
+    return found;
+}
+
+int64_t total_memory(void) {
+    long long total = (long long)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE), limit, unused;
+    bool is_limited = read_cgroup("/sys/fs/cgroup/memory.max", &limit, &unused) == 1;
+    return is_limited && limit < total ? limit : total;
+}
+
+int32_t usable_cores(void) {
+    long long cores = sysconf(_SC_NPROCESSORS_ONLN), quota, period;
+#ifdef __linux__
+    cpu_set_t allowed;
+    if (!sched_getaffinity(0, sizeof allowed, &allowed)) cores = CPU_COUNT(&allowed);
+#endif
+    if (read_cgroup("/sys/fs/cgroup/cpu.max", &quota, &period) == 2 && quota < cores * period)
+        cores = (quota + period - 1) / period;
+    return cores > 1 ? cores : 1;
+}
+
+static pthread_key_t memory_key;
+static bool has_key;
+
+__attribute__((constructor)) static void on_load(void) {
+    has_key = !pthread_key_create(&memory_key, free);
+}
+
+__attribute__((destructor)) static void on_unload(void) {
+    if (!has_key) return;
+    has_key = false;
+    free(pthread_getspecific(memory_key));
+    pthread_key_delete(memory_key);
+}
+
+/* A handler for pthread_atfork would outlive the library, if that is unloaded. */
+int64_t process_id(void) { return getpid(); }
+
+/* _Thread_local would end the process if there were no memory for it. */
+char *thread_memory(size_t bytes) {
+    if (!has_key) return NULL;
+    char *memory = pthread_getspecific(memory_key);
+    if (!memory && (memory = calloc(1, bytes)) && pthread_setspecific(memory_key, memory)) {
+        free(memory);
+        return NULL;
+    }
+    return memory;
+}
+
+struct Thread {
+    void (*function)(int64_t);
+    int64_t argument;
+    pthread_t id;
+    pthread_mutex_t lock;
+    pthread_cond_t woken;
+    int wakes;
+};
+
+static void *thread_main(void *thread) {
+    ((Thread *)thread)->function(((Thread *)thread)->argument);
+    return NULL;
+}
+
+Thread *start_thread(void (*function)(int64_t), int64_t argument, int64_t *place) {
+    Thread *thread = malloc(sizeof(Thread));
+    if (!thread) return NULL;
+    *thread = (Thread){function, argument, .lock = PTHREAD_MUTEX_INITIALIZER,
+                       .woken = PTHREAD_COND_INITIALIZER};
+    *place = (int64_t)thread;
+    /* The program's signals are for its own threads. */
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    int error = pthread_create(&thread->id, NULL, thread_main, thread);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (error) free(thread);
+    return error ? NULL : thread;
+}
+
+void sleep_thread(Thread *thread) {
+    pthread_mutex_lock(&thread->lock);
+    while (!thread->wakes) pthread_cond_wait(&thread->woken, &thread->lock);
+    thread->wakes--;
+    pthread_mutex_unlock(&thread->lock);
+}
+
+void wake_thread(Thread *thread) {
+    pthread_mutex_lock(&thread->lock);
+    thread->wakes++;
+    pthread_mutex_unlock(&thread->lock);
+    pthread_cond_signal(&thread->woken);
+}
+
+void yield_thread(void) { sched_yield(); }
+
+void finish_thread(Thread *thread, bool is_alive) {
+    if (is_alive) {
+        pthread_join(thread->id, NULL);
+        pthread_cond_destroy(&thread->woken);
+        pthread_mutex_destroy(&thread->lock);
+    }
+    free(thread);
+}

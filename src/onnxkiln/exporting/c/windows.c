@@ -1,0 +1,117 @@
+/* What the host needs of Windows. */
+#include <malloc.h>
+#include <windows.h>
+
+#include "engine.h"
+
+#define LONGEST_PATH 32768
+
+static HANDLE open_file(const char *path) {
+    wchar_t *wide = malloc(LONGEST_PATH * sizeof(wchar_t));
+    HANDLE file = INVALID_HANDLE_VALUE;
+    if (wide && MultiByteToWideChar(CP_UTF8, 0, path, -1, wide, LONGEST_PATH))
+        file = CreateFileW(wide, GENERIC_READ, FILE_SHARE_READ | FILE_SHARE_DELETE, NULL,
+                           OPEN_EXISTING, FILE_ATTRIBUTE_NORMAL, NULL);
+    DWORD error = wide ? GetLastError() : ERROR_NOT_ENOUGH_MEMORY;
+    free(wide);
+    SetLastError(error);
+    return file;
+}
+
+int map_file(const char *path, const char **start, int64_t *length) {
+    HANDLE file = open_file(path), mapping = NULL;
+    LARGE_INTEGER size;
+    bool is_read = file != INVALID_HANDLE_VALUE && GetFileSizeEx(file, &size);
+    if (is_read && (*length = size.QuadPart)) {
+        mapping = CreateFileMappingW(file, NULL, PAGE_READONLY, 0, 0, NULL);
+        is_read = mapping && (*start = MapViewOfFile(mapping, FILE_MAP_READ, 0, 0, 0));
+    }
+    DWORD error = GetLastError();
+    if (mapping) CloseHandle(mapping);
+    if (file != INVALID_HANDLE_VALUE) CloseHandle(file);
+    if (is_read) return KILN_OK;
+    if (error == ERROR_FILE_NOT_FOUND || error == ERROR_PATH_NOT_FOUND)
+        return fail(KILN_BAD_WEIGHTS, "cannot read the weights %s: No such file", path);
+    return fail(error == ERROR_NOT_ENOUGH_MEMORY ? KILN_NO_MEMORY : KILN_BAD_WEIGHTS,
+                "cannot read the weights %s: Windows error %lu", path, error);
+}
+
+void unmap_file(const char *start, int64_t length) { UnmapViewOfFile(start); }
+
+void *allocate(int64_t bytes) { return _aligned_malloc(bytes, ALIGNMENT); }
+
+void deallocate(void *memory) { _aligned_free(memory); }
+
+int64_t total_memory(void) {
+    MEMORYSTATUSEX status = {.dwLength = sizeof status};
+    return GlobalMemoryStatusEx(&status) ? (int64_t)status.ullTotalPhys : LARGEST_SIZE;
+}
+
+int32_t usable_cores(void) {
+    DWORD_PTR allowed, all;
+    bool is_known = GetProcessAffinityMask(GetCurrentProcess(), &allowed, &all) && allowed;
+    return is_known ? __builtin_popcountll(allowed) : GetActiveProcessorCount(ALL_PROCESSOR_GROUPS);
+}
+
+int64_t process_id(void) { return GetCurrentProcessId(); }
+
+static DWORD memory_key;
+
+__attribute__((constructor)) static void on_load(void) { memory_key = FlsAlloc(free); }
+
+__attribute__((destructor)) static void on_unload(void) { FlsFree(memory_key); }
+
+char *thread_memory(size_t bytes) {
+    char *memory = FlsGetValue(memory_key);
+    if (!memory && (memory = calloc(1, bytes)) && !FlsSetValue(memory_key, memory)) {
+        free(memory);
+        return NULL;
+    }
+    return memory;
+}
+
+struct Thread {
+    void (*function)(int64_t);
+    int64_t argument;
+    HANDLE handle;
+    SRWLOCK lock;
+    CONDITION_VARIABLE woken;
+    int wakes;
+};
+
+static DWORD WINAPI thread_main(void *thread) {
+    ((Thread *)thread)->function(((Thread *)thread)->argument);
+    return 0;
+}
+
+Thread *start_thread(void (*function)(int64_t), int64_t argument, int64_t *place) {
+    Thread *thread = malloc(sizeof(Thread));
+    if (!thread) return NULL;
+    *thread = (Thread){function, argument, .lock = SRWLOCK_INIT, .woken = CONDITION_VARIABLE_INIT};
+    *place = (int64_t)thread;
+    if ((thread->handle = CreateThread(NULL, 0, thread_main, thread, 0, NULL))) return thread;
+    free(thread);
+    return NULL;
+}
+
+void sleep_thread(Thread *thread) {
+    AcquireSRWLockExclusive(&thread->lock);
+    while (!thread->wakes) SleepConditionVariableSRW(&thread->woken, &thread->lock, INFINITE, 0);
+    thread->wakes--;
+    ReleaseSRWLockExclusive(&thread->lock);
+}
+
+void wake_thread(Thread *thread) {
+    AcquireSRWLockExclusive(&thread->lock);
+    thread->wakes++;
+    ReleaseSRWLockExclusive(&thread->lock);
+    WakeConditionVariable(&thread->woken);
+}
+
+void yield_thread(void) { SwitchToThread(); }
+
+void finish_thread(Thread *thread, bool is_alive) {
+    WaitForSingleObject(thread->handle, INFINITE);
+    CloseHandle(thread->handle);
+    free(thread);
+}

@@ -1,0 +1,103 @@
+"""Loads an exported library and compares its answers with the source's.
+
+That happens in a child process: a library cannot be unloaded safely, and a faulty one could crash.
+"""
+
+import dataclasses
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from onnxkiln.base.cpu import host_cpu
+from onnxkiln.base.errors import CheckError
+from onnxkiln.base.report import Check
+from onnxkiln.base.runner import Watch
+from onnxkiln.base.system import become_expendable
+from onnxkiln.exporting.binding import ExportedModel
+from onnxkiln.exporting.library import Recipe, write_library
+from onnxkiln.preparation.interpreter import start_module
+from onnxkiln.preparation.supervisor import TICK
+
+
+def check_library(
+    source: Path, recipe: Recipe, folder: Path, precision: str, watch: Watch
+) -> Check:
+    """Check each build that this machine runs. Raises CheckError if one disagrees."""
+    runnable = [cpu for cpu in recipe.cpus if cpu.runs_on(host_cpu())]
+    others = " or ".join(cpu.name for cpu in recipe.cpus if cpu not in runnable)
+    cannot = f"this machine cannot run code for {others} on {recipe.system.name}"
+    if not runnable:
+        return Check("not checked", reason=cannot)
+    job = source, dataclasses.replace(recipe, cpus=runnable), folder, precision
+    checks = _in_child(job, watch)
+    for cpu, check in zip(runnable, checks, strict=True):
+        if check.status == "failed":
+            raise CheckError(f"the library failed its check on {cpu.name}: {check.reason}")
+    worst = max(checks, key=lambda check: (check.status != "passed", check.error or 0))
+    reason = "; ".join(filter(None, [worst.reason, others and cannot]))
+    return dataclasses.replace(worst, reason=reason or None)
+
+
+def _in_child(job: object, watch: Watch) -> list[Check]:
+    with tempfile.TemporaryDirectory(prefix="onnxkiln-") as scratch:
+        mailbox, log = Path(scratch, "job"), Path(scratch, "log")
+        mailbox.write_bytes(pickle.dumps(job))
+        with (
+            log.open("wb") as errors,
+            start_module(__name__, str(mailbox), stdout=errors, stderr=errors) as child,
+        ):
+            try:
+                while not _has_ended(child):
+                    watch(0.0)
+            finally:
+                child.kill()
+        if child.returncode:
+            said = "\n  ".join(log.read_text(errors="replace").splitlines()[-8:])
+            raise CheckError(f"checking the library ended with status {child.returncode}\n  {said}")
+        return list(pickle.loads(mailbox.read_bytes()))
+
+
+def _has_ended(child: "subprocess.Popen[bytes]") -> bool:
+    try:
+        child.wait(TICK)
+    except subprocess.TimeoutExpired:
+        return False
+    return True
+
+
+def _compare(
+    source: Path, recipe: Recipe, folder: Path, precision: str, spare: Path
+) -> list[Check]:
+    from onnxkiln.check.baseline import Baseline
+    from onnxkiln.graph.io.read import read_model
+    from onnxkiln.graph.io.write import write_model
+
+    options, model = recipe.options, read_model(source)
+    baseline = Baseline(model, samples=options.samples, shapes=options.shapes)
+    paths = recipe.paths(folder)
+    if (derandomized := baseline.derandomized()) is not None:
+        # The library's own answers are random, so it only has to give some.
+        with ExportedModel(paths.library, paths.weights) as exported:
+            for sample in baseline.samples:
+                exported.run(sample)
+        write_model(derandomized, spare / "model.onnx")
+        stand_in = dataclasses.replace(recipe, name=f"{recipe.name}_fixed", may_prepare=True)
+        write_library(spare / "model.onnx", stand_in, spare, lambda _: None)
+        paths = stand_in.paths(spare)
+    checks = []
+    for cpu in recipe.cpus:
+        os.environ["ONNXKILN_CPU"] = cpu.name
+        with ExportedModel(paths.library, paths.weights) as exported:
+            tolerance = options.tolerance
+            checks.append(baseline.judge(exported.run, precision=precision, tolerance=tolerance))
+    return checks
+
+
+if __name__ == "__main__":
+    become_expendable()
+    mailbox = Path(sys.argv[1])
+    source, recipe, folder, precision = pickle.loads(mailbox.read_bytes())
+    mailbox.write_bytes(pickle.dumps(_compare(source, recipe, folder, precision, mailbox.parent)))

@@ -1,0 +1,72 @@
+"""Prepares a model for each CPU, and writes the three files of an export."""
+
+import dataclasses
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from onnxkiln.base.cpu import Cpu
+from onnxkiln.base.options import Options
+from onnxkiln.base.report import Report
+from onnxkiln.base.runner import Watch
+from onnxkiln.engine.image import Image
+from onnxkiln.exporting.linking import header_text, link_library
+from onnxkiln.exporting.platforms import System
+from onnxkiln.exporting.tables import Build, ModelSource, require_exportable
+from onnxkiln.exporting.weights import WeightsFile
+from onnxkiln.runtime.lookup.origin import Origin
+from onnxkiln.runtime.lookup.source import Model
+from onnxkiln.store.cache import Cache
+from onnxkiln.targets.native import PROGRAM
+
+
+class Paths(NamedTuple):
+    header: Path
+    weights: Path
+    library: Path
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Everything about an export but the model."""
+
+    name: str
+    system: System
+    cpus: Sequence[Cpu]
+    options: Options
+    cache_dir: Path | None
+    may_prepare: bool
+
+    def paths(self, folder: Path) -> Paths:
+        names = f"{self.name}.h", f"{self.name}.weights", self.system.file_name.format(self.name)
+        return Paths(*(folder / name for name in names))
+
+
+def write_library(model: Model, recipe: Recipe, folder: Path, watch: Watch) -> list[Report]:
+    """Return the report of each build."""
+    paths, builds, reports = recipe.paths(folder), list[Build](), list[Report]()
+
+    def watch_build(share: float) -> None:
+        watch((len(builds) + share) / (len(recipe.cpus) + 1))
+
+    with ExitStack() as stack:
+        weights = WeightsFile(stack.enter_context(paths.weights.open("wb")))
+        for cpu in recipe.cpus:
+            options = dataclasses.replace(recipe.options, cpu=cpu.full_name)
+            origin = Origin(model, options, Cache(recipe.cache_dir))
+            prepared = origin.obtain(watch_build, may_prepare=recipe.may_prepare, exact=True)
+            stack.callback(prepared.release)
+            image, interface = Image(prepared.files.view(PROGRAM)), prepared.manifest.interface
+            require_exportable(interface, image)
+            builds.append(Build(cpu, image, weights.add(image)))
+            reports.append(prepared.manifest.report)
+        watch_build(0.0)
+        work = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxkiln-")))
+        source = ModelSource(interface, work)
+        tables = source.text(recipe.name, builds, weights.finish(), weights.size)
+        link_library(recipe.name, tables, recipe.system, recipe.cpus[0], work, paths.library)
+    paths.header.write_text(header_text(recipe.name))
+    return reports

@@ -1,0 +1,84 @@
+"""Compiles the C host with a model's tables, and links them into a shared library."""
+
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+from onnxkiln.base.cpu import Cpu
+from onnxkiln.base.errors import KilnError, UnsupportedError
+from onnxkiln.base.specs import LONGEST_AXIS
+from onnxkiln.engine import plan
+from onnxkiln.exporting.platforms import SYSTEMS, System
+
+SOURCES = Path(__file__).with_name("c")
+_DECLARATION = re.compile(r"^KILN_API ([^(]*?)(kiln_\w+)\(([^)]*)\);", re.MULTILINE)
+_PREFIXED = """
+/* The same functions, for a program that links more than one model. */
+#ifdef __cplusplus
+extern "C" {{
+#endif
+{}
+#ifdef __cplusplus
+}}
+#endif
+"""
+# Contracting a product and a sum would round differently from NumPy.
+_FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=off", "-fvisibility=hidden", "-fPIC", "-w", "-s")
+
+
+def find_zig() -> Path:
+    package = importlib.util.find_spec("ziglang")
+    if package is None or package.origin is None:
+        raise UnsupportedError(
+            "exporting needs the ziglang package: pip install 'onnxkiln[export]'"
+        )
+    return Path(package.origin).with_name("zig")
+
+
+def header_text(name: str) -> str:
+    """The interface, and each function again under a name that starts with the model's."""
+    interface = (SOURCES / "kiln.h").read_text()
+    declarations = "\n".join(
+        f"{returns}{name}_{function}({' '.join(parameters.split())});"
+        for returns, function, parameters in _DECLARATION.findall(interface)
+    )
+    return f"{interface}{_PREFIXED.format(declarations)}"
+
+
+def _forwarders(name: str) -> str:
+    definitions = []
+    for returns, function, parameters in _DECLARATION.findall((SOURCES / "kiln.h").read_text()):
+        arguments = (
+            "" if parameters == "void" else ", ".join(re.findall(r"(\w+)(?:,|$)", parameters))
+        )
+        body = f"return {function}({arguments});"
+        definitions.append(f"KILN_API {returns}{name}_{function}({parameters}) {{ {body} }}\n")
+    return "".join(definitions)
+
+
+def plan_constants() -> list[str]:
+    """The compiler's flags that give the C host the layouts of engine/plan.py."""
+    constants = {name: n for name, n in vars(plan).items() if name.isupper() and type(n) is int}
+    constants |= {f"OP_{op.name}": op.value for op in plan.Op} | {"LONGEST_AXIS": LONGEST_AXIS}
+    return [f"-D{name}={value}" for name, value in constants.items()]
+
+
+def link_library(name: str, tables: str, system: System, cpu: Cpu, work: Path, path: Path) -> None:
+    """`work` is a temporary folder, which holds the files that `tables` includes."""
+    (work / "tables.c").write_text(tables + _forwarders(name))
+    foreign = {each.sources for each in SYSTEMS} - {system.sources}
+    sources = [str(file) for file in sorted(SOURCES.glob("*.c")) if file.name not in foreign]
+    target = f"{cpu.triple.partition('-')[0]}-{system.zig_target}"
+    command = [str(find_zig()), "cc", "-shared", "-target", target, *_FLAGS, *plan_constants()]
+    command += [f"-I{SOURCES}", *sources, "tables.c", "-o", path.name]
+    command += [flag.format(name) for flag in system.link_flags]
+    # Zig's shared cache then keeps only its own libraries, and nothing of the model.
+    environment = os.environ | {"ZIG_LOCAL_CACHE_DIR": str(work / "cache")}
+    done = subprocess.run(command, cwd=work, env=environment, capture_output=True, check=False)
+    if done.returncode:
+        said = done.stderr.decode(errors="replace").strip()[-2000:]
+        raise KilnError(f"zig could not link {path.name}: {said}")
+    shutil.move(work / path.name, path)

@@ -1,0 +1,72 @@
+"""The systems and CPUs that a library can be made for."""
+
+import sys
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from onnxkiln.base.cpu import Cpu, host_cpu, native_obstacle, resolve_cpu
+from onnxkiln.base.errors import InputError, UnsupportedError
+
+
+class System(NamedTuple):
+    name: str
+    platform: str  # As `sys.platform` spells it.
+    file_name: str
+    zig_target: str  # It names the oldest version that the library runs on.
+    sources: str  # The file in c/ that calls this system.
+    link_flags: tuple[str, ...]
+
+
+SYSTEMS = (
+    System(
+        "linux",
+        "linux",
+        "lib{}.so",
+        "linux-gnu.2.17",
+        "posix.c",
+        # Without -Bsymbolic, a library's calls of its own functions could reach another model's.
+        ("-Wl,-soname,lib{}.so", "-Wl,-Bsymbolic", "-lm", "-lpthread"),
+    ),
+    System("windows", "win32", "{}.dll", "windows-gnu", "windows.c", ()),
+    System(
+        "macos",
+        "darwin",
+        "lib{}.dylib",
+        "macos.11.0",
+        "posix.c",
+        ("-Wl,-install_name,@rpath/lib{}.dylib",),
+    ),
+)
+
+
+def system_named(name: str | None) -> System:
+    """None means the system of this machine."""
+    for system in SYSTEMS:
+        if system.name == name or (name is None and system.platform == sys.platform):
+            return system
+    known = ", ".join(system.name for system in SYSTEMS)
+    raise InputError(f"system must be one of {known}, not {name!r}")
+
+
+def default_cpus(system: System, precision: str, is_quantized: bool) -> list[str]:
+    """The two common levels, and the one with the dot products that the model can use."""
+    is_here = system.platform == sys.platform
+    if host_cpu().is_arm if is_here else system.name == "macos":
+        base = ["armv8.2-a" if system.name == "macos" else "armv8-a"]
+        int8, bf16 = "armv8.2-a", "armv8.6-a"
+    else:
+        base, int8, bf16 = ["x86-64-v3", "x86-64-v4"], "x86-64-v4-vnni", "x86-64-v4-bf16"
+    return base + [int8] * (is_quantized or precision == "int8") + [bf16] * (precision == "bf16")
+
+
+def resolve_cpus(names: Sequence[str], system: System) -> list[Cpu]:
+    """Each CPU once, the best first."""
+    cpus = {resolve_cpu(f"{resolve_cpu(name).name}@{system.platform}") for name in names}
+    if len({cpu.triple for cpu in cpus}) > 1:
+        raise InputError(
+            f"one library serves one architecture, so export twice for {', '.join(names)}"
+        )
+    for cpu in cpus:
+        if obstacle := native_obstacle(cpu):
+            raise UnsupportedError(obstacle)
+    return sorted(cpus, key=lambda cpu: len(cpu.features), reverse=True)

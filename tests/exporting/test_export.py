@@ -1,0 +1,164 @@
+"""`export`: its answers are Python's to the last bit, and it refuses what it cannot serve."""
+
+import json
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import onnxkiln
+from onnxkiln.cli.app import status_of
+from onnxkiln.exporting import library
+from onnxkiln.exporting.binding import CallFailed
+from tests.support.exports import TINY, assert_identical, opened, tiny_inputs
+from tests.support.models import build, minilm_inputs, minilm_path, normal, save
+
+pytestmark = pytest.mark.system
+
+NEGATE = build("(float[N] x) => (float[N] y) { y = Neg(x) }")
+ONE_CPU = {"cpu": "x86-64-v3"}
+
+
+def test_minilm_is_small_and_answers_as_python_does(minilm):
+    assert minilm.check.status == "passed"
+    assert minilm.library.stat().st_size < 10**6
+    # Each build packs the products' weights in its own way, and the embeddings are stored once.
+    assert minilm.weights.stat().st_size < 1.5 * minilm_path().stat().st_size
+    with opened(minilm) as model:
+        session = onnxkiln.load(minilm_path(), target="native", cpu=model.cpu)
+        for shape in [(1, 1), (3, 37), (1, 128), (0, 5)]:
+            inputs = minilm_inputs(*shape, padded=True)
+            assert_identical(model.run(inputs), session.run(inputs))
+        maps = Path("/proc/self/maps").read_text().splitlines()
+        assert [line.split()[1] for line in maps if str(minilm.weights) in line] == ["r--s"]
+
+
+def test_control_flow_and_failures_are_as_in_python(tiny):
+    with opened(tiny) as model:
+        session = onnxkiln.load(TINY, target="native", cpu=model.cpu)
+        for sizes in [(3, 5, 4), (0, 0, 0), (300, 3_000_000, 1000), (1, -4, -1)]:
+            assert_identical(model.run(tiny_inputs(*sizes)), session.run(tiny_inputs(*sizes)))
+        inputs = tiny_inputs() | {"ids": np.array([1, -11, 2])}
+        with pytest.raises(onnxkiln.InputError) as in_python:
+            session.run(inputs)
+        with pytest.raises(CallFailed) as in_c:
+            model.run(inputs)
+        assert str(in_c.value) == str(in_python.value)
+
+
+def test_host_calls_give_what_numpy_gives(tmp_path):
+    source = build(
+        """(float[A,B,C] x, int64[A,B,C] n, int64 axis, int64[1] k, bool[D] keep,
+            float[I,E,4] boxes, float[I,2,E] scores, int64 most) => (
+            float[A,B,C] sums, int64[A,B,C] later, float[?,?,?] top, int64[?,?,?] top_at,
+            int64[?,?,?] least, int64[?,?,?] least_at, float[?,?,?] low, int64[?,?,?] low_at,
+            int64[3,?] places, float[?,?,?] kept, int64[?,3] corners, int64[?,3] centred,
+            float[A,B,C] noise) {
+            sums = CumSum(x, axis)
+            later = CumSum<exclusive = 1, reverse = 1>(n, axis)
+            top, top_at = TopK<axis = 1>(x, k)
+            least, least_at = TopK<axis = 1, largest = 0>(n, k)
+            low, low_at = TopK<axis = 1, largest = 0>(x, k)
+            places = NonZero(x)
+            kept = Compress<axis = 1>(x, keep)
+            corners = NonMaxSuppression(boxes, scores, most, overlap, floor)
+            centred = NonMaxSuppression<center_point_box = 1>(boxes, scores, most, overlap)
+            noise = RandomUniformLike<seed = -3.5>(x)
+        }""",
+        {"overlap": 0.2, "floor": -0.5},
+    )
+
+    def inputs(shape, axis, k, special=()):
+        rng = np.random.default_rng(k)
+        x = (rng.integers(-4, 5, shape) / 3).astype(np.float32)
+        x.flat[: 2 * len(special) : 2] = special
+        return {
+            "x": x,
+            "n": rng.integers(-3, 4, shape) * 2**40,
+            "axis": np.array(axis),
+            "k": np.array([k]),
+            "keep": rng.random(max(shape[1] - 1, 0)) < 0.5,
+            "boxes": abs(normal(2, 20 * shape[1], 4)),
+            "scores": normal(2, 2, 20 * shape[1]).round(1),
+            "most": np.array(3 * k),
+        }
+
+    samples = [inputs((2, 9, 3), 1, 4)]
+    made = onnxkiln.export(source, tmp_path, samples=samples, **ONE_CPU)
+    assert made.check.status == "passed"
+    with opened(made) as model:
+        session = onnxkiln.load(source, target="native", samples=samples, **ONE_CPU)
+        odd = [np.nan, -0.0, np.inf, 0.0, -np.inf, -np.nan]
+        for case in [
+            *samples,
+            inputs((1, 40, 1), -1, 40),
+            inputs((3, 200, 2), 0, 7),
+            inputs((1, 14, 1), 0, 14, odd),
+            inputs((2, 0, 3), -2, 0),
+            inputs((0, 5, 3), 2, 2),
+        ]:
+            assert_identical(model.run(case), session.run(case))
+        with pytest.raises(CallFailed, match=r"axis 3 is out of range.*CumSum"):
+            model.run(inputs((2, 9, 3), 3, 4))
+
+
+def test_a_model_that_needs_python_is_refused_by_its_operator(tmp_path):
+    model = build("(float[N,3,3] x) => (float[N] y) { y = Det(x) }")
+    with pytest.raises(onnxkiln.UnsupportedError, match=r"\(Det\) needs Python"):
+        onnxkiln.export(model, tmp_path, **ONE_CPU)
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_faulty_library_fails_its_check_and_replaces_nothing(tmp_path, monkeypatch, capsys):
+    model = build("(float[300] x) => (float[300] y) { y = Mul(x, w) }", {"w": normal(300)})
+    path = save(model, tmp_path, "3-d.onnx")
+    folder = tmp_path / "out"
+    assert status_of(["export", str(path), "-o", str(folder), "--cpu", "x86-64-v3", "--json"]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    assert printed["check"]["status"] == "passed" and printed["cpus"] == ["x86-64-v3"]
+    before = {file.name: file.read_bytes() for file in folder.iterdir()}
+    assert sorted(before) == ["libmodel_3_d.so", "model_3_d.h", "model_3_d.weights"]
+
+    finish = library.WeightsFile.finish
+
+    def spoil(weights):
+        header = finish(weights)
+        weights._file.write(bytes(400))
+        return header
+
+    monkeypatch.setattr(library.WeightsFile, "finish", spoil)
+    with pytest.raises(onnxkiln.CheckError, match='failed its check on x86-64-v3: output "y"'):
+        onnxkiln.export(path, folder, **ONE_CPU)
+    assert {file.name: file.read_bytes() for file in folder.iterdir()} == before
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"name": "my-model"}, "C identifier"),
+        ({"name": "../up"}, "C identifier"),
+        ({"name": "n" * 101}, "100 characters"),
+        ({"system": "plan9"}, "linux, windows, macos"),
+        ({"cpu": "pentium"}, "not known"),
+        ({"cpu": 3}, "must be a name"),
+        ({"cpu": ["x86-64-v3", "armv8-a"]}, "one architecture"),
+        ({"system": "windows", "cpu": "armv8-a"}, "Windows for Arm"),
+        ({"target": "ort"}, "native engine"),
+        ({"padding": "skip"}, "own length"),
+        ({"prepare": False}, "not prepared"),
+    ],
+)
+def test_bad_options_are_refused(tmp_path, empty_cache, options, words):
+    with pytest.raises(onnxkiln.KilnError, match=words):
+        onnxkiln.export(NEGATE, tmp_path / "out", **options)
+
+
+def test_a_folder_that_cannot_be_made_and_a_cancelled_export_are_errors(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(onnxkiln.KilnError, match="cannot write"):
+        onnxkiln.export(NEGATE, tmp_path / "file")
+    cancel = threading.Event()
+    with pytest.raises(onnxkiln.Cancelled):
+        onnxkiln.export(NEGATE, tmp_path / "out", cancel=cancel, progress=lambda _: cancel.set())
+    assert not any((tmp_path / "out").glob("*"))

@@ -1,0 +1,93 @@
+"""A small model for the tests of the C interface, and ways to build programs that call it."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from onnxkiln.exporting.binding import ExportedModel
+from onnxkiln.exporting.linking import find_zig
+from tests.support.models import build
+
+C_TESTS = Path(__file__).parents[1] / "exporting/interface_test.c"
+
+# y[n, j] = 64 * ids[n] * x[n, 0] + bias[j], if x's other columns are 0. Then come a size that
+# depends on data, a loop, a host call, and a function of the C library.
+TINY = build(
+    """(int64[N] ids, float[N,4] x, int64 length, int64 turns, float[256] bias)
+        => (float[N,256] y, float[M] ramp, float total, int64[1,K] places, float[N,4] angles) {
+        rows = Gather(table, ids)
+        scales = MatMul(x, first_column)
+        scaled = Mul(rows, scales)
+        product = MatMul(scaled, ones)
+        y = Add(product, bias)
+        steps = Range(zero, length, one)
+        ramp = Cast<to = 1>(steps)
+        total = Loop(turns, , start) <body = step (int64 i, bool go, float sum)
+            => (bool on, float next) {
+            on = Identity(go)
+            next = Add(sum, half)
+        }>
+        places = NonZero(ids)
+        angles = Atan(x)
+    }""",
+    {
+        "table": np.arange(10, dtype=np.float32)[:, None].repeat(64, 1),
+        "first_column": np.eye(4, 1, dtype=np.float32),
+        "ones": np.ones((64, 256), np.float32),
+        "bias": np.arange(256, dtype=np.float32),
+        "zero": 0,
+        "one": 1,
+        "start": 0.0,
+        "half": 0.5,
+    },
+)
+
+
+def tiny_inputs(rows=3, length=5, turns=4):
+    rng = np.random.default_rng(rows)
+    return {
+        "ids": rng.integers(0, 10, rows),
+        "x": rng.standard_normal((rows, 4), np.float32),
+        "length": np.array(length),
+        "turns": np.array(turns),
+    }
+
+
+def assert_identical(actual, expected):
+    assert list(actual) == list(expected)
+    for name, wanted in expected.items():
+        assert (actual[name].dtype, actual[name].shape) == (wanted.dtype, wanted.shape), name
+        assert actual[name].tobytes() == wanted.tobytes(), name
+
+
+def opened(made, threads=2):
+    return ExportedModel(made.library, made.weights, threads)
+
+
+def run(*command, **options):
+    done = subprocess.run([*map(str, command)], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def under_valgrind(*command):
+    if not shutil.which("valgrind"):
+        pytest.skip("run .ci/export-setup first")
+    checks = "--leak-check=full", "--show-leak-kinds=all", "--errors-for-leak-kinds=all"
+    own_allocator = "--soname-synonyms=somalloc=nouserintercepts"
+    return run(
+        "valgrind", "-q", "--error-exitcode=9", "--fair-sched=yes", *checks, own_allocator, *command
+    )
+
+
+def compile_c(source, program, *exports, target=None):
+    """Link a C program with libraries: by the system's compiler, or by zig for `target`."""
+    compiler = [find_zig(), "cc", "-target", target] if target else ["cc"]
+    flags = [flag for each in exports for flag in (f"-I{each.header.parent}", each.library)]
+    if "windows" not in (target or ""):
+        flags += ["-pthread", "-lm", *(f"-Wl,-rpath,{each.library.parent}" for each in exports)]
+    run(*compiler, "-O1", "-Wall", "-Wextra", "-Werror", source, *flags, "-o", program)
+    return program
