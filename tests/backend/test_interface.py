@@ -56,10 +56,11 @@ def test_one_node_runs_at_the_opset_asked_for():
 
 def test_nothing_falls_back():
     model = build(
-        "(float[3] x) => (float[3] y) { y = ai.onnx.ml.Binarizer(x) }", domains={"ai.onnx.ml": 1}
+        "(float[3] x) => (float[3] y) { y = com.microsoft.Inverse(x) }",
+        domains={"com.microsoft": 1},
     )
     assert backend.is_compatible(MODEL) and not backend.is_compatible(model)
-    with pytest.raises(UnsupportedError, match="Binarizer"):
+    with pytest.raises(UnsupportedError, match="Inverse"):
         backend.prepare(model)
 
 

@@ -50,5 +50,5 @@ def test_outputs_keep_their_repeats_and_the_names_of_their_axes(target):
 
 def test_an_input_of_strings_does_not_hide_the_unsupported_operators():
     model = build("(string[N] text) => (string[N] y) { y = StringNormalizer(text) }")
-    with pytest.raises(onnxkiln.UnsupportedError, match=r'input "text".*StringNormalizer'):
+    with pytest.raises(onnxkiln.UnsupportedError, match="StringNormalizer"):
         onnxkiln.load(model, target="native")

@@ -38,7 +38,9 @@ class Native:
 
 
 def request(inputs, **options):
-    return Request({name: np.require(x, None, "CA") for name, x in inputs.items()}, **options)
+    maps = {name: x for name, x in inputs.items() if isinstance(x, dict | list)}
+    arrays = {name: np.require(x, None, "CA") for name, x in inputs.items() if name not in maps}
+    return Request(arrays | maps, **options)
 
 
 def agrees(model, *feeds, cpu=None, tolerance=1e-5):

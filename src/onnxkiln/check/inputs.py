@@ -17,12 +17,13 @@ import onnx_ir as ir
 from onnxkiln.base.errors import InputError, ModelError
 from onnxkiln.base.merged import decode_mapping
 from onnxkiln.base.specs import Array, TensorSpec
+from onnxkiln.check.categories import draw_map, known_values, with_known_values
 from onnxkiln.check.compare import is_float, is_informative, tensors_in
 from onnxkiln.check.reference import Reference, Sample, Tensors
 from onnxkiln.check.sizes import Pins, Shapes, Sizer, Sizes
 from onnxkiln.check.uses import use_of
 from onnxkiln.check.values import Style, draw
-from onnxkiln.graph.signature import clean_shape, input_specs, pin_shapes
+from onnxkiln.graph.signature import MAP_TYPE, clean_shape, input_specs, pin_shapes
 
 # Most wrong guesses fail at once. This bounds the others, and a loop that never ends.
 SEARCH_SECONDS = 60.0
@@ -69,6 +70,7 @@ class InputSearch:
         self._values = {str(value.name): value for value in model.graph.inputs}
         self._specs = [_of_items(spec, self._values[spec.name]) for spec in input_specs(model)]
         self._uses = {spec.name: use_of(self._values[spec.name]) for spec in self._specs}
+        self._known = known_values(model)
         self._given, self._groups = given, decode_mapping(model.metadata_props)[0]
         self._sizer = Sizer(model, self._specs, self._uses)
         # This operator takes a mask's sum for the length, and leaves padded rows undefined.
@@ -158,6 +160,8 @@ class InputSearch:
             use, default = self._uses[spec.name], self._values[spec.name].const_value
             if spec.name in self._given:
                 inputs[spec.name] = self._given[spec.name]
+            elif MAP_TYPE in self._values[spec.name].meta:
+                inputs[spec.name] = draw_map(self._values[spec.name], self._known, rng)
             elif default is None:
                 if math.prod(shapes[spec.name]) > MOST_FIXED_ELEMENTS:
                     shape = shapes[spec.name]
@@ -165,7 +169,7 @@ class InputSearch:
                         f'input "{spec.name}" of shape {shape} is too large to make up'
                     )
                 own_style = Style.ONES if use.is_mask and not self._allows_padding else style
-                inputs[spec.name] = draw(
+                drawn = draw(
                     spec.dtype,
                     shapes[spec.name],
                     use,
@@ -174,6 +178,7 @@ class InputSearch:
                     length=length,
                     rng=rng,
                 )
+                inputs[spec.name] = with_known_values(drawn, spec.name, self._known, rng)
             elif turn % 2 and style is Style.VARIED and spec.dtype.kind == "f":
                 # A default that was wrongly taken for a constant shows only when it is replaced.
                 scales = rng.uniform(0.8, 1.2, default.shape.numpy())

@@ -18,6 +18,7 @@ from onnxkiln.base.errors import DeviceError, InputError, ModelError
 from onnxkiln.base.ort import plain_message, run_options, unoptimized_session
 from onnxkiln.base.specs import Array
 from onnxkiln.check.widen import widen_narrow_types
+from onnxkiln.graph.io.read import restore_map_types
 
 # Smaller tensors stay in the graph, where ORT's shape inference can read them.
 LARGE_WEIGHT_BYTES = 4096
@@ -48,7 +49,7 @@ class Reference:
         self._weights = _turn_weights_into_inputs(model)
         self._outputs = list(dict.fromkeys(str(value.name) for value in model.graph.outputs))
         try:
-            proto = ir.to_proto(model).SerializeToString()
+            proto = restore_map_types(model, ir.to_proto(model)).SerializeToString()
             self._session = unoptimized_session(proto, usable_cores())
         except DeviceError:
             raise

@@ -99,6 +99,7 @@ def compile_model(
     image.finish(
         header={
             **header,
+            "objects": lowered.objects,
             "kernels": planner.kernel_registers,
             "host_calls": planner.host_calls,
             "instructions": planner.code.here,

@@ -36,12 +36,13 @@ class GuardedFrame(Frame):
 
     def begin(self, request: Request) -> None:
         self._tight_end = not self._tight_end
-        self._copies = {name: self._guarded(x.shape, x.dtype) for name, x in request.inputs.items()}
+        numeric = {n: x for n, x in request.inputs.items() if not np.asarray(x).dtype.hasobject}
+        self._copies = {name: self._guarded(x.shape, x.dtype) for name, x in numeric.items()}
         for name, copy in self._copies.items():
             copy[...] = request.inputs[name]
         caches = self._program.header["stream"]["caches"] if request.in_place else ()
         self._written = {cache["input"]: request.inputs[cache["input"]] for cache in caches}
-        super().begin(dataclasses.replace(request, inputs=self._copies))
+        super().begin(dataclasses.replace(request, inputs={**request.inputs, **self._copies}))
 
     def end(self) -> None:
         for name, buffer in self._written.items():

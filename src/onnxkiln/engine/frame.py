@@ -15,6 +15,7 @@ from onnxkiln.engine import plan
 from onnxkiln.engine.failures import describe_failure, describe_node
 from onnxkiln.engine.image import Loaded
 from onnxkiln.engine.memory import Block
+from onnxkiln.engine.objects import STRING, Codec
 from onnxkiln.engine.plan import COUNTER, FAULT, SUSPENDED, WORDS, Op
 
 _MACHINE_BYTES = total_memory() or plan.LARGEST_SIZE
@@ -44,6 +45,8 @@ class Frame:
         self._furthest = 0
         self._out: Mapping[str, Array] = {}
         self.outputs: dict[str, Array] = {}
+        self._codec: Codec | None = None
+        self._refusal: InputError | None = None  # Of inputs that the codec could not encode.
 
     @property
     def arena_bytes(self) -> int:
@@ -59,17 +62,31 @@ class Frame:
         registers, program = self.registers, self._program
         given = {**program.defaults, **request.inputs} if program.defaults else request.inputs
         self.entry = inputs, _, start, _, first = program.entry_points[request.in_place]
-        self._words[first : first + len(inputs)] = [id(given[name]) for name in inputs]
         registers[COUNTER] = self._furthest = start
         registers[SUSPENDED] = registers[FAULT] = 0
         self._out, self._needs, self._limit = request.out or {}, {}, _MACHINE_BYTES
+        if program.objects:
+            self._codec = Codec(program.objects, self._out)
+            self._out = self._codec.numeric_buffers
+            try:
+                given = self._held[first] = self._codec.encode_inputs(given)
+            except InputError as error:  # It is raised later, so that it fails this run alone.
+                self._refusal, registers[SUSPENDED] = error, 1
+                return
+        self._words[first : first + len(inputs)] = [id(given[name]) for name in inputs]
         if request.memory_limit is not None:
             self._limit = min(request.memory_limit, _MACHINE_BYTES)
             # Have the plan ask for every block, so that all of them are counted.
             for capacity in self._blocks:
                 registers[capacity] = 0
 
+    def answer(self, names: Sequence[str]) -> dict[str, Array]:
+        if self._codec is None:
+            return {name: self.outputs[name] for name in names}
+        return {name: self._codec.decode_output(name, self.outputs[name]) for name in names}
+
     def end(self) -> None:
+        self._codec = self._refusal = None
         self._out, self._held, self.outputs = {}, {}, {}
         if self.kept_bytes > HUGE_ARENA:
             self._free(list(self._blocks))
@@ -91,6 +108,8 @@ class Frame:
     def serve(self) -> bool:
         """Do what the suspended plan waits for. Says whether the run is over."""
         registers, program = self.registers, self._program
+        if self._refusal:
+            raise self._refusal
         at = registers[COUNTER]
         op, *operands = program.table[at * WORDS : (at + 1) * WORDS]
         if op == _HOST_CALL and program.host_calls[operands[0]]["kind"] == "end":
@@ -174,6 +193,7 @@ class Frame:
             raise InputError(str(error) + describe_node(call["node"], self._show)) from error
         undefined = set(call["defines"])
         for result, (register, dtype, sizes) in zip(results, call["results"], strict=False):
+            result = self._codec.encode(result) if self._codec and dtype == STRING else result
             array = np.require(result, dtype, ["C", "O", "A"])
             for size, length in zip(sizes, array.shape, strict=False):
                 if size in undefined:
@@ -188,9 +208,10 @@ class Frame:
     def _view(self, address: int, dtype: str, sizes: Sequence[int]) -> Array:
         shape = [self.registers[size] for size in sizes]
         if 0 in shape:
-            return np.empty(shape, dtype)
+            return np.empty(shape, object if dtype == STRING else dtype)
         endless = (ctypes.c_char * 2**60).from_address(self.registers[address])
-        return np.ndarray(shape, dtype, memoryview(endless).toreadonly())
+        view: Array = np.ndarray(shape, dtype, memoryview(endless).toreadonly())
+        return self._codec.decode(view) if self._codec and dtype == STRING else view
 
     def _show(self, register: int) -> str:
         return str(self.registers[register])

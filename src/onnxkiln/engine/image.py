@@ -19,6 +19,7 @@ from onnxkiln.base.errors import ModelError
 from onnxkiln.base.specs import Array
 from onnxkiln.engine import plan
 from onnxkiln.engine.memory import Executable, Linked
+from onnxkiln.engine.objects import Objects
 
 _MAGIC = b"kilnprog"
 _FOOTER = struct.Struct("<8sQQQ")
@@ -114,6 +115,7 @@ class Loaded:
             for spec in header["inputs"]
             if (default := spec["default"])
         }
+        self.objects = Objects(header) if header.get("objects") else None
         self.table = image.table.cast("i")
         self._walked = np.array(self.table)
         if suspend_at_places:

@@ -70,7 +70,7 @@ class Program:
     def _take_frames(self, requests: Sequence[Request], threads: int) -> list[Frame]:
         """Larger requests get roomier frames, or every arena would grow to fit the largest."""
         spare = sorted((self._spare_frame(threads) for _ in requests), key=_room)
-        sizes = [sum(array.size for array in request.inputs.values()) for request in requests]
+        sizes = [sum(map(np.size, request.inputs.values())) for request in requests]
         frames = [spare[rank] for rank in np.argsort(np.argsort(sizes))]
         for frame, request in zip(frames, requests, strict=True):
             frame.begin(request)
@@ -103,8 +103,7 @@ class Program:
         return bool(frame.registers[SUSPENDED]) and frame.serve()
 
     def _answer(self, frame: Frame, request: Request) -> dict[str, Array]:
-        names = frame.entry.outputs if request.outputs is None else request.outputs
-        return {name: frame.outputs[name] for name in names}
+        return frame.answer(frame.entry.outputs if request.outputs is None else request.outputs)
 
     def run(self, request: Request, threads: int) -> dict[str, Array]:
         frame, budget = self._take_frame(request, threads), _budget(request.watch is not None)

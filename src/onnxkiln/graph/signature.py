@@ -1,18 +1,23 @@
 """The inputs and outputs of a model: what they declare, and pinning their free sizes."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from onnxkiln.base.errors import InputError
 from onnxkiln.base.merged import stack_shapes
 from onnxkiln.base.specs import LONGEST_AXIS, TensorSpec, clean_axis
 from onnxkiln.graph.fact import FactTable
-from onnxkiln.graph.nodes import graphs
+from onnxkiln.graph.nodes import attribute, graphs, made_by, operand
 from onnxkiln.sizes.dims import Dim, symbols
 
 Shapes = Mapping[str, Sequence[int | None]]
+
+# A key of `value.meta`: the TypeProto of an input or output that holds maps, which onnx_ir lacks.
+MAP_TYPE = "onnxkiln.map_type"
 
 
 def input_specs(model: ir.Model) -> tuple[TensorSpec, ...]:
@@ -22,6 +27,36 @@ def input_specs(model: ir.Model) -> tuple[TensorSpec, ...]:
 def output_specs(model: ir.Model) -> tuple[TensorSpec, ...]:
     """As the file declares them or, after a clean-up, as far as possible as they were inferred."""
     return tuple(map(_spec, model.graph.outputs))
+
+
+def map_keys(model: ir.Model) -> dict[str, list[Any]]:
+    """The sorted keys of each output that a ZipMap makes."""
+    found = {}
+    for output in model.graph.outputs:
+        value = output
+        while (node := made_by(value, "Identity")) is not None:
+            value = operand(node, 0)
+        if (node := value.producer()) is not None and node.op_type == "ZipMap":
+            keys = attribute(node, "classlabels_strings") or attribute(
+                node, "classlabels_int64s", ()
+            )
+            found[str(output.name)] = sorted(set(keys))
+    return found
+
+
+def map_types(model: ir.Model) -> dict[str, str]:
+    """The types of the inputs and outputs that hold maps, as ONNX Runtime spells them."""
+
+    def spelled(declared: onnx.TypeProto) -> str:
+        if declared.HasField("sequence_type"):
+            return f"seq({spelled(declared.sequence_type.elem_type)})"
+        if declared.HasField("map_type"):
+            key = ir.DataType(declared.map_type.key_type).name.lower()
+            return f"map({key},{spelled(declared.map_type.value_type)})"
+        return f"tensor({ir.DataType(declared.tensor_type.elem_type).name.lower()})"
+
+    edges = (*model.graph.inputs, *model.graph.outputs)
+    return {str(edge.name): spelled(edge.meta[MAP_TYPE]) for edge in edges if MAP_TYPE in edge.meta}
 
 
 def clean_shape(shape: ir.Shape) -> tuple[int | str | None, ...]:

@@ -12,7 +12,7 @@ from onnxkiln.base.report import Rewrite
 from onnxkiln.graph.analysis.appends import find_appends
 from onnxkiln.graph.analysis.padding import find_padding
 from onnxkiln.graph.analysis.rows import rows_dependent
-from onnxkiln.graph.signature import input_specs, output_specs
+from onnxkiln.graph.signature import input_specs, map_keys, output_specs
 from onnxkiln.targets.manifest import Interface
 
 
@@ -56,5 +56,6 @@ def interface_of(model: ir.Model) -> Interface:
         },
         rows_dependent=mixes_rows,
         padding=find_padding(model, mixes_rows),
+        map_keys=map_keys(model),
         appends=tuple(found.append for found in find_appends(model)),
     )

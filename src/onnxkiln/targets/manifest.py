@@ -19,6 +19,7 @@ class Interface(NamedTuple):
     appends: tuple[Append, ...] = ()
     in_place: InPlace | None = None
     padding: Padding | str | None = None  # How runs skip it or, while preparing, why they cannot.
+    map_keys: Mapping[str, list[Any]] = {}  # Of each output that is a list of maps with fixed keys.
 
 
 class Manifest(NamedTuple):

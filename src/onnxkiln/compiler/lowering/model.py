@@ -3,20 +3,24 @@
 import collections
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxkiln.base.errors import UnsupportedError
 from onnxkiln.base.specs import TensorSpec
 from onnxkiln.compiler.lowering import operators as _registered  # noqa: F401
 from onnxkiln.compiler.lowering.driver import Refusal, Walk, unknown_operators
+from onnxkiln.compiler.lowering.maps import describe_objects, map_input
 from onnxkiln.compiler.lowering.narrow import WIDE, Narrow, bits_type, encoded
-from onnxkiln.compiler.lowering.types import SUPPORTED
+from onnxkiln.compiler.lowering.types import SUPPORTED, texts_of
 from onnxkiln.compiler.tensor.control import RanksDiffer, owned
 from onnxkiln.compiler.tensor.core import BitsOf, Input, Tensor
-from onnxkiln.compiler.tensor.expr import Origin
+from onnxkiln.compiler.tensor.expr import STRING, Origin
 from onnxkiln.compiler.tensor.scope import Scope, Settings
-from onnxkiln.graph.signature import input_specs
+from onnxkiln.compiler.tensor.strings import Maps, string_numbers
+from onnxkiln.graph.signature import MAP_TYPE, input_specs
 from onnxkiln.sizes import dims
 from onnxkiln.sizes.dims import Dim, Shape
 
@@ -27,6 +31,7 @@ class Lowered:
     inputs: list[Input]
     outputs: dict[Tensor, tuple[str, Shape]]  # The row-major memory of each output.
     specs: tuple[TensorSpec, ...]
+    objects: Mapping[str, Any] | None  # Its strings and maps.
 
 
 def lower_model(model: ir.Model, settings: Settings) -> Lowered:
@@ -47,6 +52,10 @@ def _lower(model: ir.Model, scope: Scope) -> Lowered:
     walk = Walk(model.opset_imports, collections.ChainMap(), {})
     inputs = []
     for value, spec in zip(graph.inputs, input_specs(model), strict=True):
+        if MAP_TYPE in value.meta:
+            walk.tensors[value], parts = map_input(value)
+            inputs += parts
+            continue
         try:
             inputs.append(declared_input(value, spec, named_sizes))
         except UnsupportedError as error:
@@ -71,20 +80,27 @@ def finished(
     scope.move_to(Origin("", ""))
     results = [_as_declared(*pair, walk) for pair in outputs.items()]
     names = {size: name for name, size in named_sizes.items()}
+
+    def axis(size: Dim) -> int | str | None:
+        return size if isinstance(size, int) else names.get(size)
+
     specs = tuple(
         TensorSpec(
             value.name or "",
-            result.dtype,
-            tuple(size if isinstance(size, int) else names.get(size) for size in result.shape),
+            np.dtype(object)
+            if result.dtype == STRING or isinstance(result, Maps)
+            else result.dtype,
+            None if isinstance(result, Maps) else tuple(map(axis, result.shape)),
         )
         for value, result in zip(outputs, results, strict=True)
     )
+    objects = describe_objects(walk.tensors, outputs)
     shaped = [(spec.name, result.shape) for spec, result in zip(specs, results, strict=True)]
     memory = owned([encoded(x) if isinstance(x, Narrow) else x for x in results])
     for tensor, result in zip(memory, results, strict=True):
         if isinstance(result, Narrow):
             tensor.known_as = BitsOf(result.dtype)
-    return Lowered(scope, inputs, dict(zip(memory, shaped, strict=True)), specs)
+    return Lowered(scope, inputs, dict(zip(memory, shaped, strict=True)), specs, objects)
 
 
 def _as_declared(output: ir.Value, result: Tensor, walk: Walk) -> Tensor:
@@ -92,7 +108,8 @@ def _as_declared(output: ir.Value, result: Tensor, walk: Walk) -> Tensor:
 
 
 def declared_input(value: ir.Value, spec: TensorSpec, named_sizes: dict[str, Dim]) -> Input:
-    if not isinstance(value.type, ir.TensorType) or spec.dtype not in SUPPORTED:
+    is_text = value.dtype == ir.DataType.STRING
+    if not isinstance(value.type, ir.TensorType) or not (is_text or spec.dtype in SUPPORTED):
         raise UnsupportedError(f'the native engine cannot take input "{spec.name}": {value.type}')
     if spec.shape is None:
         raise UnsupportedError(
@@ -105,6 +122,9 @@ def declared_input(value: ir.Value, spec: TensorSpec, named_sizes: dict[str, Dim
         return dims.symbol(f"{spec.name}[{axis}]") if declared is None else declared
 
     shape = tuple(size(declared, axis) for axis, declared in enumerate(spec.shape))
+    if is_text:
+        texts = None if value.const_value is None else string_numbers(texts_of(value.const_value))
+        return Input(spec.name, STRING, shape, texts)
     default = None if value.const_value is None else value.const_value.numpy()
     if spec.dtype not in WIDE:
         return Input(spec.name, spec.dtype, shape, default)

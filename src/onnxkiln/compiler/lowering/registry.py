@@ -30,7 +30,10 @@ LOWERINGS: dict[tuple[str, str], list[Lowering]] = {}
 
 
 def lowers(
-    *names: str, since: int = 1, domain: str = "", attributes_of: Function | None = None
+    *names: str,
+    since: int = 1,
+    domain: str = "",
+    attributes_of: Callable[..., object] | None = None,
 ) -> Callable[[_Function], _Function]:
     """Register a function for these operators, from opset `since` until a newer one takes over.
 

@@ -6,11 +6,12 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkiln.base.errors import ModelError, UnsupportedError
-from onnxkiln.base.specs import DType
+from onnxkiln.base.specs import Array, DType
 from onnxkiln.compiler.lowering.narrow import WIDE, Narrow, rounded
 from onnxkiln.compiler.tensor.core import Constant, Tensor, constant
-from onnxkiln.compiler.tensor.expr import FLOAT16, FLOAT32
+from onnxkiln.compiler.tensor.expr import FLOAT16, FLOAT32, STRING
 from onnxkiln.compiler.tensor.maths import cast
+from onnxkiln.compiler.tensor.strings import convert, string_constant
 
 SUPPORTED = frozenset(
     map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"])
@@ -36,14 +37,16 @@ def supported(dtype: DType) -> DType:
 def of_kind(x: Tensor, kinds: str) -> Tensor:
     """`x`, which must be of one of these kinds of element, as NumPy spells them."""
     if x.dtype.kind not in kinds:
-        raise ModelError(f"an input of type {x.dtype} is not valid")
+        raise ModelError(
+            f"an input of type {'string' if x.dtype == STRING else x.dtype} is not valid"
+        )
     return x
 
 
 def stored_type(code: int) -> DType:
     """The type that an attribute such as Cast's `to` names."""
     try:
-        return supported(ir.DataType(code).numpy())
+        return STRING if code == ir.DataType.STRING else supported(ir.DataType(code).numpy())
     except (TypeError, ValueError):
         raise UnsupportedError(f"type number {code} is not supported") from None
 
@@ -53,7 +56,14 @@ def element_type(code: int) -> DType:
     return WIDE.get(stored_type(code), stored_type(code))
 
 
+def texts_of(stored: ir.TensorProtocol) -> Array:
+    texts = stored.string_data() if isinstance(stored, ir.StringTensor) else stored.numpy()
+    return np.array(texts, object).reshape(stored.shape.numpy())
+
+
 def weight(stored: ir.TensorProtocol) -> Tensor:
+    if stored.dtype == ir.DataType.STRING:
+        return string_constant(texts_of(stored))
     dtype = supported(stored.dtype.numpy())
     if dtype not in WIDE:
         return constant(stored.numpy(), dtype)
@@ -62,11 +72,11 @@ def weight(stored: ir.TensorProtocol) -> Tensor:
 
 
 def converted(x: Tensor, dtype: DType, saturate: bool = True, round_mode: str = "up") -> Tensor:
-    """`cast`, from and to storage types too."""
+    """`cast`, from and to storage types and strings too."""
     if x.dtype == dtype:
         return x
     x = x.values if isinstance(x, Narrow) else x
-    return rounded(x, dtype, saturate, round_mode) if dtype in WIDE else cast(x, dtype)
+    return rounded(x, dtype, saturate, round_mode) if dtype in WIDE else convert(x, dtype)
 
 
 def widened(x: Tensor) -> Tensor:

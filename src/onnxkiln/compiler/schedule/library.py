@@ -7,6 +7,7 @@ from onnxkiln.compiler.kernels.attention import attention_kernel
 from onnxkiln.compiler.kernels.blocks import quantize_kernel
 from onnxkiln.compiler.kernels.decoding import chunks_kernel
 from onnxkiln.compiler.kernels.depthwise import depthwise_kernel
+from onnxkiln.compiler.kernels.forest import forest_kernel
 from onnxkiln.compiler.kernels.kernel import Kernel, Subroutine
 from onnxkiln.compiler.kernels.map import map_kernel
 from onnxkiln.compiler.kernels.packed_product import packed_product_kernel
@@ -21,6 +22,7 @@ from onnxkiln.compiler.llvm.linker import link
 from onnxkiln.compiler.llvm.machine import object_code
 from onnxkiln.compiler.runtime import walker
 from onnxkiln.compiler.schedule.fusion import FusedKernel
+from onnxkiln.compiler.tensor.forest import Forest
 from onnxkiln.compiler.tensor.operations import (
     Attention,
     AttentionChunks,
@@ -45,6 +47,7 @@ _TEMPLATES: dict[type, Callable[..., Kernel]] = {
     Product: product_kernel,
     Depthwise: depthwise_kernel,
     Transform: transform_kernel,
+    Forest: forest_kernel,
     QuantizedRows: quantize_kernel,
     AttentionChunks: chunks_kernel,
     Attention: attention_kernel,

@@ -70,6 +70,8 @@ class Tensor:
     ) -> None:
         if len(shape) > MOST_AXES:
             raise UnsupportedError(f"a tensor has {len(shape)} axes; the limit is {MOST_AXES}")
+        if dtype == expr.STRING:  # Tensors are padded with 0, so that is the empty string.
+            scope.current().strings.setdefault("", 0)
         self.dtype, self.shape, self.sources = dtype, tuple(shape), tuple(sources)
         self.order = layout.natural(len(shape)) if order is None else order
         self.serial = next(scope.serials)
@@ -285,5 +287,7 @@ def elementwise(op: ScalarOp, *operands: Operand, dtype: DType | None = None) ->
             f"operands must have one type, not {' and '.join(sorted(map(str, types)))}"
         )
     (common,) = types
+    if expr.STRING in (common, dtype) and op not in (Op.EQ, Op.SELECT, Op.BITCAST):
+        raise UnsupportedError("strings can only be moved, compared and looked up")
     tensors = [x if isinstance(x, Tensor) else constant(x, common) for x in operands]
     return Elementwise(op, tensors, expr.result_type(op, common) if dtype is None else dtype)

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, assert_never, cast
 import numpy as np
 
 from onnxkiln.base.specs import DType
+from onnxkiln.engine import objects
 from onnxkiln.sizes import dims
 from onnxkiln.sizes.dims import Atom, Derived, Dim, Formula, Shape, Symbol
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 BOOL, INT8, UINT8, UINT16, INT32, UINT32, INT64, FLOAT16, FLOAT32, FLOAT64 = (
     np.dtype(name) for name in ("?", "i1", "u1", "u2", "i4", "u4", "i8", "f2", "f4", "f8")
 )
+STRING = objects.STRING
 
 # Every formula that depends on a tensor's contents has this among its symbols.
 DATA = Symbol("data", extent=1)

@@ -52,6 +52,8 @@ class Scope:
         self.narrowed: list[str] = outer.narrowed if outer else []
         # The lookups of the whole model in tables that a product may turn out to share.
         self.embeddings: list[Embedding] = outer.embeddings if outer else []
+        # The number of each string that the model names. Empty if it has no tensor of strings.
+        self.strings: dict[str, int] = outer.strings if outer else {}
         # The integer elements that have been worked out as formulas of the sizes.
         self.formulas: dict[Expr, Dim] = dict(outer.formulas) if outer else {}
         self._cache: collections.ChainMap[Hashable, object] = (

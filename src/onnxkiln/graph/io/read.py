@@ -23,14 +23,12 @@ from onnxkiln.graph.io.validate import node_protos, opset_versions, subgraph_pro
 from onnxkiln.graph.io.weights import LFS_POINTER, ExternalData, densify, load_tensor
 from onnxkiln.graph.names import Names, name_uniquely
 from onnxkiln.graph.nodes import graphs
-from onnxkiln.graph.signature import clean_shape
+from onnxkiln.graph.signature import MAP_TYPE, clean_shape
 
 # Keys of `model.meta`.
 EXTERNAL_FILES = "onnxkiln.external_files"  # The paths of the external data, as a tuple.
 STORED_IR_VERSION = "onnxkiln.stored_ir_version"
 
-# A key of `value.meta`: the TypeProto of an input or output that holds maps, which onnx_ir lacks.
-MAP_TYPE = "onnxkiln.map_type"
 
 # What onnx and onnx_ir raise for damage that has no diagnosis of its own here.
 _DAMAGE = (
@@ -180,6 +178,15 @@ def _take_map_types(graph: onnx.GraphProto) -> dict[str, onnx.TypeProto]:
             taken[info.name] = onnx.TypeProto.FromString(info.type.SerializeToString())
             info.ClearField("type")
     return taken
+
+
+def restore_map_types(model: ir.Model, proto: onnx.ModelProto) -> onnx.ModelProto:
+    """Put back into the model's serialized form the types that onnx_ir cannot hold."""
+    edges = (*model.graph.inputs, *model.graph.outputs)
+    for value, info in zip(edges, (*proto.graph.input, *proto.graph.output), strict=True):
+        if MAP_TYPE in value.meta:
+            info.type.CopyFrom(value.meta[MAP_TYPE])
+    return proto
 
 
 def _all_nodes(proto: onnx.ModelProto) -> list[onnx.NodeProto]:

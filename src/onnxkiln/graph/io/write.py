@@ -14,7 +14,7 @@ import onnx_ir as ir
 from onnxkiln.base.errors import KilnError, ModelError
 from onnxkiln.base.system import utf8_path
 from onnxkiln.graph.io import wire
-from onnxkiln.graph.io.read import MAP_TYPE, STORED_IR_VERSION
+from onnxkiln.graph.io.read import STORED_IR_VERSION, restore_map_types
 from onnxkiln.graph.nodes import graphs
 
 _PROTOBUF_LIMIT = 2**31 - 2**26  # Less some room for the nodes.
@@ -147,10 +147,7 @@ def _serialize(
     finally:
         for value, tensor in zip(large, tensors, strict=True):
             value.const_value = tensor
-    edges = (*model.graph.inputs, *model.graph.outputs)
-    for value, info in zip(edges, (*proto.graph.input, *proto.graph.output), strict=True):
-        if MAP_TYPE in value.meta:
-            info.type.CopyFrom(value.meta[MAP_TYPE])
+    restore_map_types(model, proto)
     # onnx_ir repeats each weight's type and shape as an annotation.
     names = model.graph.initializers
     annotations = [info for info in proto.graph.value_info if info.name not in names]

@@ -6,6 +6,7 @@ from onnxkiln.graph.operators import (  # noqa: F401
     elementwise,
     generators,
     indexing,
+    ml,
     movement,
     normalization,
     products,

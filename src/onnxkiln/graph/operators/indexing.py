@@ -142,4 +142,4 @@ define(
     "NonMaxSuppression", roles=[Role.EXACT, Role.EXACT, Role.OTHER, Role.EXACT], sized_by_onnx=True
 )
 define("ReverseSequence", SameShape)
-define("TensorScatter TfIdfVectorizer")
+define("TensorScatter")

@@ -11,7 +11,7 @@ import numpy as np
 
 from onnxkiln.base.errors import InputError
 from onnxkiln.base.specs import Array, DType, TensorSpec
-from onnxkiln.runtime.batching.submission import Answer, Chunk, Submission
+from onnxkiln.runtime.batching.submission import Answer, Chunk, Submission, is_maps
 from onnxkiln.runtime.session import Session
 
 _LEAST_CHUNK_BYTES = 64 << 10  # In smaller chunks, the cost of queueing would dominate.
@@ -133,7 +133,7 @@ class Rows:
         """Copies, so that no caller can see, or keep alive, the rows of another."""
         total = sum(chunk.rows for chunk in group) + self._padding(group)
         for name, array in answer.items():
-            if not isinstance(array, np.ndarray) or array.shape[:1] != (total,):
+            if ((len(array),) if is_maps(array) else getattr(array, "shape", ())[:1]) != (total,):
                 raise InputError(
                     f'output "{name}" does not have one row for each row of the inputs, so the '
                     "request cannot be split or filled up. Pass independent_rows=False"

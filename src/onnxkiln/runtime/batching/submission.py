@@ -10,6 +10,7 @@ import time
 from collections.abc import Hashable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,11 @@ from onnxkiln.base.errors import Cancelled, InputError
 from onnxkiln.base.specs import Array
 
 Answer = dict[str, Array]
+
+
+def is_maps(output: object) -> bool:
+    """Whether an output is a list with a map for each row, as classifiers give."""
+    return isinstance(output, list) and all(isinstance(each, dict) for each in output[:1])
 
 
 class Submission:
@@ -81,7 +87,7 @@ class Submission:
     def _is_last(self, index: int, answer: Answer) -> bool:
         with self._lock:
             self._answers[index] = answer
-            self._answer_bytes += sum(array.nbytes for array in answer.values())
+            self._answer_bytes += sum(getattr(array, "nbytes", 0) for array in answer.values())
             last = len(self._answers) == self.chunk_count
         if self.memory_limit is not None and self._answer_bytes > self.memory_limit:
             self.fail(InputError(f"the answer is over the memory limit of {self.memory_limit} B"))
@@ -89,13 +95,18 @@ class Submission:
 
     def _joined(self) -> Answer:
         answers = [self._answers.pop(index) for index in range(self.chunk_count)]
-        for name in answers[0]:
+        joined: dict[str, Any] = {}
+        for name, first in answers[0].items():
+            if is_maps(first):
+                joined[name] = [row for answer in answers for row in answer[name]]
+                continue
             if len({answer[name].shape[1:] for answer in answers}) > 1:
                 raise InputError(
                     f'the shape of output "{name}" differs from row to row, so the request '
                     "cannot be split. Pass independent_rows=False"
                 )
-        return {name: np.concatenate([answer[name] for answer in answers]) for name in answers[0]}
+            joined[name] = np.concatenate([answer[name] for answer in answers])
+        return joined
 
 
 @dataclass(slots=True)

@@ -106,7 +106,10 @@ class Endpoints:
                     "versions": numbers,
                     "platform": "onnx_onnxv1",
                     "inputs": [messages.describe_tensor(spec) for spec in served.session.inputs],
-                    "outputs": [messages.describe_tensor(spec) for spec in served.session.outputs],
+                    "outputs": [
+                        messages.describe_tensor(spec, served.map_keys.get(spec.name))
+                        for spec in served.session.outputs
+                    ],
                 }
             )
 

@@ -5,6 +5,8 @@ No step holds the event loop for long, and a request whose client has left stops
 
 import asyncio
 import time
+from collections.abc import Iterable
+from functools import partial
 from http import HTTPStatus
 
 from starlette.requests import Request
@@ -22,10 +24,11 @@ from onnxkiln.serving.http.messages import Inference, Part
 from onnxkiln.serving.http.metrics import Metrics
 from onnxkiln.serving.http.repository import Repository
 from onnxkiln.serving.http.settings import Settings
-from onnxkiln.serving.http.versions import ServerBatcher, Version
+from onnxkiln.serving.http.versions import LoadedModel, Version
 
 _JSON_LENGTH = "inference-header-content-length"
 _LEAST_BODY_BUDGET = 256 << 20
+_FEW_MAPS = 4096
 _SMALL_BYTES = 16 << 10  # Converting this much takes about as long as the rest of a request.
 
 
@@ -70,8 +73,11 @@ class Infer:
             with await version.open() as served:
                 json_length = request.headers.get(_JSON_LENGTH)
                 inference = await self._decode(body, json_length, served.signature)
-                answer = await self._run(inference, served.batcher, lease)
-            return await self._encode(inference, version, answer)
+                answer = await self._run(inference, served, lease)
+            parts = messages.write_inference(
+                inference, version.name, version.number, answer, served.map_keys
+            )
+            return await self._encode(parts)
 
         settings = self._settings
         with Lease(self.bodies) as held:
@@ -87,14 +93,21 @@ class Infer:
         await self._take_turn(size)
         return messages.read_inference(body, json_length, signature)
 
-    async def _run(self, inference: Inference, batcher: ServerBatcher, lease: Lease) -> Answer:
+    async def _run(self, inference: Inference, served: LoadedModel, lease: Lease) -> Answer:
         """Run the request, and get room for its answer.
 
         Only the run tells how much room that is. If there is too little, the answer is dropped and
         computed again once there is enough, so that a waiting request holds only its inputs.
         """
+
+        async def run(timeout: float | None) -> Answer:
+            outputs = await served.batcher.infer(inference.inputs, timeout)
+            convert = partial(messages.as_tensors, inference, outputs, served.map_keys)
+            is_long = any(len(outputs[name]) > _FEW_MAPS for name in served.map_keys)
+            return await asyncio.to_thread(convert) if is_long else convert()
+
         start, timeout = time.monotonic(), inference.timeout
-        answer = await batcher.infer(inference.inputs, timeout)
+        answer = await run(timeout)
         size = messages.response_bytes(inference, answer)
         if lease.try_resize(size):
             return answer
@@ -112,16 +125,12 @@ class Infer:
                 "the server holds too many answers that clients have yet to read. Try again later",
                 HTTPStatus.SERVICE_UNAVAILABLE,
             ) from None
-        return await batcher.infer(inference.inputs, time_left())
+        return await run(time_left())
 
-    async def _encode(
-        self, inference: Inference, version: Version, answer: Answer
-    ) -> tuple[list[Part], list[Part]]:
+    async def _encode(self, parts: Iterable[tuple[Part, bool]]) -> tuple[list[Part], list[Part]]:
         text: list[Part] = []
         binary: list[Part] = []
-        for part, is_binary in messages.write_inference(
-            inference, version.name, version.number, answer
-        ):
+        for part, is_binary in parts:
             (binary if is_binary else text).append(part)
             if isinstance(part, bytes):
                 await self._take_turn(len(part))

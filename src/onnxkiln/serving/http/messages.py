@@ -1,10 +1,12 @@
 """Reads inference requests and writes their responses, with the binary tensor extension."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, TypeVar
 
+import numpy as np
 import orjson
 
 from onnxkiln.base.errors import InputError, UnsupportedError
@@ -105,18 +107,34 @@ def read_inference(body: bytes, json_length: str | None, signature: Signature) -
     )
 
 
+def as_tensors(
+    inference: Inference, answer: Mapping[str, Any], map_keys: Mapping[str, Sequence[object]]
+) -> dict[str, Array]:
+    """The wanted outputs. A list of maps becomes a matrix, with a column for each key."""
+    found = {name: answer[name] for name in inference.outputs}
+    for name, output in found.items():
+        if name in map_keys:
+            values = chain.from_iterable(map(dict.values, output))
+            found[name] = np.fromiter(values, np.float32).reshape(-1, len(map_keys[name]))
+        elif not isinstance(output, np.ndarray):
+            raise UnsupportedError(f'the protocol cannot carry "{name}", a sequence or a map')
+    return found
+
+
 def response_bytes(inference: Inference, answer: Mapping[str, Array]) -> int:
     """About how much memory the answer and its response take together."""
     total = len(inference.id or "")
     for name, is_binary in inference.outputs.items():
-        if not hasattr(answer[name], "nbytes"):
-            raise UnsupportedError("the protocol cannot carry a sequence or a map")
         total += answer[name].nbytes * (1 if is_binary else 4)
     return total
 
 
 def write_inference(
-    inference: Inference, model: str, version: str, answer: Mapping[str, Array]
+    inference: Inference,
+    model: str,
+    version: str,
+    answer: Mapping[str, Array],
+    map_keys: Mapping[str, Sequence[object]],
 ) -> Iterator[tuple[Part, bool]]:
     """The response in parts that are each quick to make, and whether each is binary data."""
     head = {"model_name": model, "model_version": version}
@@ -127,21 +145,27 @@ def write_inference(
         array = answer[name]
         entry = {"name": name, "datatype": tensors.datatype_of(array.dtype), "shape": array.shape}
         yield b"," * (place > 0) + _left_open(entry), False
+        parameters: dict[str, object] = (
+            {"keys": json.dumps(map_keys[name])} if name in map_keys else {}
+        )
         if is_binary:
             size = 0
             for block in tensors.to_binary(array):
                 size += len(block)
                 yield block, True
-            yield b',"parameters":{"binary_data_size":%d}}' % size, False
+            parameters["binary_data_size"] = size
         else:
             yield b',"data":[', False
             for text in tensors.to_json(array):
                 yield text, False
-            yield b"]}", False
+            yield b"]", False
+        yield b',"parameters":%b}' % orjson.dumps(parameters) if parameters else b"}", False
     yield b"]}", False
 
 
-def describe_tensor(spec: TensorSpec) -> dict[str, object]:
+def describe_tensor(spec: TensorSpec, keys: Sequence[object] | None = None) -> dict[str, object]:
+    if keys is not None:
+        spec = TensorSpec(spec.name, np.dtype(np.float32), (None, len(keys)))
     axes = (None,) if spec.shape is None else spec.shape
     shape = [axis if isinstance(axis, int) else -1 for axis in axes]
     return {"name": spec.name, "datatype": tensors.datatype_of(spec.dtype), "shape": shape}

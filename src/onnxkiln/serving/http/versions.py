@@ -21,7 +21,7 @@ from onnxkiln.base.system import return_freed_memory
 from onnxkiln.runtime.batching.batcher import Batcher
 from onnxkiln.runtime.batching.submission import Answer, Submission
 from onnxkiln.runtime.loading import load
-from onnxkiln.runtime.session import Session
+from onnxkiln.runtime.session import Session, manifest_of
 from onnxkiln.serving.http.errors import HTTPError
 from onnxkiln.serving.http.layout import ModelFile
 from onnxkiln.serving.http.metrics import Metrics
@@ -97,6 +97,7 @@ class LoadedModel:
             self.batcher = stack.enter_context(ServerBatcher(self.session, settings))
             self._opened = stack.pop_all()
         self.signature = Signature(self.session.inputs, self.session.outputs)
+        self.map_keys = manifest_of(self.session).interface.map_keys
         self.users = 0
         self.last_used = time.monotonic()
 

@@ -14,6 +14,7 @@ from onnxkiln.runtime.batching.batcher import Batcher
 from onnxkiln.runtime.batching.rows import batched_inputs, row_dependence
 from onnxkiln.runtime.batching.submission import Answer
 from onnxkiln.runtime.loading import load
+from onnxkiln.runtime.session import manifest_of
 from onnxkiln.serving.ray import columns
 
 ERROR = "error"
@@ -43,6 +44,7 @@ class ModelActor:
         names = signature.outputs if outputs is None else signature.check_outputs(outputs)
         self._outputs = [signature.outputs[name] for name in names]
         self._batcher = Batcher(session, max_batch, independent_rows=independent_rows)
+        self._map_keys = manifest_of(session).interface.map_keys
         dependent = row_dependence(session, independent_rows)
         self._batched = None if dependent else batched_inputs(session.inputs)[0]
 
@@ -64,6 +66,9 @@ class ModelActor:
 
         for spec in self._outputs:
             outputs = [None if isinstance(each, str) else each[spec.name] for each in answers]
+            if spec.name in self._map_keys:
+                result[spec.name] = columns.write_maps(outputs, self._map_keys[spec.name])
+                continue
             rank = _rank(spec, outputs, stripped=spec.name in stripped)
             result[spec.name] = columns.write_cells(outputs, spec.dtype, rank)
         causes = [answer if isinstance(answer, str) else None for answer in answers]
@@ -140,6 +145,10 @@ class ModelActor:
             return str(error)
         for spec in self._outputs:
             array = answer[spec.name]
+            if spec.name in self._map_keys:
+                if len(array) != 1:
+                    return f'output "{spec.name}" has {len(array)} maps, which is not one example'
+                continue
             if not isinstance(array, np.ndarray):
                 raise UnsupportedError(f'output "{spec.name}" is no tensor. Choose other outputs')
             if spec.shape is not None and array.ndim != len(spec.shape):

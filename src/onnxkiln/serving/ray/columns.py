@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -63,6 +64,12 @@ def write_cells(cells: Sequence[Array | None], dtype: DType, rank: int) -> pa.Ar
         column = pa.LargeListArray.from_arrays(_offsets(lengths), column)
     lengths = np.array([0 if cell is None else len(cell) for cell in cells])
     return pa.LargeListArray.from_arrays(_offsets(lengths), column, mask=pa.array(_absent(cells)))
+
+
+def write_maps(cells: Sequence[Any], keys: Sequence[object]) -> pa.Array:
+    """A column of maps from lists of one map each, with null for None."""
+    kind = pa.map_(pa.string() if isinstance(keys[0], str) else pa.int64(), pa.float32())
+    return pa.array([cell and list(cell[0].items()) for cell in cells], kind)
 
 
 def to_table(batch: object) -> pa.Table:

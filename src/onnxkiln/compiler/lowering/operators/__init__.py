@@ -14,6 +14,7 @@ from onnxkiln.compiler.lowering.operators import (  # noqa: F401
     images,
     indexing,
     matmul,
+    ml,
     multi_head_attention,
     normalization,
     ort_fusions,

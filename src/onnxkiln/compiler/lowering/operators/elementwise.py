@@ -15,7 +15,7 @@ from onnxkiln.compiler.lowering.types import converted, of_kind, stored_type
 from onnxkiln.compiler.tensor import maths
 from onnxkiln.compiler.tensor.core import Tensor
 from onnxkiln.compiler.tensor.evaluate import value
-from onnxkiln.compiler.tensor.expr import BOOL, FLOAT64
+from onnxkiln.compiler.tensor.expr import BOOL, FLOAT64, STRING
 from onnxkiln.compiler.tensor.maths import cast, equal, is_nan, maximum, minimum, real, sqrt, where
 from onnxkiln.compiler.tensor.movement import full, reshape
 
@@ -28,7 +28,7 @@ _BINARY: dict[str, tuple[str, Callable[[Tensor, Tensor], Tensor]]] = {
     "Sub": ("iuf", operator.sub),
     "Mul": ("iuf", operator.mul),
     "Div": ("iuf", operator.truediv),
-    "Equal": ("biuf", equal),
+    "Equal": ("biuf" + STRING.kind, equal),
     "Less": ("iuf", operator.lt),
     "LessOrEqual": ("iuf", operator.le),
     "Greater": ("iuf", operator.gt),

@@ -1,0 +1,130 @@
+"""Strings and maps, which are Python objects outside a run and numbers inside it.
+
+A string is its number in a table, so equal strings are equal numbers. The table starts with the
+model's own strings, and each run adds those that it meets. A map input is a tensor of keys and one
+of values. A list of maps that all have the same keys is a matrix, with a column for each key.
+"""
+
+import collections
+import itertools
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from onnxkiln.base.errors import InputError
+from onnxkiln.base.specs import Array, DType
+
+# An int64 that cannot be mistaken for a number. NumPy has no other such type.
+STRING: DType = np.dtype("m8[ns]")
+
+_FEW_MAPS = 8
+_PYTHON_TYPES = {STRING.kind: (str,), "f": (int, float, np.integer, np.floating)}
+
+
+def map_parts(name: str) -> tuple[str, str]:
+    """The names under which a plan takes the keys and the values of a map."""
+    return f"{name}[keys]", f"{name}[values]"
+
+
+class Objects:
+    """What a model's header says about its strings and maps."""
+
+    def __init__(self, header: Mapping[str, Any]) -> None:
+        stated = header["objects"]
+        self.strings = np.array(stated["strings"], object)
+        self.numbers = {text: number for number, text in enumerate(stated["strings"])}
+        self.map_inputs: list[str] = stated["map_inputs"]
+        self.dtypes = {spec["name"]: np.dtype(spec["dtype"]) for spec in header["inputs"]}
+        self.string_inputs = [name for name, dtype in self.dtypes.items() if dtype == STRING]
+        # Each key with its column, sorted as ONNX Runtime's maps are.
+        self.map_outputs = {
+            name: sorted({key: column for column, key in enumerate(keys)}.items())
+            for name, keys in stated["map_outputs"].items()
+        }
+
+
+class Codec:
+    """Converts the objects of one run."""
+
+    def __init__(self, objects: Objects, out: Mapping[str, Array]) -> None:
+        self._objects, self._out = objects, out
+        self.numeric_buffers = out and {n: x for n, x in out.items() if not x.dtype.hasobject}
+        self._added: dict[str, int] = {}
+
+    def encode_inputs(self, given: Mapping[str, Any]) -> dict[str, Array]:
+        inputs = dict(given)
+        for name in self._objects.map_inputs:
+            inputs.update(self._split_map(name, inputs.pop(name)))
+        for name in self._objects.string_inputs:
+            if inputs[name].dtype != STRING:  # A default is encoded already.
+                inputs[name] = self.encode(inputs[name])
+        return inputs
+
+    def decode_output(self, name: str, array: Array) -> Any:
+        if (columns := self._objects.map_outputs.get(name)) is not None:
+            if name in self._out:
+                raise InputError(f'output "{name}" is a list of maps, which no buffer can take')
+            return _maps(columns, array)
+        if array.dtype.kind != STRING.kind:
+            return array
+        if (buffer := self._out.get(name)) is None:
+            return self.decode(array)
+        if buffer.shape != array.shape:
+            shapes = f"has shape {buffer.shape}, but the output has shape {array.shape}"
+            raise InputError(f'the buffer for output "{name}" {shapes}')
+        buffer[...] = self.decode(array)
+        return buffer
+
+    def encode(self, strings: Array) -> Array:
+        """Whatever is no string counts as its `str`, as on ONNX Runtime."""
+        texts = strings.ravel().tolist()
+        if not set(map(type, texts)) <= {str}:
+            texts = list(map(str, texts))
+        known, added = self._objects.numbers, self._added
+        numbers = list(map(known.get, texts))
+        if None in numbers:
+            numbers = [
+                added.setdefault(text, len(known) + len(added)) if number is None else number
+                for number, text in zip(numbers, texts, strict=True)
+            ]
+        return np.array(numbers, np.int64).view(STRING).reshape(strings.shape)
+
+    def decode(self, numbers: Array) -> Array:
+        strings, places = self._objects.strings, numbers.view(np.int64).reshape(-1)
+        texts: Array = strings.take(places, mode="clip")
+        if self._added:
+            new = places >= len(strings)
+            texts[new] = np.array(list(self._added), object)[places[new] - len(strings)]
+        return texts.reshape(numbers.shape)
+
+    def _split_map(self, name: str, given: object) -> dict[str, Array]:
+        if isinstance(given, list) and len(given) == 1:
+            (given,) = given
+        if not isinstance(given, dict):
+            raise InputError(f'input "{name}" must be one dict, not {given!r:.60}')
+        parts = {}
+        for part, items in zip(map_parts(name), ([*given], [*given.values()]), strict=True):
+            dtype = self._objects.dtypes[part]
+            kinds = _PYTHON_TYPES.get(dtype.kind, (int, np.integer))
+            for item in items:
+                if not isinstance(item, kinds):
+                    wanted = "strings" if dtype == STRING else dtype
+                    raise InputError(f'input "{part}" holds {item!r:.40}, but must hold {wanted}')
+            try:
+                parts[part] = np.array(items, object if dtype == STRING else dtype)
+            except OverflowError:
+                raise InputError(f'input "{part}" holds a number too large for {dtype}') from None
+        return parts
+
+
+def _maps(columns: Sequence[tuple[Any, int]], matrix: Array) -> list[dict[Any, float]]:
+    if len(matrix) < _FEW_MAPS:
+        return [{key: row[column] for key, column in columns} for row in matrix.tolist()]
+    # Filled a column at a time by loops in C, which is several times as fast.
+    maps = list(map(dict.copy, itertools.repeat(dict.fromkeys(dict(columns), 0.0), len(matrix))))
+    for key, column in columns:
+        values = matrix[:, column].tolist()
+        collections.deque(map(operator.setitem, maps, itertools.repeat(key), values), 0)
+    return maps

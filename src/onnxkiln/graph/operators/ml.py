@@ -1,0 +1,172 @@
+"""The operators of `ai.onnx.ml`, and those that turn text into features."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkiln.graph.fact import Fact, need, unknown_size
+from onnxkiln.graph.operators.record import Operator, define, record
+from onnxkiln.graph.operators.rows import Rows
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Dim
+
+DOMAIN = "ai.onnx.ml"
+_FLOAT, _INT64, _STRING = ir.DataType.FLOAT, ir.DataType.INT64, ir.DataType.STRING
+
+
+class Tabular(Operator):
+    """It works on each row of a table by itself. A vector is one row."""
+
+    def known_values(self) -> Mapping[int | None, Sequence[Any]]:
+        """Values that it tells apart in its input, by column, or under None for all columns."""
+        return {}
+
+    def rows(self, rows: Rows) -> int | list[int]:
+        need(self.x.rank == 2)
+        return rows.beside(self.node, [1])
+
+    @property
+    def row_count(self) -> Dim:
+        need(self.x.rank in (1, 2))
+        return self.x.dims[0] if self.x.rank == 2 else 1
+
+    def listed(self, *names: str) -> Sequence[Any]:
+        """The first of these attributes that is there, be it a list or a tensor."""
+        for name in names:
+            if (entry := self.node.attributes.get(name)) is None:
+                continue
+            if entry.type != ir.AttributeType.TENSOR:
+                return list(entry.value)
+            tensor = entry.as_tensor()
+            if isinstance(tensor, ir.StringTensor):
+                return [text.decode(errors="replace") for text in tensor.string_data()]
+            return list(tensor.numpy().ravel())
+        return ()
+
+
+@record("Normalizer Scaler", DOMAIN)
+class Scaler(Tabular):
+    def results(self) -> list[Fact]:
+        return [Fact(_FLOAT, self.x.shape)]
+
+
+@record("Binarizer Imputer", DOMAIN)
+class Imputer(Tabular):
+    def results(self) -> list[Fact]:
+        return [Fact(self.x.dtype, self.x.shape)]
+
+
+@record("LinearRegressor SVMRegressor", DOMAIN)
+class Regressor(Tabular):
+    def results(self) -> list[Fact]:
+        targets = self.attribute("n_targets") or self.attribute("targets", 1)
+        dtype = self.x.dtype if self.node.op_type == "TreeEnsemble" else None
+        return [Fact(dtype, (self.row_count, targets))]
+
+
+@record("LinearClassifier SVMClassifier", DOMAIN)
+class Classifier(Tabular):
+    def results(self) -> list[Fact]:
+        label = _STRING if self.attribute("classlabels_strings") else _INT64
+        return [Fact(label, (self.row_count,)), Fact(None, (self.row_count, unknown_size()))]
+
+
+class _Trees(Tabular):
+    def known_values(self) -> Mapping[int | None, Sequence[Any]]:
+        """Each threshold, and the number after it."""
+        features = np.array(self.listed("nodes_featureids"))
+        values = np.array(self.listed("nodes_values", "nodes_values_as_tensor", "nodes_splits"))
+        if features.shape != values.shape:
+            return {}
+        usable = np.abs(values) < 1e30
+        order = np.argsort(features[usable], kind="stable")
+        features, values = features[usable][order], values[usable][order].astype(np.float32)
+        columns, starts = np.unique(features, return_index=True)
+        parts = map(np.unique, np.split(values, starts[1:]))
+        return {
+            column: [*part, *np.nextafter(part, np.inf)]
+            for column, part in zip(columns.tolist(), parts, strict=False)
+        }
+
+
+@record("TreeEnsemble TreeEnsembleRegressor", DOMAIN)
+class TreeRegressor(_Trees, Regressor):
+    pass
+
+
+@record("TreeEnsembleClassifier", DOMAIN)
+class TreeClassifier(_Trees, Classifier):
+    pass
+
+
+@record("CategoryMapper LabelEncoder", DOMAIN)
+class Encoder(Tabular):
+    def results(self) -> list[Fact]:
+        return [Fact(None, self.x.shape)]
+
+    def rows(self, rows: Rows) -> int:
+        return rows.only_in_first(self.node)
+
+    def known_values(self) -> Mapping[int | None, Sequence[Any]]:
+        keys = self.listed("keys_strings", "keys_int64s", "keys_floats", "keys_tensor")
+        if self.node.op_type != "OneHotEncoder" and self.x.dtype != _STRING:
+            return {None: keys or self.listed("cats_int64s") or range(len(self._strings()))}
+        return {None: keys or self._strings() or self.listed("cats_int64s")}
+
+    def _strings(self) -> Sequence[Any]:
+        return self.listed("cats_strings", "classes_strings")
+
+
+@record("OneHotEncoder", DOMAIN)
+class OneHotEncoder(Encoder):
+    def results(self) -> list[Fact]:
+        return [Fact(_FLOAT, (*self.x.dims, len(self.known_values()[None])))]
+
+
+@record("ArrayFeatureExtractor", DOMAIN)
+class ArrayFeatureExtractor(Tabular):
+    def results(self) -> list[Fact]:
+        leading = self.x.dims[:-1] or (1,)
+        return [Fact(self.x.dtype, (*leading, dims.product(self.fact(1).dims)))]
+
+    def rows(self, rows: Rows) -> int:
+        if self.operand(0) in rows.axes:
+            return rows.beside(self.node, [-1])
+        need(rows.axes[self.operand(1)] == 0)  # As classifiers look their labels up.
+        return self.result.rank - 1
+
+
+@record("FeatureVectorizer", DOMAIN)
+class FeatureVectorizer(Tabular):
+    def results(self) -> list[Fact]:
+        return [Fact(_FLOAT, (self.row_count, sum(self.listed("inputdimensions"))))]
+
+    def rows(self, rows: Rows) -> int:
+        need(all(x and rows.axes.get(x) == 0 and rows.rank(x) > 1 for x in self.node.inputs))
+        return 0
+
+
+@record("ZipMap", DOMAIN)
+class ZipMap(Tabular):
+    def results(self) -> list[Fact]:
+        return [Fact(None, (self.row_count,))]
+
+
+@record("CastMap DictVectorizer", DOMAIN)
+class MapReader(Tabular):
+    def results(self) -> list[Fact]:
+        return [Fact(None, (1, len(self.known_values()[None]) or unknown_size()))]
+
+    def known_values(self) -> Mapping[int | None, Sequence[Any]]:
+        return {None: self.listed("string_vocabulary", "int64_vocabulary")}
+
+
+@record("TfIdfVectorizer", sized_by_onnx=True)
+class TfIdfVectorizer(Tabular):
+    def known_values(self) -> Mapping[int | None, Sequence[Any]]:
+        return {None: self.listed("pool_strings", "pool_int64s")}
+
+
+define("Tokenizer", domain="com.microsoft")
