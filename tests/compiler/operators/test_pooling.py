@@ -3,8 +3,8 @@ import pytest
 
 from onnxkiln.base.errors import InputError, ModelError
 from tests.support.layers import agrees_at, layer
-from tests.support.models import normal
-from tests.support.native import Native
+from tests.support.models import build, normal
+from tests.support.native import Native, agrees
 
 IMAGE = ["N", 19, "H", "W"]
 WINDOWS = [
@@ -61,3 +61,12 @@ def test_a_window_of_the_wrong_rank_is_an_error():
 @pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
 def test_an_image_just_smaller_than_the_window_gets_a_partial_one(op):
     agrees_at(layer(op, IMAGE, **WINDOWS[0]), (1, 19, 1, 5), (2, 19, 4, 1))
+
+
+@pytest.mark.usefixtures("guard_pages")
+def test_regions_are_pooled_as_on_onnx_runtime():
+    body = "y = MaxRoiPool <pooled_shape = [2, 3], spatial_scale = 0.5> (x, regions)"
+    model = build(f"(float[N,C,H,W] x, float[R,5] regions) => (float[] y) {{ {body} }}")
+    inside, outside = [[0, 1, 3, 12, 9], [1, 0, 0, 0, 0]], [[1, -9, 5, 60, 41], [0, 70, 9, 80, 2]]
+    regions = [np.float32(each) for each in (inside, inside + outside)]
+    agrees(model, *({"x": normal(2, 19, 9, 11), "regions": each} for each in regions))

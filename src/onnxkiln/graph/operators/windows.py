@@ -126,7 +126,7 @@ class Resize(Operator):
         return rows.counted_only_at(self.node, 3, axis)
 
 
-@record("RoiAlign")
+@record("MaxRoiPool RoiAlign")
 class Sampling(Operator):
     roles = (Role.OTHER, Role.EXACT, Role.OTHER)
     sized_by_onnx = True

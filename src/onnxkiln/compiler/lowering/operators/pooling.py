@@ -10,8 +10,31 @@ from onnxkiln.compiler.lowering.types import of_kind
 from onnxkiln.compiler.tensor import expr, layout
 from onnxkiln.compiler.tensor.core import Computed, Tensor
 from onnxkiln.compiler.tensor.expr import INT64, Expr, Op
-from onnxkiln.compiler.tensor.maths import Reduction, cast, generate, mean, real, reduce, sqrt
-from onnxkiln.compiler.tensor.movement import checked_index, full, inside, reshape
+from onnxkiln.compiler.tensor.maths import (
+    Reduction,
+    cast,
+    clip,
+    floor,
+    generate,
+    maximum,
+    mean,
+    minimum,
+    positions,
+    real,
+    reduce,
+    scalar,
+    sqrt,
+    where,
+)
+from onnxkiln.compiler.tensor.movement import (
+    checked_index,
+    full,
+    inside,
+    reshape,
+    take,
+    unsqueeze,
+    with_shape,
+)
 from onnxkiln.compiler.tensor.operations import Assembly, Piece
 from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.compiler.tensor.sizes import sizes
@@ -242,3 +265,36 @@ def max_unpool(
         Piece(x, lambda index: [position(index)], Op.REPLACE),
     ]
     return reshape(Assembly(x.dtype, [total], pieces, None), shape)
+
+
+@lowers("MaxRoiPool")
+def max_roi_pool(
+    x: Tensor, regions: Tensor, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0
+) -> Tensor:
+    if x.rank != 4 or regions.rank != 2 or len(pooled_shape) != 2 or min(pooled_shape) < 1:
+        raise ShapeError("it pools images of rank 4 into a positive number of rows and columns")
+    regions = with_shape(of_kind(regions, "f"), (regions.shape[0], 5), "the regions")
+    image, left, top, right, bottom = (take(regions, 1, column, 1) for column in range(5))
+    rows, has_rows = _bins(top, bottom, spatial_scale, pooled_shape[0], x.shape[2])
+    columns, has_columns = _bins(left, right, spatial_scale, pooled_shape[1], x.shape[3])
+    indices = [cast(image, INT64), rows, columns]
+    which, row, column = map(checked_index, indices, (x.shape[0], *x.shape[2:]))
+
+    def term(at: Shape, tap: Shape) -> Expr:
+        pixel = row([at[0], at[2], tap[0]]), column([at[0], at[3], tap[1]])
+        return x.at([which([at[0], 0]), at[1], *pixel])
+
+    shape, taps = (regions.shape[0], x.shape[1], *pooled_shape), (rows.shape[2], columns.shape[2])
+    largest = Reduction(Op.MAX, x.dtype, shape, taps, term, [x, *indices], x.order)
+    return where(unsqueeze(has_rows, 1, 3) & unsqueeze(has_columns, 1, 2), largest, 0)
+
+
+def _bins(low: Tensor, high: Tensor, scale: float, count: int, length: Dim) -> list[Tensor]:
+    """The pixels of each bin along an axis, with the last repeated, and whether it has any."""
+    first, last = (real("copysign", floor(abs(x * scale) + 0.5), x) for x in (low, high))
+    edges = cast(positions([count + 1], 0), low.dtype) * (maximum(last - first + 1, 1) / count)
+    starts, ends = floor(take(edges, 1, 0, count)), real("ceil", take(edges, 1, 1, count))
+    starts, ends = (clip(cast(x + first, INT64), 0, scalar(length)) for x in (starts, ends))
+    widest = dims.clamp(sizes(reduce(Op.MAX, ends - starts, [0, 1]))[0], 1, length)
+    pixels = minimum(unsqueeze(starts, 2) + positions([widest], 0), unsqueeze(ends - 1, 2))
+    return [maximum(pixels, 0), starts < ends]
