@@ -214,7 +214,8 @@ class IntegerTile(NamedTuple):
         totals = [[code.variable(zero, lanes) for _ in columns] for _ in starts]
         with code.loop(blocks) as number:
             block = _block(form, width, panel, number)
-            block.prefetch(ahead + number * ahead_step)
+            if height > 1:  # The hardware's prefetcher serves one row better by itself.
+                block.prefetch(ahead + number * ahead_step)
             records = [Memory(start, INT32).at(number * form.activation_words) for start in starts]
             exact = _block_sums(block, records)
             for vector, column in enumerate(columns):

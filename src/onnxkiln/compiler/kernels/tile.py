@@ -64,7 +64,9 @@ def _multiply(code: Code, tile: Tile, height: int) -> None:
         with code.loop(depth * stride, step=stride) as offset:
             weights = Memory(right.get(), word)
             columns = [weights.load(vector * lanes, lanes) for vector in range(tile.vectors)]
-            for line in range(0, prefetch_reach(code.isa, tile.vectors), CACHE_LINE):
+            # The hardware's prefetcher serves one row better by itself.
+            reach = prefetch_reach(code.isa, tile.vectors) if height > 1 else 0
+            for line in range(0, reach, CACHE_LINE):
                 Memory(coming.get() + line).prefetch()
             for row, start in enumerate(starts):
                 left = Memory(start + offset, word)[0].spread(lanes)
