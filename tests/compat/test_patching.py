@@ -53,6 +53,15 @@ def test_names_and_subclasses_from_before_the_patch_give_our_sessions(patch):
     assert type(made[1]) is Counting and made[1].runs == 1
 
 
+def test_a_subclass_that_opens_models_in_its_own_way_is_left_alone(patch):
+    class Custom(InferenceSession):
+        def _create_inference_session(self, *arguments):
+            self._model_bytes = MODEL
+            super()._create_inference_session(*arguments)
+
+    assert_right(Custom(b"a model that only the subclass can read"))
+
+
 def test_undo_affects_only_later_sessions():
     before = InferenceSession(MODEL)
     with onnxkiln.patch(wait=True, target="native") as outer:
@@ -167,6 +176,15 @@ def test_errors_keep_onnx_runtimes_class_and_message(tmp_path):
     for ours, theirs, kind in zip(actual, expected, kinds, strict=True):
         assert isinstance(ours, type(theirs)) and isinstance(ours, kind)
         assert str(ours) == str(theirs)
+
+
+def test_onnx_runtime_can_step_in_after_the_program_has_deleted_its_model(patch, tmp_path):
+    path = save(lookup_model(), tmp_path)
+    session = InferenceSession(path)
+    path.unlink()
+    assert len(session._sess.inputs_meta) == 2
+    with pytest.raises(ValueError, match="Required inputs"):
+        session.run(None, {})
 
 
 @pytest.mark.parametrize("options", [{"target": "tpu"}, {"thraeds": 2}, {"threads": 0}])

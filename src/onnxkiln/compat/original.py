@@ -1,6 +1,7 @@
 """ONNX Runtime's own session for a stand-in's arguments. It takes whatever we cannot honour."""
 
 import os
+import sys
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from onnxkiln.base.errors import ModelError
 from onnxkiln.base.ort import session_class
 from onnxkiln.compat.session_options import Providers, Settings
 from onnxkiln.runtime.lookup.origin import source_of
+from onnxkiln.store.files import MappedFiles
 
 
 class Original:
@@ -26,6 +28,7 @@ class Original:
         self._model, self._settings, self._keywords = model, settings, keywords
         self._providers = providers, provider_options
         self._stamp = _stamp(model)
+        self._held: MappedFiles | None = None
         self._session: Any = None
         self._lock = threading.Lock()
 
@@ -36,21 +39,29 @@ class Original:
                 if options is None:
                     options = self._settings.rebuilt()
                 self._session = session_class()(
-                    self._readable_model(), options, *self._providers, **self._keywords
+                    self.readable_model(), options, *self._providers, **self._keywords
                 )
             return self._session
 
-    def require_unchanged(self) -> None:
-        if _stamp(self._model) != self._stamp:
-            raise ModelError(f"{self._model} has changed or gone since it was loaded")
+    def hold_file(self) -> None:
+        """A program may delete its model once it is loaded. Windows would then refuse to."""
+        if self._stamp is not None and sys.platform != "win32":
+            path = Path(self._model)
+            self._held = MappedFiles(path.parent, [path.name])
 
-    def _readable_model(self) -> Any:
-        self.require_unchanged()
-        name = self._model if isinstance(self._model, str) else ""
-        if name.startswith("hf://") or name.lower().endswith(".kiln"):
-            self._source = source_of(name)  # Its file lasts as long as it does.
-            return self._source.path()
-        return self._model
+    def readable_model(self) -> Any:
+        """The model as it was when the stand-in was made, in a form that ONNX Runtime takes."""
+        model = self._model
+        if self._held is not None and not self._held.is_at_home():
+            model = str(self._held.folder() / Path(model).name)
+        elif _stamp(model) != self._stamp:
+            raise ModelError(f"{model} has changed or gone since it was loaded")
+        if isinstance(model, str) and (
+            model.startswith("hf://") or model.lower().endswith(".kiln")
+        ):
+            self._source = source_of(model)  # Its file lasts as long as it does.
+            return str(self._source.path())
+        return model
 
 
 def _stamp(model: Any) -> tuple[int, int] | None:

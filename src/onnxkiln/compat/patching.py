@@ -24,7 +24,7 @@ from onnxkiln.compat.node_args import without_axis_names
 from onnxkiln.compat.original import Original
 from onnxkiln.compat.session_options import Providers, paired, record_calls
 from onnxkiln.runtime.loading import load
-from onnxkiln.runtime.session import Session
+from onnxkiln.runtime.session import Session, manifest_of
 from onnxkiln.targets.ort.providers import accelerators
 
 _active: list["Patch"] = []  # The last one's options apply.
@@ -129,9 +129,10 @@ class PatchedSession(InferenceSession):
         original: Original,
     ) -> Session | str:
         try:
-            return self._obstacle(providers, provider_options) or load(
-                self._model, **self._load_options()
-            )
+            if obstacle := self._obstacle(providers, provider_options):
+                return obstacle
+            original.hold_file()
+            return load(self._model, **self._load_options())
         except Cancelled:
             raise
         except Exception as error:
@@ -169,17 +170,18 @@ class PatchedSession(InferenceSession):
         if self._options["wait"]:
             return super()._load_unnamed(session)
         # This way does not stall the program, but a copy in memory cannot reach external data.
-        self._original.require_unchanged()
         if self._runs_handed_over:  # It may have failed before, and the copy is costly.
             raise OnlyOnnxRuntimeCan
-        return load(without_axis_names(self._model), **self._load_options())
+        return load(without_axis_names(self._original.readable_model()), **self._load_options())
 
     def _load_options(self) -> dict[str, Any]:
         return {"threads": self._settings.threads, **self._options}
 
     def _outcome(self) -> Outcome:
         model = self._model_path or f"a model of {len(self._model):,} bytes"
-        return Outcome(model, self.target, self.report, self._runs_handed_over)
+        # Asking a session may make it switch engines, which is no job for the garbage collector.
+        report = self.report if self._session is None else manifest_of(self._session).report
+        return Outcome(model, report.target, report, self._runs_handed_over)
 
 
 class _Inherited:
@@ -214,7 +216,7 @@ def _taking_over(initialize: Callable[..., None]) -> Callable[..., None]:
     def take_over(session: Any, *arguments: Any, **keywords: Any) -> None:
         vars(session).pop(STAND_IN, None)
         patches = _active[:]
-        if not patches or getattr(session, "is_exempt_from_patch", False):
+        if not patches or _is_exempt(type(session)):
             initialize(session, *arguments, **keywords)
             return
         stand_in = PatchedSession(patches[-1]._options, *arguments, **keywords)
@@ -223,6 +225,12 @@ def _taking_over(initialize: Callable[..., None]) -> Callable[..., None]:
             each._add(session, stand_in)
 
     return take_over
+
+
+def _is_exempt(kind: Any) -> bool:
+    """Our own sessions are, and so are those of a subclass that opens models in its own way."""
+    opener = kind._create_inference_session
+    return hasattr(kind, "is_exempt_from_patch") or not opener.__module__.startswith("onnxruntime")
 
 
 def _passing_on(name: str, method: Callable[..., Any]) -> Callable[..., Any]:

@@ -40,7 +40,7 @@ def trace(
     tensors = {name: _array_of(value) for name, value in _constants(model.graph)}
     made = [value for node in model.graph if node.op_type != "Constant" for value in node.outputs]
     model.graph.outputs.extend([each for each in made if each.name and not each.is_graph_output()])
-    options = replace(options, target=target, tolerance=_ANY_ERROR)
+    options = replace(options, target=target, tolerance=_ANY_ERROR, padding="keep")
     try:
         with closing(open_variant(model, options, threads)) as handle, handle as variant:
             results = variant.runner.run(Request(inputs), threads)

@@ -12,6 +12,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxkiln.base.errors import KilnError, ModelError
+from onnxkiln.base.padding import Padding, zero_hidden
 from onnxkiln.base.report import Check
 from onnxkiln.base.specs import Array
 from onnxkiln.check.compare import largest_error
@@ -94,7 +95,18 @@ def bench(
         peers, absent = open_peers(path, inputs, session.threads, report.precision, scratch)
         contenders = [Contender("onnxkiln", report.precision, session.run, model, options), *peers]
         times = alternate({c.runtime: partial(c.run, inputs) for c in contenders}, rounds, progress)
-        standings = [_standing(each, times[each.runtime], inputs, expected) for each in contenders]
+        padding = opened.manifest.interface.padding if opened.options.padding == "skip" else None
+
+        def difference(contender: Contender) -> float | None:
+            if expected is None:
+                return None
+            actual = dict(contender.run(inputs))
+            if isinstance(padding, Padding):  # Skipped positions do not count.
+                for answer in (actual, expected):
+                    zero_hidden(answer, inputs[padding.mask], padding)
+            return largest_error(actual, expected)
+
+        standings = [_standing(c, times[c.runtime], inputs, difference(c)) for c in contenders]
     input_shapes = {name: array.shape for name, array in inputs.items()}
     return Bench(
         report.target,
@@ -150,7 +162,7 @@ def _standing(
     contender: Contender,
     times: list[float],
     inputs: Mapping[str, Array],
-    expected: Mapping[str, Array] | None,
+    difference: float | None,
 ) -> Standing:
     try:
         starts = [
@@ -169,5 +181,5 @@ def _standing(
         latency_spread=(min(times), max(times)),
         warm_start=statistics.median(seconds for seconds, _ in starts) if starts else None,
         private_memory=None if memory is None else memory.private,
-        difference=None if expected is None else largest_error(contender.run(inputs), expected),
+        difference=difference,
     )
