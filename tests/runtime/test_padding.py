@@ -1,3 +1,5 @@
+import json
+import sys
 import threading
 
 import numpy as np
@@ -7,12 +9,14 @@ import pytest
 import onnxkiln
 from onnxkiln import Cancelled, InputError
 from onnxkiln.base.options import Options
+from onnxkiln.cli.app import status_of
 from onnxkiln.engine.program import Program
 from onnxkiln.preparation.padding import check_padded
 from onnxkiln.runtime.session import manifest_of
 from onnxkiln.targets.job import Built, Job
 from tests.support.models import MINILM, assert_close, minilm_inputs, minilm_path, ort_answer, save
 from tests.support.padded import EVERY_TOKEN, MEAN, batch, encoder
+from tests.support.servers import serving
 
 MODEL = encoder(head=f"{MEAN} tokens = Identity(states)", outputs="float[] y, float[] tokens")
 MIXED = batch("1110000", "1111111", "0001111", "1011000", "1000000")
@@ -152,3 +156,29 @@ def test_minilm():
     expected["last_hidden_state"][inputs["attention_mask"] == 0] = 0
     with onnxkiln.load(MINILM, target="native", padding="skip") as session:
         assert_close(session.run(inputs), expected)
+
+
+@pytest.mark.slow
+def test_the_server_skips_it(tmp_path):
+    tensors = [
+        {"name": name, "datatype": "INT64", "shape": array.shape, "data": array.ravel().tolist()}
+        for name, array in MIXED.items()
+    ]
+    with serving(save(MODEL, tmp_path), "--target", "native", "--padding", "skip") as server:
+        status, answer = server.ask("/v2/models/model/infer", {"inputs": tensors})
+    assert status == 200, answer
+    actual = {
+        each["name"]: np.float32(each["data"]).reshape(each["shape"]) for each in answer["outputs"]
+    }
+    assert_close(actual, zeroed(MIXED))
+
+
+@pytest.mark.slow
+def test_bench_leaves_skipped_positions_out_of_the_difference(tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "openvino", None)
+    np.savez(tmp_path / "inputs.npz", **MIXED)
+    command = ["bench", save(MODEL, tmp_path), "-i", tmp_path / "inputs.npz", "--rounds", 1]
+    assert status_of([*map(str, command), "--target=native", "--padding=skip", "--json"]) == 0
+    assert all(
+        each["difference"] < 1e-5 for each in json.loads(capsys.readouterr().out)["standings"]
+    )
