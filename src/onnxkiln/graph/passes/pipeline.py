@@ -14,6 +14,7 @@ from onnxkiln.graph.passes import (
     affine,
     fold,
     gathers,
+    needed_rows,
     noops,
     normalization,
     pads,
@@ -139,6 +140,11 @@ _PASSES = (
         [affine.fold_scale_or_shift],
     ),
     Pass("fold_pads", "Fold a Pad into the Conv or pool after it", [pads.fold_pad]),
+    Pass(
+        "compute_needed_rows",
+        "On native, compute only the rows that a later Slice or Gather takes",
+        [needed_rows.compute_needed_rows],
+    ),
     Pass(
         "fuse_gemm",
         "Make one Gemm of a MatMul of matrices, its Transposes and its bias",
