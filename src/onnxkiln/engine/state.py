@@ -6,7 +6,7 @@ Nothing that a step can see changes until `commit`, so a step that fails leaves 
 import copy
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 
 import numpy as np
@@ -177,6 +177,31 @@ class State:
         self._block, self._buffers, self._capacity = block, buffers, capacity
         if self._started:
             self._values = {name: self._values[name] for name in self._swapped.values()}
+
+
+def run_in_place(
+    run: Callable[[Request], dict[str, Array]],
+    signature: Signature,
+    appends: Sequence[Append],
+    in_place: InPlace | None,
+    request: Request,
+) -> dict[str, Array]:
+    """Answer an ordinary request as a stream would, so that the check can compare the answer."""
+    pairs = {append.output: append.input for append in appends}
+    state, rest = State(signature, pairs, appends, in_place), dict(request.inputs)
+    state.reset({name: rest.pop(name) for name in pairs.values()})
+    step = state.request_in_place(Request(rest, [n for n in signature.outputs if n not in pairs]))
+    try:
+        answer = None if step is None else state.commit(step, run(step))
+    except InputError:
+        answer = None
+    if answer is None:
+        return run(request)
+    caches = state.arrays()
+    return {
+        name: caches[pairs[name]].astype(spec.dtype) if name in pairs else answer[name]
+        for name, spec in signature.outputs.items()
+    }
 
 
 def _cut(array: Array, axis: int, length: int) -> Array:

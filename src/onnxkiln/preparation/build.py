@@ -1,6 +1,7 @@
 """What the child does: build for one target, check the result, and write up the manifest."""
 
 import dataclasses
+import functools
 import gc
 import shutil
 import tempfile
@@ -20,6 +21,7 @@ from onnxkiln.base.specs import Array
 from onnxkiln.base.system import return_freed_memory
 from onnxkiln.check.baseline import Baseline
 from onnxkiln.check.explain import Edit, Run
+from onnxkiln.engine.state import run_in_place
 from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.io.write import write_model
 from onnxkiln.preparation.padding import check_padded, settle_padding
@@ -104,13 +106,19 @@ class _Examiner:
             edited = self._build_aside(dataclasses.replace(job, source=source), kept)
             return stack.enter_context(self._opened(*edited))
 
-        with ExitStack() as stack:
+        def judge(run: Run) -> Check:
             return self.baseline.judge(
-                stack.enter_context(self._opened(built, folder)),
-                precision=built.precision,
-                tolerance=job.options.tolerance,
-                rebuild=rebuild,
+                run, precision=built.precision, tolerance=job.options.tolerance, rebuild=rebuild
             )
+
+        with ExitStack() as stack:
+            check = judge(stack.enter_context(self._opened(built, folder)))
+            if check.status != "passed" or built.interface.in_place is None:
+                return check
+            streamed = judge(stack.enter_context(self._opened(built, folder, in_place=True)))
+        if streamed.status != "passed":
+            return dataclasses.replace(streamed, reason=f"in a stream, {streamed.reason}")
+        return max(check, streamed, key=lambda each: each.error or 0)
 
     def with_padding_settled(self, built: Built, folder: Path) -> Built:
         def check(padding: Padding) -> Check:
@@ -132,12 +140,20 @@ class _Examiner:
         return _build(self._target, job, folder), folder
 
     @contextmanager
-    def _opened(self, built: Built, folder: Path, padding: Padding | None = None) -> Iterator[Run]:
+    def _opened(
+        self, built: Built, folder: Path, padding: Padding | None = None, *, in_place: bool = False
+    ) -> Iterator[Run]:
         signature, threads = _signature(built), usable_cores()
         files, options = FolderFiles(folder), self._job.options
         with closing(self._target.open_runner(files, built.details, options, threads)) as opened:
             runner = opened if padding is None else PaddingRunner(opened, padding, zeroes=True)
-            yield lambda inputs: runner.run(Request(signature.check_inputs(inputs)), threads)
+            run = functools.partial(runner.run, threads=threads)
+            if in_place:
+                interface = built.interface
+                run = functools.partial(
+                    run_in_place, run, signature, interface.appends, interface.in_place
+                )
+            yield lambda inputs: run(Request(signature.check_inputs(inputs)))
 
 
 def _search(examiner: _Examiner, job: Job, failed: _Attempt) -> _Attempt:
