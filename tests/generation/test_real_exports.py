@@ -1,0 +1,54 @@
+"""What optimum exports for Llama (as SmolLM2 is), GPT-2, T5 and Whisper, and the examples."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.decoders import export_folder as real_export
+from benchmarks.suite import LIBRARIES_PYTHON
+from onnxkiln import Generator
+from tests.support import decoders
+
+pytestmark = [
+    pytest.mark.system,
+    pytest.mark.skipif(not LIBRARIES_PYTHON.exists(), reason="run .ci/libraries-setup"),
+]
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def output_of(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_each_architecture_generates_what_transformers_does(tmp_path):
+    output_of(LIBRARIES_PYTHON, "-P", Path(__file__).with_name("export_architectures.py"), tmp_path)
+    for name in ("llama", "gpt2", "t5", "whisper"):
+        arguments, expected = json.loads((tmp_path / name / "expected.json").read_text())
+        assert len(set(expected)) > 1, name
+        with Generator(tmp_path / name, target="native") as generator:
+            tokens = generator.generate(**arguments, max_new_tokens=len(expected), stop=())
+            assert [token.id for token in tokens] == expected, name
+            assert "append_in_place" in [rewrite.name for rewrite in generator.report.rewrites]
+
+
+def test_whisper_transcribes_a_spoken_sentence(tmp_path):
+    recording = tmp_path / "speech.wav"
+    output_of("espeak-ng", "-w", recording, "The quick brown fox jumps over the lazy dog.")
+    folder = real_export("whisper-optimum")
+    heard = output_of(sys.executable, EXAMPLES / "transcribe.py", folder, recording)
+    assert re.fullmatch(r" The quick brown fox \w+ over the lazy dog\.\n", heard)
+
+
+def test_the_chat_answers_every_line_and_outlasts_its_context(tmp_path):
+    template = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    files = {"model.onnx": decoders.decoder(), "chat_template.jinja": template}
+    folder = decoders.export_folder(tmp_path, files)
+    lines = f"{'long ' * 70}\n" * 3
+    assert output_of(sys.executable, EXAMPLES / "chat.py", folder, input=lines).count("> ") >= 4
