@@ -91,7 +91,16 @@ SECTIONS = {
     ),
     "batch": Section("Ten times the batch", "scaling.measure_batch", ["minilm-1x128", "resnet50"]),
     "idle": Section("An idle session", "scaling.measure_idle"),
-    "decoding": Section("Greedy decoding", "decoding.measure"),
+    "generation": Section(
+        "Generating with SmolLM2, in tokens a second",
+        "generation.measure",
+        [f"{weights}-{n}" for weights in ("4-bit", "8-bit", "float32") for n in (128, 1920)],
+    ),
+    "quality": Section("Agreement with float32", "generation.measure_quality"),
+    "speech": Section("Transcribing 30 s into 100 tokens", "generation.measure_whisper"),
+    "steps": Section(
+        "The steps of generating", "generation.measure_steps", ["eight", "sampling", "billion"]
+    ),
     "merging": Section("Merged inputs", "merging.measure", ["63-inputs", "702-inputs"]),
     "batching": Section("The Batcher", "batching.measure"),
     "serving": Section("The server and Ray", "serving.measure"),

@@ -48,13 +48,18 @@ def from_wheel(requirement: str, filename: str, path: Path) -> None:
             path.write_bytes(wheel.read(member))
 
 
-def from_torch(name: str, path: Path) -> None:
+def export_python(*more_packages: str) -> Path:
     python = EXPORT_ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin") / "python"
     if not EXPORT_ENVIRONMENT.exists():
         subprocess.run([sys.executable, "-m", "venv", EXPORT_ENVIRONMENT], check=True)
-    subprocess.run([python, "-m", "pip", "install", "--quiet", *EXPORT_PACKAGES], check=True)
+    install = [python, "-m", "pip", "install", "--quiet", *EXPORT_PACKAGES, *more_packages]
+    subprocess.run(install, check=True)
+    return python
+
+
+def from_torch(name: str, path: Path) -> None:
     subprocess.run(
-        [python, "-P", Path(__file__).with_name("export.py"), name, path],
+        [export_python(), "-P", Path(__file__).with_name("export.py"), name, path],
         check=True,
         env=os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"},
     )
@@ -88,7 +93,11 @@ MODELS: dict[str, Callable[[Path], None]] = {
 
 
 def model_path(name: str) -> Path:
-    """Fetch or export the model, unless that is done. A folder appears only when it is whole."""
+    return made_once(name, MODELS[name])
+
+
+def made_once(name: str, make: Callable[[Path], None]) -> Path:
+    """Have `make` write a model, unless that is done. A folder appears only when it is whole."""
     folder = FOLDER / name
     if not folder.exists():
         print(f"getting {name}", file=sys.stderr)
@@ -96,7 +105,7 @@ def model_path(name: str) -> Path:
         with tempfile.TemporaryDirectory(dir=FOLDER, prefix=".") as scratch:
             draft = Path(scratch, name)
             draft.mkdir()
-            MODELS[name](draft / "model.onnx")
+            make(draft / "model.onnx")
             draft.rename(folder)
     return folder / "model.onnx"
 

@@ -1,0 +1,94 @@
+"""Runs a peer of generation: `python peer_process.py NAME ARGUMENT...`, each as JSON.
+
+This runs in the environment of `.ci/libraries-setup`. It answers each line of its standard input
+with the seconds of one run.
+"""
+
+import json
+import os
+import sys
+import time
+
+import numpy as np
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+def genai(threads, folder, prompt, count):
+    import onnxruntime_genai as og
+
+    config = og.Config(folder)
+    options = {"session_options": {"intra_op_num_threads": threads}}
+    config.overlay(json.dumps({"model": {"decoder": options}}))
+    model = og.Model(config)
+    parameters = og.GeneratorParams(model)
+    length = len(prompt) + count + 1
+    parameters.set_search_options(max_length=length, min_length=length, do_sample=False)
+    for _ in sys.stdin:
+        generator = og.Generator(model, parameters)
+        start = time.perf_counter()
+        generator.append_tokens(prompt)
+        generator.generate_next_token()
+        first = time.perf_counter()
+        for _ in range(count):
+            generator.generate_next_token()
+        print(json.dumps([first - start, (time.perf_counter() - first) / count]), flush=True)
+        del generator
+
+
+def ctranslate2(threads, folder, precision, features, prompt, count):
+    import ctranslate2 as ct2
+
+    model = ct2.models.Whisper(folder, compute_type=precision, intra_threads=threads)
+    mel = ct2.StorageView.from_array(array := np.load(features))
+    for _ in sys.stdin:
+        start = time.perf_counter()
+        # It generates half of max_length at most. The end token is suppressed, so it always does.
+        (result,) = model.generate(
+            mel, [prompt], beam_size=1, max_length=2 * count, suppress_tokens=[50257]
+        )
+        seconds = time.perf_counter() - start
+        assert len(result.sequences_ids[0]) == count, (len(result.sequences_ids[0]), array.shape)
+        print(json.dumps([seconds, 0]), flush=True)
+
+
+def gguf(path):
+    """Write SmolLM2's shapes with random weights, and no tokenizer."""
+    from gguf import GGUFWriter
+
+    width, hidden, layers, vocabulary, kv_width = 576, 1536, 30, 49152, 192
+    writer, rng = GGUFWriter(path, "llama"), np.random.default_rng(0)
+    writer.add_context_length(8192)
+    writer.add_embedding_length(width)
+    writer.add_feed_forward_length(hidden)
+    writer.add_block_count(layers)
+    writer.add_head_count(9)
+    writer.add_head_count_kv(3)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_vocab_size(vocabulary)
+    writer.add_tokenizer_model("none")
+    layer = {
+        "attn_norm": (width,),
+        "attn_q": (width, width),
+        "attn_k": (kv_width, width),
+        "attn_v": (kv_width, width),
+        "attn_output": (width, width),
+        "ffn_norm": (width,),
+        "ffn_gate": (hidden, width),
+        "ffn_up": (hidden, width),
+        "ffn_down": (width, hidden),
+    }
+    shapes = {"token_embd": (vocabulary, width), "output_norm": (width,)}
+    shapes |= {f"blk.{n}.{name}": shape for n in range(layers) for name, shape in layer.items()}
+    for name, shape in shapes.items():
+        values = rng.standard_normal(shape, np.float32) / 50 + (len(shape) == 1)
+        writer.add_tensor(f"{name}.weight", values.astype(np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+if __name__ == "__main__":
+    name, *arguments = map(json.loads, sys.argv[1:])
+    {"genai": genai, "ctranslate2": ctranslate2, "gguf": gguf}[name](*arguments)
