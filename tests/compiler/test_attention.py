@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from onnxkiln.base.cpu import host_cpu, lacks_precision
 from tests.support.models import assert_close, build, normal, ort_answer
 from tests.support.native import RUNNABLE_CPUS, Native, agrees
 
@@ -135,3 +136,27 @@ def test_a_finite_penalty_does_not_hide_a_key_that_outweighs_it():
     feed = operands(1, 40, 300) | {"mask": np.float32(np.arange(300) > 99) * np.float32(-1000)}
     feed["k"][:, :, 250] *= 2000
     agrees(attention(8, 8, "K", MASKED), feed, tolerance=1e-3)
+
+
+@pytest.mark.parametrize("hidden", [-np.inf, np.finfo(np.float32).min])
+def test_keys_on_both_sides_of_a_window_are_not_read(hidden):
+    model, feed = attention(8, 8, "Q,K", MASKED), operands(1, 700, 700)
+    distances = np.abs(np.arange(700) - np.arange(700)[:, None])
+    feed["mask"] = np.where(distances <= 20, 0, hidden).astype(np.float32)
+    wanted = ort_answer(model, feed)["y"]
+    feed["v"][:, :, [*range(150), *range(550, 700)]] = np.nan
+    assert_close(
+        {"y": Native(model).run(feed)["y"][:, :, 250:450]}, {"y": wanted[:, :, 250:450]}, 1e-5
+    )
+
+
+@pytest.mark.parametrize(("features", "outputs"), [(64, 64), (48, 19), (5, 16)])
+def test_attention_in_bf16_stays_close(features, outputs):
+    has_bf16 = not lacks_precision(host_cpu(), "bf16")
+    model = attention(features, outputs, "Q,K", MASKED)
+    native = Native(model, precision="bf16")
+    assert bool(native.compilation.narrowed) == has_bf16
+    for queries, keys in [(9, 1), (17, 97), (150, 200)]:
+        causal = np.triu(np.full((queries, keys), -np.inf, np.float32), keys // 2 + 1)
+        feed = operands(2, queries, keys, features, outputs) | {"mask": causal}
+        assert_close(native.run(feed), ort_answer(model, feed), 0.03)

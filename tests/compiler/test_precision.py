@@ -44,7 +44,7 @@ MIXED = build(
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_lower_precision_is_used_and_stays_close(precision):
     native, feed = Native(MIXED, precision=precision), {"x": normal(2, 33, 9, 8)}
-    assert len(native.compilation.narrowed) == 3
+    assert len(native.compilation.narrowed) == 3 + ("bf16" in PRECISIONS)  # That is attention.
     assert_close(native.run(feed), ort_answer(MIXED, feed), 0.05)
     assert not np.allclose(native.run(feed)["y"], ort_answer(MIXED, feed)["y"], atol=1e-4)
 

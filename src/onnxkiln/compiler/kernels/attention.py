@@ -7,18 +7,20 @@ it has summed when that grows. Keys that a mask hides from all of a unit's queri
 """
 
 import math
+from collections.abc import Callable, Iterator
 
-from onnxkiln.compiler.kernels.decoding import join_chunks, rows_of, softmax_base
+from onnxkiln.compiler.kernels.decoding import Rows, join_chunks, rows_of, softmax_base
 from onnxkiln.compiler.kernels.emitter import Emitter
 from onnxkiln.compiler.kernels.kernel import Kernel, KernelCode
 from onnxkiln.compiler.kernels.statement import Statement
 from onnxkiln.compiler.kernels.tile import WORD, Tile, TileCall
 from onnxkiln.compiler.llvm import maths
+from onnxkiln.compiler.llvm.code import Variable
+from onnxkiln.compiler.llvm.dots import bfloat16_pairs
 from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.llvm.memory import Memory
 from onnxkiln.compiler.llvm.values import Number, Value, transposed
 from onnxkiln.compiler.tensor import expr
-from onnxkiln.compiler.tensor.core import Tensor
 from onnxkiln.compiler.tensor.expr import FLOAT32, Expr, MathFunction, Op
 from onnxkiln.compiler.tensor.movement import static
 from onnxkiln.compiler.tensor.operations import Attention, AttentionChunks
@@ -37,7 +39,9 @@ _MONOTONIC = {Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.MIN, Op.MAX, Op.SELECT, MathFun
 
 def attention_kernel(isa: Isa, attention: Attention, score: Statement) -> Kernel:
     """`score` loops over the heads, the queries and the keys, and its body is a plain value."""
-    writer = _Writer(KernelCode(isa), attention, score)
+    writer = (_Bfloat16Writer if attention.kind == "bf16" else _Writer)(
+        KernelCode(isa), attention, score
+    )
     writer.write()
     heads, queries, keys = score.extents
     features = writer.features + writer.outputs
@@ -62,7 +66,9 @@ class _Writer:
         self.queries, self.keys = map(code.size, score.extents[1:])
         self.features, self.outputs = static([attention.sources[0].shape[-1], attention.shape[-1]])
         self.lanes, widest = code.isa.lanes, code.isa.widest_tile
-        self.tiles = {n: Tile("f32", rows, n) for n, rows in code.isa.tile_rows}
+        self.tiles = {n: Tile(attention.kind, rows, n) for n, rows in code.isa.tile_rows}
+        self.depth = self.features  # In words.
+        self.skips = self.key in self.score.symbols and _is_monotonic(self.score)
         self.vectors = dims.ceil_divide(score.extents[1], self.lanes)
         self.blocks = dims.ceil_divide(self.vectors, widest)
 
@@ -70,11 +76,13 @@ class _Writer:
         self.table = Memory(code.scratch)
         used = 16
         arrays = []
-        for rows in (self.features + self.lanes, self.outputs + self.lanes, _KEY_BLOCK, 1, 1):
+        for rows in (self.features + self.lanes, self.outputs + self.lanes, _KEY_BLOCK, 1, 1, 1):
             arrays.append(Memory(code.scratch, FLOAT32).at(used))
             used += rows * widest * self.lanes
-        self.transposed_queries, self.sums, self.scores, self.peaks, self.totals = arrays
-        self.widened = Memory(code.scratch, FLOAT32).at(used)
+        self.transposed_queries, self.sums, self.scores, self.peaks, self.totals, self.floors = (
+            arrays
+        )
+        self.converted = Memory(code.scratch, FLOAT32).at(used)
 
     def write(self) -> None:
         code, chunks = self.code, self.attention.chunks
@@ -91,10 +99,10 @@ class _Writer:
             self.count = (unit % blocks + 1) * vectors // blocks - self.first
             self.width = self.count * self.lanes
             self._start()
-            with code.loop(self.keys, step=_KEY_BLOCK) as first_key:
-                keys = self._visible(first_key, (self.keys - first_key).min(_KEY_BLOCK))
-                with code.when(keys > 0):
-                    self._attend(first_key, keys)
+            with code.loop(self.keys, step=_KEY_BLOCK) as block:
+                first_key, end_key = self._visible(block, (block + _KEY_BLOCK).min(self.keys))
+                with code.when(first_key < end_key):
+                    self._attend(first_key, end_key - first_key)
             with code.loop(self.count) as vector:
                 self._finish(vector)
 
@@ -102,9 +110,8 @@ class _Writer:
         """With so few queries, a unit is a head."""
         code, lanes = self.code, self.lanes
         with code.loop(code.end, code.first) as head, code.loop(self.queries) as query:
-            row = rows_of(Emitter(code).nested({self.head: head}), self.attention, self.head).at(
-                query
-            )
+            emitter = Emitter(code).nested({self.head: head})
+            row = rows_of(emitter, self.attention, self.head).at(query)
             total = join_chunks(code, chunks, head, query, self.sums)
             zeroed, scale = self._is_zeroed(total), 1 / total
             with code.loop(self.outputs, step=lanes) as feature:
@@ -114,50 +121,75 @@ class _Writer:
     def _is_zeroed(self, total: Value) -> Value:
         return ~(total > 0) if self.attention.safe else self.keys.equals(0)
 
-    def _attend(self, first_key: Value, keys: Value) -> None:
-        _, key, value = self.attention.sources
-        start, pitch = self._floats(key, first_key, keys)
+    def _attend(self, first_key: Value, count: Value) -> None:
+        keys, values = (
+            rows_of(self.emitter, tensor, self.head).at(first_key)
+            for tensor in self.attention.sources[1:]
+        )
+        start, pitch = self._key_words(keys, count)
         self._multiply(
-            start, pitch, keys, self.features, WORD, self.transposed_queries, self.scores, 0
+            start, pitch, count, self.depth, WORD, self.transposed_queries, self.scores, 0
         )
         with self.code.loop(self.count) as vector:
-            self._update_online_softmax(vector, first_key, keys)
-        start, pitch = self._floats(value, first_key, keys)
-        self._multiply(start, WORD, self.outputs, keys, pitch, self.scores, self.sums, 1)
+            self._update_online_softmax(vector, first_key, count)
+        start, pitch, depth = self._value_words(values, count)
+        self._multiply(start, WORD, self.outputs, depth, pitch, self.scores, self.sums, 1)
 
-    def _floats(self, tensor: Tensor, first: Value, count: Value) -> tuple[Value, Number]:
-        """The address of some positions as float32, and the bytes from one to the next."""
-        code, rows = self.code, rows_of(self.emitter, tensor, self.head).at(first)
-        if tensor.dtype == FLOAT32:
+    def _words(self, row: Rows, first: Number) -> Value:
+        """A vector of the words that a query or a key is multiplied as."""
+        return row.load(first)
+
+    def _key_words(self, rows: Rows, count: Value) -> tuple[Value, Number]:
+        """The address of some positions as words, and the bytes from one to the next."""
+        if rows.start.dtype == FLOAT32:
             return rows.start.address, rows.pitch * WORD
-        pitch = math.ceil(rows.features / self.lanes) * self.lanes
-        with code.loop(count) as position:
-            for feature in range(0, pitch, self.lanes):
-                self.widened.store(position * pitch + feature, rows.at(position).load(feature))
-        return self.widened.address, pitch * WORD
+        return self._convert(count, rows.features, lambda at, first: rows.at(at).load(first))
 
-    def _visible(self, first_key: Value, keys: Value) -> Value:
-        """How many keys of a block there are before those that no query of the unit can see."""
-        if self.key not in self.score.symbols or not _is_monotonic(self.score):
-            return keys
-        code, lanes, visible = self.code, self.lanes, self.code.variable(0)
-        hoisted = self.emitter.nested()
-        hoisted.hoist(self.score, self.query, self.key)
-        with code.loop(self.count) as turn:
-            vector, end = self.count - 1 - turn, code.variable(keys)
-            peak, exists = self.peaks.load(vector * lanes, lanes), self._exists(vector)
+    def _value_words(self, rows: Rows, count: Value) -> tuple[Value, Number, Value]:
+        """Likewise, and how many rows of words there are."""
+        return *self._key_words(rows, count), count
+
+    def _convert(
+        self, rows: Value, words: int, vector: Callable[[Value, int], Value]
+    ) -> tuple[Value, int]:
+        pitch = math.ceil(words / self.lanes) * self.lanes
+        with self.code.loop(rows) as row:
+            for first in range(0, pitch, self.lanes):
+                self.converted.store(row * pitch + first, vector(row, first))
+        return self.converted.address, pitch * WORD
+
+    def _weigh(self, scores: Memory, keys: Value, base: Value, total: Variable) -> None:
+        """Replace one vector's scores by the words of their weights."""
+        with self.code.loop(keys * self.width, step=self.width) as place:
+            weight = maths.exp_of_negative(scores.load(place, self.lanes) - base)
+            scores.store(place, weight)
+            total.set(total.get() + weight)
+
+    def _visible(self, first: Value, end: Value) -> tuple[Value, Value]:
+        """A block of keys, without those at either end that no query of the unit can see."""
+        if not self.skips:
+            return first, end
+        code, ends = self.code, [self.code.variable(first), self.code.variable(end)]
+        for side, step in ((1, -1), (0, 1)):
             with code.repeat() as leave_if:
-                leave_if(end.get() <= visible.get())
-                at_key = hoisted.nested({self.key: first_key + end.get() - 1})
-                hidden = exists
-                for bound in (_LARGEST_PRODUCT, -_LARGEST_PRODUCT):
-                    emitter = at_key.vectors(self.query, lanes, self.first + vector, exists)
-                    score = emitter.run(self.score, code.constant(bound, FLOAT32).spread(lanes))
-                    hidden = hidden & (score.equals(-math.inf) | (score - peak < _NEGLIGIBLE))
-                leave_if((hidden ^ exists).any())
-                end.set(end.get() - 1)
-            visible.set(end.get())
-        return visible.get()
+                leave_if(ends[0].get() >= ends[1].get())
+                with code.loop(self.count) as vector:
+                    peak = self.peaks.load(vector * self.lanes, self.lanes)
+                    peak = peak.max(self.floors.load(vector * self.lanes, self.lanes))
+                    hidden = exists = self._exists(vector)
+                    for score in self._score_bounds(vector, ends[side].get() - side):
+                        hidden = hidden & (score.equals(-math.inf) | (score - peak < _NEGLIGIBLE))
+                    leave_if((hidden ^ exists).any())
+                ends[side].set(ends[side].get() + step)
+        return ends[0].get(), ends[1].get()
+
+    def _score_bounds(self, vector: Value, key: Value) -> Iterator[Value]:
+        """Two values between which a key's scores lie, whatever its products are."""
+        at_key, exists = self.emitter.nested({self.key: key}), self._exists(vector)
+        for product in (_LARGEST_PRODUCT, -_LARGEST_PRODUCT):
+            emitter = at_key.vectors(self.query, self.lanes, self.first + vector, exists)
+            bound = self.code.constant(product, FLOAT32).spread(self.lanes)
+            yield emitter.run(self.score, bound).spread(self.lanes)
 
     def _exists(self, vector: Value) -> Value:
         left = (self.queries - (self.first + vector) * self.lanes).min(self.lanes).to(expr.INT32)
@@ -171,14 +203,22 @@ class _Writer:
             top = (self.first + vector) * lanes
             rows = rows_of(self.emitter, self.attention.sources[0], self.head).at(top)
             last = self.queries - 1 - top
-            with code.loop(self.features, step=lanes) as feature:
-                square = transposed([rows.at(last.min(row)).load(feature) for row in range(lanes)])
+            with code.loop(self.depth, step=lanes) as feature:
+                square = transposed(
+                    [self._words(rows.at(last.min(row)), feature) for row in range(lanes)]
+                )
                 for row, column in enumerate(square):
                     self.transposed_queries.store(
                         (feature + row) * self.width + vector * lanes, column
                     )
             self.peaks.store(vector * lanes, zeros - math.inf)
             self.totals.store(vector * lanes, zeros)
+            if self.skips:
+                # A window hides the first keys before any peak is known. A peak is at least the
+                # score of any one key, and that at the queries' own position is seldom hidden.
+                with code.when(self.keys > 0):
+                    own = (top + self.keys - self.queries).max(0)
+                    self.floors.store(vector * lanes, Value.min(*self._score_bounds(vector, own)))
         with code.loop(self.width * self.outputs, step=lanes) as place:
             self.sums.store(place, zeros)
 
@@ -233,10 +273,7 @@ class _Writer:
         base = softmax_base(peak.get())
         rescale = maths.exp_of_negative(old_peak - base)
         total = code.variable(self.totals.load(column, lanes) * rescale)
-        with code.loop(keys * self.width, step=self.width) as place:
-            weight = maths.exp_of_negative(scores.load(place, lanes) - base)
-            scores.store(place, weight)
-            total.set(total.get() + weight)
+        self._weigh(scores, keys, base, total)
         self.peaks.store(column, peak.get())
         self.totals.store(column, total.get())
         with code.when(first_key > 0), code.loop(self.outputs) as feature:
@@ -257,6 +294,42 @@ class _Writer:
             for row, values in enumerate(transposed([zeroed.select(0, row) for row in rows])):
                 with code.when(top + row < self.queries):
                     results.at(row).start.store(feature, values, mask)
+
+
+class _Bfloat16Writer(_Writer):
+    """A word is two features that lie a vector apart, or else two neighbouring keys."""
+
+    def __init__(self, code: KernelCode, attention: Attention, score: Statement) -> None:
+        super().__init__(code, attention, score)
+        self.depth = math.ceil(self.features / (2 * self.lanes)) * self.lanes
+
+    def _words(self, row: Rows, first: Number) -> Value:
+        row = row._replace(span=2 * self.lanes)
+        return bfloat16_pairs(row.load(first * 2), row.load(first * 2 + self.lanes))
+
+    def _key_words(self, rows: Rows, count: Value) -> tuple[Value, Number]:
+        return self._convert(count, self.depth, lambda at, first: self._words(rows.at(at), first))
+
+    def _value_words(self, rows: Rows, count: Value) -> tuple[Value, Number, Value]:
+        def vector(pair: Value, first: int) -> Value:
+            second = rows.at((pair * 2 + 1).min(count - 1)).load(first)
+            return bfloat16_pairs(
+                rows.at(pair * 2).load(first), (pair * 2 + 1 < count).select(second, 0)
+            )
+
+        pairs = (count + 1) // 2
+        return *self._convert(pairs, rows.features, vector), pairs
+
+    def _weigh(self, scores: Memory, keys: Value, base: Value, total: Variable) -> None:
+        with self.code.when((keys % 2).equals(1)):
+            scores.store(keys * self.width, base.like(-math.inf).spread(self.lanes))
+        with self.code.loop((keys + 1) // 2 * self.width, step=self.width) as place:
+            first, second = (
+                maths.exp_of_negative(scores.load(place * 2 + skip, self.lanes) - base)
+                for skip in (0, self.width)
+            )
+            scores.store(place, bfloat16_pairs(first, second))
+            total.set(total.get() + (first + second))
 
 
 def _is_monotonic(score: Expr) -> bool:

@@ -35,13 +35,14 @@ class Rows(NamedTuple):
     start: Memory
     pitch: Value  # In elements.
     features: int
+    span: int  # Features are read in pieces of this many, with zeros after the last.
 
     def at(self, position: Number) -> "Rows":
         return self._replace(start=self.start.at(self.pitch * position))
 
     def mask(self, feature: Number) -> Value | None:
         code = self.pitch.code
-        if self.features % code.isa.lanes == 0:
+        if self.features % self.span == 0:
             return None
         return code.lane_numbers(code.isa.lanes) < self.features - code.value(feature)
 
@@ -59,7 +60,8 @@ def rows_of(emitter: Emitter, tensor: Tensor, head: Symbol) -> Rows:
     memory, offset = emitter.nested().address(*locate(tensor, index))
     pitch = stride(tensor, -2)
     assert pitch is not None
-    return Rows(memory.at(offset), emitter.code.size(pitch), static(tensor.shape[-1:])[0])
+    code, (features,) = emitter.code, static(tensor.shape[-1:])
+    return Rows(memory.at(offset), code.size(pitch), features, code.isa.lanes)
 
 
 def chunks_kernel(isa: Isa, chunks: AttentionChunks, score: Statement) -> Kernel:
@@ -181,10 +183,8 @@ def join_chunks(
     lanes, (queries, count, record) = code.isa.lanes, map(code.size, chunks.shape[1:])
     features, zero = static(chunks.shape[-1:])[0] - 2, code.constant(0, FLOAT32)
     first = code.memory(chunks).at((head * queries + query) * count * record)
-    records, peak, total = (
-        Rows(first, record, features),
-        *map(code.variable, (zero - math.inf, zero)),
-    )
+    records = Rows(first, record, features, lanes)
+    peak, total = code.variable(zero - math.inf), code.variable(zero)
     with code.loop(count) as chunk:
         peak.set(peak.get().max(records.at(chunk).start[features]))
     with code.loop(features, step=lanes) as feature:

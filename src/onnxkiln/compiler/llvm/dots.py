@@ -5,7 +5,7 @@ import numpy as np
 from onnxkiln.base.specs import DType
 from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.llvm.values import Value
-from onnxkiln.compiler.tensor.expr import FLOAT32, INT8, INT32, UINT8, UINT16
+from onnxkiln.compiler.tensor.expr import FLOAT32, INT8, INT32, UINT8, UINT16, UINT32
 
 _INT16 = np.dtype(np.int16)
 
@@ -31,6 +31,12 @@ def dot(kind: str, total: Value, left: Value, right: Value) -> Value:
     if kind == "f32":
         return left.fma(right, total)
     return _bfloat16(total, left, right) if kind == "bf16" else _bytes(total, left, right)
+
+
+def bfloat16_pairs(low: Value, high: Value) -> Value:
+    """Words that each hold two floats, rounded to bfloat16. The words are typed as float32."""
+    a, b = (x.bits_as(UINT32) + 0x8000 for x in (low, high))
+    return (a >> 16 | b & 0xFFFF0000).bits_as(FLOAT32)
 
 
 def _bfloat16(total: Value, left: Value, right: Value) -> Value:

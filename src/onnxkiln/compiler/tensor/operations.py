@@ -270,6 +270,7 @@ class Attention(Tensor):
     positions. `score` is in terms of the raw product and of `loops`: the leading axes as one, the
     query and the key. With `safe`, a query for which softmax gives NaN gets zeros. Keys and
     values may be float16. In a run in which `chunks` has queries, the result is joined from it.
+    Otherwise the operands of both products are rounded as `kind` says: "f32" or "bf16".
     """
 
     def __init__(
@@ -281,11 +282,12 @@ class Attention(Tensor):
         order: AxisOrder,
         origins: Sequence[Origin],
         chunks: AttentionChunks | None,
+        kind: str,
     ) -> None:
         query, _, value = operands
         super().__init__(FLOAT32, (*query.shape[:-1], value.shape[-1]), order, operands)
         self.loops, self.score, self.safe, self.origins = loops, score, safe, origins
-        self.chunks = chunks
+        self.chunks, self.kind = chunks, kind
 
 
 class Operation(Tensor):
