@@ -2,6 +2,8 @@
 
 import itertools
 import os
+import tempfile
+import time
 from contextlib import ExitStack
 from typing import Any
 
@@ -42,6 +44,23 @@ def measure_start(key: str, quick: bool) -> list[Figure]:
             Figure.of(title, "private memory", private[name], "MiB"),
         ]
     return figures
+
+
+def measure_first_answer(key: str, quick: bool) -> list[Figure]:
+    """The same on an empty cache, with `wait=False`. Removing the cache ends the preparation."""
+    row = ROWS[key]
+    path, inputs = str(model_path(row.model)), row.inputs()
+    times: dict[str, list[float]] = {"onnxkiln": [], ORT: []}
+    for _ in range(contest.rounds(quick)):
+        times[ORT].append(time_start("onnxruntime", path, {"threads": THREADS}, inputs)[0])
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
+            options = {"threads": THREADS, "cache_dir": cache, "wait": False}
+            times["onnxkiln"].append(time_start("onnxkiln", path, options, inputs)[0])
+        time.sleep(0.5)
+    return [
+        *contest.milliseconds(row.title, times),
+        contest.ratio(row.title, "of ORT's time", times["onnxkiln"], times[ORT], "at most 1.3"),
+    ]
 
 
 def measure_memory(key: str, quick: bool) -> list[Figure]:

@@ -61,6 +61,8 @@ def status_of(arguments: Sequence[str]) -> int:
         return FAILED
     except OSError as error:
         return _complain(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except ModuleNotFoundError as error:
+        return _complain(f"this command needs the module {error.name}, which is not installed")
     except MemoryError as error:
         return _complain(f"out of memory. {error}".strip())
     except KeyboardInterrupt:

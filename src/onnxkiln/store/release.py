@@ -8,6 +8,7 @@ from pathlib import Path
 
 from onnxkiln.store.digests import digest_of
 
+_PACKAGE = Path(__file__).parents[1]
 _LIBRARIES = ("llvmlite", "onnxruntime")
 _NO_PART_IN_PREPARING = {"__pycache__", "cli", "serving", "tools"}
 
@@ -15,12 +16,18 @@ _NO_PART_IN_PREPARING = {"__pycache__", "cli", "serving", "tools"}
 @functools.cache
 def code_digest() -> str:
     """A digest of this package's files, so that an upgrade or an edit never meets old results."""
-    package = Path(__file__).parents[1]
     from onnxkiln import __version__
 
     # The version alone has to do where only bytecode was installed.
-    sources = _sources(str(package)) if package.is_dir() else ()
+    sources = _sources(str(_PACKAGE)) if _has_sources() else ()
     return digest_of(b"\0".join([__version__.encode(), *sources]))
+
+
+def other_release() -> str:
+    """Name the maker of code whose digest is not ours."""
+    if _has_sources():
+        return "another release of onnxkiln"
+    return "a release of onnxkiln that this copy, having no .py files, cannot tell from its own"
 
 
 @functools.cache
@@ -36,6 +43,10 @@ def library_versions() -> list[str]:
             if builds := sorted(name for name in names if name.startswith(library)):
                 found.setdefault(library, builds)
     return sorted(build for builds in found.values() for build in builds)
+
+
+def _has_sources() -> bool:
+    return (_PACKAGE / "__init__.py").is_file()
 
 
 def _sources(folder: str) -> Iterator[bytes]:

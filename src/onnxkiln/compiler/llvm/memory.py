@@ -47,8 +47,8 @@ class Memory:
             return code.emit(f"load {result}, {pointer}, align 1", stored, lanes).to(self.dtype)
         mask = code.constant(True, BOOL).spread(lanes) if mask is None else mask
         name = self._masked_name("gather" if scattered else "load", lanes, scattered)
-        code.declare(f"{result} @{name}({pointer.rpartition(' ')[0]}, {mask.type}, {result})")
-        call = f"call {result} @{name}({pointer}, {mask}, {result} zeroinitializer)"
+        code.declare(f"{result} @{name}({pointer.rpartition(' ')[0]}, i32, {mask.type}, {result})")
+        call = f"call {result} @{name}({pointer}, i32 1, {mask}, {result} zeroinitializer)"
         return code.emit(call, stored, lanes).to(self.dtype)
 
     def load_every(self, index: Value, step: int, lanes: int, mask: Value | None = None) -> Value:
@@ -85,10 +85,11 @@ class Memory:
             # one lane, writes that lane at its full width. No address is 0, but it cannot know.
             mask = mask & (self.address > 0).spread(value.lanes)
         name = self._masked_name("scatter" if scattered else "store", value.lanes, scattered)
-        code.declare(f"void @{name}({value.type}, {pointer.rpartition(' ')[0]}, {mask.type})")
-        code.line(f"call void @{name}({value}, {pointer}, {mask})")
+        code.declare(f"void @{name}({value.type}, {pointer.rpartition(' ')[0]}, i32, {mask.type})")
+        code.line(f"call void @{name}({value}, {pointer}, i32 1, {mask})")
 
     def _masked_name(self, access: str, lanes: int, scattered: bool) -> str:
+        """These are given the alignment as an operand, which LLVM 20 needs and 22 accepts."""
         pointer = f"v{lanes}p0" if scattered else "p0"
         return f"llvm.masked.{access}.{type_suffix(self._stored, lanes)}.{pointer}"
 

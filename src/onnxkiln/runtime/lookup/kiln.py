@@ -14,7 +14,7 @@ from onnxkiln.runtime.lookup.source import Source
 from onnxkiln.store.archive import Archive, write_archive
 from onnxkiln.store.digests import StatCache
 from onnxkiln.store.files import BufferFiles, Container
-from onnxkiln.store.release import code_digest
+from onnxkiln.store.release import code_digest, other_release
 from onnxkiln.targets.manifest import decode_manifest, encode_manifest
 from onnxkiln.targets.target import facts_here, takes_providers, target_named
 
@@ -63,7 +63,7 @@ class Kiln:
         if self._file is None:
             return "stored code runs only from a local path that ends in .kiln"
         if not isinstance(stored, dict) or stored.get("code") != code_digest():
-            return "another release of onnxkiln wrote it"
+            return f"it was written by {other_release()}"
         name = stored["manifest"]["report"]["target"]
         same_options = options_digest(options) == options_digest(self._options)
         if not same_options or options.target not in (name, self._options.target):

@@ -9,7 +9,7 @@ from onnxkiln.runtime.lookup.caching import Query, has_same_libraries, keyed_opt
 from onnxkiln.runtime.lookup.source import IN_MEMORY
 from onnxkiln.store.cache import Cache
 from onnxkiln.store.pruning import Listed, list_entries
-from onnxkiln.store.release import code_digest, library_versions
+from onnxkiln.store.release import code_digest, library_versions, other_release
 from onnxkiln.targets.target import Json, facts_here, target_named
 
 
@@ -48,7 +48,7 @@ def _differences(entry: Json, query: Query) -> list[str]:
     if entry.get("source", query.source.digest) != query.source.digest:
         found.append("the model's content is different")
     if entry.get("code") != code_digest():  # Then the rest may have another form.
-        return [*found, "the code is from another release of onnxkiln"]
+        return [*found, f"the code is from {other_release()}"]
     wanted = json.loads(json.dumps(keyed_options(query.options) | {"target": query.targets}))
     for name, value in wanted.items():
         if (stored := entry["options"][name]) != value:

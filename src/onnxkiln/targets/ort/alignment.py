@@ -28,6 +28,7 @@ def align_weights(model: onnx.ModelProto, aligned: Path) -> None:
             return moved[location, offset, length]
 
         for graph in nested_graphs(model.graph):
+            _drop_repeats(graph)
             for tensor in graph.initializer:
                 entries = {entry.key: entry for entry in tensor.external_data}
                 if not entries:
@@ -43,6 +44,14 @@ def align_weights(model: onnx.ModelProto, aligned: Path) -> None:
                             ";".join([move(file, at, n), n, *rest]) for at, n, *rest in fields
                         )
                         entry.value = "|".join([name, *placed])
+
+
+def _drop_repeats(graph: onnx.GraphProto) -> None:
+    """Older releases add a subgraph's saved weights after the ones that they were given."""
+    last = {tensor.name: at for at, tensor in enumerate(graph.initializer)}
+    for at in reversed(range(len(graph.initializer))):
+        if last[graph.initializer[at].name] != at:
+            del graph.initializer[at]
 
 
 def _append(target: BinaryIO, source: Path, offset: int, length: int) -> int:
