@@ -127,3 +127,18 @@ class Loaded:
         self._code = Executable(image.kernels)
         for name, register in header["kernels"].items():
             self.registers[register] = self._code.addresses[name]
+
+    @functools.cached_property
+    def can_rerun(self) -> bool:
+        """Whether the host does nothing for a run but make outputs whose shapes it can foresee."""
+        calls = self.host_calls
+        return len(calls) == 2 and bool(calls[0].get("foreseen")) and not self.defaults
+
+    @functools.cached_property
+    def table_without_outputs(self) -> Array:
+        """The plan, with an instruction that does nothing in place of the call for its outputs."""
+        table = np.array(self.table)
+        instructions = table[: self.header["instructions"] * plan.WORDS].reshape(-1, plan.WORDS)
+        call = np.flatnonzero(instructions[:, 0] == plan.Op.HOST_CALL)[0]
+        instructions[call, :3] = plan.Op.MOVE, plan.FAULT, plan.FAULT
+        return table

@@ -18,6 +18,7 @@ from onnxkiln.engine.frame import LARGE_ARENA, Frame
 from onnxkiln.engine.image import Image, Loaded
 from onnxkiln.engine.plan import ALONE, COUNTER, SUSPENDED
 from onnxkiln.engine.pool import shared_pool
+from onnxkiln.engine.rerun import MOST_OUTPUT_BYTES, Rerun
 
 # How many cycles of work native code does before it returns to Python. Each return waits for the
 # GIL and only the main thread handles Ctrl-C, so other threads return only when they are done.
@@ -26,6 +27,7 @@ _MAIN_THREAD_BUDGET = 100_000_000
 _ENDLESS_BUDGET = 2**62
 
 RUNS_BETWEEN_TRIMS = 50
+_RUNS_BETWEEN_RERUNS = 7  # Preparing one after every run would slow a model whose shapes vary.
 
 
 def _budget(watched: bool) -> int:
@@ -49,9 +51,12 @@ class Program:
         self._pool = shared_pool(self._loaded.image.walker)
         self._idle: list[Frame] = []
         self._runs = 0
+        self._may_rerun = self._loaded.can_rerun and not debugging
+        self._reruns: dict[Frame, Rerun] = {}
 
     def close(self) -> None:
         self._idle.clear()
+        self._reruns.clear()
         vars(self).pop("_loaded", None)
 
     def _spare_frame(self, threads: int) -> Frame:
@@ -106,14 +111,35 @@ class Program:
         return frame.answer(frame.entry.outputs if request.outputs is None else request.outputs)
 
     def run(self, request: Request, threads: int) -> dict[str, Array]:
-        frame, budget = self._take_frame(request, threads), _budget(request.watch is not None)
+        frame = self._spare_frame(threads)
+        is_plain = not (request.out or request.watch) and request.memory_limit is None
         try:
+            rerun = self._reruns.get(frame) if is_plain else None
+            if rerun and (answer := rerun.run(request, threads)) is not None:
+                return answer
+            return self._run_on(frame, request, threads, is_plain=is_plain)
+        finally:
+            self._idle.append(frame)
+            self._count_run()
+
+    def _run_on(
+        self, frame: Frame, request: Request, threads: int, *, is_plain: bool
+    ) -> dict[str, Array]:
+        budget = _budget(request.watch is not None)
+        try:
+            frame.begin(request)
             while not self._is_over(frame, request):
                 self._walk(frame, threads, budget)
+            if is_plain and self._may_rerun and self._runs % _RUNS_BETWEEN_RERUNS == 1:
+                self._prepare_rerun(frame, request, threads)
             return self._answer(frame, request)
         finally:
-            self._give_back(frame)
-            self._count_run()
+            frame.end()
+
+    def _prepare_rerun(self, frame: Frame, request: Request, threads: int) -> None:
+        if sum(output.nbytes for output in frame.outputs.values()) <= MOST_OUTPUT_BYTES:
+            budget = _MAIN_THREAD_BUDGET
+            self._reruns[frame] = Rerun(self._loaded, frame, self._pool, request, threads, budget)
 
     def run_many(
         self, requests: Sequence[Request], threads: int

@@ -25,9 +25,10 @@ from onnxkiln.sizes.dims import Dim
 HALF_SCRATCH = SCRATCH_BYTES // 2
 MOST_TARGETS = HALF_SCRATCH // 8 // 2
 # A walk's block is long, so that it reuses the trees in the cache, but leaves units to share out.
-_SHORTEST_BLOCK, _LONGEST_BLOCK, _UNITS = 8, 256, 16
+_SHORTEST_BLOCK, _LONGEST_BLOCK, _UNITS = 8, 512, 8
 # In deeper trees, most walks end well before the deepest.
 _SHALLOW = 12
+_LINE_BYTES, _MOST_LINES = 64, 32  # Of the next trees, to prefetch with each row.
 
 
 def forest_kernel(isa: Isa, forest: Forest, epilogue: Statement) -> Kernel:
@@ -90,9 +91,16 @@ class _Writer:
         code, walk = self.code, self.forest.walk
         with code.loop(count * self.pitch) as at:
             self.totals[at] = self.start
-        with code.loop(code.size(walk.groups.shape[0])) as number:
+        with code.loop(code.size(walk.groups.shape[0] - 1)) as number:
             group = code.memory(walk.groups).at(number * (2 + GROUP))
+            # Many rows touch all of a group, so fetch the next, taking it to be as large.
+            nodes, (start, end) = code.memory(walk.nodes), (group[2 + n] for n in (0, 2 + GROUP))
+            line = _LINE_BYTES // nodes.dtype.itemsize
+            lines = (2 * (end - start) // line + count - 1) // count
+            lines = (lines <= _MOST_LINES).select(lines, 0) * (count > _SHORTEST_BLOCK).to(INT64)
             with code.loop(count) as row:
+                with code.loop(lines) as at:
+                    nodes.prefetch(2 * end + (row * lines + at) * line)
                 leaves = self._descend(group, keys.at(row * code.size(self.columns)))
                 self._add_leaves(leaves, self.totals.at(row * self.pitch), group[1])
 

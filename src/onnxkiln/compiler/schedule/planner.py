@@ -98,7 +98,8 @@ class Planner:
                 else:
                     lives.setdefault(step.target, (position, last_use[step.target]))
             self._allocate_outputs(
-                {tensor: outputs[tensor] for tensor in lives if tensor in outputs}
+                {tensor: outputs[tensor] for tensor in lives if tensor in outputs},
+                foreseen=not ends,
             )
             places = self._reserve({t: life for t, life in lives.items() if t not in outputs})
             for step in steps[start:end]:
@@ -139,7 +140,10 @@ class Planner:
         self.host_calls.append(call)
         return self.code.emit(Op.HOST_CALL, len(self.host_calls) - 1)
 
-    def _allocate_outputs(self, outputs: Mapping[Tensor, tuple[str, Shape]]) -> None:
+    def _allocate_outputs(
+        self, outputs: Mapping[Tensor, tuple[str, Shape]], *, foreseen: bool
+    ) -> None:
+        """With `foreseen`, their shapes follow from those of the inputs."""
         code = self.code
         arrays = {tensor: code.new_register() for tensor in outputs}
         if outputs:
@@ -147,7 +151,7 @@ class Planner:
                 [name, _type_name(tensor), [code.register(size) for size in shape], arrays[tensor]]
                 for tensor, (name, shape) in outputs.items()
             ]
-            self.host_call({"kind": "outputs", "arrays": wanted})
+            self.host_call({"kind": "outputs", "arrays": wanted, "foreseen": foreseen})
         for tensor, array in arrays.items():
             code.known[tensor] = code.compute(Op.LOAD, array, plan.ARRAY_ADDRESS)
 

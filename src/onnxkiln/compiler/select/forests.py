@@ -74,7 +74,10 @@ class _Layout:
             splits.feature[reached] * 2 + splits.missing_goes_right[reached], return_inverse=True
         )
         self.column[splits.is_leaf] = len(self.columns)
-        self.tree_targets = self._tree_targets()
+        self.roots, self.tree_targets = splits.roots, self._tree_targets()
+        if self.tree_targets is not None:
+            order = np.argsort(self.tree_targets, kind="stable")
+            self.roots, self.tree_targets = self.roots[order], self.tree_targets[order]
 
     def _tree_targets(self) -> Array | None:
         """The one target of each tree, or None if some tree has several."""
@@ -111,9 +114,9 @@ class _Layout:
         splits, count = self.splits, len(self.splits.is_leaf)
         # Each branch has a pair of slots for its children. So has each root, for itself, and last
         # comes a leaf without weights. Pairs lie tree by tree, and in a tree level by level.
-        roots, branches = np.append(splits.roots, count), np.concatenate(self.branches)
+        roots, branches = np.append(self.roots, count), np.concatenate(self.branches)
         tree = np.zeros(count, INT64)
-        tree[splits.roots] = np.arange(len(splits.roots))
+        tree[self.roots] = np.arange(len(self.roots))
         for nodes in self.branches:
             tree[splits.children[nodes]] = tree[nodes, None]
         order = np.argsort(np.append(np.arange(len(roots)), tree[branches]), kind="stable")
@@ -134,22 +137,21 @@ class _Layout:
         halves = table.view(f"u{size // 2}")
         halves[:, 2], halves[:, 3] = np.append(self.column, len(self.columns))[slots], distance
 
-        depths = np.append(heights(self.levels, splits.is_leaf, splits.children)[splits.roots], 0)
+        depths = np.append(heights(self.levels, splits.is_leaf, splits.children)[self.roots], 0)
         members, group_targets = self._groups()
         depths = depths[members].max(1)
         groups = np.column_stack([depths, group_targets, first_slot[: len(roots)][members]])
-        cycles = int(GROUP * (_STEP_CYCLES * depths + 2).sum())
+        cycles = int(GROUP * (_STEP_CYCLES * depths[:-1] + 2).sum())
         return WalkLayout(constant(groups), constant(table), vectors, int(depths.max()), cycles)
 
     def _groups(self) -> tuple[Array, Array]:
         """The trees of each group, filled up with the tree after the last, and its target."""
-        count = len(self.splits.roots)
+        count = len(self.roots)
         targets = np.zeros(count, INT64) if self.tree_targets is None else self.tree_targets
-        order = np.argsort(targets, kind="stable")
-        parts = np.split(order, np.flatnonzero(np.diff(targets[order])) + 1)
+        parts = np.split(np.arange(count), np.flatnonzero(np.diff(targets)) + 1)
         padded = [np.pad(part, (0, -len(part) % GROUP), constant_values=count) for part in parts]
-        members = np.concatenate(padded).reshape(-1, GROUP)
-        return members, targets[members[:, 0]]
+        members = np.concatenate([*padded, [count] * GROUP]).reshape(-1, GROUP)
+        return members, np.append(targets, 0)[members[:, 0]]
 
     def masks(self, walk: WalkLayout) -> MaskLayout | None:
         """The layout for vectors of rows, if it fits and is the faster for a full block."""
@@ -161,8 +163,7 @@ class _Layout:
         leaves = np.ones(len(splits.is_leaf), INT64)  # Below each node, with shared ones repeated.
         for nodes in reversed(self.branches):
             leaves[nodes] = np.minimum(leaves[splits.children[nodes]].sum(1), 2**31)
-        order = np.argsort(self.tree_targets, kind="stable")
-        roots = splits.roots[order]
+        roots = self.roots
         words = -(-leaves[roots] // MASK_BITS)
         tests = int(leaves[roots].sum() + _TESTS_PER_WORD * words.sum())
         test_cycles = 6 if lanes == _WIDEST_VECTOR else 4

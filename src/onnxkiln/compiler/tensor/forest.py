@@ -25,7 +25,7 @@ class WalkLayout(NamedTuple):
     there are `vectors` of values for all targets, the number of its vector.
     """
 
-    groups: Tensor  # [group, (depth, target, *roots)]
+    groups: Tensor  # [group, (depth, target, *roots)]. The last group only marks the end.
     nodes: Tensor
     vectors: Tensor | None
     deepest: int
