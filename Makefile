@@ -39,7 +39,7 @@ $(BIN)/python:
 # The type checker reads the packages of the extras too.
 EXTRAS_test := [test,serve]
 EXTRAS_lint := [lint,serve,ray]
-EXTRAS_bench := [bench,serve,ray,webgpu]
+EXTRAS_bench := [bench,export,serve,ray,webgpu]
 AFTER_bench := $(BIN)/python -m pip uninstall -qy openvino-telemetry
 
 $(VENV)/has-%: pyproject.toml | $(BIN)/python

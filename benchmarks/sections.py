@@ -85,6 +85,9 @@ SECTIONS = {
     ),
     "memory": Section("Shared weights", "sharing.measure_memory", SHARED_ROWS[1:]),
     "ort": Section("The ort target", "sharing.measure_ort_target", SHARED_ROWS),
+    "library": Section(
+        "An exported library", "library.measure", ["minilm-1x16", "minilm-1x128", "silero"]
+    ),
     "threads": Section("Two threads against one", "scaling.measure_threads", LONG_ROWS),
     "processes": Section(
         "Four busy processes", "scaling.measure_processes", ["minilm-1x128", "resnet50"]

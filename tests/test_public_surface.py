@@ -18,7 +18,18 @@ from onnxkiln.runtime.trace import TracedNode
 from onnxkiln.tools.doctor import Diagnosis
 from onnxkiln.tools.inspect import Inspection
 
-RESULTS = (TensorSpec, Report, Check, Rewrite, Profile, Timing, TracedNode, Inspection, Diagnosis, Export)
+RESULTS = (
+    TensorSpec,
+    Report,
+    Check,
+    Rewrite,
+    Profile,
+    Timing,
+    TracedNode,
+    Inspection,
+    Diagnosis,
+    Export,
+)
 BACKEND = ("prepare", "run_model", "run_node", "supports_device")
 
 

@@ -54,7 +54,7 @@ static void check_answer(const kiln_result *result, int64_t rows) {
     CHECK(out[1].shape[0] == 5 && ((float *)out[1].data)[4] == 4);
     CHECK(out[2].rank == 0 && *(float *)out[2].data == 2);
     CHECK(out[3].shape[1] == rows - (rows + 9) / 10 && (rows < 2 || *(int64_t *)out[3].data == 1));
-    CHECK(rows < 2 || fabs(((float *)out[4].data)[4] - 0.7853982) < 1e-6);
+    CHECK(rows < 2 || fabs(((float *)out[4].data)[4] - 0.8813736) < 1e-6);
 }
 
 static int try_run(kiln_model *model, int64_t rows) {

@@ -47,60 +47,32 @@ def test_control_flow_and_failures_are_as_in_python(tiny):
         assert str(in_c.value) == str(in_python.value)
 
 
-def test_host_calls_give_what_numpy_gives(tmp_path):
+def test_selection_seeded_noise_and_the_maths_library_are_as_in_python(tmp_path):
     source = build(
-        """(float[A,B,C] x, int64[A,B,C] n, int64 axis, int64[1] k, bool[D] keep,
-            float[I,E,4] boxes, float[I,2,E] scores, int64 most) => (
-            float[A,B,C] sums, int64[A,B,C] later, float[?,?,?] top, int64[?,?,?] top_at,
-            int64[?,?,?] least, int64[?,?,?] least_at, float[?,?,?] low, int64[?,?,?] low_at,
-            int64[3,?] places, float[?,?,?] kept, int64[?,3] corners, int64[?,3] centred,
-            float[A,B,C] noise) {
+        """(float[A,B] x, int64[1] k, double[C] d) => (float[A,B] sums, float[A,?] top,
+            int64[A,?] top_at, float[A,B] noise, double[C] waves, double[C] powers) {
             sums = CumSum(x, axis)
-            later = CumSum<exclusive = 1, reverse = 1>(n, axis)
-            top, top_at = TopK<axis = 1>(x, k)
-            least, least_at = TopK<axis = 1, largest = 0>(n, k)
-            low, low_at = TopK<axis = 1, largest = 0>(x, k)
-            places = NonZero(x)
-            kept = Compress<axis = 1>(x, keep)
-            corners = NonMaxSuppression(boxes, scores, most, overlap, floor)
-            centred = NonMaxSuppression<center_point_box = 1>(boxes, scores, most, overlap)
-            noise = RandomUniformLike<seed = -3.5>(x)
+            top, top_at = TopK(x, k)
+            noise = RandomNormalLike<seed = -3.5>(x)
+            sines = Sin(d)
+            tangents = Tan(d)
+            waves = Mod<fmod = 1>(tangents, sines)
+            exponentials = Exp(d)
+            logarithms = Log(exponentials)
+            powers = Pow(exponentials, logarithms)
         }""",
-        {"overlap": 0.2, "floor": -0.5},
+        {"axis": 1},
     )
-
-    def inputs(shape, axis, k, special=()):
-        rng = np.random.default_rng(k)
-        x = (rng.integers(-4, 5, shape) / 3).astype(np.float32)
-        x.flat[: 2 * len(special) : 2] = special
-        return {
-            "x": x,
-            "n": rng.integers(-3, 4, shape) * 2**40,
-            "axis": np.array(axis),
-            "k": np.array([k]),
-            "keep": rng.random(max(shape[1] - 1, 0)) < 0.5,
-            "boxes": abs(normal(2, 20 * shape[1], 4)),
-            "scores": normal(2, 2, 20 * shape[1]).round(1),
-            "most": np.array(3 * k),
-        }
-
-    samples = [inputs((2, 9, 3), 1, 4)]
-    made = onnxkiln.export(source, tmp_path, samples=samples, **ONE_CPU)
+    cases = [
+        {"x": normal(rows, 9), "k": np.array([k]), "d": np.linspace(-3, 3, count)}
+        for rows, k, count in [(2, 4, 10), (30, 9, 5000), (0, 0, 0)]
+    ]
+    made = onnxkiln.export(source, tmp_path, samples=cases[:1], **ONE_CPU)
     assert made.check.status == "passed"
     with opened(made) as model:
-        session = onnxkiln.load(source, target="native", samples=samples, **ONE_CPU)
-        odd = [np.nan, -0.0, np.inf, 0.0, -np.inf, -np.nan]
-        for case in [
-            *samples,
-            inputs((1, 40, 1), -1, 40),
-            inputs((3, 200, 2), 0, 7),
-            inputs((1, 14, 1), 0, 14, odd),
-            inputs((2, 0, 3), -2, 0),
-            inputs((0, 5, 3), 2, 2),
-        ]:
+        session = onnxkiln.load(source, target="native", samples=cases[:1], **ONE_CPU)
+        for case in cases:
             assert_identical(model.run(case), session.run(case))
-        with pytest.raises(CallFailed, match=r"axis 3 is out of range.*CumSum"):
-            model.run(inputs((2, 9, 3), 3, 4))
 
 
 def test_a_model_that_needs_python_is_refused_by_its_operator(tmp_path):

@@ -115,4 +115,4 @@ def test_a_macos_library_has_the_right_structure(export_for):
     assert all(body[60] & writable_code != writable_code for body in bodies(segment))
     start, length = struct.unpack_from("<2I", *bodies(symbols), 16)
     names = set(data[start : start + length].split(b"\0"))
-    assert {b"_kiln_open", b"_tiny_kiln_run", b"_atanf"} <= names
+    assert {b"_kiln_open", b"_tiny_kiln_run", b"_asinhf"} <= names

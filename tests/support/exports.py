@@ -9,12 +9,13 @@ import pytest
 
 from onnxkiln.exporting.binding import ExportedModel
 from onnxkiln.exporting.linking import find_zig
+from onnxkiln.exporting.platforms import system_named
 from tests.support.models import build
 
 C_TESTS = Path(__file__).parents[1] / "exporting/interface_test.c"
 
 # y[n, j] = 64 * ids[n] * x[n, 0] + bias[j], if x's other columns are 0. Then come a size that
-# depends on data, a loop, a host call, and a function of the C library.
+# depends on data, a loop, a selection, and a function of the C library.
 TINY = build(
     """(int64[N] ids, float[N,4] x, int64 length, int64 turns, float[256] bias)
         => (float[N,256] y, float[M] ramp, float total, int64[1,K] places, float[N,4] angles) {
@@ -31,7 +32,7 @@ TINY = build(
             next = Add(sum, half)
         }>
         places = NonZero(ids)
-        angles = Atan(x)
+        angles = Asinh(x)
     }""",
     {
         "table": np.arange(10, dtype=np.float32)[:, None].repeat(64, 1),
@@ -87,7 +88,12 @@ def compile_c(source, program, *exports, target=None):
     """Link a C program with libraries: by the system's compiler, or by zig for `target`."""
     compiler = [find_zig(), "cc", "-target", target] if target else ["cc"]
     flags = [flag for each in exports for flag in (f"-I{each.header.parent}", each.library)]
-    if "windows" not in (target or ""):
+    if "windows" in (target or ""):
+        flags += [flag.format(zig=find_zig().parent) for flag in system_named("windows").link_flags]
+        flags += ["-lapi-ms-win-crt-runtime-l1-1-0", "-lapi-ms-win-crt-filesystem-l1-1-0"]
+        flags += [C_TESTS.with_name("windows_start.c"), "-mno-stack-arg-probe"]
+        flags += ["-Wl,--entry=mainCRTStartup", "-Wl,--subsystem,console"]
+    else:
         flags += ["-pthread", "-lm", *(f"-Wl,-rpath,{each.library.parent}" for each in exports)]
-    run(*compiler, "-O1", "-Wall", "-Wextra", "-Werror", source, *flags, "-o", program)
+    run(*compiler, "-O2", "-Wall", "-Wextra", "-Werror", source, *flags, "-o", program)
     return program

@@ -139,9 +139,16 @@ def hold(path: Path) -> int:
 def unless_held(path: Path) -> Iterator[None]:
     """Keep `hold` waiting for the block, or raise BlockingIOError if the file is held.
 
-    Windows needs no lock: it refuses to rename a folder that has an open file in it.
+    Windows refuses to rename a folder that has an open file in it, so there the file is only tried.
     """
     if sys.platform == "win32":
+        try:  # It opens without sharing only if nobody else has it open.
+            access = _winapi.GENERIC_READ, 0, 0, _winapi.OPEN_EXISTING, 0, 0
+            _winapi.CloseHandle(_winapi.CreateFile(os.fspath(path), *access))
+        except FileNotFoundError:
+            pass
+        except PermissionError as error:
+            raise BlockingIOError(str(error)) from None
         yield
         return
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o644)

@@ -4,11 +4,13 @@ That happens in a child process: a library cannot be unloaded safely, and a faul
 """
 
 import dataclasses
+import itertools
 import os
 import pickle
 import subprocess
 import sys
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 from onnxkiln.base.cpu import host_cpu
@@ -17,7 +19,7 @@ from onnxkiln.base.report import Check
 from onnxkiln.base.runner import Watch
 from onnxkiln.base.system import become_expendable
 from onnxkiln.exporting.binding import ExportedModel
-from onnxkiln.exporting.library import Recipe, write_library
+from onnxkiln.exporting.library import Paths, Recipe, write_library
 from onnxkiln.preparation.interpreter import start_module
 from onnxkiln.preparation.supervisor import TICK
 
@@ -71,28 +73,44 @@ def _has_ended(child: "subprocess.Popen[bytes]") -> bool:
 def _compare(
     source: Path, recipe: Recipe, folder: Path, precision: str, spare: Path
 ) -> list[Check]:
+    import onnx_ir as ir
+
     from onnxkiln.check.baseline import Baseline
+    from onnxkiln.check.explain import Edit, Run
     from onnxkiln.graph.io.read import read_model
     from onnxkiln.graph.io.write import write_model
 
-    options, model = recipe.options, read_model(source)
-    baseline = Baseline(model, samples=options.samples, shapes=options.shapes)
-    paths = recipe.paths(folder)
+    options, stack, numbers = recipe.options, ExitStack(), itertools.count()
+    baseline = Baseline(
+        read_model(source), samples=options.samples, shapes=options.shapes, precision=precision
+    )
+
+    def opened(paths: Paths) -> Run:
+        return stack.enter_context(ExportedModel(paths.library, paths.weights)).run
+
+    def export_aside(model: ir.Model) -> Paths:
+        aside = Path(tempfile.mkdtemp(dir=spare))
+        write_model(model, aside / "model.onnx")
+        other = dataclasses.replace(recipe, name=f"aside{next(numbers)}", may_prepare=True)
+        write_library(aside / "model.onnx", other, aside, lambda _: None)
+        return other.paths(aside)
+
+    def rebuild(edit: Edit) -> Run:
+        return opened(export_aside(edit(baseline.derandomized() or read_model(source))))
+
+    paths, checks = recipe.paths(folder), []
     if (derandomized := baseline.derandomized()) is not None:
-        # The library's own answers are random, so it only has to give some.
-        with ExportedModel(paths.library, paths.weights) as exported:
-            for sample in baseline.samples:
-                exported.run(sample)
-        write_model(derandomized, spare / "model.onnx")
-        stand_in = dataclasses.replace(recipe, name=f"{recipe.name}_fixed", may_prepare=True)
-        write_library(spare / "model.onnx", stand_in, spare, lambda _: None)
-        paths = stand_in.paths(spare)
-    checks = []
+        run = opened(paths)  # Its answers are random, so it only has to give some.
+        for sample in baseline.samples:
+            run(sample)
+        paths = export_aside(derandomized)
     for cpu in recipe.cpus:
         os.environ["ONNXKILN_CPU"] = cpu.name
-        with ExportedModel(paths.library, paths.weights) as exported:
-            tolerance = options.tolerance
-            checks.append(baseline.judge(exported.run, precision=precision, tolerance=tolerance))
+        with stack:
+            check = baseline.judge(
+                opened(paths), precision=precision, tolerance=options.tolerance, rebuild=rebuild
+            )
+        checks.append(check)
     return checks
 
 

@@ -25,8 +25,7 @@ extern "C" {{
 }}
 #endif
 """
-# Contracting a product and a sum would round differently from NumPy.
-_FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=off", "-fvisibility=hidden", "-fPIC", "-w", "-s")
+_FLAGS = ("-std=gnu11", "-O2", "-fvisibility=hidden", "-fPIC", "-w", "-s")
 
 
 def find_zig() -> Path:
@@ -74,7 +73,7 @@ def link_library(name: str, tables: str, system: System, cpu: Cpu, work: Path, p
     target = f"{cpu.triple.partition('-')[0]}-{system.zig_target}"
     command = [str(find_zig()), "cc", "-shared", "-target", target, *_FLAGS, *plan_constants()]
     command += [f"-I{SOURCES}", *sources, "tables.c", "-o", path.name]
-    command += [flag.format(name) for flag in system.link_flags]
+    command += [flag.format(name=name, zig=find_zig().parent) for flag in system.link_flags]
     # Zig's shared cache then keeps only its own libraries, and nothing of the model.
     environment = os.environ | {"ZIG_LOCAL_CACHE_DIR": str(work / "cache")}
     done = subprocess.run(command, cwd=work, env=environment, capture_output=True, check=False)

@@ -17,6 +17,7 @@ class System(NamedTuple):
     link_flags: tuple[str, ...]
 
 
+_UCRT_PARTS = "convert", "environment", "heap", "math", "private", "stdio", "string", "time"
 SYSTEMS = (
     System(
         "linux",
@@ -25,16 +26,30 @@ SYSTEMS = (
         "linux-gnu.2.17",
         "posix.c",
         # Without -Bsymbolic, a library's calls of its own functions could reach another model's.
-        ("-Wl,-soname,lib{}.so", "-Wl,-Bsymbolic", "-lm", "-lpthread"),
+        ("-Wl,-soname,lib{name}.so", "-Wl,-Bsymbolic", "-lm", "-lpthread"),
     ),
-    System("windows", "win32", "{}.dll", "windows-gnu", "windows.c", ()),
+    System(
+        "windows",
+        "win32",
+        "{}.dll",
+        "windows-gnu",
+        "windows.c",
+        # Zig takes a minute to build MinGW's libraries, and Python uses Windows' own maths too.
+        (
+            *("-nostdlib", "-D_UCRT", "-isystem", "{zig}/lib/libc/include/any-windows-any"),
+            *(
+                "-lkernel32",
+                *(f"-lapi-ms-win-crt-{part}-l1-1-0" for part in _UCRT_PARTS),
+            ),
+        ),
+    ),
     System(
         "macos",
         "darwin",
         "lib{}.dylib",
         "macos.11.0",
         "posix.c",
-        ("-Wl,-install_name,@rpath/lib{}.dylib",),
+        ("-Wl,-install_name,@rpath/lib{name}.dylib",),
     ),
 )
 

@@ -8,13 +8,12 @@ import numpy as np
 
 from onnxkiln.base.cpu import CPUID_BITS, Cpu
 from onnxkiln.base.errors import UnsupportedError
-from onnxkiln.base.specs import DType, TensorSpec
+from onnxkiln.base.specs import TensorSpec
 from onnxkiln.base.state import SIZES
-from onnxkiln.engine.failures import describe_failure, describe_node
+from onnxkiln.engine.failures import describe_failure
 from onnxkiln.engine.image import Image
 from onnxkiln.engine.memory import STUB_BYTES, Linked
 from onnxkiln.engine.plan import Op
-from onnxkiln.exporting.operators import c_function_for
 from onnxkiln.exporting.state import Size, State, find_states
 from onnxkiln.exporting.weights import Relocated, plan_instructions
 from onnxkiln.targets.manifest import Interface
@@ -45,8 +44,11 @@ class Build(NamedTuple):
 
 def require_exportable(interface: Interface, image: Image) -> None:
     for call in image.header["host_calls"]:
-        if call["kind"] not in ("outputs", "end"):
-            c_function_for(call)
+        if call["kind"] not in ("outputs", "end") and call["function"] != "random.key":
+            node, operator, _ = call["node"]
+            raise UnsupportedError(
+                f'node "{node}" ({operator}) needs Python to run, so this model cannot be exported'
+            )
     for kind, specs in (("input", interface.inputs), ("output", interface.outputs)):
         for spec in specs:
             if spec.dtype.name not in DTYPES or spec.shape is None:
@@ -170,43 +172,23 @@ class ModelSource:
         ]
         return name
 
-    def _operand(self, address: int, dtype: DType, sizes: Sequence[int], output: int = 0) -> str:
-        return _struct(
-            dtype=DTYPES[dtype.name],
-            rank=len(sizes),
-            sizes=self._array("int32_t", sizes),
-            address=address,
-            output=output,
-        )
-
-    def _operands(self, operands: Sequence[Any]) -> str:
-        listed = [
-            "{0}" if each is None else self._operand(each[0], np.dtype(each[1]), each[2])
-            for each in operands
-        ]
-        return self._array("Operand", listed)
-
     def _host_call(self, call: Mapping[str, Any]) -> str:
         if call["kind"] == "end":
             return "{0}"
         if call["kind"] == "outputs":
-            specs = {spec.name: (spec.dtype, n) for n, spec in enumerate(self._interface.outputs)}
+            places = {spec.name: place for place, spec in enumerate(self._interface.outputs)}
             outputs = [
-                self._operand(register, specs[name][0], sizes, specs[name][1])
+                _struct(array=register, output=places[name], sizes=self._array("int32_t", sizes))
                 for name, _, sizes, register in call["arrays"]
             ]
-            results = self._array("Operand", outputs)
-            return _struct(
-                function="make_outputs", results=results, result_count=len(outputs), node='""'
-            )
-        function, attributes = c_function_for(call)
+            results = self._array("Result", outputs)
+            return _struct(function="make_outputs", results=results, result_count=len(outputs))
+        seed = call["attributes"]["seed"]
         return _struct(
-            function=function,
-            inputs=self._operands(call["inputs"]),
-            results=self._operands(call["results"]),
-            result_count=len(call["results"]),
-            attributes=self._array("int64_t", (f"{n % 2**64}u" for n in attributes)),
-            node=_string(describe_node(call["node"], _placeholder)),
+            function="random_key",
+            results=self._array("Result", [_struct(array=call["results"][0][0])]),
+            has_seed=int(seed is not None),
+            seed=f"{np.float64(0 if seed is None else seed).view(np.uint64)}u",
         )
 
 
@@ -230,8 +212,6 @@ def _placeholder(register: int) -> str:
 
 
 def _jump(function: str, cpu: Cpu) -> str:
-    if cpu.is_windows and function == "__chkstk":
-        function = "___chkstk_ms"  # MinGW's name for the stack probe.
     prefix = "_" if cpu.triple.endswith("darwin") else ""
     return f"{'b' if cpu.is_arm else 'jmp'} {prefix}{function}"
 

@@ -5,6 +5,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 import xxhash
 
+from onnxkiln.base.options import dtype_named
 from onnxkiln.base.specs import Array
 from onnxkiln.engine import plan
 from onnxkiln.engine.image import Image, ImageWriter
@@ -49,7 +50,7 @@ class WeightsFile:
         for spec in image.header["inputs"]:
             if spec["default"]:
                 offset, shape = spec["default"]
-                length = int(np.prod(shape)) * np.dtype(spec["dtype"]).itemsize
+                length = int(np.prod(shape)) * dtype_named(spec["dtype"]).itemsize
                 defaults[spec["name"]] = move(offset, length), shape
         return Relocated(table, registers, defaults)
 

@@ -20,7 +20,11 @@
 #include "kiln.h"
 
 /* Return the status of a call if it failed. */
-#define TRY(call) do { int status_ = (call); if (status_) return status_; } while (0)
+#define TRY(call)                                                                                  \
+    do {                                                                                           \
+        int status_ = (call);                                                                      \
+        if (status_) return status_;                                                               \
+    } while (0)
 
 static inline int64_t aligned(int64_t bytes) { return (bytes + ALIGNMENT - 1) & -ALIGNMENT; }
 
@@ -28,22 +32,19 @@ static inline int64_t aligned(int64_t bytes) { return (bytes + ALIGNMENT - 1) & 
 
 typedef struct Frame Frame;
 
-/* A tensor of a host call, as the registers of its address and of its sizes. */
+/* An array that the plan asks the host for. */
 typedef struct {
-    int32_t dtype; /* 0 for an input that is left out. */
-    int32_t rank;
-    const int32_t *sizes;
-    int32_t address; /* For a result or an output, the register of its Array. */
-    int32_t output;  /* For an output, its position among the model's. */
-} Operand;
+    int32_t array;        /* The register for its Array. */
+    int32_t output;       /* For an output, its position among the model's, */
+    const int32_t *sizes; /* and the registers of its sizes. */
+} Result;
 
 typedef struct HostCall {
     int (*function)(Frame *, const struct HostCall *); /* Null at the end of the plan. */
-    const Operand *inputs;
-    const Operand *results;
+    const Result *results;
     int32_t result_count;
-    const int64_t *attributes;
-    const char *node; /* The end of an error's message. */
+    bool has_seed;
+    uint64_t seed;
 } HostCall;
 
 /* In the text, the byte 0xFF, a number and a semicolon stand for that register's value. */
@@ -202,11 +203,9 @@ void give_back(Frame *frame);
 void free_frame(Frame *frame);
 /* Walk the plan on the frame's inputs, from the instruction `start`. */
 int run_frame(Frame *frame, int32_t start, const volatile int32_t *cancel, kiln_result **result);
-/* Memory for a result of a host call, whose sizes are in their registers by now. */
-int allocate_result(Frame *frame, const Operand *result, void **data);
+/* Memory for a result of a host call, with its Array in the register `array`. */
+int allocate_result(Frame *frame, int32_t array, int64_t bytes, void **data);
 int make_outputs(Frame *frame, const HostCall *call);
-/* Add a Failure's text to this thread's message. */
-void add_text_to_message(const Frame *frame, const char *text);
 
 /* inputs.c */
 
@@ -218,13 +217,8 @@ int bind_inputs(Frame *frame, const kiln_tensor *inputs, int32_t count);
 /* Fill the gaps with defaults, or refuse them. A stream fills those of the state itself. */
 int bind_defaults(Frame *frame, bool is_stream);
 
-/* operators.c */
+/* random.c */
 
-int accumulate(Frame *frame, const HostCall *call);
-int non_zero(Frame *frame, const HostCall *call);
-int compress(Frame *frame, const HostCall *call);
-int top_k(Frame *frame, const HostCall *call);
-int suppress(Frame *frame, const HostCall *call);
 int random_key(Frame *frame, const HostCall *call);
 
 /* model.c */

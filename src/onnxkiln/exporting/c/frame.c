@@ -79,8 +79,10 @@ void give_back(Frame *frame) {
 static int count_memory(Frame *frame, int64_t bytes) {
     int64_t limit = frame->model->memory_limit;
     if (bytes > limit - frame->needed)
-        return fail(KILN_NO_MEMORY, "these inputs need at least %llu bytes of memory, and this "
-                    "machine has %lld", (unsigned long long)frame->needed + bytes, (long long)limit);
+        return fail(KILN_NO_MEMORY,
+                    "these inputs need at least %llu bytes of memory, and this "
+                    "machine has %lld",
+                    (unsigned long long)frame->needed + bytes, (long long)limit);
     frame->needed += bytes;
     return KILN_OK;
 }
@@ -105,7 +107,8 @@ static int grow_block(Frame *frame, int32_t owner, int64_t needed, bool keep, Bl
     if (needed <= block->length) return KILN_OK;
     /* Grow geometrically, so that inputs which get longer with every run rarely reallocate. */
     int64_t doubled = 2 * block->length;
-    int64_t length = doubled > needed && doubled < frame->model->memory_limit / 4 ? doubled : needed;
+    int64_t length =
+        doubled > needed && doubled < frame->model->memory_limit / 4 ? doubled : needed;
     char *start = allocate(length);
     if (!start) return fail_for_memory(length);
     if (keep && block->length) memcpy(start, block->start, block->length);
@@ -123,65 +126,57 @@ static int reserve(Frame *frame, int32_t length, int32_t base, int32_t capacity,
     return KILN_OK;
 }
 
-/* Read an operand's shape from the registers. It takes `bytes` with a header in front of it. */
-static int measure(const Frame *frame, const Operand *operand, int64_t *shape, int64_t header,
-                   int64_t *bytes) {
-    for (int32_t axis = 0; axis < operand->rank; axis++)
-        shape[axis] = frame->registers[operand->sizes[axis]];
-    *bytes = tensor_bytes(operand->dtype, shape, operand->rank);
-    if (*bytes < 0) {
-        fail(KILN_NO_MEMORY, "there is no memory for a tensor of shape ");
-        add_shape_to_message(shape, operand->rank);
-        return KILN_NO_MEMORY;
-    }
-    *bytes += header;
-    return KILN_OK;
-}
-
-int allocate_result(Frame *frame, const Operand *result, void **data) {
-    int64_t shape[result->rank + 1], header = aligned(sizeof(Array)), bytes;
+int allocate_result(Frame *frame, int32_t array, int64_t bytes, void **data) {
     Block *block;
-    TRY(measure(frame, result, shape, header, &bytes));
-    TRY(grow_block(frame, result->address, bytes, false, &block));
-    *data = ((Array *)block->start)->data = block->start + header;
-    frame->registers[result->address] = (int64_t)block->start;
+    TRY(grow_block(frame, array, sizeof(Array) + bytes, false, &block));
+    *data = ((Array *)block->start)->data = block->start + sizeof(Array);
+    frame->registers[array] = (int64_t)block->start;
     return KILN_OK;
 }
 
 /* An output is one allocation: its shape, the Array that the plan reads, and its data. */
-int make_outputs(Frame *frame, const HostCall *call) {
-    for (const Operand *made = call->results; made < call->results + call->result_count; made++) {
-        int64_t shape[made->rank + 1], shape_bytes = made->rank * sizeof(int64_t), bytes;
-        int64_t header = aligned(shape_bytes + sizeof(Array));
-        TRY(measure(frame, made, shape, header, &bytes));
-        TRY(count_memory(frame, bytes));
-        char *start = allocate(bytes);
-        if (!start) return fail_for_memory(bytes);
-        Array *array = (Array *)(start + shape_bytes);
-        array->shape = memcpy(start, shape, shape_bytes);
-        array->data = start + header;
-        frame->registers[made->address] = (int64_t)array;
-        frame->result->outputs[made->output] = (kiln_tensor){
-            exported.outputs[made->output].name, made->dtype, made->rank, array->shape, array->data};
+static int make_output(Frame *frame, const Result *wanted) {
+    const kiln_spec *spec = &exported.outputs[wanted->output];
+    int64_t shape[spec->rank + 1], shape_bytes = spec->rank * sizeof(int64_t);
+    for (int32_t axis = 0; axis < spec->rank; axis++)
+        shape[axis] = frame->registers[wanted->sizes[axis]];
+    int64_t header = aligned(shape_bytes + sizeof(Array));
+    int64_t bytes = tensor_bytes(spec->dtype, shape, spec->rank);
+    if (bytes >= 0) TRY(count_memory(frame, bytes));
+    char *start = bytes < 0 ? NULL : allocate(header + bytes);
+    if (!start) {
+        fail(KILN_NO_MEMORY, "there is no memory for output \"%s\" ", spec->name);
+        add_shape_to_message(shape, spec->rank);
+        return KILN_NO_MEMORY;
     }
+    Array *array = (Array *)(start + shape_bytes);
+    array->shape = memcpy(start, shape, shape_bytes);
+    array->data = start + header;
+    frame->registers[wanted->array] = (int64_t)array;
+    frame->result->outputs[wanted->output] =
+        (kiln_tensor){spec->name, spec->dtype, spec->rank, array->shape, array->data};
     return KILN_OK;
 }
 
-void add_text_to_message(const Frame *frame, const char *text) {
-    for (char *mark; (mark = strchr(text, 0xFF)); text = mark + 1) {
-        add_to_message("%.*s", (int)(mark - text), text);
-        add_to_message("%lld", (long long)frame->registers[strtol(mark + 1, &mark, 10)]);
-    }
-    add_to_message("%s", text);
+int make_outputs(Frame *frame, const HostCall *call) {
+    for (int32_t number = 0; number < call->result_count; number++)
+        TRY(make_output(frame, &call->results[number]));
+    return KILN_OK;
 }
 
 static int refuse(const Frame *frame) {
     const Failure *failure = frame->model->build->failures;
     int64_t instruction = frame->registers[COUNTER], fault = frame->registers[FAULT];
-    while (failure->instruction >= 0 && (failure->instruction != instruction || failure->fault > fault))
+    while (failure->instruction >= 0 &&
+           (failure->instruction != instruction || failure->fault > fault))
         failure++;
+    const char *text = failure->text;
     fail(KILN_BAD_INPUT, "%s", "");
-    add_text_to_message(frame, failure->text);
+    for (char *mark; (mark = strchr(text, 0xFF)); text = mark + 1) {
+        add_to_message("%.*s", (int)(mark - text), text);
+        add_to_message("%lld", (long long)frame->registers[strtol(mark + 1, &mark, 10)]);
+    }
+    add_to_message("%s", text);
     return KILN_BAD_INPUT;
 }
 
@@ -200,9 +195,7 @@ static int walk_to_the_end(Frame *frame, const volatile int32_t *cancel) {
         } else if (words[0] == OP_HOST_CALL) {
             const HostCall *call = &build->calls[words[1]];
             if (!call->function) return KILN_OK;
-            int status = call->function(frame, call);
-            if (status) add_text_to_message(frame, call->node);
-            TRY(status);
+            TRY(call->function(frame, call));
         } else {
             return refuse(frame);
         }
@@ -219,7 +212,9 @@ int run_frame(Frame *frame, int32_t start, const volatile int32_t *cancel, kiln_
     frame->result->count = exported.output_count;
     frame->registers[COUNTER] = start;
     int status = walk_to_the_end(frame, cancel);
-    if (status) kiln_release(frame->result);
-    else *result = frame->result;
+    if (status)
+        kiln_release(frame->result);
+    else
+        *result = frame->result;
     return status;
 }

@@ -5,10 +5,12 @@ static const struct {
     const char *name;
     int32_t size;
 } dtypes[] = {
-    [KILN_FLOAT32] = {"float32", 4}, [KILN_UINT8] = {"uint8", 1},     [KILN_INT8] = {"int8", 1},
-    [KILN_UINT16] = {"uint16", 2},   [KILN_INT16] = {"int16", 2},     [KILN_INT32] = {"int32", 4},
-    [KILN_INT64] = {"int64", 8},     [KILN_BOOL] = {"bool", 1},       [KILN_UINT32] = {"uint32", 4},
-    [KILN_FLOAT16] = {"float16", 2}, [KILN_FLOAT64] = {"float64", 8}, [KILN_UINT64] = {"uint64", 8},
+    [KILN_FLOAT32] = {"float32", 4},   [KILN_UINT8] = {"uint8", 1},
+    [KILN_INT8] = {"int8", 1},         [KILN_UINT16] = {"uint16", 2},
+    [KILN_INT16] = {"int16", 2},       [KILN_INT32] = {"int32", 4},
+    [KILN_INT64] = {"int64", 8},       [KILN_BOOL] = {"bool", 1},
+    [KILN_UINT32] = {"uint32", 4},     [KILN_FLOAT16] = {"float16", 2},
+    [KILN_FLOAT64] = {"float64", 8},   [KILN_UINT64] = {"uint64", 8},
     [KILN_BFLOAT16] = {"bfloat16", 2},
 };
 
@@ -42,8 +44,10 @@ static int check_tensor(const kiln_tensor *input, const kiln_spec *spec) {
                     spec->name, dtype_name(input->dtype), input->dtype, dtype_name(spec->dtype),
                     spec->dtype);
     if (input->rank != spec->rank)
-        return fail(KILN_BAD_INPUT, "input \"%s\" has a shape of rank %d, but the model takes "
-                    "rank %d", spec->name, input->rank, spec->rank);
+        return fail(KILN_BAD_INPUT,
+                    "input \"%s\" has a shape of rank %d, but the model takes "
+                    "rank %d",
+                    spec->name, input->rank, spec->rank);
     if (input->rank && !input->shape)
         return fail(KILN_BAD_ARGUMENT, "the shape of input \"%s\" is a null pointer", spec->name);
     for (int32_t axis = 0; axis < spec->rank; axis++) {
@@ -101,7 +105,8 @@ int bind_inputs(Frame *frame, const kiln_tensor *inputs, int32_t count) {
 int bind_defaults(Frame *frame, bool is_stream) {
     for (int32_t number = 0; number < exported.input_count; number++) {
         const kiln_spec *spec = &exported.inputs[number];
-        if (frame->inputs[number].data || (is_stream && spec->is_state && !spec->optional)) continue;
+        if (frame->inputs[number].data || (is_stream && spec->is_state && !spec->optional))
+            continue;
         if (!spec->optional) return fail(KILN_BAD_INPUT, "input \"%s\" is missing", spec->name);
         const Default *stored = &frame->model->build->defaults[number];
         frame->inputs[number].data = (char *)frame->model->weights + stored->offset;

@@ -6,9 +6,10 @@ int32_t kiln_abi_version(void) { return KILN_ABI_VERSION; }
 int check_handle(const void *handle, const char *what) {
     if (!handle) return fail(KILN_BAD_ARGUMENT, "the %s is a null pointer", what);
     if (*(const Export *const *)handle == &exported) return KILN_OK;
-    return fail(KILN_BAD_ARGUMENT, "the %s belongs to another library than %s. With several "
-                "libraries, call the functions that start with each one's name", what,
-                exported.name);
+    return fail(KILN_BAD_ARGUMENT,
+                "the %s belongs to another library than %s. With several "
+                "libraries, call the functions that start with each one's name",
+                what, exported.name);
 }
 
 static const char *missing_feature(const Build *build) {
@@ -31,8 +32,10 @@ static int choose_build(const Build **chosen) {
 
 static int check_weights(const char *path, const char *start, int64_t length) {
     if (length && memcmp(start, exported.weights_header, length < ALIGNMENT ? length : ALIGNMENT))
-        return fail(KILN_BAD_WEIGHTS, "%s is not the weights file of this export of %s. A library "
-                    "and its weights must come from the same export", path, exported.name);
+        return fail(KILN_BAD_WEIGHTS,
+                    "%s is not the weights file of this export of %s. A library "
+                    "and its weights must come from the same export",
+                    path, exported.name);
     if (length != exported.weights_bytes)
         return fail(KILN_BAD_WEIGHTS, "%s is %s: it has %lld bytes, and should have %lld", path,
                     length < exported.weights_bytes ? "cut short" : "too long", (long long)length,

@@ -27,8 +27,8 @@ int map_file(const char *path, const char **start, int64_t *length) {
     }
     if (file >= 0) close(file);
     if (!error) return KILN_OK;
-    return fail(error == ENOMEM ? KILN_NO_MEMORY : KILN_BAD_WEIGHTS, "cannot read the weights %s: %s",
-                path, strerror(error));
+    return fail(error == ENOMEM ? KILN_NO_MEMORY : KILN_BAD_WEIGHTS,
+                "cannot read the weights %s: %s", path, strerror(error));
 }
 
 void unmap_file(const char *start, int64_t length) { munmap((void *)start, length); }
@@ -40,7 +40,8 @@ void *allocate(int64_t bytes) {
         return NULL;
 #ifdef __linux__
     /* Kernels stride through tensors, and huge pages spare them most misses of the TLB. */
-    if (bytes >= HUGE_PAGE) madvise(memory, (bytes + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+    if (bytes >= HUGE_PAGE)
+        madvise(memory, (bytes + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
 #endif
     return memory;
 }

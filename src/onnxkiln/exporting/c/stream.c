@@ -1,7 +1,8 @@
 /* Streams: runs that hand their state on, as engine/state.py does for Python. */
 #include "engine.h"
 
-/* Capacities are odd multiples of this. Heads that lie a power of two apart would share cache sets. */
+/* Capacities are odd multiples of this. Heads that lie a power of two apart would share cache sets.
+ */
 #define CAPACITY_STEP 16
 
 /* The value of one state. Its `shape` starts an allocation that also holds the data. */
@@ -21,8 +22,9 @@ struct kiln_stream {
     Value values[];
 };
 
-#define EACH_STATE(state, value, stream)                                   \
-    for (Value *value = (stream)->values, *end_ = value + exported.state_count; value < end_; value++) \
+#define EACH_STATE(state, value, stream)                                                           \
+    for (Value *value = (stream)->values, *end_ = value + exported.state_count; value < end_;      \
+         value++)                                                                                  \
         for (const State *state = &exported.states[value - (stream)->values]; state; state = NULL)
 
 static int take_turn(kiln_stream *stream) {
@@ -52,13 +54,18 @@ static int new_value(const State *state, int32_t dtype, const int64_t *shape, co
     int64_t header = aligned(rank * sizeof(int64_t) + 1), bytes = tensor_bytes(dtype, shape, rank);
     char *start = bytes < 0 ? NULL : allocate(header + bytes);
     if (!start)
-        return fail(KILN_NO_MEMORY, "there is no memory for the state \"%s\"", spec_of(state)->name);
+        return fail(KILN_NO_MEMORY, "there is no memory for the state \"%s\"",
+                    spec_of(state)->name);
     if (rank) memcpy(start, shape, rank * sizeof(int64_t));
     if (data) memcpy(start + header, data, bytes);
-    *value = (Value){(int64_t *)start, start + header, dtype, state->axis < 0 ? 0 : shape[state->axis]};
+    *value =
+        (Value){(int64_t *)start, start + header, dtype, state->axis < 0 ? 0 : shape[state->axis]};
     return KILN_OK;
 }
 
+#ifdef __x86_64__
+__attribute__((target("f16c"))) /* Every build needs it. */
+#endif
 static void convert(char *to, int32_t to_type, const char *from, int32_t from_type, int64_t count) {
     if (to_type == from_type)
         memcpy(to, from, count * item_size(to_type));
@@ -106,7 +113,8 @@ static int first_value(const Frame *frame, const State *state, Value *value) {
     int64_t shape[spec->rank + 1];
     for (int32_t axis = 0; axis < spec->rank; axis++) {
         const Size *size = &state->first_shape[axis];
-        shape[axis] = size->input < 0 ? size->number : frame->inputs[size->input].shape[size->number];
+        shape[axis] =
+            size->input < 0 ? size->number : frame->inputs[size->input].shape[size->number];
     }
     TRY(new_value(state, spec->dtype, shape, NULL, value));
     memset(value->data, 0, bytes_of(state, value));
@@ -135,7 +143,8 @@ static void commit(kiln_stream *stream, kiln_result *result, int64_t appended) {
             deallocate(shape);
         } else {
             deallocate(value->shape);
-            *value = (Value){shape, output->data, output->dtype, state->axis < 0 ? 0 : shape[state->axis]};
+            *value = (Value){shape, output->data, output->dtype,
+                             state->axis < 0 ? 0 : shape[state->axis]};
             if (state->axis < 0) stream->replaced = state;
         }
     }
@@ -165,7 +174,8 @@ static int step_in_place(kiln_stream *stream, Frame *frame, const volatile int32
         if (!dtype) continue;
         if (value->length != length) return KILN_BAD_INPUT;
         if (capacity < 0 && (capacity = value->shape[state->axis]) < length + appended)
-            capacity = ((2 * (length + appended) + CAPACITY_STEP - 1) / CAPACITY_STEP | 1) * CAPACITY_STEP;
+            capacity =
+                ((2 * (length + appended) + CAPACITY_STEP - 1) / CAPACITY_STEP | 1) * CAPACITY_STEP;
         TRY(move_cache(state, value, capacity, dtype));
     }
     bind_values(stream, frame);
@@ -180,10 +190,13 @@ static int step(kiln_stream *stream, Frame *frame, const volatile int32_t *cance
                 kiln_result **result) {
     EACH_STATE(state, value, stream)
         if (stream->is_started && frame->inputs[state->input].data)
-            return fail(KILN_BAD_INPUT, "input \"%s\" is state, which the stream feeds itself "
-                        "after its first step", spec_of(state)->name);
+            return fail(KILN_BAD_INPUT,
+                        "input \"%s\" is state, which the stream feeds itself "
+                        "after its first step",
+                        spec_of(state)->name);
     TRY(bind_defaults(frame, true));
-    if (!stream->is_started) EACH_STATE(state, value, stream) TRY(first_value(frame, state, value));
+    if (!stream->is_started)
+        EACH_STATE(state, value, stream) TRY(first_value(frame, state, value));
     int status = step_in_place(stream, frame, cancel, result);
     if (status != KILN_BAD_INPUT) return status;
     EACH_STATE(state, value, stream)
@@ -199,8 +212,10 @@ int kiln_stream_open(kiln_model *model, kiln_stream **opened) {
     *opened = NULL;
     TRY(check_handle(model, "model"));
     if (!exported.state_count)
-        return fail(KILN_BAD_INPUT, "%s has no state: no output looks like the next value of an "
-                    "input", exported.name);
+        return fail(KILN_BAD_INPUT,
+                    "%s has no state: no output looks like the next value of an "
+                    "input",
+                    exported.name);
     size_t bytes = sizeof(kiln_stream) + exported.state_count * sizeof(Value);
     if (!(*opened = calloc(1, bytes))) return fail_for_memory(bytes);
     (*opened)->library = &exported;
@@ -234,8 +249,10 @@ int64_t kiln_stream_length(kiln_stream *stream) {
 
 static int rewind_caches(kiln_stream *stream, int64_t positions) {
     if (positions && stream->replaced)
-        return fail(KILN_BAD_INPUT, "this stream cannot rewind: a step replaces the state \"%s\" "
-                    "instead of appending to it", spec_of(stream->replaced)->name);
+        return fail(KILN_BAD_INPUT,
+                    "this stream cannot rewind: a step replaces the state \"%s\" "
+                    "instead of appending to it",
+                    spec_of(stream->replaced)->name);
     if (positions < 0 || positions > length_of(stream))
         return fail(KILN_BAD_INPUT, "cannot rewind %lld positions: the stream holds %lld",
                     (long long)positions, (long long)length_of(stream));
@@ -252,11 +269,12 @@ int kiln_stream_rewind(kiln_stream *stream, int64_t positions) {
 static int copy_state(kiln_stream *stream, kiln_stream *copy) {
     copy->is_started = stream->is_started;
     copy->replaced = stream->replaced;
-    if (stream->is_started) EACH_STATE(state, value, stream) {
-        Value *copied = &copy->values[value - stream->values];
-        TRY(new_value(state, value->dtype, value->shape, value->data, copied));
-        copied->length = value->length;
-    }
+    if (stream->is_started)
+        EACH_STATE(state, value, stream) {
+            Value *copied = &copy->values[value - stream->values];
+            TRY(new_value(state, value->dtype, value->shape, value->data, copied));
+            copied->length = value->length;
+        }
     return KILN_OK;
 }
 

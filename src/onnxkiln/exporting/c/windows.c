@@ -1,10 +1,25 @@
-/* What the host needs of Windows. */
+/* What the host needs of Windows. It is linked without MinGW's start-up code and helpers. */
 #include <malloc.h>
+#include <stdio.h>
 #include <windows.h>
 
 #include "engine.h"
 
 #define LONGEST_PATH 32768
+
+/* The stack probe, under the names that kernels and zig use. It reads a byte in each page of the
+ * next rax bytes of the stack, from the top, and changes no register. */
+__asm__(".text\n.globl __chkstk, ___chkstk_ms\n__chkstk: ___chkstk_ms:\n"
+        "   push %rcx; push %rax; lea 24(%rsp), %rcx\n"
+        "1: cmp $4096, %rax; jb 2f\n"
+        "   sub $4096, %rcx; sub $4096, %rax; testb $0, (%rcx); jmp 1b\n"
+        "2: sub %rax, %rcx; testb $0, (%rcx)\n"
+        "   pop %rax; pop %rcx; ret");
+
+int vsnprintf(char *text, size_t size, const char *format, va_list arguments) {
+    return __stdio_common_vsprintf(_CRT_INTERNAL_PRINTF_STANDARD_SNPRINTF_BEHAVIOR, text, size,
+                                   format, NULL, arguments);
+}
 
 static HANDLE open_file(const char *path) {
     wchar_t *wide = malloc(LONGEST_PATH * sizeof(wchar_t));
@@ -57,9 +72,11 @@ int64_t process_id(void) { return GetCurrentProcessId(); }
 
 static DWORD memory_key;
 
-__attribute__((constructor)) static void on_load(void) { memory_key = FlsAlloc(free); }
-
-__attribute__((destructor)) static void on_unload(void) { FlsFree(memory_key); }
+BOOL WINAPI DllMainCRTStartup(HINSTANCE library, DWORD reason, void *is_exiting) {
+    if (reason == DLL_PROCESS_ATTACH) memory_key = FlsAlloc(free);
+    if (reason == DLL_PROCESS_DETACH && !is_exiting) FlsFree(memory_key);
+    return TRUE;
+}
 
 char *thread_memory(size_t bytes) {
     char *memory = FlsGetValue(memory_key);
