@@ -10,30 +10,24 @@ from onnx.backend.test.case.node import collect_testcases
 
 from onnxkiln import UnsupportedError, backend
 
-REFUSED = set((Path(__file__).parent / "refused.txt").read_text().split())
-# Lower this when a refusal goes. It never rises.
-MOST_REFUSED = 19
+_LINES = (Path(__file__).parent / "refused.txt").read_text().splitlines()
+REFUSED = {line for line in _LINES if line and not line.startswith("#")}
+# Lower this when a refusal goes. It rises only with the cases of a new release of onnx.
+MOST_REFUSED = 41
 SHARDS = 10
-PLAIN_TYPES = {
-    onnx.helper.np_dtype_to_tensor_dtype(np.dtype(code))
-    for code in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
-}
 
 
 @pytest.fixture(scope="module")
 def cases():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return [case for case in collect_testcases(None) if is_plain(case.model.graph)]
-
-
-def is_plain(graph):
-    types = {value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)}
-    return types <= PLAIN_TYPES and not any(node.domain for node in graph.node)
+        return collect_testcases(None)
 
 
 def as_array(value):
-    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+    if isinstance(value, onnx.TensorProto):
+        return onnx.numpy_helper.to_array(value)
+    return np.asarray(value) if isinstance(value, np.generic) else value
 
 
 def run(case):
@@ -41,15 +35,25 @@ def run(case):
     for inputs, outputs in case.data_sets:
         results = prepared.run([as_array(value) for value in inputs])
         for got, want in zip(results, map(as_array, outputs), strict=True):
-            assert (got.dtype, got.shape) == (want.dtype, want.shape)
-            if case.name.startswith("test_bernoulli"):  # It expects one particular draw.
-                assert np.isin(got, (0, 1)).all()
-            elif "float" in want.dtype.name:
-                # The standard's own runner allows bfloat16 two units in its last place.
-                rtol = max(case.rtol, 2**-6) if want.dtype.name == "bfloat16" else case.rtol
-                np.testing.assert_allclose(got.astype(float), want.astype(float), rtol, case.atol)
-            else:
-                np.testing.assert_array_equal(got, want)
+            assert_same(got, want, case)
+
+
+def assert_same(got, want, case):
+    if want is None or isinstance(want, list):
+        assert type(got) is type(want)
+        for pair in zip(got or (), want or (), strict=True):
+            assert_same(*pair, case)
+        return
+    want = want.astype(object) if want.dtype.kind == "U" else want
+    assert (got.dtype, got.shape) == (want.dtype, want.shape)
+    if case.name.startswith("test_bernoulli"):  # It expects one particular draw.
+        assert np.isin(got, (0, 1)).all()
+    elif "float" in want.dtype.name:
+        # The standard's own runner allows bfloat16 two units in its last place.
+        rtol = max(case.rtol, 2**-6) if want.dtype.name == "bfloat16" else case.rtol
+        np.testing.assert_allclose(got.astype(float), want.astype(float), rtol, case.atol)
+    else:
+        np.testing.assert_array_equal(got, want)
 
 
 def fault(case):
@@ -72,6 +76,6 @@ def test_each_case_passes_or_is_a_listed_refusal(cases, shard):
 
 @pytest.mark.slow
 def test_the_list_of_refusals_only_shrinks(cases):
-    assert len(cases) >= 1948
+    assert len(cases) >= 2228
     assert {case.name for case in cases} >= REFUSED
     assert len(REFUSED) <= MOST_REFUSED

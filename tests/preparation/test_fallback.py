@@ -12,9 +12,7 @@ from tests.support.preparing import assert_dense, dense, run_first_in_children
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
-ONLY_ON_ORT = build(
-    "(string[N] x) => (string[N] y) { y = StringConcat(x, x) }", opset=20
-).SerializeToString()
+ONLY_ON_ORT = build("(float[] x) => (float[] y) { y = Neg(x) }").SerializeToString()
 
 WRONG_ENGINE = """
     from onnxkiln.engine.program import Program
@@ -29,13 +27,13 @@ CRASHING_ENGINE = """
 
 
 @pytest.mark.slow
-def test_an_unsupported_operator_raises_on_native_and_quietly_moves_auto_to_ort():
-    with pytest.raises(UnsupportedError, match=r"(?i)string"):
+def test_an_unsupported_model_raises_on_native_and_quietly_moves_auto_to_ort():
+    with pytest.raises(UnsupportedError, match="rank"):
         onnxkiln.load(ONLY_ON_ORT, target="native")
     with warnings.catch_warnings(action="error"), onnxkiln.load(ONLY_ON_ORT) as session:
         assert session.target == "ort"
-        assert "string" in session.report.fallback.lower()
-        assert session.run({"x": np.array(["a"], object)})["y"].tolist() == ["aa"]
+        assert "rank" in session.report.fallback.lower()
+        assert session.run({"x": np.float32([1])})["y"].tolist() == [-1]
 
 
 @pytest.mark.slow

@@ -48,7 +48,7 @@ def test_outputs_keep_their_repeats_and_the_names_of_their_axes(target):
     np.testing.assert_equal(ours.run(None, inputs), theirs.run(None, inputs))
 
 
-def test_an_input_of_strings_does_not_hide_the_unsupported_operators():
-    model = build("(string[N] text) => (string[N] y) { y = StringNormalizer(text) }")
-    with pytest.raises(onnxkiln.UnsupportedError, match="StringNormalizer"):
+def test_a_refused_input_does_not_hide_the_unsupported_operators():
+    model = build("(float[] x) => (float[] y) { y = com.microsoft.Inverse(x) }")
+    with pytest.raises(onnxkiln.UnsupportedError, match=r"rank.*Inverse"):
         onnxkiln.load(model, target="native")

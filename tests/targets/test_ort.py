@@ -161,7 +161,8 @@ def test_an_unknown_operator_is_unsupported():
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*not checked")
-def test_strings_sequences_and_maps_pass_through():
+@pytest.mark.parametrize("target", ["ort", "native"])
+def test_strings_sequences_and_maps_pass_through(target):
     model = build(
         """(string[N] words, seq(float[2]) rows, map(string, float) counts)
         => (string[N] same, seq(float[2]) more, seq(map(int64, float)) scores) {
@@ -174,9 +175,8 @@ def test_strings_sequences_and_maps_pass_through():
         domains={"ai.onnx.ml": 2},
     )
     inputs = {"words": np.array(["née", "b"]), "rows": [np.float32([1, 2])], "counts": {"b": 3.0}}
-    with onnxkiln.load(model) as session:
+    with onnxkiln.load(model, target=target) as session:
         same, more, scores = session.run(inputs).values()
-        assert session.target == "ort"
         with pytest.raises(InputError):
             session.run(inputs | {"rows": [np.int32([1, 2])]})
     assert same.tolist() == ["née", "b"]

@@ -99,8 +99,11 @@ class Signature:
         for name, spec in self.inputs.items():
             if name not in inputs:
                 continue
-            if spec.dtype.hasobject and spec.shape is None and type(inputs[name]) in (list, dict):
-                arrays[name] = inputs[name]  # A sequence or a map, which the runner checks.
+            is_container = spec.optional or type(inputs[name]) in (list, dict)
+            if spec.dtype.hasobject and spec.shape is None and is_container:
+                arrays[name] = inputs[
+                    name
+                ]  # The runner checks sequences, maps and optional values.
                 continue
             array = _as_array(inputs[name], spec)
             _check_shape(array.shape, spec, sizes)

@@ -34,7 +34,7 @@ def widen_narrow_types(model: ir.Model) -> dict[str, DType]:
     editor, opset = Editor(model), model.opset_imports.get("", 0)
     for node in rounding:
         wide = _cast_after(node.outputs[0], editor, opset)
-        node.outputs[0].type = None
+        node.outputs[0].type = node.outputs[0].shape = None
         for user, index in node.outputs[0].uses():
             if user is not wide.producer():
                 user.replace_input_with(index, wide)

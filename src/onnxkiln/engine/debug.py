@@ -36,7 +36,8 @@ class GuardedFrame(Frame):
 
     def begin(self, request: Request) -> None:
         self._tight_end = not self._tight_end
-        numeric = {n: x for n, x in request.inputs.items() if not np.asarray(x).dtype.hasobject}
+        arrays = {n: x for n, x in request.inputs.items() if isinstance(x, np.ndarray)}
+        numeric = {n: x for n, x in arrays.items() if not x.dtype.hasobject}
         self._copies = {name: self._guarded(x.shape, x.dtype) for name, x in numeric.items()}
         for name, copy in self._copies.items():
             copy[...] = request.inputs[name]

@@ -83,7 +83,7 @@ class Frame:
     def answer(self, names: Sequence[str]) -> dict[str, Array]:
         if self._codec is None:
             return {name: self.outputs[name] for name in names}
-        return {name: self._codec.decode_output(name, self.outputs[name]) for name in names}
+        return {name: self._codec.decode_output(name, self.outputs) for name in names}
 
     def end(self) -> None:
         self._codec = self._refusal = None

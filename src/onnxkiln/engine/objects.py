@@ -15,6 +15,7 @@ import numpy as np
 
 from onnxkiln.base.errors import InputError
 from onnxkiln.base.specs import Array, DType
+from onnxkiln.engine.containers import container_parts, pack, unpack
 
 # An int64 that cannot be mistaken for a number. NumPy has no other such type.
 STRING: DType = np.dtype("m8[ns]")
@@ -29,13 +30,15 @@ def map_parts(name: str) -> tuple[str, str]:
 
 
 class Objects:
-    """What a model's header says about its strings and maps."""
+    """What a model's header says about its strings, maps and containers."""
 
     def __init__(self, header: Mapping[str, Any]) -> None:
         stated = header["objects"]
         self.strings = np.array(stated["strings"], object)
         self.numbers = {text: number for number, text in enumerate(stated["strings"])}
         self.map_inputs: list[str] = stated["map_inputs"]
+        self.container_inputs: Mapping[str, list[bool]] = stated["container_inputs"]
+        self.container_outputs: Mapping[str, bool] = stated["container_outputs"]
         self.dtypes = {spec["name"]: np.dtype(spec["dtype"]) for spec in header["inputs"]}
         self.string_inputs = [name for name, dtype in self.dtypes.items() if dtype == STRING]
         # Each key with its column, sorted as ONNX Runtime's maps are.
@@ -57,12 +60,20 @@ class Codec:
         inputs = dict(given)
         for name in self._objects.map_inputs:
             inputs.update(self._split_map(name, inputs.pop(name)))
+        for name, (many, optional) in self._objects.container_inputs.items():
+            dtype = self._objects.dtypes[container_parts(name)[0]]
+            inputs.update(pack(name, inputs.pop(name, None), dtype, many, optional))
         for name in self._objects.string_inputs:
             if inputs[name].dtype != STRING:  # A default is encoded already.
                 inputs[name] = self.encode(inputs[name])
         return inputs
 
-    def decode_output(self, name: str, array: Array) -> Any:
+    def decode_output(self, name: str, outputs: Mapping[str, Array]) -> Any:
+        if (many := self._objects.container_outputs.get(name)) is not None:
+            if name in self._out:
+                raise InputError(f'output "{name}" is no tensor, so no buffer can take it')
+            return unpack(name, outputs, many)
+        array = outputs[name]
         if (columns := self._objects.map_outputs.get(name)) is not None:
             if name in self._out:
                 raise InputError(f'output "{name}" is a list of maps, which no buffer can take')

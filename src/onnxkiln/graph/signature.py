@@ -44,19 +44,24 @@ def map_keys(model: ir.Model) -> dict[str, list[Any]]:
     return found
 
 
-def map_types(model: ir.Model) -> dict[str, str]:
-    """The types of the inputs and outputs that hold maps, as ONNX Runtime spells them."""
+def container_types(model: ir.Model) -> dict[str, str]:
+    """The types of the inputs and outputs that are no tensors, as ONNX Runtime spells them."""
 
     def spelled(declared: onnx.TypeProto) -> str:
         if declared.HasField("sequence_type"):
             return f"seq({spelled(declared.sequence_type.elem_type)})"
+        if declared.HasField("optional_type"):
+            return f"optional({spelled(declared.optional_type.elem_type)})"
         if declared.HasField("map_type"):
             key = ir.DataType(declared.map_type.key_type).name.lower()
             return f"map({key},{spelled(declared.map_type.value_type)})"
         return f"tensor({ir.DataType(declared.tensor_type.elem_type).name.lower()})"
 
-    edges = (*model.graph.inputs, *model.graph.outputs)
-    return {str(edge.name): spelled(edge.meta[MAP_TYPE]) for edge in edges if MAP_TYPE in edge.meta}
+    return {
+        str(edge.name): spelled(edge.meta.get(MAP_TYPE) or ir.serde.serialize_value(edge).type)
+        for edge in (*model.graph.inputs, *model.graph.outputs)
+        if MAP_TYPE in edge.meta or isinstance(edge.type, ir.SequenceType | ir.OptionalType)
+    }
 
 
 def clean_shape(shape: ir.Shape) -> tuple[int | str | None, ...]:

@@ -42,7 +42,7 @@ def prepare(job: "Job", folder: Path) -> "Built":
     from onnxkiln.graph.analysis.raw_inputs import layers_unfit_for_int8
     from onnxkiln.graph.io.read import read_model
     from onnxkiln.graph.passes.pipeline import check_skip, clean_up
-    from onnxkiln.graph.signature import map_types
+    from onnxkiln.graph.signature import container_types
     from onnxkiln.targets.job import Built, interface_of
 
     options = job.options
@@ -80,7 +80,7 @@ def prepare(job: "Job", folder: Path) -> "Built":
         rewrites=[*rewrites, *compilation.rewrites],
         precision=options.precision if compilation.narrowed else "f32",
         kept_in_float32=tuple(sorted(kept)),
-        details={"types": map_types(model)},
+        details={"types": container_types(model)},
         narrowed=compilation.narrowed,
         warnings=(f"staying in float32 instead of {options.precision}: {lack}",) if lack else (),
     )

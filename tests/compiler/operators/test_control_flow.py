@@ -91,16 +91,9 @@ def test_sequences_of_known_length_are_unrolled():
         native.run(feed(model, SIZES[0], i=3))
 
 
-@pytest.mark.parametrize(
-    ("body", "complaint"),
-    [
-        ("s = SplitToSequence(x) y = SequenceLength(s)", "number of parts"),
-        ("y = SequenceConstruct(x, x)", "cannot be an output"),
-    ],
-)
-def test_other_sequences_are_refused(body, complaint):
-    with pytest.raises(UnsupportedError, match=complaint):
-        Native(graph(X, body))
+def test_a_split_into_a_free_number_of_parts_is_refused():
+    with pytest.raises(UnsupportedError, match="number of parts"):
+        Native(graph(X, "s = SplitToSequence(x) y = SequenceLength(s)"))
 
 
 def test_a_function_body_takes_free_sizes_and_left_out_inputs():

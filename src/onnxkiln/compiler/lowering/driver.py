@@ -15,10 +15,11 @@ import onnx_ir as ir
 from onnxkiln.base.errors import ModelError, UnsupportedError
 from onnxkiln.base.specs import DType
 from onnxkiln.compiler.lowering import functions, registry
+from onnxkiln.compiler.lowering.containers import branch, is_container
 from onnxkiln.compiler.lowering.narrow import decoded
-from onnxkiln.compiler.lowering.types import TensorList, restored, weight, wide_type, widened
+from onnxkiln.compiler.lowering.types import restored, weight, wide_type, widened
 from onnxkiln.compiler.tensor import scope
-from onnxkiln.compiler.tensor.control import Arm, RanksDiffer, branch
+from onnxkiln.compiler.tensor.control import Arm, RanksDiffer
 from onnxkiln.compiler.tensor.core import BitsOf, Tensor
 from onnxkiln.compiler.tensor.expr import Origin
 from onnxkiln.graph.nodes import operands, source_names
@@ -98,10 +99,7 @@ class Walk:
                 continue
         if refused:
             raise Refusal(refused)
-        results = [self.tensor(value) for value in outputs]
-        if any(isinstance(result, TensorList) for result in results):
-            raise UnsupportedError("a sequence cannot be an output on the native engine")
-        return results
+        return [self.tensor(value) for value in outputs]
 
     def _fork(
         self, fork: RanksDiffer, node: ir.Node, rest: Sequence[ir.Node], outputs: Sequence[ir.Value]
@@ -150,8 +148,8 @@ class Walk:
         inputs = [None if value is None else self._operand(op, value) for value in op.inputs]
         while inputs and inputs[-1] is None:
             inputs.pop()
-        if not op.takes_sequences and any(isinstance(x, TensorList) for x in inputs):
-            raise UnsupportedError("a sequence is not supported as its input")
+        if not op.takes_containers and any(map(is_container, inputs)):
+            raise UnsupportedError("a sequence or an optional value is not supported as its input")
         named = zip(node.inputs, inputs, strict=False)
         shapes = tuple((v.name or "", x.shape) for v, x in named if v and x is not None)
         origin = Origin(node.name or "", node.op_type, shapes[:8], source_names(node))

@@ -14,8 +14,7 @@ from onnxkiln.graph.operators.schemas import NEWEST_STUDIED, studied_schema
 
 
 def has_body(domain: str, operator: str, opset: int) -> bool:
-    # The body of SequenceMap is a loop over a sequence, which is refused in turn.
-    schema = None if operator == "SequenceMap" else _definition(domain, operator, opset)
+    schema = _definition(domain, operator, opset)
     return schema is not None and bool(schema.all_function_opset_versions)
 
 

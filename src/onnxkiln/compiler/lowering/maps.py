@@ -1,11 +1,12 @@
 """The maps that a model takes and gives. `engine.objects` says how a run holds them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import onnx_ir as ir
 
 from onnxkiln.base.errors import UnsupportedError
+from onnxkiln.compiler.lowering.containers import describe_containers
 from onnxkiln.compiler.lowering.types import element_type
 from onnxkiln.compiler.tensor import scope
 from onnxkiln.compiler.tensor.core import Input, Tensor
@@ -32,7 +33,7 @@ def map_input(value: ir.Value) -> tuple[Map, list[Input]]:
 
 
 def describe_objects(
-    values: Iterable[ir.Value], outputs: Mapping[ir.Value, Tensor]
+    values: Collection[ir.Value], outputs: Mapping[ir.Value, Tensor]
 ) -> dict[str, Any] | None:
     """For the image's header. None if the model has only tensors of numbers."""
     for value, result in outputs.items():
@@ -41,6 +42,7 @@ def describe_objects(
     described = {
         "map_inputs": [v.name for v in values if MAP_TYPE in v.meta and v.is_graph_input()],
         "map_outputs": {v.name: x.keys for v, x in outputs.items() if isinstance(x, Maps)},
+        **describe_containers((v for v in values if v.is_graph_input()), outputs),
     }
     strings = list(scope.current().strings)
     return described | {"strings": strings} if strings or any(described.values()) else None

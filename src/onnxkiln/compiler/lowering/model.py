@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from onnxkiln.base.errors import UnsupportedError
 from onnxkiln.base.specs import TensorSpec
+from onnxkiln.compiler.lowering import containers
 from onnxkiln.compiler.lowering import operators as _registered  # noqa: F401
 from onnxkiln.compiler.lowering.driver import Refusal, Walk, unknown_operators
 from onnxkiln.compiler.lowering.maps import describe_objects, map_input
@@ -52,8 +53,9 @@ def _lower(model: ir.Model, scope: Scope) -> Lowered:
     walk = Walk(model.opset_imports, collections.ChainMap(), {})
     inputs = []
     for value, spec in zip(graph.inputs, input_specs(model), strict=True):
-        if MAP_TYPE in value.meta:
-            walk.tensors[value], parts = map_input(value)
+        if MAP_TYPE in value.meta or containers.is_container_type(value.type):
+            take = map_input if MAP_TYPE in value.meta else containers.container_input
+            walk.tensors[value], parts = take(value)
             inputs += parts
             continue
         try:
@@ -78,33 +80,35 @@ def finished(
 ) -> Lowered:
     """Give each output its declared type, and memory of its own."""
     scope.move_to(Origin("", ""))
-    results = [_as_declared(*pair, walk) for pair in outputs.items()]
+    outputs = {value: _as_declared(value, result, walk) for value, result in outputs.items()}
     names = {size: name for name, size in named_sizes.items()}
-
-    def axis(size: Dim) -> int | str | None:
-        return size if isinstance(size, int) else names.get(size)
-
-    specs = tuple(
-        TensorSpec(
-            value.name or "",
-            np.dtype(object)
-            if result.dtype == STRING or isinstance(result, Maps)
-            else result.dtype,
-            None if isinstance(result, Maps) else tuple(map(axis, result.shape)),
-        )
-        for value, result in zip(outputs, results, strict=True)
-    )
-    objects = describe_objects(walk.tensors, outputs)
-    shaped = [(spec.name, result.shape) for spec, result in zip(specs, results, strict=True)]
-    memory = owned([encoded(x) if isinstance(x, Narrow) else x for x in results])
-    for tensor, result in zip(memory, results, strict=True):
+    specs = tuple(_spec(value.name or "", result, names) for value, result in outputs.items())
+    stored: dict[str, Tensor] = {}
+    for value, result in outputs.items():
+        if isinstance(result, containers.Container):
+            stored |= containers.output_parts(value, result)
+        else:
+            stored[value.name or ""] = result
+    memory = owned([encoded(x) if isinstance(x, Narrow) else x for x in stored.values()])
+    shaped = {}
+    for tensor, (name, result) in zip(memory, stored.items(), strict=True):
+        shaped[tensor] = name, result.shape
         if isinstance(result, Narrow):
             tensor.known_as = BitsOf(result.dtype)
-    return Lowered(scope, inputs, dict(zip(memory, shaped, strict=True)), specs, objects)
+    return Lowered(scope, inputs, shaped, specs, describe_objects(walk.tensors, outputs))
 
 
 def _as_declared(output: ir.Value, result: Tensor, walk: Walk) -> Tensor:
+    if containers.is_container(result):
+        return containers.packed(result)
     return result if output.dtype == ir.DataType.FLOAT else walk.as_stored(output, result)
+
+
+def _spec(name: str, result: Tensor, names: Mapping[Dim, str]) -> TensorSpec:
+    if isinstance(result, Maps | containers.Container):
+        return TensorSpec(name, np.dtype(object), None)
+    shape = tuple(size if isinstance(size, int) else names.get(size) for size in result.shape)
+    return TensorSpec(name, np.dtype(object) if result.dtype == STRING else result.dtype, shape)
 
 
 def declared_input(value: ir.Value, spec: TensorSpec, named_sizes: dict[str, Dim]) -> Input:

@@ -27,10 +27,8 @@ class Loop(Operator):
         return [Fact(self.facts[value].dtype) for value in outputs]
 
 
-define(
-    "ConcatFromSequence SequenceAt SequenceErase SequenceInsert SequenceLength",
-    takes_sequences=True,
-)
-define("OptionalGetElement OptionalHasElement")
+define("ConcatFromSequence SequenceAt SequenceErase SequenceInsert", takes_containers=True)
+define("Optional OptionalGetElement OptionalHasElement SequenceLength", takes_containers=True)
+define("SequenceMap", takes_containers=True)
 define("SequenceConstruct SequenceEmpty SplitToSequence")
 define("FlexAttention", domain="ai.onnx.preview")

@@ -64,6 +64,7 @@ define("Tan", Unary, roles=[Role.EXACT])
 define("Log Reciprocal", Unary, roles=[Role.DIVISOR])
 define("Sqrt", Unary, roles=[Role.DIVISOR], kind=Kind.ARITHMETIC, on_floats=np.sqrt)
 define("Exp", Unary, kind=Kind.ARITHMETIC, widens=True)
+define("RegexFullMatch", Unary)
 define("Not", Unary, on_sizes=lambda x: 1 - x)
 define("Relu", Unary, kind=Kind.ARITHMETIC, rounds=False, on_intervals=intervals.positive_part)
 define("BitCast", stored_types=True)
@@ -108,6 +109,8 @@ class Clip(Unary):
 
 @record("Identity", roles=[Role.DATA], kind=Kind.CONVERSION, rounds=False, on_intervals=lambda x: x)
 class Identity(Unary):
+    takes_containers = True
+
     def compute(self) -> Any:
         return self.x.array
 
@@ -157,7 +160,7 @@ class Broadcasting(Elementwise):
         return rows.aligned(operands(self.node), self.node.outputs[0])
 
 
-define("BitShift BitwiseAnd BitwiseOr BitwiseXor Xor", Broadcasting)
+define("BitShift BitwiseAnd BitwiseOr BitwiseXor StringConcat Xor", Broadcasting)
 define("And", Broadcasting, on_sizes=minimum)
 define("Or", Broadcasting, on_sizes=maximum)
 define("Mean PRelu", Broadcasting, broadcasts_all=False)

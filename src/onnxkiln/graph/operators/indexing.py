@@ -141,5 +141,6 @@ class TopK(Operator):
 define(
     "NonMaxSuppression", roles=[Role.EXACT, Role.EXACT, Role.OTHER, Role.EXACT], sized_by_onnx=True
 )
+define("StringNormalizer StringSplit")
 define("ReverseSequence", SameShape)
 define("TensorScatter")

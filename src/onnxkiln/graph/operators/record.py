@@ -73,7 +73,7 @@ class Operator:
     unstacks: ClassVar[bool] = False  # Exporters take one tensor out of a stack with it.
     dequantizes: ClassVar[bool] = False
     stored_types: ClassVar[bool] = False  # It depends on the very bits of its types.
-    takes_sequences: ClassVar[bool] = False
+    takes_containers: ClassVar[bool] = False  # An input may be a sequence or an optional value.
     # For each output that continues a past: the position of that input, and the axis that grows.
     caches: ClassVar[Mapping[int, tuple[int, int]]] = {}
 

@@ -34,6 +34,7 @@ from onnxkiln.compiler.lowering.operators import (  # noqa: F401
     sequences,
     shapes,
     signals,
+    strings,
     text,
     transposed_convolution,
 )

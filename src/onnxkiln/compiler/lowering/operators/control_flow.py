@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from onnxkiln.base.errors import ModelError, UnsupportedError
+from onnxkiln.compiler.lowering.containers import branch, is_container
 from onnxkiln.compiler.lowering.driver import Subgraph
 from onnxkiln.compiler.lowering.registry import lowers
-from onnxkiln.compiler.tensor.control import Body, branch, repeat
+from onnxkiln.compiler.tensor.control import Body, repeat
 from onnxkiln.compiler.tensor.core import Tensor, constant
 from onnxkiln.compiler.tensor.maths import scalar
 from onnxkiln.compiler.tensor.movement import move_axis, reshape, squeeze, take
@@ -113,6 +114,8 @@ def _repeat(
 
     def lean_turn(number: Dim, carried: Sequence[Tensor]) -> _Turn:
         again, following, stacked = turn(number, with_the_rest(carried))
+        if any(map(is_container, (*following, *stacked))):
+            raise UnsupportedError("its body cannot give a sequence or an optional value")
         if len(following) < len(initial):
             raise ModelError("the body must give each carried value")
         return again, [following[n] for n in changing], list(stacked)

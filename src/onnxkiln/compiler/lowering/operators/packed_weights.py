@@ -125,6 +125,8 @@ def gather_block_quantized(
     A uint8 table is packed along its last axis. A table of 4-bit integers arrives as int8.
     """
     _check_format(bits, block_size)
+    if table.dtype.kind == "f":
+        raise UnsupportedError("tables of 8- and 4-bit floats are not supported")
     axis, blocked = (normalize_axis(own, table.rank) for own in (gather_axis, quantize_axis))
     shape, packed = table.shape, of_kind(table, "iu").dtype == UINT8
     if packed:

@@ -1,12 +1,16 @@
-"""Sequences whose length is known while preparing. They leave nothing to run."""
+"""Sequences and optional values. Those that are known while preparing leave nothing to run."""
+
+import onnx_ir as ir
 
 from onnxkiln.base.errors import ModelError, UnsupportedError
+from onnxkiln.compiler.lowering.containers import Container, absent, is_container, packed
+from onnxkiln.compiler.lowering.driver import Subgraph
 from onnxkiln.compiler.lowering.operators.shapes import split_into
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.lowering.types import TensorList, element_type, wide_type
 from onnxkiln.compiler.tensor.control import branch
 from onnxkiln.compiler.tensor.core import Tensor, constant
-from onnxkiln.compiler.tensor.expr import INT64
+from onnxkiln.compiler.tensor.maths import scalar
 from onnxkiln.compiler.tensor.movement import concat, squeeze, unsqueeze
 from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.compiler.tensor.sizes import size, sizes
@@ -16,9 +20,21 @@ from onnxkiln.sizes.dims import Dim
 
 
 def _items(sequence: Tensor) -> list[Tensor]:
+    if isinstance(sequence, Container):
+        raise UnsupportedError("the length of the sequence must be known while preparing")
     if not isinstance(sequence, TensorList):
         raise ModelError("the input must be a sequence")
     return list(sequence.items)
+
+
+def _length(sequence: Tensor) -> Dim:
+    return sequence.shape[0] if isinstance(sequence, Container) else len(_items(sequence))
+
+
+def _spliced(sequence: Tensor, start: Dim, stop: Dim, new: list[Tensor]) -> Tensor:
+    if isinstance(sequence, TensorList) and isinstance(start, int) and isinstance(stop, int):
+        return TensorList(sequence.dtype, [*sequence.items[:start], *new, *sequence.items[stop:]])
+    return packed(sequence).spliced(start, stop, new)
 
 
 def _known(number: Dim, what: str) -> int:
@@ -27,11 +43,11 @@ def _known(number: Dim, what: str) -> int:
     return number
 
 
-def _position(position: Tensor, length: int, last: int) -> Dim:
+def _position(position: Tensor, length: Dim, last: Dim) -> Dim:
     """`position` counted from the front, where it may be at most `last`."""
     given = size(position)
     fits = dims.is_less(given, last + 1) * dims.is_less(-length - 1, given)
-    guards().require(fits, f"position {{}} lies outside a sequence of {length} tensors", given)
+    guards().require(fits, "position {} lies outside a sequence of {} tensors", given, length)
     return given + dims.choose(-given, length, 0)
 
 
@@ -47,13 +63,15 @@ def sequence_construct(first: Tensor, *others: Tensor) -> Tensor:
 
 @lowers("SequenceLength")
 def sequence_length(sequence: Tensor) -> Tensor:
-    return constant(len(_items(sequence)), INT64)
+    return scalar(_length(sequence))
 
 
 @lowers("SequenceAt")
 def sequence_at(sequence: Tensor, position: Tensor) -> list[Tensor]:
+    wanted = _position(position, _length(sequence), _length(sequence) - 1)
+    if isinstance(sequence, Container):
+        return [sequence.item(wanted)]
     items = _items(sequence)
-    wanted = _position(position, len(items), len(items) - 1)
 
     def among(start: int, stop: int) -> list[Tensor]:
         if stop - start <= 1:
@@ -66,18 +84,28 @@ def sequence_at(sequence: Tensor, position: Tensor) -> list[Tensor]:
 
 @lowers("SequenceInsert")
 def sequence_insert(sequence: Tensor, x: Tensor, position: Tensor | None = None) -> Tensor:
-    items = _items(sequence)
-    place = len(items) if position is None else _position(position, len(items), len(items))
-    items.insert(_known(place, "the position"), x)
-    return TensorList(sequence.dtype, items)
+    length = _length(sequence)
+    place = length if position is None else _position(position, length, length)
+    return _spliced(sequence, place, place, [x])
 
 
 @lowers("SequenceErase")
 def sequence_erase(sequence: Tensor, position: Tensor | None = None) -> Tensor:
-    items = _items(sequence)
-    place = _position(constant(-1) if position is None else position, len(items), len(items) - 1)
-    del items[_known(place, "the position")]
-    return TensorList(sequence.dtype, items)
+    length = _length(sequence)
+    place = _position(constant(-1) if position is None else position, length, length - 1)
+    return _spliced(sequence, place, place + 1, [])
+
+
+@lowers("SequenceMap")
+def sequence_map(sequence: Tensor, *others: Tensor, body: Subgraph) -> list[Tensor]:
+    count = len(_items(sequence))
+    columns = [_items(x) if is_container(x) else [x] * count for x in (sequence, *others)]
+    if any(len(column) != count for column in columns):
+        raise ModelError("the sequences must be of one length")
+    if not count:
+        raise UnsupportedError("the types of its results are not known for an empty sequence")
+    results = zip(*(body(*row) for row in zip(*columns, strict=True)), strict=True)
+    return [TensorList(items[0].dtype, items) for items in results]
 
 
 @lowers("SplitToSequence")
@@ -106,12 +134,23 @@ def concat_from_sequence(sequence: Tensor, *, axis: int, new_axis: int = 0) -> T
     return concat(parts, normalize_axis(axis, parts[0].rank))
 
 
-# No value here has an optional type, so these two only ever meet a plain tensor or nothing.
+@lowers("Optional", since=15)
+def optional(x: Tensor | None = None, *, type: ir.TypeAndShape | None = None) -> Tensor:
+    if x is not None:
+        return packed(x)
+    if type is None:
+        raise ModelError("it needs an input or a type")
+    return absent(type.type)
+
+
 @lowers("OptionalHasElement")
 def optional_has_element(x: Tensor | None = None) -> Tensor:
-    return constant(x is not None)
+    return x.present if isinstance(x, Container) else constant(x is not None)
 
 
 @lowers("OptionalGetElement")
 def optional_get_element(x: Tensor) -> Tensor:
-    return x
+    if not isinstance(x, Container):
+        return x
+    guards().require(size(x.present) if x.many else x.shape[0], "the optional value is empty")
+    return x.content if x.content is not None else x if x.many else x.item(0)
