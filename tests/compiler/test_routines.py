@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from onnxkiln import InputError
+from onnxkiln.base.cpu import host_cpu
 from tests.support.models import normal
 from tests.support.native import RUNNABLE_CPUS, Native, agrees
 from tests.support.operators import graph
@@ -92,3 +93,43 @@ def test_regions_that_the_run_gives(cpu):
         regions[1, 2] = odd
         with pytest.raises(InputError, match="not finite, or is far larger"):
             native.run(feed)
+
+
+@each_cpu
+def test_a_transposed_copy_of_any_size(cpu):
+    body = "y0 = Transpose<perm=[0,2,1]>(x) y1 = Transpose<perm=[2,1,0]>(x)"
+    shapes = (2, 37, 300), (16, 16, 16), (3, 1, 40), (17, 270, 3), (2, 0, 20)
+    agrees(graph("float[A,B,C] x", body), *({"x": normal(*each)} for each in shapes), cpu=cpu)
+
+
+@each_cpu
+def test_products_of_doubles(cpu):
+    body = "y0 = MatMul(x, w) y1 = MatMul(x, other)"
+    model = graph("double[B,N,K] x, double[K,M] w, double[B,K,M] other", body)
+    feeds = [
+        {"x": normal(b, n, k), "w": normal(k, m), "other": normal(b, k, m, seed=1)}
+        for b, n, k, m in ((2, 13, 40, 71), (1, 1, 1, 1), (2, 3, 0, 5), (2, 0, 3, 5))
+    ]
+    feeds = [{name: x.astype(float) for name, x in feed.items()} for feed in feeds]
+    agrees(model, *feeds, cpu=cpu, tolerance=1e-14)
+
+
+@each_cpu
+def test_fourier_transforms_of_any_length(cpu):
+    body = "y0 = DFT(x) y1 = DFT<inverse=1>(x)"
+    native = Native(graph("double[B,T,C,2] x", body), cpu)
+    for shape in (3, 1, 1), (2, 64, 9), (1, 1009, 2), (20, 6, 1), (0, 5, 1):
+        x = normal(*shape, 2).astype(float)
+        found, signal = native.run({"x": x}), x.view(complex)[..., 0]
+        for name, transform in (("y0", np.fft.fft), ("y1", np.fft.ifft)):
+            expected = transform(signal, axis=1)
+            np.testing.assert_allclose(found[name].view(complex)[..., 0], expected, atol=1e-11)
+
+
+def test_products_flush_denormals_and_leave_the_callers_mode_alone():
+    model = graph("float[N,8] x", "y0 = MatMul(x, w) y1 = Log(x)", {"w": np.ones((8, 8), "f")})
+    x = np.full((2, 8), 1e-41, np.float32)
+    found = Native(model).run({"x": x}, threads=1)
+    assert (found["y0"] == 0).all() or host_cpu().is_arm
+    np.testing.assert_allclose(found["y1"], np.log(np.float64(x[0, 0])), rtol=1e-6)
+    assert (x * np.float32(2) > 0).all()

@@ -73,6 +73,8 @@ def random_case(chance, cpu=None):
     ends = [name for name in made if name not in read][-3:]
     others = [g.choose(*g.values).name for _ in range(g.choose(0, 0, 1, 2))]
     outputs = list(dict.fromkeys([*ends, *others]))
+    if g.opset >= 11 and g.one_in(25):
+        outputs.append(g.sequence_of(g.known[outputs[0]]))
     case = Case(
         g.as_model(helper.make_graph([], "weights", [], [], g.weights)),
         g.known,

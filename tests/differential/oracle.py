@@ -28,7 +28,17 @@ _EXACT = set(
 def run_on_ort(model, feeds):
     session = unoptimized(model.SerializeToString())
     names = [output.name for output in session.get_outputs()]
-    return [dict(zip(names, session.run(None, feed), strict=True)) for feed in feeds]
+    return [flattened(zip(names, session.run(None, feed), strict=True)) for feed in feeds]
+
+
+def flattened(outputs):
+    """Pairs of a name and an output, as a dict in which each item of a sequence has a name."""
+    flat = {}
+    for name, output in outputs:
+        is_sequence = isinstance(output, list)
+        items = {f"{name}[{n}]": x for n, x in enumerate(output)} if is_sequence else {name: output}
+        flat |= {key: np.asarray(x) for key, x in items.items()}
+    return flat
 
 
 def _differs(actual, expected, share=1):
@@ -56,8 +66,8 @@ class Oracle:
         for run, feed in enumerate(self._case.feeds):
             with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
                 evaluator = ReferenceEvaluator(self._case.model)
-                results = map(np.asarray, evaluator.run(None, feed))
-                opinions[run] = dict(zip(evaluator.output_names, results, strict=True))
+                results = evaluator.run(None, feed)
+                opinions[run] = flattened(zip(evaluator.output_names, results, strict=True))
         return opinions
 
     @functools.cached_property
@@ -69,10 +79,11 @@ class Oracle:
         model.opset_import[0].version = min(model.opset_import[0].version, 21)
         _add_noise(model.graph, self._case.known)
         session, answers = unoptimized(model.SerializeToString()), [[], []]
+        names = [output.name for output in model.graph.output]
         for run, feed in [*enumerate(self._case.feeds)] * _SHAKES:
             with contextlib.suppress(*ORT_ERRORS):  # Noise can make an index or a size invalid.
                 results = session.run(None, feed)
-                answers[run].append(dict(zip(self.expected[run], results, strict=True)))
+                answers[run].append(flattened(zip(names, results, strict=True)))
         return answers
 
     def is_valid(self):
@@ -128,7 +139,7 @@ def _add_noise(graph, known):
             if attribute.type == onnx.AttributeProto.GRAPH:
                 _add_noise(attribute.g, known)
         for place, name in enumerate(node.output if node.op_type not in _EXACT else ()):
-            if known[name].dtype == np.float32:
+            if known[name].dtype == np.float32 and not known[name].is_exact:
                 node.output[place] = f"{name}_plain"
                 nodes += _noise(node.output[place], name, known[name])
     copies = [onnx.NodeProto.FromString(node.SerializeToString()) for node in nodes]

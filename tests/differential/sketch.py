@@ -8,7 +8,7 @@ import contextlib
 import functools
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
@@ -65,6 +65,7 @@ def require(condition):
 class Value:
     name: str
     arrays: tuple[np.ndarray, np.ndarray]
+    is_exact: bool = False  # No rounding excuses a difference that starts here.
 
     @property
     def dtype(self):
@@ -87,6 +88,13 @@ class Value:
 
     def info(self, shape=None):
         return helper.make_tensor_value_info(self.name, type_code(self.dtype), shape)
+
+
+class Sequence(Value):
+    """An output that is a sequence of tensors. `arrays` are those of what it was made from."""
+
+    def info(self, shape=None):
+        return helper.make_tensor_sequence_value_info(self.name, type_code(self.dtype), None)
 
 
 def type_code(dtype):
@@ -274,7 +282,7 @@ class Sketch:
             shape = [self.size() if size == ONE else size for size in [ONE, *x.shape]]
         return self.shaped(shape, dtype)
 
-    def op(self, op_type, *inputs, outputs=None, **attributes):
+    def op(self, op_type, *inputs, outputs=None, may_be_huge=False, **attributes):
         """Add a node. Numbers become constants, and attributes inputs where the opset says so."""
         require(_exists(op_type, self.opset))
         attributes = {name: given for name, given in attributes.items() if given is not None}
@@ -288,10 +296,9 @@ class Sketch:
         inputs = [x if x is None or isinstance(x, Value) else self.constant(x) for x in inputs]
         while inputs and inputs[-1] is None:
             inputs.pop()
-        made = [
-            self.placeholder("t", arrays)
-            for arrays in self._run(op_type, inputs, outputs or 1, attributes)
-        ]
+        results = self._run(op_type, inputs, outputs or 1, attributes)
+        require(may_be_huge or all(_is_moderate(array) for pair in results for array in pair))
+        made = [self.placeholder("t", arrays) for arrays in results]
         names = [[x.name if x else "" for x in values] for values in (inputs, made)]
         self.nodes.append(helper.make_node(op_type, *names, **attributes))
         self.values += made
@@ -318,8 +325,28 @@ class Sketch:
             require(
                 first.ndim == second.ndim <= 6 and max(first.size, second.size) <= MOST_ELEMENTS
             )
-            require(_is_moderate(first) and _is_moderate(second))
-        return zip(*runs, strict=True)
+        return list(zip(*runs, strict=True))
+
+    def declare_exact(self, x):
+        self.known[x.name] = replace(x, is_exact=True)
+
+    def sequence_of(self, x):
+        """The name of a sequence of `x` and its like, or of its slices. No step may read it."""
+        name = self.new_name("s")
+        if (
+            x.rank
+            and not x.is_empty
+            and max(x.shape[0]) < 20
+            and x.dtype == FLOAT
+            and self.one_in(2)
+        ):
+            node = helper.make_node("SplitToSequence", [x.name], [name], keepdims=self.choose(1, 0))
+        else:
+            other = self.pick(lambda y: y.dtype == x.dtype)
+            node = helper.make_node("SequenceConstruct", [x.name, other.name], [name])
+        self.nodes.append(node)
+        self.known[name] = Sequence(name, x.arrays, is_exact=True)
+        return name
 
     def as_model(self, graph):
         opsets = [helper.make_opsetid("", self.opset)]

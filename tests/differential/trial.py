@@ -17,7 +17,7 @@ from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.passes.pipeline import clean_up
 from onnxkiln.graph.webgpu.pipeline import fit_webgpu
 from onnxkiln.sizes.dims import as_atom, substitution
-from tests.differential.oracle import Oracle, run_on_ort
+from tests.differential.oracle import Oracle, flattened, run_on_ort
 from tests.differential.sketch import ORT_ERRORS
 from tests.differential.spoiling import spoiled_feeds
 from tests.support.native import Native, request
@@ -51,7 +51,7 @@ def native(case):
         for answer in answers:
             if isinstance(answer, KilnError):
                 raise answer
-        yield answers[::order]
+        yield [flattened(answer.items()) for answer in answers[::order]]
     for feed in spoiled_feeds(case.model, case.feeds[0], count=6):
         with contextlib.suppress(InputError):
             program.run(request(feed, memory_limit=1 << 24), case.threads)

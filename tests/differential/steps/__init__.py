@@ -3,6 +3,7 @@
 from tests.differential.steps import (  # noqa: F401
     arithmetic,
     control,
+    extremes,
     images,
     indexing,
     layers,

@@ -82,7 +82,6 @@ def convolution(g):
     x = _perhaps_padded(g, image(g))
     require(not x.is_empty)
     (groups, depth, width), attributes = filters(g, x), window(g, x)
-    require(depth < 48 or x.holds(np.isfinite))  # Winograd's method spreads NaN over a patch.
     weight = g.weight([groups * width, depth, *attributes["kernel_shape"]])
     bias = g.weight([groups * width]) if g.one_in(2) else None
     if g.one_in(2):
@@ -95,7 +94,6 @@ def wide_convolution(g):
     """Enough channels and pixels for Winograd's method."""
     sides = [g.choose((13, 13), (16, 16), (17, 5), (1, 8), (3, 14)) for _ in range(2)]
     x = g.input([g.choose(ONE, (2, 1)), g.choose(48, 49, 64), *sides])
-    require(x.holds(np.isfinite))
     weight = g.numbers([g.choose(48, 50, 65), fixed(x.shape[1]), 3, 3]) / 16
     pads = g.choose([1, 1, 1, 1], [2, 0, 0, 2], None)
     return _affine_tail(g, g.op("Conv", x, weight, pads=pads))

@@ -7,6 +7,7 @@ the same along a row, such as a LayerNorm's mean, is computed once before it.
 from onnxkiln.compiler.kernels.emitter import SHORTEST_VECTOR_LOOP, Emitter
 from onnxkiln.compiler.kernels.kernel import Kernel, KernelCode
 from onnxkiln.compiler.kernels.statement import Statement, cost
+from onnxkiln.compiler.kernels.transpose import transpose_kernel
 from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.tensor import expr, layout
 from onnxkiln.compiler.tensor.expr import Expr, Rewriter
@@ -20,7 +21,10 @@ _ROW_COST = 32  # In sixteenths of a cycle.
 
 
 def map_kernel(isa: Isa, statement: Statement) -> Kernel:
-    statement, short = _without_short_loop(statement.without_divisions().with_long_inner_loop())
+    statement = statement.without_divisions().with_long_inner_loop()
+    if (transposing := transpose_kernel(isa, statement)) is not None:
+        return transposing
+    statement, short = _without_short_loop(statement)
     statement = _in_three_loops(statement)
     (plane, row, column), store = statement.loops, statement.body
     planes, rows, columns = statement.extents

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from onnxkiln.compiler.llvm.values import Value, aligned
-from onnxkiln.compiler.tensor.expr import FLOAT32, FLOAT64, INT32
+from onnxkiln.compiler.tensor.expr import FLOAT32, FLOAT64, INT32, INT64
 
 # ln 2 in two parts. The first has so few bits that any exponent times it is exact.
 _LN2_HIGH = 0.693359375
@@ -19,6 +19,10 @@ _ROUNDER = 1.5 * 2**23
 _EXPM1_OVER_X = (0.999999707, 0.499991485, 0.166676373, 0.0418980632, 0.00829029006)
 _ATANH_TAIL = (0.666667771, 0.399774434, 0.298745981)
 _SINE_TAIL = (-0.166666596, 0.00833306624, -0.000198096028, 2.60578045e-06)
+_ATAN_TAIL = (
+    *(-0.333331527, 0.199937726, -0.142110527, 0.106659927),
+    *(-0.07552186, 0.0432114984, -0.0163676903, 0.00292062958),
+)
 _ERF = (
     (1.12837915, 0.190407053, 0.0527488054, 0.00376564341, 0.000284883546, 2.05008569e-06),
     (1.0, 0.502076598, 0.114109358, 0.0149692694, 0.00116254235, 3.80917416e-05),
@@ -98,9 +102,73 @@ def _wave(name: str, x: Value, phase: float) -> Value:
     wave = (_odd(rest, (1.0, *_SINE_TAIL)).max(-1.0).min(1.0).bits_as(INT32) ^ sign).bits_as(
         FLOAT32
     )
-    result = x.code.variable(wave)
-    with x.code.when((abs(x) > 2.0**30).any()):
-        result.set((abs(x) > 2.0**30).select(by_library(name, x), wave))
+    return _by_library_unless(~(abs(x) > 2.0**30), wave, name, x)
+
+
+def expm1(x: Value) -> Value:
+    """A series near 0, where `exp(x) - 1` would cancel."""
+    series = x * _polynomial(x, [1 / math.factorial(n) for n in range(1, 11)])
+    return (abs(x) < 1).select(series, exp(x) - 1)
+
+
+def _angle(rise: Value, run: Value) -> Value:
+    """`atan(rise / run)` for two numbers that are not negative."""
+    is_steep = rise > run
+    ratio = is_steep.select(run, rise) / is_steep.select(rise, run)
+    square = ratio * ratio
+    flat = (ratio * square).fma(_polynomial(square, _ATAN_TAIL), ratio)
+    return is_steep.select(math.pi / 2 - flat, flat)
+
+
+def atan(x: Value) -> Value:
+    return _angle(abs(x), x.like(1)).intrinsic("copysign", x)
+
+
+def _cosine_of_arcsine(x: Value) -> Value:
+    return (-x).fma(x, 1).intrinsic("sqrt")
+
+
+def asin(x: Value) -> Value:
+    return _angle(abs(x), _cosine_of_arcsine(x)).intrinsic("copysign", x)
+
+
+def acos(x: Value) -> Value:
+    angle = _angle(_cosine_of_arcsine(x), abs(x))
+    return (x < 0).select(math.pi - angle, angle)
+
+
+def power(x: Value, y: Value) -> Value:
+    """`2 ** (y * log2(x))` in float64, which is close enough for a whole result to be exact."""
+    x, y = aligned(x, y)
+    root_half = 0x3FE6A09E667F3BCD
+    word = x.to(FLOAT64).bits_as(INT64) - root_half
+    near_one = ((word & (2**52 - 1)) + root_half).bits_as(FLOAT64)
+    logarithm = _odd(
+        (near_one - 1) / (near_one + 1), [2 / math.log(2) / n for n in range(1, 16, 2)]
+    )
+    exponent = (y.to(FLOAT64) * (logarithm + (word >> 52).to(INT32).to(FLOAT64))).max(-200).min(200)
+    whole = exponent.intrinsic("rint")
+    rest = _polynomial(exponent - whole, [math.log(2) ** n / math.factorial(n) for n in range(10)])
+    result = (rest.bits_as(INT64) + (whole.to(INT32).to(INT64) << 52)).bits_as(FLOAT64).to(FLOAT32)
+    is_usual = (x > 0) & (x < math.inf) & (abs(y) < math.inf)
+    return _by_library_unless(is_usual, result, "pow", x, y)
+
+
+def remainder(a: Value, b: Value) -> Value:
+    """In float64 it is exact, as long as the quotient is under 2**26."""
+    a, b = aligned(a, b)
+    if a.dtype != FLOAT32:
+        return by_library("fmod", a, b)
+    dividend, divisor = a.to(FLOAT64), b.to(FLOAT64)
+    quotient = (dividend / divisor).intrinsic("trunc")
+    rest = (-quotient).fma(divisor, dividend).to(FLOAT32).intrinsic("copysign", a)
+    return _by_library_unless((abs(quotient) < 2.0**26) & rest.equals(rest), rest, "fmod", a, b)
+
+
+def _by_library_unless(is_right: Value, quick: Value, name: str, *operands: Value) -> Value:
+    result = quick.code.variable(quick)
+    with quick.code.when((~is_right).any()):
+        result.set(is_right.select(quick, by_library(name, *operands)))
     return result.get()
 
 
@@ -116,7 +184,12 @@ def by_library(name: str, *operands: Value) -> Value:
     return result.get()
 
 
-_OWN: dict[str, Callable[[Value], Value]] = {
+_OWN: dict[str, Callable[..., Value]] = {
+    "acos": acos,
+    "asin": asin,
+    "atan": atan,
+    "expm1": expm1,
+    "pow": power,
     "exp": exp,
     "log": log,
     "erf": erf,
@@ -131,5 +204,5 @@ def function(name: str, x: Value, *others: Value) -> Value:
     if name in ("sqrt", "floor", "ceil", "trunc", "rint"):
         return x.intrinsic(name)
     if name in _OWN and x.dtype == FLOAT32:
-        return _OWN[name](x)
+        return _OWN[name](x, *others)
     return by_library(name, x, *others)

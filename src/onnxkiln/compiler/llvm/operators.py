@@ -22,7 +22,7 @@ def _divide(a: Value, b: Value) -> Value:
 
 def _remainder(a: Value, b: Value) -> Value:
     if a.dtype.kind == "f":
-        return maths.by_library("fmod", a, b)
+        return maths.remainder(a, b)
     return b.equals(0).select(0, a - _divide(a, b) * b)
 
 

@@ -7,6 +7,7 @@ from onnxkiln.compiler.kernels.attention import attention_kernel
 from onnxkiln.compiler.kernels.blocks import quantize_kernel
 from onnxkiln.compiler.kernels.decoding import chunks_kernel
 from onnxkiln.compiler.kernels.depthwise import depthwise_kernel
+from onnxkiln.compiler.kernels.doubles import double_product_kernel, fourier_kernel
 from onnxkiln.compiler.kernels.forest import forest_kernel
 from onnxkiln.compiler.kernels.kernel import Kernel, Subroutine
 from onnxkiln.compiler.kernels.map import map_kernel
@@ -33,6 +34,8 @@ from onnxkiln.compiler.tensor.operations import (
     Transform,
 )
 from onnxkiln.compiler.tensor.routines import (
+    DoubleProduct,
+    Fourier,
     PooledRegions,
     Routine,
     Scan,
@@ -58,6 +61,8 @@ _ROUTINES: dict[type, Callable[..., Kernel]] = {
     TopIndices: top_indices_kernel,
     Survivors: survivors_kernel,
     PooledRegions: regions_kernel,
+    DoubleProduct: double_product_kernel,
+    Fourier: fourier_kernel,
 }
 
 # LLVM's memory grows with the size of a module.

@@ -5,10 +5,13 @@ from collections.abc import Sequence
 
 from onnxkiln.base.specs import DType
 from onnxkiln.compiler.tensor.core import Tensor
-from onnxkiln.compiler.tensor.expr import INT64
-from onnxkiln.compiler.tensor.movement import row_major
+from onnxkiln.compiler.tensor.expr import FLOAT64, INT64
+from onnxkiln.compiler.tensor.movement import row_major, static
 from onnxkiln.sizes import dims
 from onnxkiln.sizes.dims import Dim
+
+# A kernel that needs working memory of any size has this many sets of it, and so of threads.
+MOST_WORKERS = 16
 
 
 class Routine(Tensor):
@@ -73,15 +76,13 @@ class Survivors(Routine):
     `limits` are the most overlap and, if there is one, the score to exceed.
     """
 
-    _MOST_WORKERS = 16
-
     def __init__(
         self, boxes: Tensor, scores: Tensor, limits: Sequence[Tensor], most: Dim, centred: bool
     ) -> None:
         self.images, self.classes, self.boxes = scores.shape
         self.most, self.centred = most, centred
         rows = self.images * self.classes
-        self.workers = dims.minimum(rows, self._MOST_WORKERS)
+        self.workers = dims.minimum(rows, MOST_WORKERS)
         # A heap of all boxes, and the four sides and the area of those that are kept.
         self.result_words, self.working_words = rows * (1 + most), self.boxes + 3 * most
         words = self.result_words + self.workers * self.working_words
@@ -111,3 +112,31 @@ class PooledRegions(Routine):
             samples,
             average,
         )
+
+
+class DoubleProduct(Routine):
+    """`[item, row, depth]` times `[item, panel, depth, column of the panel]`, in float64."""
+
+    def __init__(self, left: Tensor, panels: Tensor, columns: Dim) -> None:
+        super().__init__(FLOAT64, (*left.shape[:2], columns), [left, panels])
+        self.depth, (self.panel,) = left.shape[2], static(panels.shape[-1:])
+
+
+class Fourier(Routine):
+    """The first `kept` bins of each of `[signal, sample, 1 or 2]`, cut or padded to `length`.
+
+    The result is `[signal, 2, bin]` in float64, and after it comes working memory for each of the
+    `workers`. Each table is `[2, n]`. `roots` are those of unity for a power of two. If that is
+    more than `length`, the transform is Bluestein's: a convolution with the conjugate of `chirp`,
+    whose spectrum, divided by its length, is `response`.
+    """
+
+    def __init__(
+        self, x: Tensor, length: Dim, kept: Dim, roots: Tensor, chirp: Tensor, response: Tensor
+    ) -> None:
+        self.signals, self.given, self.parts = x.shape
+        self.length, self.kept, self.padded = length, kept, roots.shape[1]
+        self.workers = dims.minimum(self.signals, MOST_WORKERS)
+        self.result_size = self.signals * 2 * kept
+        size = self.result_size + self.workers * 4 * self.padded
+        super().__init__(FLOAT64, [size], [x, roots, chirp, response])

@@ -1,4 +1,4 @@
-"""Determinants, Fourier transforms and the mel filter bank."""
+"""Determinants and the mel filter bank."""
 
 import numpy as np
 
@@ -7,21 +7,6 @@ from onnxkiln.base.specs import Array
 
 def determinant(x: Array) -> Array:
     return np.asarray(np.linalg.det(x))
-
-
-def fourier(x: Array, length_and_axis: Array, *, inverse: int, onesided: int) -> Array:
-    """The last axis holds the real part of each number, and then any imaginary part."""
-    length, axis = map(int, length_and_axis)
-    is_real = x.shape[-1] == 1
-    signal = (x if is_real else x.view(np.result_type(x, np.complex64)))[..., 0]
-    if inverse and onesided:
-        return np.fft.irfft(signal, length, axis)[..., None]
-    if onesided and is_real:
-        spectrum = np.fft.rfft(signal, length, axis)
-    else:
-        spectrum = (np.fft.ifft if inverse else np.fft.fft)(signal, length, axis)
-        spectrum = spectrum.take(range(length // 2 + 1), axis) if onesided else spectrum
-    return np.stack([spectrum.real, spectrum.imag], axis=-1)
 
 
 def mel_weights(

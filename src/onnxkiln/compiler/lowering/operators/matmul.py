@@ -3,15 +3,26 @@
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.select.attention import fused_attention
 from onnxkiln.compiler.select.precision import has_kernel, multiply
-from onnxkiln.compiler.select.products import Geometry
+from onnxkiln.compiler.select.products import Geometry, target_isa
 from onnxkiln.compiler.select.signed_selection import signed_selection
 from onnxkiln.compiler.tensor.core import ProductOf, Tensor, constant
 from onnxkiln.compiler.tensor.expr import FLOAT64, INT64, Op
+from onnxkiln.compiler.tensor.layout import typical
 from onnxkiln.compiler.tensor.maths import cast, reduce
-from onnxkiln.compiler.tensor.movement import expand, move_axis, reshape, squeeze, take, unsqueeze
+from onnxkiln.compiler.tensor.movement import (
+    expand,
+    move_axis,
+    pad,
+    reshape,
+    squeeze,
+    take,
+    unsqueeze,
+)
+from onnxkiln.compiler.tensor.routines import DoubleProduct
 from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.graph.operators.shape_rules import broadcast_shapes
-from onnxkiln.sizes.dims import Shape
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Dim, Shape
 from onnxkiln.sizes.guards import ShapeError
 
 
@@ -25,6 +36,10 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         return squeeze(matmul(unsqueeze(a, 0), b), -2)
     depth = guards().equal(a.shape[-1], b.shape[-2], "{} columns cannot be multiplied by {} rows")
     batch = broadcast_shapes(guards(), a.shape[:-2], b.shape[:-2])
+    if a.dtype == b.dtype == FLOAT64 and min(map(typical, (a.shape[-2], b.shape[-1]))) > 2:
+        return _multiply_doubles(
+            take(a, a.rank - 1, 0, depth), take(b, b.rank - 2, 0, depth), batch
+        )
     if not (has_kernel(a) and has_kernel(b)):
         return squeeze(reduce(Op.ADD, unsqueeze(a, -1) * unsqueeze(b, -3), [len(batch) + 1]), -2)
     if (fused := fused_attention(a, b, batch)) is not None:
@@ -45,6 +60,22 @@ def _multiply(a: Tensor, b: Tensor, batch: Shape) -> Tensor:
     if all(size == 1 for size in b.shape[:-2]):  # Then the whole batch is rows of one product.
         return multiply(a, reshape(b, b.shape[-2:]), Geometry.of_rows(a.shape[:-1]))
     return multiply(a, b, Geometry(batch, a.shape[-2:-1], lambda at, row, _: (*at, *row)))
+
+
+def _multiply_doubles(a: Tensor, b: Tensor, batch: Shape) -> Tensor:
+    (rows, depth), columns, isa = a.shape[-2:], b.shape[-1], target_isa()
+    a = expand(a, (*batch, rows, depth))
+    items: Dim
+    if all(size == 1 for size in b.shape[:-2]):
+        items, height = 1, dims.product((*batch, rows))
+    else:
+        items, height, b = dims.product(batch), rows, expand(b, (*batch, depth, columns))
+    width = isa.widest_tile * isa.lanes // 2
+    panels = dims.ceil_divide(columns, width)
+    b = pad(reshape(b, (items, depth, columns)), [(0, 0), (0, 0), (0, panels * width - columns)])
+    packed = move_axis(reshape(b, (items, depth, panels, width)), 2, 1)
+    result = DoubleProduct(reshape(a, (items, height, depth)), packed, columns)
+    return reshape(result, (*batch, rows, columns))
 
 
 @lowers("Gemm", since=7)

@@ -6,7 +6,7 @@ loop. Both directions go through that loop together, as the batch of one product
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnxkiln.base.errors import ModelError
 from onnxkiln.compiler.lowering.operators.activations import (
@@ -33,9 +33,18 @@ from onnxkiln.compiler.tensor.maths import (
     tanh,
     where,
 )
-from onnxkiln.compiler.tensor.movement import full, move_axis, reshape, take, unsqueeze, with_shape
+from onnxkiln.compiler.tensor.movement import (
+    full,
+    move_axis,
+    pad,
+    reshape,
+    take,
+    unsqueeze,
+    with_shape,
+)
 from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.compiler.tensor.sizes import size
+from onnxkiln.sizes import dims
 from onnxkiln.sizes.dims import Dim, Shape
 from onnxkiln.sizes.guards import ShapeError
 
@@ -119,13 +128,28 @@ class _Layer:
 
     def run(self, cell: Cell, bias: Tensor, *initial: Tensor | None) -> list[Tensor]:
         """The output of every step, and then the last of each state."""
+        steps = self.x.shape[0]
+        lengths, longest = (None, steps) if self.lengths is None else self._checked(self.lengths)
+        if lengths is None or steps == 1:
+            output, *last = self._run_all(cell, bias, initial, lengths)
+        else:  # Steps that are padding in every row are not taken.
+            longest = dims.minimum(dims.maximum(longest, 0), steps)
+            shorter = replace(self, x=take(self.x, 0, 0, longest))
+            output, *last = shorter._run_all(cell, bias, initial, lengths)
+            output = pad(output, [(0, steps - longest), (0, 0), (0, 0), (0, 0)])
+        if self.batch_first:
+            return [move_axis(output, 2, 0), *(move_axis(state, 1, 0) for state in last)]
+        return [output, *last]
+
+    def _run_all(
+        self, cell: Cell, bias: Tensor, initial: Sequence[Tensor | None], lengths: Tensor | None
+    ) -> list[Tensor]:
         steps, batch, features = self.x.shape
         directions, columns = self.weights.shape[:2]
         weights = move_axis(reshape(self.weights, [directions * columns, features]), 0, 1)
         shares = matmul(self.x, weights) + reshape(bias, [directions * columns])
         shares = reshape(shares, [steps, batch, directions, columns])
         states = [self._initial(state) for state in initial]
-        lengths = None if self.lengths is None else self._checked(self.lengths)
 
         def turn(number: Dim, old: Sequence[Tensor]) -> tuple[Dim, Sequence[Tensor], list[Tensor]]:
             def place(at: Shape) -> Shape:
@@ -145,10 +169,7 @@ class _Layer:
             *last, turns = repeat(steps, 1, states, turn)
         if lengths is not None:
             last = [where(lengths > 0, state, 0) for state in last]
-        output = View(turns, turns.shape, lambda at: (self._step(at[0], at[1]), *at[1:]))
-        if self.batch_first:
-            return [move_axis(output, 2, 0), *(move_axis(state, 1, 0) for state in last)]
-        return [output, *last]
+        return [View(turns, turns.shape, lambda at: (self._step(at[0], at[1]), *at[1:])), *last]
 
     def _step(self, turn: Dim, direction: Dim) -> Dim:
         """The step that a direction takes at a turn of the loop, and also the other way round."""
@@ -162,14 +183,16 @@ class _Layer:
         moved = move_axis(state, 0, 1) if self.batch_first and state.rank == 3 else state
         return with_shape(moved, shape, "an initial state")
 
-    def _checked(self, lengths: Tensor) -> Tensor:
+    def _checked(self, lengths: Tensor) -> tuple[Tensor, Dim]:
+        """The lengths as a column, and the greatest of them."""
         steps, batch, _ = self.x.shape
         lengths = cast(with_shape(lengths, [batch], "sequence_lens"), INT64)
         message = "a sequence length of {} is more than the {} steps"
-        guards().ordered(size(reduce(Op.MAX, lengths, [0])), steps, message)
+        longest = size(reduce(Op.MAX, lengths, [0]))
+        guards().ordered(longest, steps, message)
         message = "a sequence length of {1} is not valid"
         guards().ordered(0, size(reduce(Op.MIN, lengths, [0])), message)
-        return unsqueeze(lengths, 1)
+        return unsqueeze(lengths, 1), longest
 
 
 def _layer(

@@ -6,18 +6,27 @@ from onnxkiln.compiler.lowering.axes import resolve_axis
 from onnxkiln.compiler.lowering.operators.matmul import matmul
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.lowering.types import element_type, of_kind
+from onnxkiln.compiler.select.fourier import spectra
 from onnxkiln.compiler.tensor.control import host
 from onnxkiln.compiler.tensor.core import Tensor, View, constant
-from onnxkiln.compiler.tensor.expr import FLOAT32
-from onnxkiln.compiler.tensor.maths import from_sizes
-from onnxkiln.compiler.tensor.movement import reshape, unsqueeze, with_shape
+from onnxkiln.compiler.tensor.expr import FLOAT32, FLOAT64
+from onnxkiln.compiler.tensor.maths import cast, equal, positions, remainder, scalar, where
+from onnxkiln.compiler.tensor.movement import (
+    move_axis,
+    pad,
+    remap,
+    reshape,
+    take,
+    unsqueeze,
+    with_shape,
+)
 from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.compiler.tensor.sizes import size
 from onnxkiln.sizes import dims
 from onnxkiln.sizes.dims import Dim, Shape
 from onnxkiln.sizes.guards import ShapeError
 
-# Up to this length, one product with every wave is quicker than an FFT on the host.
+# Up to this length, one product with every wave is quicker than an FFT.
 _LONGEST_PRODUCT = 1024
 
 
@@ -64,9 +73,39 @@ def dft(
     count = _positive(usual if length is None else size(length), "the length of a transform")
     kept = count // 2 + 1 if onesided and not inverse else count
     shape = [dims.choose(mark, kept, old) for mark, old in zip(marks, x.shape, strict=False)]
-    results = [(x.dtype, [*shape, 1 if to_real else 2])]
-    sources = [x, from_sizes([count, along])]
-    return host("numerics.fourier", sources, results, inverse=inverse, onesided=onesided)[0]
+    outer, inner = (
+        dims.product(dims.choose(sign * (along - n), old, 1) for n, old in enumerate(x.shape[:-1]))
+        for sign in (1, -1)
+    )
+    signals = move_axis(reshape(x, (outer, given, inner, x.shape[-1])), 1, 2)
+    signals = reshape(signals, (outer * inner, given, x.shape[-1]))
+    if to_real:
+        result = take(_inverse(_mirrored(signals, count), count), 2, 0, 1)
+    else:
+        result = _inverse(signals, count) if inverse else _forward(signals, count, kept)
+    result = reshape(cast(result, x.dtype), (outer, inner, *result.shape[1:]))
+    return reshape(move_axis(result, 2, 1), (*shape, result.shape[-1]))
+
+
+def _forward(signals: Tensor, length: Dim, kept: Dim) -> Tensor:
+    """The first and the middle bin of a real signal are real, exactly."""
+    bins = positions([kept, 2], 0)
+    is_noise = equal(remainder(bins * 2, scalar(length)), 0) & equal(positions([kept, 2], 1), 1)
+    return where(is_noise & equal(scalar(signals.shape[2]), 1), 0, spectra(signals, length, kept))
+
+
+def _inverse(signals: Tensor, length: Dim) -> Tensor:
+    """The forward transform, read backwards."""
+    backwards = remap(spectra(signals, length, length), 1, length, lambda n: (length - n) % length)
+    return backwards / scalar(length, FLOAT64)
+
+
+def _mirrored(halves: Tensor, length: Dim) -> Tensor:
+    """Whole spectra of real signals, whose upper bins are the conjugates of the lower ones."""
+    halves = pad(halves, [(0, 0), (0, length // 2 + 1 - halves.shape[1]), (0, 0)])
+    whole = remap(halves, 1, length, lambda n: dims.minimum(n, length - n))
+    is_upper = positions([length, 2], 0) * 2 > scalar(length)
+    return where(is_upper & equal(positions([length, 2], 1), 1), -whole, whole)
 
 
 @lowers("STFT", since=17)
@@ -104,20 +143,19 @@ def stft(
     ):
         waves = _waves(width, width // 2 + 1 if onesided else width) * unsqueeze(taper, -1)
         return reshape(matmul(reshape(frames, frames.shape[:3]), waves), (batch, count, bins, 2))
-    sources = [frames * unsqueeze(taper, -1), from_sizes([width, 2])]
-    results = [(signal.dtype, (batch, count, bins, 2))]
-    return host("numerics.fourier", sources, results, inverse=0, onesided=onesided)[0]
+    tapered = reshape(frames * unsqueeze(taper, -1), (batch * count, width, parts))
+    return reshape(cast(_forward(tapered, width, bins), signal.dtype), (batch, count, bins, 2))
 
 
 def _waves(length: int, bins: int) -> Tensor:
     """The transform of each unit impulse, as `[length, bins * 2]`."""
-    spectra = np.fft.fft(np.eye(length))[:, :bins].astype(np.complex64, order="C")
+    waves = np.fft.fft(np.eye(length))[:, :bins].astype(np.complex64, order="C")
     # The first and the middle bin are real. Exported graphs take the phase of a negative number
     # to be pi, as the model did in training, only if its imaginary part is above 0. So those two
     # bins get one that is far too small to matter otherwise.
     real = 2 * np.arange(bins) % length == 0
-    spectra.imag[:, real] = spectra.real[:, real] * -(2.0**-60)
-    return constant(spectra.view(np.float32))
+    waves.imag[:, real] = waves.real[:, real] * -(2.0**-60)
+    return constant(waves.view(np.float32))
 
 
 @lowers("MelWeightMatrix", since=17)
