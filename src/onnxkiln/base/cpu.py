@@ -186,7 +186,7 @@ def native_obstacle(cpu: Cpu) -> str | None:
 
 def lacks_precision(cpu: Cpu, precision: str) -> str | None:
     """Why the native engine cannot compute in `precision` on `cpu`, if it cannot."""
-    wanted = {"bf16": {"avx512bf16", "bf16"}, "int8": {"avx512vnni", "avxvnni", "dotprod"}}
+    wanted = {"bf16": {"avx512bf16", "bf16"}, "int8": {"avx2", "dotprod"}}
     if precision == "f32" or cpu.features & wanted.get(precision, set()):
         return None
     if precision not in wanted:

@@ -79,7 +79,7 @@ class _Writer:
         reaches = code.numbers(sorted(self.uses))
         pixels = reaches + (first * window.stride - code.size(window.before))
         inside = (pixels >= 0) & (pixels < code.size(depthwise.input_width))
-        distances = pixels * code.size(depthwise.pixel_stride * FLOAT32.itemsize)
+        distances = pixels * code.size(depthwise.pixel_stride * source.dtype.itemsize)
 
         taps = expr.loops_over(depthwise.taps)
         row = layout.unflatten(self.epilogue.loops[0].dim, depthwise.shape[:-2])
@@ -101,13 +101,16 @@ class _Writer:
     def _sum(self, channel: Value, mask: Value | None, lines: Value) -> None:
         code, lanes, size = self.code, self.code.isa.lanes, self.depthwise.window.size
         weights = code.memory(self.depthwise.sources[1]).at(channel)
+        zeros = code.memory(self.depthwise.sources[2])
+        zero = None if self.depthwise.centred else zeros[0].to(FLOAT32)
         sums = [code.variable(code.constant(0, FLOAT32), lanes) for _ in range(self.length)]
         with code.loop(lines) as line:
             filters = weights.at(line * (size * self.pitch))
             factors = [filters.load(tap * self.pitch, lanes) for tap in range(size)]
             addresses = self.table.at(line * len(self.uses))
             for number, reach in enumerate(sorted(self.uses)):
-                values = Memory(addresses[number], FLOAT32).load(channel, lanes, mask)
+                values = Memory(addresses[number], zeros.dtype).load(channel, lanes, mask)
+                values = values.to(FLOAT32) if zero is None else values.to(FLOAT32) - zero
                 for pixel, tap in self.uses[reach]:
                     sums[pixel].set(values.fma(factors[tap], sums[pixel].get()))
         for pixel, total in enumerate(sums):

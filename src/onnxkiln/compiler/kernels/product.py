@@ -17,6 +17,7 @@ from onnxkiln.compiler.kernels.emitter import Emitter
 from onnxkiln.compiler.kernels.kernel import Kernel, KernelCode
 from onnxkiln.compiler.kernels.statement import Statement, cost
 from onnxkiln.compiler.kernels.tile import WORD, Tile, TileCall, prefetch_reach
+from onnxkiln.compiler.llvm.dots import weight_bytes
 from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.llvm.memory import Memory
 from onnxkiln.compiler.llvm.values import Value
@@ -92,6 +93,7 @@ class ProductWriter:
         self.tiles = dims.ceil_divide(expr.extent(self.row), self.tile.rows)
         self.panels = dims.ceil_divide(product.columns, product.width)
         self.table = Memory(code.scratch + _TABLE_START)
+        self.panel_pitch = product.width * weight_bytes(product.kind)
         # How many words of the left operand a unit of depth is, and how many elements a word.
         self.words, self.per_word = 1, WORD // product.sources[0].dtype.itemsize
 
@@ -206,14 +208,14 @@ class ProductWriter:
 
     def _segment(self, start: Value, panel: Value, tap: Value, word: Value, words: Value) -> Value:
         """The address of a panel's `words` from this tap and word on."""
-        depth, pitch = self.code.size(self.product.depth), self.product.width * WORD
-        return start + ((panel * self.taps + tap) * depth + word) * pitch
+        depth = self.code.size(self.product.depth)
+        return start + ((panel * self.taps + tap) * depth + word) * self.panel_pitch
 
     def _coming_weights(
         self, segment: Value, depth: Value, tile: Value, tiles: Value
     ) -> tuple[Value, Value]:
         """An address and a step for one of the tiles that together prefetch the next segment."""
-        pitch = self.product.width * WORD
+        pitch = self.panel_pitch
         step = ((pitch - 1 + tiles) // tiles).min(prefetch_reach(self.code.isa, self.tile.vectors))
         return segment + depth * (pitch + tile * step), step
 

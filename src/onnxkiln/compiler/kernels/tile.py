@@ -54,6 +54,7 @@ def prefetch_reach(isa: Isa, vectors: int) -> int:
 def _multiply(code: Code, tile: Tile, height: int) -> None:
     _, rows, taps, skip, depth, stride, panel, sums, resume, ahead, ahead_step = code.parameters
     lanes, word = code.isa.lanes, dots.word_type(tile.kind)
+    vector_bytes = lanes * dots.weight_bytes(tile.kind)
     results = Memory(sums, dots.sum_type(tile.kind))
     zero = code.constant(0, results.dtype)
     totals = [code.variable(zero, lanes) for _ in range(height * tile.vectors)]
@@ -62,8 +63,10 @@ def _multiply(code: Code, tile: Tile, height: int) -> None:
     with code.loop(taps) as tap:
         starts = [Memory(rows).at(tap * tile.rows)[row] + skip for row in range(height)]
         with code.loop(depth * stride, step=stride) as offset:
-            weights = Memory(right.get(), word)
-            columns = [weights.load(vector * lanes, lanes) for vector in range(tile.vectors)]
+            columns = [
+                dots.load_weights(tile.kind, right.get() + vector * vector_bytes)
+                for vector in range(tile.vectors)
+            ]
             # The hardware's prefetcher serves one row better by itself.
             reach = prefetch_reach(code.isa, tile.vectors) if height > 1 else 0
             for line in range(0, reach, CACHE_LINE):
@@ -72,7 +75,7 @@ def _multiply(code: Code, tile: Tile, height: int) -> None:
                 left = Memory(start + offset, word)[0].spread(lanes)
                 for total, column in zip(totals[row * tile.vectors :], columns, strict=False):
                     total.set(dots.dot(tile.kind, total.get(), left, column))
-            right.set(right.get() + tile.vectors * lanes * WORD)
+            right.set(right.get() + tile.vectors * vector_bytes)
             coming.set(coming.get() + ahead_step)
 
     # Adding last, not first, keeps the chains of rounding errors short.

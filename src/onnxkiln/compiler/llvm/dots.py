@@ -4,6 +4,7 @@ import numpy as np
 
 from onnxkiln.base.specs import DType
 from onnxkiln.compiler.llvm.isa import Isa
+from onnxkiln.compiler.llvm.memory import Memory
 from onnxkiln.compiler.llvm.values import Value
 from onnxkiln.compiler.tensor.expr import FLOAT32, INT8, INT32, UINT8, UINT16, UINT32
 
@@ -24,12 +25,27 @@ def word_type(kind: str) -> DType:
 
 
 def sum_type(kind: str) -> DType:
-    return INT32 if kind == "int8" else FLOAT32
+    return INT32 if kind in ("int8", "int16") else FLOAT32
+
+
+def weight_bytes(kind: str) -> int:
+    """What a word of the right operand takes in memory. For "int16" that is two int8."""
+    return 2 if kind == "int16" else 4
+
+
+def load_weights(kind: str, address: Value) -> Value:
+    """A vector of words of the right operand."""
+    lanes = address.code.isa.lanes
+    if kind == "int16":
+        return Memory(address, INT8).load(0, 2 * lanes).to(_INT16).bits_as(INT32)
+    return Memory(address, word_type(kind)).load(0, lanes)
 
 
 def dot(kind: str, total: Value, left: Value, right: Value) -> Value:
     if kind == "f32":
         return left.fma(right, total)
+    if kind == "int16":
+        return total + _pair_sums(left.bits_as(_INT16), right.bits_as(_INT16))
     return _bfloat16(total, left, right) if kind == "bf16" else _bytes(total, left, right)
 
 
@@ -58,14 +74,8 @@ def _bytes(total: Value, left: Value, right: Value) -> Value:
         element = INT8 if code.isa.is_arm else INT32
         operands = total, left.bits_as(element), right.bits_as(element)
         return code.call(f"llvm.{name}", *operands, returns=INT32, lanes=lanes)
-    if code.isa.is_arm:
-        for shift in (0, 8, 16, 24):
-            total = total + ((left << shift) >> 24) * ((right << shift) >> 24)
-        return total
-    # x86's byte product without VNNI saturates, so even and odd bytes go through 16 bits.
-    a, b = left.bits_as(UINT16), right.bits_as(_INT16)
-    for pair in ((a & 0xFF, (b << 8) >> 8), (a >> 8, b >> 8)):
-        total = total + _pair_sums(*pair)
+    for shift in (0, 8, 16, 24):
+        total = total + ((left << shift) >> 24) * ((right << shift) >> 24)
     return total
 
 

@@ -5,12 +5,15 @@ from collections.abc import Sequence
 
 from onnxkiln.compiler.kernels.depthwise import MOST_CHANNELS, MOST_TAPS
 from onnxkiln.compiler.select.products import target_isa
-from onnxkiln.compiler.tensor.core import Tensor
+from onnxkiln.compiler.select.quantized import per_tensor
+from onnxkiln.compiler.tensor.core import Tensor, constant
+from onnxkiln.compiler.tensor.evaluate import value
 from onnxkiln.compiler.tensor.expr import FLOAT32
+from onnxkiln.compiler.tensor.maths import cast
 from onnxkiln.compiler.tensor.movement import (
     contiguous_along,
     copy,
-    full,
+    expand,
     inside_all,
     locate,
     move_axis,
@@ -38,6 +41,7 @@ def suits_depthwise(weights: Tensor, group: int) -> bool:
 def depthwise(x: Tensor, weights: Tensor, slides: Sequence[Window], group: int) -> Tensor:
     """From channels-last to channels-last, with weights as ONNX has them."""
     filters, _, *kernel = static(weights.shape)
+    x, zero, scale = per_tensor(x) or (cast(x, FLOAT32), constant(0, FLOAT32), None)
     if filters != group:
         x = remap(x, x.rank - 1, filters, lambda channel: channel // (filters // group))
     x = contiguous_along(x, -1)
@@ -51,7 +55,9 @@ def depthwise(x: Tensor, weights: Tensor, slides: Sequence[Window], group: int) 
 
     by_tap = move_axis(reshape(weights, [filters, math.prod(kernel)]), 0, 1)
     packed = copy(pad(by_tap, [(0, 0), (0, -filters % target_isa().lanes)]))
-    sources = (locate(x, [0] * x.rank)[0], packed, full([filters], 0, FLOAT32))
+    sources = (locate(x, [0] * x.rank)[0], packed, copy(expand(zero, [filters])))
     rows = (x.shape[0], *(slide.count for slide in outer))
     taps = tuple(kernel[:-1])
-    return Depthwise(rows, last, filters, taps, line, x.shape[-2], pixel_stride, sources)
+    centred = zero.fixed and not value(zero)
+    sums = Depthwise(rows, last, filters, taps, line, x.shape[-2], pixel_stride, sources, centred)
+    return sums if scale is None else sums * scale

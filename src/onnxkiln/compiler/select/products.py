@@ -10,13 +10,15 @@ from onnxkiln.base.errors import UnsupportedError
 from onnxkiln.base.specs import Array
 from onnxkiln.compiler.kernels.product import MOST_TAPS
 from onnxkiln.compiler.kernels.tile import WORD
+from onnxkiln.compiler.llvm.dots import has_byte_dot
 from onnxkiln.compiler.llvm.isa import Isa, isa_for
 from onnxkiln.compiler.select.embeddings import tie
 from onnxkiln.compiler.tensor import layout, scope
 from onnxkiln.compiler.tensor.core import Constant, Tensor, View, constant
 from onnxkiln.compiler.tensor.evaluate import value
-from onnxkiln.compiler.tensor.expr import FLOAT32
+from onnxkiln.compiler.tensor.expr import FLOAT32, INT8, UINT8, UINT16
 from onnxkiln.compiler.tensor.layout import AxisOrder
+from onnxkiln.compiler.tensor.maths import cast
 from onnxkiln.compiler.tensor.movement import (
     contiguous_along,
     copy,
@@ -32,7 +34,8 @@ from onnxkiln.compiler.tensor.operations import Product
 from onnxkiln.sizes import dims
 from onnxkiln.sizes.dims import Dim, Shape
 
-_KINDS = {4: "f32", 2: "bf16", 1: "int8"}
+_INT16 = np.dtype(np.int16)
+_KINDS = {FLOAT32: "f32", UINT16: "bf16", _INT16: "int16", INT8: "int8", UINT8: "int8"}
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,9 @@ def product(left: Tensor, right: Tensor, geometry: Geometry, fill: Tensor | floa
     taps = static(right.shape[right.rank - 2 - tap_axes : -2])
     if math.prod(taps) > MOST_TAPS:
         raise UnsupportedError(f"a window of more than {MOST_TAPS} taps is not supported")
+    if left.dtype == UINT8 and not has_byte_dot(target_isa()):
+        # x86's product of bytes saturates without VNNI. That of 16-bit integers cannot.
+        left, fill = _widened(left), _widened(fill) if isinstance(fill, Tensor) else fill
     per_word = WORD // left.dtype.itemsize
     depth, columns = dims.ceil_divide(left.shape[-1], per_word), right.shape[-1]
     width = panel_width(columns)
@@ -108,7 +114,7 @@ def product(left: Tensor, right: Tensor, geometry: Geometry, fill: Tensor | floa
 
     base = locate(rows_in_memory, [0] * left.rank)[0]
     sources = (base, packed, padding if taps else base)
-    kind = _KINDS[left.dtype.itemsize]
+    kind = _KINDS[left.dtype]
     return Product(
         kind,
         batch,
@@ -139,6 +145,11 @@ def panel_width(columns: Dim) -> int:
         return math.ceil(count / (vectors * isa.lanes)) * vectors * (1 + loads_a_product / 2)
 
     return min(isa.tile_rows, key=time)[0] * isa.lanes
+
+
+@scope.cached
+def _widened(x: Tensor) -> Tensor:
+    return x.over(_widened(x.source)) if isinstance(x, View) else cast(x, _INT16)
 
 
 @scope.cached

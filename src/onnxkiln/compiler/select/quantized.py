@@ -4,18 +4,25 @@ A quantized operator is lowered as the float operator on `(integers - zero) * sc
 that finds two such tensors behind its operands computes exactly, in integers.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+
+import numpy as np
 
 from onnxkiln.base.specs import DType
+from onnxkiln.compiler.kernels.tile import WORD
 from onnxkiln.compiler.llvm.dots import left_bytes
 from onnxkiln.compiler.select.products import Geometry, product, target_isa
 from onnxkiln.compiler.tensor import expr, scope
-from onnxkiln.compiler.tensor.core import Constant, Quantized, Tensor, View, constant
+from onnxkiln.compiler.tensor.core import Constant, Quantized, ShiftOf, Tensor, View, constant
 from onnxkiln.compiler.tensor.evaluate import value
 from onnxkiln.compiler.tensor.expr import FLOAT32, INT8, INT32, UINT8, Op
-from onnxkiln.compiler.tensor.maths import bitcast, cast, reduce
-from onnxkiln.compiler.tensor.movement import expand, full, locate, reshape, static, take
+from onnxkiln.compiler.tensor.maths import bitcast, cast, clip, reduce
+from onnxkiln.compiler.tensor.movement import expand, full, locate, pad, reshape, static, take
+from onnxkiln.compiler.tensor.operations import Template
 from onnxkiln.sizes import dims
+
+# Adding this leaves the nearest integer in a float's lowest bits.
+_ROUNDER = 1.5 * 2**23
 
 
 def dequantized(integers: Tensor, zero: Tensor, scale: Tensor | None = None) -> Tensor:
@@ -34,6 +41,63 @@ def is_quantized(x: Tensor) -> bool:
     while isinstance(x, View):
         x = x.source
     return isinstance(x.known_as, Quantized)
+
+
+def per_tensor(x: Tensor) -> Quantized | None:
+    """The levels of `x`, if it is quantized with one zero and one scale. Those have rank 0."""
+    found = _as_quantized(x, left_bytes(target_isa()))
+    found = found and _constant_along(found, range(x.rank))
+    if found is None:
+        return None
+    return Quantized(found.integers, *(reshape(part, ()) for part in found[1:] if part is not None))
+
+
+def on_levels(x: Tensor, rearrange: Callable[[Tensor, Tensor | float], Tensor]) -> Tensor:
+    """Rearrange `x`, or its levels if it has them, so that it stays quantized.
+
+    `rearrange` also gets what stands for the value 0.
+    """
+    if (found := per_tensor(x)) is None:
+        return rearrange(x, 0)
+    return dequantized(rearrange(found.integers, found.zero), found.zero, found.scale)
+
+
+def in_whole_words(weights: Tensor) -> Tensor | None:
+    """Symmetric `[..., depth, column]` weights, with zeros up to a depth that needs no copy."""
+    found = _as_quantized(weights, INT8)
+    found = found and _constant_along(found, [weights.rank - 2])
+    if found is None or not found.zero.fixed or value(found.zero).any():
+        return None
+    widths = [*[(0, 0)] * (weights.rank - 2), (0, -weights.shape[-2] % WORD), (0, 0)]
+    return dequantized(pad(found.integers, widths), found.zero, found.scale)
+
+
+def requantized(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor | None:
+    """The 8-bit levels of what a layer has computed, for a fixed scale and zero. Else None.
+
+    Its sums are rounded otherwise than the reference's anyway, so a reciprocal serves as well as
+    a division. The levels are stored in the type that the next product reads.
+    """
+    if zero.dtype.itemsize != 1 or not all(part.fixed and part.size == 1 for part in (scale, zero)):
+        return None
+    step, byte = value(scale).item(), left_bytes(target_isa())
+    level = value(zero).item() - int(np.iinfo(zero.dtype).min) + int(np.iinfo(byte).min)
+    if not 1e-30 < step < 1e30:
+        return None
+    own = per_tensor(x)
+    if own is not None and [_number(own.scale), _number(own.zero)] == [step, level]:
+        levels = own.integers
+    elif isinstance(x.anchor, Template):
+        low = _ROUNDER + int(np.iinfo(byte).min) - level
+        rounded = clip(x * (1 / step) + _ROUNDER, low, low + 255)
+        levels = cast(bitcast(rounded, INT32) + level, byte)
+    else:
+        return None
+    return levels if byte == zero.dtype else _shifted(levels, zero.dtype)
+
+
+def _number(x: Tensor | None) -> float | None:
+    return value(x).item() if x is not None and x.fixed else None
 
 
 def quantized_product(left: Tensor, right: Tensor, geometry: Geometry) -> Tensor | None:
@@ -95,7 +159,11 @@ def _shifted(x: Tensor, dtype: DType) -> Tensor:
     """Move from uint8 to int8 or back, by 128. Differences stay as they are."""
     if isinstance(x, View):
         return x.over(_shifted(x.source, dtype))
-    return bitcast(bitcast(x, UINT8) ^ constant(0x80, UINT8), dtype)
+    if isinstance(x.known_as, ShiftOf):
+        return x.known_as.levels
+    result = bitcast(bitcast(x, UINT8) ^ constant(0x80, UINT8), dtype)
+    result.known_as = ShiftOf(x)
+    return result
 
 
 def _constant_along(found: Quantized, axes: Iterable[int]) -> Quantized | None:

@@ -57,6 +57,12 @@ class BitsOf(NamedTuple):
     dtype: DType
 
 
+class ShiftOf(NamedTuple):
+    """The int8 levels that are 128 below these uint8 ones, or the other way round."""
+
+    levels: Tensor
+
+
 class Tensor:
     # Keeps NumPy from treating a tensor as a sequence in `numpy_number * tensor`.
     __array_ufunc__ = None
@@ -81,7 +87,7 @@ class Tensor:
         # Whether the value is known while preparing, and how many bytes of weights it comes from.
         self.fixed, self.fixed_bytes = False, 0
         # What its lowering says that it is, where the choice of a later kernel depends on that.
-        self.known_as: SoftmaxOf | ProductOf | Quantized | BitsOf | None = None
+        self.known_as: SoftmaxOf | ProductOf | Quantized | ShiftOf | BitsOf | None = None
 
     @property
     def rank(self) -> int:

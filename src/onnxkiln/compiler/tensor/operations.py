@@ -161,7 +161,7 @@ class Product(Template):
         sources: tuple[Tensor, Tensor, Tensor],
         order: AxisOrder | None = None,
     ) -> None:
-        dtype = INT32 if kind == "int8" else FLOAT32
+        dtype = INT32 if kind in ("int8", "int16") else FLOAT32
         super().__init__(dtype, (*batch, *rows, columns), order, sources)
         self.epilogue_extents = (product(batch), product(rows), columns)
         self.kind, self.batch, self.rows, self.columns = kind, batch, rows, columns
@@ -183,7 +183,8 @@ class Depthwise(Template):
     `window` slides along the pixels, and `taps` are the filter's other axes. `line` gives, for a
     row and a tap index, where a line of pixels starts in the first source, and a formula that is
     positive unless it is padding. The second source holds `[*taps, window, channel]` weights, with
-    the channels padded to whole vectors, and the third one pixel of zeros.
+    the channels padded to whole vectors, and the third one pixel of zeros. The input may be 8-bit
+    levels. Then that pixel holds their zero point, which is subtracted unless they are `centred`.
     """
 
     def __init__(
@@ -196,11 +197,12 @@ class Depthwise(Template):
         input_width: Dim,
         pixel_stride: Dim,
         sources: tuple[Tensor, Tensor, Tensor],
+        centred: bool,
     ) -> None:
         super().__init__(FLOAT32, (*rows, window.count, channels), None, sources)
         self.epilogue_extents = (product(rows), window.count, channels)
         self.window, self.channels, self.taps, self.line = window, channels, taps, line
-        self.input_width, self.pixel_stride = input_width, pixel_stride
+        self.input_width, self.pixel_stride, self.centred = input_width, pixel_stride, centred
 
 
 class Patches(NamedTuple):

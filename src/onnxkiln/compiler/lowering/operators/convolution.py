@@ -9,6 +9,7 @@ from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.select.depthwise import depthwise, suits_depthwise
 from onnxkiln.compiler.select.precision import has_kernel, multiply
 from onnxkiln.compiler.select.products import Geometry
+from onnxkiln.compiler.select.quantized import in_whole_words, is_quantized, on_levels
 from onnxkiln.compiler.select.winograd import suits_winograd, winograd
 from onnxkiln.compiler.tensor.core import Computed, Tensor, View
 from onnxkiln.compiler.tensor.expr import FLOAT32, Expr, Op, constant, guarded
@@ -109,7 +110,7 @@ def by_patches(x: Tensor, weights: Tensor, counts: Sequence[Dim], source: Source
 def convolve(x: Tensor, weights: Tensor, slides: Sequence[Window], group: int) -> Tensor:
     """A convolution from channels-last to channels-last, with weights as ONNX has them."""
     if suits_depthwise(weights, group):
-        return cast(depthwise(cast(x, FLOAT32), cast(weights, FLOAT32), slides, group), x.dtype)
+        return cast(depthwise(x, cast(weights, FLOAT32), slides, group), x.dtype)
     if suits_winograd(x, weights, slides, group):
         return winograd(x, weights, slides)
     filters, channels, *kernel = static(weights.shape)
@@ -122,8 +123,13 @@ def convolve(x: Tensor, weights: Tensor, slides: Sequence[Window], group: int) -
     last = slides[-1]
     few = group == 1 and channels < _FEW_CHANNELS and x.dtype == FLOAT32
     if few and last.dilation == 1 and last.size > 1:
-        x = _with_last_window_as_channels(x, last)
         weights = reshape(weights, [1, *kernel[:-1], 1, last.size * channels, filters])
+        if is_quantized(x) and (longer := in_whole_words(weights)) is not None:
+            weights = longer
+        depth = static(weights.shape)[-2]
+        x = on_levels(
+            x, lambda levels, zero: _with_last_window_as_channels(levels, zero, last, depth)
+        )
         slides = [*slides[:-1], Window(1, 1, 1, 0, 0, last.count)]
     x = reshape(x, [*x.shape[:-1], group, weights.shape[-2]])
 
@@ -164,10 +170,16 @@ def _with_taps_as_filters(x: Tensor, weights: Tensor, slides: Sequence[Window]) 
     return Reduction(Op.ADD, FLOAT32, shape, tuple(kernel), term, [shares])
 
 
-def _with_last_window_as_channels(x: Tensor, slide: Window) -> Tensor:
-    """Neighbouring pixels lie together in memory, so a row of a window is one run of channels."""
+def _with_last_window_as_channels(
+    x: Tensor, zero: Tensor | float, slide: Window, depth: int
+) -> Tensor:
+    """Neighbouring pixels lie together in memory, so a row of a window is one run of channels.
+
+    The run may go on to `depth`, past the window, where the weights are 0.
+    """
     channels = x.shape[-1]
-    padded = copy(pad(x, [*[(0, 0)] * (x.rank - 2), (slide.before, slide.after), (0, 0)]))
+    after = slide.after + dims.ceil_divide(depth, channels) - slide.size
+    padded = copy(pad(x, [*[(0, 0)] * (x.rank - 2), (slide.before, after), (0, 0)], zero))
     lines = reshape(padded, [*x.shape[:-2], padded.shape[-2] * channels])
-    shape = [*x.shape[:-2], slide.count, slide.size * channels]
+    shape = [*x.shape[:-2], slide.count, depth]
     return View(lines, shape, lambda at: (*at[:-2], at[-2] * slide.stride * channels + at[-1]))

@@ -7,8 +7,10 @@ from collections.abc import Callable, Sequence
 from onnxkiln.base.errors import ModelError, UnsupportedError
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.lowering.types import of_kind
+from onnxkiln.compiler.select.quantized import dequantized, per_tensor
 from onnxkiln.compiler.tensor import expr, layout
 from onnxkiln.compiler.tensor.core import Computed, Tensor
+from onnxkiln.compiler.tensor.evaluate import value
 from onnxkiln.compiler.tensor.expr import INT64, Expr, Op
 from onnxkiln.compiler.tensor.maths import (
     Reduction,
@@ -99,8 +101,17 @@ def _stays_inside(slide: Window, size: Dim) -> bool:
     return (slide.before, slide.after) == (0, 0) and slide.count == dims.maximum(whole, 0)
 
 
+def _without_idle_taps(slide: Window, size: Dim) -> Window:
+    """Exporters spell a global pool as a window far longer than its axis."""
+    reach = dims.ceil_divide(size + slide.before, slide.dilation)
+    if isinstance(reach, int) and 0 < reach < slide.size:
+        return dataclasses.replace(slide, size=reach)
+    return slide
+
+
 def _pool(op: Op, x: Tensor, slides: Sequence[Window]) -> Tensor:
     """A large window goes one axis at a time, so that neighbours share most of the work."""
+    slides = list(map(_without_idle_taps, slides, x.shape[2:]))
     widths = [slide.size for slide in slides]
     if math.prod(widths) <= 2 * sum(widths):
         return _pool_at_once(op, x, slides)
@@ -134,7 +145,11 @@ def max_pool(
     strides: Ints = None,
 ) -> list[Tensor]:
     slides = _slides(x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides)
-    largest = _pool(Op.MAX, x, slides)
+    found = per_tensor(x)
+    if found and found.scale is not None and found.scale.fixed and value(found.scale) > 0:
+        largest = dequantized(_pool(Op.MAX, found.integers, slides), found.zero, found.scale)
+    else:
+        largest = _pool(Op.MAX, x, slides)
     nowhere = expr.constant(expr.identity(Op.MIN, INT64), INT64)
 
     def position_if_largest(index: Shape, tap: Shape) -> Expr:

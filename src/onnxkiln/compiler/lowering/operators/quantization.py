@@ -12,7 +12,7 @@ from onnxkiln.compiler.lowering.operators.convolution import conv
 from onnxkiln.compiler.lowering.operators.matmul import matmul
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.lowering.types import converted, of_kind, stored_type
-from onnxkiln.compiler.select.quantized import dequantized
+from onnxkiln.compiler.select.quantized import dequantized, requantized
 from onnxkiln.compiler.tensor.core import Tensor, constant
 from onnxkiln.compiler.tensor.expr import FLOAT32, UINT8
 from onnxkiln.compiler.tensor.maths import (
@@ -81,6 +81,8 @@ def quantize_linear(
     scale, zero = (_along(part, x, axis, block_size) for part in (cast(scale, FLOAT32), zero))
     if WIDE.get(dtype) == FLOAT32:
         return rounded(x / expand(scale, x.shape) + expand(zero, x.shape), dtype, bool(saturate))
+    if dtype not in WIDE and (quick := requantized(x, scale, of_kind(zero, "iu"))) is not None:
+        return quick
     levels = _quantized(x, scale, of_kind(zero, "iu"), dtype)
     return Narrow(dtype, levels) if dtype in WIDE else levels
 
