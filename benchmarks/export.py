@@ -5,6 +5,7 @@ This runs in an environment of its own, which has PyTorch and does not have onnx
 
 import sys
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import transformers
@@ -47,6 +48,31 @@ def classifier(repository: str, path: str) -> None:
     export(model, lambda model, pixels: model(pixels).logits, inputs, ["logits"], path)
 
 
+def untrained_classifier(config: transformers.PreTrainedConfig, size: int, path: str) -> None:
+    """With random weights. One batch sets the BatchNorms' statistics, or the activations vanish."""
+    torch.manual_seed(0)
+    model = transformers.AutoModelForImageClassification.from_config(config).train()
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = 1.0
+            torch.nn.init.ones_(layer.weight)
+    with torch.no_grad():
+        model(torch.randn(4, 3, size, size))
+    inputs = {"pixel_values": (torch.randn(2, 3, size, size), BATCH)}
+    export(model, lambda model, pixels: model(pixels).logits, inputs, ["logits"], path)
+
+
+def modernbert(path: str) -> None:
+    """The base model with random weights. Two layers of three see only 128 neighbours."""
+    torch.manual_seed(0)
+    model = transformers.AutoModel.from_config(transformers.ModernBertConfig())
+    inputs = {
+        "input_ids": (torch.randint(1000, (2, 200)), TOKENS),
+        "attention_mask": (torch.ones(2, 200, dtype=torch.int64), TOKENS),
+    }
+    export(model, lambda model, *given: model(*given).last_hidden_state, inputs, ["hidden"], path)
+
+
 def whisper_encoder(path: str) -> None:
     model = transformers.WhisperModel.from_pretrained("openai/whisper-tiny").encoder
     inputs = {"input_features": (torch.randn(2, 80, 3000), BATCH)}
@@ -82,7 +108,27 @@ def smollm2_with_cache(path: str) -> None:
     export(model, step, inputs, ["logits", *(f"present.{slot}" for slot in slots)], path)
 
 
+EFFICIENTNET_B0 = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280}
+
 EXPORTS = {
+    "resnet18": lambda path: untrained_classifier(
+        transformers.ResNetConfig(
+            layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512], num_labels=1000
+        ),
+        224,
+        path,
+    ),
+    "mobilenet": partial(
+        untrained_classifier, transformers.MobileNetV2Config(num_labels=1000), 224
+    ),
+    "efficientnet": partial(
+        untrained_classifier,
+        transformers.EfficientNetConfig(image_size=224, num_labels=1000, **EFFICIENTNET_B0),
+        224,
+    ),
+    "mobilevit": partial(untrained_classifier, transformers.MobileViTConfig(num_labels=1000), 256),
+    "convnext": partial(untrained_classifier, transformers.ConvNextConfig(num_labels=1000), 224),
+    "modernbert": modernbert,
     "resnet50": lambda path: classifier("microsoft/resnet-50", path),
     "vit": lambda path: classifier("google/vit-base-patch16-224", path),
     "whisper": whisper_encoder,

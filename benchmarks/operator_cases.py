@@ -97,9 +97,9 @@ TOKENS, IMAGE = (4, 128, 768), (1, 64, 56, 56)
 def _elementwise() -> Iterator[Case]:
     x, y, positive = normal(*TOKENS), normal(*TOKENS), uniform(*TOKENS)
     flags, bits = (x > 0, y > 0), [whole(30, *TOKENS, dtype=np.uint32) for _ in range(2)]
-    unary = """Abs Asinh Atan Ceil Celu Cos Cosh Dropout Elu Erf Exp Floor Gelu HardSigmoid HardSwish
-        Identity IsInf IsNaN LeakyRelu Mish Neg Relu Round Selu Shrink Sigmoid Sign Sin Sinh
-        Softplus Softsign Tan Tanh ThresholdedRelu"""
+    unary = """Abs Asinh Atan Ceil Celu Cos Cosh Dropout Elu Erf Exp Floor Gelu HardSigmoid
+        HardSwish Identity IsInf IsNaN LeakyRelu Mish Neg Relu Round Selu Shrink Sigmoid Sign Sin
+        Sinh Softplus Softsign Tan Tanh ThresholdedRelu"""
     binary = "Add Div Equal Greater GreaterOrEqual Less LessOrEqual Max Mean Min Mul Sub Sum"
     yield from (case(name, x) for name in unary.split())
     yield from (case(name, positive) for name in ("Acos", "Asin", "Atanh", "Log", "Reciprocal"))

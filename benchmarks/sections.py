@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from benchmarks.figures import ALL, Figure
+from benchmarks.operator_cases import FAMILIES
 from benchmarks.programs import LIBRARIES
 from benchmarks.suite import MODELS, ROWS
 
@@ -41,7 +42,9 @@ def _rows_of(*models: str) -> list[str]:
 
 
 # OpenVINO cannot run Piper in bf16: it fails at a Range node.
-BF16_ROWS = _rows_of("minilm", "resnet50", "vit", "whisper", "smollm2", "ppocr", "silero")
+BF16_ROWS = _rows_of(
+    "minilm", "modernbert", "resnet50", "vit", "whisper", "smollm2", "ppocr", "silero"
+)
 LONG_ROWS = _rows_of("minilm", "resnet50", "vit", "whisper", "smollm2", "piper", "ppocr")[1:]
 SHARED_ROWS = ["minilm-1x16", "minilm-1x128", "vit"]
 
@@ -77,11 +80,14 @@ SECTIONS = {
         "precision.measure_bf16",
         BF16_ROWS,
         "precision.summarize_bf16",
-        shown_rows=["MiniLM 1×128", "ResNet*", "ViT*", "Whisper*", f"{ALL}*"],
+        shown_rows=["MiniLM 1×128", "ResNet*", "ViT*", "Whisper*", "Modern*", f"{ALL}*"],
     ),
     "int8": Section("int8", "precision.measure_int8", _rows_of("minilm"), shown_rows=["*1×128"]),
     "start": Section(
         "Warm start", "sharing.measure_start", SHARED_ROWS, shown_rows=["MiniLM 1×128*"]
+    ),
+    "first": Section(
+        "The first answer on an empty cache", "sharing.measure_first_answer", SHARED_ROWS[1:]
     ),
     "memory": Section("Shared weights", "sharing.measure_memory", SHARED_ROWS[1:]),
     "ort": Section("The ort target", "sharing.measure_ort_target", SHARED_ROWS),
@@ -103,6 +109,19 @@ SECTIONS = {
     "speech": Section("Transcribing 30 s into 100 tokens", "generation.measure_whisper"),
     "steps": Section(
         "The steps of generating", "generation.measure_steps", ["eight", "sampling", "billion"]
+    ),
+    "trees": Section(
+        "Tree ensembles",
+        "trees.measure",
+        ["forest", "xgboost", "lightgbm", "many"],
+        shown_columns=["onnxkiln", "ORT", "its library", "lleaves", "speed over ORT"],
+    ),
+    "operators": Section(
+        "Each operator alone",
+        "operators.measure",
+        list(FAMILIES),
+        "operators.summarize",
+        shown_rows=[f"{ALL}*", "Over*"],
     ),
     "merging": Section("Merged inputs", "merging.measure", ["63-inputs", "702-inputs"]),
     "batching": Section("The Batcher", "batching.measure"),

@@ -75,6 +75,22 @@ def from_optimum(repository: str, task: str, path: Path) -> None:
     )
 
 
+def quantized(name: str, path: Path) -> None:
+    """An image model as ONNX Runtime's own tool quantizes it: QDQ, with a scale for each filter."""
+    from onnxruntime import quantization
+
+    class Images(quantization.CalibrationDataReader):
+        left = iter(noise(8, 1, 3, 224, 224))
+
+        def get_next(self) -> Inputs | None:
+            return next(({"pixel_values": image} for image in self.left), None)
+
+    unsigned = quantization.QuantType.QUInt8  # What its documentation advises on x86.
+    quantization.quantize_static(
+        model_path(name), path, Images(), per_channel=True, activation_type=unsigned
+    )
+
+
 MODELS: dict[str, Callable[[Path], None]] = {
     "minilm": partial(from_hub, "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
     "minilm-int8": partial(from_hub, "Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
@@ -87,8 +103,12 @@ MODELS: dict[str, Callable[[Path], None]] = {
     "silero": partial(from_wheel, "silero-vad==6.3.*", "silero_vad.onnx"),
     **{
         name: partial(from_torch, name)
-        for name in ("resnet50", "vit", "whisper", "smollm2", "smollm2-kv")
+        for name in (
+            *("resnet18", "resnet50", "mobilenet", "efficientnet", "mobilevit", "convnext", "vit"),
+            *("modernbert", "whisper", "smollm2", "smollm2-kv"),
+        )
     },
+    **{f"{name}-qdq": partial(quantized, name) for name in ("resnet18", "mobilenet")},
 }
 
 
@@ -125,6 +145,14 @@ def sentences(batch: int, length: int) -> Inputs:
         "attention_mask": np.ones_like(ids),
         "token_type_ids": np.zeros_like(ids),
     }
+
+
+def image(size: int = 224) -> Inputs:
+    return {"pixel_values": noise(1, 3, size, size)}
+
+
+def document() -> Inputs:
+    return {name: x for name, x in sentences(1, 1024).items() if name != "token_type_ids"}
 
 
 def phonemes() -> Inputs:
@@ -206,8 +234,15 @@ ROWS = {
     "minilm-int8": Row(
         "minilm-int8", "MiniLM int8 1×128", partial(sentences, 1, 128), "about ORT's", "minilm"
     ),
-    "resnet50": Row("resnet50", "ResNet-50", lambda: {"pixel_values": noise(1, 3, 224, 224)}),
-    "vit": Row("vit", "ViT-base", lambda: {"pixel_values": noise(1, 3, 224, 224)}),
+    "modernbert": Row("modernbert", "ModernBERT 1×1,024", document),
+    "resnet50": Row("resnet50", "ResNet-50", image),
+    "resnet18-qdq": Row("resnet18-qdq", "ResNet-18 QDQ", image, "about ORT's", "resnet18"),
+    "mobilenet": Row("mobilenet", "MobileNetV2", image),
+    "mobilenet-qdq": Row("mobilenet-qdq", "MobileNetV2 QDQ", image, "about ORT's", "mobilenet"),
+    "efficientnet": Row("efficientnet", "EfficientNet-B0", image),
+    "mobilevit": Row("mobilevit", "MobileViT", partial(image, 256)),
+    "convnext": Row("convnext", "ConvNeXt-T", image),
+    "vit": Row("vit", "ViT-base", image),
     "whisper": Row(
         "whisper", "Whisper encoder", lambda: {"input_features": noise(1, 80, 3000)}, AUDIO
     ),
