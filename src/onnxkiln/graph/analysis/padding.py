@@ -196,6 +196,8 @@ class _Proof:
                     region: self._positions.bound(op, value, region, sources)
                     for region in (*Kept, *axes)
                 }
+            elif isinstance(op, Slice | Gather) and op.operand(0) in self._bounds:
+                self._positions.at_first[value] = self._bounds[op.operand(0)][Kept.FIRST]
 
     def _sources(self, op: Operator) -> Sources:
         """Where the result's position axes come from. Raises Unknown if the padding may count."""

@@ -54,6 +54,7 @@ class Positions:
         self._facts, self._length, self._ranges = facts, length, Ranges(facts)
         self._position = symbol("position", 0, length.bounds[1] - 1)
         self.bounds: dict[ir.Value, dict[Region, Bound]] = {}
+        self.at_first: dict[ir.Value, Bound] = {}  # Values that are cut down to position 0.
 
     def axes(self, value: ir.Value) -> list[int]:
         return [
@@ -65,7 +66,7 @@ class Positions:
 
         def bound_of(value: ir.Value) -> Bound:
             if value not in self.bounds:
-                return self._everywhere(value)
+                return self.at_first.get(value) or self._everywhere(value)
             own, own_bounds = sources.get(value, {}), self.bounds[value]
             if isinstance(region, int):
                 return own_bounds[own.get(region, Kept.ALL)]
