@@ -68,4 +68,5 @@ def test_grouped_attention_copies_the_cache_once_and_not_for_each_head():
     )
     constants = {"one": [1], "two": [2], "six": [6], "eight": [8], "thrice": [1, 1, 3, 1, 1]}
     steps = kernels(inputs, body, constants | {"lowest": -np.inf, "scale": 0.35})
-    assert steps == [*["map"] * 5, "decode", "attention"]  # Each cache in two, and the mask.
+    # Each cache in two pieces, and the mask in the layout of each kernel.
+    assert steps == [*["map"] * 5, "decode", "map", "attention"]

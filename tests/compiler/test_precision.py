@@ -60,6 +60,11 @@ def test_a_narrowed_row_does_not_depend_on_its_neighbours(precision):
 def test_every_template_compiles_for_every_instruction_set(name):
     cpu = resolve_cpu(name)
     precision = "int8" if lacks_precision(cpu, "bf16") else "bf16"
-    kernels = compile_model(read_model(MIXED), io.BytesIO(), cpu=cpu, precision=precision).kernels
-    templates = {kernel.partition("_")[0] for kernel in kernels}
-    assert templates >= {"conv", "depthwise", "matmul", "attention", "reduce", "tile"}
+    templates = set()
+    for skip in (frozenset(), frozenset(["chains"])):
+        model = read_model(MIXED)
+        kernels = compile_model(
+            model, io.BytesIO(), cpu=cpu, precision=precision, skip=skip
+        ).kernels
+        templates |= {kernel.partition("_")[0] for kernel in kernels}
+    assert templates >= {"chain", "conv", "depthwise", "matmul", "attention", "reduce", "tile"}

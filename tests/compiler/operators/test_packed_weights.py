@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from onnxkiln.base.errors import ModelError, UnsupportedError
+from onnxkiln.base.errors import ModelError
 from onnxkiln.base.options import Options
 from onnxkiln.targets.job import Job
 from onnxkiln.targets.native import prepare
@@ -136,12 +136,12 @@ def test_four_bit_weights_under_dequantize_linear(dtype):
     assert len(agrees(model, given).kernels(given)) == 1
 
 
-def test_rounding_activations_to_four_bits_is_refused():
+def test_activations_round_to_four_bits():
     model = ort_graph(
         "float[S] x",
         "q = QuantizeLinear(x, scale, zero) y = DequantizeLinear(q, scale, zero)",
         {"scale": 0.1, "zero": np.array(0, ml_dtypes.int4)},
         opset=21,
     )
-    with pytest.raises(UnsupportedError, match="int4"):
-        Native(model)
+    rounded = Native(model).run({"x": np.float32([-2, -0.26, 0.04, 0.33, 2])})["y"]
+    np.testing.assert_allclose(rounded, [-0.8, -0.3, 0, 0.3, 0.7], 1e-6)

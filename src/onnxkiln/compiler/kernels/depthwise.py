@@ -27,24 +27,23 @@ MOST_TAPS = 1024
 
 def depthwise_kernel(isa: Isa, depthwise: Depthwise, epilogue: Statement) -> Kernel:
     """`epilogue` loops over the rows, the pixels of a row and the channels."""
-    writer = _Writer(KernelCode(isa), depthwise, epilogue)
-    writer.write()
-    taps = math.prod(depthwise.taps) * depthwise.window.size
-    return writer.code.kernel(
-        "depthwise",
-        epilogue.extents[0] * writer.runs,
-        depthwise.size * (taps + cost(epilogue.body)[0]) // isa.lanes,
-        flops=2 * depthwise.size * taps,
-    )
+    code = KernelCode(isa)
+    writer = DepthwiseWriter(code, depthwise, epilogue)
+    writer.write(code.first, code.end)
+    units = epilogue.extents[0] * writer.units_a_line
+    return code.kernel("depthwise", units, writer.cost, flops=writer.flops)
 
 
-class _Writer:
+class DepthwiseWriter:
     def __init__(self, code: KernelCode, depthwise: Depthwise, epilogue: Statement) -> None:
         self.code, self.depthwise, self.epilogue = code, depthwise, epilogue
         window, lanes = depthwise.window, code.isa.lanes
         # Enough sums to hide the latency of an FMA, with registers left for a row of the filter.
         self.length = 10 if code.isa.registers > 16 else 7
-        self.runs = dims.ceil_divide(window.count, self.length)
+        self.units_a_line = dims.ceil_divide(window.count, self.length)
+        taps = math.prod(depthwise.taps) * window.size
+        self.cost = depthwise.size * (taps + cost(epilogue.body)[0]) // lanes
+        self.flops = 2 * depthwise.size * taps
         # For each input pixel of a run: which sums it goes into, and by which tap.
         self.uses: dict[int, list[tuple[int, int]]] = {}
         for pixel in range(self.length):
@@ -54,13 +53,13 @@ class _Writer:
         self.pitch = math.ceil(depthwise.channels / lanes) * lanes
         self.sums, self.table = Memory(code.scratch, FLOAT32), Memory(code.scratch + _TABLE_START)
 
-    def write(self) -> None:
+    def write(self, start: Value, stop: Value) -> None:
         code, lanes, store = self.code, self.code.isa.lanes, self.epilogue.body
         row, pixel, channel = self.epilogue.loops
         channels = code.size(self.depthwise.channels)
-        with code.loop(code.end, code.first) as unit:
-            emitter = Emitter(code).nested({row: unit // code.size(self.runs)})
-            first = unit % code.size(self.runs) * self.length
+        with code.loop(stop, start) as unit:
+            emitter = Emitter(code).nested({row: unit // code.size(self.units_a_line)})
+            first = unit % code.size(self.units_a_line) * self.length
             lines = self._list_pixels(emitter.nested(), first)
             for inner, at in emitter.sweep(channel, lanes, 0, channels):
                 self._sum(at, inner.mask, lines)
@@ -78,7 +77,7 @@ class _Writer:
         source, _, zeros = depthwise.sources
         reaches = code.numbers(sorted(self.uses))
         pixels = reaches + (first * window.stride - code.size(window.before))
-        inside = (pixels >= 0) & (pixels < code.size(depthwise.input_width))
+        inside = (pixels >= 0) & (pixels < code.size(depthwise.input_shape[-2]))
         distances = pixels * code.size(depthwise.pixel_stride * source.dtype.itemsize)
 
         taps = expr.loops_over(depthwise.taps)

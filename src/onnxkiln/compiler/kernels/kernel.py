@@ -62,12 +62,15 @@ class KernelCode(Code):
         self._arguments: dict[Address | Dim, int] = {}
         self._loaded: dict[int, Value] | None = {}
         self._faults: list[Subject] = []
+        self.relocated: dict[Tensor, Value] = {}  # Addresses that do not come from the plan.
 
     def size(self, dim: Dim) -> Value:
         """A formula that is one number for the whole kernel."""
         return self.constant(dim) if isinstance(dim, int) else self._argument(dim)
 
     def memory(self, tensor: Tensor, offset: Dim = 0) -> Memory:
+        if tensor in self.relocated:
+            return Memory(self.relocated[tensor], tensor.dtype).at(self.size(offset))
         return Memory(self._argument(Address(tensor, offset)), tensor.dtype)
 
     def _argument(self, argument: Address | Dim) -> Value:

@@ -56,12 +56,12 @@ class _JoiningWriter(ProductWriter):
         self.form, self.top_row = product.form, code.variable(0)
         self.frames, self.numbers = self.table.at(_MOST_ROWS), self.table.at(2 * _MOST_ROWS)
 
-    def _share(self) -> Share:
-        code, alone, rows = self.code, super()._share(), self.code.variable(0)
+    def _share(self, first: Value, end: Value) -> Share:
+        code, alone, rows = self.code, super()._share(first, end), self.code.variable(0)
         with code.loop(code.frame_count) as number, code.in_frame(code.frames[number]):
             rows.set(rows.get() + code.size(expr.extent(self.row)))
         tiles = (rows.get() + (self.tile.rows - 1)) // self.tile.rows
-        joined = Share(rows.get(), tiles, tiles, code.first * tiles, code.end * tiles)
+        joined = Share(rows.get(), tiles, tiles, first * tiles, end * tiles)
         return Share(*map((code.frame_count > 1).select, joined, alone))
 
     def _list_rows(self, emitter: Emitter, top: Value, count: Value) -> None:

@@ -25,6 +25,7 @@ from onnxkiln.compiler.tensor import expr, layout
 from onnxkiln.compiler.tensor.operations import Product
 from onnxkiln.engine.plan import SCRATCH_BYTES
 from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Dim
 
 # Scratch memory holds the sums of a block, its table of addresses, and dequantized weights.
 _TABLE_START = SCRATCH_BYTES // 4
@@ -97,30 +98,44 @@ class ProductWriter:
         # How many words of the left operand a unit of depth is, and how many elements a word.
         self.words, self.per_word = 1, WORD // product.sources[0].dtype.itemsize
 
-    def kernel(self) -> Kernel:
-        product, (batches, rows, _) = self.product, self.epilogue.extents
-        self._write()
-        words = self.taps * product.depth * self.words
+    @property
+    def units_a_line(self) -> Dim:
+        """The units of one item of the batch."""
+        return self.tiles * self.panels
+
+    @property
+    def cost(self) -> Dim:
+        batches, rows, _ = self.epilogue.extents
+        words = self.taps * self.product.depth * self.words
         vectors = batches * self.panels * self.tile.vectors
-        shares_weights = product.sources[1].fixed and batches == 1
+        return vectors * ((rows + 8) * words // 2 + rows * cost(self.epilogue.body)[0])
+
+    @property
+    def flops(self) -> Dim:
+        return 2 * self.product.size * self.taps * self.product.depth * self.words * self.per_word
+
+    def kernel(self) -> Kernel:
+        batches = self.epilogue.extents[0]
+        self.write(self.code.first, self.code.end)
+        shares_weights = self.product.sources[1].fixed and batches == 1
         return self.code.kernel(
-            "conv" if product.taps else "matmul",
-            batches * self.tiles * self.panels,
-            vectors * ((rows + 8) * words // 2 + rows * cost(self.epilogue.body)[0]),
+            "conv" if self.product.taps else "matmul",
+            batches * self.units_a_line,
+            self.cost,
             frozenset([self.tile]),
-            flops=2 * product.size * words * self.per_word,
+            flops=self.flops,
             panels=self.panels if shares_weights and isinstance(self.panels, int) else 0,
         )
 
-    def _share(self) -> Share:
+    def _share(self, first: Value, end: Value) -> Share:
         code, blocks = self.code, dims.ceil_divide(self.tiles, self.blocking.most_tiles)
         sizes = expr.extent(self.row), self.tiles, dims.ceil_divide(self.tiles, blocks)
         rows, tiles, block_tiles = map(code.size, sizes)
-        return Share(rows, tiles, block_tiles, code.first, code.end)
+        return Share(rows, tiles, block_tiles, first, end)
 
-    def _write(self) -> None:
+    def write(self, start: Value, stop: Value) -> None:
         code, panels = self.code, self.code.size(self.panels)
-        self.rows, tiles, block_tiles, first_unit, end_unit = self._share()
+        self.rows, tiles, block_tiles, first_unit, end_unit = self._share(start, stop)
         cursor, listed = code.variable(first_unit), code.variable(-1)
         with code.repeat() as leave_if:
             unit = cursor.get()

@@ -6,6 +6,7 @@ it has said at which indices, so the choice rests on how often each element woul
 
 from __future__ import annotations
 
+import collections
 import heapq
 import math
 from collections.abc import Callable, Iterable
@@ -66,6 +67,7 @@ class FusedKernel:
     inlined: dict[Expr, Expr] = field(default_factory=dict)
     declined: str | None = None
     reduction: Origin | None = None  # Of the first reduction that is computed inside it.
+    chained: tuple[FusedKernel, ...] = ()  # The layers before it that the same kernel runs.
 
     @property
     def operator(self) -> str:
@@ -102,6 +104,7 @@ class Schedule:
     steps: list[FusedKernel | ControlStep]
     results: list[Tensor]
     captured: set[Tensor]  # What it reads from the scopes around it.
+    private: set[Tensor]  # What is stored for one template or operation, and has no other reader.
 
 
 class _Place(NamedTuple):
@@ -133,10 +136,10 @@ def schedule(scope: Scope, results: Iterable[Tensor]) -> Schedule:
 
 class _Fusion:
     def __init__(self, scope: Scope, results: list[Tensor]) -> None:
-        self._schedule = Schedule(scope, [], results, set())
+        self._schedule = Schedule(scope, [], results, set(), set())
         self._reads: dict[Tensor, _Reads] = {}
         self._waiting: list[tuple[int, Tensor]] = []
-        self._stored: set[Tensor] = set()
+        self._stored: collections.Counter[Tensor] = collections.Counter()
         self._store(*results, *scope.definitions)
 
     def run(self) -> Schedule:
@@ -152,7 +155,7 @@ class _Fusion:
         return self._reads.setdefault(tensor, {})
 
     def _store(self, *tensors: Tensor) -> None:
-        self._stored.update(tensors)
+        self._stored.update(set(tensors))
         for tensor in tensors:
             self._reads_of(tensor)
 
@@ -171,6 +174,8 @@ class _Fusion:
 
     def _decide(self, tensor: Tensor, reads: _Reads) -> None:
         free = tensor not in self._stored
+        if self._stored[tensor] == 1 and not reads:
+            self._schedule.private.add(tensor)
         outside = tensor.serial < self._schedule.scope.serial
         if free and tensor.fixed and tensor.size == 1:
             number = expr.constant(value(tensor).item(), tensor.dtype)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from onnxkiln.compiler.kernels.attention import attention_kernel
 from onnxkiln.compiler.kernels.blocks import quantize_kernel
+from onnxkiln.compiler.kernels.chain import Layer, chain_kernel
 from onnxkiln.compiler.kernels.decoding import chunks_kernel
 from onnxkiln.compiler.kernels.depthwise import depthwise_kernel
 from onnxkiln.compiler.kernels.doubles import double_product_kernel, fourier_kernel
@@ -76,7 +77,12 @@ class Library:
         self._tiles: dict[str, Subroutine] = {}
 
     def add(self, fused: FusedKernel) -> tuple[str, Kernel]:
-        if fused.template is None:
+        if fused.chained:
+            layers = (*fused.chained, fused)
+            kernel = chain_kernel(
+                self._isa, [Layer(x.template, x.finished(), x.target) for x in layers]
+            )
+        elif fused.template is None:
             kernel = map_kernel(self._isa, fused.finished())
         elif isinstance(fused.template, Routine):
             kernel = _ROUTINES[type(fused.template)](self._isa, fused.template)

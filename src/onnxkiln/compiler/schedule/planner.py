@@ -12,6 +12,7 @@ from onnxkiln.compiler.kernels.kernel import Address, Kernel
 from onnxkiln.compiler.schedule import control
 from onnxkiln.compiler.schedule.arena import assign_slots
 from onnxkiln.compiler.schedule.assembler import Assembler
+from onnxkiln.compiler.schedule.chains import with_chains
 from onnxkiln.compiler.schedule.fusion import ControlStep, FusedKernel, Schedule
 from onnxkiln.compiler.schedule.library import Library
 from onnxkiln.compiler.tensor.cache import Appended
@@ -30,6 +31,7 @@ _FUSIONS = {
     "reduce": "reduction chain",
     "quantize": "quantization of a product's rows",
     "attention": "fused attention",
+    "chain": "convolution chain",
 }
 
 
@@ -76,7 +78,7 @@ class Planner:
 
     def write(self, schedule: Schedule, outputs: Mapping[Tensor, tuple[str, Shape]]) -> None:
         """Plan one scope. Tensors among `outputs` are written straight into the caller's arrays."""
-        steps = schedule.steps
+        steps = with_chains(schedule)
         kernels = {step: self._library.add(step) for step in steps if isinstance(step, FusedKernel)}
         last_use = {
             tensor: position
@@ -96,7 +98,8 @@ class Planner:
                 if isinstance(step.target, Appended):
                     self.code.known[step.target] = self.address(step.target.buffer)
                 else:
-                    lives.setdefault(step.target, (position, last_use[step.target]))
+                    for target in filter(last_use.__contains__, _targets(step)):
+                        lives.setdefault(target, (position, last_use[target]))
             self._allocate_outputs(
                 {tensor: outputs[tensor] for tensor in lives if tensor in outputs},
                 foreseen=not ends,
@@ -106,8 +109,8 @@ class Planner:
                 if isinstance(step, ControlStep):
                     control.write(self, step)
                     continue
-                if place := places.pop(step.target, None):
-                    self.code.known[step.target] = self._place(*place, step.target.nbytes)
+                for target in filter(places.__contains__, _targets(step)):
+                    self.code.known[target] = self._place(*places.pop(target), target.nbytes)
                 self._call(step, *kernels.pop(step))
         assert not checks
 
@@ -219,6 +222,10 @@ def _literal(text: str) -> str:
 
 def _defines_sizes(step: FusedKernel | ControlStep) -> bool:
     return isinstance(step, ControlStep) and bool(step.operation.defines)
+
+
+def _targets(step: FusedKernel) -> list[Tensor]:
+    return [layer.target for layer in (*step.chained, step)]
 
 
 def _touched(kernel: Kernel) -> Iterable[Tensor]:

@@ -47,17 +47,14 @@ def depthwise(x: Tensor, weights: Tensor, slides: Sequence[Window], group: int) 
     x = contiguous_along(x, -1)
     if (pixel_stride := stride(x, -2)) is None:
         x, pixel_stride = copy(x), filters
-    *outer, last = slides
 
     def line(row: Shape, tap: Shape) -> tuple[Dim, Dim]:
-        index = list(map(Window.position, outer, row[1:], tap))
+        index = list(map(Window.position, slides[:-1], row[1:], tap))
         return locate(x, (row[0], *index, 0, 0))[1], inside_all(index, x.shape[1:-2])
 
     by_tap = move_axis(reshape(weights, [filters, math.prod(kernel)]), 0, 1)
     packed = copy(pad(by_tap, [(0, 0), (0, -filters % target_isa().lanes)]))
     sources = (locate(x, [0] * x.rank)[0], packed, copy(expand(zero, [filters])))
-    rows = (x.shape[0], *(slide.count for slide in outer))
-    taps = tuple(kernel[:-1])
     centred = zero.fixed and not value(zero)
-    sums = Depthwise(rows, last, filters, taps, line, x.shape[-2], pixel_stride, sources, centred)
+    sums = Depthwise(x.shape, slides, filters, line, pixel_stride, sources, centred)
     return sums if scale is None else sums * scale

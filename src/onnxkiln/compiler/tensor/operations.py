@@ -180,7 +180,7 @@ class PackedProduct(Product):
 class Depthwise(Template):
     """`out[*row, pixel, channel]`, a convolution in which channels do not mix.
 
-    `window` slides along the pixels, and `taps` are the filter's other axes. `line` gives, for a
+    The last window slides along the pixels, and the others have `taps`. `line` gives, for a
     row and a tap index, where a line of pixels starts in the first source, and a formula that is
     positive unless it is padding. The second source holds `[*taps, window, channel]` weights, with
     the channels padded to whole vectors, and the third one pixel of zeros. The input may be 8-bit
@@ -189,20 +189,21 @@ class Depthwise(Template):
 
     def __init__(
         self,
-        rows: Shape,
-        window: Window,
+        input_shape: Shape,
+        windows: Sequence[Window],
         channels: int,
-        taps: tuple[int, ...],
         line: Callable[[Shape, Shape], tuple[Dim, Dim]],
-        input_width: Dim,
         pixel_stride: Dim,
         sources: tuple[Tensor, Tensor, Tensor],
         centred: bool,
     ) -> None:
-        super().__init__(FLOAT32, (*rows, window.count, channels), None, sources)
-        self.epilogue_extents = (product(rows), window.count, channels)
-        self.window, self.channels, self.taps, self.line = window, channels, taps, line
-        self.input_width, self.pixel_stride, self.centred = input_width, pixel_stride, centred
+        *self.outer, self.window = windows
+        rows = (input_shape[0], *(window.count for window in self.outer))
+        super().__init__(FLOAT32, (*rows, self.window.count, channels), None, sources)
+        self.epilogue_extents = (product(rows), self.window.count, channels)
+        self.input_shape, self.channels, self.line = input_shape, channels, line
+        self.pixel_stride, self.centred = pixel_stride, centred
+        self.taps = tuple(window.size for window in self.outer)
 
 
 class Patches(NamedTuple):
