@@ -17,6 +17,9 @@ from onnxkiln.base.system import utf8_path
 
 CPU = "CPUExecutionProvider"
 SILENT = 4  # A log level. Whatever goes wrong is raised, and need not be printed too.
+# From version 4 a weight need not be an input. Later ones add only types and annotations, and
+# ONNX Runtime refuses a version that it does not know.
+IR_VERSION = 10
 
 Provider = tuple[str, Mapping[str, str]]
 

@@ -36,6 +36,7 @@ class Report:
     fallback: str | None = None  # Why the model is not on the target or device of first choice.
     kept_in_float32: tuple[str, ...] = ()  # Nodes that a lower precision left alone.
     warnings: tuple[str, ...] = ()
+    delegated: tuple[Rewrite, ...] = ()  # Steps of a native model that call ONNX Runtime, and why.
 
 
 @dataclass(frozen=True)

@@ -101,9 +101,8 @@ class Signature:
                 continue
             is_container = spec.optional or type(inputs[name]) in (list, dict)
             if spec.dtype.hasobject and spec.shape is None and is_container:
-                arrays[name] = inputs[
-                    name
-                ]  # The runner checks sequences, maps and optional values.
+                # The runner checks sequences, maps and optional values.
+                arrays[name] = inputs[name]
                 continue
             array = _as_array(inputs[name], spec)
             _check_shape(array.shape, spec, sizes)

@@ -15,9 +15,10 @@ import numpy as np
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
+from onnxkiln.base.ort import IR_VERSION
 from onnxkiln.base.specs import Array
 from onnxkiln.check.divergence import values_read
-from onnxkiln.check.reference import IR_VERSION, Reference
+from onnxkiln.check.reference import Reference
 from onnxkiln.graph.analysis.facts import infer_model
 from onnxkiln.graph.names import value_names
 from onnxkiln.graph.nodes import attribute, constant, operands, subgraphs

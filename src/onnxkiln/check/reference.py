@@ -15,17 +15,13 @@ import onnx_ir as ir
 
 from onnxkiln.base.cpu import usable_cores
 from onnxkiln.base.errors import DeviceError, InputError, ModelError
-from onnxkiln.base.ort import plain_message, run_options, unoptimized_session
+from onnxkiln.base.ort import IR_VERSION, plain_message, run_options, unoptimized_session
 from onnxkiln.base.specs import Array
 from onnxkiln.check.widen import widen_narrow_types
 from onnxkiln.graph.io.read import restore_map_types
 
 # Smaller tensors stay in the graph, where ORT's shape inference can read them.
 LARGE_WEIGHT_BYTES = 4096
-
-# From version 4 a weight need not be an input. Later ones add only types and annotations, and
-# ORT refuses a version that it does not know.
-IR_VERSION = 10
 
 Tensors = dict[str, Array]
 

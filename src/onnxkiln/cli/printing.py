@@ -65,6 +65,7 @@ def print_report(report: Report) -> None:
     sections = {
         "target": [f"{report.target}, {report.precision}"],
         "fallback": [report.fallback] if report.fallback else [],
+        "on ort": [f"{step.reason} ({', '.join(step.nodes)})" for step in report.delegated],
         "rewrites": describe_rewrites(report.rewrites),
         "declined": describe_rewrites(report.declined),
         "in float32": [f"{len(report.kept_in_float32)} nodes"] if report.kept_in_float32 else [],

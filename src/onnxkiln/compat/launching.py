@@ -106,7 +106,9 @@ def _patch(order: Mapping[str, Any]) -> None:
 
 
 def _row(outcome: "Outcome") -> tuple[str, str, str]:
-    remark = " ".join((outcome.report.fallback or "").split())
+    delegated = ", ".join(dict.fromkeys(step.name for step in outcome.report.delegated))
+    remark = outcome.report.fallback or (delegated and f"ONNX Runtime runs only {delegated}")
+    remark = " ".join(remark.split())
     if len(remark) > _LONGEST_REMARK:
         remark = f"{remark[:_LONGEST_REMARK]}..."
     if outcome.runs_handed_over and not remark:

@@ -36,6 +36,7 @@ class Compilation:
     rewrites: tuple[Rewrite, ...]
     outputs: tuple[TensorSpec, ...]
     narrowed: tuple[str, ...]  # The nodes that compute in the lower precision.
+    delegated: tuple[Rewrite, ...]
     in_place: InPlace | None
     weight_bytes: int
     _library: Library
@@ -65,12 +66,13 @@ def compile_model(
     precision: str = "f32",
     keep_float32: frozenset[str] = frozenset(),
     skip: frozenset[str] = frozenset(),
+    delegates: bool = False,
     progress: Callable[[float], None] | None = None,
 ) -> Compilation:
     if obstacle := native_obstacle(cpu):
         raise UnsupportedError(obstacle)
     report = progress or (lambda _: None)
-    settings = Settings(cpu, precision, keep_float32, skip, needs_blocks(model))
+    settings = Settings(cpu, precision, keep_float32, skip, needs_blocks(model), delegates)
     isa, lowered = isa_for(cpu), lower_model(model, settings)
     report(0.15)
 
@@ -112,7 +114,10 @@ def compile_model(
     )
     report(1.0)
     narrowed = tuple(dict.fromkeys(lowered.scope.narrowed))
-    return Compilation(tuple(rewrites), lowered.specs, narrowed, in_place, weight_bytes, library)
+    delegated = tuple(dict.fromkeys(lowered.scope.delegated))
+    return Compilation(
+        tuple(rewrites), lowered.specs, narrowed, delegated, in_place, weight_bytes, library
+    )
 
 
 def _plan_entry_point(

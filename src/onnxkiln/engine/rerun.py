@@ -69,5 +69,5 @@ class Rerun:
         if registers[COUNTER] != self._last or registers[FAULT]:
             return None
         if codec:
-            return {n: codec.decode_output(n, outputs[n]) for n in request.outputs or self._names}
+            return {n: codec.decode_output(n, outputs) for n in request.outputs or self._names}
         return {name: outputs[name] for name in request.outputs} if request.outputs else outputs

@@ -4,23 +4,25 @@ import dataclasses
 import functools
 import gc
 import shutil
+import statistics
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from onnxkiln.base.cpu import host_cpu, resolve_cpu, usable_cores
-from onnxkiln.base.errors import CheckError, InputError, ModelError
+from onnxkiln.base.errors import CheckError, InputError, ModelError, UnsupportedError
 from onnxkiln.base.merged import stack_inputs
 from onnxkiln.base.padding import Padding, PaddingRunner
-from onnxkiln.base.report import Check, Report
-from onnxkiln.base.runner import Request
+from onnxkiln.base.report import Check, Report, StepTime
+from onnxkiln.base.runner import Request, Runner
 from onnxkiln.base.signature import Signature
 from onnxkiln.base.specs import Array
 from onnxkiln.base.system import return_freed_memory
 from onnxkiln.check.baseline import Baseline
 from onnxkiln.check.explain import Edit, Run
+from onnxkiln.engine.host import ORT_STEP
 from onnxkiln.engine.state import run_in_place
 from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.io.write import write_model
@@ -31,6 +33,8 @@ from onnxkiln.store.files import FolderFiles
 from onnxkiln.targets.job import Built, Job
 from onnxkiln.targets.manifest import Manifest
 from onnxkiln.targets.target import Target, target_named
+
+_TIMED_RUNS = 5
 
 
 class _Attempt(NamedTuple):
@@ -65,6 +69,7 @@ def prepare_and_check(name: str, job: Job, folder: Path) -> Manifest:
             attempt.folder.rename(folder)
         built = attempt.built
         if attempt.check.status != "failed":
+            examiner.require_mostly_native(built, folder)
             built = examiner.with_padding_settled(built, folder)
     if attempt.check.status == "failed":
         hint = ""
@@ -129,6 +134,27 @@ class _Examiner:
             built, self._job, self._target, check if self.baseline.answers else None
         )
 
+    def require_mostly_native(self, built: Built, folder: Path) -> None:
+        """Raise UnsupportedError if the steps that call ONNX Runtime take most of a run."""
+        if not built.delegated:
+            return
+        share, inputs = 1.0, [sample.inputs for sample in self.baseline.answers]
+        if inputs:
+            largest = max(
+                inputs, key=lambda each: sum(getattr(x, "size", 0) for x in each.values())
+            )
+            request = Request(_signature(built).check_inputs(largest))
+            with self._runner(built, folder) as runner:
+                profiles = [runner.profile(request, usable_cores()) for _ in range(_TIMED_RUNS)]
+            share = statistics.median(map(_delegated_share, profiles))
+        if share > 0.5:
+            causes = "; ".join(
+                f'{step.reason} (node "{step.nodes[0]}")' for step in built.delegated
+            )
+            raise UnsupportedError(
+                f"the native engine cannot run what takes most of the time: {causes}"
+            )
+
     def attempt(self, keep_float32: frozenset[str]) -> _Attempt:
         built, folder = self._build_aside(self._job, keep_float32)
         return _Attempt(built, self.check(built, folder), folder)
@@ -139,13 +165,16 @@ class _Examiner:
         job = dataclasses.replace(job, keep_float32=keep_float32)
         return _build(self._target, job, folder), folder
 
+    def _runner(self, built: Built, folder: Path) -> closing[Runner]:
+        files, options = FolderFiles(folder), self._job.options
+        return closing(self._target.open_runner(files, built.details, options, usable_cores()))
+
     @contextmanager
     def _opened(
         self, built: Built, folder: Path, padding: Padding | None = None, *, in_place: bool = False
     ) -> Iterator[Run]:
         signature, threads = _signature(built), usable_cores()
-        files, options = FolderFiles(folder), self._job.options
-        with closing(self._target.open_runner(files, built.details, options, threads)) as opened:
+        with self._runner(built, folder) as opened:
             runner = opened if padding is None else PaddingRunner(opened, padding, zeroes=True)
             run = functools.partial(runner.run, threads=threads)
             if in_place:
@@ -154,6 +183,11 @@ class _Examiner:
                     run_in_place, run, signature, interface.appends, interface.in_place
                 )
             yield lambda inputs: run(Request(signature.check_inputs(inputs)))
+
+
+def _delegated_share(steps: Sequence[StepTime]) -> float:
+    delegated = sum(step.seconds for step in steps if step.kernel == f"host_{ORT_STEP}")
+    return delegated and delegated / sum(step.seconds for step in steps)
 
 
 def _search(examiner: _Examiner, job: Job, failed: _Attempt) -> _Attempt:
@@ -231,5 +265,6 @@ def _manifest(name: str, built: Built, check: Check) -> Manifest:
         declined=tuple(rewrite for rewrite in built.rewrites if rewrite.reason is not None),
         kept_in_float32=built.kept_in_float32,
         warnings=built.warnings,
+        delegated=built.delegated,
     )
     return Manifest(built.interface, report, facts={}, details=built.details)

@@ -37,6 +37,7 @@ class Built:
     warnings: tuple[str, ...] = ()
     details: Mapping[str, Any] = field(default_factory=dict)  # JSON, for `open_runner`.
     narrowed: tuple[str, ...] = ()  # Nodes in lower precision that `keep_float32` may name.
+    delegated: tuple[Rewrite, ...] = ()
 
 
 def interface_of(model: ir.Model) -> Interface:

@@ -9,6 +9,8 @@ from onnxkiln.base.report import Check, Report, Rewrite
 from onnxkiln.base.specs import TensorSpec
 from onnxkiln.base.state import Append, InPlace
 
+_LISTS_OF_REWRITES = ("rewrites", "declined", "delegated")
+
 
 class Interface(NamedTuple):
     inputs: tuple[TensorSpec, ...]
@@ -38,11 +40,8 @@ def encode_manifest(manifest: Manifest) -> dict[str, Any]:
             "outputs": [_encode_spec(spec) for spec in interface.outputs],
         },
         "report": vars(report)
-        | {
-            "check": vars(report.check),
-            "rewrites": [vars(rewrite) for rewrite in report.rewrites],
-            "declined": [vars(rewrite) for rewrite in report.declined],
-        },
+        | {"check": vars(report.check)}
+        | {kind: [*map(vars, getattr(report, kind))] for kind in _LISTS_OF_REWRITES},
     }
 
 
@@ -55,7 +54,7 @@ def decode_manifest(fields: Mapping[str, Any]) -> Manifest:
         interface["in_place"] = InPlace._make(in_place)
     if padding := interface.get("padding"):
         interface["padding"] = Padding._make(padding)
-    for kind in ("rewrites", "declined"):
+    for kind in _LISTS_OF_REWRITES:
         report[kind] = tuple(Rewrite(**_with_tuples(rewrite)) for rewrite in report[kind])
     report["check"] = Check(**_with_tuples(report["check"]))
     return Manifest(Interface(**interface), Report(**report), fields["facts"], fields["details"])

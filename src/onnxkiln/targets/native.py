@@ -68,6 +68,7 @@ def prepare(job: "Job", folder: Path) -> "Built":
             precision="f32" if lack else options.precision,
             keep_float32=kept,
             skip=options.skip,
+            delegates=options.target == "auto",
             progress=lambda share: job.progress(0.2 + 0.8 * share),
         )
     if options.precision != "f32" and not compilation.narrowed and not job.keep_float32:
@@ -82,6 +83,7 @@ def prepare(job: "Job", folder: Path) -> "Built":
         kept_in_float32=tuple(sorted(kept)),
         details={"types": container_types(model)},
         narrowed=compilation.narrowed,
+        delegated=compilation.delegated,
         warnings=(f"staying in float32 instead of {options.precision}: {lack}",) if lack else (),
     )
 

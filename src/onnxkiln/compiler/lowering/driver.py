@@ -6,16 +6,18 @@ import collections
 import dataclasses
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
 
 from onnxkiln.base.errors import ModelError, UnsupportedError
+from onnxkiln.base.report import Rewrite
 from onnxkiln.base.specs import DType
 from onnxkiln.compiler.lowering import functions, registry
 from onnxkiln.compiler.lowering.containers import branch, is_container
+from onnxkiln.compiler.lowering.delegation import delegate
 from onnxkiln.compiler.lowering.narrow import decoded
 from onnxkiln.compiler.lowering.types import restored, weight, wide_type, widened
 from onnxkiln.compiler.tensor import scope
@@ -83,23 +85,51 @@ class Walk:
     def finish(self, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> list[Tensor]:
         """Lower `nodes`, and return the tensors of `outputs`."""
         refused: dict[str, list[str]] = {}
-        for position, node in enumerate(nodes):
+        position = 0
+        while position < len(nodes):
+            node, position = nodes[position], position + 1
             try:
                 self._bind_results(node, self._lower(node))
             except RanksDiffer as fork:
                 if refused:
                     break
-                return self._fork(fork, node, nodes[position + 1 :], outputs)
-            except Refusal as inner:
-                for reason, names in inner.reasons.items():
-                    refused.setdefault(reason, []).extend(names)
+                return self._fork(fork, node, nodes[position:], outputs)
             except UnsupportedError as error:
-                refused.setdefault(f"{_title(node)}: {error}", []).append(node.name or "")
+                own = {f"{_title(node)}: {error}": [node.name or ""]}
+                reasons = error.reasons if isinstance(error, Refusal) else own
+                if not refused and (taken := self._delegate(nodes[position - 1 :], reasons)):
+                    position += taken - 1
+                    continue
+                for reason, names in reasons.items():
+                    refused.setdefault(reason, []).extend(names)
             except _Unavailable:
                 continue
         if refused:
             raise Refusal(refused)
         return [self.tensor(value) for value in outputs]
+
+    def _delegate(self, nodes: Sequence[ir.Node], reasons: Iterable[str]) -> int:
+        """Let ONNX Runtime run the first nodes, if that is allowed. Says how many it takes."""
+        here = scope.current()
+        if not here.settings.delegates:
+            return 0
+        self._move_to(nodes[0], [])
+        try:
+            step = delegate(nodes, lambda v: self.as_stored(v, self.tensor(v)), self.opsets)
+        except UnsupportedError:
+            return 0
+        for value, tensor in step.tensors.items():
+            self.bind(value, tensor)
+        names = tuple(name for node in step.nodes for name in source_names(node))
+        here.delegated.append(Rewrite(_title(nodes[0]), names, "; ".join(reasons)))
+        return len(step.nodes)
+
+    def _move_to(self, node: ir.Node, inputs: Sequence[Tensor | None]) -> Origin:
+        named = zip(node.inputs, inputs, strict=False)
+        shapes = tuple((v.name or "", x.shape) for v, x in named if v and x is not None)
+        origin = Origin(node.name or "", node.op_type, shapes[:8], source_names(node))
+        scope.current().move_to(origin)
+        return origin
 
     def _fork(
         self, fork: RanksDiffer, node: ir.Node, rest: Sequence[ir.Node], outputs: Sequence[ir.Value]
@@ -150,10 +180,7 @@ class Walk:
             inputs.pop()
         if not op.takes_containers and any(map(is_container, inputs)):
             raise UnsupportedError("a sequence or an optional value is not supported as its input")
-        named = zip(node.inputs, inputs, strict=False)
-        shapes = tuple((v.name or "", x.shape) for v, x in named if v and x is not None)
-        origin = Origin(node.name or "", node.op_type, shapes[:8], source_names(node))
-        scope.current().move_to(origin)
+        shapes = self._move_to(node, inputs).inputs
 
         extras = {
             "opset": self.opsets.get(node.domain, 1),

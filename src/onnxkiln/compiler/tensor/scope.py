@@ -36,6 +36,7 @@ class Settings:
     keep_float32: frozenset[str] = frozenset()
     skip: frozenset[str] = frozenset()
     int8_in_blocks: bool = False
+    delegates: bool = False  # Nodes that have no lowering become calls to ONNX Runtime.
 
 
 class Scope:
@@ -48,6 +49,8 @@ class Scope:
         self.definitions: list[Operation] = []
         # For the report, and common to all scopes of a model: the rewrites made or declined,
         self.rewrites: list[Rewrite] = outer.rewrites if outer else []
+        # the nodes that ONNX Runtime runs,
+        self.delegated: list[Rewrite] = outer.delegated if outer else []
         # and the names of the nodes that compute in the lower precision.
         self.narrowed: list[str] = outer.narrowed if outer else []
         # The lookups of the whole model in tables that a product may turn out to share.

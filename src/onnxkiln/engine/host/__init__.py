@@ -8,6 +8,8 @@ import numpy as np
 
 from onnxkiln.base.specs import Array
 
+ORT_STEP = "delegated.run"
+
 
 def call(name: str, inputs: Sequence[Array | None], attributes: Mapping[str, Any]) -> list[Array]:
     """Call `module.function` of this package. Bad inputs raise ValueError or IndexError."""

@@ -68,6 +68,8 @@ class Kiln:
         same_options = options_digest(options) == options_digest(self._options)
         if not same_options or options.target not in (name, self._options.target):
             return "it was prepared with other options"
+        if stored["manifest"]["report"]["delegated"] and options.target != "auto":
+            return "some of its steps call ONNX Runtime"
         if not target_named(name).fits(stored["manifest"]["facts"], facts_here(name, options)):
             return "it was prepared for another CPU, device or library version"
         return None

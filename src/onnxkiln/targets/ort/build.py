@@ -12,11 +12,10 @@ import onnx_ir as ir
 from onnxkiln.base.cpu import usable_cores
 from onnxkiln.base.errors import DeviceError, InputError, ModelError, UnsupportedError
 from onnxkiln.base.merged import stack_inputs
-from onnxkiln.base.ort import CPU, Provider, plain_message, runtime, session_options
+from onnxkiln.base.ort import CPU, IR_VERSION, Provider, plain_message, runtime, session_options
 from onnxkiln.base.report import Rewrite
 from onnxkiln.base.specs import Array
 from onnxkiln.check.inputs import generate_inputs
-from onnxkiln.check.reference import IR_VERSION
 from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.io.write import data_path, write_model
 from onnxkiln.graph.nodes import graphs
