@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.support.models import build, normal
+from tests.support.models import build, normal, ort_answer
 from tests.support.native import RUNNABLE_CPUS, Native, agrees
 
 pytestmark = pytest.mark.usefixtures("guard_pages")
@@ -72,3 +72,43 @@ def test_a_convolution_between_dequantizations_runs_on_integers():
     )
     native = agrees(model, {"x": normal(2, 16, 5, 6)})
     assert any(name.startswith("tile_int8") for name in native.compilation.kernels)
+
+
+def quantized_layers(dtype, layers):
+    """Each of `layers` is a line that reads `x`, and gets a quantization after it."""
+    lines = ["q0 = QuantizeLinear(x, step, zero) x0 = DequantizeLinear(q0, step, zero)"]
+    lines += [
+        f"{name} = DequantizeLinear({name}8, fine, none)" for name in ("stem", "own", "point")
+    ]
+    for n, layer in enumerate(layers, 1):
+        lines.append(f"r{n} = {layer.replace('(x', f'(x{n - 1}')}")
+        lines.append(f"q{n} = QuantizeLinear(r{n}, step, zero)")
+        lines.append(f"x{n} = DequantizeLinear(q{n}, step, zero)")
+    weights = {"stem8": (32, 3, 3, 3), "own8": (32, 1, 3, 3), "point8": (32, 32, 1, 1)}
+    return build(
+        f"""(float[N,3,H,W] x) => (float[N,?,?,?] y) {{
+            {" ".join(lines)} y = Identity(x{len(layers)})
+        }}""",
+        {name: levels("int8", *shape) for name, shape in weights.items()}
+        | {"step": 0.04, "fine": 0.002, "none": np.int8(0), "zero": np.array(70, dtype)},
+    )
+
+
+@pytest.mark.parametrize("cpu", RUNNABLE_CPUS)
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        "Conv <group = 32, pads = [1, 1, 1, 1]> (x, own)",
+        "MaxPool <kernel_shape = [3, 3], pads = [1, 1, 1, 1]> (x)",
+        "AveragePool <kernel_shape = [3, 3]> (x)",
+        "Add(x, x1)",
+        "Concat <axis = 2> (x, x1)",
+    ],
+)
+def test_layers_between_quantizations_are_within_a_level(cpu, dtype, layer):
+    stem = "Conv <pads = [1, 1, 1, 1], strides = [2, 2]> (x, stem)"
+    model = quantized_layers(dtype, [stem, "Conv(x, point)", layer, "Conv(x, point)"])
+    inputs = {"x": normal(2, 3, 21, 18)}
+    off = np.abs(Native(model, cpu).run(inputs)["y"] - ort_answer(model, inputs)["y"]) / 0.04
+    assert off.max() < 1.5 and off.mean() < 0.02
