@@ -118,6 +118,16 @@ def host_features() -> frozenset[str]:
     return frozenset(_LLVM_NAMES.get(name, name) for name in names)
 
 
+@functools.cache
+def host_l2_bytes() -> int | None:
+    """The size of the second level of cache. Only Linux is asked."""
+    try:
+        size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
+        return int(size.strip().removesuffix("K")) << 10
+    except (OSError, ValueError):
+        return None
+
+
 def host_model() -> str:
     """The CPU's make and model, for systems that do not list the features of Arm CPUs."""
     if sys.platform == "darwin":

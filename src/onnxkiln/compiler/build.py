@@ -21,7 +21,7 @@ from onnxkiln.compiler.lowering.streaming import lower_step
 from onnxkiln.compiler.schedule.fusion import schedule
 from onnxkiln.compiler.schedule.library import Library, linked_walker
 from onnxkiln.compiler.schedule.planner import Planner
-from onnxkiln.compiler.select.blocks import needs_blocks
+from onnxkiln.compiler.select.blocks import is_language_model
 from onnxkiln.compiler.tensor.core import Tensor
 from onnxkiln.compiler.tensor.scope import Settings
 from onnxkiln.engine.image import ImageWriter
@@ -72,7 +72,7 @@ def compile_model(
     if obstacle := native_obstacle(cpu):
         raise UnsupportedError(obstacle)
     report = progress or (lambda _: None)
-    settings = Settings(cpu, precision, keep_float32, skip, needs_blocks(model), delegates)
+    settings = Settings(cpu, precision, keep_float32, skip, is_language_model(model), delegates)
     isa, lowered = isa_for(cpu), lower_model(model, settings)
     report(0.15)
 

@@ -38,7 +38,7 @@ def prepare(job: "Job", folder: Path) -> "Built":
     except (ImportError, OSError) as error:
         raise UnsupportedError(f"the native engine needs llvmlite, which fails: {error}") from error
     from onnxkiln.compiler.build import compile_model
-    from onnxkiln.compiler.select.blocks import needs_blocks
+    from onnxkiln.compiler.select.blocks import is_language_model
     from onnxkiln.graph.analysis.raw_inputs import layers_unfit_for_int8
     from onnxkiln.graph.io.read import read_model
     from onnxkiln.graph.passes.pipeline import check_skip, clean_up
@@ -53,7 +53,7 @@ def prepare(job: "Job", folder: Path) -> "Built":
     model = read_model(job.source)
     rewrites = clean_up(model, shapes=options.shapes, skip=options.skip, portable=False)
     lack = lacks_precision(cpu, options.precision)
-    if options.precision == "int8" and needs_blocks(model):
+    if options.precision == "int8" and is_language_model(model):
         lack = None  # Such a model waits for memory, so it gains on any CPU.
     interface = interface_of(model)
     kept = job.keep_float32

@@ -65,7 +65,7 @@ def blocking_of(isa: Isa, product: Product) -> Blocking:
     taps, depth = math.prod(product.taps), layout.typical(product.depth)
     tile = Tile(product.kind, dict(isa.tile_rows)[vectors], vectors)
     # The segment in use and the one being prefetched leave half of L2 to the rows.
-    longest = isa.l2_bytes // 4 // (product.width * WORD)
+    longest = isa.usual_l2_bytes // 4 // (product.width * WORD)
     static = isinstance(product.depth, int)
     depth_step = _even_step(depth, longest) if static else longest
     tap_step = _even_step(taps, max(longest // depth, 1)) if static and depth <= longest else 1

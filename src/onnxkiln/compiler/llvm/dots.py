@@ -6,9 +6,13 @@ from onnxkiln.base.specs import DType
 from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.llvm.memory import Memory
 from onnxkiln.compiler.llvm.values import Value
-from onnxkiln.compiler.tensor.expr import FLOAT32, INT8, INT32, UINT8, UINT16, UINT32
+from onnxkiln.compiler.tensor.expr import FLOAT16, FLOAT32, INT8, INT32, UINT8, UINT16, UINT32
 
 _INT16 = np.dtype(np.int16)
+
+# The kinds of float32 product whose weights are stored in 16 bits. uint16 stands for bfloat16.
+WIDENED = {FLOAT16: "f32_from_f16", UINT16: "f32_from_bf16"}
+_FLOATS = ("f32", *WIDENED.values())
 
 
 def left_bytes(isa: Isa) -> DType:
@@ -21,7 +25,7 @@ def has_byte_dot(isa: Isa) -> bool:
 
 
 def word_type(kind: str) -> DType:
-    return FLOAT32 if kind == "f32" else INT32
+    return FLOAT32 if kind in _FLOATS else INT32
 
 
 def sum_type(kind: str) -> DType:
@@ -30,7 +34,7 @@ def sum_type(kind: str) -> DType:
 
 def weight_bytes(kind: str) -> int:
     """What a word of the right operand takes in memory. For "int16" that is two int8."""
-    return 2 if kind == "int16" else 4
+    return 2 if kind in ("int16", *WIDENED.values()) else 4
 
 
 def load_weights(kind: str, address: Value) -> Value:
@@ -38,11 +42,15 @@ def load_weights(kind: str, address: Value) -> Value:
     lanes = address.code.isa.lanes
     if kind == "int16":
         return Memory(address, INT8).load(0, 2 * lanes).to(_INT16).bits_as(INT32)
+    if kind == WIDENED[FLOAT16]:
+        return Memory(address, FLOAT16).load(0, lanes).to(FLOAT32)
+    if kind == WIDENED[UINT16]:
+        return (Memory(address, UINT16).load(0, lanes).to(UINT32) << 16).bits_as(FLOAT32)
     return Memory(address, word_type(kind)).load(0, lanes)
 
 
 def dot(kind: str, total: Value, left: Value, right: Value) -> Value:
-    if kind == "f32":
+    if kind in _FLOATS:
         return left.fma(right, total)
     if kind == "int16":
         return total + _pair_sums(left.bits_as(_INT16), right.bits_as(_INT16))

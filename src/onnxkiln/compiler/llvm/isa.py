@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
-from onnxkiln.base.cpu import Cpu
+from onnxkiln.base.cpu import Cpu, host_cpu, host_l2_bytes
+
+_LARGEST_L2 = 2 << 20  # A larger one is shared between cores.
 
 
 @dataclass(frozen=True)
@@ -15,7 +17,15 @@ class Isa:
     # the loop's own in x86's integer registers.
     tile_rows: tuple[tuple[int, int], ...]
     cheap_masks: bool  # Whether a masked access costs no more than a plain one.
-    l2_bytes: int  # A core's L2 cache on the CPUs that have the least: code serves them all.
+    # The L2 cache of the usual core. Sums are cut into segments by it, and not by this machine's,
+    # so that every machine rounds alike.
+    usual_l2_bytes: int
+
+    @property
+    def l2_bytes(self) -> int:
+        """This machine's L2 cache for one core, if the code is for this machine."""
+        own = host_l2_bytes() if self.cpu == host_cpu() else None
+        return min(own or self.usual_l2_bytes, _LARGEST_L2)
 
     @property
     def is_arm(self) -> bool:
@@ -32,8 +42,10 @@ class Isa:
 def isa_for(cpu: Cpu) -> Isa:
     if "avx512f" in cpu.features:
         return Isa(
-            cpu, 16, 32, ((1, 8), (2, 8), (3, 8), (4, 6)), cheap_masks=True, l2_bytes=1 << 20
+            cpu, 16, 32, ((1, 8), (2, 8), (3, 8), (4, 6)), cheap_masks=True, usual_l2_bytes=1 << 20
         )
     if "avx2" in cpu.features:
-        return Isa(cpu, 8, 16, ((1, 8), (2, 6)), cheap_masks=False, l2_bytes=1 << 19)
-    return Isa(cpu, 4, 32, ((1, 8), (2, 8), (3, 6), (4, 6)), cheap_masks=False, l2_bytes=1 << 19)
+        return Isa(cpu, 8, 16, ((1, 8), (2, 6)), cheap_masks=False, usual_l2_bytes=1 << 19)
+    return Isa(
+        cpu, 4, 32, ((1, 8), (2, 8), (3, 6), (4, 6)), cheap_masks=False, usual_l2_bytes=1 << 19
+    )

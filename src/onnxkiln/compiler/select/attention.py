@@ -137,7 +137,7 @@ def _kind() -> str:
     """Attention has no int8 form. It takes bf16 instead, unless it is that of a language model."""
     here = scope.current()
     wanted = here.precision == "bf16" or (
-        here.precision == "int8" and not here.settings.int8_in_blocks
+        here.precision == "int8" and not here.settings.language_model
     )
     if not wanted or lacks_precision(here.settings.cpu, "bf16"):
         return "f32"

@@ -36,11 +36,23 @@ class BlockWeights(NamedTuple):
     scales: Tensor
 
 
-def needs_blocks(model: ir.Model) -> bool:
-    """Whether int8 means blocks for this model: it has such weights, or it predicts tokens.
+def block_weights(levels: Array, zeros: Array, scales: Array) -> BlockWeights:
+    """From `[column, block, depth]` uint8 levels, which are packed in 4 bits if they fit."""
+    lowest = min(levels.min(), zeros.min())
+    bits = 4 if max(levels.max(), zeros.max()) - lowest < 16 else 8
+    if bits == 4:
+        levels, zeros = (
+            levels[..., ::2] - lowest | (levels[..., 1::2] - lowest) << 4,
+            zeros - lowest,
+        )
+    return BlockWeights(bits, constant(levels), *(constant(x, FLOAT32) for x in (zeros, scales)))
 
-    A language model has outlying activations, which one scale for a whole row cannot serve. It is
-    known by a product whose weights have the shape of an embedding table.
+
+def is_language_model(model: ir.Model) -> bool:
+    """Whether a model has weights in blocks, or a product with the shape of an embedding table.
+
+    Such a model has outlying activations, which one scale for a whole row cannot serve, so for it
+    int8 means blocks.
     """
     tables, weights = set(), set()
     for node in model.graph.all_nodes():
@@ -71,7 +83,9 @@ def suits_blocks(left: Tensor, weights: BlockWeights) -> bool:
     return block.bit_count() == 1 and 16 <= block <= LONGEST_BLOCK
 
 
-def block_product(left: Tensor, weights: BlockWeights, in_integers: bool) -> Tensor:
+def block_product(
+    left: Tensor, weights: BlockWeights, geometry: Geometry, in_integers: bool
+) -> Tensor:
     """Rows of float32 times the weights. `in_integers` allows 8-bit rows and 16-bit scales."""
     columns, blocks, length = static(weights.levels.shape)
     zeros, scales = value(weights.zeros), value(weights.scales)
@@ -85,7 +99,7 @@ def block_product(left: Tensor, weights: BlockWeights, in_integers: bool) -> Ten
     packed = _packed(form, columns, blocks, in_integers, lambda: tuple(map(value, weights[1:])))
     tie(weights[1:], functools.partial(_weight, form, packed))
     rows = _quantized_rows(left, form.bits, form.block, False) if in_integers else _float_rows(left)
-    return _product(rows, form, packed, columns, Geometry.of_rows(left.shape[:-1]))
+    return _product(rows, form, packed, columns, geometry)
 
 
 def int8_block_product(left: Tensor, right: Tensor, geometry: Geometry) -> Tensor:

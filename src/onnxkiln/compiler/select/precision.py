@@ -4,9 +4,10 @@ import numpy as np
 
 from onnxkiln.base.errors import UnsupportedError
 from onnxkiln.compiler.llvm.dots import left_bytes
-from onnxkiln.compiler.select.blocks import int8_block_product
-from onnxkiln.compiler.select.products import Geometry, product, target_isa
+from onnxkiln.compiler.select.blocks import block_product, int8_block_product
+from onnxkiln.compiler.select.products import Geometry, is_bound_by_reading, product, target_isa
 from onnxkiln.compiler.select.quantized import (
+    as_blocks,
     column_sums,
     integer_product,
     is_quantized,
@@ -46,14 +47,18 @@ def multiply(left: Tensor, right: Tensor, geometry: Geometry) -> Tensor:
     if (left.dtype, right.dtype) != (FLOAT32, FLOAT32):
         raise UnsupportedError("zero points that vary along a sum are not supported")
     here = scope.current()
-    if not right.fixed or here.precision == "f32":
+    if not right.fixed:
+        return product(left, right, geometry)
+    if here.precision == "f32":
+        if is_bound_by_reading(right, geometry) and (blocks := as_blocks(right)):
+            return block_product(left, blocks, geometry, in_integers=False)
         return product(left, right, geometry)
     if right.size == 0 or (geometry.tap_axes and static(right.shape)[-2] < _FEWEST_NARROW_CHANNELS):
         return product(left, right, geometry)
     here.narrow()
     if here.precision == "bf16":
         return product(_bfloat16(left), _bfloat16(right), geometry)
-    if here.settings.int8_in_blocks and right.rank == 2 and not geometry.batch:
+    if here.settings.language_model and right.rank == 2 and not geometry.batch:
         return int8_block_product(left, right, geometry)
     return (_int8_by_image if geometry.tap_axes else _int8_by_row)(left, right, geometry)
 

@@ -1,5 +1,6 @@
 """Builds products: chooses the panels, packs the right operand and locates the left one."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,13 +11,13 @@ from onnxkiln.base.errors import UnsupportedError
 from onnxkiln.base.specs import Array
 from onnxkiln.compiler.kernels.product import MOST_TAPS
 from onnxkiln.compiler.kernels.tile import WORD
-from onnxkiln.compiler.llvm.dots import has_byte_dot
+from onnxkiln.compiler.llvm.dots import WIDENED, has_byte_dot
 from onnxkiln.compiler.llvm.isa import Isa, isa_for
 from onnxkiln.compiler.select.embeddings import tie
-from onnxkiln.compiler.tensor import layout, scope
+from onnxkiln.compiler.tensor import expr, layout, scope
 from onnxkiln.compiler.tensor.core import Constant, Tensor, View, constant
 from onnxkiln.compiler.tensor.evaluate import value
-from onnxkiln.compiler.tensor.expr import FLOAT32, INT8, UINT8, UINT16
+from onnxkiln.compiler.tensor.expr import FLOAT16, FLOAT32, INT8, UINT8, UINT16, UINT32, Expr, Op
 from onnxkiln.compiler.tensor.layout import AxisOrder
 from onnxkiln.compiler.tensor.maths import cast
 from onnxkiln.compiler.tensor.movement import (
@@ -36,6 +37,8 @@ from onnxkiln.sizes.dims import Dim, Shape
 
 _INT16 = np.dtype(np.int16)
 _KINDS = {FLOAT32: "f32", UINT16: "bf16", _INT16: "int16", INT8: "int8", UINT8: "int8"}
+_FEW_ROWS, _LARGE_WEIGHTS = 32, 1 << 16
+_BELOW_FLOAT16 = (1 << 13) - 1  # The bits of a float32 that neither 16-bit type has.
 
 
 @dataclass(frozen=True)
@@ -98,8 +101,11 @@ def product(left: Tensor, right: Tensor, geometry: Geometry, fill: Tensor | floa
     width = panel_width(columns)
     rows_in_memory = _in_whole_words(left, depth * per_word)
     packed = _packed(right, tap_axes, width, depth, per_word)
+    kind = _KINDS[left.dtype]
     if right.fixed and right.rank == 2 and right.dtype == FLOAT32:
-        tie([right], lambda n, k: packed.at((n // width, 0, k, n % width, 0)), transposed=True)
+        packed = _in_16_bits(packed) if is_bound_by_reading(right, geometry) else packed
+        kind = WIDENED.get(packed.dtype, kind)
+        tie([right], functools.partial(_weight, packed), transposed=True)
     starts = expand(packed, (*batch, *packed.shape[-5:]))
     filler = fill if isinstance(fill, Tensor) else constant(fill, left.dtype)
     padding = copy(expand(filler, [depth * per_word]))
@@ -114,7 +120,6 @@ def product(left: Tensor, right: Tensor, geometry: Geometry, fill: Tensor | floa
 
     base = locate(rows_in_memory, [0] * left.rank)[0]
     sources = (base, packed, padding if taps else base)
-    kind = _KINDS[left.dtype]
     return Product(
         kind,
         batch,
@@ -127,6 +132,45 @@ def product(left: Tensor, right: Tensor, geometry: Geometry, fill: Tensor | floa
         locate_right,
         sources,
         geometry.order,
+    )
+
+
+def is_bound_by_reading(right: Tensor, geometry: Geometry) -> bool:
+    """Whether these weights are too large for the cache, and a run may have few rows for them."""
+    if "narrow_weights" in scope.current().settings.skip or geometry.batch or geometry.tap_axes:
+        return False
+    rows = dims.product(geometry.rows)
+    fewest = dims.substitution(dict.fromkeys(dims.symbols(rows), 1))(rows)
+    return dims.at_most(fewest, _FEW_ROWS) and dims.at_most(_LARGE_WEIGHTS, right.size)
+
+
+@scope.cached
+def _in_16_bits(packed: Tensor) -> Tensor:
+    """The same numbers as float16 or bfloat16, if one of those holds them all exactly.
+
+    Widening bfloat16 takes two instructions, which only a language model's single rows repay.
+    """
+    floats, shape = value(packed), static(packed.shape)
+    if not (floats.view(UINT32) & _BELOW_FLOAT16).any():
+        with np.errstate(over="ignore"):
+            if np.array_equal(floats.astype(FLOAT16), floats):
+                return Constant(FLOAT16, shape, lambda: value(packed).astype(FLOAT16))
+        if scope.current().settings.language_model and not (floats.view(UINT32) & 0xFFFF).any():
+            return Constant(
+                UINT16, shape, lambda: (value(packed).view(UINT32) >> 16).astype(UINT16)
+            )
+    return packed
+
+
+def _weight(packed: Tensor, column: Dim, depth: Dim) -> Expr:
+    """One weight of a packed matrix, as float32."""
+    width = packed.shape[-2]
+    stored = packed.at((column // width, 0, depth, column % width, 0))
+    if packed.dtype != UINT16:
+        return expr.apply(Op.CAST, stored, dtype=FLOAT32)
+    bits = expr.apply(Op.CAST, stored, dtype=UINT32)
+    return expr.apply(
+        Op.BITCAST, expr.apply(Op.SHL, bits, expr.constant(16, UINT32)), dtype=FLOAT32
     )
 
 

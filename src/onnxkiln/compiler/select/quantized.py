@@ -11,6 +11,7 @@ import numpy as np
 from onnxkiln.base.specs import DType
 from onnxkiln.compiler.kernels.tile import WORD
 from onnxkiln.compiler.llvm.dots import left_bytes
+from onnxkiln.compiler.select.blocks import BlockWeights, block_weights
 from onnxkiln.compiler.select.products import Geometry, product, target_isa
 from onnxkiln.compiler.tensor import expr, scope
 from onnxkiln.compiler.tensor.core import Constant, Quantized, ShiftOf, Tensor, View, constant
@@ -23,6 +24,7 @@ from onnxkiln.sizes import dims
 
 # Adding this leaves the nearest integer in a float's lowest bits.
 _ROUNDER = 1.5 * 2**23
+_BLOCKS = (128, 64, 32, 16)
 
 
 def dequantized(integers: Tensor, zero: Tensor, scale: Tensor | None = None) -> Tensor:
@@ -109,6 +111,19 @@ def quantized_product(left: Tensor, right: Tensor, geometry: Geometry) -> Tensor
     left_axes = range(0 if geometry.tap_axes else left.rank - 1, left.rank)
     a, b = _constant_along(a, left_axes), _constant_along(b, geometry.summed_axes(right))
     return None if a is None or b is None else integer_product(a, b, geometry)
+
+
+def as_blocks(weights: Tensor) -> BlockWeights | None:
+    """A fixed `[depth, column]` matrix that is quantized by column or in blocks of depth."""
+    found = _as_quantized(weights, UINT8)
+    if found is None or found.scale is None or weights.rank != 2:
+        return None
+    levels, zeros, scales = (value(part).T for part in (*found[:2], found.scale))
+    for block in (size for size in _BLOCKS if levels.shape[1] % size == 0):
+        parts = [part.reshape(len(levels), -1, block) for part in (levels, zeros, scales)]
+        if all((part == part[..., :1]).all() for part in parts[1:]):
+            return block_weights(parts[0], parts[1][..., :1], parts[2][..., :1])
+    return None
 
 
 def integer_product(left: Quantized, right: Quantized, geometry: Geometry) -> Tensor:

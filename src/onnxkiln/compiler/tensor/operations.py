@@ -144,7 +144,7 @@ class Product(Template):
     first source, and a formula that is positive unless they are padding. Padding is read from the
     third source. `right` gives, for a batch index, where the panels start in the second source,
     which holds `[panel, tap, depth, width]` words. A word is 4 bytes: one float32, two bfloat16 or
-    four 8-bit integers, as `kind` says.
+    int16, or four 8-bit integers, as `kind` says. Some kinds store the second source's in 2 bytes.
     """
 
     def __init__(

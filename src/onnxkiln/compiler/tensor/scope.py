@@ -35,7 +35,7 @@ class Settings:
     precision: str = "f32"
     keep_float32: frozenset[str] = frozenset()
     skip: frozenset[str] = frozenset()
-    int8_in_blocks: bool = False
+    language_model: bool = False
     delegates: bool = False  # Nodes that have no lowering become calls to ONNX Runtime.
 
 

@@ -180,7 +180,8 @@ def clean_up(
 
 def check_skip(skip: Iterable[str], others: Iterable[str] = ()) -> None:
     """Raise InputError for a name that is neither a pass of the clean-up nor among `others`."""
-    known = [*PASSES, "append_in_place", "chains", "winograd", SKIP_PADDING, *others]
+    later = "append_in_place", "chains", "narrow_weights", "winograd", SKIP_PADDING
+    known = [*PASSES, *later, *others]
     for name in sorted(set(skip) - set(known)):
         close = difflib.get_close_matches(name, known, 1)
         advice = f'Did you mean "{close[0]}"?' if close else f"The passes are {', '.join(known)}."

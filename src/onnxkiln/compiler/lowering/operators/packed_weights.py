@@ -7,6 +7,7 @@ from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.lowering.types import of_kind
 from onnxkiln.compiler.select.blocks import BlockWeights, block_product, suits_blocks
 from onnxkiln.compiler.select.embeddings import embedding
+from onnxkiln.compiler.select.products import Geometry
 from onnxkiln.compiler.tensor import scope
 from onnxkiln.compiler.tensor.core import Operand, Tensor, constant
 from onnxkiln.compiler.tensor.expr import INT64, UINT8
@@ -83,7 +84,8 @@ def matmul_n_bits(
         in_integers or precision == "f32"
     ):
         depth = guards().equal(x.shape[-1], K, "{} columns cannot be multiplied by {} rows")
-        result = block_product(take(x, x.rank - 1, 0, depth), stored, in_integers)
+        rows = Geometry.of_rows(x.shape[:-1])
+        result = block_product(take(x, x.rank - 1, 0, depth), stored, rows, in_integers)
         if accuracy_level != 4 and in_integers:
             scope.current().narrow()
     else:
