@@ -61,7 +61,7 @@ def _throughput(session: onnxkiln.Session, quick: bool) -> list[Figure]:
             for name, each in times.items()
         ),
         contest.ratio(
-            f"{title}, {BATCHER}", "speed over ORT's best", best, times[BATCHER], "at least 1.4"
+            f"{title}, {BATCHER}", "speed over ORT's best", best, times[BATCHER], "at least 1.5"
         ),
         Figure(f"{title}, {BATCHER}", "error against a run alone", error, goal="at most 1e-6"),
     ]

@@ -13,7 +13,11 @@ from benchmarks import contest
 from benchmarks.contest import THREADS
 from benchmarks.figures import Figure
 from benchmarks.suite import ROWS
+from onnxkiln.base.cpu import resolve_cpu
+from onnxkiln.base.runner import Request
+from onnxkiln.compiler.llvm.isa import isa_for
 from onnxkiln.engine.memory import Block
+from onnxkiln.runtime.session import loaded_model
 from onnxkiln.tools.bench.rounds import alternate
 
 # Independent sums: enough to cover 2 to 4 pipes of latency 4, and few enough for the registers.
@@ -22,41 +26,32 @@ ITERATIONS = 5_000_000  # About 15 ms, beside which waking a thread costs nothin
 STREAMS = 4  # A core reads memory fastest from a few places at once.
 
 
-def encoder_flops(batch: int, length: int, *, layers: int, width: int) -> int:
-    """The products of a transformer encoder whose hidden layer is four times its width."""
-    per_token = 12 * width**2 + 2 * length * width
-    return 2 * layers * batch * length * per_token
-
-
-FLOPS = {
-    "minilm-8x128": encoder_flops(8, 128, layers=6, width=384),
-    "vit": encoder_flops(1, 197, layers=12, width=768) + 2 * 196 * 768 * (3 * 16 * 16),
-}
-
-
 def measure(key: str, quick: bool) -> list[Figure]:
-    row = ROWS[key]
-    loop, loop_flops = compile_fma_loop()
-    with contest.load(row.model) as session, ThreadPoolExecutor(THREADS) as pool:
+    """A key is that of a row, with "@" and a CPU if the code is to be for a lesser one."""
+    name, _, cpu = key.partition("@")
+    row, lanes = ROWS[name], isa_for(resolve_cpu(cpu)).lanes
+    title, inputs = f"{row.title}, {32 * lanes}-bit vectors", row.inputs()
+    loop, loop_flops = compile_fma_loop(lanes)
+    with contest.load(row.model, cpu=cpu or None) as session, ThreadPoolExecutor(THREADS) as pool:
+        with loaded_model(session) as model:  # Work that is skipped must not count.
+            flops = sum(step.flops for step in model.runner.profile(Request(inputs), THREADS))
         calls = {
-            "model": partial(session.run, row.inputs()),
+            "model": partial(session.run, inputs),
             "peak": lambda: list(pool.map(loop, [ITERATIONS] * THREADS)),
         }
         times = alternate(calls, contest.rounds(quick))
     peaks = [THREADS * loop_flops / seconds / 1e9 for seconds in times["peak"]]
-    rates = [FLOPS[key] / seconds / 1e9 for seconds in times["model"]]
+    rates = [flops / seconds / 1e9 for seconds in times["model"]]
     shares = [100 * rate / peak for rate, peak in zip(rates, peaks, strict=True)]
     return [
-        Figure.of(row.title, "onnxkiln", rates, "GFLOP/s"),
-        Figure.of(row.title, "FMA peak", peaks, "GFLOP/s"),
-        Figure.of(row.title, "share of the peak", shares, "%", "at least 80"),
+        Figure.of(title, "onnxkiln", rates, "GFLOP/s"),
+        Figure.of(title, "FMA peak", peaks, "GFLOP/s"),
+        Figure.of(title, "share of the peak", shares, "%", "at least 80"),
     ]
 
 
-def compile_fma_loop() -> tuple[Callable[[int], float], int]:
-    """A loop of nothing but multiply-adds on the widest vectors, and its operations a call."""
-    features = llvm.get_host_cpu_features()
-    lanes = 16 if features.get("avx512f") else 8 if features.get("avx2") else 4
+def compile_fma_loop(lanes: int) -> tuple[Callable[[int], float], int]:
+    """A loop of nothing but multiply-adds, and its operations a call."""
     chains = CHAINS_BY_REGISTERS[16 if lanes == 8 else 32]
     loop = _compiled(_loop_text(lanes, chains), ctypes.c_int64)
     return loop, 2 * lanes * chains * ITERATIONS

@@ -1,5 +1,6 @@
 """How the native engine scales with threads, processes and the batch, and what it costs at rest."""
 
+import math
 import multiprocessing
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -13,6 +14,7 @@ from benchmarks import contest
 from benchmarks.contest import THREADS
 from benchmarks.figures import Figure
 from benchmarks.suite import ROWS, Inputs
+from onnxkiln.base.runner import Request
 from onnxkiln.runtime.session import loaded_model
 from onnxkiln.tools.bench.rounds import alternate
 
@@ -26,6 +28,25 @@ def measure_threads(key: str, quick: bool) -> list[Figure]:
     goal = "at least 1.8" if min(times["2 threads"]) > 0.010 else ""
     gain = contest.ratio(row.title, "gain", times["1 thread"], times["2 threads"], goal)
     return [*contest.milliseconds(row.title, times), gain]
+
+
+def measure_division(key: str, quick: bool) -> list[Figure]:
+    """What the plan allows on more threads: a step takes as long as its busiest thread's part.
+
+    It leaves out memory's bandwidth and the cost of waiting for each other.
+    """
+    row = ROWS[key]
+    with contest.load(row.model, threads=1) as session, loaded_model(session) as model:
+        request = Request(row.inputs())
+        runs = [model.runner.profile(request, 1) for _ in range(2 if quick else 3)]
+    steps = [min(each, key=lambda step: step.seconds) for each in zip(*runs, strict=True)]
+    total = sum(step.seconds for step in steps)
+    figures = []
+    for threads in (16, 64):
+        shared = sum(s.seconds * math.ceil(s.parts / threads) / s.parts for s in steps)
+        figures.append(Figure(row.title, f"gain on {threads} threads", total / shared, "×"))
+    serial = sum(step.seconds for step in steps if step.parts == 1)
+    return [*figures, Figure(row.title, "time in serial steps", 100 * serial / total, "%")]
 
 
 def measure_processes(key: str, quick: bool) -> list[Figure]:

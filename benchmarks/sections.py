@@ -74,7 +74,11 @@ SECTIONS = {
         "libraries.summarize",
         shown_columns=["ORT", "onnxkiln", "speed over ORT", 'with padding="skip"'],
     ),
-    "peak": Section("Share of the FMA peak", "peak.measure", ["minilm-8x128", "vit"]),
+    "peak": Section(
+        "Share of the FMA peak",
+        "peak.measure",
+        [f"{row}{cpu}" for cpu in ("", "@x86-64-v3") for row in ("minilm-8x128", "vit")],
+    ),
     "bf16": Section(
         "bf16",
         "precision.measure_bf16",
@@ -95,6 +99,7 @@ SECTIONS = {
         "An exported library", "library.measure", ["minilm-1x16", "minilm-1x128", "silero"]
     ),
     "threads": Section("Two threads against one", "scaling.measure_threads", LONG_ROWS),
+    "division": Section("How the plan divides", "scaling.measure_division", list(ROWS)),
     "processes": Section(
         "Four busy processes", "scaling.measure_processes", ["minilm-1x128", "resnet50"]
     ),

@@ -49,3 +49,4 @@ class StepTime:
     start: float
     seconds: float
     flops: int = 0
+    parts: int = 1  # How many threads can share it.

@@ -49,6 +49,9 @@ LARGEST_SIZE = 2**61
 ARRAY_ADDRESS = object.__basicsize__
 ARRAY_SIZES = ARRAY_ADDRESS + 16
 
+# Below this many cycles, handing a step to other threads takes longer than doing it.
+WORTH_THREADS = 12_000
+
 ALIGNMENT = 64
 # Every thread that runs kernels has this much memory of its own.
 SCRATCH_BYTES = 1 << 20

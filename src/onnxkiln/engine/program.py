@@ -16,7 +16,7 @@ from onnxkiln.base.specs import Array
 from onnxkiln.engine.debug import GuardedFrame
 from onnxkiln.engine.frame import LARGE_ARENA, Frame
 from onnxkiln.engine.image import Image, Loaded
-from onnxkiln.engine.plan import ALONE, COUNTER, SUSPENDED
+from onnxkiln.engine.plan import ALONE, COUNTER, SUSPENDED, WORTH_THREADS
 from onnxkiln.engine.pool import shared_pool
 from onnxkiln.engine.rerun import MOST_OUTPUT_BYTES, Rerun
 
@@ -37,7 +37,7 @@ def _budget(watched: bool) -> int:
     return _MAIN_THREAD_BUDGET if on_main else _ENDLESS_BUDGET
 
 
-def _room(frame: Frame) -> int:
+def _kept_bytes(frame: Frame) -> int:
     return frame.kept_bytes
 
 
@@ -74,7 +74,7 @@ class Program:
 
     def _take_frames(self, requests: Sequence[Request], threads: int) -> list[Frame]:
         """Larger requests get roomier frames, or every arena would grow to fit the largest."""
-        spare = sorted((self._spare_frame(threads) for _ in requests), key=_room)
+        spare = sorted((self._spare_frame(threads) for _ in requests), key=_kept_bytes)
         sizes = [
             sum(getattr(x, "size", 0) for x in request.inputs.values()) for request in requests
         ]
@@ -114,7 +114,8 @@ class Program:
 
     def run(self, request: Request, threads: int) -> dict[str, Array]:
         frame = self._spare_frame(threads)
-        is_plain = not (request.out or request.watch) and request.memory_limit is None
+        is_special = request.out or request.watch or request.in_place
+        is_plain = not is_special and request.memory_limit is None
         try:
             rerun = self._reruns.get(frame) if is_plain else None
             if rerun and (answer := rerun.run(request, threads)) is not None:
@@ -168,7 +169,7 @@ class Program:
                         del running[number]
             return [answers[number] for number in range(len(requests))]
         finally:
-            for frame in sorted(frames, key=_room):
+            for frame in sorted(frames, key=_kept_bytes):
                 self._give_back(frame)
             self._count_run()
 
@@ -190,7 +191,9 @@ class Program:
                 if "kernel" in note:
                     names = note["kernel"], note["operator"], tuple(note["nodes"])
                     flops = frame.registers[note["flops"]]
-                    steps.append(StepTime(*names, start - begun, seconds, flops))
+                    units, cost = [frame.registers[at] for at in note.get("work", ())] or (1, 0)
+                    parts = max(units, 1) if cost > WORTH_THREADS else 1
+                    steps.append(StepTime(*names, start - begun, seconds, flops, parts))
         finally:
             self._give_back(frame)
 

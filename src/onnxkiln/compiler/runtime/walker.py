@@ -8,10 +8,8 @@ from onnxkiln.compiler.llvm.memory import Memory
 from onnxkiln.compiler.llvm.values import Value
 from onnxkiln.compiler.runtime.pool import Launch, Team, pool_functions
 from onnxkiln.compiler.tensor.expr import INT32, INT64, UINT8
-from onnxkiln.engine.plan import COUNTER, FAULT, SUSPENDED, WORDS, Op
+from onnxkiln.engine.plan import COUNTER, FAULT, SUSPENDED, WORDS, WORTH_THREADS, Op
 
-# Below this many cycles, handing a step to other threads takes longer than doing it.
-_WORTH_THREADS = 12_000
 _NO_STEP = 2**62
 # The rows of this many frames fit in the scratch memory of one call.
 _MOST_JOINED = 64
@@ -124,7 +122,7 @@ def _walk(isa: Isa) -> Function:
             units=units,
             panels=abs(panels),
         )
-        worth_threads = (all_cost.get() > _WORTH_THREADS) & (all_units.get() > 1)
+        worth_threads = (all_cost.get() > WORTH_THREADS) & (all_units.get() > 1)
         team.run(launch, joined.select(present.get(), 1), all_units.get(), worth_threads, scratch)
         with code.loop(present.get()) as number:
             frame = Memory(ready[number])

@@ -201,15 +201,16 @@ class Planner:
         ]
         origins = {origin.name: origin for origin in reversed(fused.origins) if origin.name}
         nodes = tuple(origins)
+        panels = -kernel.panels if kernel.joins_frames else kernel.panels
+        work = code.register(kernel.units), code.register(kernel.cost), panels
         note = {
             "kernel": name,
             "operator": fused.operator,
             "nodes": [*dict.fromkeys(name for each in origins.values() for name in each.sources)],
             "flops": code.register(kernel.flops),
+            "work": work[:2],
             "faults": [[subject, self.describe(origin)] for subject, origin in kernel.faults],
         }
-        panels = -kernel.panels if kernel.joins_frames else kernel.panels
-        work = code.register(kernel.units), code.register(kernel.cost), panels
         self.notes[code.call(self.kernel_registers[name], arguments, *work)] = note
         if len(nodes) > 1 or fused.declined:
             fusion = _FUSIONS.get(kernel.template, f"{kernel.template} epilogue")

@@ -121,11 +121,10 @@ def _build(
     for factor in factors:
         scaled = expr.apply(Op.MUL, scaled, factor.at([0] * factor.rank))
     score = expr.replace(score, lambda node: scaled if isinstance(node, expr.Result) else None)
-    q, k, v = (
-        _in_rows(operands[0]),
-        _in_rows(_as_stored(operands[1])),
-        _in_rows(_as_stored(values), streamed=True),
-    )
+    q, k = _in_rows(operands[0]), _in_rows(_as_stored(operands[1]))
+    # Values are read down their columns. A copy pays if they are read for as many queries.
+    by_head = expr.extent(query) == expr.extent(key) or isinstance(values.anchor, Template)
+    v = _in_rows(_as_stored(values), by_head)
     origins = [softmax, *(tensor.origin for tensor in reversed(chain))]
     order = layout.with_fastest(q.order, q.rank - 1)
     chunks = _chunks((q, k, v), loops, score)
@@ -223,7 +222,26 @@ def _along_queries(read: Expr, query: Symbol, key: Symbol) -> Expr | None:
     formula = isinstance(mask, Computed) and not mask.sources
     if len(axes) != 1 or key not in read.symbols or formula or stride(mask, axes[0]) == 0:
         return read
-    return scope.cached(contiguous_along)(mask, axes[0]).at(read.index)
+    (axis,), lanes = axes, target_isa().lanes
+    if read.index[axis] != query.dim:
+        return scope.cached(contiguous_along)(mask, axis).at(read.index)
+    index = replaced(read.index, axis, query.dim // lanes)
+    return _by_vectors(mask, axis).at((*index, query.dim % lanes))
+
+
+@scope.cached
+def _by_vectors(x: Tensor, axis: int) -> Tensor:
+    """A copy in which `axis` counts vectors, whose lanes are a new last axis.
+
+    One vector's keys then lie together. A whole row apart, they would fall in one set of the cache.
+    """
+    lanes, length = target_isa().lanes, x.shape[axis]
+    shape = (*replaced(x.shape, axis, dims.ceil_divide(length, lanes)), lanes)
+
+    def place(index: Shape) -> Shape:
+        return replaced(index[:-1], axis, dims.minimum(index[axis] * lanes + index[-1], length - 1))
+
+    return copy(View(x, shape, place), tuple(range(len(shape))))
 
 
 def _without_scale(x: Tensor) -> tuple[Tensor, list[Tensor]]:
@@ -251,14 +269,13 @@ def _by_head(x: Tensor, place: Shape, head: Symbol, position: Symbol, batch: Sha
     return View(x, shape, locate, x.order if x.rank == len(shape) else None)
 
 
-def _in_rows(x: Tensor, streamed: bool = False) -> Tensor:
+def _in_rows(x: Tensor, by_head: bool = False) -> Tensor:
     """`x` with neighbouring features and evenly spaced positions.
 
-    Values are read down their columns, which goes best if each head's lie together. That layout
-    costs nothing where a product's epilogue can write it.
+    With `by_head`, each head's positions lie together. Far apart, they fall in a few sets of the
+    cache. That layout costs nothing where a product's epilogue can write it.
     """
     pitch = stride(x, -2)
-    usable = pitch is not None and (x.shape[-1] == 1 or stride(x, -1) == 1)
-    if streamed and pitch is not None:
-        usable = usable and dims.at_most(1, pitch) and not isinstance(x.anchor, Template)
-    return x if usable else copy(x)
+    if by_head and pitch != x.shape[-1]:
+        return copy(x, tuple(range(x.rank)))
+    return x if pitch is not None and (x.shape[-1] == 1 or stride(x, -1) == 1) else copy(x)

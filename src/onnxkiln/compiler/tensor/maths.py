@@ -19,6 +19,8 @@ from onnxkiln.compiler.tensor.layout import AxisOrder
 from onnxkiln.sizes import dims
 from onnxkiln.sizes.dims import Dim, Shape
 
+_LONGEST_IN_ONE_STAGE = 256
+
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
     return x if x.dtype == dtype else elementwise(Op.CAST, x, dtype=dtype)
@@ -133,6 +135,13 @@ class Reduction(Computed):
 def reduce(op: Op, x: Tensor, axes: Sequence[int]) -> Tensor:
     """Combine along `axes`, which stay with size 1."""
     inner_axes = [axis for axis in x.order if axis in axes]
+    outer, *rest = [axis for axis in inner_axes if x.shape[axis] != 1] or [0]
+    if rest and x.order[-1] not in axes and _is_long([x.shape[axis] for axis in (outer, *rest)]):
+        # A global pool has too few results for threads to share, so it goes by lines first.
+        lines = reduce(op, x, rest)
+        assert isinstance(lines, Reduction)
+        lines.kept = True
+        return reduce(op, lines, [outer])
 
     def term(index: Shape, inner: Shape) -> Expr:
         moved = dict(zip(inner_axes, inner, strict=True))
@@ -141,6 +150,10 @@ def reduce(op: Op, x: Tensor, axes: Sequence[int]) -> Tensor:
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
     extents = tuple(x.shape[axis] for axis in inner_axes)
     return Reduction(op, x.dtype, shape, extents, term, [x], x.order)
+
+
+def _is_long(extents: Sequence[Dim]) -> bool:
+    return not dims.at_most(dims.product(extents), _LONGEST_IN_ONE_STAGE)
 
 
 def extremes(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
