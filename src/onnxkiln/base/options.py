@@ -16,6 +16,13 @@ from onnxkiln.base.specs import LONGEST_AXIS, Array, DType
 TARGETS = ("auto", "native", "ort", "webgpu")
 PRECISIONS = ("f32", "bf16", "int8", "f16")
 PADDINGS = ("keep", "skip")
+# What `skip` can leave out after the clean-up, whose passes have names of their own.
+IN_PLACE, CHAINS, NARROW_WEIGHTS, WINOGRAD = COMPILER_STEPS = (
+    "append_in_place",
+    "chains",
+    "narrow_weights",
+    "winograd",
+)
 _OTHER_SPELLINGS = {"fp32": "f32", "fp16": "f16"}
 
 Shapes = Mapping[str, Sequence[int | None]]

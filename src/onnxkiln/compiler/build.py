@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from onnxkiln.base.cpu import Cpu, native_obstacle
 from onnxkiln.base.errors import ModelError, UnsupportedError
+from onnxkiln.base.options import IN_PLACE
 from onnxkiln.base.report import Rewrite
 from onnxkiln.base.specs import TensorSpec
 from onnxkiln.base.state import InPlace
@@ -27,8 +28,6 @@ from onnxkiln.compiler.tensor.scope import Settings
 from onnxkiln.engine.image import ImageWriter
 from onnxkiln.engine.program import Program
 from onnxkiln.graph.analysis.appends import find_appends
-
-_IN_PLACE = "append_in_place"
 
 
 @dataclass(frozen=True)
@@ -80,14 +79,14 @@ def compile_model(
     planner = Planner(library, image)
     header = _plan_entry_point(planner, lowered)
     rewrites, in_place = [*planner.rewrites, *lowered.scope.rewrites], None
-    if _IN_PLACE not in skip and (appends := find_appends(model)):
+    if IN_PLACE not in skip and (appends := find_appends(model)):
         report(0.3)
         try:
             step = lower_step(model, settings, appends, lowered)
         except (ModelError, UnsupportedError) as error:
-            rewrites.append(Rewrite(_IN_PLACE, (), str(error)))
+            rewrites.append(Rewrite(IN_PLACE, (), str(error)))
         else:
-            rewrites.append(Rewrite(_IN_PLACE, ()))
+            rewrites.append(Rewrite(IN_PLACE, ()))
             in_place = step.description
             caches = [
                 found.append._asdict() | {"dtype": in_place.dtypes[found.append.input]}

@@ -49,11 +49,11 @@ def delegate(
     while True:
         step = _Step(nodes[:count], tensor_of, opsets)
         results = step.infer()
-        awkward = {value for value, result in results.items() if result is None}
-        if not awkward:
+        not_tensors = {value for value, result in results.items() if result is None}
+        if not not_tensors:
             return Delegated(nodes[:count], step.call({v: r for v, r in results.items() if r}))
-        readers = [at for at, node in enumerate(nodes) if not awkward.isdisjoint(_reads(node))]
-        if any(value.is_graph_output() for value in awkward) or max(readers, default=0) < count:
+        readers = [at for at, node in enumerate(nodes) if not not_tensors.isdisjoint(_reads(node))]
+        if any(value.is_graph_output() for value in not_tensors) or max(readers, default=0) < count:
             raise UnsupportedError("it gives no tensor of a known type and rank")
         count = max(readers) + 1
 
@@ -119,7 +119,7 @@ class _Step:
 
     def call(self, results: Mapping[ir.Value, _Result]) -> dict[ir.Value, Tensor]:
         if any(dtype == STRING for dtype, _ in results.values()):
-            string_numbers("")  # Runs then keep a table of strings.
+            string_numbers("")  # Register one string, so that runs keep a table of them.
         model = constant(np.frombuffer(self._model(), UINT8))
         given = host(ORT_STEP, [model, *self._inputs.values()], [*results.values()], state={})
         return dict(zip(results, given, strict=True))

@@ -17,7 +17,7 @@ import onnx_ir as ir
 
 from onnxkiln.base.errors import UnsupportedError
 from onnxkiln.base.specs import TensorSpec
-from onnxkiln.base.state import SIZES, InPlace
+from onnxkiln.base.state import SIZES, InPlace, usual_pairs
 from onnxkiln.compiler.lowering.driver import Subgraph, Walk
 from onnxkiln.compiler.lowering.model import Lowered, declared_input, finished
 from onnxkiln.compiler.lowering.types import widened
@@ -34,7 +34,7 @@ from onnxkiln.sizes import dims
 from onnxkiln.sizes.dims import Dim
 
 
-class Step(NamedTuple):
+class LoweredStep(NamedTuple):
     lowered: Lowered
     appended: list[Tensor]  # What it writes besides its outputs.
     description: InPlace
@@ -61,14 +61,19 @@ class _StepWalk(Walk):
 
 def lower_step(
     model: ir.Model, settings: Settings, appends: Sequence[Found], whole: Lowered
-) -> Step:
+) -> LoweredStep:
     """`whole` is the ordinary lowering. Raises UnsupportedError if an append cannot be in place."""
     with Scope(settings).entered() as scope:
         length, rows = dims.symbol("length"), dims.symbol("rows", low=1)
         outputs = {spec.name: spec for spec in whole.specs}
         cached = {found.append.output for found in appends}
         values = [value for value in dict.fromkeys(model.graph.outputs) if value.name not in cached]
-        logits = [value for value in values[:1] if len(outputs[value.name or ""].shape or ()) == 3]
+        state = usual_pairs(input_specs(model), whole.specs)
+        logits = [
+            value
+            for value in values[:1]
+            if value.name not in state and len(outputs[value.name or ""].shape or ()) == 3
+        ]
         sides = {node: side for found in appends for node, side in found.branches}
         tail = {node for value in logits for node in _row_wise_tail(value, sides)}
         walk = _StepWalk(
@@ -91,7 +96,9 @@ def lower_step(
             results[0] = _last_rows(results[0], rows)
         lowered = finished(scope, walk, inputs, dict(zip(values, results, strict=False)), {})
         dtypes = {past.buffer.name: past.dtype.name for past in pasts.values()}
-        return Step(lowered, [present.source for present in appended], InPlace(dtypes, growth))
+        return LoweredStep(
+            lowered, [present.source for present in appended], InPlace(dtypes, growth)
+        )
 
 
 def _bind_inputs(

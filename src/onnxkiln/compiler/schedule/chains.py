@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
+from onnxkiln.base.options import CHAINS
 from onnxkiln.compiler.kernels.chain import MOST_CHAINED_TAPS
 from onnxkiln.compiler.kernels.tile import WORD
 from onnxkiln.compiler.llvm.isa import isa_for
@@ -21,7 +22,7 @@ _WEIGHTS_SHARE = 1 / 8
 
 def with_chains(schedule: Schedule) -> list[Step]:
     """The steps of a schedule, with one for each chain."""
-    if "chains" in schedule.scope.settings.skip:
+    if CHAINS in schedule.scope.settings.skip:
         return schedule.steps
     return list(_Chains(schedule).steps())
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxkiln.base.errors import UnsupportedError
+from onnxkiln.base.options import NARROW_WEIGHTS
 from onnxkiln.base.specs import Array
 from onnxkiln.compiler.kernels.product import MOST_TAPS
 from onnxkiln.compiler.kernels.tile import WORD
@@ -137,7 +138,7 @@ def product(left: Tensor, right: Tensor, geometry: Geometry, fill: Tensor | floa
 
 def is_bound_by_reading(right: Tensor, geometry: Geometry) -> bool:
     """Whether these weights are too large for the cache, and a run may have few rows for them."""
-    if "narrow_weights" in scope.current().settings.skip or geometry.batch or geometry.tap_axes:
+    if NARROW_WEIGHTS in scope.current().settings.skip or geometry.batch or geometry.tap_axes:
         return False
     rows = dims.product(geometry.rows)
     fewest = dims.substitution(dict.fromkeys(dims.symbols(rows), 1))(rows)

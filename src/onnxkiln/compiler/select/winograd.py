@@ -13,6 +13,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots, polyvander
 
+from onnxkiln.base.options import WINOGRAD
 from onnxkiln.base.specs import Array
 from onnxkiln.compiler.kernels.transform import MOST_CHANNELS
 from onnxkiln.compiler.select.products import Geometry, product, target_isa
@@ -64,7 +65,7 @@ def _matrices() -> tuple[Array, Array, Array]:
 
 def suits_winograd(x: Tensor, weights: Tensor, slides: Sequence[Window], group: int) -> bool:
     filters, channels, *_ = static(weights.shape)
-    if "winograd" in scope.current().settings.skip:
+    if WINOGRAD in scope.current().settings.skip:
         return False
     if [(slide.size, slide.stride, slide.dilation) for slide in slides] != [(3, 1, 1)] * 2:
         return False
@@ -77,7 +78,7 @@ def suits_winograd(x: Tensor, weights: Tensor, slides: Sequence[Window], group: 
     if not (patches >= _FEWEST_PATCHES if isinstance(patches, int) else small):
         return False
     if reason := _needs_plain_sums(value(weights)):
-        scope.current().report("winograd", reason)
+        scope.current().report(WINOGRAD, reason)
     return not reason
 
 

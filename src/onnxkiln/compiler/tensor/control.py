@@ -121,21 +121,23 @@ def repeat(limit: Dim, going: Dim, initial: Sequence[Tensor], body: Body) -> lis
             if changed:
                 changing |= {place: _new_size() for place in changed}
                 continue
-            steady = _hold_steady(stacked, counter, since=counter.serial)
+            invariant = _guard_invariant_sizes(stacked, counter, since=counter.serial)
             stored = owned([*following, *stacked])
             break
 
     start = {new: initial[n].shape[axis] for (n, axis), new in changing.items()}
     onward = {new: following[n].shape[axis] for (n, axis), new in changing.items()}
-    start |= {flag: going, **dict.fromkeys(steady.values(), 0)}
-    onward |= {flag: again, **{symbol: size for size, symbol in steady.items()}}
+    start |= {flag: going, **dict.fromkeys(invariant.values(), 0)}
+    onward |= {flag: again, **{symbol: size for size, symbol in invariant.items()}}
     loop = Repeat(counter, limit, flag, start, sources, carried, Block(inner, stored, onward))
     finals = [loop.add_result(x.dtype, x.shape) for x in carried]
     # A loop that never stops early is known to take `limit` turns.
     complete = dims.at_most(1, going) and dims.at_most(1, again)
     turns = dims.maximum(limit, 0) if complete else counter.dim
     return finals + [
-        loop.add_result(x.dtype, (turns, *(steady[n].dim if n in steady else n for n in x.shape)))
+        loop.add_result(
+            x.dtype, (turns, *(invariant[n].dim if n in invariant else n for n in x.shape))
+        )
         for x in stacked
     ]
 
@@ -151,17 +153,19 @@ def _changed_axes(before: Sequence[Tensor], after: Sequence[Tensor]) -> set[tupl
     }
 
 
-def _hold_steady(stacked: Sequence[Tensor], counter: Symbol, since: int) -> dict[Dim, Symbol]:
+def _guard_invariant_sizes(
+    stacked: Sequence[Tensor], counter: Symbol, since: int
+) -> dict[Dim, Symbol]:
     """A symbol for each size of a stacked tensor that only the body knows. It may not change."""
-    steady: dict[Dim, Symbol] = {}
+    invariant: dict[Dim, Symbol] = {}
     for size in (size for tensor in stacked for size in tensor.shape):
-        if size not in steady and any(symbol.serial >= since for symbol in dims.symbols(size)):
-            last = steady[size] = _new_size()
+        if size not in invariant and any(symbol.serial >= since for symbol in dims.symbols(size)):
+            last = invariant[size] = _new_size()
             holds = dims.is_equal(counter.dim, 0) + dims.is_equal(last.dim, size)
             scope.guards().require(
                 holds, "a stacked output changes size from {} to {}", last.dim, size
             )
-    return steady
+    return invariant
 
 
 def host(

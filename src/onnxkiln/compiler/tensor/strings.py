@@ -9,7 +9,6 @@ from onnxkiln.base.specs import Array, DType
 from onnxkiln.compiler.tensor import scope
 from onnxkiln.compiler.tensor.control import host
 from onnxkiln.compiler.tensor.core import Computed, Tensor, constant
-from onnxkiln.compiler.tensor.evaluate import value
 from onnxkiln.compiler.tensor.expr import FLOAT64, INT64, STRING
 from onnxkiln.compiler.tensor.maths import cast
 
@@ -46,17 +45,12 @@ def string_constant(texts: Array | Sequence[str | bytes] | str) -> Tensor:
     return constant(string_numbers(texts))
 
 
-def string_values(x: Tensor) -> Array:
-    """The strings of a fixed tensor."""
-    return np.array(list(scope.current().strings), object)[value(x).view(INT64), ...]
-
-
 def convert(x: Tensor, dtype: DType) -> Tensor:
     """Cast, and write or parse numbers where one of the types is STRING."""
     if (x.dtype == STRING) == (dtype == STRING):
         return cast(x, dtype)
     if dtype == STRING:
-        return host("conversion.to_strings", [x], [(STRING, x.shape)])[0]
+        return host("strings.to_strings", [x], [(STRING, x.shape)])[0]
     parsed = FLOAT64 if dtype.kind == "f" else dtype if dtype.itemsize == 8 else INT64
-    (numbers,) = host("conversion.from_strings", [x], [(parsed, x.shape)], dtype=parsed.str)
+    (numbers,) = host("strings.from_strings", [x], [(parsed, x.shape)], dtype=parsed.str)
     return cast(numbers, dtype)

@@ -1,4 +1,4 @@
-"""Determinants and the mel filter bank."""
+"""Determinants, the mel filter bank, and unique elements."""
 
 import numpy as np
 
@@ -24,3 +24,11 @@ def mel_weights(
     start, peak, end = edges[:-2], edges[1:-1], edges[2:]
     slopes = np.where(bins < peak, (bins - start) / (peak - start), (end - bins) / (end - peak))
     return np.where(bins == peak, 1, np.maximum(slopes, 0))
+
+
+def unique(x: Array, *, axis: int, ascending: int) -> tuple[Array, ...]:
+    _, firsts, inverse, counts = np.unique(x, True, True, True, axis if x.ndim > 1 else None)
+    if not ascending:
+        order = firsts.argsort()
+        firsts, inverse, counts = firsts[order], order.argsort()[inverse], counts[order]
+    return x.take(firsts, axis), firsts, inverse.reshape(-1), counts

@@ -1,4 +1,4 @@
-"""The standard's operators on strings."""
+"""Operators on strings, and casts between strings and numbers."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -6,6 +6,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from onnxkiln.base.specs import Array
+
+_START, _END = "\x02", "\x03"
+
+_SPECIAL = {"nan": "NaN", "inf": "INF", "-inf": "-INF"}
 
 
 def _each_letter(text: str, change: Callable[[str], str]) -> str:
@@ -48,3 +52,45 @@ def split(texts: Array, *, delimiter: str, most: int) -> tuple[Array, Array]:
 def full_match(texts: Array, *, pattern: str) -> Array:
     matches = re.compile(pattern, re.ASCII).fullmatch
     return np.reshape([matches(text) is not None for text in texts.flat], texts.shape)
+
+
+def to_strings(x: Array, *, form: str = ".8g") -> Array:
+    """By default floats get eight digits, as on ONNX Runtime."""
+    if x.dtype.kind == "f":
+        texts = [_SPECIAL.get(text := format(number, form), text) for number in x.ravel().tolist()]
+    else:
+        texts = [str(int(number)) for number in x.ravel().tolist()]
+    return np.array(texts, object).reshape(x.shape)
+
+
+def from_strings(x: Array, *, dtype: str) -> Array:
+    parse = float if np.dtype(dtype).kind == "f" else _whole
+    return np.array(list(map(parse, x.ravel().tolist())), dtype).reshape(x.shape)
+
+
+def _whole(text: str) -> int:
+    return int(text.partition(".")[0] or "0") if "." in text else int(text)
+
+
+def tokenize(
+    texts: Array, *, pattern: str, separators: Sequence[str], shortest: int, mark: bool, pad: str
+) -> Array:
+    """Each text's tokens along a new last axis: matches of `pattern`, or what separators leave."""
+    if separators:
+        expressions = [re.compile(separator, re.ASCII) for separator in separators]
+        rows = [_split(text, expressions, shortest) for text in texts.ravel().tolist()]
+    else:
+        find = re.compile(pattern, re.ASCII).findall
+        rows = [[t for t in find(text) if len(t) >= shortest] for text in texts.ravel().tolist()]
+    if mark and any(rows):
+        rows = [[_START, *row, _END] for row in rows]
+    width = max(map(len, rows), default=0)
+    tokens = [token for row in rows for token in row + [pad] * (width - len(row))]
+    return np.array(tokens, object).reshape(*texts.shape, width)
+
+
+def _split(text: str, separators: Sequence[re.Pattern[str]], shortest: int) -> list[str]:
+    tokens = [text]
+    for separator in separators:
+        tokens = [t for token in tokens for t in separator.split(token) if len(t) >= shortest]
+    return tokens

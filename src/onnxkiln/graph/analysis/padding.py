@@ -34,7 +34,7 @@ from onnxkiln.graph.operators.indexing import Gather, GatherElements
 from onnxkiln.graph.operators.movement import Expand, Slice, Trilu
 from onnxkiln.graph.operators.normalization import Softmax
 from onnxkiln.graph.operators.products import Attention, MatMul
-from onnxkiln.graph.operators.reductions import CumSum, Reduction
+from onnxkiln.graph.operators.reductions import CumSum, ReduceSum, Reduction
 from onnxkiln.graph.operators.rows import Rows
 from onnxkiln.graph.signature import clean_shape
 from onnxkiln.sizes.dims import Dim, bounds, symbol, symbols
@@ -45,7 +45,6 @@ _MOST_MASKS_TRIED = 3
 
 _GENERATORS = (ConstantOfShape, Expand, Range, Slice)  # They may make a new axis of positions.
 _COUNTS = (ir.DataType.INT32, ir.DataType.INT64)
-_SUMS = ("ReduceSum", "ReduceSumSquare", "ReduceL1", "ReduceL2")
 
 
 def find_padding(model: ir.Model, rows_dependent: str | None) -> Padding | str | None:
@@ -303,15 +302,10 @@ class _Proof:
 
     def _reduced(self, op: Reduction, axes: Sequence[int]) -> dict[int, int]:
         (axis,) = set(op.axes()) & set(axes)
-        x, name = op.operand(0), op.node.op_type
-        padded, kept = self._positions.interval(x, axis), self._positions.interval(x, Kept.ALL)
-        need(
-            (name in _SUMS and padded == ZERO)
-            or (name == "ReduceMax" and padded.high <= kept.low)
-            or (name == "ReduceMin" and padded.low >= kept.high)
-        )
+        x = op.operand(0)
+        need(op.ignores(self._positions.interval(x, axis), self._positions.interval(x, Kept.ALL)))
         self.has_hidden = True
-        if name == "ReduceSum" and op.x.is_integral and self._is_mask(x):
+        if isinstance(op, ReduceSum) and op.x.is_integral and self._is_mask(x):
             self._lengths.add(op.node.outputs[0])
         dropped = () if op.keeps_axes() else op.axes()
         return {at - sum(each < at for each in dropped): at for at in axes if at != axis}

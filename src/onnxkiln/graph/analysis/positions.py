@@ -23,7 +23,6 @@ from onnxkiln.graph.operators.generators import ConstantOfShape, Range
 from onnxkiln.graph.operators.movement import Expand, Reshaping, Transpose, Trilu
 from onnxkiln.graph.operators.normalization import Softmax
 from onnxkiln.graph.operators.products import Einsum, Gemm, MatMul
-from onnxkiln.graph.operators.shape_rules import normalize_axis
 from onnxkiln.sizes.dims import Dim, Formula, bounds, symbol
 
 # Old exports hide a score by adding -10,000, which works only for scores well under that.
@@ -138,10 +137,8 @@ class Positions:
 
 
 def softmax_axis(op: Softmax) -> int:
-    is_old = op.facts.opset < 13
-    axis = normalize_axis(op.attribute("axis", 1 if is_old else -1), op.x.rank)
-    need(not is_old or axis == op.x.rank - 1)  # Then it spans all later axes too.
-    return axis
+    need(len(op.axes()) == 1)
+    return op.axes()[0]
 
 
 def _point(number: Array) -> Interval:

@@ -70,6 +70,14 @@ class Reshape(Reshaping):
             return tuple(size if at_most(0, size) else unknown_size() for size in sizes)
         return reshaped(Guards(), x.shape, sizes)
 
+    def source_axes(self, axis: int) -> dict[int, int]:
+        kept = self.result.rank + axis + 1
+        rest, before = self.result.dims[kept:], self.x.dims[kept:]
+        need(self.x.dims[:kept] == self.result.dims[:kept])
+        need(all(isinstance(size, int) and size for size in (*rest, *before)))
+        need(product(rest) == product(before))
+        return {0: kept - 1 - self.x.rank}
+
 
 @record("Flatten")
 class Flatten(Reshaping):
@@ -112,6 +120,9 @@ class Transpose(Movement):
 
     def rows(self, rows: Rows) -> int:
         return self.order().index(rows.only_in_first(self.node))
+
+    def source_axes(self, axis: int) -> dict[int, int]:
+        return {0: self.order()[axis] - self.x.rank}
 
 
 @record("DepthToSpace SpaceToDepth", sized_by_onnx=True)

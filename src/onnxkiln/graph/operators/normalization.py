@@ -49,10 +49,18 @@ define("RMSNormalization", LayerNormalization, fused_since=23)
 
 @record("Hardmax LogSoftmax Softmax")
 class Softmax(SameShape):
-    def rows(self, rows: Rows) -> int:
+    def axes(self) -> range:
+        """Before opset 13 it also spans all the axes after the one that it names."""
         flattens = self.facts.opset < 13
         first = normalize_axis(self.attribute("axis", 1 if flattens else -1), self.x.rank)
-        return rows.beside(self.node, range(first, self.x.rank) if flattens else [first])
+        return range(first, self.x.rank if flattens else first + 1)
+
+    def rows(self, rows: Rows) -> int:
+        return rows.beside(self.node, self.axes())
+
+    def source_axes(self, axis: int) -> dict[int, int]:
+        need(self.x.rank + axis < self.axes()[0])
+        return {0: axis}
 
     def interval(self, of: IntervalOf, result: ir.Value) -> Interval:
         return EVERYTHING if self.node.op_type == "LogSoftmax" else Interval(0, 1)

@@ -25,6 +25,11 @@ class MatMul(Operator):
         is_matrix = len(self.inputs) == 2 and right is not None and right is not self.optional(0)
         return self.inputs[:1] if is_matrix and self._has_rank_two(right) else ()
 
+    def source_axes(self, axis: int) -> dict[int, int]:
+        if axis == -2 and len(self.inputs) == 2 and min(self.x.rank, self.fact(1).rank) >= 2:
+            return {0: axis}
+        return super().source_axes(axis)
+
     @staticmethod
     def _has_rank_two(weight: ir.Value | None) -> bool:
         while node := made_by(weight, "Transpose", "Cast", "DequantizeLinear"):

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 import onnx_ir as ir
 
-from onnxkiln.graph.fact import Fact, FactTable, Unknown
+from onnxkiln.graph.fact import Fact, FactTable, Unknown, need
 from onnxkiln.graph.intervals import EVERYTHING, Interval
 from onnxkiln.graph.nodes import attribute, constant, subgraphs
 from onnxkiln.graph.operators.rows import Rows
@@ -162,6 +162,20 @@ class Operator:
     def row_inputs(self) -> Sequence[ir.Value | None]:
         """If it works on each vector along the last axis alone: the inputs that hold those rows."""
         return self.inputs if self.elementwise and not self.is_random() else ()
+
+    def source_axes(self, axis: int) -> dict[int, int]:
+        """Which axis of which inputs gives this axis of the result, place by place.
+
+        All count from the end. An input that is left out is the same for every place.
+        """
+        rows = self.row_inputs()
+        need(rows and (self.elementwise or axis < -1))
+        shapes = {
+            at: self.facts[v].dims for at, v in enumerate(self.node.inputs) if v and v in rows
+        }
+        return {
+            at: axis for at, sizes in shapes.items() if len(sizes) >= -axis and sizes[axis] != 1
+        }
 
     def columns(self) -> int | None:
         """The last axis of its result, if its weights or attributes fix that."""

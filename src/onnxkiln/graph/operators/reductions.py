@@ -23,9 +23,10 @@ from onnxkiln.sizes.dims import Shape, product
 _CARRIERS = (ir.DataType.INT32, ir.DataType.FLOAT)
 
 
-@record("ReduceL1 ReduceLogSum ReduceMean", kind=Kind.SUMMATION, former_attributes=["axes"])
+@record("ReduceLogSum ReduceMean", kind=Kind.SUMMATION, former_attributes=["axes"])
 class Reduction(Operator):
     roles = (Role.DATA, Role.SIZE)
+    ignores_zeros = False
 
     def axes(self) -> tuple[int, ...]:
         named, idle = self.numbers(1), self.attribute("noop_with_empty_axes")
@@ -33,6 +34,10 @@ class Reduction(Operator):
 
     def keeps_axes(self) -> bool:
         return bool(self.attribute("keepdims", 1))
+
+    def ignores(self, extra: Interval, others: Interval) -> bool:
+        """Whether terms within `extra` change nothing, beside at least one within `others`."""
+        return self.ignores_zeros and extra == Interval(0, 0)
 
     def terms(self) -> Interval:
         """How many elements it combines into one."""
@@ -50,7 +55,9 @@ class Reduction(Operator):
         return axis if self.keeps_axes() else axis - sum(each < axis for each in self.axes())
 
 
-define("ReduceL2 ReduceLogSumExp ReduceSumSquare", Reduction, widens=True)
+define("ReduceL1", Reduction, ignores_zeros=True)
+define("ReduceL2 ReduceSumSquare", Reduction, widens=True, ignores_zeros=True)
+define("ReduceLogSumExp", Reduction, widens=True)
 
 
 @record("ReduceProd")
@@ -60,7 +67,7 @@ class ReduceProd(Reduction):
         return [product(self.x.vector)]
 
 
-@record("ReduceSum", carriers=_CARRIERS)
+@record("ReduceSum", carriers=_CARRIERS, ignores_zeros=True)
 class ReduceSum(Reduction):
     def compute(self) -> Any:
         need(product(self.result.dims) == 1)
@@ -74,6 +81,10 @@ class ReduceSum(Reduction):
 
 @record("ReduceMax ReduceMin", kind=Kind.EXTREMUM, carriers=_CARRIERS)
 class Extremum(Reduction):
+    def ignores(self, extra: Interval, others: Interval) -> bool:
+        low, high = (extra, others) if self.node.op_type == "ReduceMax" else (others, extra)
+        return low.high <= high.low
+
     def interval(self, of: IntervalOf, result: ir.Value) -> Interval:
         # Over no elements it would be the end of the type's range.
         return of(self.operand(0)) if self.terms().low > 0 else EVERYTHING

@@ -6,13 +6,12 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkiln.graph.fact import Unknown, need
-from onnxkiln.graph.nodes import SOURCES, attribute, is_used, operand, source_names
+from onnxkiln.graph.nodes import SOURCES, is_used, operand, source_names
 from onnxkiln.graph.operators import Kind, operator
 from onnxkiln.graph.operators.indexing import Gather
 from onnxkiln.graph.operators.movement import Slice
-from onnxkiln.graph.operators.shape_rules import normalize_axis
 from onnxkiln.graph.rewriting.rule import Outcome, Replacement, Site, rewrite
-from onnxkiln.sizes.dims import at_most, product
+from onnxkiln.sizes.dims import at_most
 
 _END = 2**63 - 1
 _IS_CUT = "onnxkiln.is_cut"  # In the meta of a node that this rule made, and must not make again.
@@ -101,43 +100,11 @@ def _row_wise_nodes(
         if len(axes) > 1 or 0 in axes or value.index() or any(map(is_used, node.outputs[1:])):
             continue
         try:
-            sources = _source_axes(node, cut := axes.pop(), site)
+            need(not node.domain and _IS_CUT not in node.meta)
+            sources = operator(node, site.facts).source_axes(cut := axes.pop())
         except Unknown:
             continue
         found[node] = cut, sources
         wanted |= {(node, at): source for at, source in sources.items()}
         waiting += [operand(node, at) for at in sources]
     return found
-
-
-def _source_axes(node: ir.Node, axis: int, site: Site) -> dict[int, int]:
-    """Which axis of which inputs gives this axis of the result, row by row."""
-    op, result = operator(node, site.facts), site[node.outputs[0]]
-    need(not node.domain and _IS_CUT not in node.meta)
-    if (op.elementwise or axis < -1) and (rows := op.row_inputs()):
-        shapes = {
-            at: site[value].dims for at, value in enumerate(node.inputs) if value in rows and value
-        }
-        return {
-            at: axis for at, sizes in shapes.items() if len(sizes) >= -axis and sizes[axis] != 1
-        }
-    match node.op_type:
-        case "MatMul" if axis == -2 and min(op.x.rank, op.fact(1).rank) >= 2:
-            return {0: axis}
-        case "Softmax":
-            along = normalize_axis(
-                attribute(node, "axis", -1 if site.opset >= 13 else 1), result.rank
-            )
-            need(result.rank + axis < along)
-            return {0: axis}
-        case "Transpose":
-            order = attribute(node, "perm") or range(result.rank)[::-1]
-            return {0: order[axis] - result.rank}
-        case "Reshape":
-            kept = result.rank + axis + 1
-            rest, before = result.dims[kept:], op.x.dims[kept:]
-            need(op.x.dims[:kept] == result.dims[:kept])
-            need(all(isinstance(size, int) and size for size in (*rest, *before)))
-            need(product(rest) == product(before))
-            return {0: kept - 1 - op.x.rank}
-    raise Unknown

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 import onnx_ir as ir
 
 from onnxkiln.base.errors import InputError
+from onnxkiln.base.options import COMPILER_STEPS
 from onnxkiln.base.padding import SKIP_PADDING
 from onnxkiln.base.report import Rewrite
 from onnxkiln.graph.analysis.facts import refuse_oversized
@@ -180,8 +181,7 @@ def clean_up(
 
 def check_skip(skip: Iterable[str], others: Iterable[str] = ()) -> None:
     """Raise InputError for a name that is neither a pass of the clean-up nor among `others`."""
-    later = "append_in_place", "chains", "narrow_weights", "winograd", SKIP_PADDING
-    known = [*PASSES, *later, *others]
+    known = [*PASSES, *COMPILER_STEPS, SKIP_PADDING, *others]
     for name in sorted(set(skip) - set(known)):
         close = difflib.get_close_matches(name, known, 1)
         advice = f'Did you mean "{close[0]}"?' if close else f"The passes are {', '.join(known)}."

@@ -77,7 +77,7 @@ def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> list[Tenso
     x, axis = _along(x, axis)
     shapes: list[list[Dim | str]] = [["count"], [x.shape[axis]], ["count"]]
     results = [(x.dtype, _counted(x, axis)), *((INT64, shape) for shape in shapes)]
-    return host("selection.unique", [x], results, axis=axis, ascending=sorted)
+    return host("numerics.unique", [x], results, axis=axis, ascending=sorted)
 
 
 def _along(x: Tensor, axis: int | None) -> tuple[Tensor, int]:

@@ -44,7 +44,7 @@ def tokenizer(
             _check_expression(expression)
     settings = {"pattern": tokenexp, "separators": separators, "shortest": mincharnum}
     results = [(STRING, (*texts.shape, "tokens"))]
-    return host("tokens.tokenize", [texts], results, **settings, mark=bool(mark), pad=pad_value)[0]
+    return host("strings.tokenize", [texts], results, **settings, mark=bool(mark), pad=pad_value)[0]
 
 
 def _check_expression(expression: str) -> None:

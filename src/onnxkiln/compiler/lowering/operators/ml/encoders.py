@@ -129,7 +129,7 @@ def cast_map(
         raise ModelError("its cast_to or map_form is unknown, or its max_map is not positive")
     keys, values = _map(x).keys, _map(x).values
     if dtype == STRING != values.dtype:  # With six decimals, unlike Cast.
-        (values,) = host("conversion.to_strings", [values], [(STRING, values.shape)], form="f")
+        (values,) = host("strings.to_strings", [values], [(STRING, values.shape)], form="f")
     values = convert(values, dtype)
     if map_form == "DENSE":
         earlier = cast(unsqueeze(keys, 0) < unsqueeze(keys, 1), INT64)
