@@ -17,12 +17,12 @@ ONLY_ON_ORT = build("(float[] x) => (float[] y) { y = Neg(x) }").SerializeToStri
 WRONG_ENGINE = """
     from onnxkiln.engine.program import Program
     right = Program.run
-    Program.run = lambda *args: {name: value + 1 for name, value in right(*args).items()}
+    Program.run = lambda *args, **named: {n: x + 1 for n, x in right(*args, **named).items()}
 """
 CRASHING_ENGINE = """
     import os
     from onnxkiln.engine.program import Program
-    Program.run = lambda *args: os.abort()
+    Program.run = lambda *args, **keywords: os.abort()
 """
 
 

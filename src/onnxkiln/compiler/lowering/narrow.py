@@ -50,7 +50,8 @@ def rounded(x: Tensor, dtype: DType, saturate: bool = True, round_mode: str = "u
     """`x` in a narrow type, by the rules of Cast."""
     if WIDE[dtype] == INT8:
         limits = ml_dtypes.iinfo(dtype)
-        if x.dtype.kind == "f":  # The standard leaves this open, and its own cases expect 0.
+        # The standard leaves a float out of range open. Its cases expect what ml_dtypes gives.
+        if x.dtype.kind == "f" and _as_stored(limits.max + 2, dtype) == 0:
             x = where((x > limits.min - 1) & (x < limits.max + 1), x, 0)
         wrapped = ((cast(x, INT32) - limits.min) & (limits.max - limits.min)) + limits.min
         return Narrow(dtype, cast(wrapped, INT8))
@@ -96,7 +97,7 @@ def _nearest_small_float(x: Tensor, dtype: DType, saturate: bool) -> Tensor:
 def _as_stored(number: float, dtype: DType) -> float:
     """What the type makes of a number that it may not have."""
     with np.errstate(all="ignore"):
-        return float(np.array(number).astype(dtype))
+        return float(np.array(number, FLOAT64).astype(dtype))
 
 
 def decoded(bits: Tensor, dtype: DType) -> Narrow:
