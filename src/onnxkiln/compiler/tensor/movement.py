@@ -198,7 +198,7 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     return Assembly(first.dtype, shape, pieces, order)
 
 
-def copy(x: Tensor, order: AxisOrder | None = None) -> Tensor:
+def copy(x: Tensor, order: AxisOrder | None = None) -> Computed:
     """The same values, with a layout of their own."""
     duplicate = Computed(x.dtype, x.shape, x.at, [x], order)
     duplicate.anchor = x.anchor

@@ -9,7 +9,7 @@ from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.lowering.types import of_kind
 from onnxkiln.compiler.select.quantized import dequantized, per_tensor
 from onnxkiln.compiler.tensor import expr, layout
-from onnxkiln.compiler.tensor.core import Computed, Tensor
+from onnxkiln.compiler.tensor.core import Computed, Tensor, constant
 from onnxkiln.compiler.tensor.evaluate import value
 from onnxkiln.compiler.tensor.expr import INT64, Expr, Op
 from onnxkiln.compiler.tensor.maths import (
@@ -30,8 +30,10 @@ from onnxkiln.compiler.tensor.maths import (
 )
 from onnxkiln.compiler.tensor.movement import (
     checked_index,
+    copy,
     full,
     inside,
+    pad,
     reshape,
     take,
     unsqueeze,
@@ -110,15 +112,31 @@ def _without_idle_taps(slide: Window, size: Dim) -> Window:
 
 
 def _pool(op: Op, x: Tensor, slides: Sequence[Window]) -> Tensor:
-    """A large window goes one axis at a time, so that neighbours share most of the work."""
+    """A large window goes one axis at a time, so that neighbours share most of the work.
+
+    So does any whose vectors run along a line, where the last axis has the strided reads.
+    """
     slides = list(map(_without_idle_taps, slides, x.shape[2:]))
-    widths = [slide.size for slide in slides]
-    if math.prod(widths) <= 2 * sum(widths):
+    widths, along_lines = [slide.size for slide in slides], x.order[-1] == x.rank - 1
+    if math.prod(widths) <= 2 * sum(widths) and not along_lines:
         return _pool_at_once(op, x, slides)
-    for axis, slide in reversed(list(enumerate(slides))):
+    for axis, slide in enumerate(slides):
+        if along_lines and axis == len(slides) - 1:
+            x, slide = _padded_lines(op, x, slide)
         single = [Window(1, 1, 1, 0, 0, size) for size in x.shape[2:]]
         x = _pool_at_once(op, x, [*single[:axis], slide, *single[axis + 1 :]])
     return x
+
+
+def _padded_lines(op: Op, x: Tensor, slide: Window) -> tuple[Tensor, Window]:
+    """A stored copy with the padding in it, which spares each vector its masks."""
+    if _stays_inside(slide, x.shape[-1]):
+        return x, slide
+    reach = dims.maximum(slide.count - 1, 0) * slide.stride + (slide.size - 1) * slide.dilation + 1
+    widths = [*[(0, 0)] * (x.rank - 1), (slide.before, reach - slide.before - x.shape[-1])]
+    padded = copy(pad(x, widths, constant(expr.identity(op, x.dtype), x.dtype)))
+    padded.kept = True
+    return padded, dataclasses.replace(slide, before=0, after=0)
 
 
 def _pool_at_once(op: Op, x: Tensor, slides: Sequence[Window]) -> Tensor:
