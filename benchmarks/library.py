@@ -15,9 +15,9 @@ from benchmarks.contest import THREADS
 from benchmarks.figures import Figure
 from benchmarks.suite import FOLDER, ROWS, Inputs, model_path
 from onnxkiln.exporting.binding import ExportedModel
+from onnxkiln.exporting.edges import DTYPES
 from onnxkiln.exporting.export import Export
 from onnxkiln.exporting.linking import find_zig
-from onnxkiln.exporting.tables import DTYPES
 from onnxkiln.tools.bench.rounds import PAUSE_SECONDS, TURN_SECONDS, alternate
 
 _ORT_START = """

@@ -135,6 +135,8 @@ static void test_bad_weights(const char *spare) {
     REFUSES_FILE(10, "cut short");
     REFUSES_FILE(length - 1, "cut short");
     REFUSES_FILE(length + 1, "too long");
+    memset(bytes + length / 2, 0, length - length / 2);
+    REFUSES_FILE(length, "last bytes are wrong");
     bytes[20] ^= 1;
     REFUSES_FILE(length, "same export");
     remove(spare);

@@ -75,13 +75,6 @@ def test_selection_seeded_noise_and_the_maths_library_are_as_in_python(tmp_path)
             assert_identical(model.run(case), session.run(case))
 
 
-def test_a_model_that_needs_python_is_refused_by_its_operator(tmp_path):
-    model = build("(float[N,3,3] x) => (float[N] y) { y = Det(x) }")
-    with pytest.raises(onnxkiln.UnsupportedError, match=r"\(Det\) needs Python"):
-        onnxkiln.export(model, tmp_path, **ONE_CPU)
-    assert not any(tmp_path.iterdir())
-
-
 def test_a_faulty_library_fails_its_check_and_replaces_nothing(tmp_path, monkeypatch, capsys):
     model = build("(float[300] x) => (float[300] y) { y = Mul(x, w) }", {"w": normal(300)})
     path = save(model, tmp_path, "3-d.onnx")
@@ -95,9 +88,9 @@ def test_a_faulty_library_fails_its_check_and_replaces_nothing(tmp_path, monkeyp
     finish = library.WeightsFile.finish
 
     def spoil(weights):
-        header = finish(weights)
+        stamp = finish(weights)
         weights._file.write(bytes(400))
-        return header
+        return stamp
 
     monkeypatch.setattr(library.WeightsFile, "finish", spoil)
     with pytest.raises(onnxkiln.CheckError, match='failed its check on x86-64-v3: output "y"'):

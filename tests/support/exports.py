@@ -47,6 +47,25 @@ TINY = build(
 )
 
 
+def _every_function():
+    unary = "Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh Exp Log Erf Round Elu"
+    calls = [f"{name}(@)" for name in (*unary.split(), "Softplus")]
+    calls += ["Pow(@, @)", "Mod<fmod = 1>(@_0, @)"]
+    outputs, nodes = [], []
+    for kind, x in (("float", "x"), ("double", "d")):
+        outputs += [f"{kind}[N] {x}_{n}" for n in range(len(calls))]
+        nodes += [f"{x}_{n} = {call.replace('@', x)}" for n, call in enumerate(calls)]
+    return build(f"(float[N] x, double[N] d) => ({', '.join(outputs)}) {{ {' '.join(nodes)} }}")
+
+
+MATHS = _every_function()
+
+
+def maths_inputs(scale=1.0):
+    d = np.linspace(-3, 3, 1000) * scale
+    return {"x": d.astype(np.float32), "d": d}
+
+
 def tiny_inputs(rows=3, length=5, turns=4):
     rng = np.random.default_rng(rows)
     return {

@@ -12,7 +12,7 @@ import numpy as np
 from onnxkiln.base.errors import KilnError
 from onnxkiln.base.options import dtype_named
 from onnxkiln.base.specs import Array
-from onnxkiln.exporting.tables import DTYPES
+from onnxkiln.exporting.edges import DTYPES
 
 _NAMES = {number: name for name, number in DTYPES.items()}
 
@@ -28,8 +28,21 @@ class Tensor(ctypes.Structure):
 
     def copy(self) -> Array:
         dtype, shape = dtype_named(_NAMES[self.dtype]), self.shape[: self.rank]
+        if dtype.hasobject:
+            texts = (ctypes.c_char_p * math.prod(shape)).from_address(self.data)
+            return np.array([text.decode() for text in texts], object).reshape(shape)
         data = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(self.data)
         return np.ndarray(shape, dtype, memoryview(data)).copy()
+
+
+class Spec(ctypes.Structure):
+    _fields_ = (
+        *Tensor._fields_[:-1],
+        ("axis_names", ctypes.POINTER(ctypes.c_char_p)),
+        ("optional", ctypes.c_int32),
+        ("is_state", ctypes.c_int32),
+        ("keys", ctypes.POINTER(Tensor)),
+    )
 
 
 class CallFailed(KilnError):
@@ -58,6 +71,7 @@ class ExportedModel:
         self.c = ctypes.CDLL(str(library.absolute()))
         self.c.kiln_error.restype = self.c.kiln_cpu.restype = ctypes.c_char_p
         self.c.kiln_outputs.restype = ctypes.POINTER(Tensor)
+        self.c.kiln_output_specs.restype = ctypes.POINTER(Spec)
         self.handle = ctypes.c_void_p()
         self.call("kiln_open", os.fsencode(weights), threads, ctypes.byref(self.handle))
         self.cpu: str = self.c.kiln_cpu(self.handle).decode()
@@ -68,6 +82,16 @@ class ExportedModel:
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         return self.answer("kiln_run_cancellable", self.handle, inputs)
+
+    def run_as_source(self, inputs: Mapping[str, Array]) -> dict[str, Any]:
+        """As `run`, but with a list of maps wherever the source model gives one."""
+        outputs: dict[str, Any] = self.run(inputs)
+        specs = self.c.kiln_output_specs(self.handle, None)
+        for (name, matrix), spec in zip(outputs.items(), specs[: len(outputs)], strict=True):
+            if spec.keys:
+                keys = spec.keys.contents.copy().tolist()
+                outputs[name] = [dict(zip(keys, row, strict=True)) for row in matrix.tolist()]
+        return outputs
 
     def answer(
         self, function: str, handle: ctypes.c_void_p, inputs: Mapping[str, Array]

@@ -86,13 +86,13 @@ def _compare(
     )
 
     def opened(paths: Paths) -> Run:
-        return stack.enter_context(ExportedModel(paths.library, paths.weights)).run
+        return stack.enter_context(ExportedModel(paths.library, paths.weights)).run_as_source
 
     def export_aside(model: ir.Model) -> Paths:
         aside = Path(tempfile.mkdtemp(dir=spare))
-        write_model(model, aside / "model.onnx")
+        write_model(model, path := aside / "model.onnx")
         other = dataclasses.replace(recipe, name=f"aside{next(numbers)}", may_prepare=True)
-        write_library(aside / "model.onnx", other, aside, lambda _: None)
+        write_library(path, path, other, aside, lambda _: None)
         return other.paths(aside)
 
     def rebuild(edit: Edit) -> Run:

@@ -60,6 +60,7 @@ def export(
     prepare: bool = True,
     cancel: Event | None = None,
     progress: Callable[[float], object] | None = None,
+    wait: bool = True,
 ) -> Export:
     """Write a shared library, its C header and its weights into `folder`.
 
@@ -68,8 +69,8 @@ def export(
         system: "linux", "windows" or "macos". By default, this machine's.
         cpu: One CPU or several. The library holds a build for each, and picks one when it opens.
 
-    The other options are those of `load`, except that `threads` has no effect. If anything fails,
-    an earlier export in the folder stays as it was.
+    The other options are those of `load`, except that `threads` and `wait` have no effect. If
+    anything fails, an earlier export in the folder stays as it was.
     """
     if target not in ("auto", "native") or providers:
         raise InputError(
@@ -106,7 +107,9 @@ def export(
         Path(folder).mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".onnxkiln-", dir=folder) as temporary:
             staging = Path(temporary).absolute()
-            best, *_ = write_library(model, recipe, staging, lambda done: watch(_WRITING * done))
+            best, *_ = write_library(
+                model, source.path(), recipe, staging, lambda done: watch(_WRITING * done)
+            )
             check = check_library(
                 source.path(), recipe, staging, best.precision, lambda _: watch(_WRITING)
             )

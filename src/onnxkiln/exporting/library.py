@@ -13,9 +13,10 @@ from onnxkiln.base.options import Options
 from onnxkiln.base.report import Report
 from onnxkiln.base.runner import Watch
 from onnxkiln.engine.image import Image
+from onnxkiln.exporting.edges import library_interface
 from onnxkiln.exporting.linking import header_text, link_library
 from onnxkiln.exporting.platforms import System
-from onnxkiln.exporting.tables import Build, ModelSource, require_exportable
+from onnxkiln.exporting.tables import Build, ModelSource
 from onnxkiln.exporting.weights import WeightsFile
 from onnxkiln.runtime.lookup.origin import Origin
 from onnxkiln.runtime.lookup.source import Model
@@ -45,8 +46,10 @@ class Recipe:
         return Paths(*(folder / name for name in names))
 
 
-def write_library(model: Model, recipe: Recipe, folder: Path, watch: Watch) -> list[Report]:
-    """Return the report of each build."""
+def write_library(
+    model: Model, source: Path, recipe: Recipe, folder: Path, watch: Watch
+) -> list[Report]:
+    """`source` is the model's ONNX file. Returns the report of each build."""
     paths, builds, reports = recipe.paths(folder), list[Build](), list[Report]()
 
     def watch_build(share: float) -> None:
@@ -59,14 +62,14 @@ def write_library(model: Model, recipe: Recipe, folder: Path, watch: Watch) -> l
             origin = Origin(model, options, Cache(recipe.cache_dir))
             prepared = origin.obtain(watch_build, may_prepare=recipe.may_prepare, exact=True)
             stack.callback(prepared.release)
-            image, interface = Image(prepared.files.view(PROGRAM)), prepared.manifest.interface
-            require_exportable(interface, image)
+            image = Image(prepared.files.view(PROGRAM))
+            interface = library_interface(prepared.manifest.interface, image, source)
             builds.append(Build(cpu, image, weights.add(image)))
             reports.append(prepared.manifest.report)
         watch_build(0.0)
         work = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxkiln-")))
-        source = ModelSource(interface, work)
-        tables = source.text(recipe.name, builds, weights.finish(), weights.size)
+        stamp = weights.finish()
+        tables = ModelSource(interface, work).text(recipe.name, builds, stamp, weights.size)
         link_library(recipe.name, tables, recipe.system, recipe.cpus[0], work, paths.library)
     paths.header.write_text(header_text(recipe.name))
     return reports

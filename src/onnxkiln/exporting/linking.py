@@ -5,11 +5,13 @@ import os
 import re
 import shutil
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 from onnxkiln.base.cpu import Cpu
 from onnxkiln.base.errors import KilnError, UnsupportedError
 from onnxkiln.base.specs import LONGEST_AXIS
+from onnxkiln.base.system import user_cache_folder
 from onnxkiln.engine import plan
 from onnxkiln.exporting.platforms import SYSTEMS, System
 
@@ -65,17 +67,26 @@ def plan_constants() -> list[str]:
     return [f"-D{name}={value}" for name, value in constants.items()]
 
 
+def _shared_zig_cache() -> Path | None:
+    """None if it cannot be written, as in a container whose user has no home."""
+    folder = user_cache_folder().absolute() / "zig"
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder if os.access(folder, os.W_OK) else None
+
+
 def link_library(name: str, tables: str, system: System, cpu: Cpu, work: Path, path: Path) -> None:
     """`work` is a temporary folder, which holds the files that `tables` includes."""
     (work / "tables.c").write_text(tables + _forwarders(name))
-    foreign = {each.sources for each in SYSTEMS} - {system.sources}
+    foreign = {file for each in SYSTEMS for file in each.sources} - {*system.sources}
     sources = [str(file) for file in sorted(SOURCES.glob("*.c")) if file.name not in foreign]
     target = f"{cpu.triple.partition('-')[0]}-{system.zig_target}"
     command = [str(find_zig()), "cc", "-shared", "-target", target, *_FLAGS, *plan_constants()]
     command += [f"-I{SOURCES}", *sources, "tables.c", "-o", path.name]
     command += [flag.format(name=name, zig=find_zig().parent) for flag in system.link_flags]
     # Zig's shared cache then keeps only its own libraries, and nothing of the model.
-    environment = os.environ | {"ZIG_LOCAL_CACHE_DIR": str(work / "cache")}
+    environment = {"ZIG_GLOBAL_CACHE_DIR": str(_shared_zig_cache() or work / "cache")}
+    environment |= os.environ | {"ZIG_LOCAL_CACHE_DIR": str(work / "cache")}
     done = subprocess.run(command, cwd=work, env=environment, capture_output=True, check=False)
     if done.returncode:
         said = done.stderr.decode(errors="replace").strip()[-2000:]

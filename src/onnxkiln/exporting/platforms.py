@@ -13,7 +13,7 @@ class System(NamedTuple):
     platform: str  # As `sys.platform` spells it.
     file_name: str
     zig_target: str  # It names the oldest version that the library runs on.
-    sources: str  # The file in c/ that calls this system.
+    sources: tuple[str, ...]  # The files in c/ that call this system.
     link_flags: tuple[str, ...]
 
 
@@ -24,16 +24,16 @@ SYSTEMS = (
         "linux",
         "lib{}.so",
         "linux-gnu.2.17",
-        "posix.c",
+        ("posix.c", "cgroups.c"),
         # Without -Bsymbolic, a library's calls of its own functions could reach another model's.
-        ("-Wl,-soname,lib{name}.so", "-Wl,-Bsymbolic", "-lm", "-lpthread"),
+        ("-Wl,-soname,lib{name}.so", "-Wl,-Bsymbolic", "-Wl,-z,defs", "-lm", "-lpthread"),
     ),
     System(
         "windows",
         "win32",
         "{}.dll",
         "windows-gnu",
-        "windows.c",
+        ("windows.c",),
         # Zig takes a minute to build MinGW's libraries, and Python uses Windows' own maths too.
         (
             *("-nostdlib", "-D_UCRT", "-isystem", "{zig}/lib/libc/include/any-windows-any"),
@@ -48,7 +48,7 @@ SYSTEMS = (
         "darwin",
         "lib{}.dylib",
         "macos.11.0",
-        "posix.c",
+        ("posix.c",),
         ("-Wl,-install_name,@rpath/lib{name}.dylib",),
     ),
 )

@@ -7,55 +7,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnxkiln.base.cpu import CPUID_BITS, Cpu
-from onnxkiln.base.errors import UnsupportedError
 from onnxkiln.base.specs import TensorSpec
 from onnxkiln.base.state import SIZES
 from onnxkiln.engine.failures import describe_failure
 from onnxkiln.engine.image import Image
 from onnxkiln.engine.memory import STUB_BYTES, Linked
 from onnxkiln.engine.plan import Op
+from onnxkiln.exporting.edges import DTYPES
 from onnxkiln.exporting.state import Size, State, find_states
 from onnxkiln.exporting.weights import Relocated, plan_instructions
 from onnxkiln.targets.manifest import Interface
-
-# The element types of the C interface, with their numbers in ONNX.
-DTYPES = {
-    "float32": 1,
-    "uint8": 2,
-    "int8": 3,
-    "uint16": 4,
-    "int16": 5,
-    "int32": 6,
-    "int64": 7,
-    "bool": 9,
-    "float16": 10,
-    "float64": 11,
-    "uint32": 12,
-    "uint64": 13,
-    "bfloat16": 16,
-}
 
 
 class Build(NamedTuple):
     cpu: Cpu
     image: Image
     plan: Relocated
-
-
-def require_exportable(interface: Interface, image: Image) -> None:
-    for call in image.header["host_calls"]:
-        if call["kind"] not in ("outputs", "end") and call["function"] != "random.key":
-            node, operator, _ = call["node"]
-            raise UnsupportedError(
-                f'node "{node}" ({operator}) needs Python to run, so this model cannot be exported'
-            )
-    for kind, specs in (("input", interface.inputs), ("output", interface.outputs)):
-        for spec in specs:
-            if spec.dtype.name not in DTYPES or spec.shape is None:
-                raise UnsupportedError(
-                    f'{kind} "{spec.name}" cannot pass through the C interface, which takes '
-                    f"tensors of known rank and of type {', '.join(DTYPES)}"
-                )
 
 
 class ModelSource:
@@ -66,7 +33,7 @@ class ModelSource:
         self._definitions = ['#include "engine.h"']
         self._arrays: dict[tuple[str, str], str] = {}
 
-    def text(self, name: str, builds: Sequence[Build], header: bytes, weights_bytes: int) -> str:
+    def text(self, name: str, builds: Sequence[Build], stamp: bytes, weights_bytes: int) -> str:
         inputs, outputs = self._interface.inputs, self._interface.outputs
         states = find_states(self._interface)
         fed, feeding = {state.input for state in states}, {state.output for state in states}
@@ -74,7 +41,7 @@ class ModelSource:
         output_specs = [self._spec(spec, n in feeding) for n, spec in enumerate(outputs)]
         export = _struct(
             name=_string(name),
-            weights_header=_bytes(header),
+            weights_stamp=_bytes(stamp),
             weights_bytes=weights_bytes,
             inputs=self._array("kiln_spec", input_specs),
             input_count=len(inputs),
@@ -98,16 +65,35 @@ class ModelSource:
 
     def _spec(self, spec: TensorSpec, is_state: bool) -> str:
         shape = spec.shape or ()
-        names = (_string(size if isinstance(size, str) else "") for size in shape)
         return _struct(
             name=_string(spec.name),
             dtype=DTYPES[spec.dtype.name],
             rank=len(shape),
-            shape=self._array("int64_t", (n if isinstance(n, int) else -1 for n in shape)),
-            axis_names=self._array("const char *", names),
+            shape=self._integers(size if isinstance(size, int) else -1 for size in shape),
+            axis_names=self._strings(size if isinstance(size, str) else "" for size in shape),
             optional=int(spec.optional),
             is_state=int(is_state),
+            keys=self._keys(spec.name) if spec.name in self._interface.map_keys else "NULL",
         )
+
+    def _keys(self, output: str) -> str:
+        keys = self._interface.map_keys[output]
+        are_strings = any(isinstance(key, str) for key in keys)
+        data = self._strings(keys) if are_strings else self._integers(keys)
+        tensor = _struct(
+            name=_string(output),
+            dtype=DTYPES["object" if are_strings else "int64"],
+            rank=1,
+            shape=self._integers([len(keys)]),
+            data=f"(void *){data}",
+        )
+        return self._array("kiln_tensor", [tensor])
+
+    def _strings(self, texts: Iterable[str]) -> str:
+        return self._array("const char *", map(_string, texts))
+
+    def _integers(self, numbers: Iterable[int]) -> str:
+        return self._array("int64_t", (f"{n % 2**64}u" for n in numbers))
 
     def _state(self, state: State) -> str:
         sizes = self._array("Size", (_struct(**size._asdict()) for size in state.first_shape))
@@ -134,11 +120,12 @@ class ModelSource:
             for name, register in image.header["kernels"].items()
         ]
         defaults = (plan.defaults.get(spec.name, (0, [])) for spec in self._interface.inputs)
+        strings = (image.header["objects"] or {}).get("strings") or [""]
         return _struct(
             cpu=_string(cpu.name),
             features=self._array("Feature", [*map(_feature, sorted(cpu.features)), "{0}"]),
             table=self._array("int32_t", plan.table.tolist()),
-            registers=self._array("int64_t", (f"{n % 2**64}u" for n in plan.registers)),
+            registers=self._integers(plan.registers),
             register_count=len(plan.registers),
             code=code,
             kernels=self._array("Kernel", kernels),
@@ -148,10 +135,12 @@ class ModelSource:
             calls=self._array("HostCall", map(self._host_call, image.header["host_calls"])),
             call_count=len(image.header["host_calls"]),
             in_place=self._in_place(image.header["stream"]) if "stream" in image.header else "NULL",
+            strings=self._strings(strings),
+            string_count=len(strings),
             failures=self._array("Failure", _failures(build)),
             defaults=self._array(
                 "Default",
-                [_struct(offset=at, shape=self._array("int64_t", s)) for at, s in defaults],
+                [_struct(offset=at, shape=self._integers(s)) for at, s in defaults],
             ),
         )
 

@@ -1,4 +1,4 @@
-"""The weights file: a header that ties it to its library, then each distinct weight once."""
+"""The weights file: each distinct weight once, between two stamps that tie it to its library."""
 
 from typing import BinaryIO, NamedTuple
 
@@ -31,7 +31,7 @@ class WeightsFile:
 
     @property
     def size(self) -> int:
-        return plan.ALIGNMENT + self._writer.weight_bytes
+        return self._writer.weight_bytes + 2 * plan.ALIGNMENT
 
     def add(self, image: Image) -> Relocated:
         for part in (image.weights.data, image.table, image.registers, image.kernels.code):
@@ -55,11 +55,12 @@ class WeightsFile:
         return Relocated(table, registers, defaults)
 
     def finish(self) -> bytes:
-        """Write the header, and return it."""
-        header = (_MAGIC + self._digest.digest()).ljust(plan.ALIGNMENT, b"\0")
+        """Write the stamp at both ends, and return it."""
+        stamp = (_MAGIC + self._digest.digest()).ljust(plan.ALIGNMENT, b"\0")
+        self._file.write(stamp)
         self._file.seek(0)
-        self._file.write(header)
-        return header
+        self._file.write(stamp)
+        return stamp
 
 
 def plan_instructions(table: Array, image: Image) -> Array:

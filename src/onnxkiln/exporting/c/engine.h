@@ -107,6 +107,8 @@ typedef struct {
     const char *work;
     const HostCall *calls;
     int32_t call_count;
+    const char *const *strings; /* Inside a run, a string is its number in this table. */
+    int32_t string_count;
     const Failure *failures;
     const Default *defaults; /* One for each input. */
     const InPlace *in_place; /* Null if there is none. */
@@ -114,7 +116,7 @@ typedef struct {
 
 typedef struct {
     const char *name;
-    const char *weights_header; /* The first ALIGNMENT bytes of the weights file. */
+    const char *weights_stamp; /* The first ALIGNMENT bytes, and the last, of the weights file. */
     int64_t weights_bytes;
     const kiln_spec *inputs;
     int32_t input_count;
@@ -140,13 +142,17 @@ int fail_for_memory(int64_t bytes);
 
 typedef struct Thread Thread;
 
+typedef struct {
+    int64_t cores;
+    int64_t memory;
+} Resources;
+
 int map_file(const char *path, const char **start, int64_t *length);
 void unmap_file(const char *start, int64_t length);
 /* Aligned to ALIGNMENT. Null if there is no memory. */
 void *allocate(int64_t bytes);
 void deallocate(void *memory);
-int64_t total_memory(void);
-int32_t usable_cores(void);
+Resources usable_resources(void);
 int64_t process_id(void);
 /* This thread's memory, zeroed at first and freed when the thread ends. Null if there is none. */
 char *thread_memory(size_t bytes);
@@ -159,6 +165,11 @@ void yield_thread(void);
 /* Wait for the thread's end, unless a fork left it behind, and free it. */
 void finish_thread(Thread *thread, bool is_alive);
 bool cpu_has(const Feature *feature);
+
+/* cgroups.c */
+
+/* Lower the limits to those of this process. `root` goes before each path. */
+void apply_cgroups(const char *root, Resources *limits);
 
 /* pool.c */
 

@@ -205,6 +205,16 @@ static int walk_to_the_end(Frame *frame, const volatile int32_t *cancel) {
     return fail(KILN_CANCELLED, "the run was cancelled");
 }
 
+static void look_up_strings(const Build *build, kiln_tensor *output) {
+    int64_t count = tensor_bytes(KILN_UINT8, output->shape, output->rank);
+    for (char *place = output->data; count--; place += sizeof(char *)) {
+        uint64_t number;
+        memcpy(&number, place, sizeof number);
+        memcpy(place, &build->strings[number < (uint64_t)build->string_count ? number : 0],
+               sizeof(char *));
+    }
+}
+
 int run_frame(Frame *frame, int32_t start, const volatile int32_t *cancel, kiln_result **result) {
     size_t bytes = sizeof(kiln_result) + exported.output_count * sizeof(kiln_tensor);
     if (!(frame->result = calloc(1, bytes))) return fail_for_memory(bytes);
@@ -212,9 +222,13 @@ int run_frame(Frame *frame, int32_t start, const volatile int32_t *cancel, kiln_
     frame->result->count = exported.output_count;
     frame->registers[COUNTER] = start;
     int status = walk_to_the_end(frame, cancel);
-    if (status)
+    if (status) {
         kiln_release(frame->result);
-    else
-        *result = frame->result;
-    return status;
+        return status;
+    }
+    for (int32_t number = 0; number < exported.output_count; number++)
+        if (frame->result->outputs[number].dtype == KILN_STRING)
+            look_up_strings(frame->model->build, &frame->result->outputs[number]);
+    *result = frame->result;
+    return KILN_OK;
 }

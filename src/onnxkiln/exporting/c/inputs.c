@@ -11,7 +11,7 @@ static const struct {
     [KILN_INT64] = {"int64", 8},       [KILN_BOOL] = {"bool", 1},
     [KILN_UINT32] = {"uint32", 4},     [KILN_FLOAT16] = {"float16", 2},
     [KILN_FLOAT64] = {"float64", 8},   [KILN_UINT64] = {"uint64", 8},
-    [KILN_BFLOAT16] = {"bfloat16", 2},
+    [KILN_BFLOAT16] = {"bfloat16", 2}, [KILN_STRING] = {"string", 8},
 };
 
 int32_t item_size(int32_t dtype) { return dtypes[dtype].size; }

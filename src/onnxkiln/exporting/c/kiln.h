@@ -25,11 +25,12 @@ enum kiln_status {
     KILN_CANCELLED = 6
 };
 
-/* The numbers of ONNX's TensorProto.DataType. A bool is one byte, 0 or 1. */
+/* The numbers of ONNX's TensorProto.DataType. A bool is one byte, 0 or 1. Only outputs hold
+ * strings: each is a `const char *` that lasts as long as the library is loaded. */
 enum kiln_dtype {
     KILN_FLOAT32 = 1, KILN_UINT8 = 2, KILN_INT8 = 3, KILN_UINT16 = 4, KILN_INT16 = 5,
-    KILN_INT32 = 6, KILN_INT64 = 7, KILN_BOOL = 9, KILN_FLOAT16 = 10, KILN_FLOAT64 = 11,
-    KILN_UINT32 = 12, KILN_UINT64 = 13, KILN_BFLOAT16 = 16
+    KILN_INT32 = 6, KILN_INT64 = 7, KILN_STRING = 8, KILN_BOOL = 9, KILN_FLOAT16 = 10,
+    KILN_FLOAT64 = 11, KILN_UINT32 = 12, KILN_UINT64 = 13, KILN_BFLOAT16 = 16
 };
 
 /* The elements are contiguous and in row-major order. */
@@ -50,6 +51,9 @@ typedef struct {
     const char *const *axis_names; /* The name of each free size that has one, and else "". */
     int32_t optional;              /* Whether the model holds a default for this input. */
     int32_t is_state;              /* Whether a stream keeps it, and its steps leave it out. */
+    /* An output that is a list of maps in the model, such as a classifier's probabilities, is a
+     * matrix here, and this holds the key of each column. For any other it is null. */
+    const kiln_tensor *keys;
 } kiln_spec;
 
 typedef struct kiln_model kiln_model;

@@ -31,7 +31,7 @@ static int choose_build(const Build **chosen) {
 }
 
 static int check_weights(const char *path, const char *start, int64_t length) {
-    if (length && memcmp(start, exported.weights_header, length < ALIGNMENT ? length : ALIGNMENT))
+    if (length && memcmp(start, exported.weights_stamp, length < ALIGNMENT ? length : ALIGNMENT))
         return fail(KILN_BAD_WEIGHTS,
                     "%s is not the weights file of this export of %s. A library "
                     "and its weights must come from the same export",
@@ -40,6 +40,9 @@ static int check_weights(const char *path, const char *start, int64_t length) {
         return fail(KILN_BAD_WEIGHTS, "%s is %s: it has %lld bytes, and should have %lld", path,
                     length < exported.weights_bytes ? "cut short" : "too long", (long long)length,
                     (long long)exported.weights_bytes);
+    /* A download may give the file its length first, and then be cut off. */
+    if (memcmp(start + length - ALIGNMENT, exported.weights_stamp, ALIGNMENT))
+        return fail(KILN_BAD_WEIGHTS, "%s is cut short or damaged: its last bytes are wrong", path);
     return KILN_OK;
 }
 
@@ -67,12 +70,13 @@ int kiln_open(const char *weights_path, int32_t threads, kiln_model **opened) {
         unmap_file(weights, exported.weights_bytes);
         return fail_for_memory(bytes);
     }
-    threads = threads ? threads : usable_cores();
+    Resources usable = usable_resources();
+    threads = threads ? threads : usable.cores;
     model->library = &exported;
     model->build = build;
     model->weights = weights;
     model->threads = threads < MOST_THREADS ? threads : MOST_THREADS;
-    model->memory_limit = total_memory();
+    model->memory_limit = usable.memory;
     model->references = 1;
     *opened = model;
     return KILN_OK;

@@ -5,7 +5,6 @@
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
-#include <stdio.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -48,30 +47,16 @@ void *allocate(int64_t bytes) {
 
 void deallocate(void *memory) { free(memory); }
 
-/* Read up to two numbers from a file of the container's cgroup. Says how many it found. */
-static int read_cgroup(const char *path, long long *first, long long *second) {
-    FILE *file = fopen(path, "re");
-    if (!file) return 0;
-    int found = fscanf(file, "%lld %lld", first, second);
-    fclose(file);
-    return found;
-}
-
-int64_t total_memory(void) {
-    long long total = (long long)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE), limit, unused;
-    bool is_limited = read_cgroup("/sys/fs/cgroup/memory.max", &limit, &unused) == 1;
-    return is_limited && limit < total ? limit : total;
-}
-
-int32_t usable_cores(void) {
-    long long cores = sysconf(_SC_NPROCESSORS_ONLN), quota, period;
+Resources usable_resources(void) {
+    int64_t cores = sysconf(_SC_NPROCESSORS_ONLN), pages = sysconf(_SC_PHYS_PAGES);
+    Resources usable = {cores > 0 ? cores : 1,
+                        pages > 0 ? pages * sysconf(_SC_PAGESIZE) : LARGEST_SIZE};
 #ifdef __linux__
     cpu_set_t allowed;
-    if (!sched_getaffinity(0, sizeof allowed, &allowed)) cores = CPU_COUNT(&allowed);
+    if (!sched_getaffinity(0, sizeof allowed, &allowed)) usable.cores = CPU_COUNT(&allowed);
+    apply_cgroups("", &usable);
 #endif
-    if (read_cgroup("/sys/fs/cgroup/cpu.max", &quota, &period) == 2 && quota < cores * period)
-        cores = (quota + period - 1) / period;
-    return cores > 1 ? cores : 1;
+    return usable;
 }
 
 static pthread_key_t memory_key;

@@ -57,16 +57,18 @@ void *allocate(int64_t bytes) { return _aligned_malloc(bytes, ALIGNMENT); }
 
 void deallocate(void *memory) { _aligned_free(memory); }
 
-int64_t total_memory(void) {
+static int64_t total_memory(void) {
     MEMORYSTATUSEX status = {.dwLength = sizeof status};
     return GlobalMemoryStatusEx(&status) ? (int64_t)status.ullTotalPhys : LARGEST_SIZE;
 }
 
-int32_t usable_cores(void) {
+static int32_t usable_cores(void) {
     DWORD_PTR allowed, all;
     bool is_known = GetProcessAffinityMask(GetCurrentProcess(), &allowed, &all) && allowed;
     return is_known ? __builtin_popcountll(allowed) : GetActiveProcessorCount(ALL_PROCESSOR_GROUPS);
 }
+
+Resources usable_resources(void) { return (Resources){usable_cores(), total_memory()}; }
 
 int64_t process_id(void) { return GetCurrentProcessId(); }
 

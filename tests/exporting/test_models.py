@@ -1,0 +1,126 @@
+"""Each kind of model either answers from its library as in Python, or is refused by name."""
+
+import ctypes
+
+import numpy as np
+import pytest
+from sklearn.ensemble import RandomForestClassifier
+
+import onnxkiln
+from onnxkiln.exporting.binding import ExportedModel
+from tests.support.exports import MATHS, assert_identical, maths_inputs, opened
+from tests.support.models import build, normal
+from tests.support.tabular import one_node, texts
+from tests.support.training import converted, table
+
+pytestmark = pytest.mark.system
+
+ONE_CPU = {"cpu": "x86-64-v3"}
+
+
+def answers_as_python(source, folder, *cases):
+    made = onnxkiln.export(source, folder, samples=cases[:1], **ONE_CPU)
+    assert made.check.status == "passed"
+    session = onnxkiln.load(source, target="native", samples=cases[:1], **ONE_CPU)
+    with opened(made) as model:
+        for case in cases:
+            assert_identical(model.run(case), session.run(case))
+    return made
+
+
+@pytest.mark.parametrize("labels", [[-7, 3, 2**40], ["", 'a "b" ??/', "größer"]], ids=str)
+@pytest.mark.filterwarnings("ignore")
+def test_a_classifiers_maps_are_a_matrix_with_keys(tmp_path, labels):
+    x, classes = table(300, 5, classes=3)
+    forest = RandomForestClassifier(8, random_state=0).fit(x, np.array(labels)[classes])
+    source = converted(forest, x)
+    assert "ZipMap" in {node.op_type for node in source.graph.node}
+    made = onnxkiln.export(source, tmp_path, **ONE_CPU)
+    assert made.check.status == "passed" and not made.check.unseen
+    session = onnxkiln.load(source, target="native", **ONE_CPU)
+    with opened(made) as model:
+        predicted, chances = model.run({"X": x}).values()
+        assert predicted.tolist() == forest.predict(x).tolist()
+        np.testing.assert_allclose(chances, forest.predict_proba(x), atol=1e-6)
+        plain, mapped = model.c.kiln_output_specs(model.handle, None)[:2]
+        assert not plain.keys and mapped.keys.contents.copy().tolist() == labels
+        assert (mapped.dtype, mapped.shape[: mapped.rank]) == (1, [-1, 3])
+        for rows in (x[:0], x[:1], x):
+            maps = model.run_as_source({"X": rows})["output_probability"]
+            assert maps == session.run({"X": rows})["output_probability"]
+
+
+def test_every_maths_function_is_the_systems_own(tmp_path):
+    answers_as_python(MATHS, tmp_path, maths_inputs(), maths_inputs(scale=1e10))
+
+
+def test_transforms_chains_sequences_and_narrow_types(tmp_path):
+    source = build(
+        """(float[N,L,1] signal, float[1,8,H,W] image, float16[K] half, bool[K] flags)
+            => (float[N,L,2] spectrum, float[1,8,H,W] mixed, float[M] joined,
+                float16[K] chosen, int64[1,?] places) {
+            spectrum = DFT<axis = 1>(signal)
+            wide = Conv(image, widen)
+            apart = Conv<group = 40, pads = [1, 1, 1, 1]>(wide, window)
+            mixed = Conv(apart, narrow)
+            full = Cast<to = 1>(half)
+            items = SequenceConstruct(full, full)
+            joined = ConcatFromSequence<axis = 0>(items)
+            negated = Neg(half)
+            chosen = Where(flags, half, negated)
+            places = NonZero(flags)
+        }""",
+        {"widen": normal(40, 8, 1, 1), "window": normal(40, 1, 3, 3), "narrow": normal(8, 40, 1, 1)},
+    )
+    cases = [
+        {
+            "signal": normal(2, length, 1),
+            "image": normal(1, 8, side, side),
+            "half": normal(count).astype(np.float16),
+            "flags": normal(count, seed=1) > 0,
+        }
+        for length, side, count in [(16, 9, 5), (400, 70, 1000), (97, 1, 0)]
+    ]
+    answers_as_python(source, tmp_path, *cases)
+
+
+def test_outputs_that_repeat_or_are_no_results(tmp_path):
+    source = build(
+        """(float[2] unused, float[N] x) => (float[N] y, float[N] x, float[N] y, float[3] w) {
+            y = Neg(x)
+        }""",
+        {"w": normal(3)},
+    )
+    made = answers_as_python(source, tmp_path, {"unused": normal(2), "x": normal(4)})
+    with ExportedModel(made.library, made.weights) as model:
+        model.c.kiln_output_specs(model.handle, ctypes.byref(count := ctypes.c_int32()))
+        assert count.value == 3
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        (build("(float[N,3,3] x) => (float[N] y) { y = Det(x) }"), r"\(Det\) needs Python"),
+        (
+            one_node("LabelEncoder", {"x": texts("a")}, keys_strings=["a"], values_int64s=[1]),
+            'input "x" of LabelEncoder is a tensor of strings',
+        ),
+        (
+            one_node("DictVectorizer", {"x": {1: 2.0}}, int64_vocabulary=[1]),
+            r'input "x" of DictVectorizer is map\(int64',
+        ),
+        (
+            build("(float[N] x) => (seq(float[N]) y) { y = SequenceConstruct(x, x) }"),
+            r'output "y" of SequenceConstruct is seq\(tensor\(float\)\)',
+        ),
+        (
+            build("(float[N] x) => (float[N] y) { y = my.Own(x) }", domains={"my": 1}),
+            "Own",
+        ),
+    ],
+    ids=["host step", "strings", "map", "sequence", "unknown"],
+)
+def test_what_needs_python_is_refused_by_its_operator(tmp_path, source, words):
+    with pytest.raises(onnxkiln.UnsupportedError, match=words):
+        onnxkiln.export(source, tmp_path, **ONE_CPU)
+    assert not any(tmp_path.iterdir())
