@@ -2,6 +2,8 @@
 
 import ctypes
 import gc
+import os
+import sys
 
 import numpy as np
 
@@ -33,6 +35,12 @@ def test_private_pages_are_zeroed_and_live_as_long_as_a_view():
 
 def test_the_machines_memory_is_known():
     assert system.total_memory() > 1 << 28
+
+
+def test_only_linux_tells_what_a_process_has_used():
+    """Under Wine, a stranger's idle process would pass for a child that hangs."""
+    known = [system.usage_of(pid) is not None for pid in (1, os.getpid())]
+    assert known[1] if sys.platform == "linux" else not any(known)
 
 
 def test_code_with_a_large_stack_frame_and_many_arguments_runs():

@@ -205,6 +205,8 @@ def keep_heap_small() -> None:
 
 def usage_of(pid: int) -> Usage | None:
     """Read what another process has used, where the system tells."""
+    if sys.platform != "linux":  # Wine shows its host's /proc, where that number is a stranger's.
+        return None
     try:
         after_name = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
         resident, shared = map(int, Path(f"/proc/{pid}/statm").read_text().split()[1:3])
