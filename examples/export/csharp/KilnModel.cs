@@ -1,6 +1,6 @@
 using System.Runtime.InteropServices;
 
-/// <summary>The values are a float[], an int[] or a long[], in row-major order.</summary>
+/// <summary>The values are a float[], an int[] or a long[], in row-major order. An output's may be a string[].</summary>
 public sealed record Tensor(Array Values, params long[] Shape);
 
 /// <summary>A call failed. The status is one of the header's kiln_status.</summary>
@@ -12,7 +12,7 @@ public sealed class KilnException(int status, string? message) : Exception(messa
 /// <summary>A model that onnxkiln exported. Safe from many threads.</summary>
 public sealed unsafe class KilnModel : SafeHandle
 {
-    const int AbiVersion = 1, Float32 = 1, Int32 = 6, Int64 = 7;
+    const int AbiVersion = 1, Float32 = 1, Int32 = 6, Int64 = 7, Text = 8;
 
     [StructLayout(LayoutKind.Sequential)]
     record struct KilnTensor(nint Name, int DType, int Rank, nint Shape, nint Data);
@@ -102,6 +102,7 @@ public sealed unsafe class KilnModel : SafeHandle
             Float32 => new Span<float>((void*)output.Data, Count(shape)).ToArray(),
             Int32 => new Span<int>((void*)output.Data, Count(shape)).ToArray(),
             Int64 => new Span<long>((void*)output.Data, Count(shape)).ToArray(),
+            Text => Array.ConvertAll(new Span<nint>((void*)output.Data, Count(shape)).ToArray(), Marshal.PtrToStringUTF8),
             _ => throw new NotSupportedException($"an output has dtype {output.DType}"),
         };
         return new Tensor(values, shape);

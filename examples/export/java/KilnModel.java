@@ -20,7 +20,7 @@ import java.util.concurrent.locks.ReentrantReadWriteLock;
 
 /** A model that onnxkiln exported. Safe from many threads. Needs Java 22 or later. */
 public final class KilnModel implements AutoCloseable {
-    /** The values are a float[], an int[] or a long[], in row-major order. */
+    /** The values are a float[], an int[] or a long[], in row-major order. An output's may be a String[]. */
     public record Tensor(Object values, long... shape) {}
 
     /** A call failed. The status is one of the header's kiln_status. */
@@ -33,7 +33,7 @@ public final class KilnModel implements AutoCloseable {
         }
     }
 
-    private static final int ABI_VERSION = 1, FLOAT32 = 1, INT32 = 6, INT64 = 7;
+    private static final int ABI_VERSION = 1, FLOAT32 = 1, INT32 = 6, INT64 = 7, STRING = 8;
     private static final MemoryLayout TENSOR = MemoryLayout.structLayout(
             ADDRESS.withName("name"), JAVA_INT.withName("dtype"), JAVA_INT.withName("rank"),
             ADDRESS.withName("shape"), ADDRESS.withName("data"));
@@ -129,6 +129,7 @@ public final class KilnModel implements AutoCloseable {
                 case FLOAT32 -> data.toArray(JAVA_FLOAT);
                 case INT32 -> data.toArray(JAVA_INT);
                 case INT64 -> data.toArray(JAVA_LONG);
+                case STRING -> data.elements(ADDRESS).map(at -> string(at.get(ADDRESS, 0))).toArray(String[]::new);
                 default -> throw new UnsupportedOperationException(name + " has dtype " + dtype);
             };
             answer.put(name, new Tensor(values, shape));
@@ -137,7 +138,7 @@ public final class KilnModel implements AutoCloseable {
     }
 
     private static long bytes(int dtype, long[] shape) {
-        return Arrays.stream(shape).reduce(dtype == INT64 ? 8 : 4, Math::multiplyExact);
+        return Arrays.stream(shape).reduce(dtype == INT64 || dtype == STRING ? 8 : 4, Math::multiplyExact);
     }
 
     private static long offset(String field) {
