@@ -5,7 +5,9 @@ import shutil
 import numpy as np
 import pytest
 
-from tests.support.models import assert_close, minilm_inputs, minilm_path, ort_answer
+import onnxkiln
+from tests.support.exports import MATHS, maths_inputs
+from tests.support.models import assert_close, minilm_inputs, minilm_path, ort_answer, save
 from tests.support.wine import windows_python
 
 pytestmark = pytest.mark.system
@@ -28,6 +30,15 @@ assert not {{"llvmlite.binding", "onnx", "onnxruntime"}} & sys.modules.keys() or
 numpy.savez("outputs.npz", **session.run(dict(numpy.load("inputs.npz"))))
 """
 
+CALL_THE_LIBRARY = """
+import numpy, onnxkiln, pathlib
+from onnxkiln.exporting.binding import ExportedModel
+inputs, folder = dict(numpy.load("inputs.npz")), pathlib.Path("größer 模型")
+session = onnxkiln.load("model.onnx", target="native", cpu="x86-64-v3", cache_dir="cache")
+with ExportedModel(folder / "maths.dll", folder / "maths.weights") as model:
+    numpy.testing.assert_equal(model.run(inputs), session.run(inputs))
+"""
+
 
 def test_the_tests_of_the_engine_the_cache_and_the_session_pass():
     status, printed = windows_python(
@@ -45,3 +56,12 @@ def test_minilm_is_prepared_and_then_starts_without_llvm(tmp_path):
         status, printed = windows_python("-c", LOAD_AND_RUN.format(prepare=prepare), cwd=tmp_path)
         assert status == 0, printed
     assert_close(dict(np.load(tmp_path / "outputs.npz")), ort_answer(minilm_path(), inputs))
+
+
+@pytest.mark.filterwarnings("ignore:.*not checked")
+def test_a_dll_from_linux_answers_as_python_does_on_windows(tmp_path):
+    np.savez(tmp_path / "inputs.npz", **maths_inputs())
+    path = save(MATHS, tmp_path)
+    onnxkiln.export(path, tmp_path / "größer 模型", "maths", "windows", cpu="x86-64-v3")
+    status, printed = windows_python("-c", CALL_THE_LIBRARY, cwd=tmp_path)
+    assert status == 0, printed

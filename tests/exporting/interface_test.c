@@ -203,6 +203,24 @@ static void test_fork(kiln_model *model) {
     }
 }
 
+/* The child has none of the other threads, and whatever they held stays held. */
+static void test_fork_during_runs(kiln_model *model) {
+    thread threads[2];
+    for (int n = 0; n < 2; n++) start(threads[n], run_often, model);
+    for (int turn = 0; turn < 6; turn++) {
+        int status;
+        if (!fork()) {
+            int has_failed = try_run(model, ROWS) != KILN_OK;
+            kiln_close(model);
+            /* A leak checker does not follow, and would count the other threads' memory. */
+            execlp(has_failed ? "false" : "true", "child", NULL);
+            _exit(1);
+        }
+        CHECK(wait(&status) > 0 && status == 0);
+    }
+    for (int n = 0; n < 2; n++) join(threads[n]);
+}
+
 static void test_no_memory(void) {
     int status = KILN_NO_MEMORY, allowed;
     for (allowed = 0; status != KILN_OK; allowed++) {
@@ -235,6 +253,7 @@ int main(int argc, char **argv) {
     test_threads(model);
 #if defined(__linux__) && defined(__x86_64__)
     test_fork(model);
+    test_fork_during_runs(model);
     test_no_memory();
 #endif
     test_a_result_outlives_its_model(model);

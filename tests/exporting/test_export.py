@@ -55,8 +55,8 @@ def test_selection_seeded_noise_and_the_maths_library_are_as_in_python(tmp_path)
             top, top_at = TopK(x, k)
             noise = RandomNormalLike<seed = -3.5>(x)
             sines = Sin(d)
-            tangents = Tan(d)
-            waves = Mod<fmod = 1>(tangents, sines)
+            cosines = Cos(d)
+            waves = Mod<fmod = 1>(cosines, sines)
             exponentials = Exp(d)
             logarithms = Log(exponentials)
             powers = Pow(exponentials, logarithms)
@@ -127,3 +127,11 @@ def test_a_folder_that_cannot_be_made_and_a_cancelled_export_are_errors(tmp_path
     with pytest.raises(onnxkiln.Cancelled):
         onnxkiln.export(NEGATE, tmp_path / "out", cancel=cancel, progress=lambda _: cancel.set())
     assert not any((tmp_path / "out").glob("*"))
+
+
+def test_a_user_with_no_home_can_export(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    for name in ("HOME", "XDG_CACHE_HOME"):
+        monkeypatch.setenv(name, str(tmp_path / "file"))
+    made = onnxkiln.export(NEGATE, tmp_path / "out", cache_dir=tmp_path / "cache", **ONE_CPU)
+    assert made.check.status == "passed"

@@ -50,8 +50,13 @@ def test_a_classifiers_maps_are_a_matrix_with_keys(tmp_path, labels):
             assert maps == session.run({"X": rows})["output_probability"]
 
 
+@pytest.mark.filterwarnings("ignore:.*not checked")  # ONNX Runtime lacks some in float64.
 def test_every_maths_function_is_the_systems_own(tmp_path):
-    answers_as_python(MATHS, tmp_path, maths_inputs(), maths_inputs(scale=1e10))
+    made = onnxkiln.export(MATHS, tmp_path, **ONE_CPU)
+    session = onnxkiln.load(MATHS, target="native", **ONE_CPU)
+    with opened(made) as model:
+        for inputs in (maths_inputs(), maths_inputs(scale=1e10)):
+            np.testing.assert_equal(model.run(inputs), session.run(inputs))
 
 
 def test_transforms_chains_sequences_and_narrow_types(tmp_path):
@@ -70,7 +75,11 @@ def test_transforms_chains_sequences_and_narrow_types(tmp_path):
             chosen = Where(flags, half, negated)
             places = NonZero(flags)
         }""",
-        {"widen": normal(40, 8, 1, 1), "window": normal(40, 1, 3, 3), "narrow": normal(8, 40, 1, 1)},
+        {
+            "widen": normal(40, 8, 1, 1),
+            "window": normal(40, 1, 3, 3),
+            "narrow": normal(8, 40, 1, 1),
+        },
     )
     cases = [
         {
@@ -82,6 +91,14 @@ def test_transforms_chains_sequences_and_narrow_types(tmp_path):
         for length, side, count in [(16, 9, 5), (400, 70, 1000), (97, 1, 0)]
     ]
     answers_as_python(source, tmp_path, *cases)
+
+
+@pytest.mark.filterwarnings("ignore:.*not checked")
+@pytest.mark.parametrize(("system", "cpu"), [("linux", "armv8-a"), ("macos", None)])
+def test_other_systems_have_every_maths_function(tmp_path, system, cpu):
+    assert (
+        b"atanhf\0" in onnxkiln.export(MATHS, tmp_path, "m", system, cpu=cpu).library.read_bytes()
+    )
 
 
 def test_outputs_that_repeat_or_are_no_results(tmp_path):
