@@ -42,7 +42,7 @@ def measure(key: str, quick: bool) -> list[Figure]:
         ExportedModel(made.library, made.weights, THREADS) as exported,
     ):
         expected, answer = session.run(inputs), exported.run(inputs)
-        unequal = sum(np.count_nonzero(answer[name] != expected[name]) for name in expected)
+        unequal = sum(int(np.sum(answer[name] != expected[name])) for name in expected)
         for _ in range(contest.rounds(quick)):
             ort_starts.append(_ort_start(row.model, inputs))
             start, latency = _time_in_c(command)
