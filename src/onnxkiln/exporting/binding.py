@@ -30,7 +30,7 @@ class Tensor(ctypes.Structure):
         dtype, shape = dtype_named(_NAMES[self.dtype]), self.shape[: self.rank]
         if dtype.hasobject:
             texts = (ctypes.c_char_p * math.prod(shape)).from_address(self.data)
-            return np.array([text.decode() for text in texts], object).reshape(shape)
+            return np.array([(text or b"").decode() for text in texts], dtype).reshape(shape)
         data = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(self.data)
         return np.ndarray(shape, dtype, memoryview(data)).copy()
 

@@ -30,7 +30,7 @@ DTYPES = {
 
 def library_interface(interface: Interface, image: Image, source: Path) -> Interface:
     """Each output comes once, and a list of maps is a matrix whose columns are its `map_keys`."""
-    dtypes = {}
+    dtypes: dict[str, str] = {}
     for call in image.header["host_calls"]:
         if call["kind"] == "outputs":
             dtypes |= {name: dtype for name, dtype, *_ in call["arrays"]}

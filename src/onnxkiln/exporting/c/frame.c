@@ -210,8 +210,8 @@ static void look_up_strings(const Build *build, kiln_tensor *output) {
     for (char *place = output->data; count--; place += sizeof(char *)) {
         uint64_t number;
         memcpy(&number, place, sizeof number);
-        memcpy(place, &build->strings[number < (uint64_t)build->string_count ? number : 0],
-               sizeof(char *));
+        const char *text = build->strings[number < (uint64_t)build->string_count ? number : 0];
+        memcpy(place, &text, sizeof text);
     }
 }
 
