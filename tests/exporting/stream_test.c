@@ -44,6 +44,7 @@ int main(int argc, char **argv) {
     CHECK(!kiln_stream_rewind(copy, 37) && !feed(copy, 3, 40, 0, &logit) && logit == expected);
     kiln_stream_close(copy);
 
+#if defined(__linux__) && defined(__x86_64__)
     for (int allowed = 0, status = KILN_NO_MEMORY; status != KILN_OK; allowed++) {
         allocations_left = allowed;
         status = kiln_stream_fork(stream, &copy);
@@ -53,6 +54,7 @@ int main(int argc, char **argv) {
         if (copy) CHECK((!status || !feed(copy, 3, 40, 0, &logit)) && logit == expected);
         kiln_stream_close(copy);
     }
+#endif
 
     FAILS(kiln_stream_open(NULL, &copy), KILN_BAD_ARGUMENT, "null pointer");
     FAILS(kiln_stream_fork(stream, NULL), KILN_BAD_ARGUMENT, "null pointer");

@@ -7,6 +7,7 @@ import pytest
 
 import onnxkiln
 from onnxkiln.base.cpu import host_cpu, resolve_cpu
+from tests.support.decoders import decoder
 from tests.support.exports import C_TESTS, compile_c, run, under_valgrind
 from tests.support.models import build
 from tests.support.wine import TOOLS, wine
@@ -89,6 +90,20 @@ def test_on_windows(export_for, tmp_path):
     assert {file.name for file in tmp_path.iterdir()} == {"tiny.dll", "tiny.h", "tiny.weights"}
     program = compile_c(C_TESTS, tmp_path / "tests.exe", made, target="x86_64-windows-gnu")
     assert wine(program, "tiny.weights", "spare", cwd=tmp_path) == (0, "x86-64-v3\n")
+
+
+@pytest.mark.filterwarnings("ignore:.*not checked")
+def test_streams_on_arm_and_on_windows(tmp_path):
+    def stream_test(system, cpu, target):
+        made = onnxkiln.export(decoder(), tmp_path / system, "decoder", system, cpu=cpu)
+        program = made.library.with_name("test.exe")
+        return compile_c(C_TESTS.with_name("stream_test.c"), program, made, target=target)
+
+    qemu = emulator("qemu-aarch64"), "-L", TOOLS / "arm/root"
+    program = stream_test("linux", "armv8-a", "aarch64-linux-gnu")
+    assert run(*qemu, program, "decoder.weights", cwd=program.parent) == ""
+    program = stream_test("windows", "x86-64-v3", "x86_64-windows-gnu")
+    assert wine(program, "decoder.weights", cwd=program.parent) == (0, "")
 
 
 def test_a_macos_library_has_the_right_structure(export_for):
