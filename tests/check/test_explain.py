@@ -8,6 +8,8 @@ from onnxkiln.check.baseline import Baseline
 from onnxkiln.check.float64 import Float64Reference
 from onnxkiln.graph.io.read import read_model
 from tests.support.models import build, normal, ort_answer
+from tests.support.native import Native
+from tests.support.operators import graph
 
 # Scores that are a few roundings apart, and a nudge that turns their order round.
 TIED = (1 + np.arange(12) * 2.0**-22).astype(np.float32)[None]
@@ -177,3 +179,46 @@ def test_a_lower_precision_says_when_its_inputs_were_only_generated(tmp_path):
     assert "only on generated inputs" in onnxkiln.optimize(model, path, fp16=True).check.reason
     assert not onnxkiln.optimize(model, path, fp16=True, samples={"x": normal(2, 8)}).check.reason
     assert not onnxkiln.optimize(model, path).check.reason
+
+
+BIG = 2**62 + 1
+TINY = -np.float32([1e-8, 1e-7, 1e-30])
+# The body, its input, and the true result.
+INEXACT_ON_RUNTIME = [
+    ("y = Pow(x, many)", np.int64([7, -3]), [7**21, -(3**21)]),
+    ("p = Pow(x, many)  y = Mod(p, many)", np.int64([6, 5]), [6**21 % 21, 5**21 % 21]),
+    ("y = ReduceMean(x)", np.int64([-BIG, -BIG - 1]), [-BIG]),
+    ("y = ReduceSum <keepdims = 0> (x, last)", np.int64([[BIG, 2], [1, 2]]), [BIG + 2, 3]),
+    ("y = ReduceProd(x, last)", np.int64([[3**20, 3**19]]), [[3**39]]),
+    ("y = ReduceL1 <keepdims = 0> (x)", np.int64([-BIG, 2]), BIG + 2),
+    ("y = ReduceL2(x)", np.int64([3, 4]) * (2**53 + 1), [5 * (2**53 + 1)]),
+    ("y = ReduceSumSquare(x)", np.int64([3**19, 2]), [3**38 + 4]),
+    ("s = SequenceConstruct(x)  t = ReduceSum(x)  u = SequenceAt(s, zero)  y = Sub(t, u)",
+     np.int64([BIG, 2]), [2, BIG]),
+    ("y = ArgMax(x)", np.float32([1, np.nan, 3]), [1]),
+    ("y = ArgMin <select_last_index = 1> (x)", np.float32([1, np.nan, np.nan, 0]), [2]),
+    ("y = Elu <alpha = 2.0> (x)", TINY, 2 * TINY),
+    ("y = Selu(x)", TINY, TINY * np.float32(1.7580993)),
+    ("y = Celu <alpha = 2.0> (x)", TINY, TINY),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("body", "x", "true"), INEXACT_ON_RUNTIME)
+def test_the_true_result_passes_where_onnx_runtime_misses_it(body, x, true):
+    declared = f"{'float' if x.dtype.kind == 'f' else 'int64'}{list(x.shape)} x"
+    model = graph(declared, body, {"many": 21, "last": [-1], "zero": 0})
+    source, true = Baseline(read_model(model), samples=[{"x": x}]), np.asarray(true)
+    assert source.judge(lambda _: {"y": true}).status == "passed"
+    assert source.judge(Native(model).run).status == "passed"
+    assert source.judge(lambda _: {"y": np.asarray(true + 7)}).status == "failed"
+
+
+@pytest.mark.parametrize("opset", [13, 18])
+def test_float64_decides_inside_a_branch_too(opset):
+    body = """y = If(c) <then_branch = a () => (float[1,1,1,1] t) { t = GlobalAveragePool(x) },
+        else_branch = b () => (float[1,1,1,1] e) { e = GlobalMaxPool(x) }>"""
+    model = graph("float[1,1,1024,1024] x, bool c", body, opset=opset)
+    sample = {"x": np.full((1, 1, 1024, 1024), 0.7, np.float32), "c": np.array(True)}
+    source = Baseline(read_model(model), samples=[sample])
+    check = source.judge(lambda _: {"y": sample["x"][..., :1, :1]})
+    assert (check.status, check.error) == ("passed", 0)

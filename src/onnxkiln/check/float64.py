@@ -4,7 +4,7 @@ Each node's result is still rounded to float32. So this is the answer of an idea
 and a model that rounds on purpose, by adding and subtracting a large number, keeps its meaning.
 
 ONNX Runtime has float64 kernels for most operators that sum. At the others the graph is cut, and
-`onnx.reference` computes the node.
+`onnx.reference` computes the node. So it is where `graph/exact.py` has a formula.
 """
 
 import math
@@ -19,7 +19,8 @@ from onnxkiln.base.ort import IR_VERSION
 from onnxkiln.base.specs import Array
 from onnxkiln.check.divergence import values_read
 from onnxkiln.check.reference import Reference
-from onnxkiln.graph.analysis.facts import infer_model
+from onnxkiln.graph.analysis.facts import Facts, infer_model
+from onnxkiln.graph.exact import exact_result, has_formula
 from onnxkiln.graph.names import value_names
 from onnxkiln.graph.nodes import attribute, constant, operands, subgraphs
 
@@ -49,8 +50,15 @@ class Float64Reference:
             for node in model.graph.all_nodes()
             if node.outputs and facts[node.outputs[0]].dtype == ir.DataType.FLOAT
         ]
+        with_formulas = {
+            node
+            for node in model.graph
+            if any(has_formula(node, facts[x].dtype) for x in operands(node)[:1])
+        }
         names = value_names(model)
         for node in nodes:
+            if node.op_type == "GlobalAveragePool" and node.graph is not model.graph:
+                _spell_as_mean(node, facts, names.fresh("axes"))  # A subgraph cannot be cut.
             if node.op_type in _ON_RUNTIME:
                 floats = [x for x in operands(node) if facts[x].dtype == ir.DataType.FLOAT]
                 _widen(node, floats, names.fresh(f"{node.outputs[0].name}/float64"))
@@ -58,6 +66,7 @@ class Float64Reference:
             if node.op_type == "TopK" and "sorted" in node.attributes:
                 del node.attributes["sorted"]  # Where any order is right, most engines sort.
         self._cuts = {node for node in nodes if node.graph is model.graph and _is_for_numpy(node)}
+        self._cuts |= with_formulas
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Any]:
         graph = self._model.graph
@@ -99,6 +108,8 @@ class Float64Reference:
         for value, given in zip(segment.inputs, fed, strict=True):
             if isinstance(known[given], np.ndarray):
                 value.dtype, value.shape = ir.DataType.from_numpy(known[given].dtype), None
+            elif isinstance(items := known[given], list) and items and value.type is None:
+                value.type = ir.SequenceType(ir.TensorType(ir.DataType.from_numpy(items[0].dtype)))
         model = ir.Model(segment, ir_version=IR_VERSION)
         results = Reference(model).run({str(value.name): known[value] for value in fed})
         known |= {value: results[str(value.name)] for value in outputs}
@@ -106,6 +117,9 @@ class Float64Reference:
     def _in_numpy(self, node: ir.Node, known: Mapping[ir.Value, Any]) -> Array:
         """The node's result in place of ONNX Runtime's, which is in `known`."""
         usual: Array = known[node.outputs[0]]
+        if not _is_for_numpy(node):
+            exact = exact_result(node, [_content(x, known) for x in operands(node)])
+            return usual if exact is None else exact
         if node.op_type in _WINDOWED and usual.size > _FEW_SUMS:
             return usual
         feeds = {str(x.name): _content(x, known).astype(np.float64) for x in operands(node)}
@@ -123,6 +137,20 @@ def _is_for_numpy(node: ir.Node) -> bool:
     weights = constant(node.inputs[1]) if node.op_type == "Conv" else None
     window = attribute(node, "kernel_shape", ()) if weights is None else weights.shape[1:]
     return math.prod(window) >= _LONG_SUM
+
+
+def _spell_as_mean(pool: ir.Node, facts: Facts, name: str) -> None:
+    sizes = facts[operands(pool)[0]].shape
+    if sizes is None or len(sizes) < 3:
+        return
+    pool.op_type, axes = "ReduceMean", list(range(2, len(sizes)))
+    if facts.opset < 18:
+        pool.attributes["axes"] = ir.AttrInt64s("axes", axes)
+        return
+    given = ir.node("Constant", [], {"value_ints": axes}, outputs=[ir.Value(name=name)], name=name)
+    pool.prepend(given)
+    pool.resize_inputs(2)
+    pool.replace_input_with(1, given.outputs[0])
 
 
 def _widen(node: ir.Node, floats: Sequence[ir.Value], name: str) -> None:

@@ -1,4 +1,4 @@
-"""Run one node on constants: by its record where that can, and otherwise on ONNX Runtime."""
+"""Run one node on constants: by its record or a formula if it can, or else on ONNX Runtime."""
 
 from collections.abc import Mapping
 
@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from onnxkiln.base.ort import unoptimized_session
 from onnxkiln.base.specs import Array
+from onnxkiln.graph.exact import exact_result, has_formula
 from onnxkiln.graph.fact import FactTable, Unknown
 from onnxkiln.graph.nodes import constant, operands
 from onnxkiln.graph.operators import Kind, Role, operator
@@ -26,7 +27,8 @@ def evaluate(node: ir.Node, facts: FactTable) -> list[Array] | None:
         and _traps(*(feeds[v] for v in operands(node)))
     ):
         return None
-    arrays = _by_record(node, feeds, facts) or _on_runtime(node, feeds, facts.opset)
+    arrays = _by_record(node, feeds, facts) or _by_formula(node, feeds, facts)
+    arrays = arrays or _on_runtime(node, feeds, facts.opset)
     if arrays is None or len(arrays) != len(node.outputs):
         return None
     for array, fact in zip(arrays, (facts[value] for value in node.outputs), strict=True):
@@ -57,6 +59,16 @@ def _by_record(
         return [array.reshape(result.static_shape)]
     except (Unknown, ShapeError, ValueError, TypeError, LookupError, OverflowError):
         return None
+
+
+def _by_formula(
+    node: ir.Node, feeds: Mapping[ir.Value, Array], facts: FactTable
+) -> list[Array] | None:
+    inputs = operands(node)
+    if not inputs or not has_formula(node, facts[inputs[0]].dtype):
+        return None
+    result = exact_result(node, [feeds[value] for value in inputs])
+    return None if result is None else [result]
 
 
 def _on_runtime(node: ir.Node, given: Mapping[ir.Value, Array], opset: int) -> list[Array] | None:

@@ -88,3 +88,11 @@ def test_exponential_units_keep_their_digits_near_zero(call, formula):
     x = -np.logspace(-30, 2, 200, dtype=np.float32)
     found = Native(graph("float[N] x", f"y = {call} (x)")).run({"x": x})["y"]
     np.testing.assert_allclose(found, formula(x.astype(np.float64)), rtol=1e-6)
+
+
+@pytest.mark.parametrize(("operator", "slope"), [("Elu", 1), ("Selu", 1.7580993), ("Celu", 1)])
+def test_exponential_units_of_constants_keep_their_digits_near_zero(operator, slope):
+    tiny = -np.float32([1e-7, 1e-8, 1e-30])
+    model = graph("float[1] x", f"e = {operator}(c)  y = Mul(e, x)", {"c": tiny})
+    y = Native(model).run({"x": np.float32([1])})["y"]
+    np.testing.assert_allclose(y, slope * tiny, rtol=1e-6)
