@@ -79,6 +79,19 @@ def large_initializer_listed_twice():
 
 
 @file
+def initializer_listed_twice_among_the_inputs_too():
+    built = model("y = Add(x, w)")
+    built.graph.initializer.append(built.graph.initializer[0])
+    built.graph.input.extend([helper.make_tensor_value_info("w", 1, [2, 3])] * 2)
+    return built
+
+
+@file
+def domain_of_classical_models_not_imported():
+    return model("y = ai.onnx.ml.Scaler <offset = [1.0], scale = [2.0]> (x)")
+
+
+@file
 def constant_node_listed_twice():
     return model(
         "c = Constant <value_float = 2.0> () c = Constant <value_float = 3.0> () y = Add(x, c)"

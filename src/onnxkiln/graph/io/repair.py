@@ -21,6 +21,7 @@ def repair(model: onnx.ModelProto) -> None:
     nodes = list(node_protos(model.graph.node))
     _import_domains(model, nodes)
     _keep_last_definitions(model.graph)
+    _list_inputs_once(model.graph)
     _type_defaults(model.graph)
     for node in nodes:
         # Exporters keep notes in attributes whose names start with two underscores.
@@ -64,6 +65,15 @@ def _keep_last_definitions(graph: onnx.GraphProto) -> None:
 
 def _is_large(tensor: onnx.TensorProto) -> bool:
     return math.prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize > 127
+
+
+def _list_inputs_once(graph: onnx.GraphProto) -> None:
+    """Two declarations that differ have no plain meaning, and stay."""
+    first: dict[str, int] = {}
+    places = [first.setdefault(info.name, place) for place, info in enumerate(graph.input)]
+    for place, earlier in reversed(list(enumerate(places))):
+        if earlier < place and graph.input[place].type == graph.input[earlier].type:
+            del graph.input[place]
 
 
 def _type_defaults(graph: onnx.GraphProto) -> None:
