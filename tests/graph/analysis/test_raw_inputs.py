@@ -44,3 +44,5 @@ def test_a_model_of_one_layer_is_judged_by_its_weights():
     assert unfit(body, w=w) == set()
     w[3] /= 1e4
     assert unfit(body, w=w) == {"last"}
+    w[3] = 0
+    assert unfit(body, w=w) == {"last"}

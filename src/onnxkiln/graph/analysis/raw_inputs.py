@@ -115,8 +115,8 @@ def _is_uneven(weight: Array) -> bool:
     """Whether some row or column of weights is far smaller or larger than most."""
     for axis in (0, 1) if weight.size else ():
         peaks = _peaks(weight, axis)
-        peaks = peaks[peaks > 0]
-        if max(_spread(peaks), _spread(1 / peaks)) > _EVEN_SPREAD:
+        # A row of zeros ignores its column, which may then be anything, such as an id.
+        if not peaks.all() or max(_spread(peaks), _spread(1 / peaks)) > _EVEN_SPREAD:
             return True
     return False
 
