@@ -14,7 +14,7 @@ from onnxkiln.base.options import Options
 from onnxkiln.targets import ort
 from onnxkiln.targets.ort.devices import display_drivers, gpus
 from onnxkiln.targets.ort.providers import accelerators, device_facts, with_cache
-from tests.support.models import assert_close, save
+from tests.support.models import assert_close, build, normal, save
 from tests.support.preparing import run_first_in_children
 from tests.support.sessions import lookup_answer, lookup_inputs, lookup_model, python
 from tests.support.webgpu import software_gpu
@@ -162,6 +162,25 @@ def test_what_a_provider_compiled_is_found_from_the_cache_and_a_kiln_file(
     """
     paths = save(lookup_model(), tmp_path), tmp_path / "model.kiln"
     assert python(code, *paths, f"{name}ExecutionProvider", **stand_ins) == "None labels\n" * 2
+
+
+@pytest.mark.slow
+def test_a_cache_folder_of_the_users_own_is_keyed_by_the_weights(stand_ins, tmp_path):
+    code = """
+        import sys, tempfile, onnxkiln
+        providers = [("CoreMLExecutionProvider", {"ModelCacheDirectory": sys.argv[1]})]
+        for source in sys.argv[2:]:
+            with tempfile.TemporaryDirectory() as cache:
+                onnxkiln.prepare(source, providers=providers, require_device=True, cache_dir=cache)
+    """
+    text, own = "(float[N,32] x) => (float[N,32] y) { y = MatMul(x, w) }", tmp_path / "own"
+    own.mkdir()
+    sources = [
+        save(build(text, {"w": normal(32, 32, seed=seed)}), tmp_path, f"{place}.onnx")
+        for place, seed in enumerate([1, 1, 2])
+    ]
+    python(code, own, *sources, **stand_ins)
+    assert len(list(own.iterdir())) == 2
 
 
 @pytest.mark.slow

@@ -1,6 +1,5 @@
 """Prepares a model for ONNX Runtime. Only the child imports this."""
 
-import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +19,7 @@ from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.io.write import data_path, write_model
 from onnxkiln.graph.nodes import graphs
 from onnxkiln.graph.passes.pipeline import check_skip, clean_up
+from onnxkiln.store.digests import digest_of_file, digest_of_json
 from onnxkiln.targets.job import Built, Job, interface_of
 from onnxkiln.targets.ort.alignment import align_weights
 from onnxkiln.targets.ort.graph_info_builder import GraphInfoBuilder
@@ -90,8 +90,9 @@ def build(job: Job, folder: Path, providers: Sequence[Provider], *, prepack: boo
             session = _save_prepacked(model, folder, optimize=False)
             warnings.append(f"going on without ONNX Runtime's optimizations: with them, {error}")
     else:
-        _name_for_provider_caches(model, providers)
         write_model(model, folder / MODEL, external=True)
+        if any(traits(name).compiles for name, _ in providers):
+            _name_for_provider_caches(folder / MODEL)
         session = _compile(folder, providers, samples)
         warnings += [
             f"going on without {name}, which did not start. The `onnxkiln` logger gives the cause."
@@ -169,14 +170,18 @@ def _save_prepacked(model: ir.Model, folder: Path, *, optimize: bool) -> dict[st
     return describe_session(open_session(folder / MODEL, session_options(1, optimize=False)))
 
 
-def _name_for_provider_caches(model: ir.Model, providers: Sequence[Provider]) -> None:
-    """Give the model a key that moves with it, and that no other model has.
+def _name_for_provider_caches(path: Path) -> None:
+    """Give the model a key that moves with it, and that only the same graph and weights get.
 
     Core ML would key its cache by the path, which changes. TensorRT's key covers the names of the
     file, the graph and its values but not the weights, and all our files have one name.
     """
-    if any(traits(name).compiles for name, _ in providers):
-        model.graph.name = model.metadata_props["COREML_CACHE_KEY"] = secrets.token_hex(16)
+    key = digest_of_json([digest_of_file(path), digest_of_file(data_path(path))])
+    model = onnx.load(path, load_external_data=False)
+    model.graph.name = key
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    onnx.helper.set_model_props(model, metadata | {"COREML_CACHE_KEY": key})
+    path.write_bytes(model.SerializeToString())
 
 
 def _compile(
