@@ -126,6 +126,7 @@ def response_bytes(inference: Inference, answer: Mapping[str, Array]) -> int:
     total = len(inference.id or "")
     for name, is_binary in inference.outputs.items():
         total += answer[name].nbytes * (1 if is_binary else 4)
+        total += 2 * tensors.characters_in(answer[name])
     return total
 
 
@@ -137,10 +138,14 @@ def write_inference(
     map_keys: Mapping[str, Sequence[object]],
 ) -> Iterator[tuple[Part, bool]]:
     """The response in parts that are each quick to make, and whether each is binary data."""
-    head = {"model_name": model, "model_version": version}
+    yield _left_open({"model_name": model, "model_version": version}), False
     if inference.id is not None:
-        head["id"] = inference.id
-    yield _left_open(head) + b',"outputs":[', False
+        yield b',"id":"', False
+        for start in range(0, len(inference.id), tensors.PIECE_CHARACTERS):
+            piece = inference.id[start : start + tensors.PIECE_CHARACTERS]
+            yield json.dumps(piece)[1:-1].encode(), False  # orjson would refuse invalid Unicode.
+        yield b'"', False
+    yield b',"outputs":[', False
     for place, (name, is_binary) in enumerate(inference.outputs.items()):
         array = answer[name]
         entry = {"name": name, "datatype": tensors.datatype_of(array.dtype), "shape": array.shape}
@@ -172,7 +177,7 @@ def describe_tensor(spec: TensorSpec, keys: Sequence[object] | None = None) -> d
 
 
 def _left_open(fields: Mapping[str, object]) -> bytes:
-    """A JSON object without its closing brace. orjson would refuse invalid Unicode in an id."""
+    """A JSON object without its closing brace. orjson would refuse invalid Unicode in a name."""
     return json.dumps(fields, separators=(",", ":"))[:-1].encode()
 
 

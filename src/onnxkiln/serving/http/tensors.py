@@ -36,6 +36,7 @@ _DATATYPES = {
 _JSON_TYPES: dict[str, set[type]] = {"b": {bool, int}, "O": {str}}
 _NUMBERS: set[type] = {int, float}
 _PIECE_ELEMENTS = 1 << 15
+PIECE_CHARACTERS = 1 << 20
 _LENGTH_BYTES = 4  # Before each element of a BYTES tensor.
 
 
@@ -86,6 +87,16 @@ def from_binary(data: memoryview, shape: list[int], dtype: DType) -> Array:
     return _shaped(np.frombuffer(data, dtype), shape)
 
 
+def characters_in(array: Array) -> int:
+    """Exact for a piece's worth of strings. Of more, it is estimated from that many."""
+    if not (array.dtype.hasobject and array.size):
+        return 0
+    chosen = array.ravel()
+    if array.size > _PIECE_ELEMENTS:  # An even stride could meet only one column of a table.
+        chosen = np.random.default_rng(0).choice(chosen, _PIECE_ELEMENTS)
+    return sum(map(len, chosen)) * array.size // chosen.size
+
+
 def to_json(array: Array) -> Iterator[bytes]:
     """The elements in row-major order, with commas between them, a piece at a time."""
     for place, piece in enumerate(_pieces(array)):
@@ -104,7 +115,13 @@ def to_binary(array: Array) -> Iterator[bytes | memoryview]:
 
 def _pieces(array: Array) -> Iterator[Array]:
     flat = array.ravel()
-    return (flat[start : start + _PIECE_ELEMENTS] for start in range(0, flat.size, _PIECE_ELEMENTS))
+    for start in range(0, flat.size, _PIECE_ELEMENTS):
+        piece = flat[start : start + _PIECE_ELEMENTS]
+        if array.dtype.hasobject:  # Long strings make shorter pieces.
+            reached = np.cumsum(list(map(len, piece))) // PIECE_CHARACTERS
+            yield from np.split(piece, np.flatnonzero(np.diff(reached)) + 1)
+        else:
+            yield piece
 
 
 def _json_list(flat: Array) -> bytes:
