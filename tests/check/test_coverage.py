@@ -88,6 +88,31 @@ def test_an_output_of_nan_gets_other_inputs_or_is_named():
     assert result.passed and result.unseen == ("z",)
 
 
+@pytest.mark.parametrize(
+    ("kind", "body"),
+    [
+        ("float[N,4]", "far = Add(x, thousand)  huge = Exp(far)  z = Mul(huge, {})"),
+        (
+            "seq(float[N,4])",
+            "low = Sub(x, thousand)  log = Log(low)  m = Mul(log, {})  z = SequenceConstruct(x, m)",
+        ),
+    ],
+    ids=["an overflow", "one item of a sequence"],
+)
+def test_other_forms_of_an_output_without_numbers(kind, body):
+    gives = f"float[N,4] y, {kind} z"
+    pair = [model(f"y = Neg(x)  {body.format(factor)}", gives=gives) for factor in ("one", "two")]
+    result = onnxkiln.verify(*pair)
+    assert result.check.status == "failed" or result.unseen == ("z",)
+
+
+def test_a_branch_that_gave_only_nan_is_named():
+    source = model(branch("one", condition="first"))
+    usual = {"x": normal(2, 4), "n": np.int64(0), "first": np.False_, "second": np.True_}
+    rare = usual | {"x": np.full((2, 4), np.nan, np.float32), "first": np.True_}
+    assert onnxkiln.verify(source, source, samples=[usual, rare]).unseen == ("choice/then_branch",)
+
+
 @pytest.mark.slow
 def test_the_report_keeps_what_was_unseen_and_the_commands_print_it(tmp_path, capsys):
     source = str(save(model(f"{NEVER}  {branch('two')}"), tmp_path))

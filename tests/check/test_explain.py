@@ -81,6 +81,18 @@ def test_an_unsorted_top_k_may_come_in_any_order():
     assert source.judge(backwards, rebuild=lambda edit: backwards).status == "passed"
 
 
+@pytest.mark.parametrize("gain", [1.005, 1.1])
+def test_the_order_of_an_unsorted_top_k_excuses_no_error(gain):
+    body = "top, at = TopK <sorted = 0> (x, k)  y = Identity(top)"
+    source = Baseline(read_model(graph("float[N,300] x", body, {"k": [20]})))
+
+    def judged(gain):
+        return source.judge(lambda feed: {"y": -np.sort(-feed["x"])[:, :20] * np.float32(gain)})
+
+    assert judged(1).status == "passed" and "any order" in judged(1).reason
+    assert judged(gain).status == "failed"
+
+
 def test_float16_passes_over_near_ties_once_they_are_explained(tmp_path):
     text = """(float[400,16] x) => (float[100,16] y) {
         scores = MatMul(x, w)  top, at = TopK(scores, k)  y = Gather(x, at)

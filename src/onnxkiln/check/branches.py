@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkiln.base.specs import Array
+from onnxkiln.check.compare import is_void, tensors_in
 from onnxkiln.check.reference import Reference, Sample
 from onnxkiln.graph.analysis.facts import Facts, infer_model
 from onnxkiln.graph.builder import Builder
@@ -43,7 +44,12 @@ class Branches:
 
     def answer(self, inputs: Mapping[str, Array], timeout: float | None = None) -> Sample:
         outputs = self._reference.run(inputs, timeout)
-        taken = np.flatnonzero(outputs.pop(self._flags)) if self._flags else ()
+        if not self._flags:
+            return Sample(dict(inputs), outputs)
+        taken = np.flatnonzero(outputs.pop(self._flags)).tolist()
+        filled = [x for output in outputs.values() for x in tensors_in(output) if x.size]
+        if filled and all(map(is_void, filled)):
+            taken = []  # Nothing of what they computed can be compared.
         return Sample(dict(inputs), outputs, frozenset(self._names[place] for place in taken))
 
 

@@ -67,8 +67,15 @@ def tensors_in(output: Any) -> Iterator[Array]:
 
 
 def is_informative(output: Any) -> bool:
-    """Whether a comparison with this output can tell anything: it has a finite element."""
-    return any(np.isfinite(x).any() if is_float(x) else x.size > 0 for x in tensors_in(output))
+    """Whether a comparison vouches for this output: it has a number, and no void item."""
+    if isinstance(output, list) and any(isinstance(x, np.ndarray) and is_void(x) for x in output):
+        return False
+    return any(x.size and not is_void(x) for x in tensors_in(output))
+
+
+def is_void(x: Array) -> bool:
+    """Whether it has elements, and all are NaN or infinite."""
+    return bool(is_float(x) and x.size and not np.isfinite(x).any())
 
 
 def difference(actual: Any, expected: Any, rule: Rule = USUAL) -> Difference:

@@ -76,8 +76,14 @@ def _gaps(model: ir.Model, samples: Sequence[Sample]) -> dict[str, list[ir.Value
 
 
 def _fills_a_gap(sample: Sample, gaps: dict[str, list[ir.Value]]) -> bool:
-    informative = {name for name, output in sample.outputs.items() if is_informative(output)}
-    return not gaps.keys().isdisjoint(sample.branches | informative)
+    shown = {name for name, output in sample.outputs.items() if _shows_numbers(output)}
+    return not gaps.keys().isdisjoint(sample.branches | shown)
+
+
+def _shows_numbers(output: object) -> bool:
+    """An input that turns an overflow into an underflow gives zeros, which tell as little."""
+    floats = filter(is_float, tensors_in(output))
+    return is_informative(output) and any((np.isfinite(x) & (x != 0)).any() for x in floats)
 
 
 def _overflows(sample: Sample, first: Sample) -> bool:

@@ -22,10 +22,13 @@ class Divergence:
     reason: str | None = None
 
 
+def with_nested(node: ir.Node) -> list[ir.Node]:
+    return [node, *(inner for graph in subgraphs(node) for inner in graph.all_nodes())]
+
+
 def values_read(node: ir.Node) -> list[ir.Value]:
     """The inputs of a node, and of the nodes in its subgraphs."""
-    inner = [each for graph in subgraphs(node) for each in graph.all_nodes()]
-    return [value for each in (node, *inner) for value in operands(each)]
+    return [value for each in with_nested(node) for value in operands(each)]
 
 
 def shared_ancestors(first: ir.Model, second: ir.Model, outputs: Iterable[str]) -> list[str]:

@@ -18,7 +18,12 @@ from onnxkiln.base.specs import Array
 from onnxkiln.check.compare import Difference, Rule, differences
 from onnxkiln.check.float64 import Float64Reference
 from onnxkiln.check.reference import Reference, Sample
-from onnxkiln.check.ties import PinnedReference, outputs_after_choices, with_choices_exposed
+from onnxkiln.check.ties import (
+    PinnedReference,
+    outputs_after_choices,
+    outputs_in_any_order,
+    with_choices_exposed,
+)
 from onnxkiln.check.tolerance import quantizes_activations
 
 Run = Callable[[Mapping[str, Array]], Mapping[str, Any]]
@@ -80,6 +85,8 @@ class Explainer:
             why = f'output "{name}" was compared with a float64 evaluation, {_off(theirs[name])}'
             error = theirs[name].error
             other = Finding(ours[name].difference, why, error if math.isfinite(error) else 0.0)
+            if name in self._in_any_order:  # Another order is no error to be inherited.
+                other = Finding(other.difference, f'output "{name}" may follow TopK in any order')
             explained[name] = other if other.error < min(finding.error, error) else finding
         return explained
 
@@ -151,6 +158,10 @@ class Explainer:
     @functools.cached_property
     def _after_choices(self) -> set[str]:
         return outputs_after_choices(self._model)
+
+    @functools.cached_property
+    def _in_any_order(self) -> set[str]:
+        return outputs_in_any_order(self._model)
 
 
 def _off(reference: Finding) -> str:

@@ -17,12 +17,12 @@ from onnx.reference import ReferenceEvaluator
 
 from onnxkiln.base.ort import IR_VERSION
 from onnxkiln.base.specs import Array
-from onnxkiln.check.divergence import values_read
+from onnxkiln.check.divergence import values_read, with_nested
 from onnxkiln.check.reference import Reference
 from onnxkiln.graph.analysis.facts import Facts, infer_model
 from onnxkiln.graph.exact import exact_result, has_formula
 from onnxkiln.graph.names import value_names
-from onnxkiln.graph.nodes import attribute, constant, operands, subgraphs
+from onnxkiln.graph.nodes import attribute, constant, operands
 
 _ON_RUNTIME = frozenset(
     {"CumSum", "DFT", "Einsum", "Gemm", "MatMul", "STFT", "ScatterElements", "ScatterND", "Sum"}
@@ -86,7 +86,7 @@ class Float64Reference:
     ) -> None:
         """Add to `known` what these nodes make for later ones, and the `wanted` values."""
         graph = self._model.graph
-        inside = {inner for node in nodes for inner in _with_nested(node)}
+        inside = {inner for node in nodes for inner in with_nested(node)}
         outputs = [
             value
             for node in nodes
@@ -173,7 +173,3 @@ def _widen(node: ir.Node, floats: Sequence[ir.Value], name: str) -> None:
 def _content(value: ir.Value, known: Mapping[ir.Value, Any]) -> Any:
     stored = value.const_value
     return known[value] if value in known or stored is None else stored.numpy()
-
-
-def _with_nested(node: ir.Node) -> list[ir.Node]:
-    return [node, *(inner for graph in subgraphs(node) for inner in graph.all_nodes())]

@@ -17,7 +17,7 @@ import onnx_ir as ir
 
 from onnxkiln.base.specs import Array
 from onnxkiln.check.compare import Rule, difference, is_float
-from onnxkiln.check.divergence import values_read
+from onnxkiln.check.divergence import values_read, with_nested
 from onnxkiln.check.reference import Reference
 from onnxkiln.graph.analysis.facts import infer_model
 from onnxkiln.graph.nodes import attribute, is_constant, operands
@@ -60,6 +60,17 @@ def with_choices_exposed(model: ir.Model) -> ir.Model:
 
 def outputs_after_choices(model: ir.Model) -> set[str]:
     return set(_spread(model, {site.node: 0.0 for site in _sites(model)}))
+
+
+def outputs_in_any_order(model: ir.Model) -> set[str]:
+    """Those that a TopK with `sorted=0` leads to, in a subgraph too."""
+    holders = {
+        node: 0.0
+        for node in model.graph
+        for each in with_nested(node)
+        if each.op_type == "TopK" and not attribute(each, "sorted", 1)
+    }
+    return set(_spread(model, holders))
 
 
 class PinnedReference:
