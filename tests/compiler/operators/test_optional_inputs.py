@@ -107,6 +107,16 @@ def grouped(length, past, last, new=None, places=None, **attributes):
     return Call("GroupQueryAttention", inputs, heads | attributes, PRESENT)
 
 
+def packed(call):
+    """The keys and values come inside the queries."""
+    joined = np.concatenate(call.inputs[:3], -1)
+    return replace(call, inputs=[joined, None, None, *call.inputs[3:]])
+
+
+def normalized(call):
+    return replace(call, inputs=[*call.inputs, None, None, Maybe(floats(16), floats(16))])
+
+
 def multi_head(mask, past=2, queries=3, split=False, **attributes):
     keys = 3 + past
     key, value = (floats(2, 2, 3, 8) if split else floats(2, 3, 16) for _ in range(2))
@@ -154,8 +164,16 @@ CALLS = {
     "grouped, shared cache": grouped(1, 7, [4, 2], new=0),
     "grouped, shared cache, later prompt": grouped(2, 5, [4], new=0, local_window_size=2),
     "grouped, shared cache, first prompt": grouped(4, 4, [3, 1], new=0),
+    "grouped, packed first prompt": packed(grouped(3, 0, [2, 1], scale=0.4)),
+    "grouped, packed step": packed(grouped(1, 5, [4, 3], local_window_size=1)),
+    "grouped, not turned": grouped(3, 4, [6], do_rotary=0),
+    "grouped, not causal": grouped(4, 0, [3, 2], causal=0),
+    "grouped, normalized": normalized(grouped(2, 3, [4])),
     "multi-head, ends": multi_head([5, 2]),
     "multi-head, ends and offsets": multi_head([2, 3, 0, 3, 6, 0, 3, 6], past=0),
+    "multi-head, offsets and a past": multi_head([5, 3, 0, 3, 6, 0, 5, 10], unidirectional=1),
+    "multi-head, ends and starts": multi_head([5, 4, 1, 0]),
+    "multi-head, flags for each query": multi_head(np.tri(3, 5, 1)[None].repeat(2, 0)),
     "multi-head, flags": multi_head(FLAGS, unidirectional=1, mask_filter_value=-3.0),
     "multi-head, hidden row": coarse(multi_head([[0, 0, 1], [0, 0, 0]], past=0, unidirectional=1)),
     "multi-head, one query": multi_head([3, 2], past=0, queries=1, unidirectional=1),
@@ -167,6 +185,9 @@ CALLS = {
     "rotary, wide table": rotary((2, 3, 32), ROWS, num_heads=2, rotary_embedding_dim=8),
     "rotary, wide table, start": rotary((2, 2, 3, 16), [5], num_heads=2, rotary_embedding_dim=4),
     "rotary, part": rotary((2, 3, 48), ROWS, num_heads=2, rotary_embedding_dim=16, interleaved=1),
+    "rotary, wide, interleaved": rotary(
+        (2, 3, 32), ROWS, num_heads=2, rotary_embedding_dim=12, interleaved=1
+    ),
     "rotary, scale": rotary((2, 3, 32), ROWS, scale=0.5),
     "skip": Call(
         "SkipLayerNormalization",
