@@ -71,3 +71,11 @@ def test_a_count_that_is_divided_stays_exact():
     expected = ort_answer(model, {"x": mask()})["y"]
     assert 0 < expected.mean() < 1
     np.testing.assert_array_equal(Native(model).run({"x": mask()})["y"], expected)
+
+
+def test_one_filter_that_counts_among_learned_ones_is_exact():
+    weights = LEARNED.copy()
+    weights[0] = 1
+    model, inputs = convolution(weights), {"x": mask()}
+    counts = Native(model).run(inputs)["y"][:, 0]
+    np.testing.assert_array_equal(counts, ort_answer(model, inputs)["y"][:, 0])

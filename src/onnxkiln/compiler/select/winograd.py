@@ -51,6 +51,7 @@ _FEWEST_PATCHES = 16
 _MOST_WEIGHTS_AT_ANY_SIZE = 256 * 256
 # An output's error is 2e-6 of its patch's largest window, so at most this many times its own share.
 _WIDEST_RATIO = 32
+_DEAD_FILTER = 1e-6  # Training leaves some filters with no larger weight. They count nothing.
 
 
 def _matrices() -> tuple[Array, Array, Array]:
@@ -88,8 +89,8 @@ def _needs_plain_sums(weights: Array) -> str | None:
         return "a weight is not finite"
     if 2 * np.count_nonzero(weights) < weights.size:
         return "most weights are 0, so an output may ignore the channels that set its patch's scale"
-    if are_round_numbers(weights):
-        return "its weights are round numbers, whose sums may have to be exact"
+    if any(abs(each).max() > _DEAD_FILTER and are_round_numbers(each) for each in weights):
+        return "a filter's weights are round numbers, whose sums may have to be exact"
     return None
 
 
