@@ -1,6 +1,6 @@
 """A chat in the terminal. End it with Ctrl-D.
 
-pip install "onnxkiln[generate]" optimum-onnx
+pip install ".[generate]" optimum-onnx
 optimum-cli export onnx --model HuggingFaceTB/SmolLM2-135M-Instruct smollm2
 python chat.py smollm2
 """

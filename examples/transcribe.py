@@ -1,6 +1,6 @@
 """Transcribe a WAV file with Whisper.
 
-pip install "onnxkiln[generate]" optimum-onnx
+pip install ".[generate]" optimum-onnx
 optimum-cli export onnx --model openai/whisper-tiny whisper
 espeak-ng -w speech.wav "The quick brown fox jumps over the lazy dog."
 python transcribe.py whisper speech.wav

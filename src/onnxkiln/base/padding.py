@@ -127,11 +127,11 @@ class PaddingRunner:
     def _joined(
         self, request: Request, rows: Sequence[Answer | KilnError], threads: int
     ) -> Answer | KilnError:
-        """The rows' answers as one. A fault is left to the whole batch, which words it rightly."""
+        """The rows' answers as one. If one fails the whole batch runs, for an error with its shapes."""
         if cancelled := [row for row in rows if isinstance(row, Cancelled)]:
             return cancelled[0]
         answers = [row for row in rows if isinstance(row, dict)]
-        if len(answers) < len(rows) or not (joined := self._room(request, answers[0])):
+        if len(answers) < len(rows) or not (joined := self._zeroed_outputs(request, answers[0])):
             return self._runner.run_many([request], threads)[0]
         for name, whole in joined.items():
             for number, answer in enumerate(answers):
@@ -139,7 +139,7 @@ class PaddingRunner:
                 whole[number : number + 1][tuple(map(slice, part.shape))] = part
         return joined
 
-    def _room(self, request: Request, row: Answer) -> Answer | None:
+    def _zeroed_outputs(self, request: Request, row: Answer) -> Answer | None:
         """Zeros for the whole batch's outputs, unless a buffer or the memory limit does not fit."""
         count, length = request.inputs[self._padding.mask].shape
         buffers, shapes, size = request.out or {}, {}, 0

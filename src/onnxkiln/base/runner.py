@@ -31,6 +31,11 @@ class Request:
     memory_limit: int | None = None  # In bytes. A run that needs more raises InputError.
     in_place: bool = False  # For the entry point that `Interface.in_place` describes, if any.
 
+    @property
+    def elements(self) -> int:
+        """A measure of its size."""
+        return sum(getattr(x, "size", 0) for x in self.inputs.values())
+
 
 class Runner(Protocol):
     """An opened model. Every method is safe from many threads, and after a fork."""

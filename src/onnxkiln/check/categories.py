@@ -21,7 +21,7 @@ _WORDS_IN_A_TEXT = 8
 class Column(NamedTuple):
     input: str
     number: int | None  # Along the last axis. None stands for all.
-    is_text: bool = False  # Its words are meant.
+    is_text: bool = False  # It is tokenized, so it gets sentences.
 
 
 Known = Mapping[Column, Sequence[Any]]

@@ -21,9 +21,8 @@ from onnxkiln.check.divergence import values_read, with_nested
 from onnxkiln.check.reference import Reference
 from onnxkiln.graph.analysis.facts import infer_model
 from onnxkiln.graph.nodes import attribute, is_constant, operands
+from onnxkiln.graph.operators import operator
 
-# The number of leading inputs from which each of these operators chooses.
-_SELECTIONS = {"TopK": 1, "ArgMax": 1, "ArgMin": 1, "NonMaxSuppression": 2}
 _QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear", "QLinear")
 
 # Scores are often masked with -1e4 or -1e9, which must not set the scale of the others' error.
@@ -106,7 +105,7 @@ class PinnedReference:
 def _sites(model: ir.Model) -> list[_Site]:
     """In the order of their nodes' names, which rewrites keep, and in the main graph only."""
     nodes = sorted(model.graph, key=lambda node: str(node.name))
-    selections = [node for node in nodes if node.op_type in _SELECTIONS]
+    selections = [node for node in nodes if operator(node).chooses_from]
     quantizers = [
         node
         for node in nodes
@@ -114,7 +113,7 @@ def _sites(model: ir.Model) -> list[_Site]:
     ]
     sites = []
     for place, node in enumerate([*selections, *quantizers]):
-        inputs = range(_SELECTIONS.get(node.op_type, 0))
+        inputs = range(operator(node).chooses_from)
         outputs = range(len(node.outputs)) if node.op_type == "TopK" or not inputs else ()
         sites += [_Site(f"@choice{place}/in{index}", node, index, True) for index in inputs]
         sites += [_Site(f"@choice{place}/out{index}", node, index, False) for index in outputs]
@@ -159,7 +158,7 @@ def _error(site: _Site, theirs: Mapping[str, Array], ours: Mapping[str, Array]) 
             np.take_along_axis(side[site.name], side[indices].argsort(axis), axis)
             for side in (theirs, ours)
         )
-    if site.node.op_type in _SELECTIONS or is_float(expected):
+    if operator(site.node).chooses_from or is_float(expected):
         return difference(actual, expected, _SCORES).error
     return _level_error(actual, expected)
 

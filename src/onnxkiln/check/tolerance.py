@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from onnxkiln.check.compare import Rule
 from onnxkiln.graph.nodes import made_by
-from onnxkiln.graph.operators import Kind, operator
+from onnxkiln.graph.operators import Kind, is_random, operator
 from onnxkiln.graph.operators.movement import Reshaping
 
 # Shares of the largest reference value. docs/checking.md gives the reason for each.
@@ -83,6 +83,6 @@ def _may_make_floats(node: ir.Node) -> bool:
     kinds = {attribute.type for attribute in node.attributes.values()}
     return (
         bool(kinds & {ir.AttributeType.FLOAT, ir.AttributeType.FLOATS, ir.AttributeType.GRAPH})
-        or node.op_type.startswith("Random")
+        or is_random(node)
         or any(dtype.is_floating_point() for dtype in _named_dtypes(node))
     )

@@ -115,7 +115,7 @@ def _table_size(node: ir.Node, slot: int) -> int | None:
     table, axis = found
     tensor = constant_of(table)
     shape: Any = table.shape if tensor is None else tensor.shape
-    reshape = made_by(table, "Reshape")  # As of a table that the last layer shares.
+    reshape = made_by(table, "Reshape")  # A tied embedding table may come through one.
     if reshape is not None and (target := constant_of(reshape.inputs[-1])) is not None:
         shape = target.numpy().tolist()
     size = shape[axis] if shape is not None and -len(shape) <= axis < len(shape) else None

@@ -75,9 +75,7 @@ class Program:
     def _take_frames(self, requests: Sequence[Request], threads: int) -> list[Frame]:
         """Larger requests get roomier frames, or every arena would grow to fit the largest."""
         spare = sorted((self._spare_frame(threads) for _ in requests), key=_kept_bytes)
-        sizes = [
-            sum(getattr(x, "size", 0) for x in request.inputs.values()) for request in requests
-        ]
+        sizes = [request.elements for request in requests]
         frames = [spare[rank] for rank in np.argsort(np.argsort(sizes))]
         for frame, request in zip(frames, requests, strict=True):
             frame.begin(request)

@@ -14,11 +14,11 @@ class Names:
         self._taken = set(taken)
         self._next: dict[str, int] = {}
 
-    def fresh(self, wish: str) -> str:
-        name = wish
+    def fresh(self, stem: str) -> str:
+        name = stem
         while name in self._taken:
-            self._next[wish] = self._next.get(wish, 0) + 1
-            name = f"{wish}_{self._next[wish]}"
+            self._next[stem] = self._next.get(stem, 0) + 1
+            name = f"{stem}_{self._next[stem]}"
         self._taken.add(name)
         return name
 

@@ -4,28 +4,27 @@ import dataclasses
 import functools
 import gc
 import shutil
-import statistics
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from onnxkiln.base.cpu import host_cpu, resolve_cpu, usable_cores
-from onnxkiln.base.errors import CheckError, InputError, ModelError, UnsupportedError
+from onnxkiln.base.errors import CheckError, InputError, ModelError
 from onnxkiln.base.merged import stack_inputs
 from onnxkiln.base.padding import Padding, PaddingRunner
-from onnxkiln.base.report import Check, Report, StepTime
+from onnxkiln.base.report import Check, Report
 from onnxkiln.base.runner import Request, Runner
 from onnxkiln.base.signature import Signature
 from onnxkiln.base.specs import Array
 from onnxkiln.base.system import return_freed_memory
 from onnxkiln.check.baseline import Baseline
 from onnxkiln.check.explain import Edit, Run
-from onnxkiln.engine.host import ORT_STEP
 from onnxkiln.engine.state import run_in_place
 from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.io.write import write_model
+from onnxkiln.preparation.delegation import require_minor_share
 from onnxkiln.preparation.padding import check_padded, settle_padding
 from onnxkiln.preparation.sensitivity import fewest_to_keep, rank_layers
 from onnxkiln.preparation.supervisor import Unreadable
@@ -33,8 +32,6 @@ from onnxkiln.store.files import FolderFiles
 from onnxkiln.targets.job import Built, Job
 from onnxkiln.targets.manifest import Manifest
 from onnxkiln.targets.target import Target, target_named
-
-_TIMED_RUNS = 5
 
 
 class _Attempt(NamedTuple):
@@ -60,17 +57,18 @@ def prepare_and_check(name: str, job: Job, folder: Path) -> Manifest:
         check = Check("not checked", reason=f"this machine cannot run code for {cpu.name}")
         return _manifest(name, settle_padding(built, job, target, None), check)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        examiner = _Examiner(target, job, built, Path(scratch))
-        attempt = _Attempt(built, examiner.check(built, folder), folder)
+        checker = _Checker(target, job, built, Path(scratch))
+        attempt = _Attempt(built, checker.check(built, folder), folder)
         job.progress(checked_at)
         if attempt.check.status == "failed" and may_search and built.narrowed:
-            attempt = _search(examiner, _between(job, checked_at, 0.95), attempt)
+            attempt = _search(checker, _between(job, checked_at, 0.95), attempt)
             shutil.rmtree(folder)
             attempt.folder.rename(folder)
         built = attempt.built
         if attempt.check.status != "failed":
-            examiner.require_mostly_native(built, folder)
-            built = examiner.with_padding_settled(built, folder)
+            if built.delegated:
+                checker.require_mostly_native(built, folder)
+            built = checker.with_padding_settled(built, folder)
     if attempt.check.status == "failed":
         hint = ""
         if attempt.built.narrowed:
@@ -79,7 +77,7 @@ def prepare_and_check(name: str, job: Job, folder: Path) -> Manifest:
     return _manifest(name, built, attempt.check)
 
 
-class _Examiner:
+class _Checker:
     """Holds what a target builds to the source's answers, which are worked out once."""
 
     def __init__(self, target: Target, job: Job, first: Built, scratch: Path) -> None:
@@ -135,25 +133,12 @@ class _Examiner:
         )
 
     def require_mostly_native(self, built: Built, folder: Path) -> None:
-        """Raise UnsupportedError if the steps that call ONNX Runtime take most of a run."""
-        if not built.delegated:
-            return
-        share, inputs = 1.0, [sample.inputs for sample in self.baseline.answers]
-        if inputs:
-            largest = max(
-                inputs, key=lambda each: sum(getattr(x, "size", 0) for x in each.values())
-            )
-            request = Request(_signature(built).check_inputs(largest))
-            with self._runner(built, folder) as runner:
-                profiles = [runner.profile(request, usable_cores()) for _ in range(_TIMED_RUNS)]
-            share = statistics.median(map(_delegated_share, profiles))
-        if share > 0.5:
-            causes = "; ".join(
-                f'{step.reason} (node "{step.nodes[0]}")' for step in built.delegated
-            )
-            raise UnsupportedError(
-                f"the native engine cannot run what takes most of the time: {causes}"
-            )
+        requests = [
+            Request(_signature(built).check_inputs(sample.inputs))
+            for sample in self.baseline.answers
+        ]
+        with self._runner(built, folder) as runner:
+            require_minor_share(built.delegated, runner, requests)
 
     def attempt(self, keep_float32: frozenset[str]) -> _Attempt:
         built, folder = self._build_aside(self._job, keep_float32)
@@ -185,30 +170,25 @@ class _Examiner:
             yield lambda inputs: run(Request(signature.check_inputs(inputs)))
 
 
-def _delegated_share(steps: Sequence[StepTime]) -> float:
-    delegated = sum(step.seconds for step in steps if step.kernel == f"host_{ORT_STEP}")
-    return delegated and delegated / sum(step.seconds for step in steps)
-
-
-def _search(examiner: _Examiner, job: Job, failed: _Attempt) -> _Attempt:
+def _search(checker: _Checker, job: Job, failed: _Attempt) -> _Attempt:
     """Keep the most sensitive layers in float32, and as few of them as a few builds can find."""
     precision = job.options.precision
     errors = rank_layers(
-        examiner.derandomized or job.source,
+        checker.derandomized or job.source,
         _between(job, 0.0, 0.3),
         failed.built.narrowed,
-        examiner.baseline.answers,
+        checker.baseline.answers,
     )
     _free()
     layers, attempts = list(errors), dict[int, _Attempt]()
 
     def passes(count: int) -> bool:
-        attempts[count] = examiner.attempt(frozenset(layers[:count]))
+        attempts[count] = checker.attempt(frozenset(layers[:count]))
         job.progress(1 - 0.7 ** (len(attempts) + 1))
         return attempts[count].check.status != "failed"
 
     count = fewest_to_keep(list(errors.values()), failed.check, passes)
-    best = attempts.get(count) or examiner.attempt(frozenset(layers))
+    best = attempts.get(count) or checker.attempt(frozenset(layers))
     if best.built.narrowed:
         return best
     warning = f"staying in float32 instead of {precision}: no layer can drop within the tolerance"

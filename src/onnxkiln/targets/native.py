@@ -4,7 +4,7 @@ import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onnxkiln.base.cpu import lacks_precision, native_obstacle, resolve_cpu
+from onnxkiln.base.cpu import host_cpu, lacks_precision, native_obstacle, resolve_cpu
 from onnxkiln.base.errors import UnsupportedError
 from onnxkiln.base.options import Options
 from onnxkiln.base.runner import Runner
@@ -68,7 +68,7 @@ def prepare(job: "Job", folder: Path) -> "Built":
             precision="f32" if lack else options.precision,
             keep_float32=kept,
             skip=options.skip,
-            delegates=options.target == "auto",
+            delegates=options.target == "auto" and cpu.runs_on(host_cpu()),  # They must be timed.
             progress=lambda share: job.progress(0.2 + 0.8 * share),
         )
     if options.precision != "f32" and not compilation.narrowed and not job.keep_float32:
@@ -81,7 +81,7 @@ def prepare(job: "Job", folder: Path) -> "Built":
         rewrites=[*rewrites, *compilation.rewrites],
         precision=options.precision if compilation.narrowed else "f32",
         kept_in_float32=tuple(sorted(kept)),
-        details={"types": container_types(model)},
+        details={"types": container_types(model), "delegates": bool(compilation.delegated)},
         narrowed=compilation.narrowed,
         delegated=compilation.delegated,
         warnings=(f"staying in float32 instead of {options.precision}: {lack}",) if lack else (),
@@ -102,4 +102,8 @@ def _with_axis_names(inferred: TensorSpec, declared: TensorSpec) -> TensorSpec:
 def open_runner(files: Files, details: Json, options: Options, threads: int) -> Runner:
     from onnxkiln.engine.program import Program
 
+    if details["delegates"]:
+        from onnxkiln.base.ort import runtime
+
+        runtime()  # Its absence should show now, and not in the first run.
     return Program(files.view(PROGRAM))

@@ -130,6 +130,8 @@ class NonZero(Operator):
 
 @record("TopK", roles=[Role.OTHER, Role.SIZE], former_attributes=["k"], sized_by_onnx=True)
 class TopK(Operator):
+    chooses_from = 1
+
     def rows(self, rows: Rows) -> int:
         return rows.beside(self.node, [self.attribute("axis", -1)])
 
@@ -139,7 +141,10 @@ class TopK(Operator):
 
 
 define(
-    "NonMaxSuppression", roles=[Role.EXACT, Role.EXACT, Role.OTHER, Role.EXACT], sized_by_onnx=True
+    "NonMaxSuppression",
+    roles=[Role.EXACT, Role.EXACT, Role.OTHER, Role.EXACT],
+    sized_by_onnx=True,
+    chooses_from=2,
 )
 define("StringNormalizer StringSplit")
 define("ReverseSequence", SameShape)

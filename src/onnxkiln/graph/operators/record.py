@@ -70,6 +70,7 @@ class Operator:
     widens: ClassVar[bool] = False  # It takes a power or an exponential.
     commutative: ClassVar[bool] = False
     rounds: ClassVar[bool] = True  # A float result may lie a rounding outside its `interval`.
+    chooses_from: ClassVar[int] = 0  # The leading inputs in which a near tie changes its result.
     unstacks: ClassVar[bool] = False  # Exporters take one tensor out of a stack with it.
     dequantizes: ClassVar[bool] = False
     stored_types: ClassVar[bool] = False  # It depends on the very bits of its types.

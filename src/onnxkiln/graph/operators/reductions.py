@@ -90,7 +90,7 @@ class Extremum(Reduction):
         return of(self.operand(0)) if self.terms().low > 0 else EVERYTHING
 
 
-@record("ArgMax ArgMin", roles=[Role.OTHER], kind=Kind.OTHER, former_attributes=[])
+@record("ArgMax ArgMin", roles=[Role.OTHER], kind=Kind.OTHER, former_attributes=[], chooses_from=1)
 class PlaceOfExtremum(Reduction):
     def axes(self) -> tuple[int, ...]:
         return normalize_axes([self.attribute("axis", 0)], self.x.rank)

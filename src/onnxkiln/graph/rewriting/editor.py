@@ -31,8 +31,8 @@ class Editor:
             before.graph.register_initializer(value)
         before.graph.insert_before(before, nodes)
 
-    def fresh_name(self, wish: str) -> str:
-        return self._value_names.fresh(wish)
+    def fresh_name(self, stem: str) -> str:
+        return self._value_names.fresh(stem)
 
     def redirect(self, old: ir.Value, new: ir.Value, *, rename: bool = False) -> None:
         """Let everything that reads `old` read `new`, which with `rename` takes over its name."""

@@ -77,7 +77,7 @@ def nodes_on_cpu(running: list[ir.Node], build: str, facts: Facts) -> dict[ir.No
 
 def _can_be_folded(node: ir.Node) -> bool:
     # Weights stay quantized until they are used.
-    return not (is_random(node) or subgraphs(node) or node.op_type == "DequantizeLinear")
+    return not (is_random(node) or subgraphs(node) or operator(node).dequantizes)
 
 
 def _has_fixed_elements(node: ir.Node, facts: Facts) -> bool:

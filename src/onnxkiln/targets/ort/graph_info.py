@@ -97,7 +97,10 @@ class GraphInfo:
             f'node "{source}" ({operator}) failed on inputs of shapes {shapes or "?"}: {cause}'
         )
 
-        misplaced = node.indices if re.search(r"ind(ex|ice)|out of", cause, re.IGNORECASE) else ()
+        about_indices = re.search(
+            r"ind(ex|ice)|out of (data )?(bounds|range)", cause, re.IGNORECASE
+        )
+        misplaced = node.indices if about_indices else ()
         if culprits := self._origins(misplaced, inputs, through_shapes=False):
             return InputError(f"{_ranges(culprits, inputs)} an index out of range: {failure}")
         origins = self._origins(node.inputs, inputs, through_shapes=True) or list(inputs)

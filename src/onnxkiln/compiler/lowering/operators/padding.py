@@ -43,7 +43,8 @@ def pad_(
     mode: str = "constant",
     opset: int = 11,
 ) -> Tensor:
-    fill = cast(fill, x.dtype) if fill is not None and opset < 11 else fill  # It was a float32.
+    if fill is not None and opset < 11:  # Then it is a float32 attribute.
+        fill = cast(fill, x.dtype)
     if fill is not None and fill.dtype != x.dtype:
         raise ModelError(f"{x.dtype} cannot be padded with {fill.dtype}")
     chosen = tuple(range(x.rank)) if axes is None else sizes(axes)
