@@ -23,6 +23,7 @@ from tests.support.preparing import (
     entries,
     output_of,
     run_first_in_children,
+    save_external,
     start_python,
 )
 
@@ -164,6 +165,38 @@ def test_workers_that_end_at_once_fill_the_cache_once(gate, tmp_path, empty_cach
     assert not list(empty_cache.glob("building/*"))
     with onnxkiln.load(model, prepare=False) as session:
         assert_dense(session)
+
+
+@pytest.mark.slow
+def test_a_script_that_deletes_its_folder_at_exit_fills_the_cache(gate, tmp_path):
+    code = """
+        import os, shutil, sys, onnxkiln
+        sys.path.insert(0, sys.argv[2])
+        os.chdir(sys.argv[1])
+        print(onnxkiln.load("model.onnx", wait=False).target)
+        shutil.rmtree(sys.argv[1])
+    """
+    (tmp_path / "kept/data").mkdir(parents=True)
+    model = save_external(dense(), tmp_path / "kept/model.onnx", "data/weights.bin")
+    folder = shutil.copytree(model.parent, tmp_path / "temporary")
+    assert output_of(start_python(code, folder, tmp_path / "hook")) == "ort"
+    wait_until(gate.started)
+    gate.open()
+    wait_until(lambda: not gate.running())
+    with onnxkiln.load(model, prepare=False) as session:
+        assert_dense(session)
+        assert (session.target, session.report.check.status) == ("native", "passed")
+
+
+@pytest.mark.slow
+def test_a_file_that_was_written_over_is_not_taken_for_the_first(gate, tmp_path, empty_cache):
+    with onnxkiln.load(save(dense(), tmp_path), wait=False) as session:
+        save(dense(seed=1), tmp_path).unlink()
+        gate.open()
+        with pytest.warns(RuntimeWarning, match="changed while it was being prepared"):
+            wait_until(lambda: "background" not in session.report.fallback)
+        assert_dense(session)
+    assert not entries(empty_cache)
 
 
 @pytest.mark.slow

@@ -10,7 +10,6 @@ from onnxkiln.runtime.lookup.origin import Origin
 from onnxkiln.runtime.lookup.source import require_whole
 from onnxkiln.runtime.opening import open_model
 from onnxkiln.runtime.sharing import Handle, LoadedModel
-from onnxkiln.store.files import MappedFiles, pin
 from onnxkiln.targets.manifest import Manifest
 from onnxkiln.targets.ort.unprepared import UnpreparedRunner
 from onnxkiln.targets.target import facts_here
@@ -27,25 +26,19 @@ class Pending:
     """The prepared model that a session will switch to."""
 
     def __init__(self, origin: Origin) -> None:
-        self._origin, self._source = origin, origin.query().source
-        self._files = pin(self._source.files)
+        self._origin = origin
         self._preparation: Preparation | None = None
         self._obstacle = obstacle_to_preparing()
         if self._obstacle is None:
             origin.cache = writable(origin.cache)
-            self._start()
+            try:
+                self._preparation = start_preparing(origin)
+            except (KilnError, OSError) as error:
+                self._obstacle = str(error)
 
     def is_due(self) -> bool:
         """Whether preparing has ended, well or badly."""
-        if self._preparation is None:
-            return True
-        if not self._preparation.is_over():
-            return False
-        if self._preparation.failure() and self._source_has_gone():
-            self._source = self._source._replace(files=self._files)
-            self._start()
-            return False
-        return True
+        return self._preparation is None or self._preparation.is_over()
 
     def open(self, threads: int) -> Handle:
         """Open the prepared model, waiting for it if need be, or raise why there is none."""
@@ -53,21 +46,6 @@ class Pending:
         if due and (why := self._obstacle or (self._preparation and self._preparation.failure())):
             raise KilnError(why)
         return open_model(self._origin, threads, lambda _: None, may_prepare=not due)
-
-    def _start(self) -> None:
-        try:
-            self._preparation = start_preparing(self._origin, self._source)
-        except (KilnError, OSError) as error:
-            self._preparation, self._obstacle = None, str(error)
-
-    def _source_has_gone(self) -> bool:
-        """A program may delete its model as soon as it has loaded it. We still have it mapped."""
-        if self._source.files is self._files or not isinstance(self._files, MappedFiles):
-            return False
-        try:
-            return not self._files.is_at_home()
-        except ModelError:
-            return False
 
 
 def open_interim(origin: Origin, threads: int) -> tuple[Handle, Pending] | None:
