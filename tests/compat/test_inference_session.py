@@ -13,6 +13,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as state
 import onnxkiln
 from onnxkiln import Cancelled, InputError, ModelError
 from tests.support.models import build, normal, save
+from tests.support.preparing import entries
 from tests.support.sessions import TARGETS, lookup_inputs, lookup_model, python
 
 MODEL = lookup_model().SerializeToString()
@@ -25,12 +26,13 @@ def described(edges):
 def assert_same(actual, expected):
     assert type(actual) is list and len(actual) == len(expected)
     for got, want in zip(actual, expected, strict=True):
-        np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4, strict=True)
+        np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4)
+        assert (got.dtype, got.shape) == (want.dtype, want.shape)
 
 
 @pytest.fixture(scope="module", params=TARGETS)
 def pair(request):
-    providers = onnxruntime.get_available_providers()
+    providers = ["AzureExecutionProvider", "CPUExecutionProvider"]  # All that a CPU build has.
     ours = onnxkiln.InferenceSession(MODEL, providers=providers, target=request.param)
     return ours, onnxruntime.InferenceSession(MODEL, providers=["CPUExecutionProvider"])
 
@@ -223,6 +225,61 @@ def test_a_native_session_imports_no_onnx_runtime(tmp_path):
         print(len(session.get_inputs()), {"onnxruntime", "onnx"} & sys.modules.keys())
     """
     assert python(code, path) == "2 set()\n"
+
+
+@pytest.mark.parametrize("kind", ["S", "V", "U", object])
+def test_strings_may_come_as_bytes(kind):
+    model = build("(string[N] x) => (string[N] y) { y = Identity(x) }").SerializeToString()
+    words = ["\u00e9tat", "state"]
+    feed = {"x": np.array([w.encode() for w in words] if kind in ("S", "V") else words, kind)}
+    assert onnxkiln.InferenceSession(model).run(None, feed)[0].tolist() == words
+
+
+def test_a_missing_input_is_named_in_onnx_runtimes_words_too(pair):
+    messages = []
+    for session in pair:
+        with pytest.raises(ValueError, match="missing") as raised:
+            session.run(None, {"ids": [[1]]})
+        messages.append(str(raised.value))
+    assert messages[1] in messages[0]
+
+
+def test_a_provider_that_does_not_exist_cannot_be_set(pair):
+    with pytest.raises(RuntimeError, match="Nonesuch") as raised, pytest.warns(UserWarning):
+        pair[0].set_providers(["Nonesuch"])
+    assert isinstance(raised.value, InputError)
+    assert_same(*(each.run(None, lookup_inputs()) for each in pair))
+
+
+def test_options_inside_the_model_are_read_when_that_is_asked_for(monkeypatch):
+    model, config = lookup_model(), {"session_options": {"inter_op_num_threads": 5}}
+    model.metadata_props.add(key="ort_config", value=json.dumps(config))
+    monkeypatch.setenv("ORT_LOAD_CONFIG_FROM_MODEL", "1")
+    with pytest.warns(RuntimeWarning, match="ORT_LOAD_CONFIG_FROM_MODEL"):
+        ours = onnxkiln.InferenceSession(model.SerializeToString())
+    assert ours.get_session_options().inter_op_num_threads == 5
+
+
+def test_a_model_in_onnx_runtimes_own_format_runs_there(tmp_path):
+    options, path = onnxruntime.SessionOptions(), tmp_path / "model.ort"
+    options.optimized_model_filepath = str(path)
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    expected = onnxruntime.InferenceSession(MODEL, options).run(None, lookup_inputs())
+    for model in (path, path.read_bytes()):
+        ours = onnxkiln.InferenceSession(model)
+        assert_same(ours.run(None, lookup_inputs()), expected)
+        assert ours.target == "ort" and "own format" in ours.report.fallback
+
+
+@pytest.mark.slow
+def test_axes_that_differ_keep_to_the_cache_and_the_leave_to_prepare(tmp_path, empty_cache):
+    inputs, folder = lookup_inputs(3, 7) | {"mask": normal(1, 7)}, tmp_path / "own"
+    expected = onnxruntime.InferenceSession(MODEL).run(None, inputs)
+    onnxkiln.prepare(MODEL, cache_dir=folder)
+    for prepare, count in ((False, 1), (True, 2)):
+        ours = onnxkiln.InferenceSession(MODEL, cache_dir=folder, prepare=prepare)
+        assert_same(ours.run(None, inputs), expected)
+        assert (len(entries(folder)), entries(empty_cache)) == (count, [])
 
 
 def test_it_can_be_assigned_over_onnx_runtimes_class(monkeypatch):

@@ -23,7 +23,7 @@ class Counting(InferenceSession):
     """A library's subclass, made before any patch."""
 
     def __init__(self, path):
-        super().__init__(path, providers=onnxruntime.get_available_providers())
+        super().__init__(path, providers=["CPUExecutionProvider"])
         self.runs = 0
 
     def run(self, *arguments):
@@ -136,7 +136,7 @@ def test_options_that_only_tune_onnx_runtime_keep_the_model_native(patch, recwar
     session = InferenceSession(MODEL, options)
     assert (session.target, session._session.threads, len(recwarn)) == ("native", 1, 0)
     with pytest.warns(UserWarning, match="not in available provider names"):
-        session.set_providers(["CUDAExecutionProvider", "CPUExecutionProvider"])
+        session.set_providers(["QNNExecutionProvider", "CPUExecutionProvider"])
     assert session.target == "native"
 
 

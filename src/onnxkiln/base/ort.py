@@ -42,7 +42,21 @@ def runtime() -> ModuleType:
 def session_class() -> Any:
     """ONNX Runtime's own InferenceSession, as a subclass that `patch` leaves alone."""
     defined = runtime().capi.onnxruntime_inference_collection.InferenceSession
-    return type("InferenceSession", (defined,), {"is_exempt_from_patch": True})
+
+    class InferenceSession(defined):  # type: ignore[misc, valid-type]
+        is_exempt_from_patch = True
+
+        def __init__(self, *arguments: Any, must_start: bool = False, **keywords: Any) -> None:
+            """`must_start` raises when a provider fails. Older releases have no keyword for it."""
+            self._must_start = must_start
+            super().__init__(*arguments, **keywords)
+
+        def _create_inference_session(self, *arguments: Any, **keywords: Any) -> None:
+            if self._must_start:
+                self.disable_fallback()
+            super()._create_inference_session(*arguments, **keywords)
+
+    return InferenceSession
 
 
 def session_options(threads: int, *, optimize: bool) -> Any:
@@ -64,9 +78,7 @@ def run_options() -> Any:
 def new_session(model: Path | bytes, options: Any, providers: Sequence[Provider] = ()) -> Any:
     """A session that raises when a provider fails, instead of retrying on the CPU."""
     source = model if isinstance(model, bytes) else utf8_path(model)
-    session = session_class()(source, options, [*providers, CPU], enable_fallback=False)
-    session.disable_fallback()
-    return session
+    return session_class()(source, options, [*providers, CPU], must_start=True)
 
 
 def unoptimized_session(model: Path | bytes, threads: int) -> Any:

@@ -15,8 +15,6 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import numpy as np
-
 from onnxkiln.base.errors import InputError, KilnError, ModelError, UnsupportedError
 from onnxkiln.base.notices import inform, warn
 from onnxkiln.base.options import Options
@@ -25,23 +23,22 @@ from onnxkiln.base.report import Check, Report
 from onnxkiln.base.signature import SizesDisagree
 from onnxkiln.base.specs import Array, TensorSpec
 from onnxkiln.base.system import after_fork
-from onnxkiln.compat import io_binding
+from onnxkiln.compat import feeds, io_binding
 from onnxkiln.compat.errors import (
-    MissingInput,
     OnlyOnnxRuntimeCan,
-    WrongArgument,
     is_from_onnx_runtime,
     joined,
     joining,
     with_likely_classes,
 )
 from onnxkiln.compat.node_args import NodeArg, axis_names, described
-from onnxkiln.compat.original import Original
+from onnxkiln.compat.original import Original, is_in_ort_format
 from onnxkiln.compat.session_options import Providers, Settings, has_adapters, paired, record_calls
 from onnxkiln.runtime.loading import load
 from onnxkiln.runtime.opening import open_variant
 from onnxkiln.runtime.session import Session, loaded_model, manifest_of
-from onnxkiln.targets.ort.providers import accelerators
+from onnxkiln.store.cache import Cache
+from onnxkiln.targets.ort.providers import accelerators, traits
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -226,11 +223,17 @@ class InferenceSession(metaclass=_CountsPatchedSessions):
         provider_options: Sequence[Mapping[str, Any]] | None = None,
     ) -> None:
         """Load the model again for other providers."""
-        self._open(providers, provider_options, enable_fallback=0)  # ONNX Runtime raises here.
+        for name, _ in accelerators(paired(providers, provider_options)):
+            if not traits(name).plugin and name not in runtime().get_all_providers():
+                with joining(InputError):  # It takes any that a program has registered.
+                    self._new_original(providers, provider_options, must_start=True).open()
+        self._open(providers, provider_options, must_start=True)
         if self._enable_fallback:
             self.enable_fallback()
 
     def get_session_options(self) -> Any:
+        if self._session is None:  # The model may have added to them.
+            return self._original.open().get_session_options()
         return self._sess_options_initial or self._settings.rebuilt()
 
     def disable_fallback(self) -> None:
@@ -265,16 +268,23 @@ class InferenceSession(metaclass=_CountsPatchedSessions):
         vars(self).update(state)
         self._open(*self._given_providers)
 
+    def _new_original(
+        self,
+        providers: Providers | None,
+        provider_options: Sequence[Mapping[str, Any]] | None,
+        must_start: bool,
+    ) -> Original:
+        keywords = self._keywords | {"must_start": must_start}
+        return Original(self._model, self._settings, providers, provider_options, keywords)
+
     def _open(
         self,
         providers: Providers | None,
         provider_options: Sequence[Mapping[str, Any]] | None,
-        **keywords: Any,
+        must_start: bool = False,
     ) -> None:
         """Load the model. If that fails, the session stays as it was."""
-        original = Original(
-            self._model, self._settings, providers, provider_options, self._keywords | keywords
-        )
+        original = self._new_original(providers, provider_options, must_start)
         loaded = self._load(providers, provider_options, original)
         session = loaded if isinstance(loaded, Session) else None
         if session is None:
@@ -297,16 +307,17 @@ class InferenceSession(metaclass=_CountsPatchedSessions):
         original: Original,
     ) -> Session | str:
         """Our session, or the reason to leave the model to ONNX Runtime."""
-        options = {name: self._keywords[name] for name in LOAD_OPTIONS & self._keywords.keys()}
+        options = self._load_options()
         options["providers"] = accelerators(paired(providers, provider_options)) or None
-        options.setdefault("threads", self._settings.threads)
         if not self._enable_fallback:
             options.setdefault("require_device", True)
+        may_leave = options.get("target", "auto") in ("auto", "ort")
+        if may_leave and is_in_ort_format(self._model):
+            return "the model is in ONNX Runtime's own format"
         if hints := self._settings.memory_hints:
             inform(f"onnxkiln plans memory itself, and ignores {', '.join(hints)}")
         if unhonoured := list(self._settings.unhonoured(self._keywords)):
             names = ", ".join(each.name for each in unhonoured)
-            may_leave = options.get("target", "auto") in ("auto", "ort")
             if may_leave and any(each.is_needed for each in unhonoured):
                 warn(f"only ONNX Runtime can honour these options, so it runs the model: {names}")
                 return f"only ONNX Runtime can honour {names}"
@@ -357,34 +368,15 @@ class InferenceSession(metaclass=_CountsPatchedSessions):
         session = self._session
         if session is None or has_adapters(run_options):
             raise OnlyOnnxRuntimeCan
-        inputs, wanted = self._converted(session, feed), output_names or None
+        inputs, wanted = feeds.converted(session, feed, self._sizes), output_names or None
         cancel = run_options and SimpleNamespace(is_set=lambda: run_options.terminate)
         try:
             answer = session.run(inputs, wanted, out=out, cancel=cancel)
         except SizesDisagree:
             answer = self._with_unnamed_axes(session).run(inputs, wanted, out=out, cancel=cancel)
         except InputError as error:
-            raise _more_exactly(error, session, inputs, wanted) from None
+            raise feeds.more_exactly(error, session, inputs, wanted) from None
         return [answer[name] for name in wanted or (spec.name for spec in session.outputs)]
-
-    def _converted(self, session: Session, feed: Mapping[str, Any]) -> Mapping[str, Any]:
-        """ONNX Runtime casts lists, unwraps its own values, and takes any shape for a scalar."""
-        if not isinstance(feed, Mapping):
-            return feed
-        specs, converted = session._signature.inputs, dict(feed)
-        for name, value in feed.items():
-            spec = specs.get(name)
-            if type(value).__name__ == "OrtValue":
-                value = converted[name] = io_binding.as_array(value)
-            if spec is None or spec.dtype.hasobject:
-                continue
-            if type(value) is list:
-                value = _cast(value, spec)
-            if self._sizes:
-                _require_overridden_sizes(spec, np.shape(value), self._sizes)
-            is_one_number = spec.shape == () and isinstance(value, np.ndarray) and value.size == 1
-            converted[name] = value.reshape(()) if is_one_number else value
-        return converted
 
     def _with_unnamed_axes(self, session: Session) -> Session:
         """Exporters give one name to axes that differ, and ONNX Runtime does not mind.
@@ -398,8 +390,18 @@ class InferenceSession(metaclass=_CountsPatchedSessions):
             return held.unnamed
 
     def _load_unnamed(self, session: Session) -> Session:
+        from onnxkiln.preparation.interpreter import obstacle_to_preparing
+
+        given = self._load_options()
+        if not given.get("prepare", True) or obstacle_to_preparing():
+            raise OnlyOnnxRuntimeCan
+        cache = Cache(given.get("cache_dir"))
         with loaded_model(session) as model, model.source() as path:
-            return _load_with_unnamed_axes(path, model.options, session.threads)
+            return _load_with_unnamed_axes(path, model.options, session.threads, cache)
+
+    def _load_options(self) -> dict[str, Any]:
+        given = {name: self._keywords[name] for name in LOAD_OPTIONS & self._keywords.keys()}
+        return {"threads": self._settings.threads, **given}
 
     def _described(self, session: Session, specs: Iterable[TensorSpec]) -> list[NodeArg]:
         types = manifest_of(session).details.get("types", {})
@@ -450,7 +452,7 @@ def _absolute(path: str) -> str:
     return path if not path or path.startswith("hf://") else str(Path(path).absolute())
 
 
-def _load_with_unnamed_axes(source: Path, options: Options, threads: int) -> Session:
+def _load_with_unnamed_axes(source: Path, options: Options, threads: int, cache: Cache) -> Session:
     """Load the model so that no two of its free sizes need agree."""
     import onnx_ir as ir
 
@@ -464,38 +466,8 @@ def _load_with_unnamed_axes(source: Path, options: Options, threads: int) -> Ses
             value.shape = ir.Shape(
                 [axis if isinstance(axis, int) else None for axis in value.shape]
             )
-    return Session(open_variant(model, options, threads), threads)
+    return Session(open_variant(model, options, threads, cache), threads)
 
 
 def _has_default(spec: TensorSpec) -> bool:
     return spec.optional and not (spec.dtype.hasobject and spec.shape is None)
-
-
-def _cast(values: list[Any], spec: TensorSpec) -> Any:
-    try:
-        return np.array(values, spec.dtype)
-    except (ValueError, TypeError, OverflowError) as error:
-        raise InputError(f'input "{spec.name}" cannot be read as {spec.dtype}: {error}') from None
-
-
-def _require_overridden_sizes(
-    spec: TensorSpec, shape: tuple[int, ...], sizes: Mapping[str, int]
-) -> None:
-    for axis, size in zip(spec.shape or (), shape, strict=False):
-        if isinstance(axis, str) and sizes.get(axis, size) != size:
-            raise WrongArgument(
-                f'input "{spec.name}" has shape {shape}, but {axis} is overridden as {sizes[axis]}'
-            )
-
-
-def _more_exactly(
-    error: InputError, session: Session, inputs: Mapping[str, Any], wanted: Sequence[str] | None
-) -> InputError:
-    """Tell apart the faults for which ONNX Runtime has different classes."""
-    try:
-        session._request(inputs, wanted)
-    except InputError:
-        given = inputs if isinstance(inputs, Mapping) else ()
-        is_missing = any(not spec.optional and spec.name not in given for spec in session.inputs)
-        return (MissingInput if is_missing else WrongArgument)(*error.args)
-    return error

@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +63,14 @@ class Original:
             self._source = source_of(model)  # Its file lasts as long as it does.
             return str(self._source.path())
         return model
+
+
+def is_in_ort_format(model: Any) -> bool:
+    """An .ort file is a FlatBuffer, whose identifier follows its first four bytes."""
+    if _stamp(model) is not None:
+        with suppress(OSError), Path(model).open("rb") as file:
+            model = file.read(8)
+    return isinstance(model, bytes) and model[4:8] == b"ORTM"
 
 
 def _stamp(model: Any) -> tuple[int, int] | None:

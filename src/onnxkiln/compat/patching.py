@@ -8,7 +8,6 @@ pass their calls on. For any other session they do what they always did.
 import dataclasses
 import functools
 import multiprocessing
-import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -150,8 +149,6 @@ class PatchedSession(InferenceSession):
         unhonoured = self._settings.unhonoured(self._keywords)
         if names := [each.name for each in unhonoured if not each.is_tuning]:
             return f"only ONNX Runtime can honour {', '.join(dict.fromkeys(names))}"
-        if os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL") == "1":
-            return "only ONNX Runtime can honour ORT_LOAD_CONFIG_FROM_MODEL"
         available = ort.get_available_providers()
         for name, _ in accelerators(paired(providers, provider_options)):
             if name in available or name not in ort.get_all_providers():

@@ -5,6 +5,7 @@ calls are recorded for every new object. Only that function and `rebuilt` import
 """
 
 import functools
+import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -106,9 +107,13 @@ class Settings(NamedTuple):
         return [name for name in _MEMORY_HINTS if not self.attributes.get(name, True)]
 
     def unhonoured(self, keywords: Mapping[str, Any]) -> Iterator[Unhonoured]:
-        for name in ("disabled_optimizers", "read_config_from_model"):
-            if keywords.get(name):
-                yield Unhonoured(name)
+        if keywords.get("disabled_optimizers"):
+            yield Unhonoured("disabled_optimizers")
+        if "read_config_from_model" in keywords:
+            if int(keywords["read_config_from_model"]):
+                yield Unhonoured("read_config_from_model", is_needed=True)
+        elif os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL") == "1":
+            yield Unhonoured("ORT_LOAD_CONFIG_FROM_MODEL", is_needed=True)
         for name in ("enable_profiling", "optimized_model_filepath"):
             if self.attributes.get(name):
                 yield Unhonoured(name, is_needed=True)
@@ -176,7 +181,7 @@ def _recorded(name: str, method: Callable[..., Any], from_start: bool) -> Callab
 
 
 def _revealed_calls(options: Any) -> Iterator[Call]:
-    if options.has_providers():
+    if hasattr(options, "has_providers") and options.has_providers():  # Not in release 1.21.
         yield "add_provider", (), {}
     for key in _COMMON_ENTRIES:
         with suppress(RuntimeError):

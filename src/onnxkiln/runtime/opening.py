@@ -74,7 +74,9 @@ def _open_shared(
     return handle
 
 
-def open_variant(model: "ir.Model", options: Options, threads: int) -> Handle:
+def open_variant(
+    model: "ir.Model", options: Options, threads: int, cache: Cache | None = None
+) -> Handle:
     """Open a changed copy of a source model. It is prepared and cached like any other."""
     import tempfile
 
@@ -83,7 +85,7 @@ def open_variant(model: "ir.Model", options: Options, threads: int) -> Handle:
     with tempfile.TemporaryDirectory(prefix="onnxkiln-", ignore_cleanup_errors=True) as folder:
         path = Path(folder, "model.onnx")
         write_model(model, path)
-        return open_model(Origin(path, options, Cache()), threads, lambda _: None)
+        return open_model(Origin(path, options, cache or Cache()), threads, lambda _: None)
 
 
 def _open(
