@@ -5,6 +5,7 @@ import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import onnxkiln
@@ -42,6 +43,8 @@ def generator(request, folder):
 def test_greedy_tokens_are_those_of_onnx_runtime(generator):
     assert ids(generator, PROMPT, 12) == EXPECTED
     assert ids(generator, PROMPT, 0) == []
+    for batch_of_one in ([PROMPT], np.array([PROMPT])):
+        assert ids(generator, batch_of_one, 12, stop=np.array(EXPECTED[1])) == EXPECTED[:1]
 
 
 def test_a_long_prompt_runs_in_chunks_and_ends_at_the_context_limit(generator):
@@ -121,6 +124,7 @@ def test_a_call_that_is_cancelled_or_dropped_leaves_alone(generator):
         ({"top_p": 0}, "top_p"),
         ({"seed": "a"}, "seed"),
         ({"stop": [""]}, "stop"),
+        ({"stop": b"."}, "stop"),
         ({"inputs": {}}, "has none"),
     ],
 )
@@ -169,6 +173,25 @@ def test_an_encoder_takes_the_prompt_or_the_inputs(layout, target, tmp_path):
         assert ids(generator, [7], 8, inputs=given) == greedy([START, 7], 8, PROMPT[:2])
         with pytest.raises(InputError, match="holds 2 sequences"):
             generator.generate(None, inputs={"input_ids": [PROMPT, PROMPT]})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "task", [{"forced_decoder_ids": [[1, None], [2, 30]]}, {"task_to_id": {"transcribe": 30}}]
+)
+def test_a_transcript_starts_with_a_language_though_another_token_is_likelier(tmp_path, task):
+    languages = {"<|en|>": 11, "<|fr|>": 12}
+    assert greedy([START], 1, PROMPT)[0] not in languages.values()
+    settings = {"lang_to_id": languages} | task
+    files = {
+        "encoder_model.onnx": decoders.encoder(),
+        "decoder_model_merged.onnx": decoders.merged_decoder(),
+        "generation_config.json": settings,
+    }
+    with Generator(export_folder(tmp_path, files), target="ort") as generator:
+        language, second, *text = ids(generator, None, 6, inputs={"input_ids": [PROMPT]})
+    assert language in languages.values() and second == 30
+    assert text == greedy([START, language, second], 4, PROMPT)
 
 
 def test_a_kiln_file_and_a_downloaded_repository(tmp_path, monkeypatch):

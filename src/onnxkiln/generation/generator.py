@@ -26,6 +26,7 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Array | None
 Stop = int | str | Iterable[int | str] | None
 
 _CONTEXT_LIMITS = ("context_length", "max_target_positions", "max_position_embeddings")
+_DECODER_ONLY_LIMITS = ("n_positions", "n_ctx", "max_seq_len", "max_sequence_length")
 
 
 class Generator:
@@ -39,7 +40,7 @@ class Generator:
     def __init__(self, model: str | os.PathLike[str], **load_options: Any) -> None:
         self._folder = folder = ExportFolder(model)
         models = folder.models()
-        limits = _CONTEXT_LIMITS if models.encoder else (*_CONTEXT_LIMITS, "n_positions", "n_ctx")
+        limits = _CONTEXT_LIMITS if models.encoder else _CONTEXT_LIMITS + _DECODER_ONLY_LIMITS
         self._limit = next(iter(self._integers(*limits)), None)
         declared = folder.setting("decoder.inputs")  # onnxruntime-genai's names for the usual ones.
         usual = {str(v): k for k, v in declared.items()} if isinstance(declared, dict) else {}
@@ -122,6 +123,8 @@ class Generator:
         stop_ids, stop_texts = self._stops(stop)
         tokenizer = self._tokenizer if stop_texts else self._tokenizer_if_any
         encoding, tokens, forced = self._begin(prompt, inputs)
+        if encoding and forced and len(tokens) not in forced and (languages := self._languages()):
+            sampler = _LanguageFirst(languages, temperature, top_k, top_p, seed)
         longest = len(tokens) + int(max_new_tokens)
         if self._limit is not None:
             if len(tokens) >= self._limit:
@@ -187,7 +190,13 @@ class Generator:
                     "the text will only end at max_new_tokens. Pass stop= to name one.",
                     once_for=self._folder.label,
                 )
-        given = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
+        if isinstance(stop, np.ndarray):
+            stop = stop.tolist()
+        given = (
+            list(stop)
+            if isinstance(stop, Iterable) and not isinstance(stop, str | bytes)
+            else [stop]
+        )
         texts = [each for each in given if isinstance(each, str) and each]
         ids = {int(each) for each in given if _is_integer(each)}
         if not all(each in texts or _is_integer(each) for each in given):
@@ -228,10 +237,15 @@ class Generator:
 
     def _forced_tokens(self) -> dict[int, int]:
         """What follows the start of a text. For Whisper: any language, a task, no timestamps."""
+        declared = self._folder.setting("forced_decoder_ids")
+        if not declared and self._languages():  # Fine-tuning recipes remove them.
+            language, task = (self._folder.setting(key) for key in ("language", "task"))
+            declared = [
+                (1, self._folder.setting(f"lang_to_id.{language}", f"lang_to_id.<|{language}|>")),
+                (2, self._folder.setting(f"task_to_id.{task or 'transcribe'}")),
+            ]
         try:
-            pairs = {
-                int(at): token for at, token in self._folder.setting("forced_decoder_ids") or ()
-            }
+            pairs = {int(at): token for at, token in declared or ()}
             forced = {at: int(token) for at, token in pairs.items() if token is not None}
         except (TypeError, ValueError):
             raise ModelError(f"forced_decoder_ids of {self._folder.label} are not pairs") from None
@@ -240,10 +254,18 @@ class Generator:
                 forced[max(pairs, default=0) + 1] = token
         return forced
 
+    def _languages(self) -> list[int]:
+        """The tokens that name a language, one of which starts a text of Whisper's."""
+        named, size = self._folder.setting("lang_to_id"), self._decoder.vocabulary or 2**31
+        tokens = named.values() if isinstance(named, dict) else ()
+        return [token for token in tokens if _is_integer(token) and 0 <= token < size]
+
     def _encode(self, prompt: Prompt, *, add_special_tokens: bool) -> list[int]:
         if isinstance(prompt, np.ndarray):
-            prompt = (prompt[0] if prompt.ndim == 2 and len(prompt) == 1 else prompt).tolist()
+            prompt = prompt.tolist()
         items: Any = () if prompt is None else prompt
+        if isinstance(items, list) and len(items) == 1 and isinstance(items[0], list):
+            items = items[0]  # A batch of one, as tokenizers give it.
         if isinstance(items, str):
             tokens = self._tokenizer.encode(items, add_special_tokens=add_special_tokens)
         elif not isinstance(items, Sequence) or isinstance(items, bytes):
@@ -282,6 +304,20 @@ class Generator:
             generation.accept(earlier[first.logits], len(generation.tokens))
         generation.constants = self._decoder.constants(earlier)
         return self._decoder.first_state(earlier)
+
+
+class _LanguageFirst(Sampler):
+    """Starts with the likeliest language. On quiet audio the likeliest token is "no speech"."""
+
+    def __init__(self, languages: Sequence[int], *settings: Any) -> None:
+        super().__init__(*settings)
+        self._languages = languages
+
+    def choose(self, logits: Array) -> int:
+        languages, self._languages = self._languages, ()
+        if languages:
+            return languages[int(logits.take(languages).argmax())]
+        return super().choose(logits)
 
 
 def _is_integer(value: object) -> bool:
