@@ -62,6 +62,26 @@ def test_a_subclass_that_opens_models_in_its_own_way_is_left_alone(patch):
     assert_right(Custom(b"a model that only the subclass can read"))
 
 
+def test_habits_that_onnx_runtime_allows_go_on_working(patch):
+    class Options(SessionOptions):
+        device = property(lambda self: self.unset, lambda self, value: None)
+
+    session = InferenceSession(MODEL, Options())
+    assert session.target == InferenceSession(MODEL, {}).target == "native"
+    for names in ((name for name in ["echo", "pooled"]), np.array(["echo", "pooled"])):
+        assert len(session.run(names, INPUTS)) == 2
+    edge = session.get_inputs()[0]
+    assert {edge: 1}[session.get_inputs()[0]] == 1
+    assert "%s" % edge == "NodeArg(name='ids', type='tensor(int64)', shape=['batch', 'length'])"  # noqa: UP031
+    assert session._runs_handed_over == 0
+    with pytest.raises(TypeError):
+        InferenceSession(MODEL, ["CPUExecutionProvider"])
+    stopped = onnxruntime.RunOptions()
+    stopped.terminate = True
+    with pytest.raises(state.Fail, match="Exiting due to terminate flag"):
+        session.run(None, INPUTS, stopped)
+
+
 def test_undo_affects_only_later_sessions():
     before = InferenceSession(MODEL)
     with onnxkiln.patch(wait=True, target="native") as outer:

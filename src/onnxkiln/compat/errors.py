@@ -63,6 +63,7 @@ def with_likely_classes(error: KilnError) -> Exception:
                 kinds = (known.InvalidArgument,)
             case Cancelled():
                 kinds = (known.Fail,)
+                error.args = (f"{error}. Exiting due to terminate flag being set to true.",)
             case _:  # It depends on which kernel notices.
                 kinds = (known.InvalidArgument, known.Fail, known.RuntimeException)
         return _new((type(error), *kinds), error.args)

@@ -67,6 +67,7 @@ _PRIVATE_OF_ORIGINAL = frozenset(
         "_input_meminfos",
         "_output_meminfos",
         "_profiling_start_time_ns",
+        "_read_config_from_model",
         "_sess",
     }
 )
@@ -124,6 +125,7 @@ class InferenceSession(metaclass=_CountsPatchedSessions):
         run_options: Any = None,
     ) -> list[Any]:
         """Return the outputs as a list. Setting `run_options.terminate` cancels the run."""
+        output_names = _listed(output_names)
         return self._attempt(
             lambda: self._run(output_names, input_feed, run_options),
             lambda original: original.run(output_names, input_feed, run_options),
@@ -136,7 +138,7 @@ class InferenceSession(metaclass=_CountsPatchedSessions):
         run_options: Any = None,
     ) -> list[Any]:
         """Like `run`, but gives OrtValues."""
-        arguments = output_names, input_dict_ort_values, run_options
+        arguments = _listed(output_names), input_dict_ort_values, run_options
         return self._attempt(
             lambda: list(map(io_binding.as_ort_value, self._run(*arguments))),
             lambda original: original.run_with_ort_values(*arguments),
@@ -445,6 +447,11 @@ def _executor() -> "Executor":
 
 
 after_fork(_executor.cache_clear)
+
+
+def _listed(names: Sequence[str] | None) -> Sequence[str] | None:
+    """ONNX Runtime takes any iterable, and a run may read it twice."""
+    return list(names) if isinstance(names, Iterable) and not isinstance(names, str) else names
 
 
 def _absolute(path: str) -> str:

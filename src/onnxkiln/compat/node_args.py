@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 from onnxkiln.base.protobuf import fields, header, payloads_at
 from onnxkiln.base.specs import TensorSpec
@@ -18,10 +19,16 @@ _GRAPH, _INPUT, _OUTPUT, _NAME, _DIM_PARAM = 7, 11, 12, 1, 2
 _PATH_TO_DIMS = (2, 1, 2, 1)  # type, tensor_type, shape, dim
 
 
-class NodeArg(NamedTuple):
+@dataclass(frozen=True)
+class NodeArg:
+    """It unpacks, but is no tuple: programs hash ONNX Runtime's, and format it with `%`."""
+
     name: str
     type: str
-    shape: list[int | str | None]
+    shape: list[int | str | None] = field(hash=False)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(astuple(self))
 
 
 def described(

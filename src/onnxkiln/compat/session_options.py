@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Self
 
 from onnxkiln.base.errors import InputError
 from onnxkiln.base.ort import runtime
+from onnxkiln.compat.errors import joined
 
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
 Call = tuple[str, tuple[Any, ...], dict[str, Any]]  # A method's name and its arguments.
@@ -74,11 +75,16 @@ class Settings(NamedTuple):
 
     @classmethod
     def of(cls, options: Any) -> Self:
-        if options is None:
+        if not options:
             return cls({}, [], is_complete=True)
         if not hasattr(options, "intra_op_num_threads"):
-            raise InputError(f"sess_options must be SessionOptions, not {options!r:.60}")
-        kind = type(options)
+            problem = f"sess_options must be SessionOptions, not {options!r:.60}"
+            raise joined(InputError(problem), TypeError(problem))
+        # A subclass may add properties of its own.
+        kind = next(
+            (each for each in type(options).__mro__ if each.__module__.startswith("onnxruntime.")),
+            type(options),
+        )
         names = [name for name in dir(kind) if getattr(getattr(kind, name), "fset", None)]
         attributes = {name: getattr(options, name) for name in names}
         if options in _calls:

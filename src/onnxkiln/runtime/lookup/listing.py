@@ -33,7 +33,7 @@ def describe_miss(cache: Cache, query: Query, obstacle: str) -> str:
         namesake = next((name for name in names if Path(name).name == Path(label).name), None)
         cause = "That cache has no entry for this model."
         if namesake:
-            cause = f"In the nearest entry, of {namesake}, the model's content is different."
+            cause += f" In the nearest entry, of {namesake}, the model's content is different."
     else:
         nearest = min((_differences(entry.content, query) for entry in entries), key=len)
         cause = f"In the nearest entry, {'; '.join(nearest) or 'a file is damaged or not trusted'}."
