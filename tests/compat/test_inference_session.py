@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
+from onnx import helper, numpy_helper
 from onnxruntime.capi import onnxruntime_pybind11_state as state
 
 import onnxkiln
@@ -269,6 +270,20 @@ def test_a_model_in_onnx_runtimes_own_format_runs_there(tmp_path):
         ours = onnxkiln.InferenceSession(model)
         assert_same(ours.run(None, lookup_inputs()), expected)
         assert ours.target == "ort" and "own format" in ours.report.fallback
+
+
+@pytest.mark.slow
+def test_a_file_that_only_onnx_runtime_reads_runs_there():
+    model = build("(float[3] x) => (float[3] y) { c = Constant<value_int = 0>()  y = Add(x, c) }")
+    parts = (numpy_helper.from_array(each) for each in (np.float32([5]), np.int64([1])))
+    # The standard wants a sparse tensor under "sparse_value".
+    sparse = helper.make_attribute("value", helper.make_sparse_tensor(*parts, [3]))
+    model.graph.node[0].attribute[0].CopyFrom(sparse)
+    with pytest.warns(RuntimeWarning, match="only ONNX Runtime can read"):
+        ours = onnxkiln.InferenceSession(model.SerializeToString())
+    assert (ours.target, ours.run(None, {"x": [1, 1, 1]})[0].tolist()) == ("ort", [1, 6, 1])
+    with pytest.raises(ModelError, match="wrong type"):
+        onnxkiln.InferenceSession(model.SerializeToString(), target="native")
 
 
 @pytest.mark.slow

@@ -61,7 +61,7 @@ def gate(tmp_path, monkeypatch, empty_cache):
     gate = Gate(tmp_path)
     run_first_in_children(gate.hook, tmp_path, monkeypatch)
     yield gate
-    shutil.rmtree(empty_cache)  # Which ends those that are left.
+    empty_cache.rename(tmp_path / "removed")  # Which ends those that are left.
     gate.open()
 
 

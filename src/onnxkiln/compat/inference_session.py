@@ -332,7 +332,13 @@ class InferenceSession(metaclass=_CountsPatchedSessions):
             except Exception as theirs:
                 if is_from_onnx_runtime(theirs):
                     raise joined(error, theirs) from None
-            raise
+                raise error from None
+            from onnxkiln.preparation.supervisor import Unreadable
+
+            if not may_leave or options["providers"] or not isinstance(error, Unreadable):
+                raise
+            warn(f"only ONNX Runtime can read the model, so it runs it: {error}")
+            return str(error)
 
     def _attempt(self, ours: Callable[[], T], theirs: Callable[[Any], T]) -> T:
         """Call `ours` or, where that cannot serve, `theirs` with ONNX Runtime's own session."""
