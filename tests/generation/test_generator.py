@@ -243,6 +243,18 @@ def test_what_a_folder_lacks_is_named(files, message, tmp_path):
         generator.generate([{"role": "user", "content": "a"}])
 
 
+@pytest.mark.slow
+def test_the_command_reads_a_file_for_the_input_that_it_is_named_for(tmp_path, capsys):
+    files = {
+        "encoder_model.onnx": decoders.encoder(),
+        "decoder_model_merged.onnx": decoders.merged_decoder(),
+    }
+    np.save(source := export_folder(tmp_path, files) / "input_ids.npy", [PROMPT])
+    flags = ["--max-new-tokens=2", "--target=ort", "--json"]
+    assert status_of(["generate", str(tmp_path), "-i", str(source), *flags]) == 0
+    assert json.loads(capsys.readouterr().out)["ids"] == greedy([START], 2, PROMPT)
+
+
 def test_the_command_prints_the_text(folder, capsys):
     expected = greedy([*b"user: hi", END], 6)
     arguments = ["generate", str(folder), "hi", "--chat", "--max-new-tokens=6", "--target=ort"]

@@ -40,7 +40,7 @@ def command(
 ) -> None:
     """Generate text with a decoder, and print it as it comes."""
     from onnxkiln.cli.input_files import read_inputs
-    from onnxkiln.generation.generator import Generator, Prompt
+    from onnxkiln.generation.generator import Generator, Prompt, encoder_inputs
 
     if prompt is None and not inputs:
         raise InputError("give a PROMPT, or the encoder's inputs with --input")
@@ -49,10 +49,10 @@ def command(
     if chat or system is not None:
         turns = (("system", system), ("user", text))
         given = [{"role": role, "content": said} for role, said in turns if said is not None]
-    arrays = read_inputs(inputs) if inputs else None
     with progress_bar("Preparing") as progress:
         generator = Generator(model, progress=progress, **options)
     with generator:
+        arrays = read_inputs(inputs, encoder_inputs(generator)) if inputs else None
         stops: list[int | str] | None = [*generator.end_tokens, *stop] if stop else None
         tokens = generator.generate(
             given, max_new_tokens, temperature, top_k, top_p, seed, stops, arrays

@@ -306,6 +306,11 @@ class Generator:
         return self._decoder.first_state(earlier)
 
 
+def encoder_inputs(generator: Generator) -> Sequence[TensorSpec]:
+    """For this package's own use: what `inputs` may hold."""
+    return generator._encoder.session.inputs if generator._encoder else ()
+
+
 class _LanguageFirst(Sampler):
     """Starts with the likeliest language. On quiet audio the likeliest token is "no speech"."""
 
