@@ -253,6 +253,8 @@ def test_the_command_reads_a_file_for_the_input_that_it_is_named_for(tmp_path, c
     flags = ["--max-new-tokens=2", "--target=ort", "--json"]
     assert status_of(["generate", str(tmp_path), "-i", str(source), *flags]) == 0
     assert json.loads(capsys.readouterr().out)["ids"] == greedy([START], 2, PROMPT)
+    assert status_of(["generate", str(tmp_path), "-i", str(source), *flags]) == 0
+    assert "Preparing" not in capsys.readouterr().err
 
 
 def test_the_command_prints_the_text(folder, capsys):

@@ -333,11 +333,17 @@ def _load_all(
     models: Sequence[str], options: Mapping[str, Any], opened: contextlib.ExitStack
 ) -> Iterator[Session]:
     """Load each model as it is asked for, with one rising progress. The last is the decoder."""
-    progress: Callable[[float], object] | None = options.get("progress")
+    progress = options.get("progress")
+
+    def report(progress: Callable[[float], object], done: int, share: float) -> None:
+        # A warm start reports only its end, by which callers tell it from preparing.
+        if share < 1 or done == len(models) - 1:
+            progress((done + share) / len(models))
+
     for number, model in enumerate(models):
         own = dict(options)
         if number < len(models) - 1:
             own |= {"shapes": None, "samples": None}
         if callable(progress):
-            own["progress"] = lambda share, done=number: progress((done + share) / len(models))
+            own["progress"] = functools.partial(report, progress, number)
         yield opened.enter_context(load(model, **own))
