@@ -17,7 +17,7 @@ from onnxkiln.base.cpu import resolve_cpu
 from onnxkiln.base.runner import Request
 from onnxkiln.compiler.llvm.isa import isa_for
 from onnxkiln.engine.memory import Block
-from onnxkiln.runtime.session import loaded_model
+from onnxkiln.runtime.session import executor_of
 from onnxkiln.tools.bench.rounds import alternate
 
 # Independent sums: enough to cover 2 to 4 pipes of latency 4, and few enough for the registers.
@@ -33,7 +33,7 @@ def measure(key: str, quick: bool) -> list[Figure]:
     title, inputs = f"{row.title}, {32 * lanes}-bit vectors", row.inputs()
     loop, loop_flops = compile_fma_loop(lanes)
     with contest.load(row.model, cpu=cpu or None) as session, ThreadPoolExecutor(THREADS) as pool:
-        with loaded_model(session) as model:  # Work that is skipped must not count.
+        with executor_of(session).handle as model:  # Work that is skipped must not count.
             flops = sum(step.flops for step in model.runner.profile(Request(inputs), THREADS))
         calls = {
             "model": partial(session.run, inputs),

@@ -15,7 +15,7 @@ from benchmarks.contest import THREADS
 from benchmarks.figures import Figure
 from benchmarks.suite import ROWS, Inputs
 from onnxkiln.base.runner import Request
-from onnxkiln.runtime.session import loaded_model
+from onnxkiln.runtime.session import executor_of
 from onnxkiln.tools.bench.rounds import alternate
 
 PROCESSES = 4
@@ -36,7 +36,7 @@ def measure_division(key: str, quick: bool) -> list[Figure]:
     It leaves out memory's bandwidth and the cost of waiting for each other.
     """
     row = ROWS[key]
-    with contest.load(row.model, threads=1) as session, loaded_model(session) as model:
+    with contest.load(row.model, threads=1) as session, executor_of(session).handle as model:
         request = Request(row.inputs())
         runs = [model.runner.profile(request, 1) for _ in range(2 if quick else 3)]
     steps = [min(each, key=lambda step: step.seconds) for each in zip(*runs, strict=True)]
@@ -98,7 +98,7 @@ def measure_idle(quick: bool) -> list[Figure]:
 
 
 def arena_bytes(session: onnxkiln.Session, inputs: Inputs) -> int:
-    with loaded_model(session) as model:
+    with executor_of(session).handle as model:
         return model.runner.arena_bytes(inputs)
 
 

@@ -165,7 +165,7 @@ def test_every_template_agrees_with_ort(on_arm, cpu):
     answers, compilations = on_arm(cpu, TEMPLATES)
     assert_all_agree(TEMPLATES, answers)
     ran = {kernel.partition("_")[0] for each in compilations.values() for kernel in each.kernels}
-    assert ran >= {"attention", "conv", "depthwise", "map", "matmul", "reduce", "tile"}
+    assert ran >= {"attention", "chain", "conv", "map", "matmul", "reduce", "tile"}
 
 
 def test_vector_functions_and_the_c_library_stay_within_their_bounds(on_arm):

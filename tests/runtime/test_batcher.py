@@ -19,6 +19,7 @@ import pytest
 
 import onnxkiln
 from onnxkiln import Batcher, Cancelled, InputError, KilnError
+from onnxkiln.runtime.session import executor_of
 from tests.support.models import (
     MINILM,
     MINILM_INT8,
@@ -73,19 +74,19 @@ def lookup(rows=1, length=5, seed=0, scale=1.0):
 def held(session):
     """Keep the session's next run waiting, and give an event for when it has begun."""
     entered, release = threading.Event(), threading.Event()
-    run_many = session._run_many
+    run_many = executor_of(session).run_many
 
     def waiting(requests):
         entered.set()
         release.wait()
         return run_many(requests)
 
-    session._run_many = waiting
+    executor_of(session).run_many = waiting
     try:
         yield entered
     finally:
         release.set()
-        del session._run_many
+        del executor_of(session).run_many
 
 
 def test_a_full_batch_leaves_at_once_and_runs_together(session):
@@ -294,14 +295,14 @@ def test_deadlines_pass_while_the_session_is_busy_and_leave_buffers_alone(sessio
 def test_the_next_batch_is_staged_while_one_runs():
     with onnxkiln.load(LOOKUP, target="ort") as session, Batcher(session, 2, LONG) as batcher:
         staged, addresses = threading.Semaphore(0), []
-        check = session._request
+        check = executor_of(session).request
 
         def spy(inputs, *arguments):
             addresses.append(inputs["ids"].base)
             staged.release()
             return check(inputs, *arguments)
 
-        session._request = spy
+        executor_of(session).request = spy
         with held(session):
             futures = [batcher.submit(lookup(seed=seed)) for seed in range(40)]
             assert staged.acquire(timeout=60)

@@ -6,6 +6,7 @@ import pytest
 import onnxkiln
 from onnxkiln import InputError, KilnError
 from onnxkiln.cli.app import status_of
+from onnxkiln.runtime.session import executor_of
 from tests.support.models import assert_close, build, normal, save
 from tests.support.sessions import TARGETS
 
@@ -46,7 +47,7 @@ def test_every_method_takes_the_original_names(merged, target, tmp_path):
         with pytest.raises(InputError, match=r'"b" has shape \(9, 1\)'):
             session.run(inputs | {"b": normal(9, 1)})
 
-        [(stack, members)] = session._signature.groups.items()
+        [(stack, members)] = executor_of(session).signature.groups.items()
         stacked = {"wide": inputs["wide"], stack: np.stack([inputs[name] for name in members])}
         assert_close(session.run(stacked), expected)
     with pytest.raises(KilnError, match="closed"):

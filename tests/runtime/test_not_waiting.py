@@ -14,7 +14,7 @@ import onnxkiln
 from onnxkiln import InputError, ModelError
 from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.signature import input_specs, pin_shapes
-from onnxkiln.runtime.session import loaded_model
+from onnxkiln.runtime.session import executor_of
 from tests.support.models import build, normal, save
 from tests.support.preparing import (
     X,
@@ -83,7 +83,7 @@ def test_it_answers_at_once_and_switches_under_running_threads(gate, tmp_path, e
     with onnxkiln.load(model, wait=False) as session, onnxkiln.load(model, wait=False) as other:
         assert_dense(session)
         assert session.target == "ort" and "background" in session.report.fallback
-        with loaded_model(session) as first:
+        with executor_of(session).handle as first:
             first = weakref.ref(first.runner)
         before = session.inputs, session.outputs
         gate.open()

@@ -12,7 +12,7 @@ from onnxkiln.base.options import Options
 from onnxkiln.cli.app import status_of
 from onnxkiln.engine.program import Program
 from onnxkiln.preparation.padding import check_padded
-from onnxkiln.runtime.session import manifest_of
+from onnxkiln.runtime.session import executor_of
 from onnxkiln.targets.job import Built, Job
 from tests.support.models import MINILM, assert_close, minilm_inputs, minilm_path, ort_answer, save
 from tests.support.padded import EVERY_TOKEN, MEAN, batch, encoder
@@ -131,7 +131,7 @@ def test_a_model_that_may_see_its_padding_warns_and_stays_right():
 
 
 def test_the_check_catches_a_run_that_mishandles_padding(keeping, tmp_path):
-    interface = manifest_of(keeping).interface
+    interface = executor_of(keeping).interface
     job = Job(save(MODEL, tmp_path), Options(), lambda _: None)
 
     def status(run):

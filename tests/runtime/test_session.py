@@ -8,6 +8,7 @@ import pytest
 
 import onnxkiln
 from onnxkiln import Cancelled, InputError, KilnError
+from onnxkiln.runtime.session import executor_of
 from tests.support.models import MINILM, assert_close, minilm_inputs
 from tests.support.sessions import (
     TARGETS,
@@ -158,7 +159,9 @@ def test_a_closed_session_still_describes_itself_but_does_not_run(session):
 def test_of_many_requests_a_bad_or_oversized_one_fails_alone(session):
     bad = lookup_inputs() | {"ids": np.full((2, 7), 99)}
     inputs = [lookup_inputs(1, 3), bad, lookup_inputs(100, 100), lookup_inputs(3, 4)]
-    answers = session._run_many([session._request(it, memory_limit=2**20) for it in inputs])
+    answers = executor_of(session).run_many(
+        [executor_of(session).request(it, memory_limit=2**20) for it in inputs]
+    )
     assert_close(answers[0], lookup_answer(inputs[0]))
     assert_close(answers[3], lookup_answer(inputs[3]))
     assert isinstance(answers[1], InputError)

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import onnxkiln
-from onnxkiln.runtime.session import loaded_model
+from onnxkiln.runtime.session import executor_of
 from tests.support.models import save
 from tests.support.preparing import X, assert_dense, dense, output_of, record_children, start_python
 
@@ -35,7 +35,7 @@ def mappings(cache):
 
 
 def runner_of(session):
-    with loaded_model(session) as loaded:
+    with executor_of(session).handle as loaded:
         return loaded.runner
 
 
@@ -76,11 +76,11 @@ def test_a_second_load_allocates_next_to_nothing(model, target):
 
 def test_a_close_during_a_run_takes_effect_after_it(model, target):
     session = onnxkiln.load(model, target=target)
-    with loaded_model(session) as loaded:  # What a run does.
+    with executor_of(session).handle as loaded:  # What a run does.
         closer = threading.Thread(target=session.close)
         closer.start()
         closer.join()
-        assert loaded.runner.run(session._request({"x": X}), 1)["y"].shape == (3, WIDTH)
+        assert loaded.runner.run(executor_of(session).request({"x": X}), 1)["y"].shape == (3, WIDTH)
     assert not hasattr(loaded, "runner")
 
 

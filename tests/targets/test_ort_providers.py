@@ -215,7 +215,7 @@ def test_a_cache_folder_of_the_users_own_is_left_alone(tmp_path):
 # It loads with the options given, runs at two shapes, and prints what happened.
 TRY_PROVIDER = """
     import json, sys, warnings, onnxkiln
-    from onnxkiln.runtime.session import loaded_model
+    from onnxkiln.runtime.session import executor_of
     from tests.support.models import assert_close
     from tests.support.sessions import lookup_answer, lookup_inputs
 
@@ -231,7 +231,7 @@ TRY_PROVIDER = """
             tolerance = 2e-2 if "precision" in options else 1e-4
             assert_close(session.run(inputs), lookup_answer(inputs), tolerance)
         assert session.profile(inputs, runs=1).kernels
-        with loaded_model(session) as model:
+        with executor_of(session).handle as model:
             scratch = model.runner._scratch
         print(json.dumps({
             "blobs": sorted(path.name for path in scratch.path.rglob("*.blob")) if scratch else [],

@@ -127,7 +127,7 @@ class PaddingRunner:
     def _joined(
         self, request: Request, rows: Sequence[Answer | KilnError], threads: int
     ) -> Answer | KilnError:
-        """The rows' answers as one. If one fails the whole batch runs, for an error with its shapes."""
+        """The rows' answers as one. If one fails, the whole batch runs and gives the error."""
         if cancelled := [row for row in rows if isinstance(row, Cancelled)]:
             return cancelled[0]
         answers = [row for row in rows if isinstance(row, dict)]

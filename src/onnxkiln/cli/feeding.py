@@ -11,7 +11,7 @@ from onnxkiln.cli.arguments import LoadOptions
 from onnxkiln.cli.input_files import read_inputs
 from onnxkiln.cli.printing import progress_bar
 from onnxkiln.runtime.loading import load
-from onnxkiln.runtime.session import Session, loaded_model
+from onnxkiln.runtime.session import Session, executor_of
 
 
 def load_showing_progress(model: str, options: LoadOptions) -> Session:
@@ -39,7 +39,7 @@ def gather_inputs(
     from onnxkiln.check.inputs import generate_inputs
     from onnxkiln.graph.io.read import read_model
 
-    with loaded_model(session) as model, model.source() as path:
+    with executor_of(session).handle as model, model.source() as path:
         pins = {**model.options.shapes, **shapes}
         inputs = generate_inputs(read_model(path), shapes=pins, given=given, count=1)[0]
     if given:

@@ -66,13 +66,13 @@ def command(
     """Serve models over HTTP with the Open Inference Protocol (KServe v2)."""
     require_extra("serve")
     from onnxkiln.serving.http.server import serve
-    from onnxkiln.serving.http.settings import Settings
+    from onnxkiln.serving.http.settings import ServerSettings
 
     if token is not None and not token.strip():
         raise InputError("the token is empty. Give one, or leave --token out to serve everyone")
     if not math.isfinite(client_timeout + shutdown_timeout):
         raise InputError("--client-timeout and --shutdown-timeout must be finite")
-    settings = Settings(
+    settings = ServerSettings(
         source=source,
         name=name,
         host=host,

@@ -9,7 +9,7 @@ from onnxkiln.base.errors import InputError
 from onnxkiln.base.specs import Array, TensorSpec
 from onnxkiln.compat.errors import MissingInput, WrongArgument
 from onnxkiln.compat.io_binding import as_array
-from onnxkiln.runtime.session import Session
+from onnxkiln.runtime.session import Session, executor_of
 
 
 def converted(
@@ -21,7 +21,7 @@ def converted(
     """
     if not isinstance(feed, Mapping):
         return feed
-    specs, inputs = session._signature.inputs, dict(feed)
+    specs, inputs = executor_of(session).signature.inputs, dict(feed)
     for name, value in feed.items():
         spec = specs.get(name)
         if type(value).__name__ == "OrtValue":
@@ -46,7 +46,7 @@ def more_exactly(
 ) -> InputError:
     """Tell apart the faults for which ONNX Runtime has different classes."""
     try:
-        session._request(inputs, wanted)
+        executor_of(session).request(inputs, wanted)
     except InputError:
         given = list(inputs) if isinstance(inputs, Mapping) else []
         missing = [s.name for s in session.inputs if not s.optional and s.name not in given]

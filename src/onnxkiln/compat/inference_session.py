@@ -33,10 +33,16 @@ from onnxkiln.compat.errors import (
 )
 from onnxkiln.compat.node_args import NodeArg, axis_names, described
 from onnxkiln.compat.original import Original, is_in_ort_format
-from onnxkiln.compat.session_options import Providers, Settings, has_adapters, paired, record_calls
+from onnxkiln.compat.session_options import (
+    HonouredOptions,
+    Providers,
+    has_adapters,
+    paired,
+    record_calls,
+)
 from onnxkiln.runtime.loading import load
 from onnxkiln.runtime.opening import open_variant
-from onnxkiln.runtime.session import Session, loaded_model, manifest_of
+from onnxkiln.runtime.session import Session, executor_of
 from onnxkiln.store.cache import Cache
 from onnxkiln.targets.ort.providers import accelerators, traits
 
@@ -100,7 +106,7 @@ class InferenceSession(metaclass=_CountsPatchedSessions):
         path = os.fsdecode(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
         self._model_path, self._model_bytes = path, path_or_bytes if path is None else None
         self._model: Any = path_or_bytes if path is None else _absolute(path)
-        self._sess_options_initial, self._settings = sess_options, Settings.of(sess_options)
+        self._sess_options_initial, self._settings = sess_options, HonouredOptions.of(sess_options)
         self._keywords = options
         self._enable_fallback = bool(int(options.get("enable_fallback", 1)))
         self._open(providers, provider_options)
@@ -204,14 +210,14 @@ class InferenceSession(metaclass=_CountsPatchedSessions):
     def get_modelmeta(self) -> Any:
         if self._session is None:
             return self._original.open().get_modelmeta()
-        about = manifest_of(self._session).interface.about
+        about = executor_of(self._session).interface.about
         return SimpleNamespace(**about, custom_metadata_map=self._session.metadata)
 
     def get_providers(self) -> list[str]:
         """The providers in use. The native engine counts as the CPU provider."""
         if self._session is None:
             return list(self._original.open().get_providers())
-        return list(manifest_of(self._session).details.get("providers", [CPU]))
+        return list(executor_of(self._session).manifest.details.get("providers", [CPU]))
 
     def get_provider_options(self) -> dict[str, dict[str, Any]]:
         if self._session is None:
@@ -404,7 +410,7 @@ class InferenceSession(metaclass=_CountsPatchedSessions):
         if not given.get("prepare", True) or obstacle_to_preparing():
             raise OnlyOnnxRuntimeCan
         cache = Cache(given.get("cache_dir"))
-        with loaded_model(session) as model, model.source() as path:
+        with executor_of(session).handle as model, model.source() as path:
             return _load_with_unnamed_axes(path, model.options, session.threads, cache)
 
     def _load_options(self) -> dict[str, Any]:
@@ -412,7 +418,7 @@ class InferenceSession(metaclass=_CountsPatchedSessions):
         return {"threads": self._settings.threads, **given}
 
     def _described(self, session: Session, specs: Iterable[TensorSpec]) -> list[NodeArg]:
-        types = manifest_of(session).details.get("types", {})
+        types = executor_of(session).manifest.details.get("types", {})
         return [described(spec, types, self._axis_names, self._sizes) for spec in specs]
 
 

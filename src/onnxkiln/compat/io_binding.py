@@ -17,6 +17,7 @@ from onnxkiln.base.errors import InputError
 from onnxkiln.base.ort import runtime
 from onnxkiln.base.specs import Array
 from onnxkiln.compat.errors import OnlyOnnxRuntimeCan, WrongArgument
+from onnxkiln.runtime.session import executor_of
 
 # By ONNX's number for the element type.
 _DTYPES = {
@@ -124,7 +125,7 @@ class _Binding:
     def _bind(self, array: Callable[[], Any], method: str, name: str, *arguments: Any) -> None:
         is_input = method.endswith("input")
         try:
-            if is_input and name not in self._stand_in._session._signature.inputs:
+            if is_input and name not in executor_of(self._stand_in._session).signature.inputs:
                 raise OnlyOnnxRuntimeCan  # It raises its own error now, and not at the run.
             bound = _Bound(array(), method, (name, *arguments))
         except OnlyOnnxRuntimeCan:

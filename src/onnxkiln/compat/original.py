@@ -10,7 +10,7 @@ from typing import Any
 
 from onnxkiln.base.errors import ModelError
 from onnxkiln.base.ort import session_class
-from onnxkiln.compat.session_options import Providers, Settings
+from onnxkiln.compat.session_options import HonouredOptions, Providers
 from onnxkiln.runtime.lookup.origin import source_of
 from onnxkiln.store.files import MappedFiles
 
@@ -21,7 +21,7 @@ class Original:
     def __init__(
         self,
         model: Any,
-        settings: Settings,
+        settings: HonouredOptions,
         providers: Providers | None,
         provider_options: Sequence[Mapping[str, Any]] | None,
         keywords: Mapping[str, Any],
@@ -60,7 +60,7 @@ class Original:
         if isinstance(model, str) and (
             model.startswith("hf://") or model.lower().endswith(".kiln")
         ):
-            self._source = source_of(model)  # Its file lasts as long as it does.
+            self._source = source_of(model)  # Kept, since its temporary file goes with it.
             return str(self._source.path())
         return model
 

@@ -23,7 +23,7 @@ from onnxkiln.compat.node_args import without_axis_names
 from onnxkiln.compat.original import Original
 from onnxkiln.compat.session_options import Providers, paired, record_calls
 from onnxkiln.runtime.loading import load
-from onnxkiln.runtime.session import Session, manifest_of
+from onnxkiln.runtime.session import Session, executor_of
 from onnxkiln.targets.ort.providers import accelerators
 
 _active: list["Patch"] = []  # The last one's options apply.
@@ -177,7 +177,9 @@ class PatchedSession(InferenceSession):
     def _outcome(self) -> Outcome:
         model = self._model_path or f"a model of {len(self._model):,} bytes"
         # Asking a session may make it switch engines, which is no job for the garbage collector.
-        report = self.report if self._session is None else manifest_of(self._session).report
+        report = (
+            self.report if self._session is None else executor_of(self._session).manifest.report
+        )
         return Outcome(model, report.target, report, self._runs_handed_over)
 
 

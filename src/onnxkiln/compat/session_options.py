@@ -66,7 +66,7 @@ class Unhonoured(NamedTuple):
     is_needed: bool = False  # Without it, an answer would be wrong or a file would be missing.
 
 
-class Settings(NamedTuple):
+class HonouredOptions(NamedTuple):
     """A copy of SessionOptions as they were when a session was made."""
 
     attributes: dict[str, Any]

@@ -79,11 +79,11 @@ class State:
             self._values[name] = _cut(value, axis, max(value.shape[axis] - count, 0))
 
     def fork(self) -> Self:
-        twin = copy.copy(self)
-        twin._values, twin._block = dict(self._values), None  # Values are never written to.
+        other = copy.copy(self)
+        other._values, other._block = dict(self._values), None  # Values are never written to.
         if self._buffers:
-            twin._allocate(self.arrays(), self._capacity)
-        return twin
+            other._allocate(self.arrays(), self._capacity)
+        return other
 
     def request(self, step: Request) -> Request:
         """`step` with the state among its inputs and outputs, for any runner."""

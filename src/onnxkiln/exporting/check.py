@@ -19,13 +19,13 @@ from onnxkiln.base.report import Check
 from onnxkiln.base.runner import Watch
 from onnxkiln.base.system import become_expendable
 from onnxkiln.exporting.binding import ExportedModel
-from onnxkiln.exporting.library import Paths, Recipe, write_library
+from onnxkiln.exporting.library import LibrarySpec, Paths, write_library
 from onnxkiln.preparation.interpreter import start_module
 from onnxkiln.preparation.supervisor import TICK
 
 
 def check_library(
-    source: Path, recipe: Recipe, folder: Path, precision: str, watch: Watch
+    source: Path, recipe: LibrarySpec, folder: Path, precision: str, watch: Watch
 ) -> Check:
     """Check each build that this machine runs. Raises CheckError if one disagrees."""
     runnable = [cpu for cpu in recipe.cpus if cpu.runs_on(host_cpu())]
@@ -71,7 +71,7 @@ def _has_ended(child: "subprocess.Popen[bytes]") -> bool:
 
 
 def _compare(
-    source: Path, recipe: Recipe, folder: Path, precision: str, spare: Path
+    source: Path, recipe: LibrarySpec, folder: Path, precision: str, spare: Path
 ) -> list[Check]:
     import onnx_ir as ir
 

@@ -16,7 +16,7 @@ from onnxkiln.base.report import Report
 from onnxkiln.base.runner import Event, start_watch
 from onnxkiln.base.system import replace_file
 from onnxkiln.exporting.check import check_library
-from onnxkiln.exporting.library import Recipe, write_library
+from onnxkiln.exporting.library import LibrarySpec, write_library
 from onnxkiln.exporting.linking import find_zig
 from onnxkiln.exporting.platforms import default_cpus, resolve_cpus, system_named
 from onnxkiln.runtime.loading import PathLike
@@ -100,7 +100,7 @@ def export(
     name = _checked_name(name, source)
     names = names or default_cpus(chosen, options.precision, _is_quantized(source))
     cache_folder = None if cache_dir is None else Path(cache_dir)
-    recipe = Recipe(name, chosen, resolve_cpus(names, chosen), options, cache_folder, prepare)
+    recipe = LibrarySpec(name, chosen, resolve_cpus(names, chosen), options, cache_folder, prepare)
 
     paths = recipe.paths(Path(folder))
     try:

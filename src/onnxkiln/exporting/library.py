@@ -31,7 +31,7 @@ class Paths(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Recipe:
+class LibrarySpec:
     """Everything about an export but the model."""
 
     name: str
@@ -47,7 +47,7 @@ class Recipe:
 
 
 def write_library(
-    model: Model, source: Path, recipe: Recipe, folder: Path, watch: Watch
+    model: Model, source: Path, recipe: LibrarySpec, folder: Path, watch: Watch
 ) -> list[Report]:
     """`source` is the model's ONNX file. Returns the report of each build."""
     paths, builds, reports = recipe.paths(folder), list[Build](), list[Report]()

@@ -11,7 +11,7 @@ from onnxkiln.base.runner import Request, Watch
 from onnxkiln.base.signature import Signature, listed
 from onnxkiln.base.specs import Array, TensorSpec
 from onnxkiln.base.state import usual_pairs
-from onnxkiln.runtime.session import Session, manifest_of
+from onnxkiln.runtime.session import Session, executor_of
 
 # A longer prompt runs in chunks, which bounds its masks and activations.
 _CHUNK = 256
@@ -54,7 +54,7 @@ class Decoder:
         usual_names: Mapping[str, str],
     ) -> None:
         self.session = session
-        appends = manifest_of(session).interface.appends
+        appends = executor_of(session).interface.appends
         self.pairs = usual_pairs(session.inputs, session.outputs, appends)
         rest = [spec for spec in session.inputs if spec.name not in self.pairs.values()]
         # Which earlier output is the first value of each state, or the lasting value of an input.
@@ -165,7 +165,7 @@ class Encoder:
         ):
             dtype = self._specs["attention_mask"].dtype
             inputs = {"attention_mask": np.ones(np.shape(inputs["input_ids"]), dtype), **inputs}
-        request = self.session._request(inputs)
+        request = executor_of(self.session).request(inputs)
         for name, array in request.inputs.items():
             if array.ndim > 1 and len(array) != 1:
                 raise InputError(
@@ -176,7 +176,7 @@ class Encoder:
 
     def run(self, request: Request, watch: Watch | None) -> dict[str, Array]:
         request.watch = watch
-        outputs = self.session._run(request)
+        outputs = executor_of(self.session).run(request)
         hidden = next(iter(outputs.values()))
         mask = request.inputs.get("attention_mask", np.ones(hidden.shape[:2], np.int64))
         return {_ENCODED: hidden, _ENCODER_MASK: mask, **outputs}

@@ -20,7 +20,7 @@ from onnxkiln.generation.lockstep import Generation, Lockstep
 from onnxkiln.generation.sampling import Sampler
 from onnxkiln.generation.text import Token, Tokenizer, until, with_text
 from onnxkiln.runtime.loading import load
-from onnxkiln.runtime.session import Session
+from onnxkiln.runtime.session import Session, executor_of
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Array | None
 Stop = int | str | Iterable[int | str] | None
@@ -300,7 +300,8 @@ class Generator:
             earlier |= self._encoder.run(encoding, generation.watch)
         if first := self._first:
             inputs = first.inputs(generation.tokens, 0) | first.constants(earlier)
-            earlier |= first.session._run(first.session._request(inputs, watch=generation.watch))
+            executor = executor_of(first.session)
+            earlier |= executor.run(executor.request(inputs, watch=generation.watch))
             generation.accept(earlier[first.logits], len(generation.tokens))
         generation.constants = self._decoder.constants(earlier)
         return self._decoder.first_state(earlier)
@@ -341,7 +342,7 @@ def _load_all(
             progress((done + share) / len(models))
 
     for number, model in enumerate(models):
-        own = dict(options)
+        own = {**options, "wait": True}  # Only preparing finds out how the state grows.
         if number < len(models) - 1:
             own |= {"shapes": None, "samples": None}
         if callable(progress):

@@ -15,7 +15,7 @@ from onnxkiln.base.runner import Request, Watch
 from onnxkiln.base.specs import Array
 from onnxkiln.generation.decoder import Decoder
 from onnxkiln.generation.sampling import Sampler
-from onnxkiln.runtime.stream import Step, Stream, step_together
+from onnxkiln.runtime.stream import Step, Stream, reserve, step_together
 
 # A sequence stays in the batch until this many of its tokens wait for their caller.
 _MOST_AHEAD = 8
@@ -78,7 +78,7 @@ class Lockstep:
             spare, self._spare = self._spare, None
         stream = spare or self._decoder.session.stream(self._decoder.pairs)
         stream.reset(state)
-        stream._open().reserve(min(generation.longest, len(generation.tokens) + _RESERVED_TOKENS))
+        reserve(stream, min(generation.longest, len(generation.tokens) + _RESERVED_TOKENS))
         try:
             with self._changed:
                 self._streams[generation] = stream

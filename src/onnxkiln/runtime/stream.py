@@ -1,9 +1,8 @@
 """Runs of one session that hand their state on: a decoder's keys and values, an LSTM's memory."""
 
-import copy
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -13,9 +12,7 @@ from onnxkiln.base.signature import Signature, listed, unknown_name
 from onnxkiln.base.specs import LONGEST_AXIS, Array
 from onnxkiln.base.state import mismatch, usual_pairs
 from onnxkiln.engine.state import State
-
-if TYPE_CHECKING:
-    from onnxkiln.runtime.session import Session
+from onnxkiln.runtime.executor import Executor
 
 Answer = dict[str, Array]
 
@@ -23,10 +20,11 @@ Answer = dict[str, Array]
 class Stream:
     """State that stays inside, from `Session.stream`. Its methods take turns between threads."""
 
-    def __init__(self, session: "Session", pairs: Mapping[str, str] | None) -> None:
-        interface, whole = session._interface, session._signature
+    def __init__(self, executor: Executor, pairs: Mapping[str, str] | None) -> None:
+        interface, whole = executor.interface, executor.signature
+        inputs, outputs = [*whole.inputs.values()], interface.outputs
         if pairs is None:
-            pairs = usual_pairs(session.inputs, session.outputs, interface.appends)
+            pairs = usual_pairs(inputs, outputs, interface.appends)
             if not pairs:
                 raise InputError(
                     f"no output looks like the next value of an input. The model takes "
@@ -34,13 +32,14 @@ class Stream:
                     "with state={output: input}"
                 )
         self._pairs = _checked_pairs(pairs, whole)
-        self._session = session
-        self._signature = Signature(
-            [spec for spec in session.inputs if spec.name not in self._pairs.values()],
-            [spec for spec in session.outputs if spec.name not in self._pairs],
-        )
+        self._executor = executor
         self._names = frozenset(self._pairs.values())
-        in_place = None if session._packer else interface.in_place
+        self._specs = [spec for spec in inputs if spec.name in self._names]
+        self._signature = Signature(
+            [spec for spec in inputs if spec.name not in self._names],
+            [spec for spec in outputs if spec.name not in self._pairs],
+        )
+        in_place = None if executor.packer else interface.in_place
         self._state: State | None = State(whole, self._pairs, interface.appends, in_place)
         self._turn = threading.RLock()
 
@@ -83,16 +82,21 @@ class Stream:
 
     def fork(self) -> Self:
         """Return another stream that goes on from a copy of this state."""
-        twin = copy.copy(self)
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
         with self._turn:
-            twin._state, twin._turn = self._open().fork(), threading.RLock()
-        return twin
+            other._state, other._turn = self._open().fork(), threading.RLock()
+        return other
+
+    __copy__ = fork
 
     def reset(self, state: Mapping[str, Any] | None = None) -> None:
         """Start again: from `state`, as `state()` gives it, and from nothing for the rest."""
         values: Answer = {}
         if state is not None:
-            specs = [s for s in self._session.inputs if s.name in self._names and s.name in state]
+            if not isinstance(state, Mapping):
+                raise InputError(f"state must be a dict of input name to array, not {state!r:.60}")
+            specs = [spec for spec in self._specs if spec.name in state]
             if strays := [name for name in state if name not in self._names]:
                 raise InputError(unknown_name("state", strays[0], self._pairs.values()))
             values = Signature(specs, ()).check_inputs(state)
@@ -105,7 +109,7 @@ class Stream:
             arrays = self._open().arrays()
             return {
                 spec.name: np.array(arrays[spec.name], spec.dtype, order="C")
-                for spec in self._session.inputs
+                for spec in self._specs
                 if spec.name in arrays
             }
 
@@ -144,6 +148,11 @@ class Stream:
         return Request(arrays, wanted, out)
 
 
+def reserve(stream: Stream, positions: int) -> None:
+    """When the stream's caches next grow, make room for this many positions."""
+    stream._open().reserve(positions)
+
+
 class Step(NamedTuple):
     """An output with a row for each new position may come with only its last `rows`."""
 
@@ -157,7 +166,7 @@ def step_together(steps: Sequence[Step]) -> list[Answer | KilnError]:
 
     One that fails does so alone. Nothing else may use the streams meanwhile.
     """
-    session, answers = steps[0].stream._session, dict[int, Answer | KilnError]()
+    executor, answers = steps[0].stream._executor, dict[int, Answer | KilnError]()
     # What the in-place entry point refuses goes to the ordinary one, which runs it or says why not.
     for in_place in (True, False):
         requests = {}
@@ -172,7 +181,7 @@ def step_together(steps: Sequence[Step]) -> list[Answer | KilnError]:
                 continue
             if made is not None:
                 requests[number] = made
-        results = _run_all(session, [*requests.values()])
+        results = _run_all(executor, [*requests.values()])
         for (number, request), result in zip(requests.items(), results, strict=True):
             if not isinstance(result, KilnError):
                 answers[number] = steps[number].stream._open().commit(request, result)
@@ -181,11 +190,11 @@ def step_together(steps: Sequence[Step]) -> list[Answer | KilnError]:
     return [answers[number] for number in range(len(steps))]
 
 
-def _run_all(session: "Session", requests: Sequence[Request]) -> Sequence[Answer | KilnError]:
+def _run_all(executor: Executor, requests: Sequence[Request]) -> Sequence[Answer | KilnError]:
     if len(requests) > 1:
-        return session._run_many(requests)
+        return executor.run_many(requests)
     try:
-        return [session._run(request) for request in requests]
+        return [executor.run(request) for request in requests]
     except KilnError as error:
         return [error]
 

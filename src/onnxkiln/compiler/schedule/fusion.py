@@ -331,8 +331,10 @@ def _is_weight(tensor: Tensor, growth: int) -> bool:
 
 def _is_worth_inlining(tensor: Computed, reads: _Reads, outside: bool) -> bool:
     # Of the two kernels of an attention, only one evaluates the scores in any run.
-    twins = {fused.template.chunks for fused, _ in reads if isinstance(fused.template, Attention)}
-    reads = {read: at for read, at in reads.items() if read[0].template not in twins - {None}}
+    decoders = {
+        fused.template.chunks for fused, _ in reads if isinstance(fused.template, Attention)
+    }
+    reads = {read: at for read, at in reads.items() if read[0].template not in decoders - {None}}
     readers = {fused for fused, _ in reads}
     if not tensor.sources:
         return True

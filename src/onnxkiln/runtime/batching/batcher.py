@@ -17,10 +17,10 @@ from onnxkiln.base.signature import Signature
 from onnxkiln.base.specs import Array
 from onnxkiln.base.system import after_fork
 from onnxkiln.runtime.batching.queue import SubmissionQueue
-from onnxkiln.runtime.batching.rows import Rows, row_dependence
+from onnxkiln.runtime.batching.rows import RowStacker, row_dependence
 from onnxkiln.runtime.batching.submission import Answer, Chunk, Submission
 from onnxkiln.runtime.batching.workers import Statistics, Workers
-from onnxkiln.runtime.session import Session
+from onnxkiln.runtime.session import Session, executor_of
 from onnxkiln.targets.target import target_named
 
 _batchers: "weakref.WeakSet[Batcher]" = weakref.WeakSet()
@@ -59,7 +59,9 @@ class Batcher:
                 f"requests will run one by one, because {self._reason}. "
                 "If rows are independent after all, pass independent_rows=True"
             )
-        self._rows = None if dependence else Rows(session.inputs, max_batch, lockstep=lockstep)
+        self._rows = (
+            None if dependence else RowStacker(session.inputs, max_batch, lockstep=lockstep)
+        )
         specs = [*map(self._rows.with_free_batch, session.inputs)] if self._rows else session.inputs
         self._signature = Signature(specs, session.outputs)
         self._open()
@@ -142,7 +144,9 @@ class Batcher:
 
     def _split(self, owner: Submission, inputs: Mapping[str, Any], *, copy: bool) -> list[Chunk]:
         if isinstance(inputs, Mapping) and not inputs.keys() <= self._signature.inputs.keys():
-            self._session._request(inputs)  # Only the session knows the names of merged inputs.
+            executor_of(self._session).request(
+                inputs
+            )  # Only the session knows the names of merged inputs.
             return [Chunk(owner, _copied(inputs))]
         arrays = self._signature.check_inputs(inputs)
         if copy:

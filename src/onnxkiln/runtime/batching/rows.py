@@ -12,7 +12,7 @@ import numpy as np
 from onnxkiln.base.errors import InputError
 from onnxkiln.base.specs import Array, DType, TensorSpec
 from onnxkiln.runtime.batching.submission import Answer, Chunk, Submission, is_maps
-from onnxkiln.runtime.session import Session
+from onnxkiln.runtime.session import Session, executor_of
 
 _LEAST_CHUNK_BYTES = 64 << 10  # In smaller chunks, the cost of queueing would dominate.
 _MOST_STAGING_BYTES = 256 << 20
@@ -22,7 +22,7 @@ _ALIGNMENT = 64
 def row_dependence(session: Session, independent_rows: bool | None) -> str | None:
     """Why the rows of a request must stay together, or None. The user's word comes first."""
     if independent_rows is None:
-        return session._rows_dependent
+        return executor_of(session).interface.rows_dependent
     return None if independent_rows else "independent_rows is False"
 
 
@@ -60,7 +60,7 @@ class Staging:
         return self._bytes[start : start + size].view(dtype).reshape(shape)
 
 
-class Rows:
+class RowStacker:
     """Which inputs of a model have rows. The others must be equal in chunks that are stacked."""
 
     def __init__(self, specs: Sequence[TensorSpec], max_batch: int, *, lockstep: bool) -> None:

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from onnxkiln.base.errors import Cancelled, KilnError
 from onnxkiln.base.runner import Request, Watch
 from onnxkiln.runtime.batching.queue import SubmissionQueue
-from onnxkiln.runtime.batching.rows import Rows, Staging
+from onnxkiln.runtime.batching.rows import RowStacker, Staging
 from onnxkiln.runtime.batching.submission import Answer, Chunk
-from onnxkiln.runtime.session import Session
+from onnxkiln.runtime.session import Session, executor_of
 from onnxkiln.targets.target import target_named
 
 _WORKERS = 2
@@ -48,7 +48,7 @@ class _Stack:
 
 
 class Workers:
-    def __init__(self, session: Session, rows: Rows | None, queue: SubmissionQueue) -> None:
+    def __init__(self, session: Session, rows: RowStacker | None, queue: SubmissionQueue) -> None:
         self.queue = queue
         self.on_batch: Callable[[int], object] | None = None
         self._session = session
@@ -122,7 +122,9 @@ class Workers:
                 limit = min(limit, _BATCH_BYTES // together)
             retry = len(group) > 1 or limit != owner.memory_limit
             try:
-                request = self._session._request(inputs, None, out or None, _watch(group), limit)
+                request = executor_of(self._session).request(
+                    inputs, None, out or None, _watch(group), limit
+                )
             except KilnError as error:
                 self._isolate_failure(group, error, retry=retry)
             else:
@@ -143,7 +145,7 @@ class Workers:
                 return []
             outcomes: Sequence[Outcome]
             try:
-                outcomes = self._session._run_many([stack.request for stack in wanted])
+                outcomes = executor_of(self._session).run_many([stack.request for stack in wanted])
             except Exception as error:
                 outcomes = [error] * len(wanted)
             seconds = time.monotonic() - start

@@ -27,14 +27,14 @@ from onnxkiln.serving.http.errors import HTTPError, status_of
 from onnxkiln.serving.http.infer import Infer
 from onnxkiln.serving.http.metrics import Metrics
 from onnxkiln.serving.http.repository import Repository
-from onnxkiln.serving.http.settings import Settings
+from onnxkiln.serving.http.settings import ServerSettings
 from onnxkiln.serving.http.versions import Version
 
 _HEALTH = ("/v2/health/live", "/v2/health/ready")
 _FIRST_LOAD_SECONDS = 20  # How long the first question whether a model is ready may wait.
 
 
-def create_app(settings: Settings) -> ASGIApp:
+def create_app(settings: ServerSettings) -> ASGIApp:
     api = Endpoints(settings)
     models = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
     app = Starlette(
@@ -59,7 +59,7 @@ def create_app(settings: Settings) -> ASGIApp:
 
 
 class Endpoints:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ServerSettings) -> None:
         self._settings = settings
         self._metrics = Metrics(settings.shared_folder)
         self._repository = Repository(settings, self._metrics)

@@ -12,7 +12,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from onnxkiln.serving.http.budget import Lease
 from onnxkiln.serving.http.errors import CLIENT_CLOSED, HTTPError
-from onnxkiln.serving.http.settings import Settings
+from onnxkiln.serving.http.settings import ServerSettings
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ class Connection(HttpToolsProtocol):
     Closing would not do, as it first waits until the client has read everything.
     """
 
-    def __init__(self, settings: Settings, **uvicorn_arguments: Any) -> None:
+    def __init__(self, settings: ServerSettings, **uvicorn_arguments: Any) -> None:
         super().__init__(**uvicorn_arguments)
         self._settings = settings
         self._stall: asyncio.TimerHandle | None = None

@@ -26,7 +26,7 @@ _CHILDREN = 2
 _PIECE_BYTES = 1 << 20
 
 
-class Decoder:
+class JsonDecoderPool:
     """Children start when first needed. One whose request is cancelled is killed."""
 
     def __init__(self) -> None:

@@ -18,13 +18,13 @@ from onnxkiln.runtime.batching.submission import Answer
 from onnxkiln.serving.http import messages
 from onnxkiln.serving.http.budget import Budget, Lease
 from onnxkiln.serving.http.connection import read_body, unless_disconnected, write_body
-from onnxkiln.serving.http.decoder import Decoder
+from onnxkiln.serving.http.decoder import JsonDecoderPool
 from onnxkiln.serving.http.errors import HTTPError, status_of
 from onnxkiln.serving.http.messages import Inference, Part
 from onnxkiln.serving.http.metrics import Metrics
 from onnxkiln.serving.http.repository import Repository
-from onnxkiln.serving.http.settings import Settings
-from onnxkiln.serving.http.versions import LoadedModel, Version
+from onnxkiln.serving.http.settings import ServerSettings
+from onnxkiln.serving.http.versions import ServedModel, Version
 
 _JSON_LENGTH = "inference-header-content-length"
 _LEAST_BODY_BUDGET = 256 << 20
@@ -33,8 +33,8 @@ _SMALL_BYTES = 16 << 10  # Converting this much takes about as long as the rest 
 
 
 class Infer:
-    def __init__(self, settings: Settings, repository: Repository, metrics: Metrics) -> None:
-        self.decoder = Decoder()
+    def __init__(self, settings: ServerSettings, repository: Repository, metrics: Metrics) -> None:
+        self.decoder = JsonDecoderPool()
         self.bodies = Budget(max(4 * settings.max_body, _LEAST_BODY_BUDGET))
         self.answers = Budget(settings.max_answers)
         self._settings = settings
@@ -93,7 +93,7 @@ class Infer:
         await self._take_turn(size)
         return messages.read_inference(body, json_length, signature)
 
-    async def _run(self, inference: Inference, served: LoadedModel, lease: Lease) -> Answer:
+    async def _run(self, inference: Inference, served: ServedModel, lease: Lease) -> Answer:
         """Run the request, and get room for its answer.
 
         Only the run tells how much room that is. If there is too little, the answer is dropped and

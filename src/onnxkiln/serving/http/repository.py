@@ -8,7 +8,7 @@ from onnxkiln.serving.http.errors import HTTPError
 from onnxkiln.serving.http.layout import ModelFile, find_models
 from onnxkiln.serving.http.metrics import Metrics
 from onnxkiln.serving.http.scratch import Broadcast
-from onnxkiln.serving.http.settings import Settings
+from onnxkiln.serving.http.settings import ServerSettings
 from onnxkiln.serving.http.versions import Background, Version, log
 
 _WATCH_SECONDS = 0.5
@@ -17,7 +17,7 @@ _MISSING_SECONDS = 3.0
 
 
 class Repository:
-    def __init__(self, settings: Settings, metrics: Metrics) -> None:
+    def __init__(self, settings: ServerSettings, metrics: Metrics) -> None:
         self.models: dict[str, dict[str, Version]] = {}  # By name, then by version.
         self._defaults: dict[str, Version] = {}
         self._preloaded: list[Version] = []

@@ -21,12 +21,12 @@ from onnxkiln.base.errors import KilnError
 from onnxkiln.base.system import keep_heap_small
 from onnxkiln.serving.http.connection import Connection
 from onnxkiln.serving.http.layout import check_source
-from onnxkiln.serving.http.settings import Settings
+from onnxkiln.serving.http.settings import ServerSettings
 
 _BACKLOG = 2048
 
 
-def serve(settings: Settings, announce: Callable[[str], None]) -> None:
+def serve(settings: ServerSettings, announce: Callable[[str], None]) -> None:
     """Serve until SIGTERM or SIGINT. `announce` is given the URL."""
     check_source(settings.source, settings.name)
     with (
@@ -39,14 +39,14 @@ def serve(settings: Settings, announce: Callable[[str], None]) -> None:
         run(dataclasses.replace(settings, scratch=Path(scratch)), listener)
 
 
-def _serve_here(settings: Settings, listener: socket.socket) -> None:
+def _serve_here(settings: ServerSettings, listener: socket.socket) -> None:
     server = uvicorn.Server(_config(settings))
     # uvicorn raises the signal again once it has stopped, which would make that stop a failure.
     signal.signal(signal.SIGTERM, server.handle_exit)
     server.run([listener])
 
 
-def _serve_in_workers(settings: Settings, listener: socket.socket) -> None:
+def _serve_in_workers(settings: ServerSettings, listener: socket.socket) -> None:
     threads = settings.load_options.get("threads") or max(1, usable_cores() // settings.workers)
     options = {**settings.load_options, "threads": threads}
     os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(settings.scratch)
@@ -54,7 +54,7 @@ def _serve_in_workers(settings: Settings, listener: socket.socket) -> None:
     Multiprocess(config, sockets=[listener]).run()
 
 
-def _config(settings: Settings) -> uvicorn.Config:
+def _config(settings: ServerSettings) -> uvicorn.Config:
     return uvicorn.Config(
         partial(_start_worker, settings),
         factory=True,
@@ -74,7 +74,7 @@ def _config(settings: Settings) -> uvicorn.Config:
     )
 
 
-def _start_worker(settings: Settings) -> ASGIApp:
+def _start_worker(settings: ServerSettings) -> ASGIApp:
     from onnxkiln.serving.http.app import create_app  # A supervisor has no use for the runtime.
 
     keep_heap_small()

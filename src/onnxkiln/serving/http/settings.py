@@ -7,7 +7,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerSettings:
     """The flags of `onnxkiln serve`. Sizes are in bytes, times in seconds, limits for a worker."""
 
     source: str  # A folder of models, or one model.

@@ -21,12 +21,12 @@ from onnxkiln.base.system import return_freed_memory
 from onnxkiln.runtime.batching.batcher import Batcher
 from onnxkiln.runtime.batching.submission import Answer, Submission
 from onnxkiln.runtime.loading import load
-from onnxkiln.runtime.session import Session, manifest_of
+from onnxkiln.runtime.session import Session, executor_of
 from onnxkiln.serving.http.errors import HTTPError
 from onnxkiln.serving.http.layout import ModelFile
 from onnxkiln.serving.http.metrics import Metrics
 from onnxkiln.serving.http.scratch import stable_source
-from onnxkiln.serving.http.settings import Settings
+from onnxkiln.serving.http.settings import ServerSettings
 
 T = TypeVar("T")
 
@@ -61,7 +61,7 @@ class Background:
 
 
 class ServerBatcher(Batcher):
-    def __init__(self, session: Session, settings: Settings) -> None:
+    def __init__(self, session: Session, settings: ServerSettings) -> None:
         limits = settings.max_batch, settings.max_wait, settings.max_queue
         super().__init__(session, *limits, settings.independent_rows)
         self._max_memory = settings.max_memory
@@ -86,10 +86,10 @@ class ServerBatcher(Batcher):
         self._workers.on_batch = on_batch
 
 
-class LoadedModel:
+class ServedModel:
     """An open model. Requests hold it with `with`, and it is closed only once they have left."""
 
-    def __init__(self, file: ModelFile, settings: Settings, cancel: threading.Event) -> None:
+    def __init__(self, file: ModelFile, settings: ServerSettings, cancel: threading.Event) -> None:
         self.file = file
         with ExitStack() as stack:
             source = stack.enter_context(stable_source(file, settings.scratch))
@@ -97,11 +97,11 @@ class LoadedModel:
             self.batcher = stack.enter_context(ServerBatcher(self.session, settings))
             self._opened = stack.pop_all()
         self.signature = Signature(self.session.inputs, self.session.outputs)
-        self.map_keys = manifest_of(self.session).interface.map_keys
+        self.map_keys = executor_of(self.session).interface.map_keys
         self.users = 0
         self.last_used = time.monotonic()
 
-    def __enter__(self) -> "LoadedModel":
+    def __enter__(self) -> "ServedModel":
         self.users += 1
         return self
 
@@ -120,7 +120,7 @@ class Version:
         name: str,
         number: str,
         file: ModelFile,
-        settings: Settings,
+        settings: ServerSettings,
         metrics: Metrics,
         background: Background,
     ) -> None:
@@ -128,7 +128,7 @@ class Version:
         self.number = number
         self.file = file
         self.last_seen = time.monotonic()
-        self.served: LoadedModel | None = None
+        self.served: ServedModel | None = None
         self.loading: asyncio.Task[None] | None = None
         self.has_loaded = False
         self.withdrawn = False  # Unloaded by a command, and not used since.
@@ -150,7 +150,7 @@ class Version:
     def queue_depth(self) -> int:
         return self._waiting + (self.served.batcher.stats().queued if self.served else 0)
 
-    async def open(self) -> LoadedModel:
+    async def open(self) -> ServedModel:
         """The open model, after loading it if need be. Enter it before the next `await`."""
         while self.served is None:
             if self._waiting >= self._settings.max_queue:
@@ -198,7 +198,7 @@ class Version:
         background = self._background
         try:
             served = await background.in_thread(
-                lambda: LoadedModel(file, self._settings, background.stopping)
+                lambda: ServedModel(file, self._settings, background.stopping)
             )
         except Exception as error:
             self._failure = (file, time.monotonic(), f"{self} cannot be loaded: {error}")
@@ -213,7 +213,7 @@ class Version:
         if replaced:
             background.start(self._retire(replaced))
 
-    async def _retire(self, served: LoadedModel) -> None:
+    async def _retire(self, served: ServedModel) -> None:
         while served.users:
             await asyncio.sleep(0.02)
         await self._background.in_thread(served.close)

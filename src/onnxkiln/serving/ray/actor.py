@@ -14,7 +14,7 @@ from onnxkiln.runtime.batching.batcher import Batcher
 from onnxkiln.runtime.batching.rows import batched_inputs, row_dependence
 from onnxkiln.runtime.batching.submission import Answer
 from onnxkiln.runtime.loading import load
-from onnxkiln.runtime.session import manifest_of
+from onnxkiln.runtime.session import executor_of
 from onnxkiln.serving.ray import columns
 
 ERROR = "error"
@@ -44,7 +44,7 @@ class ModelActor:
         names = signature.outputs if outputs is None else signature.check_outputs(outputs)
         self._outputs = [signature.outputs[name] for name in names]
         self._batcher = Batcher(session, max_batch, independent_rows=independent_rows)
-        self._map_keys = manifest_of(session).interface.map_keys
+        self._map_keys = executor_of(session).interface.map_keys
         dependent = row_dependence(session, independent_rows)
         self._batched = None if dependent else batched_inputs(session.inputs)[0]
 

@@ -22,7 +22,7 @@ from onnxkiln.check.reference import Reference
 from onnxkiln.check.sizes import Pins
 from onnxkiln.graph.io.read import EXTERNAL_FILES, read_model
 from onnxkiln.graph.io.write import write_model
-from onnxkiln.runtime.session import Session, loaded_model
+from onnxkiln.runtime.session import Session, executor_of
 from onnxkiln.tools.bench.contenders import Run, open_onnxruntime, open_openvino
 from onnxkiln.tools.bench.processes import time_start
 from onnxkiln.tools.bench.rounds import alternate
@@ -80,14 +80,14 @@ def bench(
     """Measure `session`, which is `load(model, **options)`. Inputs not `given` are generated."""
     report = session.report
     with (
-        loaded_model(session) as opened,
+        executor_of(session).handle as opened,
         opened.source() as path,
         tempfile.TemporaryDirectory() as scratch,
     ):
         source = read_model(path)
         (inputs,) = generate_inputs(source, shapes=shapes, given=given or {}, count=1)
         session.run(inputs)  # Its complaint about a bad input is the clearest.
-        expected = steady_answer(source, inputs)
+        expected = deterministic_answer(source, inputs)
         if any(file.is_symlink() for file in source.meta[EXTERNAL_FILES]):
             # The peers may refuse data behind a link, as Hugging Face's cache has it.
             path = Path(scratch, "model.onnx")
@@ -119,7 +119,7 @@ def bench(
     )
 
 
-def steady_answer(source: ir.Model, inputs: Mapping[str, Array]) -> dict[str, Array] | None:
+def deterministic_answer(source: ir.Model, inputs: Mapping[str, Array]) -> dict[str, Array] | None:
     """The reference's outputs. None if it has none, or if they are random on these inputs."""
     try:
         reference = Reference(source)

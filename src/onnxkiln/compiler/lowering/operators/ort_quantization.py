@@ -57,11 +57,11 @@ def q_linear_where(condition: Tensor, *operands: Tensor) -> Tensor:
     return _binary(functools.partial(where, condition), *operands)
 
 
-def _quantized_twin(name: str, function: Callable[..., Tensor]) -> None:
+def _lower_quantized(name: str, function: Callable[..., Tensor]) -> None:
     """Register `function` of one tensor, with its attributes, for levels in and levels out."""
 
     @lowers(name, domain="com.microsoft", attributes_of=function)
-    def twin(
+    def quantized_form(
         x: Tensor,
         x_scale: Tensor,
         x_zero: Tensor | None,
@@ -82,14 +82,14 @@ def _softmax(x: Tensor, *, opset: int, axis: int = -1) -> Tensor:
     return result
 
 
-_quantized_twin("QLinearLeakyRelu", leaky_relu)
-_quantized_twin("QLinearSigmoid", sigmoid)
-_quantized_twin("QLinearSoftmax", _softmax)
+_lower_quantized("QLinearLeakyRelu", leaky_relu)
+_lower_quantized("QLinearSigmoid", sigmoid)
+_lower_quantized("QLinearSoftmax", _softmax)
 
 
 def _quantized_pool(name: str, pool: Callable[..., Tensor]) -> None:
     @lowers(name, domain="com.microsoft", attributes_of=pool)
-    def twin(
+    def quantized_form(
         x: Tensor,
         x_scale: Tensor,
         x_zero: Tensor | None,
