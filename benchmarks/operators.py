@@ -19,6 +19,7 @@ from onnxkiln.base.runner import Request
 from onnxkiln.compiler.build import compile_and_open
 from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.passes.pipeline import clean_up
+from onnxkiln.tools.bench.rounds import PAUSE_SECONDS
 
 OVER_ORT = "time over ORT's"
 LIMIT = 1.5
@@ -41,9 +42,10 @@ def measure(family: str, quick: bool) -> list[Figure]:
 
 
 def measure_case(case: Case, quick: bool) -> list[Figure]:
-    """Ours goes first, because ONNX Runtime's threads spin for a while after it has run."""
-    turns = 1 if quick else 3
-    times = {name: [_turn(call) for _ in range(turns)] for name, call in contenders(case).items()}
+    turns, times = 1 if quick else 3, {}
+    for name, call in contenders(case).items():
+        time.sleep(PAUSE_SECONDS)  # ONNX Runtime's threads spin once they start, and after a run.
+        times[name] = [_turn(call) for _ in range(turns)]
     ratio = contest.ratio(case.title, OVER_ORT, times[OURS], times[ORT], f"at most {LIMIT}")
     return [*contest.milliseconds(case.title, times), ratio]
 

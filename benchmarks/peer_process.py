@@ -1,13 +1,14 @@
-"""Runs a peer of generation: `python peer_process.py NAME ARGUMENT...`, each as JSON.
+"""Runs a peer that has an environment of its own: `python peer_process.py NAME ARGUMENT...`.
 
-This runs in the environment of `.ci/libraries-setup`. It answers each line of its standard input
-with the seconds of one run.
+The arguments are JSON. A peer of generation answers each line of its standard input with the
+seconds of one run.
 """
 
 import json
 import os
 import sys
 import time
+import timeit
 
 import numpy as np
 
@@ -89,6 +90,16 @@ def gguf(path):
     writer.close()
 
 
+def lleaves(threads, folder, shape):
+    """Print the median seconds of predicting, once."""
+    from lleaves import Model
+
+    model, x = Model(f"{folder}/booster.txt"), np.random.default_rng(0).standard_normal(shape)
+    model.compile(cache=f"{folder}/trees.o")
+    print(np.median(timeit.repeat(lambda: model.predict(x, n_jobs=threads), number=1, repeat=200)))
+
+
 if __name__ == "__main__":
     name, *arguments = map(json.loads, sys.argv[1:])
-    {"genai": genai, "ctranslate2": ctranslate2, "gguf": gguf}[name](*arguments)
+    peers = {"genai": genai, "ctranslate2": ctranslate2, "gguf": gguf, "lleaves": lleaves}
+    peers[name](*arguments)

@@ -4,10 +4,14 @@ The classifiers are as their converters write them by default, so the times of o
 Runtime include making a label and, except for XGBoost, a dict for each row.
 """
 
+import collections
 import importlib
+import json
+import os
 import pickle
+import subprocess
+import sys
 import tempfile
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,7 +24,7 @@ from benchmarks import contest
 from benchmarks.contest import ORT, OURS, THREADS
 from benchmarks.figures import Figure
 from benchmarks.preparing import prepare
-from benchmarks.suite import FOLDER, noise
+from benchmarks.suite import FOLDER, made_once, noise
 from onnxkiln.tools.bench.contenders import open_onnxruntime
 from onnxkiln.tools.bench.rounds import alternate
 from tests.support.tabular import as_tensors
@@ -76,17 +80,17 @@ def measure(key: str, quick: bool) -> list[Figure]:
     figures = []
     with onnxkiln.load(path, **contest.options_for(f"trees-{key}")) as session:
         runs = {OURS: session.run, ORT: open_onnxruntime(str(path), threads=THREADS)}
-        compiled = _lleaves(estimator, path) if key == "lightgbm" else None
         for rows, goal in ((2000, "at least 5"), (1, "at least 2")):
             x, row = noise(rows, FEATURES), f"{title}, {rows:,} row{'s' * (rows > 1)}"
-            threads = (
-                THREADS if rows > 1 else 1
-            )  # Starting threads costs the others more than a row.
+            threads = THREADS if rows > 1 else 1  # Starting threads costs more than a row.
             calls = {name: partial(run, {"X": x}) for name, run in runs.items()}
             calls[LIBRARY] = partial(estimator.set_params(n_jobs=threads).predict_proba, x)
-            if compiled:
-                calls["lleaves"] = partial(compiled, x.astype(np.float64), n_jobs=threads)
-            times = alternate(calls, contest.rounds(quick))
+            times = collections.defaultdict(list)
+            for _ in range(contest.rounds(quick)):
+                for name, seconds in alternate(calls, 1).items():
+                    times[name] += seconds
+                if key == "lightgbm":
+                    times["lleaves"].append(_lleaves(estimator, rows, threads))
             *_, ours = as_tensors(calls[OURS]()).values()
             figures += [
                 *contest.milliseconds(row, times),
@@ -96,10 +100,16 @@ def measure(key: str, quick: bool) -> list[Figure]:
     return figures
 
 
-def _lleaves(estimator: Any, path: Path) -> Callable[..., Any]:
-    import lleaves
+def _lleaves(estimator: Any, rows: int, threads: int) -> float:
+    """Its median seconds. It needs an older llvmlite, and so an environment of its own."""
 
-    estimator.booster_.save_model(text := path.with_name("booster.txt"))
-    model = lleaves.Model(str(text))
-    model.compile(cache=str(path.with_name("lleaves.o")))
-    return model.predict
+    def install(path: Path) -> None:
+        packages = ["--target", path.with_name("packages"), "lleaves", "llvmlite<0.45"]
+        subprocess.run([sys.executable, "-m", "pip", "install", "-q", *packages], check=True)
+        estimator.booster_.save_model(path.with_name("booster.txt"))
+
+    folder = made_once("lleaves", install).parent
+    arguments = map(json.dumps, ("lleaves", threads, str(folder), [rows, FEATURES]))
+    command = [sys.executable, "-P", Path(__file__).with_name("peer_process.py"), *arguments]
+    environment = os.environ | {"PYTHONPATH": str(folder / "packages")}
+    return float(subprocess.run(command, env=environment, check=True, capture_output=True).stdout)

@@ -98,3 +98,16 @@ def test_int8_survives_an_unscaled_column_that_the_check_never_saw():
         assert (report.precision, report.kept_in_float32) == ("int8", ("first",))
         assert "only on generated inputs" in report.check.reason
         assert_close(session.run(rows), ort_answer(model, rows), 0.02)
+
+
+@pytest.mark.slow
+def test_int8_takes_blocks_where_outliers_spoil_a_scale_for_the_row(empty_cache):
+    first, second = normal(64, 256) / 8, normal(256, 64, seed=1) / 16
+    first[:, 0] *= 60
+    second[0] = 0
+    model = build(
+        "(float[N,64] x) => (float[N,64] y) { wide = MatMul(x, first) y = MatMul(wide, second) }",
+        {"first": first, "second": second},
+    )
+    report = onnxkiln.prepare(model, target="native", precision="int8")
+    assert (report.precision, report.check.status) == ("int8", "passed")

@@ -65,13 +65,16 @@ def compile_model(
     precision: str = "f32",
     keep_float32: frozenset[str] = frozenset(),
     skip: frozenset[str] = frozenset(),
+    int8_in_blocks: bool = False,
     delegates: bool = False,
     progress: Callable[[float], None] | None = None,
 ) -> Compilation:
     if obstacle := native_obstacle(cpu):
         raise UnsupportedError(obstacle)
     report = progress or (lambda _: None)
-    settings = Settings(cpu, precision, keep_float32, skip, is_language_model(model), delegates)
+    language = is_language_model(model)
+    blocks = int8_in_blocks or language
+    settings = Settings(cpu, precision, keep_float32, skip, language, blocks, delegates)
     isa, lowered = isa_for(cpu), lower_model(model, settings)
     report(0.15)
 

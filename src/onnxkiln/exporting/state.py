@@ -13,14 +13,14 @@ class Size(NamedTuple):
     number: int
 
 
-class StateSpec(NamedTuple):
+class State(NamedTuple):
     input: int
     output: int
     axis: int  # The axis that a step appends to, or -1.
     first_shape: list[Size]
 
 
-def find_states(interface: Interface) -> list[StateSpec]:
+def find_states(interface: Interface) -> list[State]:
     inputs, outputs = interface.inputs, interface.outputs
     pairs = usual_pairs(inputs, outputs, interface.appends)
     places = {spec.name: place for place, spec in enumerate(inputs)}
@@ -39,5 +39,5 @@ def find_states(interface: Interface) -> list[StateSpec]:
             append, batch = appends.get(name), ~0 if known else 1
             shape = first_shape(inputs[places[name]], output, append, named, batch)
             sizes = [known[~size][0] if size < 0 else Size(-1, size) for size in shape]
-            states.append(StateSpec(places[name], place, append.axis if append else -1, sizes))
+            states.append(State(places[name], place, append.axis if append else -1, sizes))
     return states

@@ -14,7 +14,7 @@ from onnxkiln.engine.image import Image
 from onnxkiln.engine.memory import STUB_BYTES, Linked
 from onnxkiln.engine.plan import Op
 from onnxkiln.exporting.edges import DTYPES
-from onnxkiln.exporting.state import Size, StateSpec, find_states
+from onnxkiln.exporting.state import Size, State, find_states
 from onnxkiln.exporting.weights import Relocated, plan_instructions
 from onnxkiln.targets.manifest import Interface
 
@@ -47,7 +47,7 @@ class ModelSource:
             input_count=len(inputs),
             outputs=self._array("kiln_spec", output_specs),
             output_count=len(outputs),
-            states=self._array("StateSpec", map(self._state, states)),
+            states=self._array("State", map(self._state, states)),
             state_count=len(states),
             builds=self._array("Build", map(self._build, builds)),
             build_count=len(builds),
@@ -95,7 +95,7 @@ class ModelSource:
     def _integers(self, numbers: Iterable[int]) -> str:
         return self._array("int64_t", (f"{n % 2**64}u" for n in numbers))
 
-    def _state(self, state: StateSpec) -> str:
+    def _state(self, state: State) -> str:
         sizes = self._array("Size", (_struct(**size._asdict()) for size in state.first_shape))
         return _struct(**state._asdict() | {"first_shape": sizes})
 

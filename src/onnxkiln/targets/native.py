@@ -53,7 +53,8 @@ def prepare(job: "Job", folder: Path) -> "Built":
     model = read_model(job.source)
     rewrites = clean_up(model, shapes=options.shapes, skip=options.skip, portable=False)
     lack = lacks_precision(cpu, options.precision)
-    if options.precision == "int8" and is_language_model(model):
+    in_blocks = job.int8_in_blocks or is_language_model(model)
+    if options.precision == "int8" and in_blocks:
         lack = None  # Such a model waits for memory, so it gains on any CPU.
     interface = interface_of(model)
     kept = job.keep_float32
@@ -68,6 +69,7 @@ def prepare(job: "Job", folder: Path) -> "Built":
             precision="f32" if lack else options.precision,
             keep_float32=kept,
             skip=options.skip,
+            int8_in_blocks=in_blocks,
             delegates=options.target == "auto" and cpu.runs_on(host_cpu()),  # They must be timed.
             progress=lambda share: job.progress(0.2 + 0.8 * share),
         )
@@ -83,6 +85,7 @@ def prepare(job: "Job", folder: Path) -> "Built":
         kept_in_float32=tuple(sorted(kept)),
         details={"types": container_types(model), "delegates": bool(compilation.delegated)},
         narrowed=compilation.narrowed,
+        has_finer_scales=options.precision == "int8" and not in_blocks,
         delegated=compilation.delegated,
         warnings=(f"staying in float32 instead of {options.precision}: {lack}",) if lack else (),
     )

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from onnxkiln.base.cpu import lacks_precision
 from onnxkiln.base.errors import UnsupportedError
 from onnxkiln.compiler.llvm.dots import left_bytes
 from onnxkiln.compiler.select.blocks import block_product, int8_block_product
@@ -55,10 +56,13 @@ def multiply(left: Tensor, right: Tensor, geometry: Geometry) -> Tensor:
         return product(left, right, geometry)
     if right.size == 0 or (geometry.tap_axes and static(right.shape)[-2] < _FEWEST_NARROW_CHANNELS):
         return product(left, right, geometry)
+    coarse = here.precision == "int8" and here.settings.int8_in_blocks and geometry.tap_axes > 0
+    if coarse and lacks_precision(here.settings.cpu, "bf16"):  # A window has one scale an image.
+        return product(left, right, geometry)
     here.narrow()
-    if here.precision == "bf16":
+    if here.precision == "bf16" or coarse:
         return product(_bfloat16(left), _bfloat16(right), geometry)
-    if here.settings.language_model and right.rank == 2 and not geometry.batch:
+    if here.settings.int8_in_blocks and right.rank == 2 and not geometry.batch:
         return int8_block_product(left, right, geometry)
     return (_int8_by_image if geometry.tap_axes else _int8_by_row)(left, right, geometry)
 

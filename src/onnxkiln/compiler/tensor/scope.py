@@ -36,6 +36,7 @@ class Settings:
     keep_float32: frozenset[str] = frozenset()
     skip: frozenset[str] = frozenset()
     language_model: bool = False
+    int8_in_blocks: bool = False
     delegates: bool = False  # Nodes that have no lowering become calls to ONNX Runtime.
 
 
