@@ -3,7 +3,10 @@
 import statistics
 
 import numpy as np
+import onnx
+from onnx import helper
 
+import onnxkiln
 from benchmarks import contest
 from benchmarks.contest import ORT, OURS, PEERS, THREADS
 from benchmarks.figures import ALL, Figure, geometric_mean
@@ -27,22 +30,43 @@ def measure(key: str, quick: bool) -> list[Figure]:
         samples = variations(inputs) if row.original else [inputs]
         found = errors(row.title, runs, samples, row.original or row.model, row.error_goal)
     best = min((name for name in times if name != OURS), key=lambda n: statistics.median(times[n]))
+    goal = "at least 1.4" if row.original else "at least 1.15"
     return [
         *contest.milliseconds(row.title, times),
         contest.ratio(row.title, OVER_ORT, times[ORT], times[OURS], "at least 1"),
-        contest.ratio(row.title, OVER_BEST, times[best], times[OURS], "at least 1"),
+        contest.ratio(row.title, OVER_BEST, times[best], times[OURS], goal),
         *found,
     ]
 
 
 def summarize(figures: list[Figure]) -> list[Figure]:
     minilm = {row.title for row in ROWS.values() if row.model == "minilm"}
+    mobile = {ROWS[key].title for key in ("mobilenet", "efficientnet", "mobilevit")}
     headline = {row.title for row in ROWS.values() if row.in_mean}
     return [
         *geometric_mean("MiniLM, mean", figures, minilm, OVER_ORT, "at least 1.2"),
-        *geometric_mean(ALL, figures, headline, OVER_ORT, "at least 1.15"),
-        *geometric_mean(ALL, figures, headline, OVER_BEST, "at least 1.2"),
+        *geometric_mean("Mobile networks, mean", figures, mobile, OVER_BEST, "at least 1.7"),
+        *geometric_mean(ALL, figures, headline, OVER_ORT, "at least 1.6"),
+        *geometric_mean(ALL, figures, headline, OVER_BEST, "at least 1.6"),
     ]
+
+
+def measure_delegated(quick: bool) -> list[Figure]:
+    """MiniLM with an operator that only ONNX Runtime has, in the middle. It changes no value."""
+    row, model = ROWS["minilm-1x128"], onnx.load(model_path("minilm"))
+    nodes = model.graph.node
+    weights = {tensor.name for tensor in model.graph.initializer}
+    layers = [at for at, n in enumerate(nodes) if n.op_type == "MatMul" and n.input[1] in weights]
+    middle = layers[len(layers) // 2]
+    source, nodes[middle].input[0] = nodes[middle].input[0], "passed"
+    nodes.insert(middle, helper.make_node("SampleOp", [source], ["passed"], domain="com.microsoft"))
+    model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    options = contest.options_for("minilm-delegated", target="auto")
+    with contest.load("minilm") as whole, onnxkiln.load(model, **options) as mixed:
+        assert mixed.target == "native" and mixed.report.delegated, mixed.report.fallback
+        times = contest.race({"native": whole.run, "with a step": mixed.run}, row.inputs(), quick)
+    kept = contest.ratio(row.title, "speed kept", *times.values(), "at least 0.9")
+    return [*contest.milliseconds(row.title, times), kept]
 
 
 def peers(model: str, inputs: Inputs, precision: str = "f32") -> dict[str, Run]:

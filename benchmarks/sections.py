@@ -66,6 +66,7 @@ SECTIONS = {
         ],
         shown_rows=[*(row.title for row in ROWS.values()), f"{ALL}*"],
     ),
+    "delegated": Section("One step on ONNX Runtime", "latency.measure_delegated"),
     "padding": Section("Padded batches", "padding.measure", ["reranker", "minilm"]),
     "libraries": Section(
         "Libraries, end to end",

@@ -216,7 +216,12 @@ class Row:
     inputs: Callable[[], Inputs]
     error_goal: str = "at most 1e-4"
     original: str | None = None  # For a quantized model, the float32 one that it was made from.
-    in_mean: bool = True
+    flatters: bool = False
+
+    @property
+    def in_mean(self) -> bool:
+        """The headline mean is over float32 models that every runtime does the same work for."""
+        return not (self.original or self.flatters)
 
 
 AUDIO = "at most 1e-3"
@@ -247,13 +252,14 @@ ROWS = {
         "whisper", "Whisper encoder", lambda: {"input_features": noise(1, 80, 3000)}, AUDIO
     ),
     "smollm2": Row("smollm2", "SmolLM2 1×64", lambda: {"input_ids": tokens(1, 64, 1000, 30000)}),
-    "smollm2-kv": Row("smollm2-kv", "SmolLM2, 1 token after 64", decoder_step),
+    # It waits for memory, and its weights happen to fit 16 bits exactly.
+    "smollm2-kv": Row("smollm2-kv", "SmolLM2, 1 token after 64", decoder_step, flatters=True),
     "piper": Row("piper", "Piper", phonemes, AUDIO),
     # The runtimes' answers do not agree, so their times are not for the same result.
-    "kokoro": Row("kokoro", "Kokoro", styled_phonemes, CHAOTIC, in_mean=False),
+    "kokoro": Row("kokoro", "Kokoro", styled_phonemes, CHAOTIC, flatters=True),
     "ppocr": Row("ppocr", "PP-OCR detector", lambda: {"x": noise(1, 3, 640, 640)}),
     # So small that it times the cost of a call.
-    "silero": Row("silero", "Silero VAD", audio_frame, AUDIO, in_mean=False),
+    "silero": Row("silero", "Silero VAD", audio_frame, AUDIO, flatters=True),
 }
 
 

@@ -43,7 +43,7 @@ def test_the_headline_mean_leaves_out_kokoro_and_silero(tmp_path):
     for key, speed in (("vit", 2.0), ("kokoro", 50.0), ("silero", 50.0)):
         record(tmp_path, key, speed)
     text = Results(tmp_path).markdown()
-    assert f"| Geometric mean of 1 of {len(ROWS) - 2} rows |  |  | 2.00× " in text
+    assert f"| Geometric mean of 1 of {len(ROWS) - 6} rows |  |  | 2.00× " in text
     assert "| Kokoro |" in text and "| Silero VAD |" in text
 
 
