@@ -4,7 +4,6 @@ import ctypes
 
 import numpy as np
 import pytest
-from sklearn.ensemble import RandomForestClassifier
 
 import onnxkiln
 from onnxkiln.exporting.binding import ExportedModel
@@ -31,6 +30,8 @@ def answers_as_python(source, folder, *cases):
 @pytest.mark.parametrize("labels", [[-7, 3, 2**40], ["", 'a "b" ??/', "größer"]], ids=str)
 @pytest.mark.filterwarnings("ignore")
 def test_a_classifiers_maps_are_a_matrix_with_keys(tmp_path, labels):
+    from sklearn.ensemble import RandomForestClassifier
+
     x, classes = table(300, 5, classes=3)
     forest = RandomForestClassifier(8, random_state=0).fit(x, np.array(labels)[classes])
     source = converted(forest, x)

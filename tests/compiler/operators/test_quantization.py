@@ -111,4 +111,4 @@ def test_layers_between_quantizations_are_within_a_level(cpu, dtype, layer):
     model = quantized_layers(dtype, [stem, "Conv(x, point)", layer, "Conv(x, point)"])
     inputs = {"x": normal(2, 3, 21, 18)}
     off = np.abs(Native(model, cpu).run(inputs)["y"] - ort_answer(model, inputs)["y"]) / 0.04
-    assert off.max() < 1.5 and off.mean() < 0.02
+    assert off.max() < 1.5 and off.mean() < 0.05  # Exact ties may round either way.
