@@ -51,7 +51,9 @@ def assert_same(got, want, case):
     elif "float" in want.dtype.name:
         # The standard's own runner allows bfloat16 two units in its last place.
         rtol = max(case.rtol, 2**-6) if want.dtype.name == "bfloat16" else case.rtol
-        np.testing.assert_allclose(got.astype(float), want.astype(float), rtol, case.atol)
+        # These expect the 2e-7 that NumPy's float32 transform gives where the exact result is 0.
+        atol = 1e-6 if case.name.startswith("test_dft_inverse") else case.atol
+        np.testing.assert_allclose(got.astype(float), want.astype(float), rtol, atol)
     else:
         np.testing.assert_array_equal(got, want)
 
