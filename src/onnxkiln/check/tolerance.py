@@ -74,7 +74,7 @@ def _dtypes(model: ir.Model) -> set[ir.DataType]:
 def _named_dtypes(node: ir.Node) -> Iterator[ir.DataType]:
     for name, attribute in node.attributes.items():
         if attribute.type == ir.AttributeType.TENSOR:
-            yield attribute.as_tensor().dtype
+            yield attribute.value.dtype
         elif name in ("to", "dtype") and attribute.type == ir.AttributeType.INT:
             yield ir.DataType(attribute.as_int())
 

@@ -1,5 +1,6 @@
 """The child process: takes one request from the supervisor, and always answers it."""
 
+import gc
 import json
 import os
 import signal
@@ -49,6 +50,9 @@ def _prepare(
     from onnxkiln.preparation.build import prepare_and_check
     from onnxkiln.targets.job import Job
 
+    # Compiling makes millions of small objects. At Python's pace, collecting takes a quarter of it.
+    gc.freeze()
+    gc.set_threshold(20_000)
     job = Job(Path(request["source"]), decode_options(request["options"], sample_values), progress)
     manifest = prepare_and_check(request["target"], job, Path(request["folder"]))
     return {"manifest": encode_manifest(manifest)}

@@ -136,12 +136,16 @@ class Formula:
         raise TypeError(f"{self} is not known until the model runs")
 
     def __add__(self, other: Dim) -> Dim:
+        if other == 0:
+            return self
         total = dict(self.terms)
         for monomial, coefficient in terms(other).items():
             total[monomial] = total.get(monomial, 0) + coefficient
         return from_terms(total)
 
     def __mul__(self, other: Dim) -> Dim:
+        if other == 1:
+            return self
         total: dict[Monomial, int] = {}
         for left, a in self.terms.items():
             for right, b in terms(other).items():
@@ -272,6 +276,7 @@ def linear(dim: Dim, atom: Atom) -> tuple[Dim, Dim] | None:
     return from_terms(slope), from_terms(rest)
 
 
+@functools.lru_cache(maxsize=4096)
 def at_most(a: Dim, b: Dim) -> bool:
     """Whether `a <= b` can be proved."""
     return _never_negative(b - a, effort=4)

@@ -226,7 +226,7 @@ class Walk:
             case ir.AttributeType.GRAPH:
                 return Subgraph(self, attribute.as_graph())
             case ir.AttributeType.TENSOR:
-                return weight(attribute.as_tensor())
+                return weight(attribute.value)
         value = attribute.value
         if isinstance(value, bytes):
             raise UnsupportedError(f'attribute "{attribute.name}" is not UTF-8 text')
