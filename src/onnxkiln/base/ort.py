@@ -59,13 +59,16 @@ def session_class() -> Any:
     return InferenceSession
 
 
-def session_options(threads: int, *, optimize: bool) -> Any:
+def session_options(threads: int, *, optimize: bool, exact_int8: bool = False) -> Any:
+    """With `exact_int8`, QDQ nodes are not fused into integer kernels, which may saturate."""
     ort = runtime()
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = SILENT
     if not optimize:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if exact_int8:
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
     return options
 
 

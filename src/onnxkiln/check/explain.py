@@ -18,6 +18,7 @@ from onnxkiln.base.specs import Array
 from onnxkiln.check.compare import Difference, Rule, differences
 from onnxkiln.check.float64 import Float64Reference
 from onnxkiln.check.reference import Reference, Sample
+from onnxkiln.check.saturation import with_unsigned_weights
 from onnxkiln.check.ties import (
     PinnedReference,
     outputs_after_choices,
@@ -99,7 +100,7 @@ class Explainer:
         """Hold each output to a reference that follows the candidate's choices at near ties."""
         try:
             exposed = self._exposed(rebuild, sample)
-            self._pinned = self._pinned or PinnedReference(self._model, exposed)
+            self._pinned = self._pinned or PinnedReference(self._unsaturated, exposed)
             expected, errors = self._pinned.run(sample.inputs, exposed)
         except Cancelled:
             raise
@@ -153,7 +154,11 @@ class Explainer:
 
     @functools.cached_property
     def _float64(self) -> Float64Reference:
-        return Float64Reference(self._model)
+        return Float64Reference(self._unsaturated)
+
+    @functools.cached_property
+    def _unsaturated(self) -> ir.Model:
+        return with_unsigned_weights(self._model)
 
     @functools.cached_property
     def _after_choices(self) -> set[str]:

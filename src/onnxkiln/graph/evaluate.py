@@ -72,6 +72,8 @@ def _by_formula(
 
 
 def _on_runtime(node: ir.Node, given: Mapping[ir.Value, Array], opset: int) -> list[Array] | None:
+    if operator(node).weight_levels:
+        return None  # On x86 without VNNI, its sums saturate.
     feeds = {str(value.name): np.require(x, requirements=["C", "A"]) for value, x in given.items()}
     proto, helper = ir.serde.serialize_node(node), onnx.helper
     graph = helper.make_graph(

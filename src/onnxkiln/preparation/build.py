@@ -60,8 +60,8 @@ def prepare_and_check(name: str, job: Job, folder: Path) -> Manifest:
         checker = _Checker(target, job, built, Path(scratch))
         attempt = _Attempt(built, checker.check(built, folder), folder)
         job.progress(checked_at)
-        if attempt.check.status == "failed" and built.narrowed and built.has_finer_scales:
-            attempt = checker.attempt_in_blocks()
+        if attempt.check.status == "failed" and built.has_finer_int8:
+            attempt = checker.attempt_finer_int8()
         if attempt.check.status == "failed" and may_search and built.narrowed:
             attempt = _search(checker, _between(job, checked_at, 0.95), attempt)
         if attempt.folder != folder:
@@ -147,9 +147,9 @@ class _Checker:
         built, folder = self._build_aside(self._job, keep_float32)
         return _Attempt(built, self.check(built, folder), folder)
 
-    def attempt_in_blocks(self) -> _Attempt:
-        """Outliers spoil a scale for a whole row. This and all later attempts have finer ones."""
-        self._job = dataclasses.replace(self._job, int8_in_blocks=True)
+    def attempt_finer_int8(self) -> _Attempt:
+        """It holds for all later attempts too."""
+        self._job = dataclasses.replace(self._job, finer_int8=True)
         return self.attempt(frozenset())
 
     def _build_aside(self, job: Job, keep_float32: frozenset[str]) -> tuple[Built, Path]:

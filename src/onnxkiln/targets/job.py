@@ -24,7 +24,7 @@ class Job:
     options: Options
     progress: Callable[[float], None]
     keep_float32: frozenset[str] = frozenset()  # Nodes that a lower precision must leave alone.
-    int8_in_blocks: bool = False  # Finer scales than a row's, which are slower.
+    finer_int8: bool = False  # The target's slower and more exact form of 8-bit products.
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Built:
     warnings: tuple[str, ...] = ()
     details: Mapping[str, Any] = field(default_factory=dict)  # JSON, for `open_runner`.
     narrowed: tuple[str, ...] = ()  # Nodes in lower precision that `keep_float32` may name.
-    has_finer_scales: bool = False  # Whether `int8_in_blocks` would change it.
+    has_finer_int8: bool = False  # Whether `Job.finer_int8` could change it.
     delegated: tuple[Rewrite, ...] = ()
 
 

@@ -53,7 +53,7 @@ def prepare(job: "Job", folder: Path) -> "Built":
     model = read_model(job.source)
     rewrites = clean_up(model, shapes=options.shapes, skip=options.skip, portable=False)
     lack = lacks_precision(cpu, options.precision)
-    in_blocks = job.int8_in_blocks or is_language_model(model)
+    in_blocks = job.finer_int8 or is_language_model(model)
     if options.precision == "int8" and in_blocks:
         lack = None  # Such a model waits for memory, so it gains on any CPU.
     interface = interface_of(model)
@@ -85,7 +85,7 @@ def prepare(job: "Job", folder: Path) -> "Built":
         kept_in_float32=tuple(sorted(kept)),
         details={"types": container_types(model), "delegates": bool(compilation.delegated)},
         narrowed=compilation.narrowed,
-        has_finer_scales=options.precision == "int8" and not in_blocks,
+        has_finer_int8=options.precision == "int8" and bool(compilation.narrowed) and not in_blocks,
         delegated=compilation.delegated,
         warnings=(f"staying in float32 instead of {options.precision}: {lack}",) if lack else (),
     )

@@ -49,7 +49,7 @@ def test_dynamic_quantization_agrees():
             real = Cast <to = 1> (sums)
             y = Mul(real, step)
         }""",
-        {"w": levels("int8", 40, 24)},
+        {"w": levels("int8", 40, 24) // 2},  # Without VNNI, ORT saturates on larger ones.
     )
     inputs = [normal(2, 9, 40), abs(normal(1, 1, 40)), np.zeros((1, 2, 40), np.float32)]
     agrees(model, *({"x": x} for x in inputs))
@@ -71,7 +71,7 @@ def test_a_convolution_between_dequantizations_runs_on_integers():
         },
     )
     native = agrees(model, {"x": normal(2, 16, 5, 6)})
-    assert any(name.startswith("tile_int8") for name in native.compilation.kernels)
+    assert any(name.startswith("tile_int") for name in native.compilation.kernels)
 
 
 def quantized_layers(dtype, layers):

@@ -13,7 +13,7 @@ from onnxkiln.sizes.dims import Shape, product
 from onnxkiln.sizes.guards import Guards
 
 
-@record("MatMul MatMulInteger")
+@record("MatMul")
 class MatMul(Operator):
     right_input = 1
 
@@ -62,7 +62,15 @@ class MatMul(Operator):
         return axis
 
 
-define("QLinearMatMul", MatMul, kind=Kind.QUANTIZATION, right_input=3, rows=Operator.rows)
+define("MatMulInteger", MatMul, weight_levels=[(1, 3)])
+define(
+    "QLinearMatMul",
+    MatMul,
+    kind=Kind.QUANTIZATION,
+    right_input=3,
+    weight_levels=[(3, 5)],
+    rows=Operator.rows,
+)
 
 
 @record("Gemm")

@@ -75,6 +75,8 @@ class Operator:
     dequantizes: ClassVar[bool] = False
     stored_types: ClassVar[bool] = False  # It depends on the very bits of its types.
     takes_containers: ClassVar[bool] = False  # An input may be a sequence or an optional value.
+    # If it multiplies 8-bit levels: the position of each weight, and that of its zero point.
+    weight_levels: ClassVar[Sequence[tuple[int, int]]] = ()
     # For each output that continues a past: the position of that input, and the axis that grows.
     caches: ClassVar[Mapping[int, tuple[int, int]]] = {}
 

@@ -44,7 +44,7 @@ class Sliding(OnImages):
         return tuple(window.count for window in found)
 
 
-@record("Conv ConvInteger", roles=[Role.SIGNAL])
+@record("Conv", roles=[Role.SIGNAL])
 class Conv(Sliding):
     weight_input = 1
 
@@ -57,7 +57,8 @@ class Conv(Sliding):
         return (batch, weight[0], *self.counts(tuple(sizes), weight[2:]))
 
 
-define("QLinearConv", Conv, kind=Kind.QUANTIZATION, weight_input=3)
+define("ConvInteger", Conv, weight_levels=[(1, 3)])
+define("QLinearConv", Conv, kind=Kind.QUANTIZATION, weight_input=3, weight_levels=[(3, 5)])
 
 
 @record("ConvTranspose")

@@ -15,6 +15,7 @@ from onnxkiln.base.ort import CPU, IR_VERSION, Provider, plain_message, runtime,
 from onnxkiln.base.report import Rewrite
 from onnxkiln.base.specs import Array
 from onnxkiln.check.inputs import generate_inputs
+from onnxkiln.check.tolerance import quantizes_activations
 from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.io.write import data_path, write_model
 from onnxkiln.graph.nodes import graphs
@@ -85,7 +86,7 @@ def build(job: Job, folder: Path, providers: Sequence[Provider], *, prepack: boo
         _require_known_operators(model)
     if prepack:
         try:
-            session = _save_prepacked(model, folder, optimize=True)
+            session = _save_prepacked(model, folder, optimize=True, exact_int8=job.finer_int8)
         except ModelError as error:  # Its fusions fail on some valid models, in float16 above all.
             session = _save_prepacked(model, folder, optimize=False)
             warnings.append(f"going on without ONNX Runtime's optimizations: with them, {error}")
@@ -101,13 +102,15 @@ def build(job: Job, folder: Path, providers: Sequence[Provider], *, prepack: boo
         ]
     job.progress(0.9)
     info.write(onnx.load(folder / MODEL, load_external_data=False), folder)
+    details = {"prepacked": prepack, "exact_int8": job.finer_int8, "has_loop": info.has_loop}
     return Built(
         interface,
         rewrites,
         precision="f16" if halved else "f32",
         kept_in_float32=tuple(kept),
         warnings=tuple(warnings),
-        details={"prepacked": prepack, "has_loop": info.has_loop, **session},
+        details=details | session,
+        has_finer_int8=not job.finer_int8 and quantizes_activations(model),
     )
 
 
@@ -146,12 +149,14 @@ def _samples(job: Job, model: ir.Model) -> Sequence[Mapping[str, Array]]:
     return []
 
 
-def _save_prepacked(model: ir.Model, folder: Path, *, optimize: bool) -> dict[str, Any]:
+def _save_prepacked(
+    model: ir.Model, folder: Path, *, optimize: bool, exact_int8: bool = False
+) -> dict[str, Any]:
     ours, saved = folder / "rewritten.onnx", folder / "saved.data"
     write_model(model, ours, external=True)
     weights = (tensor for graph in graphs(model.graph) for tensor in graph.initializers.tensors())
     largest = max((each.nbytes for each in weights if each.dtype != ir.DataType.STRING), default=0)
-    options = session_options(usable_cores(), optimize=optimize)
+    options = session_options(usable_cores(), optimize=optimize, exact_int8=exact_int8)
     options.optimized_model_filepath = str(folder / MODEL)
     for key, value in {
         "session.optimized_model_external_initializers_file_name": saved.name,

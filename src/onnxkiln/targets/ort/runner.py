@@ -46,6 +46,7 @@ class OrtRunner:
         # A fork or another number of threads opens the model again, perhaps with the cache gone.
         self._files = pin(files, [name for name in files.names if not _is_compiled(name)])
         self._prepacked = details["prepacked"]
+        self._exact_int8 = details.get("exact_int8", False)  # Older .kiln files do not say.
         self._has_loop = details["has_loop"]  # Then small inputs may take long too.
         self._providers = list(providers)
         self._scratch: Scratch | None = None
@@ -120,7 +121,9 @@ class OrtRunner:
 
     def _open(self, threads: int, profile: Path | None = None) -> Any:
         def new_options() -> Any:
-            options = session_options(threads, optimize=not self._prepacked)
+            options = session_options(
+                threads, optimize=not self._prepacked, exact_int8=self._exact_int8
+            )
             if profile:
                 options.enable_profiling, options.profile_file_prefix = True, utf8_path(profile)
             return options
