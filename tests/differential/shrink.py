@@ -1,5 +1,6 @@
 """Cuts a failing case down to the few nodes that matter."""
 
+import gc
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -22,7 +23,8 @@ class _Apart:
     """Tries cases in a child process, and starts another when that one crashes."""
 
     def __enter__(self):
-        self._child = ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+        # The parent's garbage may wait, when it is freed, for threads that the child lacks.
+        self._child = ProcessPoolExecutor(1, multiprocessing.get_context("fork"), gc.freeze)
         return self
 
     def __exit__(self, *_):

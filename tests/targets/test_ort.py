@@ -91,6 +91,25 @@ def test_a_forked_child_runs_and_ends_whether_or_not_it_uses_the_session(tmp_pat
     assert python(code, path).split() == ["0", "0", "True", "False"]
 
 
+def test_a_forked_child_may_collect_a_session_that_the_check_left_behind(tmp_path):
+    code = """
+        import gc, os, signal, sys, time
+        from pathlib import Path
+        from onnxkiln.base.ort import unoptimized_session
+        gc.disable()
+        cycle = [unoptimized_session(Path(sys.argv[1]), threads=2)]
+        cycle.append(cycle)
+        del cycle
+        time.sleep(0.2)  # Its threads go to sleep.
+        if (child := os.fork()) == 0:
+            signal.alarm(10)
+            gc.collect()
+            os._exit(0)
+        print(os.waitpid(child, 0)[1])
+    """
+    assert python(code, save(lookup_model(), tmp_path)).split() == ["0"]
+
+
 def test_what_is_packed_fits_only_its_cpu_and_what_is_for_a_named_cpu_fits_any():
     here, named = ort.facts(Options()), ort.facts(Options(cpu="x86-64-v3"))
     elsewhere = {**here, "cpu": "x86_64 avx avx2"}

@@ -4,16 +4,18 @@ A program may replace `onnxruntime.InferenceSession` with our own class, so no o
 that name.
 """
 
+import ctypes
 import functools
 import importlib
 import re
+import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from onnxkiln.base.errors import DeviceError
-from onnxkiln.base.system import utf8_path
+from onnxkiln.base.system import after_fork, utf8_path
 
 CPU = "CPUExecutionProvider"
 SILENT = 4  # A log level. Whatever goes wrong is raised, and need not be printed too.
@@ -22,6 +24,17 @@ SILENT = 4  # A log level. Whatever goes wrong is raised, and need not be printe
 IR_VERSION = 10
 
 Provider = tuple[str, Mapping[str, str]]
+
+_sessions: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _never_free_sessions() -> None:
+    """After a fork. A session has lost its threads, and would wait for them when freed."""
+    for session in _sessions:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+
+
+after_fork(_never_free_sessions)
 
 
 def runtime() -> ModuleType:
@@ -50,6 +63,7 @@ def session_class() -> Any:
             """`must_start` raises when a provider fails. Older releases have no keyword for it."""
             self._must_start = must_start
             super().__init__(*arguments, **keywords)
+            _sessions.add(self)
 
         def _create_inference_session(self, *arguments: Any, **keywords: Any) -> None:
             if self._must_start:

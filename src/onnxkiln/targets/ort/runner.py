@@ -4,7 +4,6 @@ ONNX Runtime gives control back only when a run is over. So a run that must heed
 Ctrl-C, goes to a thread of its own, and the caller's thread tells it when to stop.
 """
 
-import ctypes
 import functools
 import json
 import threading
@@ -108,9 +107,7 @@ class OrtRunner:
         self._scratch, self._files = None, BufferFiles({})
 
     def abandon_sessions(self) -> None:
-        """After a fork. A session has lost its threads, and would wait for them when freed."""
-        for session in self._sessions.values():
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+        """After a fork, in which they have lost their threads."""
         self._sessions, self._opening = {}, threading.Lock()
 
     def _session(self, threads: int) -> Any:
