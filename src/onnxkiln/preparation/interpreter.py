@@ -51,7 +51,8 @@ def start_detached(name: str, **streams: Any) -> "subprocess.Popen[bytes]":
     if sys.platform == "win32":
         flags = subprocess.CREATE_NO_WINDOW | subprocess.BELOW_NORMAL_PRIORITY_CLASS
         return start_module(name, creationflags=flags, **streams)
-    process = start_module(name, start_new_session=True, **streams)
+    # Not a session of its own: Linux shares the CPU evenly between sessions, however nice they are.
+    process = start_module(name, process_group=0, **streams)
     with suppress(OSError):  # It has ended already.
         niceness = os.getpriority(os.PRIO_PROCESS, 0) + _NICER
         os.setpriority(os.PRIO_PROCESS, process.pid, niceness)
