@@ -1,7 +1,7 @@
 """Merged inputs on the host: the mapping in a model's metadata, and packing requests by it.
 
-A merged input is `numpy.stack` of its members. A buffer is lent to one request for the length of
-its run and no longer, so neither threads nor requests that wait in a batch ever share one.
+A merged input is `numpy.stack` of its members. A buffer is lent to one request only while it
+runs, so neither threads nor requests that wait in a batch ever share one.
 """
 
 import json

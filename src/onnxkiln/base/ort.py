@@ -4,7 +4,6 @@ A program may replace `onnxruntime.InferenceSession` with our own class, so no o
 that name.
 """
 
-import ctypes
 import functools
 import importlib
 import re
@@ -15,7 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from onnxkiln.base.errors import DeviceError
-from onnxkiln.base.system import after_fork, utf8_path
+from onnxkiln.base.system import after_fork, keep_for_ever, utf8_path
 
 CPU = "CPUExecutionProvider"
 SILENT = 4  # A log level. Whatever goes wrong is raised, and need not be printed too.
@@ -31,10 +30,10 @@ _sessions: weakref.WeakSet[Any] = weakref.WeakSet()
 def _never_free_sessions() -> None:
     """After a fork. A session has lost its threads, and would wait for them when freed."""
     for session in _sessions:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+        keep_for_ever(session)
 
 
-after_fork(_never_free_sessions)
+after_fork(_never_free_sessions)  # It runs before our importers' callbacks drop theirs.
 
 
 def runtime() -> ModuleType:

@@ -159,6 +159,11 @@ def unless_held(path: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
+def keep_for_ever(thing: object) -> None:
+    """Never free this, not even when the interpreter shuts down."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+
+
 def after_fork(callback: Callable[[], None]) -> None:
     """Call this in every forked child, where there is such a thing."""
     if sys.platform != "win32":

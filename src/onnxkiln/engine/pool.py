@@ -7,7 +7,7 @@ are the same on every system.
 import ctypes
 import threading
 
-from onnxkiln.base.system import after_fork, c_function
+from onnxkiln.base.system import after_fork, c_function, keep_for_ever
 from onnxkiln.engine import plan
 from onnxkiln.engine.memory import Block, Executable, Linked
 
@@ -23,17 +23,12 @@ _start_thread = ctypes.PYFUNCTYPE(ctypes.c_long, _POINTER, _POINTER)(
 )
 
 
-def _keep_for_ever(thing: object) -> None:
-    """Workers outlive the interpreter, so what they use may not be freed when it shuts down."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
-
-
 class Pool:
     def __init__(self, walker: Linked) -> None:
         self._code = Executable(walker)
         self.walk = _Walk(self._code.addresses["walk"])
         self.reset()
-        _keep_for_ever(self)
+        keep_for_ever(self)  # Workers outlive the interpreter.
 
     def reset(self) -> None:
         self.threads = 1

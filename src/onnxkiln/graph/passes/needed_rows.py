@@ -29,7 +29,7 @@ class _Cut(NamedTuple):
 def compute_needed_rows(node: ir.Node, site: Site) -> Outcome:
     """Gather(MatMul(x, w), 0) -> Gather(MatMul(Slice(x), w), 0), back through attention's queries.
 
-    ONNX Runtime would no longer recognise the attention, so this is for the native compiler only.
+    ONNX Runtime does not recognise attention in this form, so it is for the native compiler only.
     """
     cut = None if site.portable or site.opset < 10 else _cut_of(node, site)
     if cut is None:

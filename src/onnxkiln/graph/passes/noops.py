@@ -182,7 +182,7 @@ _PLAIN = {
 
 @rewrite("CastLike")
 def resolve_cast_like(node: ir.Node, site: Site) -> Outcome:
-    """CastLike(x, y) -> Cast(x), which no longer needs y."""
+    """CastLike(x, y) -> Cast(x), which does not read y."""
     dtype = site[node.inputs[1]].dtype
     if dtype is None:
         return None

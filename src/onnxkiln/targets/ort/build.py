@@ -110,7 +110,7 @@ def build(job: Job, folder: Path, providers: Sequence[Provider], *, prepack: boo
         kept_in_float32=tuple(kept),
         warnings=tuple(warnings),
         details=details | session,
-        has_finer_int8=not job.finer_int8 and quantizes_activations(model),
+        has_finer_int8=quantizes_activations(model),
     )
 
 
