@@ -86,6 +86,9 @@ def test_it_answers_at_once_and_switches_under_running_threads(gate, tmp_path, e
         with executor_of(session).handle as first:
             first = weakref.ref(first.runner)
         before = session.inputs, session.outputs
+        wait_until(gate.started)
+        (pid,) = gate.started()  # Its niceness counts only within our session.
+        assert os.getsid(pid) == os.getsid(0) and os.getpgid(pid) != os.getpgid(0)
         gate.open()
         with ThreadPoolExecutor(3) as pool:
             list(pool.map(run_until_native, [session, session, other]))

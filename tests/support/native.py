@@ -5,6 +5,8 @@ import numpy as np
 from onnxkiln.base.cpu import host_cpu, resolve_cpu
 from onnxkiln.base.runner import Request
 from onnxkiln.compiler.build import compile_and_open
+from onnxkiln.compiler.llvm.dots import has_byte_dot
+from onnxkiln.compiler.llvm.isa import isa_for
 from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.passes.pipeline import clean_up
 from tests.support.models import assert_close, ort_answer
@@ -20,6 +22,9 @@ ALL_CPUS = [
 _RUNNABLE = [name for name in ALL_CPUS if resolve_cpu(name).runs_on(host_cpu())]
 # The least and the best that this machine can execute.
 RUNNABLE_CPUS = list(dict.fromkeys([_RUNNABLE[0], _RUNNABLE[-1]]))
+# x86 without VNNI multiplies 8-bit levels as 16-bit integers.
+WIDENS_LEVELS = not host_cpu().is_arm and not has_byte_dot(isa_for(host_cpu()))
+INTEGER_TILE = "tile_int16" if WIDENS_LEVELS else "tile_int8"
 
 
 class Native:

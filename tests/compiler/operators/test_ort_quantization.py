@@ -2,11 +2,8 @@ import numpy as np
 import pytest
 from onnxruntime import quantization
 
-from onnxkiln.base.cpu import host_cpu
-from onnxkiln.compiler.llvm.dots import has_byte_dot
-from onnxkiln.compiler.llvm.isa import isa_for
 from tests.support.models import build, normal, ort_answer, save
-from tests.support.native import Native, agrees
+from tests.support.native import INTEGER_TILE, WIDENS_LEVELS, Native, agrees
 from tests.support.ort_operators import levels, ort_graph
 
 pytestmark = pytest.mark.usefixtures("guard_pages")
@@ -68,7 +65,7 @@ WEIGHTS = {
 def test_products_of_levels_run_in_integers(shape, call):
     model = ort_graph(f"uint8{list(shape)} x", f"y = ms.{call}", WEIGHTS)
     native = agrees(model, {"x": levels("uint8", *shape)})
-    assert any(name.startswith("tile_int") for name in native.compilation.kernels)
+    assert any(name.startswith(INTEGER_TILE) for name in native.compilation.kernels)
 
 
 def test_dynamic_quantize_matmul():
@@ -140,7 +137,7 @@ def test_a_statically_quantized_network_stays_channels_last(form, tmp_path):
     )
     steps = agrees(path, given, tolerance=2e-2).kernels(given)
     first = steps.index("conv")
-    if not has_byte_dot(isa_for(host_cpu())):  # Then levels that an Add reads too are widened.
+    if WIDENS_LEVELS:  # In a step of its own, where an Add reads them too.
         assert steps[first : first + 6] == ["conv", "map", "matmul", "map", "matmul", "matmul"]
-        return
-    assert steps[first : first + 4] == ["conv", "matmul", "matmul", "matmul"]
+    else:
+        assert steps[first : first + 4] == ["conv", "matmul", "matmul", "matmul"]

@@ -1,8 +1,11 @@
 import numpy as np
 import pytest
 
-from tests.support.models import build, normal, ort_answer
-from tests.support.native import RUNNABLE_CPUS, Native, agrees
+from onnxkiln.check.reference import Reference
+from onnxkiln.check.saturation import with_unsigned_weights
+from onnxkiln.graph.io.read import read_model
+from tests.support.models import assert_close, build, normal, ort_answer
+from tests.support.native import INTEGER_TILE, RUNNABLE_CPUS, Native, agrees
 
 pytestmark = pytest.mark.usefixtures("guard_pages")
 
@@ -49,10 +52,12 @@ def test_dynamic_quantization_agrees():
             real = Cast <to = 1> (sums)
             y = Mul(real, step)
         }""",
-        {"w": levels("int8", 40, 24) // 2},  # Without VNNI, ORT saturates on larger ones.
+        {"w": levels("int8", 40, 24)},
     )
     inputs = [normal(2, 9, 40), abs(normal(1, 1, 40)), np.zeros((1, 2, 40), np.float32)]
-    agrees(model, *({"x": x} for x in inputs))
+    native, exact = Native(model), Reference(with_unsigned_weights(read_model(model)))
+    for x in inputs:
+        assert_close(native.run({"x": x}), exact.run({"x": x}), 1e-5)
 
 
 def test_a_convolution_between_dequantizations_runs_on_integers():
@@ -71,7 +76,7 @@ def test_a_convolution_between_dequantizations_runs_on_integers():
         },
     )
     native = agrees(model, {"x": normal(2, 16, 5, 6)})
-    assert any(name.startswith("tile_int") for name in native.compilation.kernels)
+    assert any(name.startswith(INTEGER_TILE) for name in native.compilation.kernels)
 
 
 def quantized_layers(dtype, layers):
