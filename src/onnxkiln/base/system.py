@@ -92,8 +92,18 @@ def replace_file(new: Path, path: Path) -> None:
     except PermissionError:
         if not path.is_file():
             raise
-        path.rename(path.with_name(f".{path.name}.{os.urandom(4).hex()}.old"))
+        set_aside(path)
         new.replace(path)
+    remove_set_aside(path)
+
+
+def set_aside(path: Path) -> Path:
+    """Give a file a hidden name in its folder."""
+    return path.rename(path.with_name(f".{path.name}.{os.urandom(4).hex()}.old"))
+
+
+def remove_set_aside(path: Path) -> None:
+    """Delete the files that were set aside from this path, except those that Windows has in use."""
     for sibling in path.parent.glob(".*.old"):
         if sibling.name[: -len("01234567.old")] == f".{path.name}.":
             with suppress(OSError):

@@ -1,0 +1,159 @@
+"""Writes the files that a user names as outputs.
+
+An output never replaces an input. It appears whole or not at all, and nobody can read it who
+cannot read its sources, or the file that it replaces.
+"""
+
+import os
+import stat
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
+from pathlib import Path
+
+from onnxkiln.base.errors import InputError, KilnError
+from onnxkiln.base.system import remove_set_aside, replace_file, set_aside, sync
+
+_command_inputs: ContextVar[tuple[Path, ...] | None] = ContextVar("command_inputs", default=None)
+
+
+@contextmanager
+def recording_inputs() -> Iterator[None]:
+    """For one command. Each file given to `record_input` becomes a source of all that it writes."""
+    token = _command_inputs.set(())
+    try:
+        yield
+    finally:
+        _command_inputs.reset(token)
+
+
+def record_input(path: Path) -> None:
+    if (known := _command_inputs.get()) is not None:
+        _command_inputs.set((*known, path))
+
+
+def check_outputs(paths: Iterable[Path], sources: Iterable[Path]) -> None:
+    """Refuse outputs that must not be replaced. Call it before long work; `drafts` calls it too."""
+    inputs = _inputs(sources)
+    for path, status in _statuses(paths).items():
+        if not stat.S_ISREG(status.st_mode):
+            continue
+        for source, other in inputs.items():
+            if os.path.samestat(status, other):
+                raise InputError(
+                    f"the output {path} would replace the input {source}. Choose another output."
+                )
+
+
+@contextmanager
+def draft(path: Path, sources: Sequence[Path], *, in_place: Path | None = None) -> Iterator[Path]:
+    """Yield a file to write, which becomes `path` if the block raises nothing."""
+    if path.is_char_device() or path.is_fifo():  # Such as /dev/stdout, which holds nothing to lose.
+        with _reporting(path):
+            yield path
+        return
+    with drafts([path], sources, in_place=in_place) as folder:
+        yield folder / path.name
+
+
+@contextmanager
+def drafts(
+    paths: Sequence[Path], sources: Sequence[Path], *, in_place: Path | None = None
+) -> Iterator[Path]:
+    """Yield a private folder in which to write files with the names of `paths`.
+
+    If the block raises nothing, those that were written replace `paths`, all or none of them. An
+    OSError becomes a KilnError.
+
+    Args:
+        paths: Files of one folder. The one that readers open first comes last.
+        sources: The files that the content comes from.
+        in_place: A source that may be replaced, because the output holds all that it does.
+    """
+    protected = [source for source in sources if source != in_place]
+    check_outputs(paths, protected)
+    limits = [*_inputs(sources).values()]
+    folder = paths[-1].absolute().with_name(f".onnxkiln-{os.urandom(6).hex()}")
+    with _reporting(paths[-1]):
+        # On Windows, a file would keep the private folder's access list when it leaves.
+        folder.mkdir(0o777 if sys.platform == "win32" else 0o700)
+        try:
+            yield folder
+            moves = {folder / path.name: path for path in paths if (folder / path.name).exists()}
+            check_outputs(moves.values(), protected)
+            for new, path in moves.items():
+                if path.exists() and not path.is_file():
+                    raise KilnError(f"cannot write {path}: it is not a regular file")
+                sync(new)
+                _limit_access(new, [*limits, *_statuses([path]).values()])
+            _replace_all(moves)
+        finally:
+            import shutil
+
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def limit_access(path: Path, sources: Iterable[Path]) -> None:
+    """Take away the access to a file or folder from whoever may not read one of `sources`."""
+    _limit_access(path, [*_inputs(sources).values()])
+
+
+def _limit_access(path: Path, limits: Sequence[os.stat_result]) -> None:
+    if sys.platform == "win32":  # There, a file gets the access list of its folder.
+        return
+    status = path.stat()
+    mode = stat.S_IMODE(status.st_mode)
+    if private := [each for each in limits if not each.st_mode & stat.S_IROTH]:
+        mode &= ~stat.S_IRWXO
+        groups = {each.st_gid if each.st_mode & stat.S_IRGRP else None for each in private}
+        if len(groups) > 1 or not _give_to_group(path, groups.pop()):
+            mode &= ~stat.S_IRWXG
+    if mode != stat.S_IMODE(status.st_mode):
+        with suppress(PermissionError):  # File systems such as FAT have no modes.
+            path.chmod(mode)
+
+
+def _give_to_group(path: Path, group: int | None) -> bool:
+    if sys.platform != "win32" and group is not None:
+        with suppress(OSError):  # This user is no member of it.
+            os.chown(path, -1, group)
+    return path.stat().st_gid == group
+
+
+def _replace_all(moves: dict[Path, Path]) -> None:
+    """Several files cannot be replaced at once, and an old one must never meet a new one."""
+    if len(moves) == 1:
+        replace_file(*moves.popitem())
+        return
+    with ExitStack() as undo:
+        for path in reversed(moves.values()):
+            if os.path.lexists(path):
+                undo.callback(set_aside(path).replace, path)
+        for new, path in moves.items():
+            new.replace(path)
+            undo.callback(path.unlink)
+        undo.pop_all()
+    for path in moves.values():
+        remove_set_aside(path)
+
+
+def _inputs(sources: Iterable[Path]) -> dict[Path, os.stat_result]:
+    return _statuses([*sources, *(_command_inputs.get() or ())])
+
+
+def _statuses(paths: Iterable[Path]) -> dict[Path, os.stat_result]:
+    """The status of those that exist, with links followed."""
+    found = {}
+    for path in paths:
+        with suppress(OSError, ValueError):
+            found[path] = path.stat()
+    return found
+
+
+@contextmanager
+def _reporting(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise KilnError(f"cannot write {path}: {error.strerror or error}") from error
