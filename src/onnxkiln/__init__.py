@@ -16,6 +16,8 @@ from onnxkiln.base.errors import (
     ModelError,
     UnsupportedError,
 )
+from onnxkiln.compat.import_hook import when_imported
+from onnxkiln.compat.recording import record_calls
 
 if TYPE_CHECKING:
     from onnxkiln import backend
@@ -33,6 +35,8 @@ if TYPE_CHECKING:
     from onnxkiln.tools.verify import verify
 
 __version__ = "0.1.0"
+
+when_imported("onnxruntime", record_calls)  # Before the program makes its SessionOptions.
 
 __all__ = [
     "Batcher",

@@ -107,7 +107,7 @@ def test_an_option_that_cannot_be_honoured_is_reported(tmp_path):
     assert ours.target == "ort" and "enable_profiling" in ours.report.fallback
 
 
-def test_added_initializers_and_overrides_are_honoured_once_the_class_is_imported():
+def test_added_initializers_and_overrides_are_honoured():
     stand_in, options = onnxkiln.InferenceSession, onnxruntime.SessionOptions()
     options.add_free_dimension_override_by_name("length", 7)
     assert stand_in(MODEL, options, target="ort").get_inputs()[0].shape == ["batch", 7]

@@ -137,15 +137,16 @@ def test_an_added_initializer_is_honoured(patch):
 
 def test_options_that_the_patch_never_saw_go_to_onnx_runtime(tmp_path):
     code = """
-        import sys, onnxkiln, onnxruntime
+        import sys, onnxruntime
         options = onnxruntime.SessionOptions()
         options.add_free_dimension_override_by_name("batch", 2)
+        import onnxkiln
         onnxkiln.patch()
         session = onnxruntime.InferenceSession(sys.argv[1], options)
         print(session.get_inputs()[0].shape, session.report.fallback)
     """
     printed = python(code, save(lookup_model(), tmp_path))
-    assert printed.startswith("[2, 'length'] its SessionOptions were made before")
+    assert printed.startswith("[2, 'length'] only ONNX Runtime can honour SessionOptions made")
 
 
 def test_options_that_only_tune_onnx_runtime_keep_the_model_native(patch, recwarn):

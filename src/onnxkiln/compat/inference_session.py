@@ -31,6 +31,7 @@ from onnxkiln.compat.errors import (
     joining,
     with_likely_classes,
 )
+from onnxkiln.compat.import_hook import when_imported
 from onnxkiln.compat.node_args import NodeArg, axis_names, described
 from onnxkiln.compat.original import Original, is_in_ort_format
 from onnxkiln.compat.session_options import (
@@ -38,7 +39,6 @@ from onnxkiln.compat.session_options import (
     Providers,
     has_adapters,
     paired,
-    record_calls,
 )
 from onnxkiln.runtime.loading import load
 from onnxkiln.runtime.opening import open_variant
@@ -177,9 +177,7 @@ class InferenceSession(metaclass=_CountsPatchedSessions):
 
     def io_binding(self) -> Any:
         """An `onnxruntime.IOBinding`. Outputs that are bound to memory are written in place."""
-        binding = runtime().IOBinding
-        _attach_to_onnx_runtime()
-        return binding(self)
+        return runtime().IOBinding(self)
 
     def run_with_iobinding(self, iobinding: Any, run_options: Any = None) -> None:
         def run(names: list[str], feed: dict[str, Any], out: dict[str, Array]) -> list[Any]:
@@ -306,7 +304,6 @@ class InferenceSession(metaclass=_CountsPatchedSessions):
         self._close_held = weakref.finalize(self, self._held.close)
         if close_previous:
             close_previous()
-        _attach_to_onnx_runtime()
 
     def _load(
         self,
@@ -326,7 +323,11 @@ class InferenceSession(metaclass=_CountsPatchedSessions):
             inform(f"onnxkiln plans memory itself, and ignores {', '.join(hints)}")
         if unhonoured := list(self._settings.unhonoured(self._keywords)):
             names = ", ".join(each.name for each in unhonoured)
-            if may_leave and any(each.is_needed for each in unhonoured):
+            if needed := ", ".join(each.name for each in unhonoured if each.is_needed):
+                if not may_leave:
+                    raise UnsupportedError(
+                        f"only ONNX Runtime can honour {needed}. Leave out target=, and it will."
+                    )
                 warn(f"only ONNX Runtime can honour these options, so it runs the model: {names}")
                 return f"only ONNX Runtime can honour {names}"
             warn(f"onnxkiln cannot honour these options, and ignores them: {names}")
@@ -380,7 +381,9 @@ class InferenceSession(metaclass=_CountsPatchedSessions):
         out: Mapping[str, Array] | None = None,
     ) -> list[Any]:
         session = self._session
-        if session is None or has_adapters(run_options):
+        if session is None or (
+            run_options and has_adapters(run_options, any(map(_has_default, session.inputs)))
+        ):
             raise OnlyOnnxRuntimeCan
         inputs, wanted = feeds.converted(session, feed, self._sizes), output_names or None
         cancel = run_options and SimpleNamespace(is_set=lambda: run_options.terminate)
@@ -441,14 +444,7 @@ def _native_stand_in(session: object) -> InferenceSession | None:
     return stand_in if isinstance(stand_in, InferenceSession) and stand_in._session else None
 
 
-def _attach_to_onnx_runtime() -> None:
-    """If the program uses ONNX Runtime's classes, make those work with our sessions."""
-    if sys.modules.get("onnxruntime"):
-        record_calls()
-        io_binding.accept_stand_ins(_native_stand_in)
-
-
-_attach_to_onnx_runtime()  # Before the program makes its SessionOptions, if we can.
+when_imported("onnxruntime", lambda _: io_binding.accept_stand_ins(_native_stand_in))
 
 
 @functools.cache

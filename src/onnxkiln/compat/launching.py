@@ -8,16 +8,15 @@ one file, from which the first process prints the table at its exit.
 
 import atexit
 import collections
-import importlib.util
 import json
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
+
+from onnxkiln.compat.import_hook import when_imported
 
 if TYPE_CHECKING:
     from onnxkiln.compat.patching import Outcome
@@ -53,35 +52,7 @@ def join() -> None:
         return
     order = json.loads(os.environ[_VARIABLE])
     atexit.register(_print_table, order["log"], order["first"])
-    sys.meta_path.insert(0, _AfterImport("onnxruntime", lambda: _patch(order)))
-
-
-class _AfterImport:
-    """An import hook that calls back once a module has been executed."""
-
-    def __init__(self, name: str, callback: Callable[[], None]) -> None:
-        self._name, self._callback = name, callback
-        self._is_searching = False
-
-    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        if name != self._name or self._is_searching:
-            return None
-        self._is_searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._is_searching = False
-        if spec is not None and spec.origin is not None:
-            loader: Any = spec.loader
-            execute = loader.exec_module
-
-            def execute_and_call_back(module: ModuleType) -> None:
-                execute(module)
-                sys.meta_path.remove(self)
-                self._callback()
-
-            loader.exec_module = execute_and_call_back
-        return spec
+    when_imported("onnxruntime", lambda _: _patch(order))
 
 
 def _patch(order: Mapping[str, Any]) -> None:

@@ -21,7 +21,7 @@ from onnxkiln.compat.errors import OnlyOnnxRuntimeCan
 from onnxkiln.compat.inference_session import LOAD_OPTIONS, STAND_IN, InferenceSession
 from onnxkiln.compat.node_args import without_axis_names
 from onnxkiln.compat.original import Original
-from onnxkiln.compat.session_options import Providers, paired, record_calls
+from onnxkiln.compat.session_options import Providers, paired
 from onnxkiln.runtime.loading import load
 from onnxkiln.runtime.session import Session, executor_of
 from onnxkiln.targets.ort.providers import accelerators
@@ -144,8 +144,6 @@ class PatchedSession(InferenceSession):
         ort = runtime()
         if not isinstance(self._model, str | bytes):
             return "the model is neither a path nor bytes"
-        if not self._settings.is_complete:
-            return "its SessionOptions were made before patch(), so what they hold is unknown"
         unhonoured = self._settings.unhonoured(self._keywords)
         if names := [each.name for each in unhonoured if not each.is_tuning]:
             return f"only ONNX Runtime can honour {', '.join(dict.fromkeys(names))}"
@@ -201,7 +199,6 @@ def _portable(options: Mapping[str, Any]) -> dict[str, Any]:
 
 @functools.cache
 def _take_over_class() -> None:
-    record_calls()
     kind = runtime().capi.onnxruntime_inference_collection.InferenceSession
     for name in dir(kind):
         if not name.startswith("_") and callable(getattr(kind, name)):

@@ -1,25 +1,19 @@
-"""Reads the arguments of `onnxruntime.InferenceSession`, and says which we cannot honour.
+"""Reads the arguments of `onnxruntime.InferenceSession`, and says which we cannot honour."""
 
-SessionOptions does not reveal what its methods were given. Once `record_calls` has run, those
-calls are recorded for every new object. Only that function and `rebuilt` import ONNX Runtime.
-"""
-
-import functools
 import os
-import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from onnxkiln.base.errors import InputError
 from onnxkiln.base.ort import runtime
 from onnxkiln.compat.errors import joined
+from onnxkiln.compat.recording import Call, recorded_calls
 
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
-Call = tuple[str, tuple[Any, ...], dict[str, Any]]  # A method's name and its arguments.
 
 _ADD_ENTRY = "add_session_config_entry"
 _OVERRIDE_SIZE = "add_free_dimension_override_by_name"
+_THREADS_VARIABLE = "ORT_INTRA_OP_NUM_THREADS"
 
 # These only tune ONNX Runtime's memory, and libraries turn them off as a habit.
 _MEMORY_HINTS = ("enable_cpu_mem_arena", "enable_mem_pattern", "enable_mem_reuse")
@@ -44,18 +38,15 @@ _TUNING_ENTRIES = (
     "session.x64quantprecision",
 )
 
-# Where calls were not recorded, the config entries in common use are asked for by name.
-_COMMON_ENTRIES = (
-    *_TUNING_ENTRIES,
-    "ep.context_enable",
+# These choose how ONNX Runtime computes the model. Any other entry may change the model itself, as
+# the folder of its external weights does.
+_METHOD_ENTRIES = (
     "optimization.disable_specified_optimizers",
     "session.disable_cpu_ep_fallback",
     "session.disable_quant_qdq",
     "session.intra_op_thread_affinities",
     "session.load_model_format",
 )
-
-_calls: weakref.WeakKeyDictionary[Any, list[Call]] = weakref.WeakKeyDictionary()
 
 
 class Unhonoured(NamedTuple):
@@ -87,9 +78,8 @@ class HonouredOptions(NamedTuple):
         )
         names = [name for name in dir(kind) if getattr(getattr(kind, name), "fset", None)]
         attributes = {name: getattr(options, name) for name in names}
-        if options in _calls:
-            return cls(attributes, list(_calls[options]), is_complete=True)
-        return cls(attributes, list(_revealed_calls(options)), is_complete=False)
+        calls = recorded_calls(options)
+        return cls(attributes, list(calls or ()), is_complete=calls is not None)
 
     def rebuilt(self) -> Any:
         options = runtime().SessionOptions()
@@ -101,7 +91,13 @@ class HonouredOptions(NamedTuple):
 
     @property
     def threads(self) -> int | None:
-        return max(self.attributes.get("intra_op_num_threads", 0), 0) or None
+        """The options' own count, or else that of ONNX Runtime's environment variable."""
+        if (count := self.attributes.get("intra_op_num_threads", 0)) > 0:
+            return int(count)
+        given = os.environ.get(_THREADS_VARIABLE) or "0"
+        if not given.isdecimal():
+            raise InputError(f"{_THREADS_VARIABLE} must be a whole number, not {given!r}")
+        return int(given) or None
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -113,6 +109,8 @@ class HonouredOptions(NamedTuple):
         return [name for name in _MEMORY_HINTS if not self.attributes.get(name, True)]
 
     def unhonoured(self, keywords: Mapping[str, Any]) -> Iterator[Unhonoured]:
+        if not self.is_complete:
+            yield Unhonoured("SessionOptions made before `import onnxkiln`", is_needed=True)
         if keywords.get("disabled_optimizers"):
             yield Unhonoured("disabled_optimizers")
         if "read_config_from_model" in keywords:
@@ -130,7 +128,9 @@ class HonouredOptions(NamedTuple):
                 yield Unhonoured(f"{name}={chosen}", is_tuning=name.startswith("execution_"))
         for method, given, _ in self.calls:
             if method == _ADD_ENTRY:
-                yield Unhonoured("=".join(given), is_tuning=given[0] in _TUNING_ENTRIES)
+                is_tuning = given[0] in _TUNING_ENTRIES
+                is_needed = not is_tuning and given[0] not in _METHOD_ENTRIES
+                yield Unhonoured("=".join(given), is_tuning, is_needed)
             elif method != _OVERRIDE_SIZE:
                 yield Unhonoured(method, is_needed=True)
 
@@ -149,46 +149,9 @@ def paired(
     return [(name, {**own, **more}) for (name, own), more in zip(pairs, options, strict=True)]
 
 
-def has_adapters(run_options: Any) -> bool:
-    """Whether RunOptions were seen to get LoRA adapters, which replace weights."""
-    return run_options is not None and run_options in _calls
-
-
-@functools.cache
-def record_calls() -> None:
-    """From now on, note what is added to SessionOptions and RunOptions."""
-    ort = runtime()
-    kind, initialize = ort.SessionOptions, ort.SessionOptions.__init__
-
-    @functools.wraps(initialize)
-    def start_recording(options: Any) -> None:
-        initialize(options)
-        _calls[options] = []
-
-    kind.__init__ = start_recording
-    for name in dir(kind):
-        if name.startswith(("add_", "register_", "set_")):
-            setattr(kind, name, _recorded(name, getattr(kind, name), from_start=True))
-    add_adapter = ort.RunOptions.add_active_adapter
-    ort.RunOptions.add_active_adapter = _recorded("add_active_adapter", add_adapter, False)
-
-
-def _recorded(name: str, method: Callable[..., Any], from_start: bool) -> Callable[..., Any]:
-    """With `from_start`, an object that was made before recording began gets no record."""
-
-    @functools.wraps(method)
-    def record(options: Any, *arguments: Any, **keywords: Any) -> Any:
-        result = method(options, *arguments, **keywords)
-        if options in _calls or not from_start:
-            _calls.setdefault(options, []).append((name, arguments, keywords))
-        return result
-
-    return record
-
-
-def _revealed_calls(options: Any) -> Iterator[Call]:
-    if hasattr(options, "has_providers") and options.has_providers():  # Not in release 1.21.
-        yield "add_provider", (), {}
-    for key in _COMMON_ENTRIES:
-        with suppress(RuntimeError):
-            yield _ADD_ENTRY, (key, options.get_session_config_entry(key)), {}
+def has_adapters(run_options: Any, takes_adapters: bool) -> bool:
+    """Whether RunOptions may hold LoRA adapters, which replace the defaults of a model's inputs."""
+    calls = recorded_calls(run_options)
+    if calls is None:
+        return takes_adapters
+    return any(method == "add_active_adapter" for method, _, _ in calls)
