@@ -14,6 +14,7 @@ from onnxkiln.graph.analysis.rows import rows_dependent
 from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.passes.pipeline import clean_up
 from onnxkiln.graph.signature import input_specs, pin_shapes
+from onnxkiln.runtime.lookup.origin import source_of
 from tests.support.models import assert_close, build, normal, ort_answer, save
 from tests.support.traps import NAMES, trap
 
@@ -174,6 +175,36 @@ def test_links_odd_names_and_read_only_folders_are_read(tmp_path):
         (snapshot / name).symlink_to((blobs / name).rename(blobs / f"{name}.blob"))
     snapshot.chmod(0o555)
     np.testing.assert_array_equal(weight_of(read_model(snapshot / "model.onnx")), WEIGHT)
+
+
+@pytest.mark.parametrize("read", [read_model, source_of])
+@pytest.mark.parametrize("linked", ["data", "data/w.bin"])
+def test_external_data_may_not_follow_a_link_out_of_the_folder(tmp_path, linked, read):
+    for folder in ("model", "private"):
+        (tmp_path / folder / "data").mkdir(parents=True)
+    model = onnx.load(save_external(tmp_path / "private/data"), load_external_data=False)
+    model.graph.initializer[0].external_data[0].value = "data/w.bin"
+    (path := tmp_path / "model/model.onnx").write_bytes(model.SerializeToString())
+    if linked == "data":
+        (tmp_path / "model/data").rmdir()
+    (tmp_path / "model" / linked).symlink_to(tmp_path / "private" / linked)
+    with pytest.raises(ModelError, match="link leads from it out of the model's folder"):
+        read(path)
+
+
+@pytest.mark.parametrize("blobs", [("models--a--b/blobs",) * 2, ("blobs/0a", "blobs/1b")])
+def test_hugging_faces_cache_is_read_also_through_links_to_it(tmp_path, blobs):
+    hub, snapshot = tmp_path / "hub", tmp_path / "hub/models--a--b/snapshots/c0ffee/onnx"
+    for folder in (snapshot, tmp_path / "files", *(hub / each for each in (*blobs, "blobs"))):
+        folder.mkdir(parents=True, exist_ok=True)
+    (hub / "blobs/.huggingface-shared-blobs").touch()
+    save_external(tmp_path)
+    for name, folder in zip(("model.onnx", "w.bin"), blobs, strict=True):
+        (snapshot / name).symlink_to((tmp_path / name).rename(hub / folder / f"{name}.blob"))
+        (tmp_path / "files" / name).symlink_to(snapshot / name)
+    (tmp_path / "folder").symlink_to(snapshot)
+    for folder in (snapshot, tmp_path / "folder", tmp_path / "files"):
+        np.testing.assert_array_equal(weight_of(read_model(folder / "model.onnx")), WEIGHT)
 
 
 @pytest.mark.parametrize("location", ["../w.bin", "a/../../w.bin", "..\\w.bin", "{}/w.bin", "C:w"])

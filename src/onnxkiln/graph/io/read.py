@@ -51,7 +51,7 @@ def read_model(source: Path | bytes | onnx.ModelProto) -> ir.Model:
             raise ModelError(f"{label} is not an ONNX model, or is cut off: it has no graph")
         repair(proto)
         validate(proto)
-        external = ExternalData(source.parent if isinstance(source, Path) else None)
+        external = ExternalData(source if isinstance(source, Path) else None)
         model = _deserialize(proto, lifted, external)
         _normalize(model)
     except _DAMAGE as error:

@@ -6,14 +6,15 @@ data is exactly as long as its shape says.
 
 import math
 from collections.abc import Sequence
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
 from onnxkiln.base.errors import ModelError
-from onnxkiln.base.system import local_name, map_file
+from onnxkiln.base.external_data import data_file
+from onnxkiln.base.system import map_file
 from onnxkiln.graph import limits
 
 LFS_POINTER = b"version https://git-lfs"
@@ -22,8 +23,9 @@ LFS_POINTER = b"version https://git-lfs"
 class ExternalData:
     """The files beside a model that hold its weights. Each is mapped once."""
 
-    def __init__(self, folder: Path | None) -> None:
-        self._folder = folder
+    def __init__(self, model: Path | None) -> None:
+        self._model = model
+        self._paths: dict[str, Path] = {}
         self.files: dict[Path, memoryview] = {}
 
     def region(self, tensor: onnx.TensorProto, size: int) -> memoryview:
@@ -43,20 +45,14 @@ class ExternalData:
         return self.files[path][int(offset) : end]
 
     def _path(self, name: str, location: str) -> Path:
-        # Judged by its spelling, since Hugging Face's folders consist of links that lead elsewhere.
-        # Windows' rules know both kinds of separator.
-        spelled = PureWindowsPath(location)
-        if not location or "\0" in location or spelled.anchor or ".." in spelled.parts:
-            raise ModelError(
-                f'weight "{name}" has the external data location "{location}", which is refused: '
-                'a location must not be absolute, nor climb outside the model\'s folder with ".."'
-            )
-        if self._folder is None:
+        if self._model is None:
             raise ModelError(
                 f'weight "{name}" is in the external data file "{location}", which a model in '
                 "memory cannot reach. Pass the model's path instead."
             )
-        return self._folder / local_name(location)
+        if location not in self._paths:
+            self._paths[location] = data_file(self._model, location)
+        return self._paths[location]
 
     def _open(self, name: str, path: Path) -> memoryview:
         try:

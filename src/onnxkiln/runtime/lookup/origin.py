@@ -110,9 +110,22 @@ def source_of(model: Model, cache: Cache | None = None) -> Source:
     return source
 
 
+def paths_of(model: Model, cache: Cache | None = None) -> tuple[Path, ...]:
+    """The files on disk that hold a model: an .onnx file and its external data, or a .kiln file."""
+    if not isinstance(model, str | os.PathLike):
+        return ()
+    if _is_local_kiln(os.fspath(model)):
+        return (Path(model).absolute(),)
+    return identify(model, (cache or Cache()).stat_cache).paths
+
+
+def _is_local_kiln(named: str) -> bool:
+    return named.lower().endswith(".kiln") and not named.startswith("hf://")
+
+
 def _resolve(model: Model, cache: Cache) -> "Source | Kiln":
     named = os.fspath(model) if isinstance(model, str | os.PathLike) else ""
-    if named.lower().endswith(".kiln") and not named.startswith("hf://"):
+    if _is_local_kiln(named):
         label = named
         try:
             require_file(Path(named), label)

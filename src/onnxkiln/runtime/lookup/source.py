@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from onnxkiln.base.errors import InputError, ModelError
+from onnxkiln.base.external_data import check_location, data_file
 from onnxkiln.base.system import local_name, map_file
 from onnxkiln.store.archive import is_archive
 from onnxkiln.store.digests import StatCache, digest_of, digest_of_file, digest_of_json
-from onnxkiln.store.files import BufferFiles, Files, FolderFiles, Scratch, stays_inside
+from onnxkiln.store.files import BufferFiles, Files, FolderFiles, Scratch
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -34,6 +35,7 @@ class Source(NamedTuple):
     files: Files
     name: str  # Which of the files is the model.
     is_kiln: bool = False  # It turned out to be a .kiln file, which holds the real source.
+    paths: tuple[Path, ...] = ()  # Where the files were found, unless they were in memory.
 
     def path(self) -> Path:
         """Give a file that holds the model. It lasts as long as `files` does."""
@@ -107,9 +109,9 @@ def _from_path(
         digest, locations, is_kiln = stat_cache.get(path, "model", scan)
         digests, locations = [digest], list(map(local_name, locations))
         for location in locations:
-            data = path.parent / location
-            if remote is not None and not data.is_file():
+            if remote is not None and not (path.parent / location).is_file():
                 remote.beside(location).fetch()
+            data = data_file(path, location)
             if not data.is_file():
                 raise ModelError(
                     f"external data {data} is missing. Copy or download it together with {label}."
@@ -118,7 +120,8 @@ def _from_path(
     except OSError as error:
         raise ModelError(f"cannot read {error.filename or label}: {error.strerror}") from error
     files = FolderFiles(path.parent, [path.name, *locations])
-    return Source(label, digest_of_json(digests), files, path.name, is_kiln)
+    paths = tuple(path.parent / name for name in files.names)
+    return Source(label, digest_of_json(digests), files, path.name, is_kiln, paths)
 
 
 def _external_locations(model: memoryview, label: str) -> list[str]:
@@ -126,11 +129,7 @@ def _external_locations(model: memoryview, label: str) -> list[str]:
 
     locations = external_locations(model)
     for location in locations:
-        if not stays_inside(location):
-            raise ModelError(
-                f'{label} has the external data location "{location}", which is refused: a '
-                'location must not be absolute, nor climb outside the model\'s folder with ".."'
-            )
+        check_location(location, label)
     return locations
 
 
