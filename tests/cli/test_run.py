@@ -1,12 +1,13 @@
 """`onnxkiln run` and `onnxkiln profile`."""
 
+import errno
 import json
 
 import numpy as np
 import onnx
 import pytest
 
-from onnxkiln import InputError
+from onnxkiln import InputError, load
 from onnxkiln.cli.app import status_of
 from onnxkiln.cli.output_files import check_destination, write_outputs
 from tests.support.models import assert_close, save
@@ -37,6 +38,41 @@ def test_it_summarizes_and_saves_the_outputs(command):
     assert "2×35" in line and f"{EXPECTED['pooled'].max():.4g}" in line
     with np.load("outputs.npz") as saved:
         assert_close(dict(saved), EXPECTED)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("run", "inputs.npz", "-o", "./inputs.npz"),
+        ("run", "--sample", "inputs.npz", "-o", "inputs.npz"),
+        ("run", "ids=tokens.npy", "--shape", "mask=2,7", "-o", "."),
+        ("profile", "--trace", "model.onnx"),
+        ("profile", "-i", "inputs.npz", "--trace", "inputs.npz"),
+    ],
+)
+def test_an_output_does_not_replace_an_input(command, tmp_path, arguments):
+    np.save("tokens.npy", INPUTS["ids"])
+    before = {path: path.read_bytes() for path in tmp_path.glob("*.*")}
+    assert "would replace the input" in command(*arguments, status=2)
+    assert {path: path.read_bytes() for path in tmp_path.glob("*.*")} == before
+
+
+def test_a_trace_from_python_does_not_replace_the_model(tmp_path):
+    path = save(lookup_model(), tmp_path)
+    with load(path, target="ort") as session:
+        profile = session.profile(INPUTS, runs=1)
+    with pytest.raises(InputError, match="would replace the input"):
+        profile.write_chrome_trace(path)
+
+
+def test_a_failed_save_keeps_the_earlier_outputs(command, tmp_path, monkeypatch):
+    def full(file, array):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    (tmp_path / "out.npz").write_bytes(b"earlier")
+    monkeypatch.setattr(np, "save", full)
+    assert "No space left" in command("run", "inputs.npz", "-o", "out.npz", status=1)
+    assert (tmp_path / "out.npz").read_bytes() == b"earlier"
 
 
 def test_json_in_and_out(command, tmp_path):

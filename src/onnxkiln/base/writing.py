@@ -7,7 +7,7 @@ cannot read its sources, or the file that it replaces.
 import os
 import stat
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
@@ -44,6 +44,11 @@ def check_outputs(paths: Iterable[Path], sources: Iterable[Path]) -> None:
                 raise InputError(
                     f"the output {path} would replace the input {source}. Choose another output."
                 )
+
+
+def link_target(path: Path) -> Path:
+    """The file that a link leads to, to write through it. A draft replaces the link itself."""
+    return path.resolve() if path.is_symlink() and path.is_file() else path
 
 
 @contextmanager
@@ -87,11 +92,9 @@ def drafts(
                     raise KilnError(f"cannot write {path}: it is not a regular file")
                 sync(new)
                 _limit_access(new, [*limits, *_statuses([path]).values()])
-            _replace_all(moves)
+            replace_all(moves)
         finally:
-            import shutil
-
-            shutil.rmtree(folder, ignore_errors=True)
+            _remove_folder(folder)
 
 
 def limit_access(path: Path, sources: Iterable[Path]) -> None:
@@ -121,25 +124,37 @@ def _give_to_group(path: Path, group: int | None) -> bool:
     return path.stat().st_gid == group
 
 
-def _replace_all(moves: dict[Path, Path]) -> None:
-    """Several files cannot be replaced at once, and an old one must never meet a new one."""
-    if len(moves) == 1:
-        replace_file(*moves.popitem())
+def replace_all(moves: Mapping[Path, Path]) -> None:
+    """Rename new files or folders over old ones. An old one never meets a new one."""
+    if len(moves) == 1 and not any(path.is_dir() for path in (*moves, *moves.values())):
+        replace_file(*next(iter(moves.items())))
         return
+    asides = []
     with ExitStack() as undo:
-        for path in reversed(moves.values()):
+        for path in reversed([*moves.values()]):
             if os.path.lexists(path):
-                undo.callback(set_aside(path).replace, path)
+                asides.append(set_aside(path))
+                undo.callback(asides[-1].replace, path)
         for new, path in moves.items():
             new.replace(path)
-            undo.callback(path.unlink)
+            undo.callback(path.replace, new)
         undo.pop_all()
+    for folder in filter(Path.is_dir, asides):
+        _remove_folder(folder)
     for path in moves.values():
         remove_set_aside(path)
 
 
+def _remove_folder(folder: Path) -> None:
+    import shutil  # A warm start does not need it.
+
+    shutil.rmtree(folder, ignore_errors=True)
+
+
 def _inputs(sources: Iterable[Path]) -> dict[Path, os.stat_result]:
-    return _statuses([*sources, *(_command_inputs.get() or ())])
+    """A pipe or a terminal is left out, since its mode says nothing about what came through it."""
+    found = _statuses([*sources, *(_command_inputs.get() or ())]).items()
+    return {path: status for path, status in found if path.is_file() or path.is_dir()}
 
 
 def _statuses(paths: Iterable[Path]) -> dict[Path, os.stat_result]:

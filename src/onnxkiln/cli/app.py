@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 
 from onnxkiln import __version__
 from onnxkiln.base.errors import InputError, KilnError
+from onnxkiln.base.writing import recording_inputs
 
 DONE, FAILED, WRONG_USAGE, INTERRUPTED = 0, 1, 2, 130
 
@@ -49,7 +50,7 @@ def status_of(arguments: Sequence[str]) -> int:
         codecs.register_error("onnxkiln", _spell_plainly)
         sys.stdout.reconfigure(errors="onnxkiln")
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), recording_inputs():
             warnings.showwarning = _show_warning
             status = _dispatch(arguments)
         sys.stdout.flush()

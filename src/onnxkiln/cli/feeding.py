@@ -7,16 +7,20 @@ from onnxkiln.base.errors import InputError
 from onnxkiln.base.options import Shapes
 from onnxkiln.base.signature import unknown_name
 from onnxkiln.base.specs import Array
+from onnxkiln.base.writing import record_input
 from onnxkiln.cli.arguments import LoadOptions
 from onnxkiln.cli.input_files import read_inputs
 from onnxkiln.cli.printing import progress_bar
 from onnxkiln.runtime.loading import load
-from onnxkiln.runtime.session import Session, executor_of
+from onnxkiln.runtime.session import Session, executor_of, model_paths
 
 
 def load_showing_progress(model: str, options: LoadOptions) -> Session:
     with progress_bar("Preparing") as progress:
-        return load(model, progress=progress, **options)
+        session = load(model, progress=progress, **options)
+    for path in model_paths(session):
+        record_input(path)
+    return session
 
 
 def gather_inputs(

@@ -16,6 +16,7 @@ import numpy as np
 
 from onnxkiln.base.errors import InputError
 from onnxkiln.base.specs import Array, DType, TensorSpec
+from onnxkiln.base.writing import record_input
 
 _UNNAMED = ""
 
@@ -86,7 +87,9 @@ def _is_placeholder(name: str, specs: Sequence[TensorSpec]) -> bool:
 
 def _read(path: Path) -> dict[str, Any]:
     if str(path) == "-":
+        record_input(Path("/dev/stdin"))  # The shell may have opened a file as that.
         return _read_json(sys.stdin.buffer.read(), "standard input")
+    record_input(path)
     try:
         with path.open("rb") as file:
             start = file.read(6)

@@ -12,6 +12,7 @@ import numpy as np
 from onnxkiln.base.errors import InputError
 from onnxkiln.base.specs import Array
 from onnxkiln.base.system import local_name
+from onnxkiln.base.writing import check_outputs, draft, drafts, link_target
 from onnxkiln.cli.printing import plain
 
 _FOR_ONE = (".npy", ".pb")
@@ -26,37 +27,50 @@ def check_destination(path: Path, outputs: int) -> None:
         raise InputError(f"a {suffix} file holds one array, and there are {outputs}. Name a .npz")
     if suffix and not path.parent.is_dir():
         raise InputError(f"cannot write {path}: there is no folder {path.parent}")
+    check_outputs([path], ())
 
 
 def write_outputs(outputs: Mapping[str, Any], path: Path) -> None:
+    """Its sources are the files that the command has recorded as its inputs."""
     suffix = _format(path)
-    if suffix == ".json":
-        path.write_text(json.dumps(plain(outputs)), encoding="utf-8")
+    if not suffix:
+        _write_folder(outputs, path)
         return
-    arrays = {name: _without_objects(name, value) for name, value in outputs.items()}
-    if suffix == ".npz":
-        # numpy.savez takes names as keywords, and so cannot save an output called "file".
-        with zipfile.ZipFile(path, "w") as archive:
-            for name, array in arrays.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, array)
-    elif suffix == ".npy":
-        with path.open("wb") as file:
-            np.save(file, next(iter(arrays.values())))
-    elif suffix == ".pb":
-        from onnx import numpy_helper
+    with draft(link_target(path), ()) as new, new.open("wb") as file:
+        if suffix == ".json":
+            file.write(json.dumps(plain(outputs)).encode())
+        elif suffix == ".npz":
+            # numpy.savez takes names as keywords, and so cannot save an output called "file".
+            with zipfile.ZipFile(file, "w") as archive:
+                for name, array in _arrays(outputs).items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.save(member, array)
+        elif suffix == ".npy":
+            np.save(file, next(iter(_arrays(outputs).values())))
+        else:
+            from onnx import numpy_helper
 
-        [(name, value)] = outputs.items()
-        path.write_bytes(numpy_helper.from_array(value, name).SerializeToString())
-    else:
-        path.mkdir(parents=True, exist_ok=True)
-        taken: set[str] = set()
-        for name, array in arrays.items():
-            stem = re.sub(r"[^\w.-]", "_", name)
-            while stem.lower() in taken:
-                stem += "_"
-            taken.add(stem.lower())
-            np.save(path / local_name(f"{stem}.npy"), array)
+            [name] = _arrays(outputs)
+            file.write(numpy_helper.from_array(outputs[name], name).SerializeToString())
+
+
+def _write_folder(outputs: Mapping[str, Any], folder: Path) -> None:
+    files: dict[Path, Array] = {}
+    taken: set[str] = set()
+    for name, array in _arrays(outputs).items():
+        stem = re.sub(r"[^\w.-]", "_", name)
+        while stem.lower() in taken:
+            stem += "_"
+        taken.add(stem.lower())
+        files[folder / local_name(f"{stem}.npy")] = array
+    folder.mkdir(parents=True, exist_ok=True)
+    with drafts(list(files), ()) as new:
+        for path, array in files.items():
+            np.save(new / path.name, array)
+
+
+def _arrays(outputs: Mapping[str, Any]) -> dict[str, Array]:
+    return {name: _without_objects(name, value) for name, value in outputs.items()}
 
 
 def _format(path: Path) -> str:

@@ -1,10 +1,12 @@
 """`onnxkiln profile`."""
 
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from onnxkiln.base.writing import check_outputs
 from onnxkiln.cli.arguments import (
     Inputs,
     Json,
@@ -41,11 +43,15 @@ def command(
 
     shapes = parse_shapes(shape)
     with load_showing_progress(model, options) as session:
-        profile = session.profile(gather_inputs(session, inputs, shapes), runs)
+        feed = gather_inputs(session, inputs, shapes)
+        check_outputs([trace] if trace else [], ())
+        profile = session.profile(feed, runs)
     if trace:
         profile.write_chrome_trace(trace)
     if as_json:
-        print_json({name: value for name, value in vars(profile).items() if name != "steps"})
+        print_json(
+            {each.name: getattr(profile, each.name) for each in fields(profile) if each.repr}
+        )
         return
 
     print(f"{profile.seconds * 1e3:.3f} ms in kernels on {profile.target}, median of {runs} runs\n")

@@ -49,9 +49,9 @@ def command(
 
     shapes = parse_shapes(shape)
     with load_showing_progress(model, options) as session:
+        feed = gather_inputs(session, [*(files or ()), *(inputs or ())], shapes)
         if output:
             check_destination(output, len(session.outputs))
-        feed = gather_inputs(session, [*(files or ()), *(inputs or ())], shapes)
         start = time.perf_counter()
         results = session.run(feed, timeout=timeout)
         seconds = time.perf_counter() - start

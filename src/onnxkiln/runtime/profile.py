@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxkiln.base.report import StepTime
+from onnxkiln.base.writing import draft, link_target
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Profile:
     kernels: tuple[Timing, ...]
     operators: tuple[Timing, ...]
     steps: tuple[tuple[StepTime, ...], ...] = field(repr=False)  # Every call, run by run.
+    _sources: Sequence[Path] = field(default=(), repr=False, compare=False)  # The model's files.
 
     def write_chrome_trace(self, path: str | os.PathLike[str]) -> None:
         """Write the runs one after another, for Perfetto or chrome://tracing."""
@@ -46,10 +48,11 @@ class Profile:
                 event = _event(step.kernel, step.operator, start + step.start, step.seconds)
                 events.append(event | {"args": {"nodes": step.nodes, "flops": step.flops}})
             start += length
-        Path(path).write_text(json.dumps({"traceEvents": events}), encoding="utf-8")
+        with draft(link_target(Path(path)), self._sources) as file:
+            file.write_text(json.dumps({"traceEvents": events}), encoding="utf-8")
 
 
-def summarize(target: str, runs: Sequence[Sequence[StepTime]]) -> Profile:
+def summarize(target: str, runs: Sequence[Sequence[StepTime]], sources: Sequence[Path]) -> Profile:
     """Join the calls of each kernel. Code that serves several nodes counts apart for each."""
     calls: dict[tuple[str, str, tuple[str, ...]], list[list[StepTime]]] = defaultdict(
         lambda: [[] for _ in runs]
@@ -86,6 +89,7 @@ def summarize(target: str, runs: Sequence[Sequence[StepTime]]) -> Profile:
         kernels=_slowest_first([timing(kernel[0], [kernel]) for kernel in calls]),
         operators=_slowest_first([timing(*group) for group in by_operator.items()]),
         steps=tuple(map(tuple, runs)),
+        _sources=sources,
     )
 
 

@@ -1,15 +1,19 @@
 """A loaded model, as its user holds it. Every method works on every target."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from onnxkiln.base.errors import ModelError
 from onnxkiln.base.merged import stack_inputs
 from onnxkiln.base.options import checked_count
 from onnxkiln.base.report import Report
 from onnxkiln.base.runner import Event, start_watch
 from onnxkiln.base.specs import Array, TensorSpec
 from onnxkiln.runtime.executor import Executor
+from onnxkiln.runtime.lookup.origin import paths_of
 from onnxkiln.runtime.sharing import Handle
+from onnxkiln.store.cache import Cache
 
 if TYPE_CHECKING:
     from onnxkiln.runtime.interim import Pending
@@ -116,7 +120,7 @@ class Session:
             runner = packer or model.runner
             runner.run(executor.rechecked(request), self.threads)  # This one pays for page faults.
             timed = [runner.profile(request, self.threads) for _ in range(runs)]
-        return summarize(self.target, timed)
+        return summarize(self.target, timed, model_paths(self))
 
     def trace(self, inputs: Mapping[str, Any]) -> Iterator["TracedNode"]:
         """Yield each node of the source model with the tensors that it read and wrote."""
@@ -164,3 +168,14 @@ class Session:
 def executor_of(session: Session) -> Executor:
     """For this package's own use."""
     return session._executor
+
+
+def model_paths(session: Session) -> tuple[Path, ...]:
+    """The files that a session was loaded from, as they are on the disk at present."""
+    recipe = session._recipe
+    if recipe is None or recipe.address is None:
+        return ()
+    try:
+        return paths_of(recipe.address, Cache(recipe.cache_dir))
+    except ModelError:  # Some of them are gone.
+        return (Path(recipe.address),)

@@ -44,6 +44,19 @@ def test_the_file_is_standard_and_gives_the_same_answers(tmp_path, external):
         assert_close(ort_answer(tmp_path / "out.onnx", inputs), ort_answer(source(), inputs), 0)
 
 
+def test_a_data_file_is_replaced_only_if_it_serves_the_output_alone(tmp_path):
+    model, path = read_model(source()), tmp_path / "out.onnx"
+    write_model(model, path, external=True)
+    write_model(model, path, external=True)
+    (tmp_path / "old.onnx").write_bytes(path.read_bytes())
+    with pytest.raises(KilnError, match=r"holds the weights of .*old\.onnx"):
+        write_model(model, path, external=True)
+    for name in ("old.onnx", "out.onnx"):
+        (tmp_path / name).unlink()
+    with pytest.raises(KilnError, match="is no part of"):
+        write_model(model, path, external=True)
+
+
 def test_a_refusal_leaves_the_old_file(tmp_path):
     (tmp_path / "out.onnx").write_bytes(b"old")
     with pytest.raises(LookupError), staged_model(read_model(source()), tmp_path / "out.onnx"):

@@ -1,8 +1,6 @@
 """Write a model as a standard ONNX file: whole or not at all, and without copying its weights."""
 
 import contextlib
-import os
-import secrets
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -11,9 +9,11 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxkiln.base.errors import KilnError, ModelError
-from onnxkiln.base.system import utf8_path
+from onnxkiln.base.errors import InputError, ModelError
+from onnxkiln.base.system import local_name, map_file, utf8_path
+from onnxkiln.base.writing import check_outputs, drafts
 from onnxkiln.graph.io import wire
+from onnxkiln.graph.io.locations import external_locations
 from onnxkiln.graph.io.read import STORED_IR_VERSION, restore_map_types
 from onnxkiln.graph.nodes import graphs
 
@@ -33,25 +33,42 @@ def data_path(path: Path) -> Path:
 
 
 @contextlib.contextmanager
-def staged_model(model: ir.Model, path: Path, *, external: bool = False) -> Iterator[Path]:
+def staged_model(
+    model: ir.Model, path: Path, sources: Sequence[Path] = (), *, external: bool = False
+) -> Iterator[Path]:
     """Yield a complete copy of the files, and move it to `path` if the block raises nothing."""
-    folder = path.with_name(f".onnxkiln-{secrets.token_hex(6)}")
-    staged = folder / path.name
-    try:
-        with _reporting(path):
-            folder.mkdir()
-            _write(model, staged, external)
-        yield staged
-        with _reporting(path):
-            if data_path(staged).exists():
-                # Two files cannot be replaced at once, and the old model must not meet new weights.
-                path.unlink(missing_ok=True)
-                data_path(staged).replace(data_path(path))
-            staged.replace(path)
-    finally:
-        for remove in (staged.unlink, data_path(staged).unlink, folder.rmdir):
-            with contextlib.suppress(OSError):
-                remove()
+    external = external or needs_external_data(model)
+    with drafts(checked_paths(path, sources, external=external), sources) as folder:
+        _write(model, folder / path.name, external)
+        yield folder / path.name
+
+
+def checked_paths(path: Path, sources: Sequence[Path], *, external: bool) -> list[Path]:
+    """The files of a model at `path`. Raises InputError if one of them must not be replaced.
+
+    Nobody named the data file, so it is replaced only if it serves the model at `path` alone.
+    """
+    data = data_path(path)
+    paths = [data, path] if external else [path]
+    check_outputs(paths, sources)
+    if external and data.exists():
+        others = (each for each in path.parent.iterdir() if each.suffix.lower() == ".onnx")
+        reader = next((each for each in others if each != path and _reads(each, data)), None)
+        if reader or not _reads(path, data):
+            owner = f"holds the weights of {reader}" if reader else f"is no part of {path}"
+            raise InputError(
+                f"the weights would replace {data}, which {owner}. "
+                "Choose another output, or remove that file."
+            )
+    return paths
+
+
+def _reads(model: Path, data: Path) -> bool:
+    with contextlib.suppress(OSError, ValueError):
+        locations = external_locations(map_file(model)) if model.is_file() else ()
+        files = (model.parent / local_name(location) for location in locations)
+        return any(file.exists() and file.samefile(data) for file in files)
+    return False
 
 
 def restore_ir_version(model: ir.Model) -> None:
@@ -69,19 +86,11 @@ def needs_external_data(model: ir.Model) -> bool:
     return sum(t.nbytes for t in tensors if t.dtype != ir.DataType.STRING) > _PROTOBUF_LIMIT
 
 
-@contextlib.contextmanager
-def _reporting(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise KilnError(f"cannot write {path}: {error.strerror}") from error
-
-
 def _write(model: ir.Model, path: Path, external: bool) -> None:
     weights = []
-    if external or needs_external_data(model):
+    if external:
         large = [value for graph in graphs(model.graph) for value in _large_weights(graph)]
-        with _synced(data_path(path)) as file:
+        with data_path(path).open("wb") as file:
             offsets = [_append(file, _raw(value)) for value in large]
         proto = _serialize(model, large, utf8_path(data_path(path).name), offsets)
     else:
@@ -96,7 +105,7 @@ def _write(model: ir.Model, path: Path, external: bool) -> None:
             )
             weights.append((header, _raw(value)))
         del stored[first:]
-    with _synced(path) as file:
+    with path.open("wb") as file:
         wire.write_model(file, proto, weights)
 
 
@@ -154,11 +163,3 @@ def _serialize(
     proto.graph.ClearField("value_info")
     proto.graph.value_info.extend(annotations)
     return proto
-
-
-@contextlib.contextmanager
-def _synced(path: Path) -> Iterator[BinaryIO]:
-    with path.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())

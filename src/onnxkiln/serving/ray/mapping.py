@@ -14,9 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from onnxkiln.base.errors import InputError, KilnError
+from onnxkiln.base.writing import check_outputs, limit_access, replace_all
+from onnxkiln.runtime.lookup.origin import paths_of
 from onnxkiln.serving.ray import parts
 from onnxkiln.serving.ray.actor import ModelActor
 from onnxkiln.serving.ray.cluster import joined_ray, local_ray
+from onnxkiln.store.cache import Cache
 
 _PARTS_PER_WORKER = 32  # Enough for smooth progress, and for little loss when a worker dies.
 _MOST_PART_ROWS = 1 << 16
@@ -56,11 +59,16 @@ def map_parquet(
     start = time.perf_counter()
     source, output = source.absolute(), output.resolve()
     _check_output(output, source.resolve(), overwrite=overwrite)
-    row_counts, names = _inspect_files(parts.find_files(source), actor)
+    files = parts.find_files(source)
+    sources = [*files, *paths_of(actor["model"], Cache(actor.get("cache_dir")))]
+    earlier = [output, *output.glob("*")]
+    check_outputs(earlier, sources)
+    row_counts, names = _inspect_files(files, actor)
     total = sum(row_counts.values())
 
     ray = joined_ray(address) if address else local_ray(object_store_memory=_OBJECT_STORE_BYTES)
     with _draft_of(output) as draft:
+        limit_access(draft, [*sources, *earlier])
         with ray:
             workers, threads = _share_cores(workers, actor.get("threads"))
             batches = math.ceil(total / (workers * _PARTS_PER_WORKER * batch_rows))
@@ -75,6 +83,8 @@ def map_parquet(
                 reports[report["name"]] = report
                 progress(done, total)
         _check_output(output, source.resolve(), overwrite=overwrite)
+        for path in draft.iterdir():
+            limit_access(path, [*sources, *earlier])
         _publish(draft, output, [part.name for part in divided])
 
     examples = [BadRow(*each) for name in sorted(reports) for each in reports[name]["examples"]]
@@ -181,8 +191,4 @@ def _publish(draft: Path, output: Path, names: Sequence[str]) -> None:
         raise KilnError(f"{min(missing)} is not in {draft}. Every node must share that folder")
     for leftover in written - set(names):  # Of a worker that died.
         (draft / leftover).unlink()
-    if output.is_dir():
-        shutil.rmtree(output)
-    else:
-        output.unlink(missing_ok=True)
-    draft.rename(output)
+    replace_all({draft: output})
