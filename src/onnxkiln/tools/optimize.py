@@ -24,7 +24,7 @@ from onnxkiln.check.baseline import Baseline
 from onnxkiln.check.derandomize import derandomized, random_nodes
 from onnxkiln.check.explain import Edit, Run
 from onnxkiln.check.reference import Reference
-from onnxkiln.graph.analysis.facts import infer_model, refuse_oversized
+from onnxkiln.graph.analysis.facts import distrust_axis_names, infer_model, refuse_oversized
 from onnxkiln.graph.half.convert import narrow_to_half
 from onnxkiln.graph.half.rounding import with_real_rounding
 from onnxkiln.graph.io.read import EXTERNAL_FILES, read_model
@@ -111,6 +111,7 @@ def optimize(
     files = [source.path(), *result.meta[EXTERNAL_FILES]]
     path, nodes_before = _checked_output(output, files), count_nodes(result)
 
+    distrust_axis_names(result)
     if plan.groups is not None:
         tie_free_axes(result, plan.groups)
     baseline = _pin_and_measure(result, options, plan.precision)

@@ -122,7 +122,8 @@ def declared_input(value: ir.Value, spec: TensorSpec, named_sizes: dict[str, Dim
 
     def size(declared: int | str | None, axis: int) -> Dim:
         if isinstance(declared, str):
-            return named_sizes.setdefault(declared, dims.symbol(declared))
+            own = dims.symbol(declared)  # A default need not fit the inputs that are given.
+            return named_sizes.setdefault(declared, own) if value.const_value is None else own
         return dims.symbol(f"{spec.name}[{axis}]") if declared is None else declared
 
     shape = tuple(size(declared, axis) for axis, declared in enumerate(spec.shape))

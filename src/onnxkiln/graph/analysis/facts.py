@@ -37,23 +37,39 @@ _NO_ANSWER = (Unknown, ShapeError, ValueError, TypeError, LookupError, Arithmeti
 # Larger formulas are replaced by symbols, which keeps the time for a node bounded.
 _LARGEST_FORMULA = 24
 
+_NAMES_ARE_LABELS = "onnxkiln.names_are_labels"  # A key of `graph.meta`, which clones keep.
+
+
+def distrust_axis_names(model: ir.Model) -> None:
+    """From here on, two axes of this model's inputs may differ although they share a name.
+
+    A session refuses such inputs, but other runtimes run them.
+    """
+    model.graph.meta[_NAMES_ARE_LABELS] = True
+
 
 class Facts(FactTable):
-    """Free sizes of inputs are at least `shortest`, and equal where they share a name."""
+    """Free sizes of inputs are at least `shortest`, and equal where they share a name.
+
+    Names prove nothing after `distrust_axis_names`, or for an input that has a default, whose
+    size nobody compares with those of the inputs that were given.
+    """
 
     def __init__(self, model: ir.Model, *, shortest: int = 0) -> None:
         self.opset = model.opset_imports.get("", 0)
         self._stand_ins: dict[Dim, Dim] = {}
         named: dict[str, Dim] = {}
 
-        def size(axis: int | str | None) -> Dim:
-            if isinstance(axis, str):
-                return named.setdefault(axis, symbol(axis, shortest))
-            return symbol("?", shortest) if axis is None else axis
+        def size(axis: int | str | None, by_name: bool) -> Dim:
+            if isinstance(axis, int):
+                return axis
+            own = symbol(axis or "?", shortest)
+            return named.setdefault(axis, own) if axis and by_name else own
 
         for value in model.graph.inputs:
             if value.shape is not None and isinstance(value.type, ir.TensorType):
-                self[value].shape = tuple(map(size, clean_shape(value.shape)))
+                by_name = value.const_value is None and _NAMES_ARE_LABELS not in model.graph.meta
+                self[value].shape = tuple(size(axis, by_name) for axis in clean_shape(value.shape))
 
     def infer_graph(self, graph: ir.Graph) -> None:
         for node in graph:
