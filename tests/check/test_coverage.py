@@ -125,3 +125,36 @@ def test_the_report_keeps_what_was_unseen_and_the_commands_print_it(tmp_path, ca
         assert "unseen: choice/then_branch" in capsys.readouterr().out
     with onnxkiln.load(source, target="ort", prepare=False) as session:
         assert session.report.check.unseen == ("choice/then_branch",)
+
+
+@pytest.mark.parametrize(
+    ("kind", "other"),
+    [
+        ("int64[2]", "z = Shape(y)"),
+        ("float", "z = Neg(one)"),
+        ("float[4,N]", "z = Transpose(x)"),
+        ("int64[N,1]", "z = ArgMax <axis = 1> (y)"),
+    ],
+    ids=["a shape", "a constant", "a copy", "a label of NaN"],
+)
+def test_nothing_was_compared_if_only_an_idle_output_has_numbers(kind, other):
+    source = model(f"o = Sub(x, x)  y = Div(o, o)  {other}", gives=f"float[N,4] y, {kind} z")
+    assert onnxkiln.verify(source, source).check.status == "not checked"
+
+
+@pytest.mark.parametrize(
+    ("gives", "body"),
+    [
+        ("float[N,4]", "a = Sub(x, thousand)  e = Exp(a)  l = Log(e)  y = Mul(l, {})"),
+        ("float[N,4]", "a = Sub(x, thousand)  e = Exp(a)  y = Mul(e, {})"),
+        (
+            "float[2,M]",
+            "c = Greater(x, thousand)  i = NonZero(c)  f = Cast <to = 1> (i)  y = Add(f, {})",
+        ),
+    ],
+    ids=["infinite", "zero", "empty"],
+)
+def test_inputs_are_found_that_give_something_to_compare(gives, body):
+    right, wrong = (model(body.format(factor), gives=f"{gives} y") for factor in ("one", "two"))
+    assert onnxkiln.verify(right, right).passed
+    assert onnxkiln.verify(right, wrong).check.status == "failed"

@@ -37,7 +37,7 @@ def export_for(tmp_path):
     def export(system, cpu):
         with warnings.catch_warnings(action="ignore"):
             made = onnxkiln.export(TINY, tmp_path, "tiny", system, cpu=cpu)
-        assert made.check.status == "not checked" and "cannot run" in made.check.reason
+        assert made.check.status == "passed" and "library itself was not" in made.check.reason
         return made
 
     return export

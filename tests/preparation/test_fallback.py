@@ -7,7 +7,7 @@ import pytest
 
 import onnxkiln
 from onnxkiln import CheckError, DeviceError, UnsupportedError
-from tests.support.models import build
+from tests.support.models import build, normal
 from tests.support.preparing import assert_dense, dense, run_first_in_children
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
@@ -61,14 +61,49 @@ def test_auto_falls_back_with_a_warning_and_remembers(tmp_path, monkeypatch, fau
         assert words in session.report.fallback
 
 
+ONLY_NAN = build("(float[N] x) => (float[N] y) { z = Sub(x, x)  y = Div(z, z) }")
+
+
 @pytest.mark.slow
-def test_not_checked_keeps_the_target_and_warns_once(caplog):
-    model = build("(float[N] x) => (float[N] y) { z = Sub(x, x)  y = Div(z, z) }")
+@pytest.mark.parametrize(("asked", "used"), [("native", "native"), ("auto", "ort")])
+def test_unchecked_native_code_runs_only_by_name_and_either_warns_once(caplog, asked, used):
     with pytest.warns(RuntimeWarning, match="not checked") as caught:
         for _ in range(2):
-            with onnxkiln.load(model) as session:
-                assert (session.target, session.report.check.status) == ("native", "not checked")
+            with onnxkiln.load(ONLY_NAN, target=asked) as session:
+                report = session.report
+                assert (session.target, report.check.status) == (used, "not checked")
     assert len(caught) == len(caplog.records) == 1
+    assert asked == used or ("NaN" in report.fallback and "samples" in report.fallback)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*not checked")
+def test_samples_bring_back_native_where_no_generated_input_suits(tmp_path):
+    text = "(float[N] x) => (float[7,143] y) { r = Reshape(x, s)  y = Tanh(r) }"
+    model, x = build(text, {"s": [7, 143]}), normal(1001)
+    assert onnxkiln.prepare(model, tmp_path / "m.kiln").target == "ort"
+    with onnxkiln.load(tmp_path / "m.kiln") as session:
+        assert session.target == "ort"
+        np.testing.assert_allclose(session.run({"x": x})["y"].ravel(), np.tanh(x), atol=1e-6)
+    report = onnxkiln.prepare(model, samples=[{"x": x}])
+    assert (report.target, report.check.status) == ("native", "passed")
+
+
+@pytest.mark.slow
+def test_auto_keeps_native_for_a_model_that_onnx_runtime_cannot_load():
+    model = build("(double[N] x) => (double[N] y) { y = Atanh(x) }")
+    with pytest.warns(RuntimeWarning, match="cannot load"), onnxkiln.load(model) as session:
+        assert (session.target, session.report.check.status) == ("native", "not checked")
+        np.testing.assert_allclose(session.run({"x": np.array([0.5])})["y"], np.arctanh([0.5]))
+
+
+@pytest.mark.slow
+def test_auto_finds_the_inputs_on_which_a_shifted_exponential_is_finite():
+    text = (
+        "(float[N,4] x) => (float[N,4] y) { a = Sub(x, s) p = Exp(a) m = MatMul(p, w) y = Log(m) }"
+    )
+    report = onnxkiln.prepare(build(text, {"s": 1000.0, "w": np.full((4, 4), 0.25, np.float32)}))
+    assert (report.target, report.check.status, report.check.unseen) == ("native", "passed", ())
 
 
 @pytest.mark.slow

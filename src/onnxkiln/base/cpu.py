@@ -25,6 +25,8 @@ _LEVELS = {
     "armv8.2-a": ("aarch64", frozenset({"neon", "dotprod"})),
     "armv8.6-a": ("aarch64", frozenset({"neon", "dotprod", "bf16"})),
 }
+_BF16 = frozenset({"avx512bf16", "bf16"})
+EMULATED_BF16 = "emulated-bf16"  # No CPU's feature: bf16 products are spelled in float32 ones.
 _LLVM_NAMES = {
     "bmi1": "bmi",
     "abm": "lzcnt",
@@ -185,6 +187,18 @@ def resolve_cpu(name: str | None) -> Cpu:
     return Cpu(f"{architecture}-{platform or sys.platform}", name, features)
 
 
+def stand_in_for(cpu: Cpu) -> Cpu:
+    """A CPU whose code runs on this machine, and rounds as nearly like that of `cpu` as can be."""
+    host = host_cpu()
+    if cpu.features <= host.features:
+        return cpu._replace(triple=host.triple)
+    if not cpu.features & _BF16:
+        return host._replace(features=host.features - _BF16)
+    if host.features & _BF16 or not host.features:
+        return host
+    return Cpu(host.triple, f"{host.name} with emulated bf16", host.features | {EMULATED_BF16})
+
+
 def native_obstacle(cpu: Cpu) -> str | None:
     """Why the native engine cannot run on `cpu`, if it cannot."""
     if cpu.is_windows and cpu.is_arm:
@@ -196,7 +210,7 @@ def native_obstacle(cpu: Cpu) -> str | None:
 
 def lacks_precision(cpu: Cpu, precision: str) -> str | None:
     """Why the native engine cannot compute in `precision` on `cpu`, if it cannot."""
-    wanted = {"bf16": {"avx512bf16", "bf16"}, "int8": {"avx2", "dotprod"}}
+    wanted = {"bf16": {*_BF16, EMULATED_BF16}, "int8": {"avx2", "dotprod"}}
     if precision == "f32" or cpu.features & wanted.get(precision, set()):
         return None
     if precision not in wanted:

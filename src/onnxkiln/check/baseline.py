@@ -17,7 +17,7 @@ from onnxkiln.base.report import Check
 from onnxkiln.base.specs import Array
 from onnxkiln.check.branches import Branches, untaken
 from onnxkiln.check.compare import Difference
-from onnxkiln.check.coverage import further_samples, uninformative_outputs
+from onnxkiln.check.coverage import compares_nothing, further_samples, uninformative_outputs
 from onnxkiln.check.decoding import decoding_steps, find_language_model
 from onnxkiln.check.derandomize import derandomized, random_nodes
 from onnxkiln.check.explain import Explainer, Finding, Findings, Rebuild, Run
@@ -70,8 +70,10 @@ class Baseline:
         self._is_explainable = True
         self.answers: list[Sample] = []
         self.obstacle: str | None = None  # Why there is nothing to compare with.
+        self.is_loadable = False  # Whether the reference can open the model.
         try:
             reference = Branches(self._model)
+            self.is_loadable = True
             if samples:
                 stacked = [stack_inputs(source.metadata_props, sample) for sample in samples]
                 self.answers = [_answer(reference, *sample) for sample in enumerate(stacked, 1)]
@@ -86,6 +88,10 @@ class Baseline:
     @property
     def samples(self) -> list[Tensors]:
         return [answer.inputs for answer in self.answers]
+
+    def guess(self) -> Tensors:
+        """Inputs that the graph suggests, whether or not the reference takes them."""
+        return InputSearch(self._model, self._shapes).guess(0)
 
     def derandomized(self) -> ir.Model | None:
         """For a model with random operators, the model to prepare and judge in its place."""
@@ -225,8 +231,8 @@ class Baseline:
             )
             unseen = [*(result.output for result, _ in sensitive), *unseen]
             return Check("not checked", worst.finding.error, allowed, reason, _once(unseen))
-        if set(unseen) >= self.answers[0].outputs.keys():
-            reason = "every output of the source is empty, NaN or infinite on the inputs tried"
+        if compares_nothing(self._model, self.answers):
+            reason = "all that the source computes is empty, NaN or infinite on the inputs tried"
             return Check("not checked", None, allowed, reason, _once(unseen))
         error = results[0].finding.error
         why = next((r.finding.explanation for r in results if r.finding.explanation), None)

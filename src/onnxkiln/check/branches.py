@@ -18,6 +18,8 @@ from onnxkiln.graph.names import value_names
 from onnxkiln.graph.nodes import constant_tensor, operands, subgraphs
 from onnxkiln.graph.operators import Kind, operator
 
+_LONGEST_BIAS = 4096
+
 
 @dataclass(frozen=True)
 class Clues:
@@ -26,6 +28,8 @@ class Clues:
     inputs: tuple[str, ...]  # The inputs whose elements they depend on.
     reads_sizes: bool
     thresholds: tuple[float, ...]  # The constants that are compared with on the way.
+    offsets: tuple[float, ...]  # Those that are added or subtracted, the largest first.
+    factors: tuple[float, ...]  # Those that multiply or divide, the farthest from 1 first.
 
 
 class Branches:
@@ -72,6 +76,7 @@ def deciding_values(node: ir.Node) -> list[ir.Value]:
 def clues_to(model: ir.Model, values: Iterable[ir.Value]) -> Clues:
     pending = list(values)
     seen, thresholds, reads_sizes = set(pending), [], False
+    offsets, factors = set[float](), set[float]()
     for value in pending:  # The list grows, so the nearest thresholds come first.
         node = value.producer()
         if node is None:
@@ -81,19 +86,29 @@ def clues_to(model: ir.Model, values: Iterable[ir.Value]) -> Clues:
             continue
         if operator(node).kind is Kind.COMPARISON:
             thresholds += [n for x in operands(node) if (n := _number(x)) is not None]
+        if node.op_type in ("Add", "Sub", "Mul", "Div"):
+            found = offsets if node.op_type in ("Add", "Sub") else factors
+            found.update(abs(n) for x in operands(node) if (n := _number(x, _LONGEST_BIAS)))
         read = [*operands(node), *(x for graph in subgraphs(node) for x in graph.outputs)]
         pending += [x for x in dict.fromkeys(read) if x not in seen]
         seen.update(read)
     inputs = tuple(str(value.name) for value in model.graph.inputs if value in seen)
-    return Clues(inputs, reads_sizes, tuple(dict.fromkeys(thresholds)))
+    return Clues(
+        inputs,
+        reads_sizes,
+        tuple(dict.fromkeys(thresholds)),
+        tuple(sorted(offsets, reverse=True)),
+        tuple(sorted(factors, key=lambda factor: -max(factor, 1 / factor))),
+    )
 
 
-def _number(value: ir.Value) -> float | None:
+def _number(value: ir.Value, largest: int = 1) -> float | None:
+    """The mean of a constant that has at most `largest` elements."""
     node = value.producer()
     tensor = constant_tensor(node) if node and node.op_type == "Constant" else value.const_value
-    if tensor is None or tensor.size != 1 or tensor.dtype == ir.DataType.STRING:
+    if tensor is None or not 1 <= tensor.size <= largest or tensor.dtype == ir.DataType.STRING:
         return None
-    number = float(tensor.numpy().item())
+    number = float(tensor.numpy().astype(np.float64).mean())
     return number if np.isfinite(number) else None
 
 

@@ -10,12 +10,13 @@ import pickle
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
 from onnxkiln.base.cpu import host_cpu
 from onnxkiln.base.errors import CheckError
-from onnxkiln.base.report import Check
+from onnxkiln.base.report import Check, Report
 from onnxkiln.base.runner import Watch
 from onnxkiln.base.system import become_expendable
 from onnxkiln.exporting.binding import ExportedModel
@@ -25,22 +26,23 @@ from onnxkiln.preparation.supervisor import TICK
 
 
 def check_library(
-    source: Path, recipe: LibrarySpec, folder: Path, precision: str, watch: Watch
+    source: Path, recipe: LibrarySpec, folder: Path, reports: Sequence[Report], watch: Watch
 ) -> Check:
-    """Check each build that this machine runs. Raises CheckError if one disagrees."""
+    """Check each build that this machine runs. Raises CheckError if one disagrees.
+
+    `reports` are those of the builds. For any other build, the check in its report stands.
+    """
     runnable = [cpu for cpu in recipe.cpus if cpu.runs_on(host_cpu())]
-    others = " or ".join(cpu.name for cpu in recipe.cpus if cpu not in runnable)
-    cannot = f"this machine cannot run code for {others} on {recipe.system.name}"
-    if not runnable:
-        return Check("not checked", reason=cannot)
-    job = source, dataclasses.replace(recipe, cpus=runnable), folder, precision
-    checks = _in_child(job, watch)
+    others = [r.check for cpu, r in zip(recipe.cpus, reports, strict=True) if cpu not in runnable]
+    job = source, dataclasses.replace(recipe, cpus=runnable), folder, reports[0].precision
+    checks = _in_child(job, watch) if runnable else []
     for cpu, check in zip(runnable, checks, strict=True):
         if check.status == "failed":
             raise CheckError(f"the library failed its check on {cpu.name}: {check.reason}")
-    worst = max(checks, key=lambda check: (check.status != "passed", check.error or 0))
-    reason = "; ".join(filter(None, [worst.reason, others and cannot]))
-    return dataclasses.replace(worst, reason=reason or None)
+    worst = max([*checks, *others], key=lambda check: (check.status != "passed", check.error or 0))
+    notes = [note for check in (worst, *others) for note in (check.reason or "").split("; ")]
+    notes += [] if runnable else ["the library itself was not loaded"]
+    return dataclasses.replace(worst, reason="; ".join(filter(None, dict.fromkeys(notes))) or None)
 
 
 def _in_child(job: object, watch: Watch) -> list[Check]:

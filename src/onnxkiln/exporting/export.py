@@ -107,17 +107,18 @@ def export(
         Path(folder).mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".onnxkiln-", dir=folder) as temporary:
             staging = Path(temporary).absolute()
-            best, *_ = write_library(
+            reports = write_library(
                 model, source.path(), recipe, staging, lambda done: watch(_WRITING * done)
             )
             check = check_library(
-                source.path(), recipe, staging, best.precision, lambda _: watch(_WRITING)
+                source.path(), recipe, staging, reports, lambda _: watch(_WRITING)
             )
             for staged, path in zip(recipe.paths(staging), paths, strict=True):
                 replace_file(staged, path)
     except OSError as error:
         raise KilnError(f"cannot write {os.fspath(folder)}: {error.strerror}") from error
 
+    best = reports[0]
     for message in best.warnings:
         warn(message)
     if check.status == "not checked":

@@ -10,12 +10,12 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from onnxkiln.base.cpu import host_cpu, resolve_cpu, usable_cores
-from onnxkiln.base.errors import CheckError, InputError, ModelError
+from onnxkiln.base.cpu import host_cpu, native_obstacle, resolve_cpu, stand_in_for, usable_cores
+from onnxkiln.base.errors import CheckError, InputError, KilnError, ModelError
 from onnxkiln.base.merged import stack_inputs
-from onnxkiln.base.padding import Padding, PaddingRunner
+from onnxkiln.base.padding import SKIP_PADDING, Padding, PaddingRunner
 from onnxkiln.base.report import Check, Report
-from onnxkiln.base.runner import Request, Runner
+from onnxkiln.base.runner import Request, Runner, start_watch
 from onnxkiln.base.signature import Signature
 from onnxkiln.base.specs import Array
 from onnxkiln.base.system import return_freed_memory
@@ -27,24 +27,31 @@ from onnxkiln.graph.io.write import write_model
 from onnxkiln.preparation.delegation import require_minor_share
 from onnxkiln.preparation.padding import check_padded, settle_padding
 from onnxkiln.preparation.sensitivity import fewest_to_keep, rank_layers
-from onnxkiln.preparation.supervisor import Unreadable
+from onnxkiln.preparation.supervisor import Unchecked, Unreadable
 from onnxkiln.store.files import FolderFiles
 from onnxkiln.targets.job import Built, Job
 from onnxkiln.targets.manifest import Manifest
 from onnxkiln.targets.target import Target, target_named
 
+# A run on inputs that the reference rejects may never end.
+_TRIAL_SECONDS = 5.0
+
 
 class _Attempt(NamedTuple):
+    job: Job
     built: Built
     check: Check
     folder: Path
 
 
 def prepare_and_check(name: str, job: Job, folder: Path) -> Manifest:
-    """Fill `folder`, or raise CheckError if what the target makes gives other answers."""
-    target, options = target_named(name), job.options
-    may_search = options.precision != "f32" and options.tolerance is not None and options.samples
-    built_at, checked_at = (0.25, 0.35) if may_search else (0.75, 0.95)
+    """Fill `folder`, or raise CheckError if what the target makes gives other answers.
+
+    Under `auto`, machine code that was compared on nothing raises Unchecked.
+    """
+    target, cpu = target_named(name), resolve_cpu(job.options.cpu)
+    is_foreign = target.CAPABILITIES.machine_code and not cpu.runs_on(host_cpu())
+    built_at = 0.25 if _may_search(job) or is_foreign else 0.75
     job.progress(0.05)
     try:
         built = _build(target, _between(job, 0.05, built_at), folder)
@@ -52,32 +59,82 @@ def prepare_and_check(name: str, job: Job, folder: Path) -> Manifest:
         _require_readable(job.source)
         raise
     job.progress(built_at)
-    cpu = resolve_cpu(options.cpu)
-    if target.CAPABILITIES.machine_code and not cpu.runs_on(host_cpu()):
-        check = Check("not checked", reason=f"this machine cannot run code for {cpu.name}")
-        return _manifest(name, settle_padding(built, job, target, None), check)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        checker = _Checker(target, job, built, Path(scratch))
-        attempt = _Attempt(built, checker.check(built, folder), folder)
-        job.progress(checked_at)
-        if attempt.check.status == "failed" and built.has_finer_int8:
-            attempt = checker.attempt_finer_int8()
-        if attempt.check.status == "failed" and may_search and built.narrowed:
-            attempt = _search(checker, _between(job, checked_at, 0.95), attempt)
-        if attempt.folder != folder:
-            shutil.rmtree(folder)
-            attempt.folder.rename(folder)
-        built = attempt.built
-        if attempt.check.status != "failed":
-            if built.delegated:
-                checker.require_mostly_native(built, folder)
-            built = checker.with_padding_settled(built, folder)
+    settle = _settled_by_stand_in if is_foreign else _settled
+    attempt = settle(target, _between(job, built_at, 0.95), built, folder)
     if attempt.check.status == "failed":
         hint = ""
         if attempt.built.narrowed:
             hint = ". With samples and a tolerance, the most sensitive layers stay in float32."
         raise CheckError(f"the check failed on the {name} target: {attempt.check.reason}{hint}")
-    return _manifest(name, built, attempt.check)
+    return _manifest(name, attempt.built, attempt.check)
+
+
+def _may_search(job: Job) -> bool:
+    options = job.options
+    return options.precision != "f32" and options.tolerance is not None and bool(options.samples)
+
+
+def _settled(target: Target, job: Job, built: Built, folder: Path) -> _Attempt:
+    """Check what is in `folder`, and leave there a more exact build if the check calls for one."""
+    checked_at = 0.15 if _may_search(job) else 1.0
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        checker = _Checker(target, job, built, Path(scratch))
+        attempt = _Attempt(job, built, checker.check(built, folder), folder)
+        job.progress(checked_at)
+        if attempt.check.status == "failed" and built.has_finer_int8:
+            attempt = checker.attempt_finer_int8()
+        if attempt.check.status == "failed" and _may_search(job) and built.narrowed:
+            attempt = _search(checker, _between(job, checked_at, 1.0), attempt)
+        if attempt.folder != folder:
+            shutil.rmtree(folder)
+            attempt.folder.rename(folder)
+        built, check = attempt.built, attempt.check
+        if check.status == "failed":
+            return attempt._replace(folder=folder)
+        is_optional = target.CAPABILITIES.machine_code and job.options.target == "auto"
+        if check.status == "not checked" and is_optional and checker.ort_can_run(built, folder):
+            raise Unchecked(
+                f"its native code was not checked, as {check.reason}. So it runs on ONNX Runtime. "
+                'With samples of real inputs it can run natively, as with target="native"'
+            )
+        if built.delegated:
+            checker.require_mostly_native(built, folder)
+        return attempt._replace(built=checker.with_padding_settled(built, folder), folder=folder)
+
+
+def _settled_by_stand_in(target: Target, job: Job, built: Built, folder: Path) -> _Attempt:
+    """For code that this machine cannot run: a build that it can run is checked, and decides."""
+    cpu = resolve_cpu(job.options.cpu)
+    cannot, stand_in = f"this machine cannot run code for {cpu.full_name}", stand_in_for(cpu)
+    if native_obstacle(stand_in):
+        check = Check("not checked", reason=cannot)
+        return _Attempt(job, settle_padding(built, job, target, None), check, folder)
+    ours = dataclasses.replace(_in_precision(job, built.precision), stand_in=stand_in)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        aside = Path(scratch, "built")
+        aside.mkdir()
+        first = _build(target, _between(ours, 0.0, 0.4), aside)
+        checked = _settled(target, _between(ours, 0.4, 1.0), first, aside)
+    decided, check = checked.built, checked.check
+    is_changed = checked.job.keep_float32 or checked.job.finer_int8
+    if check.status != "failed" and (is_changed or decided.precision != built.precision):
+        shutil.rmtree(folder)
+        folder.mkdir()
+        theirs = dataclasses.replace(checked.job, stand_in=None, progress=lambda _: None)
+        built = _build(target, _in_precision(theirs, decided.precision), folder)
+    built = dataclasses.replace(
+        built,
+        interface=built.interface._replace(padding=decided.interface.padding),
+        rewrites=[*built.rewrites, *(x for x in decided.rewrites if x.name == SKIP_PADDING)],
+        warnings=tuple(dict.fromkeys(built.warnings + decided.warnings)),
+    )
+    compared = f"{cannot}, so a build of the same model for {stand_in.name} was compared instead"
+    reason = "; ".join(filter(None, [check.reason, compared]))
+    return _Attempt(job, built, dataclasses.replace(check, reason=reason), folder)
+
+
+def _in_precision(job: Job, precision: str) -> Job:
+    return dataclasses.replace(job, options=dataclasses.replace(job.options, precision=precision))
 
 
 class _Checker:
@@ -135,6 +192,19 @@ class _Checker:
             built, self._job, self._target, check if self.baseline.answers else None
         )
 
+    def ort_can_run(self, built: Built, folder: Path) -> bool:
+        """It cannot if it fails to load the model, or rejects all inputs while we answer one."""
+        if self.baseline.answers or not self.baseline.is_loadable:
+            return self.baseline.is_loadable
+        try:
+            inputs = _signature(built).check_inputs(self.baseline.guess())
+            watch = start_watch("a trial run", _TRIAL_SECONDS, None, None)
+            with self._runner(built, folder) as runner:
+                runner.run(Request(inputs, watch=watch), usable_cores())
+        except KilnError:
+            return True
+        return False
+
     def require_mostly_native(self, built: Built, folder: Path) -> None:
         requests = [
             Request(_signature(built).check_inputs(sample.inputs))
@@ -145,7 +215,8 @@ class _Checker:
 
     def attempt(self, keep_float32: frozenset[str]) -> _Attempt:
         built, folder = self._build_aside(self._job, keep_float32)
-        return _Attempt(built, self.check(built, folder), folder)
+        job = dataclasses.replace(self._job, keep_float32=keep_float32)
+        return _Attempt(job, built, self.check(built, folder), folder)
 
     def attempt_finer_int8(self) -> _Attempt:
         """It holds for all later attempts too."""

@@ -60,7 +60,7 @@ def _prepare(
 
 def _describe(error: Exception, request: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(error, errors.KilnError):
-        known = {*vars(errors), "Unreadable"}
+        known = {*vars(errors), "Unchecked", "Unreadable"}
         name = next(kind.__name__ for kind in type(error).__mro__ if kind.__name__ in known)
         return {"error": name, "message": str(error)}
     if isinstance(error, MemoryError):

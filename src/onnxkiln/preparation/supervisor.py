@@ -47,6 +47,10 @@ class Unreadable(ModelError):
     """The source itself is at fault, so no other target will do better."""
 
 
+class Unchecked(CheckError):
+    """The target's code was compared on nothing, and ONNX Runtime seems able to run the model."""
+
+
 def prepare_with_fallback(
     targets: Sequence[str], source: Path, label: str, options: Options, folder: Path, watch: Watch
 ) -> Manifest:
@@ -78,15 +82,23 @@ def prepare_with_fallback(
     try:
         manifest = prepare_with_fallback(others, source, label, options, folder, rest)
     except (UnsupportedError, CheckError, ModelError, Fault) as error:
+        if isinstance(refusal, Unchecked):  # Nothing else runs the model after all.
+            shutil.rmtree(folder)
+            named = dataclasses.replace(options, target=name)
+            return prepare_with_fallback([name], source, label, named, folder, lambda _: rest(1.0))
         if str(error) == str(refusal):
             raise
         raise type(error)(
             f"{error}\nThe {name} target could not take it either: {refusal}"
         ) from None
-    warnings = manifest.report.warnings
-    if not isinstance(refusal, UnsupportedError):  # Lacking an operator is no cause for a warning.
+    warnings, check = manifest.report.warnings, manifest.report.check
+    if isinstance(refusal, Unchecked) and check.status == "not checked":
+        check = dataclasses.replace(check, reason=str(refusal))  # That status has its own warning.
+    elif not isinstance(refusal, UnsupportedError):  # Lacking an operator is no cause for one.
         warnings = (f"falling back to the {manifest.report.target} target: {refusal}", *warnings)
-    report = dataclasses.replace(manifest.report, fallback=str(refusal), warnings=warnings)
+    report = dataclasses.replace(
+        manifest.report, check=check, fallback=str(refusal), warnings=warnings
+    )
     return manifest._replace(report=report)
 
 
@@ -211,7 +223,7 @@ class _Limits:
 
 
 def _error_class(name: str) -> type[KilnError]:
-    own = {"Fault": Fault, "Unreadable": Unreadable}
+    own = {"Fault": Fault, "Unchecked": Unchecked, "Unreadable": Unreadable}
     return own.get(name) or getattr(errors, name, KilnError)
 
 

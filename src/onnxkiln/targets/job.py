@@ -7,6 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from onnxkiln.base.cpu import Cpu
 from onnxkiln.base.options import Options
 from onnxkiln.base.report import Rewrite
 from onnxkiln.graph.analysis.appends import find_appends
@@ -25,6 +26,7 @@ class Job:
     progress: Callable[[float], None]
     keep_float32: frozenset[str] = frozenset()  # Nodes that a lower precision must leave alone.
     finer_int8: bool = False  # The target's slower and more exact form of 8-bit products.
+    stand_in: Cpu | None = None  # Build for this CPU in place of the one that the options name.
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ def prepare(job: "Job", folder: Path) -> "Built":
 
     options = job.options
     check_skip(options.skip)
-    cpu = resolve_cpu(options.cpu)
+    cpu = job.stand_in or resolve_cpu(options.cpu)
     if obstacle := native_obstacle(cpu):
         raise UnsupportedError(obstacle)
     model = read_model(job.source)

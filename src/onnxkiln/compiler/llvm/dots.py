@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from onnxkiln.base.cpu import EMULATED_BF16
 from onnxkiln.base.specs import DType
 from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.llvm.memory import Memory
@@ -65,6 +66,10 @@ def bfloat16_pairs(low: Value, high: Value) -> Value:
 
 def _bfloat16(total: Value, left: Value, right: Value) -> Value:
     code = total.code
+    if code.isa.has(EMULATED_BF16):
+        x, y = left.bits_as(UINT32), right.bits_as(UINT32)
+        total = (x << 16).bits_as(FLOAT32).fma((y << 16).bits_as(FLOAT32), total)
+        return (x & 0xFFFF0000).bits_as(FLOAT32).fma((y & 0xFFFF0000).bits_as(FLOAT32), total)
     pairs = f"<{total.lanes * 2} x bfloat>"
     name = "aarch64.neon.bfdot.v4f32.v8bf16" if code.isa.is_arm else "x86.avx512bf16.dpbf16ps.512"
     a, b = (code.emit(f"bitcast {word} to {pairs}", UINT16).name for word in (left, right))

@@ -7,7 +7,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from onnxkiln.base.cpu import Cpu
+from onnxkiln.base.cpu import EMULATED_BF16, Cpu
 
 
 @functools.cache
@@ -16,7 +16,7 @@ def _target_machine(cpu: Cpu) -> Any:
     llvm.initialize_all_asmprinters()
     # The code is ELF on every system, since only our own linker reads it. macOS reserves x18.
     architecture = "aarch64" if cpu.is_arm else "x86_64"
-    features = sorted(cpu.features) + ["reserve-x18"] * cpu.is_arm
+    features = sorted(cpu.features - {EMULATED_BF16}) + ["reserve-x18"] * cpu.is_arm
     if "avx512f" in cpu.features and llvm.llvm_version_info < (22,):
         features.append("evex512")  # Without it, vectors are split into halves.
     # Windows has a calling convention of its own, no red zone, and a stack that must be probed.
