@@ -1,7 +1,11 @@
 """A .kiln file needs nothing else, and outlives the release and the CPU that it was made for."""
 
+import gc
 import os
 import shutil
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +15,7 @@ import onnxkiln
 from onnxkiln import InputError, ModelError
 from onnxkiln.base.cpu import host_cpu
 from onnxkiln.cli.app import status_of
+from tests.support.bit_rot import flip_middle, largest_file
 from tests.support.models import normal, save
 from tests.support.preparing import assert_dense, dense, record_children, save_external
 
@@ -32,24 +37,82 @@ def kiln(made, tmp_path, empty_cache):
     return Path(shutil.copy(made[0], tmp_path / "renamed é.kiln"))
 
 
-def test_it_loads_in_place_with_its_own_options(kiln, made, empty_cache):
+def mapped_under(folder):
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    return {line[line.index("/") :] for line in lines if str(folder) in line}
+
+
+def overwrite(path, how):
+    if how == "renamed over":
+        path.with_suffix(".new").write_bytes(bytes(path.stat().st_size))
+        path.with_suffix(".new").replace(path)
+    elif how == "written into":
+        with path.open("r+b") as file:
+            file.write(bytes(path.stat().st_size))
+    else:
+        os.truncate(path, 0)
+
+
+def test_it_loads_with_its_own_options_from_one_copy_in_the_cache(kiln, made, empty_cache):
     with onnxkiln.load(kiln, prepare=False) as session:
         assert_dense(session, width=WIDTH)
         assert (session.target, session.inputs[0].shape) == (made[1], (3, 32))
-        maps = Path("/proc/self/maps").read_text()
-        assert str(kiln) in maps
-        assert "/onnxkiln-" not in maps  # No temporary copy.
+        first = mapped_under(empty_cache)
+        assert first and not mapped_under(kiln)
         np.testing.assert_array_equal(session.constant("w"), normal(32, WIDTH))
-    assert not empty_cache.exists()
-    assert str(kiln) not in Path("/proc/self/maps").read_text()
+    with onnxkiln.load(shutil.copy(kiln, kiln.with_name("other.kiln")), prepare=False):
+        assert first <= mapped_under(empty_cache)
+    assert len(list((empty_cache / "copies").iterdir())) == 2  # The second is the source.
+    assert status_of(["cache", "remove", str(kiln)]) == 0
+    del session
+    gc.collect()
+    assert not mapped_under(empty_cache) and not list((empty_cache / "copies").iterdir())
 
 
-def test_an_open_session_survives_the_file_being_replaced(kiln):
-    with onnxkiln.load(kiln, threads=1) as session:
-        kiln.with_suffix(".new").write_bytes(bytes(kiln.stat().st_size))
-        kiln.with_suffix(".new").replace(kiln)
+@pytest.mark.parametrize("how", ["renamed over", "written into", "cut short"])
+@pytest.mark.parametrize("writable", ["cache", "temporary folder", "nothing"])
+def test_an_open_session_outlasts_its_file(kiln, tmp_path, monkeypatch, how, writable):
+    (temporary := tmp_path / "tmp").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(kiln if writable == "nothing" else temporary))
+    cache = tmp_path / "cache" if writable == "cache" else kiln / "below a file"
+    with onnxkiln.load(kiln, threads=1, cache_dir=cache) as session:
+        assert bool(mapped_under(temporary)) == (writable == "temporary folder")
+        overwrite(kiln, how)
+        assert_dense(session, width=WIDTH)
         session.threads = 2  # ONNX Runtime opens the model again for this.
         assert_dense(session, width=WIDTH)
+        if how != "renamed over":
+            with pytest.raises(ModelError, match="has changed"):
+                session.constant("w")
+    assert not list(temporary.rglob("copies/*"))
+
+
+def test_a_forked_child_outlasts_the_file_and_the_cache(kiln, empty_cache):
+    code = """if True:
+        import os, shutil, sys, numpy as np, onnxkiln
+        session, x = onnxkiln.load(sys.argv[1]), {"x": np.ones((3, 32), np.float32)}
+        before = session.run(x)["y"]
+        os.truncate(sys.argv[1], 0)
+        shutil.rmtree(sys.argv[2])
+        if os.fork() == 0:
+            print(np.array_equal(session.run(x)["y"], before))
+        else:
+            os.wait()
+    """
+    done = subprocess.run([sys.executable, "-c", code, kiln, empty_cache], capture_output=True)
+    assert done.stdout == b"True\n", done.stderr
+
+
+@pytest.mark.parametrize("damage", ["flipped", "cut short", "deleted"])
+def test_a_damaged_copy_is_made_again(kiln, empty_cache, damage):
+    onnxkiln.load(kiln).close()
+    largest = largest_file(empty_cache)
+    {"flipped": flip_middle, "deleted": os.unlink}.get(damage, lambda it: os.truncate(it, 9))(
+        largest
+    )
+    with onnxkiln.load(kiln, prepare=False) as session:
+        assert_dense(session, width=WIDTH)
+    assert not largest.exists()
 
 
 def test_its_code_runs_only_from_a_local_kiln_path(kiln):
@@ -75,7 +138,10 @@ def test_from_bytes_it_is_prepared_again_once(kiln, monkeypatch):
     assert len(children) == 1
 
 
-def test_damage_is_named(kiln):
+@pytest.mark.parametrize("loaded_before", [False, True])
+def test_damage_is_named(kiln, loaded_before):
+    if loaded_before:
+        onnxkiln.load(kiln).close()
     data = bytearray(kiln.read_bytes())
     data[len(data) // 4] ^= 1  # Among the packed weights.
     kiln.write_bytes(data)

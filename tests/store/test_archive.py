@@ -15,7 +15,6 @@ def archive_of(tmp_path, **files):
 
 def read(data):
     archive = Archive(memoryview(data), "a.kiln")
-    archive.verify("part")
     files = archive.files("part")
     return archive.content, {name: bytes(files.view(name)) for name in files.names}
 

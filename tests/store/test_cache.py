@@ -1,10 +1,12 @@
 import json
 import os
 import shutil
+import threading
 import time
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from onnxkiln.cli.app import status_of
@@ -13,7 +15,7 @@ from onnxkiln.store.cache import Cache
 from onnxkiln.store.digests import StatCache
 
 A, B, C = ("a" * 32, "b" * 32, "c" * 32)
-LARGE = 3 * 2**20
+LARGE = 9 * 2**20  # Two threads share its pieces.
 
 
 @pytest.fixture
@@ -27,7 +29,7 @@ def publish(cache, key, size=1000, last_used=None):
     with closing(cache.begin(key)) as entry:
         (entry.folder / "part").mkdir()
         (entry.folder / "part/data").write_bytes(b"x" * size)
-        entry.publish({"key": key}, cache.entries / entry.folder.name)
+        entry.publish({"key": key}, [], cache.entries / entry.folder.name)
     if last_used is not None:
         os.utime(entry.folder, (last_used, last_used))
     return entry.folder
@@ -40,7 +42,7 @@ def keys(cache):
 def verify(cache, key):
     (entry,) = cache.find(key)
     with closing(entry):
-        entry.verify(cache.stat_cache)
+        entry.verify(threads=2)
 
 
 def test_an_entry_is_invisible_until_published_and_gone_if_abandoned(cache):
@@ -56,23 +58,28 @@ def test_an_entry_is_invisible_until_published_and_gone_if_abandoned(cache):
 def test_damage_to_a_file_is_noticed(cache, size, damage):
     data = publish(cache, A, size) / "part/data"
     verify(cache, A)
+    before = data.stat()
     if damage == "delete":
         data.unlink()
     else:
         data.write_bytes(b"x" * (size - 1) + (b"" if damage == "cut" else b"y"))
+        os.utime(data, ns=(before.st_atime_ns, before.st_mtime_ns))
     with pytest.raises((ValueError, FileNotFoundError)):
         verify(cache, A)
 
 
-def test_a_large_file_is_read_only_if_its_time_has_changed(cache, monkeypatch):
-    data = publish(cache, A, LARGE) / "part/data"
-    read, real = [], digests.digest_of_file
-    monkeypatch.setattr(digests, "digest_of_file", lambda path: read.append(path) or real(path))
-    verify(cache, A)
-    assert read == []
-    data.touch()
-    verify(cache, A)
-    assert read == [data]
+@pytest.mark.parametrize("threads", [1, 2, 3])
+def test_the_digest_covers_every_piece_and_its_place_on_any_number_of_threads(threads):
+    data = np.random.default_rng(0).integers(0, 256, 13 * 2**20 + 5, np.uint8)
+    running, sound = threading.active_count(), digests.digest_in_pieces(data.data, 1)
+    assert digests.digest_in_pieces(data.data, threads) == sound
+    for at in (*range(0, data.size, 2**21), -1):
+        data[at] ^= 1
+        assert digests.digest_in_pieces(data.data, threads) != sound
+        data[at] ^= 1
+    swapped = np.concatenate([data[2**21 : 2**22], data[: 2**21], data[2**22 :]])
+    assert digests.digest_in_pieces(swapped.data, threads) != sound
+    assert threading.active_count() <= running
 
 
 def test_an_entry_with_a_damaged_record_is_not_found_and_is_swept(cache):
@@ -107,7 +114,7 @@ def test_pruning_takes_the_least_recently_used_that_nobody_holds(cache):
     (held,) = cache.find(A)
     pruning.prune(cache, 2000)
     assert keys(cache) == [A, C]
-    held.mark_used()
+    held.mark_used("model", [])
     held.close()
     pruning.prune(cache, 1000)
     assert keys(cache) == [A]
@@ -172,7 +179,6 @@ def test_verifying_finds_a_flipped_bit_that_left_the_time_alone(cache, capsys):
     data.write_bytes(b"x" * (LARGE - 1) + b"y")
     os.utime(data, ns=(before.st_atime_ns, before.st_mtime_ns))
     record.write_bytes(record.read_bytes()[:-1])
-    verify(cache, A)  # A load does not see it.
     found = verified()
     causes = sorted(entry["cause"] for entry in found["damaged"])
     assert (found["sound"], causes) == (1, ["its checksum is wrong", "part/data has changed"])

@@ -14,6 +14,9 @@ from typing import NamedTuple
 if sys.platform == "win32":
     import _winapi
     import msvcrt
+    import threading
+
+    _seeking = threading.Lock()
 else:
     import fcntl
 
@@ -53,6 +56,18 @@ def user_cache_folder() -> Path:
         return Path("/nonexistent")
 
 
+def user_temporary_folder() -> Path:
+    """A temporary folder that is the same for all of this user's processes. Raises OSError."""
+    import tempfile
+
+    user = "" if sys.platform == "win32" else f"-{os.geteuid()}"  # Windows has one for each user.
+    folder = Path(tempfile.gettempdir(), f"onnxkiln{user}")
+    folder.mkdir(0o700, exist_ok=True)
+    if not is_trusted(folder.lstat()) or folder.is_symlink():
+        raise PermissionError(f"{folder} belongs to another user")
+    return folder
+
+
 def is_trusted(status: os.stat_result) -> bool:
     """Say whether this user or root owns a file, and strangers cannot change it."""
     if sys.platform == "win32":
@@ -66,19 +81,28 @@ def owned_by_stranger(status: os.stat_result) -> bool:
 
 def map_file(path: Path) -> memoryview:
     """Map a file read-only. The mapping ends when the last view of it is dropped."""
-    with open(path, "rb", opener=_open_renamable) as file:
+    with open(path, "rb", opener=open_renamable) as file:
         if os.fstat(file.fileno()).st_size == 0:
             return memoryview(b"")
         return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
-def _open_renamable(path: str, flags: int) -> int:
+def open_renamable(path: str | Path, flags: int = os.O_RDONLY) -> int:
     """Open for reading. By default, Windows lets nobody rename a file that is open."""
     if sys.platform == "win32":
         rights = _winapi.GENERIC_READ, _SHARE_EVERYTHING
         handle = _winapi.CreateFile(os.fspath(path), *rights, 0, _winapi.OPEN_EXISTING, 0, 0)
         return msvcrt.open_osfhandle(handle, flags)
     return os.open(path, flags)
+
+
+def read_at(descriptor: int, offset: int, length: int) -> bytes:
+    """Read without the descriptor's position, which threads and forks share."""
+    if sys.platform == "win32":
+        with _seeking:
+            os.lseek(descriptor, offset, os.SEEK_SET)
+            return os.read(descriptor, length)
+    return os.pread(descriptor, length, offset)
 
 
 def replace_file(new: Path, path: Path) -> None:
@@ -114,7 +138,7 @@ def change_time(path: Path, status: os.stat_result) -> int:
     """When a file or its metadata last changed, in nanoseconds. No ordinary program sets this."""
     if sys.platform == "win32":  # There, `st_ctime` is when the file was made.
         times = (ctypes.c_int64 * 5)()  # FILE_BASIC_INFO
-        with open(path, "rb", opener=_open_renamable) as file:
+        with open(path, "rb", opener=open_renamable) as file:
             handle = ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno()))
             ctypes.WinDLL("kernel32").GetFileInformationByHandleEx(handle, 0, times, 40)
         return (times[3] - _WINDOWS_TICKS_BEFORE_1970) * 100 if times[3] else status.st_mtime_ns

@@ -21,11 +21,12 @@ command = Typer(add_completion=False, no_args_is_help=True, help="Look after the
 def list_(cache_dir: CacheDir = None, as_json: Json = False) -> None:
     """List the prepared models, the most recently used first."""
     from onnxkiln.store.cache import Cache
-    from onnxkiln.store.pruning import list_entries, size_limit
+    from onnxkiln.store.pruning import list_copies, list_entries, size_limit
 
     cache = Cache(cache_dir)
     rows = [_describe(entry) for entry in list_entries(cache)]
-    total, limit = sum(row["bytes"] for row in rows), size_limit()
+    copied = sum(copy.size for copy in list_copies(cache))
+    total, limit = copied + sum(row["bytes"] for row in rows), size_limit()
     if as_json:
         print_json({"folder": cache.root, "bytes": total, "limit": limit, "entries": rows})
         return
@@ -39,6 +40,8 @@ def list_(cache_dir: CacheDir = None, as_json: Json = False) -> None:
             ),
         )
     held = f"{describe_bytes(total)} of {describe_bytes(limit)}"
+    if copied:
+        held += f", with {describe_bytes(copied)} in copies of models and .kiln files"
     print(f"{describe_entries(len(rows))} in {cache.root}: {held}.")
 
 
@@ -66,7 +69,7 @@ def verify(cache_dir: CacheDir = None, as_json: Json = False) -> None:
 @command.command()
 def remove(model: Model, cache_dir: CacheDir = None, as_json: Json = False) -> None:
     """Remove a model's entries, for all options. Sessions that are open go on working."""
-    from onnxkiln.runtime.lookup.listing import entries_of
+    from onnxkiln.runtime.lookup.listing import copies_of, entries_of
     from onnxkiln.runtime.lookup.origin import source_of
     from onnxkiln.store import pruning
 
@@ -75,9 +78,11 @@ def remove(model: Model, cache_dir: CacheDir = None, as_json: Json = False) -> N
         digest = None if model.startswith("hf://") else source_of(model, cache).digest
     except ModelError:
         digest = None
-        if not entries_of(cache, model, digest):  # A file that has gone may have entries.
+        # A file that has gone may have entries.
+        if not (entries_of(cache, model, digest) or copies_of(cache, model, digest)):
             raise
-    _print_removed(pruning.remove_entries(entries_of(cache, model, digest)), as_json)
+    found = [*entries_of(cache, model, digest), *copies_of(cache, model, digest)]
+    _print_removed(pruning.remove_entries(found), as_json)
 
 
 @command.command()

@@ -84,7 +84,7 @@ def load(
     )
     count = usable_cores() if threads is None else checked_count("threads", threads)
     watch = start_watch("preparing", None, cancel, progress)
-    origin = Origin(model, options, Cache(cache_dir))
+    origin = Origin(model, options, Cache(cache_dir), count)
     named = os.fspath(model) if isinstance(model, str | os.PathLike) else None
     cache_root = origin.cache.root if cache_dir else None
     recipe = Recipe(
@@ -122,7 +122,7 @@ class Recipe(NamedTuple):
         return Session(handle, threads, self)
 
     def __call__(self, model: str | Source, threads: int) -> Session:
-        origin = Origin(model, self.options, Cache(self.cache_dir))
+        origin = Origin(model, self.options, Cache(self.cache_dir), threads)
         if self.address and origin.digest != self.digest:
             raise ModelError(f"{self.address} has changed since its session was loaded")
         return self.open(origin, threads, lambda _: None)
@@ -179,7 +179,7 @@ def prepare(
         if output is not None:
             from onnxkiln.runtime.lookup.kiln import write_kiln
 
-            write_kiln(Path(output), prepared, origin.options)
+            write_kiln(Path(output), prepared, origin.options, origin.cache)
     finally:
         prepared.release()
     report = announce(prepared.manifest.report, prepared.place, origin)

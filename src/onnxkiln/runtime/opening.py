@@ -85,7 +85,7 @@ def open_variant(
     with tempfile.TemporaryDirectory(prefix="onnxkiln-", ignore_cleanup_errors=True) as folder:
         path = Path(folder, "model.onnx")
         write_model(model, path)
-        return open_model(Origin(path, options, cache or Cache()), threads, lambda _: None)
+        return open_model(Origin(path, options, cache or Cache(), threads), threads, lambda _: None)
 
 
 def _open(

@@ -1,7 +1,8 @@
 """The cache: finding entries by key, and building one at a time for each key.
 
     entries/KEY-RANDOM/    published, and never written again
-    building/KEY-RANDOM/   renamed into entries/ when it is whole
+    copies/KEY-RANDOM/     the same, for snapshots of the user's files
+    building/KEY-RANDOM/   private, and renamed into one of those when it is whole
     locks/KEY              held while an entry for that key is built
     notes/                 the stat cache: digests of files that have not changed
 
@@ -9,6 +10,7 @@ A key may have several entries, such as one for each kind of CPU. Reading needs 
 """
 
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -24,27 +26,29 @@ class Cache:
         chosen = root or os.environ.get("ONNXKILN_CACHE") or user_cache_folder() / "onnxkiln"
         self.root = Path(os.path.expanduser(chosen)).absolute()  # noqa: PTH111 (it never raises)
         self.entries = self.root / "entries"
+        self.copies = self.root / "copies"
         self.building = self.root / "building"
         self.locks = self.root / "locks"
         self.notes = self.root / "notes"
         self.trusted = not any(map(_belongs_to_another_user, (self.root, *self._parts())))
         self.stat_cache = StatCache(self.notes if self.trusted else None)
 
-    def find(self, key: str) -> list[Entry]:
-        """Hold and read every entry of a key. The caller closes them."""
+    def find(self, key: str, *, copies: bool = False) -> list[Entry]:
+        """Hold and read every entry of a key, or every copy. The caller closes them."""
+        folder = self.copies if copies else self.entries
         try:
-            names = os.listdir(self.entries) if self.trusted else []  # noqa: PTH208 (it is quicker)
+            names = os.listdir(folder) if self.trusted else []  # noqa: PTH208 (it is quicker)
         except OSError:
             return []
         found = []
         for name in sorted(name for name in names if name.startswith(f"{key}-")):
             entry = None
             try:
-                entry = Entry(self.entries / name)
+                entry = Entry(folder / name)
                 entry.read()
                 found.append(entry)
             except (OSError, ValueError) as error:
-                inform(f"ignoring the cache entry {self.entries / name}: {error}")
+                inform(f"ignoring the cache entry {folder / name}: {error}")
                 if entry is not None:
                     entry.close()
         return found
@@ -84,7 +88,7 @@ class Cache:
         """Hold a new, empty folder. Closing it before it is published removes it."""
         while True:
             folder = self.building / f"{key}-{os.urandom(4).hex()}"
-            folder.mkdir(0o755)
+            folder.mkdir(0o777 if sys.platform == "win32" else 0o700)
             with suppress(FileNotFoundError):  # Swept before it could be held.
                 (folder / HELD).touch(0o644)
                 entry = Entry(folder)
@@ -93,7 +97,7 @@ class Cache:
                 entry.close()
 
     def _parts(self) -> tuple[Path, ...]:
-        return self.entries, self.building, self.locks, self.notes
+        return self.entries, self.copies, self.building, self.locks, self.notes
 
 
 def _belongs_to_another_user(folder: Path) -> bool:

@@ -5,17 +5,22 @@ The digests detect change and damage. They are not signatures: trust comes from 
 
 import json
 import os
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import xxhash
 
+from onnxkiln.base.access import admit, readers_of
 from onnxkiln.base.system import change_time, is_trusted
 
 T = TypeVar("T")
+
+CHUNK = 2**18  # What is read at once. It stays in the L2 cache until it is hashed.
+_PIECE = 2**21
 
 
 def digest_of(data: bytes | memoryview) -> str:
@@ -27,12 +32,38 @@ def digest_of_json(value: object) -> str:
 
 
 def digest_of_file(path: Path) -> str:
-    # Read and not mapped, since someone may truncate it meanwhile.
     state = xxhash.xxh3_128()
-    with path.open("rb", buffering=0) as file:
-        while chunk := file.read(2**18):
-            state.update(chunk)
+    for chunk in chunks_of(path):
+        state.update(chunk)
     return state.hexdigest()
+
+
+def chunks_of(path: Path) -> Iterator[bytes]:
+    """Read without mapping, since someone may truncate the file meanwhile."""
+    with path.open("rb", buffering=0) as file:
+        while chunk := file.read(CHUNK):
+            yield chunk
+
+
+def digest_in_pieces(data: memoryview, threads: int) -> str:
+    """A digest of the digests of pieces, so that several threads can share the work."""
+    starts = range(0, len(data), _PIECE)
+    digests, unclaimed = [b""] * len(starts), iter(starts)
+
+    def work() -> None:
+        for start in unclaimed:  # xxhash releases the GIL.
+            digests[start // _PIECE] = xxhash.xxh3_128_digest(data[start : start + _PIECE])
+
+    workers = []
+    with suppress(RuntimeError):  # The process may start no more threads.
+        for _ in range(min(threads, len(starts) // 2) - 1):
+            worker = threading.Thread(target=work, name="onnxkiln-verify")
+            worker.start()
+            workers.append(worker)
+    work()
+    for worker in workers:
+        worker.join()
+    return digest_of(b"".join(digests))
 
 
 def seal(value: object) -> bytes:
@@ -86,13 +117,33 @@ class StatCache:
         reliable = _is_reliable(stamp)
         fact = compute()
         if reliable and stamp == stamp_of(path):
-            # A reader of a half-written note finds its checksum wrong, and does without it.
-            with suppress(OSError), open(note, "wb", opener=_readable_by_all) as file:
-                file.write(seal({"path": str(path), "stamp": stamp, "fact": fact}))
+            _write_note(note, path, {"stamp": stamp, "fact": fact})
         return fact
 
     def digest(self, path: Path) -> str:
         return self.get(path, "digest", lambda: digest_of_file(path))
+
+    def remember(self, key: object, path: Path, fact: object) -> None:
+        """Keep a JSON value under a key, for as long as a file or folder exists."""
+        if self._folder is not None:
+            with suppress(OSError):
+                for folder in (self._folder.parent, self._folder):
+                    folder.mkdir(0o755, parents=True, exist_ok=True)
+            _write_note(self._folder / digest_of_json(key), path, {"fact": fact})
+
+    def recall(self, key: object) -> Any:
+        """Give what `remember` was given, or None."""
+        if self._folder is not None:
+            with suppress(OSError, ValueError):
+                return read_sealed(self._folder / digest_of_json(key))["fact"]
+        return None
+
+
+def _write_note(note: Path, path: Path, fields: dict[str, Any]) -> None:
+    """A reader of a half-written note finds its checksum wrong, and does without it."""
+    with suppress(OSError), open(note, "wb", opener=_open_private) as file:
+        admit(note, readers_of([path], note), 0o644)
+        file.write(seal({"path": str(path), **fields}))
 
 
 def _is_reliable(stamp: list[int]) -> bool:
@@ -104,5 +155,5 @@ def _is_reliable(stamp: list[int]) -> bool:
     return time.time_ns() - changed > tick
 
 
-def _readable_by_all(path: str, flags: int) -> int:
-    return os.open(path, flags | getattr(os, "O_NOFOLLOW", 0), 0o644)
+def _open_private(path: str, flags: int) -> int:
+    return os.open(path, flags | getattr(os, "O_NOFOLLOW", 0), 0o600)

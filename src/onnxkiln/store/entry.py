@@ -2,24 +2,25 @@
 
 It holds files, a record that lists them, and an empty file that every user of the folder holds
 open. A folder without a sound record is no entry, and is removed once nobody holds it.
+
+An entry is no more readable than the source that its record names.
 """
 
 import os
-import time
-from collections.abc import Mapping
+import stat
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from onnxkiln.base import system
-from onnxkiln.store.digests import StatCache, digest_of_file, read_sealed, seal
+from onnxkiln.base.access import Readers, admit, readers_of
+from onnxkiln.base.notices import inform
+from onnxkiln.store.digests import digest_in_pieces, read_sealed, seal
 from onnxkiln.store.files import FolderFiles, names_under
 
 RECORD = "record"
 HELD = "held"
-
-# Files up to this size are hashed at every start, which takes well under a millisecond.
-_ALWAYS_HASHED = 2**21
 
 
 class Entry:
@@ -31,6 +32,7 @@ class Entry:
         self.folder = folder
         self.content: Mapping[str, Any] = {}
         self._listed: dict[str, list[Any]] = {}
+        self._sources: list[Path] = []
         self._held = system.hold(folder / HELD)
 
     def read(self) -> None:
@@ -39,53 +41,80 @@ class Entry:
             raise ValueError("another user can write it")
         record = read_sealed(self.folder / RECORD)
         self.content, self._listed = record["content"], record["files"]
+        self._sources = [*map(Path, record.get("sources", ()))]
 
-    def verify(self, stat_cache: StatCache | None) -> None:
-        """Raise OSError or ValueError unless every file is as it was written.
-
-        With a stat cache, a large file whose size and time are unchanged is not read.
-        """
-        for name, (size, written, digest) in self._listed.items():
-            path = self.folder / name
+    def verify(self, threads: int) -> None:
+        """Hash every file, and raise OSError or ValueError unless all are as they were written."""
+        for name, (size, *_, digest) in self._listed.items():
+            path = self.folder / system.local_name(name)
             status = path.stat()
             if not system.is_trusted(status):
                 raise ValueError(f"another user can write {name}")
-            if status.st_size != size:
-                intact = False
-            elif size <= _ALWAYS_HASHED or stat_cache is None:
-                intact = digest_of_file(path) == digest
-            else:
-                intact = status.st_mtime_ns == written * 10**9 or stat_cache.digest(path) == digest
-            if not intact:
+            # The mapping ends at once, so weights that no run reads do not count as our memory.
+            if status.st_size != size or digest_in_pieces(system.map_file(path), threads) != digest:
                 raise ValueError(f"{name} has changed")
+
+    def is_sound(self, threads: int) -> bool:
+        """Verify it. If it is damaged, retire and close it."""
+        try:
+            self.verify(threads)
+        except (OSError, ValueError) as error:
+            inform(f"the cache entry {self.folder} is damaged: {error}")
+            if isinstance(error, FileNotFoundError | ValueError):
+                retire(self.folder)
+            self.close()
+            return False
+        return True
 
     def files(self, part: str) -> FolderFiles:
         """Give the files of one subfolder."""
         inside = [name for name in self._listed if name.startswith(f"{part}/")]
         return FolderFiles(self.folder / part, [name.partition("/")[2] for name in inside])
 
-    def publish(self, content: Mapping[str, Any], destination: Path) -> None:
-        """Record what the folder holds, sync it, and move it into place in one step."""
-        # An even second in the past survives archives and image layers, and no write can keep it.
-        written = int(time.time()) // 2 * 2 - 2
+    def publish(
+        self,
+        content: Mapping[str, Any],
+        sources: Sequence[Path],
+        destination: Path,
+        *,
+        durable: bool = True,
+    ) -> None:
+        """Record what the folder holds, and move it into place in one step.
+
+        `sources` are the user's files that it was made from. `durable` waits for the disk.
+        """
         for name in names_under(self.folder):
             if name != HELD:
-                path = self.folder / name
-                os.utime(path, (written, written))
-                self._listed[name] = [path.stat().st_size, written, digest_of_file(path)]
-        (self.folder / RECORD).write_bytes(seal({"content": content, "files": self._listed}))
-        for path in (*self.folder.rglob("*"), self.folder):
-            path.chmod(path.stat().st_mode & 0o755)
-            system.sync(path)
+                data = system.map_file(self.folder / name)
+                self._listed[name] = [len(data), digest_in_pieces(data, threads=1)]
+                data.release()  # Windows does not rename a folder that holds a mapped file.
+        self._write_record(content, sources)
+        if durable:
+            for path in (*self.folder.rglob("*"), self.folder):
+                system.sync(path)
+        self._admit(readers_of(sources, destination))
         if not system.RENAMES_OPEN_FOLDERS:
             self._let_go()
-        self.folder, self.content = self.folder.rename(destination), content
+        self.folder = self.folder.rename(destination)
         self._held = self._held or system.hold(destination / HELD)
-        system.sync(destination.parent)
+        if durable:
+            system.sync(destination.parent)
 
-    def mark_used(self) -> None:
-        with suppress(OSError):
+    def mark_used(self, model: str, sources: Sequence[Path]) -> None:
+        """Note a use by `model`, and keep the entry as readable as the files with its content."""
+        with suppress(OSError):  # It may be read-only, or root's.
             os.utime(self.folder)
+            status, readers = self.folder.stat(), readers_of(sources, self.folder)
+            has, wanted = status.st_mode & 0o055, self._modes()[1] & readers.mask & 0o055
+            if has == wanted and readers.group in (None, status.st_gid):
+                return
+            if [*sources] == self._sources:
+                self._admit(readers)
+            elif wanted > has:  # Its new readers must not learn where the private source lies.
+                self._write_record({**self.content, "model": model}, sources)
+                self._admit(readers)
+            elif (first := readers_of(self._sources, self.folder)).mask & 0o055 < has:
+                self._admit(first)
 
     def close(self) -> None:
         if self._held is not None:
@@ -95,6 +124,25 @@ class Entry:
 
     def __del__(self) -> None:
         self._let_go()
+
+    def _write_record(self, content: Mapping[str, Any], sources: Sequence[Path]) -> None:
+        record = {"content": content, "files": self._listed, "sources": [*map(str, sources)]}
+        draft = self.folder / f"{RECORD}-{os.urandom(4).hex()}"
+        draft.touch(0o600)
+        draft.write_bytes(seal(record))
+        draft.replace(self.folder / RECORD)
+        self.content, self._sources = content, [*sources]
+
+    def _modes(self) -> tuple[int, int]:
+        """Those of a public file and folder. The empty file has kept what the umask allows."""
+        mode = stat.S_IMODE((self.folder / HELD).stat().st_mode) & 0o644
+        return mode, mode | (mode & 0o444) >> 2
+
+    def _admit(self, readers: Readers) -> None:
+        for_files, for_folders = self._modes()
+        for path in (*self.folder.rglob("*"), self.folder):
+            if path != self.folder / HELD:
+                admit(path, readers, for_folders if path.is_dir() else for_files)
 
     def _let_go(self) -> None:
         held, self._held = self._held, None

@@ -5,30 +5,14 @@ import weakref
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path, PureWindowsPath
 from pickle import PickleBuffer
-from typing import Any, NamedTuple, Protocol, SupportsIndex
+from typing import Any, Protocol, SupportsIndex
 
 from onnxkiln.base.errors import ModelError
-from onnxkiln.base.system import local_name, map_file
+from onnxkiln.base.system import local_name, map_file, open_renamable, read_at
 from onnxkiln.store.digests import stamp_of
 
 
-class Container(NamedTuple):
-    """A file on disk that holds other files."""
-
-    path: Path
-    stamp: list[int]  # Its stamp from before it was mapped.
-    starts: Mapping[str, int]
-
-    def is_unchanged(self) -> bool:
-        try:
-            return stamp_of(self.path) == self.stamp
-        except OSError:
-            return False
-
-
 class Files(Protocol):
-    container: Container | None
-
     @property
     def names(self) -> Collection[str]:
         """Relative paths, with forward slashes."""
@@ -45,7 +29,6 @@ class FolderFiles:
 
     def __init__(self, folder: Path, names: Collection[str] | None = None) -> None:
         self._folder = folder
-        self.container: Container | None = None
         self.names = names_under(folder) if names is None else names
 
     def view(self, name: str) -> memoryview:
@@ -58,10 +41,8 @@ class FolderFiles:
 class BufferFiles:
     """Files in memory or in a mapping. They are written out only if someone needs a folder."""
 
-    def __init__(
-        self, views: Mapping[str, memoryview | bytes], container: Container | None = None
-    ) -> None:
-        self._views, self.container = views, container
+    def __init__(self, views: Mapping[str, memoryview | bytes]) -> None:
+        self._views = views
         self._copies: list[Scratch] = []
         self.names: Collection[str] = views.keys()
 
@@ -86,8 +67,8 @@ class MappedFiles(BufferFiles):
 
     def __init__(self, folder: Path, names: Collection[str]) -> None:
         self._home = folder
-        self._stamps = {name: stamp_of(folder / name) for name in names}
-        super().__init__({name: map_file(folder / name) for name in names})
+        self._stamps = {name: stamp_of(folder / name) for name in map(local_name, names)}
+        super().__init__({name: map_file(folder / local_name(name)) for name in names})
 
     def is_at_home(self) -> bool:
         """Whether the folder still holds them. Raises ModelError if one was written over."""
@@ -104,6 +85,30 @@ class MappedFiles(BufferFiles):
 
     def folder(self) -> Path:
         return self._home if self.is_at_home() else super().folder()
+
+
+class OpenFile:
+    """A user's file, read in slices. It outlasts being renamed or deleted.
+
+    It is not mapped, because cutting a mapped file short crashes the process that reads it.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._descriptor = open_renamable(path)
+        weakref.finalize(self, os.close, self._descriptor)
+        self._opened = os.fstat(self._descriptor)
+
+    def __len__(self) -> int:
+        return self._opened.st_size
+
+    def __getitem__(self, part: slice) -> bytes:
+        start, stop, _ = part.indices(len(self))
+        return read_at(self._descriptor, start, max(stop - start, 0))
+
+    def was_written(self) -> bool:
+        now, then = os.fstat(self._descriptor), self._opened
+        return (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns)
 
 
 def pin(files: Files, names: Collection[str] | None = None) -> Files:

@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from onnxkiln.base.cpu import usable_cores
 from onnxkiln.base.options import size_from_environment
 from onnxkiln.store.cache import Cache
 from onnxkiln.store.digests import read_sealed, stamp_of
@@ -39,9 +40,24 @@ def size_limit() -> int:
 
 
 def list_entries(cache: Cache) -> list[Listed]:
-    """Give the sound entries, the most recently used first."""
+    """Give the prepared models, the most recently used first."""
+    return _list(_ours_in(cache.entries))
+
+
+def list_copies(cache: Cache) -> list[Listed]:
+    """Give the snapshots of the user's files, likewise."""
+    return _list(_ours_in(cache.copies))
+
+
+def has_closed_entry(cache: Cache, key: str) -> bool:
+    """Whether a key has an entry that this user may not read."""
+    folders = (each for each in _ours_in(cache.entries) if each.name.startswith(key))
+    return not all(os.access(folder, os.X_OK) for folder in folders)
+
+
+def _list(folders: Sequence[Path]) -> list[Listed]:
     listed = []
-    for folder in _ours_in(cache.entries):
+    for folder in folders:
         with suppress(OSError, ValueError):
             record = read_sealed(folder / RECORD)
             size = sum(size for size, *_ in record["files"].values())
@@ -52,7 +68,7 @@ def list_entries(cache: Cache) -> list[Listed]:
 def prune(cache: Cache, limit: int) -> list[Listed]:
     """Remove debris, then the least recently used entries that nobody holds. Return those."""
     sweep(cache)
-    entries = list_entries(cache)
+    entries = _list(_published(cache))
     total = sum(entry.size for entry in entries)
     removed = []
     for entry in reversed(entries):
@@ -70,7 +86,7 @@ def remove_entries(entries: Sequence[Listed]) -> list[Listed]:
 
 
 def clear(cache: Cache) -> list[Listed]:
-    removed = remove_entries(list_entries(cache))
+    removed = remove_entries(_list(_published(cache)))
     sweep(cache)
     _remove_notes(cache)
     _remove_locks(cache, older_than=0)
@@ -81,15 +97,16 @@ def verify(cache: Cache) -> tuple[int, list[Damaged]]:
     """Hash every file of every entry, and remove the damaged ones. Also count the sound ones."""
     _remove_notes(cache)  # So sources and .kiln files are hashed again too, when next loaded.
     sound, damaged = 0, []
-    for folder in _ours_in(cache.entries):
-        if not (folder / RECORD).exists():  # Removed already, and waiting for its last user.
+    for folder in _published(cache):
+        # It may be another user's, or removed already and waiting for its last user.
+        if not os.access(folder / RECORD, os.R_OK):
             continue
         content: Mapping[str, Any] = {}
         try:
             with closing(Entry(folder)) as entry:
                 entry.read()
                 content = entry.content
-                entry.verify(stat_cache=None)
+                entry.verify(usable_cores())
             sound += 1
         except (OSError, ValueError) as error:
             if (folder / RECORD).exists():  # Or another process has just pruned it.
@@ -104,7 +121,7 @@ def sweep(cache: Cache) -> None:
     """Remove what killed processes left behind, and notes on files that have changed or gone."""
     for folder in _ours_in(cache.building):
         remove(folder)
-    for folder in _ours_in(cache.entries):
+    for folder in _published(cache):
         try:
             read_sealed(folder / RECORD)
             (folder / HELD).stat()
@@ -137,9 +154,14 @@ def _remove_locks(cache: Cache, older_than: float) -> None:
 def _is_current(note: Path) -> bool:
     try:
         remembered = read_sealed(note)
-        return bool(remembered["stamp"] == stamp_of(Path(remembered["path"])))
+        stamp = stamp_of(Path(remembered["path"]))
+        return bool(remembered.get("stamp", stamp) == stamp)
     except (OSError, ValueError):
         return False
+
+
+def _published(cache: Cache) -> list[Path]:
+    return [*_ours_in(cache.entries), *_ours_in(cache.copies)]
 
 
 def _ours_in(folder: Path) -> list[Path]:

@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from onnxkiln.graph.io.locations import external_locations, relocate
+from onnxkiln.graph.io.locations import external_locations
 
 
 def external(location, **entries):
@@ -31,17 +31,3 @@ def test_every_place_of_a_tensor_is_searched_and_nothing_else():
     helper.set_model_props(model, {"location": "metadata"})
     found = external_locations(memoryview(model.SerializeToString()))
     assert found == ["in branch é", "in function", "sparse", "sub/main"]
-
-
-def test_relocating_moves_offsets_and_changes_nothing_else():
-    def model(first, second):
-        node = helper.make_node("If", [], [], then_branch=graph_of(weights=[second]))
-        return helper.make_model(graph_of(node, weights=[first]))
-
-    before = model(external("a", offset="64", prepacked_0="Op+12|128;8;0|256;9;0"), external("b"))
-    after = model(
-        external("all.kiln", offset="4160", prepacked_0="Op+12|4224;8;0|4352;9;0"),
-        external("all.kiln", offset="8192"),
-    )
-    moved = relocate(memoryview(before.SerializeToString()), "all.kiln", {"a": 4096, "b": 8192})
-    assert onnx.ModelProto.FromString(moved) == after

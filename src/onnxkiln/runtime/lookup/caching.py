@@ -12,9 +12,9 @@ from onnxkiln.base.options import Options, encode_options
 from onnxkiln.base.runner import Watch
 from onnxkiln.runtime.lookup.source import IN_MEMORY, Source, has_changed, require_whole
 from onnxkiln.store.cache import Cache
-from onnxkiln.store.digests import digest_of, digest_of_json
+from onnxkiln.store.digests import chunks_of, digest_of, digest_of_json
 from onnxkiln.store.entry import Entry, retire
-from onnxkiln.store.files import Files, Scratch, pin, write_files
+from onnxkiln.store.files import Files, FolderFiles, Scratch, pin, write_files
 from onnxkiln.store.release import code_digest, library_versions
 from onnxkiln.targets.manifest import Manifest, decode_manifest, encode_manifest
 from onnxkiln.targets.target import Json, facts_here, target_named
@@ -38,6 +38,7 @@ class Query(NamedTuple):
     options: Options
     targets: Sequence[str]  # In order of preference.
     exact: bool = False  # Prepare again rather than use what was built for a lesser CPU.
+    threads: int = 1  # How many may verify it.
 
     @property
     def key(self) -> str:
@@ -110,15 +111,8 @@ def find(cache: Cache, query: Query) -> Prepared | None:
     try:
         while entry := _best_fit(entries, query):
             entries.remove(entry)
-            try:
-                entry.verify(cache.stat_cache)
-            except (OSError, ValueError) as error:
-                inform(f"the cache entry {entry.folder} is damaged: {error}")
-                if isinstance(error, FileNotFoundError | ValueError):
-                    retire(entry.folder)
-                entry.close()
-            else:
-                entry.mark_used()
+            if entry.is_sound(query.threads):
+                entry.mark_used(listed_name(query.source.label), query.source.paths)
                 return _from_entry(entry, query.source)
         return None
     finally:
@@ -172,7 +166,7 @@ def _build(cache: Cache, query: Query, watch: Watch) -> Prepared:
             "libraries": library_versions(),
             "manifest": encode_manifest(manifest),
         }
-        entry.publish(content, cache.entries / entry.folder.name)
+        entry.publish(content, source.paths, cache.entries / entry.folder.name)
         prune(cache, limit)
         on_failure.pop_all()
     return _from_entry(entry, source)
@@ -189,6 +183,26 @@ def _from_entry(entry: Entry, source: Source) -> Prepared:
         release=entry.close,
         discard=lambda: retire(entry.folder),
     )
+
+
+def pinned(source: Source, cache: Cache, threads: int = 1) -> Source:
+    """Give a source that stays as it is, whatever happens to the user's files."""
+    from onnxkiln.store.snapshots import Original, Snapshot
+
+    files = source.files
+    if isinstance(files, FolderFiles):
+        folder = files.folder()
+        original = Original(
+            names=files.names,
+            digest=source.digest,
+            read=lambda name: chunks_of(folder / name),
+            paths=source.paths,
+            source_digest=source.digest,
+        )
+        files = Snapshot(cache, original, threads)
+    if isinstance(files, Snapshot):
+        files.hold()
+    return source._replace(files=files)
 
 
 def listed_name(label: str) -> str:

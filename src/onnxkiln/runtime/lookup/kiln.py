@@ -2,48 +2,57 @@
 
 Every release can read the source and the options. The rest is for the release that wrote it, and
 is used only if the user named the file by a local path, since it holds executable code.
+
+The user may write over the file at any time, so it is never mapped. Sessions use snapshots of it.
 """
 
 import dataclasses
+import functools
 from pathlib import Path
 
-from onnxkiln.base.errors import InputError, KilnError
+from onnxkiln.base.access import admit, readers_of
+from onnxkiln.base.errors import InputError, KilnError, ModelError
 from onnxkiln.base.options import Options, decode_options, encode_options
 from onnxkiln.runtime.lookup.caching import Prepared, options_digest
-from onnxkiln.runtime.lookup.source import Source
+from onnxkiln.runtime.lookup.source import Source, has_changed
 from onnxkiln.store.archive import Archive, write_archive
-from onnxkiln.store.digests import StatCache
-from onnxkiln.store.files import BufferFiles, Container
+from onnxkiln.store.cache import Cache
+from onnxkiln.store.files import BufferFiles, OpenFile
 from onnxkiln.store.release import code_digest, other_release
+from onnxkiln.store.snapshots import Original, Snapshot
 from onnxkiln.targets.manifest import decode_manifest, encode_manifest
 from onnxkiln.targets.target import facts_here, takes_providers, target_named
 
-_ALWAYS_HASHED = 2**21  # Hashing a smaller file is faster than looking it up in the stat cache.
-
 
 class Kiln:
-    """`file` is None unless the user named it by a local path."""
+    """`runs_code` says that the user named the file by a local path."""
 
     def __init__(
-        self, data: memoryview, label: str, file: Container | None, stat_cache: StatCache
+        self,
+        data: memoryview | OpenFile,
+        label: str,
+        cache: Cache,
+        threads: int,
+        *,
+        runs_code: bool,
     ) -> None:
         self._archive = archive = Archive(data, label)
-        self.label, self._file = label, file
-        self._stat_cache = stat_cache if len(data) > _ALWAYS_HASHED else StatCache(None)
-        self.digest = archive.digest
-        archive.verify("options")
+        self.label, self.digest = label, archive.digest
+        self._cache, self._threads, self._runs_code = cache, threads, runs_code
+        self._paths = (data.path,) if isinstance(data, OpenFile) else ()
+        self._source: Source | None = None
         try:
             self._name: str = archive.content["model"]
-            archive.files("source").view(self._name)
+            archive.names("source").index(self._name)
             values = archive.files("options").view("samples")
-            self._options = decode_options(archive.content["options"], bytes(values))
+            self._options = decode_options(archive.content["options"], values)
         except (InputError, ValueError, TypeError, LookupError, OverflowError) as error:
             raise archive.damaged(f"its index makes no sense ({error})") from None
 
     def options_under(self, given: Options) -> Options:
         """Give the stored options, except where the user has chosen otherwise."""
         stored = self._options
-        if self._file is None or not takes_providers(given.target):
+        if not self._runs_code or not takes_providers(given.target):
             # A provider's options can name libraries to load.
             stored = dataclasses.replace(stored, providers=())
         if given.providers and not takes_providers(stored.target):
@@ -53,14 +62,17 @@ class Kiln:
         return dataclasses.replace(stored, **chosen)
 
     def source(self) -> Source:
-        self._verify("source")
-        digest = self._archive.digest_of_part("source")
-        return Source(self.label, digest, self._archive.files("source"), self._name)
+        """The source model. From a file, it is not read before someone needs it."""
+        if self._source is None:
+            files = self._snapshot("source") if self._paths else self._archive.files("source")
+            digest = self._archive.digest_of_part("source")
+            self._source = Source(self.label, digest, files, self._name, paths=self._paths)
+        return self._source
 
     def mismatch(self, options: Options) -> str | None:
         """Say why the stored code cannot be used, if it cannot."""
         stored = self._archive.content.get("prepared")
-        if self._file is None:
+        if not self._runs_code:
             return "stored code runs only from a local path that ends in .kiln"
         if not isinstance(stored, dict) or stored.get("code") != code_digest():
             return f"it was written by {other_release()}"
@@ -75,22 +87,31 @@ class Kiln:
         return None
 
     def prepared(self) -> Prepared:
-        """Give what is stored, where it lies. Only for a file with no `mismatch`."""
-        self._verify("prepared")
+        """Give what is stored, as a snapshot. Only for a file with no `mismatch`."""
+        if self._cache.obstacle() is None:
+            # An earlier snapshot would hide that the file has been damaged since.
+            verify = functools.partial(self._archive.verify, "prepared")
+            self._cache.stat_cache.get(self._paths[0], "prepared is sound", verify)
+        snapshot = self._snapshot("prepared")
+        snapshot.verify()
         manifest = decode_manifest(self._archive.content["prepared"]["manifest"])
-        return Prepared(
-            manifest, self._archive.files("prepared", self._file), self.digest, self.source
+        return Prepared(manifest, snapshot, self.digest, self.source, snapshot.close)
+
+    def _snapshot(self, part: str) -> Snapshot:
+        archive = self._archive
+        original = Original(
+            names=archive.names(part),
+            digest=archive.digest_of_part(part),
+            read=functools.partial(archive.read, part),
+            paths=self._paths,
+            source_digest=archive.digest_of_part("source"),
         )
-
-    def _verify(self, part: str) -> None:
-        if self._file is not None and self._file.is_unchanged():
-            topic = f"{part} is sound"
-            self._stat_cache.get(self._file.path, topic, lambda: self._archive.verify(part))
-        else:
-            self._archive.verify(part)
+        return Snapshot(self._cache, original, self._threads)
 
 
-def write_kiln(path: Path, prepared: Prepared, options: Options) -> None:
+def write_kiln(path: Path, prepared: Prepared, options: Options, cache: Cache) -> None:
+    from onnxkiln.base.writing import draft
+
     source = prepared.source()
     # These two describe the place of loading, not the model.
     fields, sample_values = encode_options(
@@ -108,6 +129,12 @@ def write_kiln(path: Path, prepared: Prepared, options: Options) -> None:
     }
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_archive(path, content, parts)
+        # A .kiln file may replace the one that it is made from, which it holds in full.
+        in_place = source.paths[0] if isinstance(source.files, Snapshot) else None
+        with draft(path, source.paths, in_place=in_place) as file:
+            write_archive(file, content, parts)
+            if has_changed(source, cache.stat_cache):
+                raise ModelError(f"{source.label} changed while {path} was being written")
+            admit(file, readers_of(source.paths, path))
     except OSError as error:
         raise KilnError(f"cannot write {path}: {error.strerror}") from error

@@ -8,7 +8,7 @@ from onnxkiln.base.errors import KilnError
 from onnxkiln.runtime.lookup.caching import Query, has_same_libraries, keyed_options, listed_name
 from onnxkiln.runtime.lookup.source import IN_MEMORY
 from onnxkiln.store.cache import Cache
-from onnxkiln.store.pruning import Listed, list_entries
+from onnxkiln.store.pruning import Listed, has_closed_entry, list_copies, list_entries
 from onnxkiln.store.release import code_digest, library_versions, other_release
 from onnxkiln.targets.target import Json, facts_here, target_named
 
@@ -23,11 +23,26 @@ def entries_of(cache: Cache, label: str, digest: str | None) -> list[Listed]:
     ]
 
 
+def copies_of(cache: Cache, label: str, digest: str | None) -> list[Listed]:
+    """The snapshots of that model, and of whatever its entries were made from."""
+    digests = {digest, *(entry.content.get("source") for entry in entries_of(cache, label, digest))}
+    return [
+        copy
+        for copy in list_copies(cache)
+        if copy.content.get("model") == listed_name(label) or copy.content.get("source") in digests
+    ]
+
+
 def describe_miss(cache: Cache, query: Query, obstacle: str) -> str:
     """Say what differs from the nearest entry. `obstacle` is why the model is not prepared now."""
     label, entries = query.source.label, entries_of(cache, query.source.label, query.source.digest)
     if not cache.trusted:
         cause = "That cache belongs to another user, and so is not trusted."
+    elif has_closed_entry(cache, query.key):
+        cause = (
+            "Its entry is private to the user who prepared it, because the model was given as "
+            "bytes, or its files or their folders were not readable by everyone."
+        )
     elif not entries:
         names = (str(entry.content.get("model")) for entry in list_entries(cache))
         namesake = next((name for name in names if Path(name).name == Path(label).name), None)

@@ -6,17 +6,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from onnxkiln.base.cpu import resolve_cpu
+from onnxkiln.base.cpu import resolve_cpu, usable_cores
 from onnxkiln.base.errors import DeviceError, ModelError
 from onnxkiln.base.notices import inform, warn
 from onnxkiln.base.options import Options
 from onnxkiln.base.runner import Watch
-from onnxkiln.base.system import map_file
 from onnxkiln.runtime.lookup.caching import Prepared, Query, entry_key, find, prepare
 from onnxkiln.runtime.lookup.source import Model, Source, identify, require_file, require_whole
 from onnxkiln.store.cache import Cache
-from onnxkiln.store.digests import stamp_of
-from onnxkiln.store.files import Container
+from onnxkiln.store.files import OpenFile
 from onnxkiln.targets.target import target_named
 
 if TYPE_CHECKING:
@@ -26,16 +24,20 @@ T = TypeVar("T")
 
 
 class Origin:
-    """A model, the options to prepare it with, and the cache to keep it in."""
+    """A model, the options to prepare it with, and the cache to keep it in.
 
-    def __init__(self, model: "Model | Source", options: Options, cache: Cache) -> None:
-        self.cache = cache
+    Up to `threads` threads verify what is found, by default one for each core.
+    """
+
+    def __init__(
+        self, model: "Model | Source", options: Options, cache: Cache, threads: int | None = None
+    ) -> None:
+        self.cache, self._threads = cache, threads or usable_cores()
         self.fallback: str | None = None  # Why the device was given up, if it was.
         name = options.cpu or os.environ.get("ONNXKILN_CPU")
         self.named_cpu = resolve_cpu(name) if name else None
-        self._found = model if isinstance(model, Source) else _resolve(model, cache)
+        self._found = model if isinstance(model, Source) else _resolve(model, cache, self._threads)
         self.digest = self._found.digest
-        self._source: Source | None = None  # Taking it from a .kiln file verifies it.
         self._choose(
             options if isinstance(self._found, Source) else self._found.options_under(options)
         )
@@ -76,9 +78,8 @@ class Origin:
         raise ModelError(problem)
 
     def query(self, *, exact: bool = False) -> Query:
-        if self._source is None:
-            self._source = self._found if isinstance(self._found, Source) else self._found.source()
-        return Query(self._source, self.options, self._targets, exact)
+        source = self._found if isinstance(self._found, Source) else self._found.source()
+        return Query(source, self.options, self._targets, exact, self._threads)
 
     def on_device_or_cpu(self, attempt: Callable[[], T]) -> T:
         """Call `attempt`, and again without the device if that fails and is only preferred."""
@@ -104,7 +105,7 @@ class Origin:
 
 def source_of(model: Model, cache: Cache | None = None) -> Source:
     """Give the ONNX model behind anything that `load` takes, a .kiln file included."""
-    found = _resolve(model, cache or Cache())
+    found = _resolve(model, cache or Cache(), threads=1)
     source = found if isinstance(found, Source) else found.source()
     require_whole(source)
     return source
@@ -123,21 +124,21 @@ def _is_local_kiln(named: str) -> bool:
     return named.lower().endswith(".kiln") and not named.startswith("hf://")
 
 
-def _resolve(model: Model, cache: Cache) -> "Source | Kiln":
-    named = os.fspath(model) if isinstance(model, str | os.PathLike) else ""
-    if _is_local_kiln(named):
-        label = named
-        try:
-            require_file(Path(named), label)
-            path = Path(named).resolve()
-            file, data = Container(path, stamp_of(path), {}), map_file(path)
-        except OSError as error:
-            raise ModelError(f"cannot read {label}: {error.strerror}") from error
-    else:
-        source = identify(model, cache.stat_cache)
-        if not source.is_kiln:
-            return source
-        label, file, data = source.label, None, source.files.view(source.name)
-    from onnxkiln.runtime.lookup.kiln import Kiln
+def _resolve(model: Model, cache: Cache, threads: int) -> "Source | Kiln":
+    label = os.fspath(model) if isinstance(model, str | os.PathLike) else ""
+    data: memoryview | OpenFile
+    try:
+        if is_local := _is_local_kiln(label):
+            require_file(Path(label), label)
+            data = OpenFile(Path(label).absolute())
+        else:
+            source = identify(model, cache.stat_cache)
+            if not source.is_kiln:
+                return source
+            label = source.label
+            data = OpenFile(source.path()) if source.paths else source.files.view(source.name)
+        from onnxkiln.runtime.lookup.kiln import Kiln
 
-    return Kiln(data, label, file, cache.stat_cache)
+        return Kiln(data, label, cache, threads, runs_code=is_local)
+    except OSError as error:
+        raise ModelError(f"cannot read {label}: {error.strerror}") from error

@@ -6,14 +6,11 @@ from typing import Any
 
 from onnxkiln.base.errors import DeviceError, KilnError, ModelError, UnsupportedError
 from onnxkiln.base.ort import Provider, is_error, new_session, plain_message, runtime
-from onnxkiln.base.system import utf8_path
 from onnxkiln.store.files import Files
 from onnxkiln.targets.ort.providers import OPENVINO, preload_libraries, traits
 
 MODEL = "model.onnx"
 COMPILED = "compiled"  # The folder of the providers' own caches.
-
-_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 def open_session(model: Path | bytes, options: Any, providers: Sequence[Provider] = ()) -> Any:
@@ -45,21 +42,15 @@ def open_session(model: Path | bytes, options: Any, providers: Sequence[Provider
 def open_in_place(
     files: Files, new_options: Callable[[], Any], providers: Sequence[Provider]
 ) -> Any:
-    """Open a prepared model. Inside a .kiln file its weights are mapped where they lie."""
-    # A provider names what it compiled after the model's file, and bytes have no name.
-    compiles = any(traits(name).compiles for name, _ in providers)
-    container = None if compiles else files.container
-    # ONNX Runtime opens the file by its path, which may have been replaced by now.
-    if container is not None and container.is_unchanged():
-        from onnxkiln.graph.io.locations import relocate
-
-        options = new_options()
-        options.add_session_config_entry(_DATA_FOLDER, utf8_path(container.path.parent))
-        model = relocate(files.view(MODEL), container.path.name, container.starts)
-        session = open_session(model, options, providers)
-        if container.is_unchanged():
-            return session
-    return open_session(files.folder() / MODEL, new_options(), providers)
+    """Open a prepared model from its folder, whose weights ONNX Runtime maps."""
+    options = new_options()
+    try:
+        model: Path | bytes = files.folder() / MODEL
+    except OSError:  # The files are in memory, and no folder can be written.
+        model, names = bytes(files.view(MODEL)), [name for name in files.names if name != MODEL]
+        views = [files.view(name) for name in names]
+        options.add_external_initializers_from_files_in_memory(names, views, [*map(len, views)])
+    return open_session(model, options, providers)
 
 
 def describe_session(session: Any) -> dict[str, Any]:
