@@ -39,7 +39,7 @@ class Kiln:
         self._archive = archive = Archive(data, label)
         self.label, self.digest = label, archive.digest
         self._cache, self._threads, self._runs_code = cache, threads, runs_code
-        self._paths = (data.path,) if isinstance(data, OpenFile) else ()
+        self._paths: tuple[Path, ...] = (data.path,) if isinstance(data, OpenFile) else ()
         self._source: Source | None = None
         try:
             self._name: str = archive.content["model"]
