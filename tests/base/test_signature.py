@@ -117,3 +117,20 @@ def test_a_buffer_that_cannot_be_written_straight_into_is_refused(signature):
     with pytest.raises(InputError, match="not asked for"):
         signature.check_buffers({"y": buffer}, inputs, ["z"])
     assert signature.check_buffers({"y": buffer[:2], "z": buffer[2:]}, inputs, None)
+
+
+@pytest.mark.parametrize(
+    ("value", "words"),
+    [
+        (np.array(["fine", "nice \ud83d"]), "U\\+D83D"),
+        (np.array(["\ud83d", "\ude00"], object), "U\\+D83D"),
+        (np.array([1.5, b"caf\xe9"], object), "not UTF-8"),
+        ([np.array(["caf\udce9"], object)], "U\\+DCE9"),
+        ({"\ud83d": 1.0}, "U\\+D83D"),
+    ],
+)
+def test_text_that_is_not_unicode_is_refused(value, words):
+    signature = Signature([TensorSpec("x", np.dtype(object), None)], [])
+    signature.check_inputs({"x": np.array(["é", "\U0001f600"], object)})
+    with pytest.raises(InputError, match=f'input "x" holds .*{words}'):
+        signature.check_inputs({"x": value})

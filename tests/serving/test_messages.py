@@ -30,7 +30,7 @@ def test_long_strings(is_binary, count, length):
         assert json.loads(data)["outputs"][0]["data"] == y.tolist()
 
 
-@pytest.mark.parametrize("text", ["", '"\ud800', "a" * 3 * MIB + "\U0001f600"], ids=len)
+@pytest.mark.parametrize("text", ["", '"\0é', "a" * 3 * MIB + "\U0001f600"], ids=len)
 def test_an_id_comes_back_as_it_was(text):
     parts = [part for part, _ in parts_of(Inference(text, {}, {"y": False}, None), np.zeros(1))]
     assert max(map(len, parts)) < 2 * MIB

@@ -201,6 +201,10 @@ def test_concurrent_clients_get_their_own_answers_and_are_counted(server):
     assert after['onnxkiln_queue_depth{model="linear",version="1"}'] == 0
 
 
+def test_a_path_that_is_not_utf8_gets_400(server):
+    assert server.ask("/v2/models/%ED%A0%BD") == (400, {"error": "the path is not UTF-8"})
+
+
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
@@ -209,6 +213,12 @@ def test_concurrent_clients_get_their_own_answers_and_are_counted(server):
         (b"\xff\x00\xfe", "not valid JSON"),
         pytest.param(b"[" * 100_000, "not valid JSON", id="deep"),
         (b"[]", "JSON object"),
+        (b'{"id": "caf\xe9"}', "not valid JSON"),
+        (b'{"id": "\xed\xa0\xbd"}', "U+D83D, half of a surrogate pair"),
+        ({**request_for(), "id": "nice \ud83d"}, "U+D83D"),
+        ({**request_for(), "parameters": {"\ude00": 1}}, "U+DE00"),
+        (request_for(name="x\ud83d"), "U+D83D"),
+        (request_for(datatype="BYTES", data=["a", "\ud83d", "\ude00"]), "U+D83D"),
         ({}, '"inputs" is missing'),
         ({"inputs": []}, '"x" is missing'),
         ({"inputs": [3]}, "must be an object"),

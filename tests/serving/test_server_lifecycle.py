@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import numpy as np
 import onnx
 import pytest
 
@@ -89,6 +90,20 @@ def test_files_are_replaced_added_and_removed_without_a_failed_request(tmp_path)
         assert factor_of(server, "new") == 2
         added.unlink()
         eventually(lambda: infer(server, "new")[0] == 404)
+
+
+def test_external_data_is_replaced_or_written_in_place_without_a_failed_request(tmp_path):
+    external = {"save_as_external_data": True, "location": "k.bin", "size_threshold": 0}
+    onnx.save(scaling(2), tmp_path / "m.onnx", **external)
+    with serving(tmp_path) as server, traffic(server, "m") as seen:
+        eventually(lambda: 2 in seen)
+        (tmp_path / ".draft").write_bytes(np.float32(3).tobytes())
+        (tmp_path / ".draft").replace(tmp_path / "k.bin")
+        eventually(lambda: 3 in seen)
+        with (tmp_path / "k.bin").open("r+b") as file:
+            file.write(np.float32(4).tobytes())
+        eventually(lambda: 4 in seen)
+        assert server.log.read_text().count("loaded model") == 3
 
 
 def test_a_kiln_file_may_be_overwritten_in_place(tmp_path):

@@ -1,7 +1,9 @@
 """Clients that hang up, stall or send much cost the server a bounded amount, and others nothing."""
 
 import json
+import select
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
@@ -84,17 +86,80 @@ def test_a_stalled_client_is_dropped_and_gives_its_room_back(folder):
             assert halfway.recv(12) == b"HTTP/1.1 408"
 
 
+def test_clients_that_stall_before_their_body_are_dropped(tmp_path):
+    live = b"GET /v2/health/live HTTP/1.1\r\nHost: x\r\n"
+    refused = b"POST /nowhere HTTP/1.1\r\nHost: x\r\nContent-Length: 100000\r\n\r\n"
+    # What each client sends at first, and then again and again.
+    habits = [
+        (b"", b""),
+        (b"GET /v2/hea", b""),
+        (b"", b"\r\n"),
+        (live, b"Again: 1\r\n"),
+        (live + b"\r\n", b""),
+        (live + b"\r\n" + live + b"\r\n" + live, b"a"),
+        (refused, b"a"),
+    ]
+    with serving(tmp_path, "--client-timeout", 1) as server, ExitStack() as stack:
+        assert server.ask("/v2/health/live")[0] == 200
+        connected = {}
+        for first, again in habits:
+            connection = stack.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+            connection.sendall(first)
+            connected[connection] = again
+
+        def is_dropped(connection):
+            try:
+                connection.sendall(connected[connection])
+                return select.select([connection], [], [], 0)[0] and not connection.recv(MIB)
+            except ConnectionError:
+                return True
+
+        eventually(lambda: all([*map(is_dropped, connected)]), seconds=20)
+        assert "Traceback" not in server.log.read_text()
+
+
+def test_endless_headers_are_cut_off(server):
+    with socket.create_connection(("127.0.0.1", server.port), timeout=60) as connection:
+        connection.sendall(b"GET /v2 HTTP/1.1\r\nLong: ")
+        with pytest.raises(ConnectionError):
+            connection.sendall(b"a" * 64 * MIB)
+
+
+@pytest.mark.parametrize("target", ["native", "ort"])
+def test_endless_runs_hold_up_neither_their_batch_mates_nor_later_requests(folder, target):
+    flags = "--target", target, "--max-wait", 0.5, "--threads", 1
+    with serving(folder / "slow.onnx", *flags) as server, ExitStack() as stack:
+        expected = server.ask("/v2/models/slow/infer", steps(2))
+        assert expected[0] == 200
+        for _ in range(5):
+            last = stack.enter_context(send(server, "slow", steps(ENDLESS)))
+        for _ in range(3):
+            assert server.ask("/v2/models/slow/infer", steps(2)) == expected
+        last.sendall(b"GET /v2 HTTP/1.1\r\nHost: x\r\n\r\n")  # Pipelined behind an endless one.
+        assert not select.select([last], [], [], 0.1)[0]
+        stack.close()
+        eventually(lambda: metric(server, 'requests_total{model="slow",status="499"}') == 5, 60)
+
+
+def test_an_endless_run_ends_when_the_servers_time_for_it_is_up(folder):
+    with serving(folder / "slow.onnx", "--request-timeout", 1) as server:
+        for parameters in ({}, {"timeout": 10**12}):
+            request = steps(ENDLESS) | {"parameters": parameters}
+            status, answer = server.ask("/v2/models/slow/infer", request)
+            assert status == 504 and "timeout of 1 s" in answer["error"]
+
+
 @pytest.mark.parametrize("target", ["native", "ort"])
 def test_requests_whose_clients_left_are_stopped_or_never_run(folder, target):
     with serving(folder / "slow.onnx", "--target", target, "--max-batch", 2) as server:
         assert server.ask("/v2/models/slow/infer", steps(1))[0] == 200
         padded = json.dumps(steps(ENDLESS)).encode().ljust(200_000)  # The server pauses reading.
         with ExitStack() as stack:
-            for body in [padded, steps(ENDLESS)] * 4:
+            for body in [padded, steps(ENDLESS)] * 8:
                 stack.enter_context(send(server, "slow", body))
             eventually(lambda: metric(server, "queue_depth") >= 4)
         assert server.ask("/v2/models/slow/infer", steps(1))[0] == 200
-        eventually(lambda: metric(server, 'requests_total{model="slow",status="499"}') == 8)
+        eventually(lambda: metric(server, 'requests_total{model="slow",status="499"}') == 16)
 
 
 @pytest.mark.parametrize("workers", [1, 2])

@@ -5,6 +5,7 @@ and are copied only when a kernel could not read them as they are.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import filterfalse
 from operator import attrgetter
 from typing import Any
 
@@ -31,6 +32,7 @@ class Signature:
         self.inputs = {spec.name: spec for spec in inputs}
         self.outputs = {spec.name: spec for spec in outputs}
         self._required = {spec.name for spec in inputs if not spec.optional}
+        self._has_objects = any(spec.dtype.hasobject for spec in inputs)
         self._valid_calls: set[tuple[object, ...]] = set()
 
     def check_inputs(self, given: Mapping[str, Any]) -> dict[str, Array]:
@@ -41,6 +43,8 @@ class Signature:
                 f"The model takes {listed(self.inputs)}"
             )
         inputs = dict(given)
+        if self._has_objects:  # Strings are checked by their content, so no call is remembered.
+            return self._with_valid_text(self._converted(inputs))
         try:
             call = (*inputs, *map(_traits, inputs.values()))
         except AttributeError:  # Not everything is an array yet.
@@ -111,6 +115,16 @@ class Signature:
             arrays[name] = array if is_plain else np.array(array, spec.dtype, order="C")
         return arrays
 
+    def _with_valid_text(self, inputs: dict[str, Array]) -> dict[str, Array]:
+        for name, value in inputs.items():
+            try:
+                _encode_strings(value)
+            except UnicodeEncodeError as error:
+                raise InputError(f'input "{name}" {describe_surrogate(error)}') from None
+            except UnicodeDecodeError:
+                raise InputError(f'input "{name}" holds bytes that are not UTF-8') from None
+        return inputs
+
     def _wrong_names(self, inputs: Collection[str]) -> str:
         absent = [name for name in self.inputs if name not in inputs]
         missing = [name for name in absent if name in self._required]
@@ -122,6 +136,32 @@ class Signature:
                 message = unknown_name("input", name, self.inputs, likely=absent)
                 return f"{lack}, and {message}" if missing else message
         return lack
+
+
+def _encode_strings(value: object) -> None:
+    """Raise a UnicodeError if an array, a sequence or a map holds text that is not valid UTF-8."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "OU":
+        value = value.ravel().tolist()
+    elif isinstance(value, dict):
+        value = [*value, *value.values()]
+    if isinstance(value, list):
+        try:
+            "".join(filterfalse(str.isascii, value)).encode()
+        except TypeError:  # Not all of them are strings.
+            for each in value:
+                if not isinstance(each, float | int):
+                    _encode_strings(each)
+    elif isinstance(value, str):
+        value.encode()
+    elif isinstance(value, bytes):
+        value.decode()
+
+
+def describe_surrogate(error: UnicodeEncodeError) -> str:
+    return (
+        f"holds U+{ord(error.object[error.start]):04X}, half of a surrogate pair. "
+        "The text was cut inside a character, or decoded from bytes that are not UTF-8"
+    )
 
 
 def _as_array(value: object, spec: TensorSpec) -> Array:

@@ -48,6 +48,12 @@ def command(
     max_answers: Annotated[
         str, Option(metavar="SIZE", help="The most memory for answers that are being sent.")
     ] = "256MiB",
+    request_timeout: Annotated[
+        float,
+        Option(
+            min=0, metavar="SECONDS", help="How long a request may queue and run. 0 is for ever."
+        ),
+    ] = 600,
     client_timeout: Annotated[
         float,
         Option(min=0.1, metavar="SECONDS", help="When to drop a client that has stalled."),
@@ -70,8 +76,10 @@ def command(
 
     if token is not None and not token.strip():
         raise InputError("the token is empty. Give one, or leave --token out to serve everyone")
-    if not math.isfinite(client_timeout + shutdown_timeout):
-        raise InputError("--client-timeout and --shutdown-timeout must be finite")
+    if not math.isfinite(request_timeout + client_timeout + shutdown_timeout):
+        raise InputError(
+            "--request-timeout, --client-timeout and --shutdown-timeout must be finite"
+        )
     settings = ServerSettings(
         source=source,
         name=name,
@@ -87,6 +95,7 @@ def command(
         max_body=parse_size(max_body, "--max-body"),
         max_memory=parse_size(max_memory, "--max-memory"),
         max_answers=parse_size(max_answers, "--max-answers"),
+        request_timeout=request_timeout,
         client_timeout=client_timeout,
         shutdown_timeout=shutdown_timeout,
         load_options={**options, "shapes": parse_shapes(shape) or None},

@@ -9,7 +9,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from onnxkiln.base.errors import Cancelled, KilnError
 from onnxkiln.runtime.batching.submission import Chunk, Submission
@@ -30,8 +30,10 @@ class SubmissionQueue:
         self.unfinished: set[Submission] = set()
         self._waiting: dict[Submission, deque[Chunk]] = {}  # In order, with chunks left.
         self._overflow: dict[Submission, deque[Chunk]] = {}  # In order, waiting for room.
+        self._put_back: deque[list[Chunk]] = deque()  # Batches that go before all others.
         self._weight = 0  # Of the waiting chunks. A batch is full at `max_batch`.
-        self._busy = 0  # Batches that were taken and have not finished running.
+        # For each thread that has taken a batch, until when the next batch may wait for it.
+        self._busy: dict[int, float] = {}
         self._next_deadline = math.inf
         self.timer: threading.Thread | None = None
         lock = threading.RLock()  # Collecting a Batcher closes it, in whichever thread.
@@ -65,22 +67,28 @@ class SubmissionQueue:
             while submission in self._overflow:
                 self._room.wait()
 
-    def take(self) -> list[Chunk]:
+    def take(self, turn_length: Callable[[int], float]) -> list[Chunk]:
         """Wait for a batch, and call `ran` after running it. It is empty once all is done."""
         with self._work:
             while (delay := self._delay()) > 0:
                 if self.closed:
                     return []
                 self._work.wait(min(delay, _LONGEST_SLEEP))
-            self._busy += 1
-            batch = self._fill()
-            if self._delay() <= 0:
+            batch = self._put_back.popleft() if self._put_back else self._fill()
+            self._busy[threading.get_ident()] = time.monotonic() + turn_length(len(batch))
+            if self._delay() < math.inf:
                 self._work.notify()
             return batch
 
+    def put_back(self, batches: Iterable[list[Chunk]]) -> None:
+        """Have chunks that were taken run next, in these batches."""
+        with self._work:
+            self._put_back.extend(batches)
+            self._work.notify()
+
     def ran(self) -> None:
         with self._work:
-            self._busy -= 1
+            del self._busy[threading.get_ident()]
             if self._waiting:
                 self._work.notify()
 
@@ -97,13 +105,15 @@ class SubmissionQueue:
 
     def _delay(self) -> float:
         """How long until a batch is due."""
+        if self._put_back:
+            return 0
         if not self._waiting:
             return math.inf
         if self.closed or self._weight >= self._max_batch:
             return 0
-        if self._busy:  # The session is in use, so let the batch go on growing.
-            return math.inf
-        return next(iter(self._waiting)).arrival + self._max_wait - time.monotonic()
+        # While the session is in use, the batch goes on growing.
+        due = max([next(iter(self._waiting)).arrival + self._max_wait, *self._busy.values()])
+        return due - time.monotonic()
 
     def _fill(self) -> list[Chunk]:
         batch: list[Chunk] = []
@@ -125,7 +135,9 @@ class SubmissionQueue:
     def _admit(self, submission: Submission, chunks: deque[Chunk]) -> None:
         self._waiting[submission] = chunks
         self._weight += sum(map(self._weight_of, chunks))
-        if self._weight >= self._max_batch or (len(self._waiting) == 1 and not self._busy):
+        if self._weight >= self._max_batch or (
+            len(self._waiting) == 1 and self._delay() < math.inf
+        ):
             self._work.notify()
 
     def _admit_overflow(self) -> None:

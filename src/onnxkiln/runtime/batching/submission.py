@@ -119,6 +119,7 @@ class Chunk:
     stack_key: Hashable = None  # Chunks with equal keys can be stacked, unless it is None.
     index: int = 0
     fills_batch: bool = False
+    failed_once: bool = False  # It runs again, alone and with all of its memory limit.
 
 
 def _copy_into(buffers: Mapping[str, Array], answer: Answer) -> None:

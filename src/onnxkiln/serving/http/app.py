@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from http import HTTPStatus
 from typing import Any
+from urllib.parse import unquote_to_bytes
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
@@ -183,6 +184,10 @@ def _with_token_check(app: ASGIApp, token: str) -> ASGIApp:
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
+    try:
+        unquote_to_bytes(request.scope["raw_path"]).decode()
+    except UnicodeDecodeError:
+        error = HTTPError("the path is not UTF-8")
     if isinstance(error, HTTPException):
         message = f"{error.detail}: {request.method} {request.scope['path']:.200}"
         return _json({"error": message}, error.status_code, error.headers)

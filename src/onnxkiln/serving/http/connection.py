@@ -2,13 +2,14 @@
 
 import asyncio
 import zlib
+from collections import deque
 from collections.abc import Coroutine, Iterator, Mapping, Sequence
 from http import HTTPStatus
 from typing import Any, TypeVar
 
 from starlette.requests import Request
 from starlette.types import Send
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from onnxkiln.serving.http.budget import Lease
 from onnxkiln.serving.http.errors import CLIENT_CLOSED, HTTPError
@@ -18,27 +19,66 @@ T = TypeVar("T")
 
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _PIECE_BYTES = 256 << 10
+_MOST_HEAD_BYTES = 1 << 20
+_FEW_PIPELINED = 16
 _QUICK_SECONDS = 0.01  # A request that is done by then is spared the cost of a listening task.
 
 
 class Connection(HttpToolsProtocol):
-    """Aborts when a write stalls, or when the server's time to stop is up.
+    """Ends when a request's headers are late, a write stalls, or the server's time to stop is up.
 
-    Closing would not do, as it first waits until the client has read everything.
+    The last two abort it, as closing first waits until the client has read everything.
     """
 
     def __init__(self, settings: ServerSettings, **uvicorn_arguments: Any) -> None:
         super().__init__(**uvicorn_arguments)
         self._settings = settings
         self._stall: asyncio.TimerHandle | None = None
+        self._unanswered: deque[RequestResponseCycle] = deque()
+        self._head_bytes: int | None = None  # None unless headers are arriving.
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         transport.set_write_buffer_limits(0)  # Any unsent byte pauses writing.
+        self._await_request()
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self._headers_due.cancel()
         self.resume_writing()
+        for cycle in self._unanswered:  # uvicorn tells only the last of pipelined requests.
+            cycle.disconnected = True
+            cycle.message_event.set()
         super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self._head_bytes is not None:
+            self._head_bytes += len(data)
+            if self._head_bytes > _MOST_HEAD_BYTES:
+                self.send_400_response(f"The headers are over {_MOST_HEAD_BYTES} bytes.")
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._head_bytes = 0
+
+    def on_headers_complete(self) -> None:
+        super().on_headers_complete()
+        self._head_bytes = None
+        self._headers_due.cancel()
+        self._unanswered.append(self.cycle)
+        if 1 < len(self._unanswered) <= _FEW_PIPELINED:
+            self.flow.resume_reading()  # Only by reading does the server see a client leave.
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        self._unanswered.popleft()
+        if not self._unanswered:
+            self._await_request()
+
+    def _await_request(self) -> None:
+        """Unlike uvicorn's keep-alive timeout, this one is not put off by bytes that trickle in."""
+        timeout = self._settings.client_timeout
+        self._headers_due = self.loop.call_later(timeout, self.transport.close)
 
     def pause_writing(self) -> None:
         super().pause_writing()

@@ -106,7 +106,8 @@ class Infer:
             is_long = any(len(outputs[name]) > _FEW_MAPS for name in served.map_keys)
             return await asyncio.to_thread(convert) if is_long else convert()
 
-        start, timeout = time.monotonic(), inference.timeout
+        limits = inference.timeout, self._settings.request_timeout
+        start, timeout = time.monotonic(), min(filter(None, limits), default=None)
         answer = await run(timeout)
         size = messages.response_bytes(inference, answer)
         if lease.try_resize(size):

@@ -10,7 +10,7 @@ import numpy as np
 import orjson
 
 from onnxkiln.base.errors import InputError, UnsupportedError
-from onnxkiln.base.signature import Signature, unknown_name
+from onnxkiln.base.signature import Signature, describe_surrogate, unknown_name
 from onnxkiln.base.specs import LONGEST_AXIS, Array, TensorSpec
 from onnxkiln.serving.http import tensors
 
@@ -49,6 +49,9 @@ def read_object(text: bytes | memoryview) -> dict[str, Any]:
     except orjson.JSONDecodeError:
         try:  # Slower, but it knows NaN, Infinity, byte order marks and UTF-16.
             document = json.loads(bytes(text), parse_float=_finite)
+            json.dumps(document, ensure_ascii=False).encode()  # `loads` lets lone surrogates in.
+        except UnicodeEncodeError as error:
+            raise InputError(f"the request {describe_surrogate(error)}") from None
         except (ValueError, RecursionError) as error:
             raise InputError(f"the request is not valid JSON: {error}") from None
     if type(document) is not dict:
@@ -143,7 +146,7 @@ def write_inference(
         yield b',"id":"', False
         for start in range(0, len(inference.id), tensors.PIECE_CHARACTERS):
             piece = inference.id[start : start + tensors.PIECE_CHARACTERS]
-            yield json.dumps(piece)[1:-1].encode(), False  # orjson would refuse invalid Unicode.
+            yield orjson.dumps(piece)[1:-1], False
         yield b'"', False
     yield b',"outputs":[', False
     for place, (name, is_binary) in enumerate(inference.outputs.items()):

@@ -87,7 +87,8 @@ class Repository:
                 return
             self._scanned = time.monotonic()
             source, name = self._settings.source, self._settings.name
-            self._update(await self._background.in_thread(lambda: find_models(source, name)))
+            data = {version.file.source: version.data_paths for version in self.versions()}
+            self._update(await self._background.in_thread(lambda: find_models(source, name, data)))
 
     def apply_commands(self) -> None:
         for action, name in self._broadcast.receive():

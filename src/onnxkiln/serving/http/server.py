@@ -67,7 +67,7 @@ def _config(settings: ServerSettings) -> uvicorn.Config:
         access_log=False,
         proxy_headers=False,
         server_header=False,
-        timeout_keep_alive=75,
+        timeout_keep_alive=math.ceil(settings.client_timeout),
         timeout_worker_healthcheck=60,
         # Connections have aborted by then. This ends requests that wait for a model to load.
         timeout_graceful_shutdown=math.ceil(settings.shutdown_timeout) + 2,

@@ -24,6 +24,7 @@ class ServerSettings:
     max_body: int
     max_memory: int
     max_answers: int
+    request_timeout: float  # 0 lets a request run for ever.
     client_timeout: float
     shutdown_timeout: float
     load_options: Mapping[str, Any]

@@ -23,7 +23,7 @@ from onnxkiln.runtime.batching.submission import Answer, Submission
 from onnxkiln.runtime.loading import load
 from onnxkiln.runtime.session import Session, executor_of
 from onnxkiln.serving.http.errors import HTTPError
-from onnxkiln.serving.http.layout import ModelFile
+from onnxkiln.serving.http.layout import ModelFile, with_external_data
 from onnxkiln.serving.http.metrics import Metrics
 from onnxkiln.serving.http.scratch import stable_source
 from onnxkiln.serving.http.settings import ServerSettings
@@ -65,6 +65,7 @@ class ServerBatcher(Batcher):
         limits = settings.max_batch, settings.max_wait, settings.max_queue
         super().__init__(session, *limits, settings.independent_rows)
         self._max_memory = settings.max_memory
+        self._workers.turns.expire = True
 
     async def infer(self, inputs: Mapping[str, Array], timeout: float | None) -> Answer:
         """Run the inputs without copying them. Cancelling this stops the run, even halfway."""
@@ -127,6 +128,7 @@ class Version:
         self.name = name
         self.number = number
         self.file = file
+        self.data_paths: tuple[str, ...] = ()  # Its external data, as of the last load.
         self.last_seen = time.monotonic()
         self.served: ServedModel | None = None
         self.loading: asyncio.Task[None] | None = None
@@ -179,7 +181,7 @@ class Version:
             self.loading = self._background.start(self._load(self.file))
 
     async def reload(self) -> None:
-        """Load the file whatever has happened before: its external data may have changed."""
+        """Load the file whatever has happened before."""
         while self.loading:
             await asyncio.shield(self.loading)
         self.withdrawn = False
@@ -197,6 +199,10 @@ class Version:
     async def _load(self, file: ModelFile) -> None:
         background = self._background
         try:
+            listed, file = file, await background.in_thread(partial(with_external_data, file))
+            self.data_paths = tuple(data.source for data in file.external_data)
+            if self.file == listed:
+                self.file = file
             served = await background.in_thread(
                 lambda: ServedModel(file, self._settings, background.stopping)
             )
