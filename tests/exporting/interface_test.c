@@ -135,8 +135,13 @@ static void test_bad_weights(const char *spare) {
     REFUSES_FILE(10, "cut short");
     REFUSES_FILE(length - 1, "cut short");
     REFUSES_FILE(length + 1, "too long");
+    for (size_t at = 64; at < length; at += length / 13) {
+        bytes[at] ^= 1 << at % 8;
+        REFUSES_FILE(length, "damaged");
+        bytes[at] ^= 1 << at % 8;
+    }
     memset(bytes + length / 2, 0, length - length / 2);
-    REFUSES_FILE(length, "last bytes are wrong");
+    REFUSES_FILE(length, "damaged");
     bytes[20] ^= 1;
     REFUSES_FILE(length, "same export");
     remove(spare);

@@ -1,8 +1,13 @@
 """`export`: its answers are Python's to the last bit, and it refuses what it cannot serve."""
 
+import dataclasses
 import json
+import shutil
+import sys
 import threading
+from contextlib import ExitStack
 from pathlib import Path
+from subprocess import PIPE, Popen
 
 import numpy as np
 import pytest
@@ -30,8 +35,44 @@ def test_minilm_is_small_and_answers_as_python_does(minilm):
         for shape in [(1, 1), (3, 37), (1, 128), (0, 5)]:
             inputs = minilm_inputs(*shape, padded=True)
             assert_identical(model.run(inputs), session.run(inputs))
-        maps = Path("/proc/self/maps").read_text().splitlines()
-        assert [line.split()[1] for line in maps if str(minilm.weights) in line] == ["r--s"]
+
+
+def test_processes_share_one_copy_of_the_weights_which_ends_with_the_last(minilm):
+    def copies():
+        """For each copy in shared memory, how many use it and how many bytes it takes."""
+        head, *rows = map(str.split, Path("/proc/sysvipc/shm").read_text().splitlines())
+        segments = [dict(zip(head, map(int, row), strict=True)) for row in rows]
+        size = minilm.weights.stat().st_size + 8
+        return [(each["nattch"], each["rss"]) for each in segments if each["size"] == size]
+
+    hold = """if True:
+        import ctypes, os, sys
+        library, model = ctypes.CDLL(sys.argv[1]), ctypes.c_void_p()
+        print(library.kiln_open(os.fsencode(sys.argv[2]), 0, ctypes.byref(model)), flush=True)
+        input()"""
+    command = [sys.executable, "-c", hold, minilm.library, minilm.weights]
+    with ExitStack() as stack:
+        hosts = [stack.enter_context(Popen(command, stdin=PIPE, stdout=PIPE)) for _ in range(3)]
+        assert [host.stdout.readline() for host in hosts] == [b"0\n"] * 3
+        [(users, size)] = copies()
+        assert users == 3 and size < 1.1 * minilm_path().stat().st_size  # Only one build's.
+        for host in hosts:
+            host.kill()
+    assert copies() == []
+
+
+def test_damage_anywhere_in_large_weights_is_refused(minilm, tmp_path):
+    made = dataclasses.replace(minilm, weights=Path(shutil.copy(minilm.weights, tmp_path)))
+    words = np.memmap(made.weights, np.uint32)
+    damages = [lambda x: x ^ np.uint32(1 << 31), np.zeros_like, lambda x: np.roll(x, 8)]
+    places = np.linspace(10_000, len(words) - 10_000, 6, dtype=int)
+    with opened(minilm):  # That a sound copy is at hand excuses nothing.
+        for start, damage in zip(places, damages * 2, strict=True):
+            part = words[start : start + 32]
+            sound, part[:] = part.copy(), damage(part)
+            with pytest.raises(CallFailed, match="is damaged"):
+                opened(made)
+            part[:] = sound
 
 
 def test_control_flow_and_failures_are_as_in_python(tiny):

@@ -1,6 +1,7 @@
 """The C interface, from C: on this machine under a leak checker, and on others under emulators."""
 
 import re
+import shutil
 import struct
 
 import pytest
@@ -13,6 +14,8 @@ from tests.support.models import build
 from tests.support.wine import TOOLS, wine
 
 pytestmark = pytest.mark.system
+
+HOST_TEST = C_TESTS.with_name("host_test.c")
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +41,12 @@ def test_nothing_leaks_and_no_access_strays(c_tests):
     assert under_valgrind(*c_tests).strip() == "x86-64-v3"  # Its CPU has no AVX-512.
 
 
+def test_a_host_may_unload_the_library_and_overwrite_the_weights(tiny, tmp_path):
+    shutil.copy(tiny.header, tmp_path)
+    program = compile_c(shutil.copy(HOST_TEST, tmp_path), tmp_path / "host")
+    assert run(program, tiny.library, shutil.copy(tiny.weights, tmp_path)) == ""
+
+
 def test_a_cpu_that_is_too_old_gets_an_error(c_tests):
     said = run(emulator("qemu-x86_64"), "-cpu", "Nehalem", *c_tests)
     assert "this CPU cannot run tiny: the build for x86-64-v3 needs avx" in said
@@ -45,7 +54,7 @@ def test_a_cpu_that_is_too_old_gets_an_error(c_tests):
 
 def test_a_library_needs_only_the_c_library_and_shows_only_its_interface(tiny):
     needed = re.findall(r"NEEDED.*\[(\w+)", run("readelf", "-d", tiny.library))
-    assert "libc" in needed and set(needed) <= {"libc", "libm", "libpthread"}
+    assert "libc" in needed and set(needed) <= {"libc", "libm", "libpthread", "libdl"}
     shown = run("nm", "-D", "--defined-only", "-j", tiny.library).split()
     declared = re.findall(r"^\w.*?(\w*kiln_\w+)\(", tiny.header.read_text(), re.MULTILINE)
     assert sorted(shown) == sorted(declared)
@@ -90,6 +99,9 @@ def test_on_windows(export_for, tmp_path):
     assert {file.name for file in tmp_path.iterdir()} == {"tiny.dll", "tiny.h", "tiny.weights"}
     program = compile_c(C_TESTS, tmp_path / "tests.exe", made, target="x86_64-windows-gnu")
     assert wine(program, "tiny.weights", "spare", cwd=tmp_path) == (0, "x86-64-v3\n")
+    source = shutil.copy(HOST_TEST, tmp_path)
+    host = compile_c(source, tmp_path / "host.exe", target="x86_64-windows-gnu")
+    assert wine(host, "tiny.dll", "tiny.weights", cwd=tmp_path) == (0, "")
 
 
 @pytest.mark.filterwarnings("ignore:.*not checked")
@@ -130,4 +142,4 @@ def test_a_macos_library_has_the_right_structure(export_for):
     assert all(body[60] & writable_code != writable_code for body in bodies(segment))
     start, length = struct.unpack_from("<2I", *bodies(symbols), 16)
     names = set(data[start : start + length].split(b"\0"))
-    assert {b"_kiln_open", b"_tiny_kiln_run", b"_asinhf"} <= names
+    assert {b"_kiln_open", b"_tiny_kiln_run", b"_asinhf", b"_dlopen"} <= names

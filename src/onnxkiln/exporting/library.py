@@ -56,7 +56,7 @@ def write_library(
         watch((len(builds) + share) / (len(recipe.cpus) + 1))
 
     with ExitStack() as stack:
-        weights = WeightsFile(stack.enter_context(paths.weights.open("wb")))
+        weights = WeightsFile(stack.enter_context(paths.weights.open("w+b")))
         for cpu in recipe.cpus:
             options = dataclasses.replace(recipe.options, cpu=cpu.full_name)
             origin = Origin(model, options, Cache(recipe.cache_dir))
@@ -69,7 +69,7 @@ def write_library(
         watch_build(0.0)
         work = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxkiln-")))
         stamp = weights.finish()
-        tables = ModelSource(interface, work).text(recipe.name, builds, stamp, weights.size)
+        tables = ModelSource(interface, work).text(recipe.name, builds, stamp, weights)
         link_library(recipe.name, tables, recipe.system, recipe.cpus[0], work, paths.library)
     paths.header.write_text(header_text(recipe.name))
     return reports

@@ -14,6 +14,7 @@ from onnxkiln.base.specs import LONGEST_AXIS
 from onnxkiln.base.system import user_cache_folder
 from onnxkiln.engine import plan
 from onnxkiln.exporting.platforms import SYSTEMS, System
+from onnxkiln.exporting.weights import BLOCK_BYTES, CHECKSUM_FACTOR, CHECKSUM_LANES
 
 SOURCES = Path(__file__).with_name("c")
 _DECLARATION = re.compile(r"^KILN_API ([^(]*?)(kiln_\w+)\(([^)]*)\);", re.MULTILINE)
@@ -61,9 +62,14 @@ def _forwarders(name: str) -> str:
 
 
 def plan_constants() -> list[str]:
-    """The compiler's flags that give the C host the layouts of engine/plan.py."""
+    """The compiler's flags that give the C host the layouts of the plan and the weights."""
     constants = {name: n for name, n in vars(plan).items() if name.isupper() and type(n) is int}
     constants |= {f"OP_{op.name}": op.value for op in plan.Op} | {"LONGEST_AXIS": LONGEST_AXIS}
+    constants |= {
+        "BLOCK_BYTES": BLOCK_BYTES,
+        "CHECKSUM_LANES": CHECKSUM_LANES,
+        "CHECKSUM_FACTOR": CHECKSUM_FACTOR,
+    }
     return [f"-D{name}={value}" for name, value in constants.items()]
 
 

@@ -24,9 +24,9 @@ SYSTEMS = (
         "linux",
         "lib{}.so",
         "linux-gnu.2.17",
-        ("posix.c", "cgroups.c"),
+        ("posix.c", "posix_snapshot.c", "cgroups.c"),
         # Without -Bsymbolic, a library's calls of its own functions could reach another model's.
-        ("-Wl,-soname,lib{name}.so", "-Wl,-Bsymbolic", "-Wl,-z,defs", "-lm", "-lpthread"),
+        ("-Wl,-soname,lib{name}.so", "-Wl,-Bsymbolic", "-Wl,-z,defs", "-lm", "-lpthread", "-ldl"),
     ),
     System(
         "windows",
@@ -48,7 +48,7 @@ SYSTEMS = (
         "darwin",
         "lib{}.dylib",
         "macos.11.0",
-        ("posix.c",),
+        ("posix.c", "posix_snapshot.c"),
         ("-Wl,-install_name,@rpath/lib{name}.dylib",),
     ),
 )

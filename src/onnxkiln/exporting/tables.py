@@ -15,7 +15,7 @@ from onnxkiln.engine.memory import STUB_BYTES, Linked
 from onnxkiln.engine.plan import Op
 from onnxkiln.exporting.edges import DTYPES
 from onnxkiln.exporting.state import Size, State, find_states
-from onnxkiln.exporting.weights import Relocated, plan_instructions
+from onnxkiln.exporting.weights import Relocated, WeightsFile, plan_instructions
 from onnxkiln.targets.manifest import Interface
 
 
@@ -33,7 +33,8 @@ class ModelSource:
         self._definitions = ['#include "engine.h"']
         self._arrays: dict[tuple[str, str], str] = {}
 
-    def text(self, name: str, builds: Sequence[Build], stamp: bytes, weights_bytes: int) -> str:
+    def text(self, name: str, builds: Sequence[Build], stamp: bytes, weights: WeightsFile) -> str:
+        checksums = weights.checksums()
         inputs, outputs = self._interface.inputs, self._interface.outputs
         states = find_states(self._interface)
         fed, feeding = {state.input for state in states}, {state.output for state in states}
@@ -42,14 +43,15 @@ class ModelSource:
         export = _struct(
             name=_string(name),
             weights_stamp=_bytes(stamp),
-            weights_bytes=weights_bytes,
+            weights_bytes=weights.size,
+            checksums=self._array("uint64_t", (f"{n}u" for n in checksums)),
             inputs=self._array("kiln_spec", input_specs),
             input_count=len(inputs),
             outputs=self._array("kiln_spec", output_specs),
             output_count=len(outputs),
             states=self._array("State", map(self._state, states)),
             state_count=len(states),
-            builds=self._array("Build", map(self._build, builds)),
+            builds=self._array("Build", (self._build(each, len(checksums)) for each in builds)),
             build_count=len(builds),
         )
         return "\n".join([*self._definitions, f"const Export exported = {export};\n"])
@@ -112,7 +114,7 @@ class ModelSource:
         )
         return self._array("InPlace", [in_place])
 
-    def _build(self, build: Build) -> str:
+    def _build(self, build: Build, block_count: int) -> str:
         cpu, image, plan = build
         code, walker = self._code(image.kernels, cpu), self._code(image.walker, cpu)
         kernels = [
@@ -135,6 +137,9 @@ class ModelSource:
             calls=self._array("HostCall", map(self._host_call, image.header["host_calls"])),
             call_count=len(image.header["host_calls"]),
             in_place=self._in_place(image.header["stream"]) if "stream" in image.header else "NULL",
+            is_block_used=self._array(
+                "uint8_t", (int(n in plan.blocks) for n in range(block_count))
+            ),
             strings=self._strings(strings),
             string_count=len(strings),
             failures=self._array("Failure", _failures(build)),

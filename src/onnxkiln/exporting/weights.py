@@ -1,4 +1,7 @@
-"""The weights file: each distinct weight once, between two stamps that tie it to its library."""
+"""The weights file: each distinct weight once, between two stamps that tie it to its library.
+
+The library holds a checksum of each block of the file, and knows which blocks each build reads.
+"""
 
 from typing import BinaryIO, NamedTuple
 
@@ -10,7 +13,12 @@ from onnxkiln.base.specs import Array
 from onnxkiln.engine import plan
 from onnxkiln.engine.image import Image, ImageWriter
 
-_MAGIC = b"onnxkiln weights"
+MAGIC = b"onnxkiln weights"
+BLOCK_BYTES = 256 << 10  # It stays in the L2 cache from being read until it is summed.
+CHECKSUM_LANES = 8
+CHECKSUM_FACTOR = (
+    0x5B1D_73E9_A4C2_6F35  # Odd, so that a change to any one sum changes the checksum.
+)
 
 
 class Relocated(NamedTuple):
@@ -19,6 +27,7 @@ class Relocated(NamedTuple):
     table: Array
     registers: list[int]
     defaults: dict[str, tuple[int, list[int]]]  # The offset and shape of each optional input.
+    blocks: set[int]  # Those that hold its weights, and the first.
 
 
 class WeightsFile:
@@ -37,8 +46,14 @@ class WeightsFile:
         for part in (image.weights.data, image.table, image.registers, image.kernels.code):
             self._digest.update(part)
 
+        blocks = {0}
+
         def move(offset: int, length: int) -> int:
-            return plan.ALIGNMENT + self._writer.add_weight(image.weights[offset : offset + length])
+            start = plan.ALIGNMENT + self._writer.add_weight(
+                image.weights[offset : offset + length]
+            )
+            blocks.update(range(start // BLOCK_BYTES, (start + length) // BLOCK_BYTES + 1))
+            return start
 
         table, registers = np.array(image.table.cast("i")), image.registers.cast("q").tolist()
         for instruction in plan_instructions(table, image):
@@ -52,15 +67,32 @@ class WeightsFile:
                 offset, shape = spec["default"]
                 length = int(np.prod(shape)) * dtype_named(spec["dtype"]).itemsize
                 defaults[spec["name"]] = move(offset, length), shape
-        return Relocated(table, registers, defaults)
+        return Relocated(table, registers, defaults, blocks)
 
     def finish(self) -> bytes:
         """Write the stamp at both ends, and return it."""
-        stamp = (_MAGIC + self._digest.digest()).ljust(plan.ALIGNMENT, b"\0")
+        stamp = (MAGIC + self._digest.digest()).ljust(plan.ALIGNMENT, b"\0")
         self._file.write(stamp)
         self._file.seek(0)
         self._file.write(stamp)
         return stamp
+
+    def checksums(self) -> list[int]:
+        """Read the finished file back, and return the checksum of each block."""
+        self._file.seek(0)
+        return [_checksum(block) for block in iter(lambda: self._file.read(BLOCK_BYTES), b"")]
+
+
+def _checksum(block: bytes) -> int:
+    """Fletcher's two sums, for each lane of 32-bit words. c/weights.c computes the same.
+
+    The first sum notices a changed word, and the second one that has moved. Neither can overflow.
+    """
+    sums = np.frombuffer(block, "<u4").reshape(-1, CHECKSUM_LANES).cumsum(axis=0, dtype=np.uint64)
+    folded = 0
+    for total in np.column_stack([sums[-1], sums.sum(axis=0)]).ravel().tolist():
+        folded = (folded * CHECKSUM_FACTOR + total) % 2**64
+    return folded
 
 
 def plan_instructions(table: Array, image: Image) -> Array:

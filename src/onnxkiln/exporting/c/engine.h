@@ -1,7 +1,7 @@
 /* The host of an exported plan. It does for a library what onnxkiln.engine does for Python.
  *
  * The kernels, the plan, its walker and the workers' loop are the very code that Python runs. The
- * constants in capitals that are not defined here come from engine/plan.py, as compiler flags.
+ * constants in capitals that are not defined here are compiler flags: see linking.py.
  */
 #ifndef ENGINE_H
 #define ENGINE_H
@@ -76,6 +76,7 @@ typedef struct {
     int32_t input;
     int32_t output;
     int32_t axis; /* The axis that a step appends to, or -1. */
+    bool has_placeholder; /* An empty output leaves the state as it is. */
     const Size *first_shape;
 } State;
 
@@ -112,12 +113,14 @@ typedef struct {
     const Failure *failures;
     const Default *defaults; /* One for each input. */
     const InPlace *in_place; /* Null if there is none. */
+    const uint8_t *is_block_used; /* For each block of the weights file. */
 } Build;
 
 typedef struct {
     const char *name;
     const char *weights_stamp; /* The first ALIGNMENT bytes, and the last, of the weights file. */
     int64_t weights_bytes;
+    const uint64_t *checksums; /* For each block. */
     const kiln_spec *inputs;
     int32_t input_count;
     const kiln_spec *outputs;
@@ -138,7 +141,7 @@ void add_to_message(const char *format, ...) __attribute__((format(__printf__, 1
 void add_shape_to_message(const int64_t *shape, int32_t rank);
 int fail_for_memory(int64_t bytes);
 
-/* posix.c or windows.c, and cpu.c */
+/* posix.c and posix_snapshot.c, or windows.c, and cpu.c */
 
 typedef struct Thread Thread;
 
@@ -147,8 +150,25 @@ typedef struct {
     int64_t memory;
 } Resources;
 
-int map_file(const char *path, const char **start, int64_t *length);
-void unmap_file(const char *start, int64_t length);
+typedef intptr_t File;
+
+/* Memory for the weights that no later write to their file changes. */
+typedef struct {
+    char *start;
+    bool is_filled; /* Whether it held the weights already when it was opened. */
+    File held;      /* On Windows, the handle that keeps writers out. */
+} Snapshot;
+
+int open_file(const char *path, File *file, int64_t *length);
+bool read_file(File file, char *place, int64_t offset, int64_t bytes);
+void close_file(File file);
+/* False if there is no memory. One that is not filled is for the caller to fill and then seal. */
+bool open_snapshot(File file, const Build *build, Snapshot *snapshot);
+void seal_snapshot(Snapshot *snapshot, const Build *build);
+void close_snapshot(Snapshot *snapshot);
+/* Keep this library in memory even if the program unloads it, until the pin is given back. */
+void *pin_library(void);
+void unpin_library(void *pin);
 /* Aligned to ALIGNMENT. Null if there is no memory. */
 void *allocate(int64_t bytes);
 void deallocate(void *memory);
@@ -232,6 +252,11 @@ int bind_defaults(Frame *frame, bool is_stream);
 
 int random_key(Frame *frame, const HostCall *call);
 
+/* weights.c */
+
+/* Verify the file, and give the model its snapshot. */
+int load_weights(const char *path, kiln_model *model);
+
 /* model.c */
 
 #define MOST_IDLE_FRAMES 64
@@ -241,6 +266,8 @@ struct kiln_model {
     const Export *library;
     const Build *build;
     const char *weights;
+    Snapshot snapshot;
+    void *pin; /* The workers run this library's code for as long as the model is open. */
     int32_t threads;
     int64_t memory_limit;
     atomic_int references;

@@ -19,7 +19,7 @@ enum kiln_status {
     KILN_OK = 0,
     KILN_BAD_ARGUMENT = 1,    /* A null pointer, a negative count, or another library's handle. */
     KILN_BAD_INPUT = 2,       /* A wrong name, type or shape, or an index out of range. */
-    KILN_BAD_WEIGHTS = 3,     /* The file is missing, cut short or from another export. */
+    KILN_BAD_WEIGHTS = 3,     /* The file is missing, damaged or from another export. */
     KILN_UNSUPPORTED_CPU = 4, /* This CPU runs none of the library's builds. */
     KILN_NO_MEMORY = 5,
     KILN_CANCELLED = 6
@@ -70,7 +70,8 @@ KILN_API int32_t kiln_abi_version(void);
 /* The message of this thread's last failed call. It lasts until the thread's next call. */
 KILN_API const char *kiln_error(void);
 
-/* Map the weights, and pick the best build that this CPU runs.
+/* Verify and load the weights, and pick the best build that this CPU runs. Later changes to the file
+ * do not reach the model, and the library stays in memory for as long as the model is open.
  * `threads` is the most that one run may use, and 0 means all usable cores. */
 KILN_API int kiln_open(const char *weights_path, int32_t threads, kiln_model **model);
 

@@ -30,64 +30,48 @@ static int choose_build(const Build **chosen) {
                 exported.name, last->cpu, missing_feature(last));
 }
 
-static int check_weights(const char *path, const char *start, int64_t length) {
-    if (length && memcmp(start, exported.weights_stamp, length < ALIGNMENT ? length : ALIGNMENT))
-        return fail(KILN_BAD_WEIGHTS,
-                    "%s is not the weights file of this export of %s. A library "
-                    "and its weights must come from the same export",
-                    path, exported.name);
-    if (length != exported.weights_bytes)
-        return fail(KILN_BAD_WEIGHTS, "%s is %s: it has %lld bytes, and should have %lld", path,
-                    length < exported.weights_bytes ? "cut short" : "too long", (long long)length,
-                    (long long)exported.weights_bytes);
-    /* A download may give the file its length first, and then be cut off. */
-    if (memcmp(start + length - ALIGNMENT, exported.weights_stamp, ALIGNMENT))
-        return fail(KILN_BAD_WEIGHTS, "%s is cut short or damaged: its last bytes are wrong", path);
-    return KILN_OK;
-}
-
-static int map_weights(const char *path, const char **weights) {
-    int64_t length;
-    TRY(map_file(path, weights, &length));
-    int status = check_weights(path, *weights, length);
-    if (status && length) unmap_file(*weights, length);
-    return status;
-}
-
 int kiln_open(const char *weights_path, int32_t threads, kiln_model **opened) {
     if (!opened) return fail(KILN_BAD_ARGUMENT, "the place for the model is a null pointer");
     *opened = NULL;
     if (!weights_path) return fail(KILN_BAD_ARGUMENT, "the path of the weights is a null pointer");
     if (threads < 0) return fail(KILN_BAD_ARGUMENT, "threads must be 0 or more, not %d", threads);
     const Build *build;
-    const char *weights;
     TRY(choose_build(&build));
-    TRY(map_weights(weights_path, &weights));
 
     size_t bytes = sizeof(kiln_model) + build->call_count * sizeof(uint64_t);
     kiln_model *model = calloc(1, bytes);
-    if (!model) {
-        unmap_file(weights, exported.weights_bytes);
-        return fail_for_memory(bytes);
-    }
+    if (!model) return fail_for_memory(bytes);
     Resources usable = usable_resources();
     threads = threads ? threads : usable.cores;
     model->library = &exported;
     model->build = build;
-    model->weights = weights;
     model->threads = threads < MOST_THREADS ? threads : MOST_THREADS;
     model->memory_limit = usable.memory;
     model->references = 1;
+    int status = load_weights(weights_path, model);
+    if (status) {
+        free(model);
+        return status;
+    }
+    model->pin = pin_library();
     *opened = model;
     return KILN_OK;
 }
 
-void kiln_close(kiln_model *model) {
-    if (!model || check_handle(model, "model") || --model->references) return;
+/* Drop a reference. The last one frees the model, and gets its pin. */
+static void *release(kiln_model *model) {
+    if (--model->references) return NULL;
+    void *pin = model->pin;
     stop_pools(model->pool);
     for (int place = 0; place < MOST_IDLE_FRAMES; place++) free_frame(model->idle[place]);
-    unmap_file(model->weights, exported.weights_bytes);
+    close_snapshot(&model->snapshot);
     free(model);
+    return pin;
+}
+
+void kiln_close(kiln_model *model) {
+    void *pin = model && !check_handle(model, "model") ? release(model) : NULL;
+    if (pin) unpin_library(pin);
 }
 
 const char *kiln_cpu(const kiln_model *model) {
@@ -120,7 +104,8 @@ int kiln_run_cancellable(kiln_model *model, const kiln_tensor *inputs, int32_t c
         if (!status) status = run_frame(frame, 0, cancel, result);
         give_back(frame);
     }
-    kiln_close(model);
+    /* If the model was closed meanwhile, the pin stays: it may be all that keeps this code. */
+    release(model);
     return status;
 }
 

@@ -1,10 +1,12 @@
 /* What the host needs of Linux and macOS. */
 #define _GNU_SOURCE
+#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -13,24 +15,34 @@
 
 #define HUGE_PAGE (2 << 20)
 
-int map_file(const char *path, const char **start, int64_t *length) {
+int open_file(const char *path, File *file, int64_t *length) {
     struct stat status;
-    int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK), error = 0;
-    if (file < 0 || fstat(file, &status)) {
-        error = errno;
-    } else if (S_ISDIR(status.st_mode)) {
-        error = EISDIR;
-    } else if ((*length = status.st_size)) {
-        *start = mmap(NULL, *length, PROT_READ, MAP_SHARED, file, 0);
-        if (*start == MAP_FAILED) error = errno;
-    }
-    if (file >= 0) close(file);
-    if (!error) return KILN_OK;
+    *file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    int error = *file < 0 || fstat(*file, &status) ? errno : S_ISDIR(status.st_mode) ? EISDIR : 0;
+    if (!error) return *length = status.st_size, KILN_OK;
+    if (*file >= 0) close(*file);
     return fail(error == ENOMEM ? KILN_NO_MEMORY : KILN_BAD_WEIGHTS,
                 "cannot read the weights %s: %s", path, strerror(error));
 }
 
-void unmap_file(const char *start, int64_t length) { munmap((void *)start, length); }
+bool read_file(File file, char *place, int64_t offset, int64_t bytes) {
+    for (int64_t done = 0, count; done < bytes; done += count > 0 ? count : 0)
+        if ((count = pread(file, place + done, bytes - done, offset + done)) <= 0)
+            if (!count || errno != EINTR) return false;
+    return true;
+}
+
+void close_file(File file) {
+    flock(file, LOCK_UN); /* A child that was forked meanwhile would keep the lock. */
+    close(file);
+}
+
+void *pin_library(void) {
+    Dl_info self;
+    return dladdr(&exported, &self) ? dlopen(self.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : NULL;
+}
+
+void unpin_library(void *pin) { dlclose(pin); }
 
 void *allocate(int64_t bytes) {
     void *memory;

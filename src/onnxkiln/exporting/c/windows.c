@@ -21,7 +21,8 @@ int vsnprintf(char *text, size_t size, const char *format, va_list arguments) {
                                    format, NULL, arguments);
 }
 
-static HANDLE open_file(const char *path) {
+/* While the handle is open, nobody can write to the file or cut it short. */
+static HANDLE open_handle(const char *path) {
     wchar_t *wide = malloc(LONGEST_PATH * sizeof(wchar_t));
     HANDLE file = INVALID_HANDLE_VALUE;
     if (wide && MultiByteToWideChar(CP_UTF8, 0, path, -1, wide, LONGEST_PATH))
@@ -33,25 +34,55 @@ static HANDLE open_file(const char *path) {
     return file;
 }
 
-int map_file(const char *path, const char **start, int64_t *length) {
-    HANDLE file = open_file(path), mapping = NULL;
+int open_file(const char *path, File *file, int64_t *length) {
+    HANDLE handle = open_handle(path);
     LARGE_INTEGER size;
-    bool is_read = file != INVALID_HANDLE_VALUE && GetFileSizeEx(file, &size);
-    if (is_read && (*length = size.QuadPart)) {
-        mapping = CreateFileMappingW(file, NULL, PAGE_READONLY, 0, 0, NULL);
-        is_read = mapping && (*start = MapViewOfFile(mapping, FILE_MAP_READ, 0, 0, 0));
-    }
+    *file = (File)handle;
+    if (handle != INVALID_HANDLE_VALUE && GetFileSizeEx(handle, &size))
+        return *length = size.QuadPart, KILN_OK;
     DWORD error = GetLastError();
-    if (mapping) CloseHandle(mapping);
-    if (file != INVALID_HANDLE_VALUE) CloseHandle(file);
-    if (is_read) return KILN_OK;
+    if (handle != INVALID_HANDLE_VALUE) CloseHandle(handle);
     if (error == ERROR_FILE_NOT_FOUND || error == ERROR_PATH_NOT_FOUND)
         return fail(KILN_BAD_WEIGHTS, "cannot read the weights %s: No such file", path);
     return fail(error == ERROR_NOT_ENOUGH_MEMORY ? KILN_NO_MEMORY : KILN_BAD_WEIGHTS,
                 "cannot read the weights %s: Windows error %lu", path, error);
 }
 
-void unmap_file(const char *start, int64_t length) { UnmapViewOfFile(start); }
+bool read_file(File file, char *place, int64_t offset, int64_t bytes) {
+    OVERLAPPED position = {.Offset = offset, .OffsetHigh = offset >> 32};
+    DWORD count;
+    return !bytes || (ReadFile((HANDLE)file, place, bytes, &count, &position) && count == bytes);
+}
+
+void close_file(File file) { CloseHandle((HANDLE)file); }
+
+/* The file itself serves, for as long as a handle to it is held. */
+bool open_snapshot(File file, const Build *build, Snapshot *snapshot) {
+    HANDLE self = GetCurrentProcess(), held;
+    if (!DuplicateHandle(self, (HANDLE)file, self, &held, 0, FALSE, DUPLICATE_SAME_ACCESS))
+        return false;
+    HANDLE mapping = CreateFileMappingW(held, NULL, PAGE_READONLY, 0, 0, NULL);
+    char *start = mapping ? MapViewOfFile(mapping, FILE_MAP_READ, 0, 0, 0) : NULL;
+    if (mapping) CloseHandle(mapping);
+    if (!start) CloseHandle(held);
+    *snapshot = (Snapshot){start, .is_filled = true, .held = (File)held};
+    return start;
+}
+
+void seal_snapshot(Snapshot *snapshot, const Build *build) {}
+
+void close_snapshot(Snapshot *snapshot) {
+    UnmapViewOfFile(snapshot->start);
+    close_file(snapshot->held);
+}
+
+void *pin_library(void) {
+    HMODULE self = NULL;
+    GetModuleHandleExW(GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS, (LPCWSTR)&exported, &self);
+    return self;
+}
+
+void unpin_library(void *pin) { FreeLibrary(pin); }
 
 void *allocate(int64_t bytes) { return _aligned_malloc(bytes, ALIGNMENT); }
 
