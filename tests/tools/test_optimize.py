@@ -70,7 +70,7 @@ def test_external_data_stays_external_and_the_source_is_safe(tmp_path):
     onnx.save(dense(), source, save_as_external_data=True, location="taken.onnx.data")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     for name in ("in.onnx", "taken.onnx"):
-        with pytest.raises(InputError, match="a file of the source"):
+        with pytest.raises(InputError, match="would replace the input"):
             onnxkiln.optimize(source, tmp_path / name)
     result = onnxkiln.optimize(source, tmp_path / "out.onnx")
     assert result.path.stat().st_size < 1000 < result.bytes_after

@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 
+from onnxkiln.base.access import admit, readers_of
 from onnxkiln.base.errors import InputError, KilnError
 from onnxkiln.base.system import remove_set_aside, replace_file, set_aside, sync
 
@@ -78,7 +79,6 @@ def drafts(
     """
     protected = [source for source in sources if source != in_place]
     check_outputs(paths, protected)
-    limits = [*_inputs(sources).values()]
     folder = paths[-1].absolute().with_name(f".onnxkiln-{os.urandom(6).hex()}")
     with _reporting(paths[-1]):
         # On Windows, a file would keep the private folder's access list when it leaves.
@@ -91,37 +91,19 @@ def drafts(
                 if path.exists() and not path.is_file():
                     raise KilnError(f"cannot write {path}: it is not a regular file")
                 sync(new)
-                _limit_access(new, [*limits, *_statuses([path]).values()])
+                limit_access(new, path, sources)
             replace_all(moves)
         finally:
             _remove_folder(folder)
 
 
-def limit_access(path: Path, sources: Iterable[Path]) -> None:
-    """Take away the access to a file or folder from whoever may not read one of `sources`."""
-    _limit_access(path, [*_inputs(sources).values()])
+def limit_access(new: Path, path: Path, sources: Iterable[Path]) -> None:
+    """Close a file or folder that is to replace `path` to whoever may not read that or a source.
 
-
-def _limit_access(path: Path, limits: Sequence[os.stat_result]) -> None:
-    if sys.platform == "win32":  # There, a file gets the access list of its folder.
-        return
-    status = path.stat()
-    mode = stat.S_IMODE(status.st_mode)
-    if private := [each for each in limits if not each.st_mode & stat.S_IROTH]:
-        mode &= ~stat.S_IRWXO
-        groups = {each.st_gid if each.st_mode & stat.S_IRGRP else None for each in private}
-        if len(groups) > 1 or not _give_to_group(path, groups.pop()):
-            mode &= ~stat.S_IRWXG
-    if mode != stat.S_IMODE(status.st_mode):
-        with suppress(PermissionError):  # File systems such as FAT have no modes.
-            path.chmod(mode)
-
-
-def _give_to_group(path: Path, group: int | None) -> bool:
-    if sys.platform != "win32" and group is not None:
-        with suppress(OSError):  # This user is no member of it.
-            os.chown(path, -1, group)
-    return path.stat().st_gid == group
+    One that is made from memory, and replaces nothing, keeps the mode that the umask gave it.
+    """
+    if limits := list(_inputs([*sources, path])):
+        admit(new, readers_of(limits, path))
 
 
 def replace_all(moves: Mapping[Path, Path]) -> None:

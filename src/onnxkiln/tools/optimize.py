@@ -28,7 +28,7 @@ from onnxkiln.graph.analysis.facts import distrust_axis_names, infer_model, refu
 from onnxkiln.graph.half.convert import narrow_to_half
 from onnxkiln.graph.half.rounding import with_real_rounding
 from onnxkiln.graph.io.read import EXTERNAL_FILES, read_model
-from onnxkiln.graph.io.write import data_path, restore_ir_version, staged_model, write_model
+from onnxkiln.graph.io.write import checked_paths, restore_ir_version, staged_model, write_model
 from onnxkiln.graph.limits import LARGEST_TENSOR
 from onnxkiln.graph.nodes import count_nodes
 from onnxkiln.graph.passes import merge_inputs as merging
@@ -37,7 +37,7 @@ from onnxkiln.graph.passes.input_groups import InputGroup, parse_group, tie_free
 from onnxkiln.graph.signature import input_specs, pin_shapes
 from onnxkiln.graph.webgpu import pipeline as webgpu
 from onnxkiln.graph.webgpu.findings import required_features
-from onnxkiln.runtime.lookup.origin import source_of
+from onnxkiln.runtime.lookup.origin import paths_of, source_of
 from onnxkiln.runtime.lookup.source import Model
 
 PASSES = {**pipeline.PASSES, **webgpu.PASSES}
@@ -109,7 +109,10 @@ def optimize(
     source = source_of(model)  # Its files last as long as it does.
     result = read_model(source.path())
     files = [source.path(), *result.meta[EXTERNAL_FILES]]
-    path, nodes_before = _checked_output(output, files), count_nodes(result)
+    path, nodes_before = _checked_output(output), count_nodes(result)
+    external = len(files) > 1 if external_data is None else external_data
+    sources = paths_of(model)
+    checked_paths(path, sources, external=external)
 
     distrust_axis_names(result)
     if plan.groups is not None:
@@ -123,8 +126,7 @@ def optimize(
     rewrites, kept = plan.apply(result, baseline.samples)
     restore_ir_version(result)
 
-    external = len(files) > 1 if external_data is None else external_data
-    with staged_model(result, path, external=external) as staged:
+    with staged_model(result, path, sources, external=external) as staged:
         _check_validity(staged, source.path())
         check = _compare(staged, original, baseline, plan, options.tolerance)
         size = sum(file.stat().st_size for file in staged.parent.iterdir())
@@ -185,7 +187,7 @@ def _groups(given: bool | Iterable[Any] | None) -> list[InputGroup] | None:
     return [parse_group(group) for group in ([given] if isinstance(given, str) else given)] or None
 
 
-def _checked_output(output: str | os.PathLike[str], sources: Sequence[Path]) -> Path:
+def _checked_output(output: str | os.PathLike[str]) -> Path:
     if not isinstance(output, str | os.PathLike):
         raise InputError(f"the output must be a path, not {type(output).__name__}")
     path = Path(output)
@@ -195,9 +197,6 @@ def _checked_output(output: str | os.PathLike[str], sources: Sequence[Path]) -> 
         raise InputError("optimize writes ONNX files. `onnxkiln prepare -o` writes a .kiln file.")
     if not path.parent.is_dir():
         raise InputError(f"the folder {path.parent} does not exist")
-    for written in (path, data_path(path)):
-        if written.exists() and any(map(written.samefile, sources)):
-            raise InputError(f"{written} is a file of the source model. Choose another output.")
     return path
 
 

@@ -68,7 +68,7 @@ def map_parquet(
 
     ray = joined_ray(address) if address else local_ray(object_store_memory=_OBJECT_STORE_BYTES)
     with _draft_of(output) as draft:
-        limit_access(draft, [*sources, *earlier])
+        limit_access(draft, output, [*sources, *earlier])
         with ray:
             workers, threads = _share_cores(workers, actor.get("threads"))
             batches = math.ceil(total / (workers * _PARTS_PER_WORKER * batch_rows))
@@ -84,7 +84,7 @@ def map_parquet(
                 progress(done, total)
         _check_output(output, source.resolve(), overwrite=overwrite)
         for path in draft.iterdir():
-            limit_access(path, [*sources, *earlier])
+            limit_access(path, output, [*sources, *earlier])
         _publish(draft, output, [part.name for part in divided])
 
     examples = [BadRow(*each) for name in sorted(reports) for each in reports[name]["examples"]]
