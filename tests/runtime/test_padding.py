@@ -14,8 +14,16 @@ from onnxkiln.engine.program import Program
 from onnxkiln.preparation.padding import check_padded
 from onnxkiln.runtime.session import executor_of
 from onnxkiln.targets.job import Built, Job
-from tests.support.models import MINILM, assert_close, minilm_inputs, minilm_path, ort_answer, save
-from tests.support.padded import EVERY_TOKEN, MEAN, batch, encoder
+from tests.support.models import (
+    MINILM,
+    assert_close,
+    minilm_inputs,
+    minilm_path,
+    normal,
+    ort_answer,
+    save,
+)
+from tests.support.padded import EVERY_TOKEN, MEAN, batch, encoder, on_features
 from tests.support.servers import serving
 
 MODEL = encoder(head=f"{MEAN} tokens = Identity(states)", outputs="float[] y, float[] tokens")
@@ -75,6 +83,24 @@ def test_by_default_only_outputs_that_cannot_tell_skip_it(keeping, lengths):
 )
 def test_hidden_positions_are_zero_and_the_others_right(skipping, inputs):
     assert_close(skipping.run(inputs), zeroed(inputs))
+
+
+def test_an_index_out_of_range_in_the_padding_fails_as_it_does_in_the_source(keeping):
+    inputs = batch("1100")
+    inputs["ids"][0, 3] = 40
+    with pytest.raises(InputError):
+        keeping.run(inputs, ["y"])
+
+
+def test_a_batch_runs_whole_if_its_padding_holds_huge_values_or_nan():
+    model, mask = on_features(), np.int64([[1, 1, 0, 0]])
+    with onnxkiln.load(model, target="native") as session:
+        assert "skip_padding" in [rewrite.name for rewrite in session.report.rewrites]
+        for filler in (0, 1e6, -1e6, np.inf, np.nan):
+            features = normal(1, 4, 8)
+            features[0, 2:] = filler
+            inputs = {"features": features, "attention_mask": mask}
+            assert_close(session.run(inputs), ort_answer(model, inputs))
 
 
 def test_an_empty_row_keeps_the_answer_of_the_source(skipping):

@@ -66,6 +66,25 @@ def encoder(
     )
 
 
+def on_features(hide=ADDED):
+    """Like `encoder`, on a float input."""
+    return build(
+        f"""(float[batch,length,8] features, int64[batch,length] attention_mask) => (float[] y) {{
+            real = Cast<to = 1>(attention_mask)
+            weights = Unsqueeze(real, axis1)
+            truths = Cast<to = 9>(weights)
+            q = MatMul(features, wq)
+            k = Transpose<perm = [0, 2, 1]>(features)
+            scores = MatMul(q, k)
+            {hide}
+            shares = Softmax(masked)
+            states = MatMul(shares, features)
+            {FIRST_TOKEN}
+        }}""",
+        _WEIGHTS,
+    )
+
+
 def batch(*rows):
     """Inputs whose mask is given by rows such as "1100"."""
     mask = np.array([list(map(int, row)) for row in rows])

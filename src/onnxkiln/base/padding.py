@@ -2,7 +2,7 @@
 
 `graph/analysis/padding.py` proves that this gives the same answers, and describes the model in a
 `Padding`. The proof covers a row whose mask is ones and then zeros. Any other row keeps its whole
-length.
+length, and so do all rows if an input exceeds the limits that the proof rests on.
 """
 
 import dataclasses
@@ -34,6 +34,7 @@ class Padding(NamedTuple):
     position_axes: Mapping[str, Sequence[int]]  # Of each output.
     telling: Sequence[str]  # Outputs that may hold something other than 0 at the padding.
     longest: int  # The proof holds up to this length.
+    limits: Mapping[str, Sequence[float]]  # It holds while these inputs are within (low, high).
 
 
 class PaddingRunner:
@@ -78,7 +79,12 @@ class PaddingRunner:
             return None
         sequences = [inputs[name] for name in padding.with_positions]
         if any(len(inputs[name]) != count for name in padding.with_rows) or any(
-            each.shape[1] != length or not _is_finite(each) for each in sequences
+            each.shape[1] != length for each in sequences
+        ):
+            return None
+        limits = padding.limits
+        if not all(
+            _is_within(each, *limits[name]) for name, each in inputs.items() if name in limits
         ):
             return None
         kept = np.count_nonzero(mask, axis=1)
@@ -175,9 +181,9 @@ def zero_hidden(answer: Answer, mask: Array, padding: Padding) -> None:
                 by_position[mask == 0] = 0
 
 
-def _is_finite(array: Array) -> bool:
-    """A NaN in the padding would reach the other positions, since 0 times NaN is NaN."""
-    return array.dtype.kind != "f" or bool(np.isfinite(array).all())
+def _is_within(array: Array, low: float, high: float) -> bool:
+    """NaN is within nothing."""
+    return array.size == 0 or (low <= array.min().item() and array.max().item() <= high)
 
 
 def _shared_by_rows(watch: Watch, count: int) -> Callable[[int], Watch]:

@@ -65,6 +65,11 @@ def union(intervals: Iterable[Interval]) -> Interval:
     return Interval(min(lows), max(highs))
 
 
+def common(a: Interval, b: Interval) -> Interval:
+    """What two intervals that overlap share."""
+    return Interval(max(a.low, b.low), min(a.high, b.high))
+
+
 def larger(*all_: Interval) -> Interval:
     return Interval(max(each.low for each in all_), max(each.high for each in all_))
 

@@ -6,13 +6,15 @@ from onnxkiln.graph.analysis.padding import find_padding
 from onnxkiln.graph.analysis.rows import rows_dependent
 from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.passes.pipeline import clean_up
-from tests.support.models import assert_close, ort_answer
-from tests.support.padded import EVERY_TOKEN, MEAN, batch, encoder
+from tests.support.models import assert_close, normal, ort_answer
+from tests.support.padded import ADDED, EVERY_TOKEN, MEAN, batch, encoder, on_features
 
 DISTANCES = """
     steps = Range(zero, length, unit) down = Unsqueeze(steps, axis1) apart = Sub(down, steps)
 """
 BY_DISTANCE = "seen = And(truths, near) masked = Where(seen, scores, lowest)"
+WINDOW = f"{DISTANCES} far = Abs(apart) near = LessOrEqual(far, unit) {BY_DISTANCE}"
+CHOSEN = "masked = Where(truths, scores, lowest)"
 # As PyTorch spells mask[rows[:, None, None], columns[None, None, :]].
 GATHERED = """
     both = Shape(ids) count = Gather(both, zero) flags = Cast<to = 9>(attention_mask)
@@ -41,7 +43,16 @@ PROVED = {
     "minus infinity": {"hide": "masked = Where(truths, scores, never)"},
     "gathered mask": {"hide": GATHERED},
     "causal": {"hide": f"{DISTANCES} near = GreaterOrEqual(apart, zero) {BY_DISTANCE}"},
-    "window": {"hide": f"{DISTANCES} far = Abs(apart) near = LessOrEqual(far, unit) {BY_DISTANCE}"},
+    "window": {"hide": WINDOW},
+    "large scores under the lowest number": {"embed": "x = Mul(placed, low)", "hide": CHOSEN},
+    "large values that are normalized": {
+        "embed": "big = Mul(placed, low) x = LayerNormalization(big, gain)"
+    },
+    "a normalization that is spelled out": {
+        "embed": """
+            big = Mul(placed, low) squares = Mul(big, big) mean = ReduceMean(squares, axis2)
+            sum = Add(mean, one) root = Sqrt(sum) x = Div(big, root)"""
+    },
     "mean of kept tokens": {"head": MEAN},
     "maximum of kept tokens": {
         "head": """
@@ -115,6 +126,25 @@ REFUSED = {
     "dynamic quantization": {
         "embed": "n, s, z = DynamicQuantizeLinear(placed) x = DequantizeLinear(n, s, z)"
     },
+    "scores that outweigh the mask": {"embed": "x = Mul(placed, low)"},
+    "fused scores that outweigh the mask": fused(
+        "flags = Cast<to = 6>(attention_mask) big = Mul(x, low)", source="big"
+    ),
+    "NaN in the padding": {"embed": "x = Sqrt(placed)", "hide": CHOSEN},
+    "infinity in the padding": {"embed": "c = Unsqueeze(real, axis2) x = Div(placed, c)"},
+    "overflow": {"embed": "x = Mul(placed, lowest)", "hide": CHOSEN},
+    "zero times minus infinity": {
+        "hide": "h = Sub(one, weights) b = Mul(h, never) masked = Add(scores, b)"
+    },
+    "a padded query that sees nothing": {"hide": WINDOW.replace("lowest", "never"), "head": MEAN},
+    "an index that may be out of range": {
+        "embed": "next = Add(ids, unit) p = Gather(places, next) far = Mul(next, next)"
+        " o = Gather(places, far) x = Add(p, o)"
+    },
+    "a whole number that may be divided by 0": {
+        "embed": "n = Div(unit, attention_mask) f = Cast<to = 1>(n) c = Unsqueeze(f, axis2)"
+        " x = Mul(placed, c)"
+    },
     "mixed rows": {"embed": "m = ReduceMean(placed, axis0) x = Sub(placed, m)"},
 }
 
@@ -153,6 +183,25 @@ def test_a_model_that_may_see_its_padding_is_refused(case, rows):
 def test_outputs_that_can_tell_and_the_longest_length_are_named():
     padding = proof_of(encoder(head=EVERY_TOKEN))
     assert (padding.telling, padding.position_axes, padding.longest) == (["y"], {"y": [1]}, 64)
+
+
+def test_a_table_of_positions_limits_the_length_and_one_of_words_the_ids():
+    for ranks, longest in (("Range(zero, length, unit)", 64), ("CumSum(attention_mask, unit)", 63)):
+        padding = proof_of(encoder(embed=f"r = {ranks} p = Gather(places, r) x = Add(words, p)"))
+        assert (padding.longest, padding.limits) == (longest, {"ids": (-40, 39)})
+
+
+@pytest.mark.parametrize("hide", [ADDED, CHOSEN])
+def test_float_inputs_at_their_limit_give_the_same_answer(hide):
+    model = on_features(hide)
+    padding = proof_of(model)
+    low, high = padding.limits["features"]
+    assert low == -high and (high > 1e6 if hide == CHOSEN else 4 <= high < 100)
+    signs = np.sign(normal(1, 64, 8))
+    signs[0, 0] /= 2  # The padding has the larger scores.
+    inputs = {"features": high * signs, "attention_mask": np.int64([[1] + [0] * 63])}
+    alone = ort_answer(model, {name: array[:, :1] for name, array in inputs.items()})
+    assert_close(alone, ort_answer(model, inputs))
 
 
 def test_a_mask_is_found_by_what_it_does():

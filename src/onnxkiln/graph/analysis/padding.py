@@ -8,27 +8,33 @@ A node that keeps positions apart passes the claim on. One that combines them ne
 count for nothing: zeros in a sum, or scores so low that a softmax gives them no weight. So the
 proof also keeps bounds on each value in a few regions, starting from the mask's ones and zeros.
 
-It assumes that activations are finite, and that those of products and normalizations are moderate.
+Nothing is assumed about values. That scores are small enough for the mask, that no NaN arises in
+the padding, and that its indices are valid, all follow from the weights and from limits on the
+inputs. Each run checks those limits on all positions, and runs whole if one is exceeded.
 """
 
 from __future__ import annotations
 
+import bisect
+import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 import onnx_ir as ir
 
 from onnxkiln.base.merged import METADATA_KEY
 from onnxkiln.base.padding import Padding
-from onnxkiln.base.specs import LONGEST_AXIS
 from onnxkiln.graph import intervals
 from onnxkiln.graph.analysis.facts import Facts
-from onnxkiln.graph.analysis.positions import MODERATE, ZERO, Kept, Positions, Sources, softmax_axis
+from onnxkiln.graph.analysis.lookups import index_limits, lookups
+from onnxkiln.graph.analysis.magnitudes import ZERO, Magnitudes, of_numbers
+from onnxkiln.graph.analysis.positions import Kept, Positions, Sources, softmax_axis
 from onnxkiln.graph.fact import Unknown, need
 from onnxkiln.graph.intervals import Interval
 from onnxkiln.graph.nodes import constant, is_used, operands, subgraphs
 from onnxkiln.graph.operators import Kind, Operator, operator
 from onnxkiln.graph.operators.contrib import EmbedLayerNormalization, FusedAttention
-from onnxkiln.graph.operators.elementwise import Cast, Elementwise
+from onnxkiln.graph.operators.elementwise import Cast, Div, Elementwise, Mod
 from onnxkiln.graph.operators.generators import ConstantOfShape, Range
 from onnxkiln.graph.operators.indexing import Gather, GatherElements
 from onnxkiln.graph.operators.movement import Expand, Slice, Trilu
@@ -40,7 +46,9 @@ from onnxkiln.graph.signature import clean_shape
 from onnxkiln.sizes.dims import Dim, bounds, symbol, symbols
 from onnxkiln.sizes.guards import ShapeError
 
-_UNDERFLOW = 120  # exp(-120) is 0 in float32.
+_UNDERFLOW, _UNDERFLOW_IN_FLOAT64 = 120, 760  # The exponential of anything lower is 0.
+_LONGEST = 2**20
+_FLOAT_LIMITS = [2.0**power for power in (*range(11), 12, 16, 24, 32)]
 _MOST_MASKS_TRIED = 3
 
 _GENERATORS = (ConstantOfShape, Expand, Range, Slice)  # They may make a new axis of positions.
@@ -53,15 +61,31 @@ def find_padding(model: ir.Model, rows_dependent: str | None) -> Padding | str |
     if rows_dependent is not None:
         return rows_dependent if any(map(_is_called_mask, masks)) else None
     for mask in masks:
-        proof = _Proof(model, mask, LONGEST_AXIS)
-        if proof.longest_supported() < LONGEST_AXIS:
-            proof = _Proof(model, mask, proof.longest_supported())
-        found = proof.conclude()
-        if isinstance(found, Padding) and (proof.has_hidden or _is_called_mask(mask)):
+        found, has_hidden = _prove(model, mask)
+        if isinstance(found, Padding) and (has_hidden or _is_called_mask(mask)):
             return found
         if isinstance(found, str) and _is_called_mask(mask):
             reasons.append(found)
     return reasons[0] if reasons else None
+
+
+def _prove(model: ir.Model, mask: ir.Value) -> tuple[Padding | str, bool]:
+    """Also says whether the mask hid anything. Float inputs get the widest limit that will do."""
+    proof = _Proof(model, mask, _LONGEST, _FLOAT_LIMITS[0])
+    if (longest := proof.longest_supported()) < _LONGEST:
+        proof = _Proof(model, mask, longest, _FLOAT_LIMITS[0])
+    found = [proof.conclude()]
+
+    def fails(limit: float) -> bool:
+        wider = _Proof(model, mask, longest, limit).conclude()
+        if isinstance(wider, str) or isinstance(found[0], str) or wider.telling != found[0].telling:
+            return True
+        found.append(wider)
+        return False
+
+    if isinstance(found[0], Padding) and proof.has_float_inputs:
+        bisect.bisect_left(_FLOAT_LIMITS, True, lo=1, key=fails)
+    return found[-1], proof.has_hidden
 
 
 def _possible_masks(model: ir.Model) -> list[ir.Value]:
@@ -86,12 +110,11 @@ def _is_free(axis: int | str | None) -> bool:
 
 
 class _Proof:
-    def __init__(self, model: ir.Model, mask: ir.Value, longest: int) -> None:
+    def __init__(self, model: ir.Model, mask: ir.Value, longest: int, float_limit: float) -> None:
         self._model, self._mask, self._longest = model, mask, longest
         self._length = symbol("length", 1, longest)
         self._facts = Facts(model, shortest=1)
-        self._positions = Positions(self._facts, self._length)
-        self._bounds = self._positions.bounds
+        self._from_data = set(model.graph.inputs)  # The others depend on sizes and weights alone.
         self._lengths: set[ir.Value] = set()  # Each holds the number of kept positions.
         self._counters: set[ir.Value] = set()  # Shapes that hold the length.
         self.has_hidden = False  # Some node needed the mask to hide the padding.
@@ -118,17 +141,42 @@ class _Proof:
         self._known = symbols(*(s for v in model.graph.inputs for s in self._facts[v].shape or ()))
         self._facts.infer_graph(model.graph)
 
+        floats = [value for value in required if value is not mask and self._holds_floats(value)]
+        self.has_float_inputs = bool(floats)
+        self._limits = index_limits(model.graph, self._facts)
+        self._limits |= dict.fromkeys(floats, intervals.around_zero(float_limit))
+        for value in model.graph.inputs:  # A weight that a run may override.
+            default = value.const_value
+            if (
+                default is not None
+                and self._holds_floats(value)
+                and (own := of_numbers(default.numpy()))
+            ):
+                self._limits[value] = own
+        self._magnitudes = Magnitudes(self._facts, self._limits | {mask: Interval(0, 1)})
+        self._positions = Positions(self._magnitudes, self._length)
+        self._bounds = self._positions.bounds
+
+    def _holds_floats(self, value: ir.Value) -> bool:
+        return isinstance(value.type, ir.TensorType) and value.type.dtype.is_floating_point()
+
     def longest_supported(self) -> int:
-        """A table of positions cuts a size short, as in `min(length, 512)`."""
+        """A table of positions cuts a size short, as in `min(length, 512)`, or is looked up."""
         sizes = {size for fact in self._facts.values() for size in fact.shape or ()}
         limits = [bounds(size)[1] for size in sizes if symbols(size) == self._length.symbols]
+        for node in self._model.graph:
+            for indices, valid in lookups(operator(node, self._facts)):
+                with suppress(Unknown, ShapeError, ValueError, LookupError):
+                    if valid and self._has_length(*self._facts[indices].dims):
+                        excess = self._magnitudes[indices].high - valid.high
+                        limits += [int(self._longest - excess)] if excess > _LONGEST / 2 else []
         return min((limit for limit in limits if limit > 1), default=self._longest)
 
     def conclude(self) -> Padding | str:
         if self._mask not in self._with_positions:
             return "the number of rows is fixed"
         for value in self._with_positions:
-            anything = intervals.of_type(self._facts[value].dtype)
+            anything = self._magnitudes[value]
             kept, padded = (Interval(1, 1), ZERO) if value is self._mask else (anything, anything)
             self._bounds[value] = {**dict.fromkeys(Kept, kept), 1: padded}
         for node in self._model.graph:
@@ -147,11 +195,12 @@ class _Proof:
             position_axes={name: self._positions.axes(value) for name, value in outputs.items()},
             telling=[name for name, value in outputs.items() if self._tells(value)],
             longest=self._longest,
+            limits={v.name or "": (each.low, each.high) for v, each in self._limits.items()},
         )
 
     def _tells(self, value: ir.Value) -> bool:
         axes = self._positions.axes(value)
-        return len(axes) > 1 or any(self._positions.interval(value, axis) != ZERO for axis in axes)
+        return len(axes) > 1 or not all(self._positions.is_zero(value, axis) for axis in axes)
 
     def _has_length(self, *dims: Dim) -> bool:
         return not symbols(*dims).isdisjoint(self._length.symbols)
@@ -160,6 +209,8 @@ class _Proof:
         """Raises Unknown unless the claim holds for the node's results."""
         inputs, facts, op = operands(node), self._facts, operator(node, self._facts)
         need(not subgraphs(node))
+        if op.kind is not Kind.MEASUREMENT and not self._from_data.isdisjoint(inputs):
+            self._from_data.update(node.outputs)
         if isinstance(op, Cast) and inputs[0] in self._lengths and op.dtype() in _COUNTS:
             self._lengths.add(node.outputs[0])
         if not any(value in self._bounds or value in self._counters for value in inputs):
@@ -180,6 +231,7 @@ class _Proof:
                 size == self._length
                 or (not self._has_length(size) and symbols(size) <= self._known)
             )
+        self._require_no_failure(op)
         sources = self._sources(op)
         for value in used:
             axes = self._positions.axes(value)
@@ -197,6 +249,14 @@ class _Proof:
                 }
             elif isinstance(op, Slice | Gather) and op.operand(0) in self._bounds:
                 self._positions.at_first[value] = self._bounds[op.operand(0)][Kept.FIRST]
+
+    def _require_no_failure(self, op: Operator) -> None:
+        """The data in the padding must not be able to fail a run, which skipping would conceal."""
+        for indices, valid in lookups(op):
+            if indices in self._bounds and indices in self._from_data:
+                need(valid and self._magnitudes[indices].within(valid))
+        if isinstance(op, Div | Mod) and op.result.is_integral and op.operand(1) in self._bounds:
+            need(not ZERO.within(self._magnitudes[op.operand(1)]))
 
     def _sources(self, op: Operator) -> Sources:
         """Where the result's position axes come from. Raises Unknown if the padding may count."""
@@ -232,6 +292,7 @@ class _Proof:
             case Softmax() if (axis := softmax_axis(op)) in axes:
                 need(op.node.op_type == "Softmax")
                 self._require_no_weight(op.operand(0), axis)
+                self._note_if_never_blind(op, op.operand(0), axis)
                 return {op.operand(0): self._aligned(op.operand(0), op)}
             case CumSum() if not op.attribute("reverse"):
                 need(len(op.numbers(1)) == 1)  # A sum up to a position sees nothing after it.
@@ -281,10 +342,8 @@ class _Proof:
         summed = {a: op.x.rank - 1, b: op.fact(1).rank - 2}
         over_positions = [axis in self._positions.axes(value) for value, axis in summed.items()]
         if any(over_positions):
-            need(all(over_positions))
-            need(
-                any(self._positions.interval(value, axis) == ZERO for value, axis in summed.items())
-            )
+            need(all(over_positions) and all(map(self._magnitudes.is_finite, summed)))
+            need(any(self._positions.is_zero(value, axis) for value, axis in summed.items()))
             self.has_hidden = True
         return {
             value: {at: own for at, own in self._aligned(value, op).items() if own != axis}
@@ -297,8 +356,19 @@ class _Proof:
         lows = [self._positions.interval(scores, Kept.ALL).low]
         if len(self._positions.axes(scores)) <= 2:
             lows.append(self._positions.interval(scores, witness).low)
-        need(self._positions.interval(scores, axis).high + _UNDERFLOW < max(lows))
+        need(max(lows) - self._positions.interval(scores, axis).high > self._underflow(scores))
         self.has_hidden = True
+
+    def _underflow(self, value: ir.Value) -> int:
+        is_double = self._facts[value].dtype == ir.DataType.DOUBLE
+        return _UNDERFLOW_IN_FLOAT64 if is_double else _UNDERFLOW
+
+    def _note_if_never_blind(self, op: Operator, scores: ir.Value, keys: int) -> None:
+        """A query in the padding whose scores are all -inf gets NaN, which later layers spread."""
+        queries = [axis for axis in self._positions.axes(scores) if axis != keys]
+        lows = [self._positions.interval(scores, axis).low for axis in queries]
+        if len(lows) < 2 and -math.inf not in lows:
+            self._magnitudes.never_blind.add(op.node)
 
     def _reduced(self, op: Reduction, axes: Sequence[int]) -> dict[int, int]:
         (axis,) = set(op.axes()) & set(axes)
@@ -330,10 +400,11 @@ class _Proof:
         need(all(self._positions.axes(op.operand(index)) == [1] for index in op.sequences))
         mask, bias = op.optional(op.mask_input), op.optional(op.score_bias_input)
         if mask is None:
-            self._require_hiding(op.operand(op.score_bias_input))
+            self._require_hiding(op, op.operand(op.score_bias_input))
         else:
             need(mask in self._lengths or self._is_mask(mask))
-            need(bias is None and op.attribute("mask_filter_value", -10000) <= -10000)
+            need(bias is None)
+            self._require_gap(op, 0, op.attribute("mask_filter_value", -10000))
         self.has_hidden = True
         return {op.operand(0): {1: 1}}
 
@@ -346,11 +417,11 @@ class _Proof:
             need(self._positions.axes(each) == [self._facts[each].rank - 2])
         need(self._positions.axes(query) in ([], [op.x.rank - 2]))
         need(not op.attribute("softcap"))
-        self._require_hiding(mask)
+        self._require_hiding(op, mask)
         self.has_hidden = True
         return {query: self._aligned(query, op)}
 
-    def _require_hiding(self, mask: ir.Value) -> None:
+    def _require_hiding(self, op: Attention | FusedAttention, mask: ir.Value) -> None:
         """A mask of queries by keys, which is applied to scores that we do not see."""
         axes, keys = self._positions.axes(mask), self._facts[mask].rank - 1
         need(axes in ([keys], [keys - 1, keys]))
@@ -359,5 +430,13 @@ class _Proof:
         padded = self._positions.interval(mask, keys)
         if self._facts[mask].dtype == ir.DataType.BOOL:
             need(padded == ZERO and seen.low == 1)
+            self._require_gap(op, 0, -ir.DataType.FLOAT.max)
         else:
-            need(seen.low - padded.high > _UNDERFLOW + 2 * MODERATE.magnitude)
+            self._note_if_never_blind(op, mask, keys)
+            self._require_gap(op, seen.low, padded.high)
+
+    def _require_gap(self, op: Attention | FusedAttention, seen: float, hidden: float) -> None:
+        """What a mask adds must outweigh any scores, and what it hides must be finite."""
+        scores, rounding = self._magnitudes.score_bound(op), abs(seen) * 2**-20
+        need(seen - hidden > self._underflow(op.operand(0)) + 2 * scores + rounding)
+        need(self._magnitudes.is_finite(op.node.outputs[0]))

@@ -7,28 +7,20 @@ import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
-import numpy as np
 import onnx_ir as ir
 
-from onnxkiln.base.specs import Array
 from onnxkiln.graph import intervals
-from onnxkiln.graph.analysis.facts import Facts
-from onnxkiln.graph.analysis.ranges import Ranges
+from onnxkiln.graph.analysis.magnitudes import ZERO, Magnitudes
 from onnxkiln.graph.fact import Unknown, need
 from onnxkiln.graph.intervals import Interval
-from onnxkiln.graph.nodes import operands, scalar
+from onnxkiln.graph.nodes import operands
 from onnxkiln.graph.operators import Kind, Operator
 from onnxkiln.graph.operators.elementwise import Cast, Elementwise, Where
-from onnxkiln.graph.operators.generators import ConstantOfShape, Range
+from onnxkiln.graph.operators.generators import Range
 from onnxkiln.graph.operators.movement import Expand, Reshaping, Transpose, Trilu
 from onnxkiln.graph.operators.normalization import Softmax
-from onnxkiln.graph.operators.products import Einsum, Gemm, MatMul
 from onnxkiln.sizes.dims import Dim, Formula, bounds, symbol
 
-# Old exports hide a score by adding -10,000, which works only for scores well under that.
-MODERATE = intervals.around_zero(4000)
-ZERO = Interval(0, 0)
-_LOWEST = np.finfo(np.float32).min
 _WHOLE = (ir.DataType.BOOL, ir.DataType.INT32, ir.DataType.INT64)
 
 
@@ -47,10 +39,13 @@ Sources = Mapping[ir.Value, Mapping[int, int]]  # For each input: result's axis 
 
 
 class Positions:
-    """Every axis of size `length` holds positions. `bounds` has the values with such an axis."""
+    """Every axis of size `length` holds positions. `bounds` has the values with such an axis.
 
-    def __init__(self, facts: Facts, length: Formula) -> None:
-        self._facts, self._length, self._ranges = facts, length, Ranges(facts)
+    Bounds leave NaN aside, so whoever relies on one must ask `magnitudes` about that.
+    """
+
+    def __init__(self, magnitudes: Magnitudes, length: Formula) -> None:
+        self._facts, self._length, self._magnitudes = magnitudes.facts, length, magnitudes
         self._position = symbol("position", 0, length.bounds[1] - 1)
         self.bounds: dict[ir.Value, dict[Region, Bound]] = {}
         self.at_first: dict[ir.Value, Bound] = {}  # Values that are cut down to position 0.
@@ -65,24 +60,21 @@ class Positions:
 
         def bound_of(value: ir.Value) -> Bound:
             if value not in self.bounds:
-                return self.at_first.get(value) or self._everywhere(value)
+                return self.at_first.get(value) or self._magnitudes[value]
             own, own_bounds = sources.get(value, {}), self.bounds[value]
             if isinstance(region, int):
                 return own_bounds[own.get(region, Kept.ALL)]
             loses_an_axis = len(own) < len(self.axes(value))
             return own_bounds[Kept.ALL if loses_an_axis and region is Kept.DIAGONAL else region]
 
-        dtype = self._facts[result].dtype
         found: Bound | None = None
         with suppress(Unknown):
             found = self._exact_bound(op, region, bound_of)
         if found is None and (op.elementwise or op.kind is Kind.MOVEMENT):
-            found = op.interval(lambda value: _as_interval(bound_of(value)), result)
+            found = self._magnitudes.result_of(op, lambda v: _as_interval(bound_of(v)), result)
         if found is None:  # It may combine regions.
-            is_moderate = isinstance(op, MatMul | Gemm | Einsum) or op.kind is Kind.NORMALIZATION
-            is_float = dtype is not None and dtype.is_floating_point()
-            found = MODERATE if is_moderate and is_float else self._ranges[result]
-        whole = intervals.of_type(dtype)
+            found = self._magnitudes[result]
+        whole = intervals.of_type(self._facts[result].dtype)
         return found if _as_interval(found).within(whole) else whole
 
     def _exact_bound(
@@ -95,14 +87,14 @@ class Positions:
                 return self._as_bound(
                     start + step * (self._position if region is Kept.DIAGONAL else 0)
                 )
-            case ConstantOfShape():
-                return _point(op.fill())
             case Softmax() if region == softmax_axis(op):
                 return ZERO
             case Where():
                 condition = _as_interval(bound_of(op.operand(0)))
                 need(condition.low == condition.high)
                 return bound_of(op.operand(1 if condition.low else 2))
+            case Elementwise() if any(map(self._magnitudes.may_be_nan, operands(op.node))):
+                return None
             case Cast() if op.dtype() == ir.DataType.BOOL:
                 x = _as_interval(bound_of(op.operand(0)))
                 return Interval(int(x.low > 0 or x.high < 0), int(x != ZERO))
@@ -123,27 +115,22 @@ class Positions:
                 return bound_of(op.operand(0))
         return None
 
-    def _everywhere(self, value: ir.Value) -> Interval:
-        """Bounds on a value that has no positions."""
-        number = scalar(value)
-        return self._ranges[value] if number is None else _point(number)
-
     def _as_bound(self, size: Dim) -> Bound:
         is_exact = isinstance(size, Formula) and size.symbols == self._position.symbols
         return size if isinstance(size, Formula) and is_exact else Interval(*bounds(size))
 
     def interval(self, value: ir.Value, region: Region) -> Interval:
+        """Raises Unknown if the value may be NaN anywhere, since no weight of 0 hides that."""
+        need(not self._magnitudes.may_be_nan(value))
         return _as_interval(self.bounds[value][region])
+
+    def is_zero(self, value: ir.Value, region: Region) -> bool:
+        return not self._magnitudes.may_be_nan(value) and self.interval(value, region) == ZERO
 
 
 def softmax_axis(op: Softmax) -> int:
     need(len(op.axes()) == 1)
     return op.axes()[0]
-
-
-def _point(number: Array) -> Interval:
-    """An interval cannot hold minus infinity alone, and the lowest float hides just as well."""
-    return intervals.of_array(np.asarray(_LOWEST if number == -math.inf else number))
 
 
 def _as_interval(bound: Bound) -> Interval:
