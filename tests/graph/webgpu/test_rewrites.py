@@ -211,3 +211,12 @@ def test_a_float16_model_is_said_to_need_its_feature(tmp_path):
     for fp16, features in [(False, ()), (True, ("shader-f16",))]:
         result = onnxkiln.optimize(source, tmp_path / "web.onnx", target="webgpu", fp16=fp16)
         assert result.webgpu_features == onnxkiln.audit(result.path).features == features
+
+
+@pytest.mark.parametrize("index", [[0, 3], [1, -4], [-3, 0], [2, -1]])
+def test_a_flattened_gather_nd_still_refuses_an_index_beyond_its_axis(index, tmp_path):
+    source = build("(float[2,3] x, int64[N,2] at) => (float[N] y) { y = GatherND(x, at) }")
+    result = onnxkiln.optimize(source, tmp_path / "web.onnx", target="webgpu")
+    assert "flatten_gather_nd" in [rewrite.name for rewrite in result.rewrites]
+    with pytest.raises(Exception, match="out of data bounds"):
+        ort_answer(result.path, {"x": normal(2, 3), "at": np.array([index])})

@@ -4,6 +4,7 @@ GatherND takes only int64 indices, and JSEP's shader for it is wrong on data of 
 that succeeds every index lies within its axis, so int32 holds it whatever its proved range.
 """
 
+import functools
 import math
 
 import numpy as np
@@ -33,7 +34,8 @@ def flatten_gather_nd(node: ir.Node, site: Site) -> Outcome:
     narrow = _as_int32(site, indices)
     columns = [site.op("Gather", narrow, site.constant(at), axis=-1) for at in range(depth)]
     lengths = [_length(site, data, axis) for axis in range(indexed)]
-    if Ranges(site.facts)[indices].low < 0:
+    span = Ranges(site.facts)[indices]
+    if span.low < 0:
         columns = [
             _from_the_end(site, *pair) for pair in zip(columns, lengths[batch_dims:], strict=True)
         ]
@@ -42,6 +44,13 @@ def flatten_gather_nd(node: ir.Node, site: Site) -> Outcome:
     flat, *others = [*batches, *columns]
     for coordinate, length in zip(others, lengths[1:], strict=True):
         flat = site.op("Add", site.op("Mul", flat, length), coordinate)
+    # An index beyond its axis must not reach another row, so it is sent beyond the last one.
+    for axis, column in enumerate(columns, batch_dims):
+        beyond, size = functools.partial(site.constant, INT32.high, np.int32), sizes[axis]
+        if not (isinstance(size, int) and span.high < size):
+            flat = site.op("Where", site.op("Less", column, lengths[axis]), flat, beyond())
+        if span.low < 0 and not (isinstance(size, int) and -size <= span.low):
+            flat = site.op("Where", _is_negative(site, column), beyond(), flat)
     counted = 4 * sum(size for size in sizes[:batch_dims] if isinstance(size, int))
     return Replacement(_gather_rows(site, data, indexed, flat), allowance=ALLOWANCE + counted)
 
@@ -60,8 +69,11 @@ def _length(site: Site, data: ir.Value, axis: int) -> ir.Value:
 
 
 def _from_the_end(site: Site, index: ir.Value, length: ir.Value) -> ir.Value:
-    negative = site.op("Less", index, site.constant(0, np.int32))
-    return site.op("Where", negative, site.op("Add", index, length), index)
+    return site.op("Where", _is_negative(site, index), site.op("Add", index, length), index)
+
+
+def _is_negative(site: Site, index: ir.Value) -> ir.Value:
+    return site.op("Less", index, site.constant(0, np.int32))
 
 
 def _positions(site: Site, indices: ir.Value, narrow: ir.Value, axis: int, size: Dim) -> ir.Value:
