@@ -5,6 +5,7 @@ and a model that rounds on purpose, by adding and subtracting a large number, ke
 
 ONNX Runtime has float64 kernels for most operators that sum. At the others the graph is cut, and
 `onnx.reference` computes the node. So it is where `graph/exact.py` has a formula.
+An If or a Loop that holds such a node is run from Python.
 """
 
 import math
@@ -15,10 +16,9 @@ import numpy as np
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
-from onnxkiln.base.ort import IR_VERSION
 from onnxkiln.base.specs import Array
 from onnxkiln.check.divergence import values_read, with_nested
-from onnxkiln.check.reference import Reference
+from onnxkiln.check.segment import Segment
 from onnxkiln.graph.analysis.facts import Facts, infer_model
 from onnxkiln.graph.exact import exact_result, has_formula
 from onnxkiln.graph.names import value_names
@@ -37,6 +37,7 @@ _IN_NUMPY = frozenset(
 # `onnx.reference` is slow on these, so it takes only those that have few and long sums.
 _WINDOWED = frozenset({"AveragePool", "Conv", "LpPool"})
 _LONG_SUM, _FEW_SUMS = 1 << 14, 1 << 12
+_MOST_TURNS = 1000
 
 
 class Float64Reference:
@@ -52,40 +53,71 @@ class Float64Reference:
         ]
         with_formulas = {
             node
-            for node in model.graph
+            for node in model.graph.all_nodes()
             if any(has_formula(node, facts[x].dtype) for x in operands(node)[:1])
         }
         names = value_names(model)
         for node in nodes:
             if node.op_type == "GlobalAveragePool" and node.graph is not model.graph:
-                _spell_as_mean(node, facts, names.fresh("axes"))  # A subgraph cannot be cut.
+                _spell_as_mean(node, facts, names.fresh("axes"))  # A Scan cannot be cut.
             if node.op_type in _ON_RUNTIME:
                 floats = [x for x in operands(node) if facts[x].dtype == ir.DataType.FLOAT]
                 _widen(node, floats, names.fresh(f"{node.outputs[0].name}/float64"))
         for node in model.graph.all_nodes():
             if node.op_type == "TopK" and "sorted" in node.attributes:
                 del node.attributes["sorted"]  # Where any order is right, most engines sort.
-        self._cuts = {node for node in nodes if node.graph is model.graph and _is_for_numpy(node)}
-        self._cuts |= with_formulas
+        self._cuts = {node for node in nodes if _is_for_numpy(node)} | with_formulas
+        self._cuts |= {
+            node
+            for node in model.graph.all_nodes()
+            if node.op_type in ("If", "Loop") and not self._cuts.isdisjoint(with_nested(node))
+        }
+        self._segments: dict[ir.Node, Segment] = {}  # Those of subgraphs, which may run often.
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Any]:
         graph = self._model.graph
         known = {value: inputs[str(value.name)] for value in graph.inputs if value.name in inputs}
+        self._segments.clear()  # Which of their inputs have defaults may differ.
+        results = self._run_graph(graph, known)
+        return {str(value.name): x for value, x in zip(graph.outputs, results, strict=True)}
+
+    def _run_graph(self, graph: ir.Graph, known: dict[ir.Value, Any]) -> list[Any]:
         segment: list[ir.Node] = []
         for node in graph:
             segment.append(node)
-            if node in self._cuts:
-                self._run_segment(segment, known, [*operands(node), node.outputs[0]])
-                known[node.outputs[0]] = self._in_numpy(node, known)
-                segment = []
+            if node not in self._cuts:
+                continue
+            self._run_segment(segment, known, [*values_read(node), *node.outputs])
+            segment = []
+            if node.op_type == "If":
+                side = "then" if _content(operands(node)[0], known) else "else"
+                results = self._run_graph(attribute(node, f"{side}_branch"), dict(known))
+            elif node.op_type == "Loop":
+                results = self._run_loop(node, known)
+            else:
+                results = [self._in_numpy(node, known)]
+            known.update(zip(node.outputs, results, strict=False))
         self._run_segment(segment, known, graph.outputs)
-        return {str(value.name): _content(value, known) for value in graph.outputs}
+        return [_content(value, known) for value in graph.outputs]
+
+    def _run_loop(self, loop: ir.Node, known: dict[ir.Value, Any]) -> list[Any]:
+        """The results that replace ONNX Runtime's: none if the loop turns too often."""
+        body: ir.Graph = attribute(loop, "body")
+        count, go, *state = (None if x is None else _content(x, known) for x in loop.inputs)
+        go, turns = np.array(True) if go is None else go, list[list[Any]]()
+        while go and (count is None or len(turns) < count):
+            if len(turns) == _MOST_TURNS:
+                return []
+            given = zip(body.inputs, [np.array(len(turns), np.int64), go, *state], strict=True)
+            go, *results = self._run_graph(body, known | dict(given))
+            state = results[: len(state)]
+            turns.append(results[len(state) :])
+        return [*state, *map(np.stack, zip(*turns, strict=True))]
 
     def _run_segment(
         self, nodes: Sequence[ir.Node], known: dict[ir.Value, Any], wanted: Sequence[ir.Value]
     ) -> None:
         """Add to `known` what these nodes make for later ones, and the `wanted` values."""
-        graph = self._model.graph
         inside = {inner for node in nodes for inner in with_nested(node)}
         outputs = [
             value
@@ -95,24 +127,11 @@ class Float64Reference:
             or value.is_graph_output()
             or any(use.node not in inside for use in value.uses())
         ]
-        if not outputs:
-            return
-        read = dict.fromkeys(value for node in nodes for value in values_read(node))
-        fed = [value for value in read if value in known]
-        weights = [x for x in read if x not in known and x.is_initializer() and x.graph is graph]
-        view = ir.GraphView(
-            fed, outputs, nodes=nodes, initializers=weights, opset_imports=graph.opset_imports
-        )
-        segment = view.clone()
-        segment.name = "segment"
-        for value, given in zip(segment.inputs, fed, strict=True):
-            if isinstance(known[given], np.ndarray):
-                value.dtype, value.shape = ir.DataType.from_numpy(known[given].dtype), None
-            elif isinstance(items := known[given], list) and items and value.type is None:
-                value.type = ir.SequenceType(ir.TensorType(ir.DataType.from_numpy(items[0].dtype)))
-        model = ir.Model(segment, ir_version=IR_VERSION)
-        results = Reference(model).run({str(value.name): known[value] for value in fed})
-        known |= {value: results[str(value.name)] for value in outputs}
+        if outputs:
+            segment = self._segments.get(nodes[0]) or Segment(self._model, nodes, known, outputs)
+            if nodes[0].graph is not self._model.graph:
+                self._segments[nodes[0]] = segment
+            known |= segment.run(known)
 
     def _in_numpy(self, node: ir.Node, known: Mapping[ir.Value, Any]) -> Array:
         """The node's result in place of ONNX Runtime's, which is in `known`."""
@@ -167,7 +186,7 @@ def _widen(node: ir.Node, floats: Sequence[ir.Value], name: str) -> None:
     result.replace_all_uses_with(narrow.outputs[0], replace_graph_outputs=True)
     narrow.replace_input_with(0, result)
     narrow.outputs[0].name, narrow.outputs[0].dtype = result.name, ir.DataType.FLOAT
-    result.name, result.type = name, None
+    result.name, result.type, result.shape = name, None, None
 
 
 def _content(value: ir.Value, known: Mapping[ir.Value, Any]) -> Any:
