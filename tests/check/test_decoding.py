@@ -5,9 +5,10 @@ import pytest
 
 from onnxkiln.check.baseline import Baseline
 from onnxkiln.check.compare import Measure, Rule, difference
-from onnxkiln.check.decoding import PROMPT_LENGTH, STEPS
+from onnxkiln.check.decoding import CHUNK_LENGTH, PROMPT_LENGTH, STEPS
 from onnxkiln.graph.io.read import read_model
 from tests.support import decoders
+from tests.support.long_decoders import BY_WHERE, masked_decoder, rotary_decoder
 from tests.support.models import normal, ort_answer
 
 LOGITS = Rule(measure=Measure.DIVERGENCE)
@@ -17,13 +18,61 @@ LOGITS = Rule(measure=Measure.DIVERGENCE)
 def test_the_steps_are_one_generation(spelling):
     model = decoders.merged_decoder() if spelling == "merged" else decoders.decoder(spelling)
     source = Baseline(read_model(model), precision="int8")
-    assert [x["input_ids"].shape[1] for x in source.samples] == [PROMPT_LENGTH, *[1] * STEPS]
-    tokens = np.concatenate([x["input_ids"] for x in source.samples], 1)
+    lengths = [x["input_ids"].shape[1] for x in source.samples]
+    assert lengths == [PROMPT_LENGTH, *[1] * STEPS, CHUNK_LENGTH] and source.takes_chunks
+    tokens = np.concatenate([x["input_ids"] for x in source.samples[:-1]], 1)
     extra = {name: x for name, x in source.samples[0].items() if name == "encoder_hidden_states"}
     whole = decoders.decoder_without_past(cross=bool(extra))
     expected = ort_answer(whole, decoders.step_inputs(tokens) | extra)["logits"]
-    found = np.concatenate([answer.outputs["logits"] for answer in source.answers], 1)
+    found = np.concatenate([answer.outputs["logits"] for answer in source.answers[:-1]], 1)
     np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("mask", "takes_chunks"),
+    [
+        (("new", "total", "after_past"), True),
+        (("new", "new", "one"), False),
+        (("new", "total", "one"), False),
+        (("one", "total", "total"), False),
+    ],
+    ids=["causal", "square", "blind to the past's length", "none"],
+)
+def test_chunks_are_allowed_only_if_they_give_what_the_whole_text_gives(mask, takes_chunks):
+    assert Baseline(read_model(masked_decoder(*mask))).takes_chunks == takes_chunks
+
+
+def test_a_wrong_chunk_and_a_wrong_long_table_fail():
+    model = rotary_decoder(f"is_far = Greater(total, limit) {BY_WHERE}")
+    source = Baseline(read_model(model), precision="int8")
+
+    def judge(is_wrong):
+        def run(feed):
+            outputs = ort_answer(model, feed)
+            shift = is_wrong(feed["input_ids"].shape[1], feed["attention_mask"].shape[1])
+            return outputs | {"logits": np.roll(outputs["logits"], int(shift), -1)}
+
+        return source.judge(run).status
+
+    assert judge(lambda new, total: False) == "passed"
+    assert judge(lambda new, total: 1 < new < total) == "failed"
+    assert judge(lambda new, total: total == 300) == "failed"
+    assert judge(lambda new, total: total == 301) == "failed"
+
+
+def test_the_rows_of_a_window_that_hold_no_position_are_not_compared():
+    model = rotary_decoder(attributes=", local_window_size = 40, sliding_window_cache = 1")
+    source = Baseline(read_model(model))
+
+    def judge(first_wrong):
+        def run(feed):
+            outputs = ort_answer(model, feed)
+            outputs["present.1.key"][:, :, feed["attention_mask"].shape[1] + first_wrong :] = 99
+            return outputs
+
+        return source.judge(run).status
+
+    assert (judge(0), judge(-1)) == ("passed", "failed")
 
 
 def test_only_what_changes_the_distribution_counts():

@@ -8,7 +8,7 @@ from onnxkiln.base.runner import Request
 from onnxkiln.base.signature import Signature
 from onnxkiln.base.state import usual_pairs
 from onnxkiln.engine.state import State
-from onnxkiln.graph.analysis.appends import find_appends
+from onnxkiln.graph.analysis.appends import state_layout
 from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.signature import input_specs, output_specs
 from tests.support import decoders
@@ -28,12 +28,12 @@ class Stepper:
     def __init__(self, model, precision="f32"):
         graph, self.native = read_model(model), Native(model, precision=precision)
         inputs, outputs = input_specs(graph), output_specs(graph)
-        appends = [found.append for found in find_appends(graph)]
+        layout = state_layout(graph)
         pairs, self.in_place = (
-            usual_pairs(inputs, outputs, appends),
+            usual_pairs(inputs, outputs, layout.appends),
             self.native.compilation.in_place,
         )
-        self.state = State(Signature(inputs, outputs), pairs, appends, self.in_place)
+        self.state = State(Signature(inputs, outputs), pairs, layout, self.in_place)
         self.outputs = [spec.name for spec in outputs if spec.name not in pairs]
 
     def step(self, inputs, *rows, in_place=True):

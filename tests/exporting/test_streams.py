@@ -60,6 +60,13 @@ def test_a_merged_decoder_in_int8_keeps_the_encoders_keys_and_halves_its_own(tmp
         both.step(step_inputs(TOKENS[:, start:stop], start) | encoded | branch)
 
 
+def test_a_state_that_became_empty_is_empty(tmp_path):
+    both, first = Both(decoders.framer(), tmp_path), {"buffer": np.zeros(0, np.float32)}
+    both.in_library(first | {"x": np.float32([1, 2, 3, 4, 5, 6])})
+    both.in_library({"x": np.float32([7, 8])})
+    assert both.in_library({"x": np.float32([9, 8, 7, 6])})["frames"].tolist() == [[9, 8, 7, 6]]
+
+
 def test_recurrent_state_starts_as_given_and_cannot_rewind(tmp_path):
     source = build(
         """(float[?,3] x, float[2,?,3] state) => (float[2,?,3] stateN, float[?,3] y) {

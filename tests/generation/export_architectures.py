@@ -1,26 +1,66 @@
-"""Export small models of real architectures: `python export_architectures.py FOLDER`.
+"""Export tiny real architectures: `python export_architectures.py FOLDER EXPORTER`.
 
-This runs in the environment of `.ci/libraries-setup`. Each folder gets an `expected.json`, with a
-call's arguments and the tokens that transformers generates for them.
+EXPORTER is `optimum` or `genai`, which need different releases of transformers. Each folder gets an
+`expected.json`, with a call's arguments and the tokens that transformers generates for them.
 """
 
 import json
 import sys
+import tempfile
 from pathlib import Path
 
+import tokenizers
 import torch
 import transformers
-from optimum.exporters.onnx import onnx_export_from_model
 
 PROMPT, COUNT, START = [5, 90, 17, 33, 250, 8, 61, 44, 12, 100], 12, 3
 COMMON = {"vocab_size": 300, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+# Longer than a chunk of a prompt, and just short of the end of Phi-3's short rotary table.
+LONG_PROMPT, SHORT_TABLE = (PROMPT * 30)[:295], 300
+LAYERS = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.2,
+}
 
 
 def llama():
-    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
-    config = transformers.LlamaConfig(**COMMON, **sizes, **heads, initializer_range=0.2)
+    config = transformers.LlamaConfig(**COMMON, **LAYERS)
     return transformers.LlamaForCausalLM(config), "text-generation", None
+
+
+def gemma2():
+    sizes = {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 8}
+    config = transformers.Gemma2Config(**COMMON, **LAYERS, **sizes, attn_implementation="eager")
+    model = transformers.Gemma2ForCausalLM(config)
+    model.lm_head.weight.data /= 20  # It is also the embedding, so each token would repeat itself.
+    return model, "text-generation", None
+
+
+def lfm2():
+    kinds = {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}
+    config = transformers.Lfm2Config(**COMMON, **LAYERS, **kinds, tie_word_embeddings=False)
+    return transformers.Lfm2ForCausalLM(config), "text-generation", None
+
+
+def qwen3():
+    config = transformers.Qwen3Config(**COMMON, **LAYERS, head_dim=32)
+    return transformers.Qwen3ForCausalLM(config), "text-generation", None
+
+
+def phi3():
+    factors = {"short_factor": [1.0] * 8, "long_factor": [1.0 + 3 * n for n in range(8)]}
+    config = transformers.Phi3Config(
+        **COMMON,
+        **LAYERS,
+        original_max_position_embeddings=SHORT_TABLE,
+        max_position_embeddings=4 * SHORT_TABLE,
+        rope_scaling={"type": "longrope", **factors},
+    )
+    return transformers.Phi3ForCausalLM(config), "text-generation", None
 
 
 def gpt2():
@@ -59,11 +99,36 @@ def greedy(model, tokens, inputs):
     return tokens[-COUNT:]
 
 
-for build in (llama, gpt2, t5, whisper):
+def by_optimum(model, task, folder):
+    from optimum.exporters.onnx import onnx_export_from_model
+
+    onnx_export_from_model(model, folder, task=f"{task}-with-past", do_validation=False)
+
+
+def by_genai(model, _task, folder):
+    from onnxruntime_genai import models
+
+    sys.path.insert(0, str(Path(models.__file__).parent))  # The builder is written as a script.
+    from builder import create_model, parse_extra_options
+
+    words = tokenizers.models.WordLevel({f"w{n}": n for n in range(COMMON["vocab_size"])}, "w0")
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))
+    with tempfile.TemporaryDirectory() as saved:
+        model.save_pretrained(saved)
+        tokenizer.save_pretrained(saved)
+        arguments = "", saved, str(folder), "fp32", "cpu", f"{saved}/cache"
+        create_model(*arguments, **parse_extra_options(*arguments, ["hf_token=false"]))
+
+
+export, builds, text = {
+    "optimum": (by_optimum, (llama, gpt2, t5, whisper), PROMPT),
+    "genai": (by_genai, (gemma2, lfm2, qwen3, phi3), LONG_PROMPT),
+}[sys.argv[2]]
+for build in builds:
     torch.manual_seed(0)
     model, task, inputs = build()
-    folder, prompt = Path(sys.argv[1], build.__name__), [START, 7] if inputs else PROMPT
+    folder, prompt = Path(sys.argv[1], build.__name__), [START, 7] if inputs else text
     expected = greedy(model.eval(), prompt, inputs)
-    onnx_export_from_model(model, folder, task=f"{task}-with-past", do_validation=False)
+    export(model, task, folder)
     arguments = {"prompt": prompt, "inputs": inputs and {n: x.tolist() for n, x in inputs.items()}}
     (folder / "expected.json").write_text(json.dumps([arguments, expected]))

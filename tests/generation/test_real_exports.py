@@ -1,5 +1,6 @@
-"""What optimum exports for Llama (as SmolLM2 is), GPT-2, T5 and Whisper, and the examples."""
+"""What optimum and onnxruntime-genai export for real architectures, and the examples."""
 
+import itertools
 import json
 import re
 import subprocess
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.decoders import export_folder as real_export
-from benchmarks.suite import LIBRARIES_PYTHON
+from benchmarks.suite import LIBRARIES_PYTHON, export_python
 from onnxkiln import Generator
 from tests.support import decoders
 
@@ -19,6 +20,7 @@ pytestmark = [
 ]
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+EXPORT = Path(__file__).with_name("export_architectures.py")
 
 
 def output_of(*command, **options):
@@ -28,7 +30,7 @@ def output_of(*command, **options):
 
 
 def test_each_architecture_generates_what_transformers_does(tmp_path):
-    output_of(LIBRARIES_PYTHON, "-P", Path(__file__).with_name("export_architectures.py"), tmp_path)
+    output_of(LIBRARIES_PYTHON, "-P", EXPORT, tmp_path, "optimum")
     for name in ("llama", "gpt2", "t5", "whisper"):
         arguments, expected = json.loads((tmp_path / name / "expected.json").read_text())
         assert len(set(expected)) > 1, name
@@ -36,6 +38,18 @@ def test_each_architecture_generates_what_transformers_does(tmp_path):
             tokens = generator.generate(**arguments, max_new_tokens=len(expected), stop=())
             assert [token.id for token in tokens] == expected, name
             assert "append_in_place" in [rewrite.name for rewrite in generator.report.rewrites]
+
+
+def test_onnxruntime_genais_exports_are_checked_and_generate_what_transformers_does(tmp_path):
+    """Gemma has a sliding window, LFM2 a convolution's state, and Phi-3 two rotary tables."""
+    output_of(export_python("onnxruntime-genai"), "-P", EXPORT, tmp_path, "genai")
+    for name, target in itertools.product(("gemma2", "lfm2", "qwen3", "phi3"), ("native", "ort")):
+        arguments, expected = json.loads((tmp_path / name / "expected.json").read_text())
+        assert len(set(expected)) > 1, name
+        with Generator(tmp_path / name, target=target) as generator:
+            tokens = generator.generate(**arguments, max_new_tokens=len(expected), stop=())
+            assert [token.id for token in tokens] == expected, (name, target)
+            assert generator.report.check.status == "passed", (name, target)
 
 
 def test_whisper_transcribes_a_spoken_sentence(tmp_path):

@@ -1,5 +1,7 @@
 """State that stays inside a stream, on every target."""
 
+import os
+import signal
 import threading
 
 import numpy as np
@@ -145,6 +147,63 @@ def test_recurrent_state_starts_at_zero_and_cannot_rewind(memory):
     assert_close(stream.state(), {"state": state})
     with pytest.raises(InputError, match='replaces the state "state"'):
         stream.rewind(1)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_an_emptied_state_is_empty_and_a_restored_one_does_not_half_rewind(target):
+    with onnxkiln.load(decoders.framer(), target=target) as session, session.stream() as stream:
+        stream.reset({"buffer": np.zeros(0, np.float32)})
+        found = [stream.run({"x": x})["frames"] for x in ([1, 2, 3, 4, 5, 6], [7, 8], [9, 8, 7, 6])]
+        assert [x.tolist() for x in found] == [[[1, 2, 3, 4]], [[5, 6, 7, 8]], [[9, 8, 7, 6]]]
+        stream.reset(stream.state())
+        with pytest.raises(InputError, match='replaces the state "buffer"'):
+            stream.rewind(1)
+        assert stream.length == 12
+
+
+@pytest.mark.slow
+def test_a_merged_decoder_keeps_the_encoders_keys_through_a_reset_and_a_rewind():
+    def step(start, stop):
+        branch = {"use_cache_branch": np.array([start > 0])}
+        return stream.run(step_inputs(TOKENS[:, start:stop], start) | encoded | branch)
+
+    encoded = {"encoder_hidden_states": normal(2, 7, decoders.WIDTH)}
+    whole = decoders.decoder_without_past(cross=True)
+    expected = ort_answer(whole, step_inputs(TOKENS[:, :6]) | encoded)["logits"]
+    with onnxkiln.load(decoders.merged_decoder()) as session, session.stream() as stream:
+        step(0, 5)
+        stream.reset(stream.state())
+        stream.rewind(1)
+        for place in (4, 5):
+            assert_close(step(place, place + 1), {"logits": expected[:, place : place + 1]})
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_in_a_child_that_was_forked_during_a_step_the_step_never_happened(session):
+    stream, inside, go_on = session.stream(), threading.Event(), threading.Event()
+    advance(stream, 0, 4)
+
+    def pause(_share):
+        inside.set()
+        go_on.wait(30)
+
+    inputs = step_inputs(TOKENS[:, 20:30], 4)
+    thread = threading.Thread(target=stream.run, args=[inputs], kwargs={"progress": pause})
+    thread.start()
+    inside.wait()
+    if (child := os.fork()) == 0:
+        status = 1
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(20)
+            advance(stream.fork(), 4, 6)
+            advance(stream, 4, 7)
+            status = 0
+        finally:
+            os._exit(status)
+    go_on.set()
+    thread.join()
+    assert os.waitpid(child, 0)[1] == 0 and stream.length == 14
 
 
 @pytest.mark.parametrize(

@@ -178,6 +178,24 @@ def encoder():
     return _model(inputs, f"float[B,S,{WIDTH}] last_hidden_state", body)
 
 
+def framer():
+    """No decoder: it cuts samples into frames of 4 and keeps the rest, beside a cache of all."""
+    return build(
+        """(float[N] x, float[M] buffer, float[P] past)
+            => (float[F,4] frames, float[K] new_buffer, float[T] present) {
+            present = Concat<axis = 0>(past, x)
+            all = Concat<axis = 0>(buffer, x)
+            size = Shape(all)
+            count = Div(size, four)
+            cut = Mul(count, four)
+            whole = Slice(all, zero, cut)
+            frames = Reshape(whole, rows)
+            new_buffer = Slice(all, cut, size)
+        }""",
+        {"four": [4], "zero": [0], "rows": [-1, 4]},
+    )
+
+
 def step_inputs(tokens, past=0):
     ids = np.atleast_2d(np.array(tokens, np.int64))
     batch, count = ids.shape

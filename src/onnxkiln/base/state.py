@@ -24,7 +24,17 @@ class Append(NamedTuple):
     input: str
     output: str
     axis: int
-    head_size: int | None = None  # The last axis, if the graph fixes it.
+
+
+class StateLayout(NamedTuple):
+    """What the graph says about the inputs that may be state."""
+
+    appends: Sequence[Append] = ()
+    # Sizes of axes that an input leaves free, such as the head size. None for the other axes.
+    sizes: Mapping[str, Sequence[int | None]] = {}
+    # A merged decoder gives the encoder's keys and values in its first step. In later steps these
+    # outputs are empty placeholders, and the state stays as it is.
+    placeholders: Sequence[str] = ()
 
 
 class InPlace(NamedTuple):
@@ -86,7 +96,7 @@ def first_state(
     inputs: Sequence[TensorSpec],
     outputs: Sequence[TensorSpec],
     pairs: Mapping[str, str],
-    appends: Sequence[Append],
+    layout: StateLayout,
     given: Mapping[str, Array],
 ) -> dict[str, Array]:
     """Zeros for each state input that `given`, the other inputs of the first step, lacks.
@@ -101,11 +111,9 @@ def first_state(
         if isinstance(axis, str)
     }
     batch = next((len(array) for array in given.values() if np.ndim(array)), 1)
-    growing = {append.input: append for append in appends}
     return {
         name: np.zeros(
-            first_shape(specs[name], specs[output], growing.get(name), named, batch),
-            specs[name].dtype,
+            first_shape(specs[name], specs[output], layout, named, batch), specs[name].dtype
         )
         for output, name in pairs.items()
         if name not in given and not specs[name].optional
@@ -115,7 +123,7 @@ def first_state(
 def first_shape(
     input: TensorSpec,
     output: TensorSpec,
-    append: Append | None,
+    layout: StateLayout,
     named: Mapping[str, int],
     batch: int,
 ) -> tuple[int, ...]:
@@ -126,14 +134,16 @@ def first_shape(
         )
     following = output.shape or (None,) * len(input.shape)
     has_batch = any(axis in named for axis in input.shape if isinstance(axis, str))
+    growing = next((each.axis for each in layout.appends if each.input == input.name), None)
+    derived = layout.sizes.get(input.name) or (None,) * len(input.shape)
     shape = []
     for number, (axis, later) in enumerate(zip(input.shape, following, strict=True)):
         if isinstance(axis, int):
             shape.append(axis)
-        elif append and number == append.axis:
+        elif number == growing:
             shape.append(0)
-        elif append and append.head_size and number == len(input.shape) - 1:
-            shape.append(append.head_size)
+        elif size := derived[number]:
+            shape.append(size)
         elif axis is not None and axis in named:
             shape.append(named[axis])
         elif isinstance(later, int) and later:

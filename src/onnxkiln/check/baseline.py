@@ -18,13 +18,14 @@ from onnxkiln.base.specs import Array
 from onnxkiln.check.branches import Branches, untaken
 from onnxkiln.check.compare import Difference
 from onnxkiln.check.coverage import compares_nothing, further_samples, uninformative_outputs
-from onnxkiln.check.decoding import decoding_steps, find_language_model
+from onnxkiln.check.decoding import find_decoding
 from onnxkiln.check.derandomize import derandomized, random_nodes
 from onnxkiln.check.explain import Explainer, Finding, Findings, Rebuild, Run
 from onnxkiln.check.inputs import InputSearch
 from onnxkiln.check.reference import Sample, Tensors
 from onnxkiln.check.sizes import Pins
 from onnxkiln.check.tolerance import BY_PRECISION, default_tolerance, lowest_precision, output_rules
+from onnxkiln.check.windows import UnusedRows
 from onnxkiln.graph.signature import pin_shapes
 
 # An engine that is closer to the float64 answer than the reference passes, up to this many times
@@ -64,6 +65,7 @@ class Baseline:
         self._model = derandomized(source)
         self._explainer = Explainer(self._model, output_rules(self._model))
         self._logits_explainer: Explainer | None = None
+        self._unused_rows = UnusedRows(self._model)
         self._shapes = shapes or {}
         self._search: InputSearch | None = None  # None if the samples are the user's.
         self._untaken: list[str] = []
@@ -71,6 +73,7 @@ class Baseline:
         self.answers: list[Sample] = []
         self.obstacle: str | None = None  # Why there is nothing to compare with.
         self.is_loadable = False  # Whether the reference can open the model.
+        self.takes_chunks = False  # See `DecoderSpec`.
         try:
             reference = Branches(self._model)
             self.is_loadable = True
@@ -116,7 +119,8 @@ class Baseline:
         """Hold others to the answers of `run` instead of the reference's."""
         allowed, answers = default_tolerance(self._model), []
         for answer in self.answers:
-            answers.append(replace(answer, outputs=dict(run(answer.inputs))))
+            outputs = self._unused_rows.zeroed(answer.inputs, run(answer.inputs))
+            answers.append(replace(answer, outputs=outputs))
             # An explanation leads back to the source, and so would hide an error of `run`.
             found = self._explainer.compare(answers[-1].outputs, answer.outputs)
             self._is_explainable &= not _over(found, allowed)
@@ -156,7 +160,7 @@ class Baseline:
         has_failed = False
         for answer in self.answers:
             try:
-                actual = run(answer.inputs)
+                actual = self._unused_rows.zeroed(answer.inputs, run(answer.inputs))
             except Cancelled:
                 raise
             except Exception as error:  # The source ran on these inputs, so any error is a failure.
@@ -180,13 +184,17 @@ class Baseline:
             self.obstacle = str(error)
 
     def _add_decoding(self, reference: Branches, precision: str) -> None:
-        """Give a language model steps that have a real past, and a measure that suits logits."""
-        found = find_language_model(self._model, self.answers[0])
-        if found is None:
+        """Give a decoder steps that have a real past, and a measure that suits logits."""
+        decoding = find_decoding(self._model, self.answers[0], reference.answer)
+        if decoding is None:
             return
-        self._logits_explainer = Explainer(self._model, output_rules(self._model) | found.rules)
+        chunk = decoding.chunk(default_tolerance(self._model))
+        self.takes_chunks = chunk is not None
+        if not decoding.rules:
+            return
+        self._logits_explainer = Explainer(self._model, output_rules(self._model) | decoding.rules)
         if self._search is not None and not any(map(any, self._shapes.values())):
-            steps = decoding_steps(found, self.answers[0], reference.answer)
+            steps = [*decoding.steps(), *([chunk] if chunk else []), *decoding.crossings()]
             # At a lower precision, the error on a random past says nothing about real use.
             self.answers = steps if steps and precision != "f32" else [*self.answers, *steps]
 

@@ -1,125 +1,184 @@
-"""Samples for a language model: a prompt, and then steps whose past is the model's own.
+"""Samples for a decoder: a prompt, and then steps whose past is the model's own.
 
 Random keys and values are nothing like real ones, whose few large channels are what a lower
-precision gets wrong.
+precision gets wrong. The same runs show whether the decoder may take a prompt in chunks.
 """
 
+import contextlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from onnxkiln.base.decoder import DecoderSpec, step_input
 from onnxkiln.base.errors import InputError
-from onnxkiln.base.specs import Array, TensorSpec
-from onnxkiln.base.state import usual_pairs
-from onnxkiln.check.compare import Measure, Rule, is_float, is_informative
+from onnxkiln.base.specs import Array
+from onnxkiln.check.compare import Measure, Rule, is_informative
 from onnxkiln.check.reference import Sample, Tensors
-from onnxkiln.check.uses import use_of
 from onnxkiln.graph.analysis.appends import find_appends
-from onnxkiln.graph.signature import input_specs, output_specs
+from onnxkiln.graph.analysis.decoder import describe_decoder
+from onnxkiln.graph.signature import input_specs
 
 PROMPT_LENGTH = 24
 STEPS = 3
+# The shorter the past, the more a wrong mask changes the chunk that follows it.
+CHUNK_PAST, CHUNK_LENGTH = 3, 9
 
-# An output as wide as a smaller table is taken for logits only if its name says so.
-_LEAST_VOCABULARY = 2000
-
-
-@dataclass(frozen=True)
-class LanguageModel:
-    """A model that takes tokens and gives a score for each word of their vocabulary."""
-
-    tokens: TensorSpec
-    vocabulary: int
-    logits: str
-    state: dict[str, TensorSpec]  # The input that each output feeds.
-    caches: dict[str, int]  # The state that grows, by input, and along which axis.
-    masks: tuple[str, ...]
-    positions: tuple[str, ...]
-
-    @property
-    def rules(self) -> dict[str, Rule]:
-        """How to compare its outputs at a lower precision, which shifts single values a lot."""
-        state = dict.fromkeys(self.state, Rule(measure=Measure.ROOT_MEAN_SQUARE))
-        return state | {self.logits: Rule(measure=Measure.DIVERGENCE)}
+# A step at a length limit is left out if its past would be larger than this.
+_MOST_PAST_BYTES = 1 << 27
+# A token whose logit is this far below the best is never chosen.
+_WIDEST_GAP = 100
 
 
-def find_language_model(model: ir.Model, sample: Sample) -> LanguageModel | None:
-    specs = {spec.name: spec for spec in input_specs(model) if spec.name in sample.inputs}
-    values = {str(value.name): value for value in model.graph.inputs}
-    uses = {name: use_of(values[name]) for name, s in specs.items() if s.dtype.kind in "biu"}
-    for name, use in uses.items():
-        logits = _logits_among(sample.outputs, use.table_size or 0)
-        if logits is not None and sample.inputs[name].ndim == 2:
-            appends = [found.append for found in find_appends(model)]
-            pairs = usual_pairs([*specs.values()], output_specs(model), appends)
-            others = [other for other in specs if other != name and "encoder" not in other]
-            return LanguageModel(
-                specs[name],
-                use.table_size or 0,
-                logits,
-                {output: specs[fed] for output, fed in pairs.items() if fed in specs},
-                {append.input: append.axis for append in appends},
-                tuple(x for x in others if "mask" in x.lower() or (x in uses and uses[x].is_mask)),
-                tuple(x for x in others if x in uses and "position" in x.lower()),
-            )
-    return None
-
-
-def _logits_among(outputs: Mapping[str, Any], vocabulary: int) -> str | None:
-    for name, y in outputs.items():
-        is_wide = isinstance(y, np.ndarray) and is_float(y) and y.shape[-1:] == (vocabulary,)
-        if is_wide and (vocabulary >= _LEAST_VOCABULARY or "logit" in name.lower()):
-            return name
-    return None
-
-
-def decoding_steps(
-    model: LanguageModel, first: Sample, answer: Callable[[Tensors], Sample]
-) -> list[Sample]:
-    """Each step feeds the likeliest tokens. Empty if the model does not take such steps.
+class Decoding:
+    """Runs a decoder on the reference, and compares nothing with a target itself.
 
     Inputs that are no part of decoding, such as an encoder's output, are those of `first`.
     """
-    batch, length = first.inputs[model.tokens.name].shape
-    if not isinstance((model.tokens.shape or (None, None))[1], int):
-        length = PROMPT_LENGTH
-    tokens = np.random.default_rng(0).integers(0, model.vocabulary, (batch, length))
-    inputs = dict(first.inputs)
-    for name in (spec.name for spec in model.state.values()):
-        inputs[name] = _first_state(inputs[name], model.caches.get(name))
-    steps: list[Sample] = []
-    past = 0
-    for _ in range(1 + STEPS if model.state else 0):
+
+    def __init__(
+        self,
+        model: ir.Model,
+        decoder: DecoderSpec,
+        first: Sample,
+        answer: Callable[[Tensors], Sample],
+    ) -> None:
+        self._decoder, self._first, self._answer = decoder, first, answer
+        self._logits = str(decoder.logits)
+        self._specs = {spec.name: spec for spec in input_specs(model)}
+        self._axes = {found.append.input: found.append.axis for found in find_appends(model)}
+        self._batch, self._length = np.atleast_2d(first.inputs[decoder.tokens]).shape
+        self._has_free_length = not isinstance(
+            (self._specs[decoder.tokens].shape or [None])[-1], int
+        )
+
+    @property
+    def rules(self) -> dict[str, Rule]:
+        """How to compare a language model at a lower precision. Empty for any other decoder."""
+        if not self._decoder.scores_its_vocabulary(self._first.outputs[self._logits].shape):
+            return {}
+        state = dict.fromkeys(self._decoder.state, Rule(measure=Measure.ROOT_MEAN_SQUARE))
+        return state | {self._logits: Rule(measure=Measure.DIVERGENCE)}
+
+    def steps(self) -> list[Sample]:
+        """A prompt, and steps that feed the likeliest tokens. Empty if the model takes none."""
+        tokens = self._tokens(self._batch, PROMPT_LENGTH if self._has_free_length else self._length)
+        inputs, past = self._start(self._batch), 0
+        steps: list[Sample] = []
+        for _ in range(1 + STEPS if self._decoder.state else 0):
+            try:
+                steps.append(self._step(inputs, tokens, past))
+            except InputError:
+                return []
+            inputs, past = self._after(steps[-1]), past + tokens.shape[1]
+            tokens = self._rows(steps[-1], self._batch)[:, -1:].argmax(-1)
+        return steps
+
+    def chunk(self, tolerance: float) -> Sample | None:
+        """A step of several tokens after a past, if it gives what the whole text gives."""
+        if not (self._decoder.state and self._has_free_length):
+            return None
+        start = self._start(1)  # GroupQueryAttention takes such a step only for one sequence.
+        tokens = self._tokens(1, CHUNK_PAST + CHUNK_LENGTH)
         try:
-            steps.append(answer(_step(model, inputs, tokens, past)))
+            before = self._step(start, tokens[:, :CHUNK_PAST], 0)
+            chunk = self._step(self._after(before), tokens[:, CHUNK_PAST:], CHUNK_PAST)
+            whole = self._step(start, tokens, 0)
         except InputError:
-            return []
-        outputs = steps[-1].outputs
-        if not is_informative(outputs[model.logits]):
-            return []
-        # A merged decoder gives the encoder's keys and values once, and empty ones after that.
-        inputs |= {s.name: outputs[name] for name, s in model.state.items() if outputs[name].size}
-        past += tokens.shape[1]
-        tokens = outputs[model.logits].reshape(batch, -1, model.vocabulary)[:, -1:].argmax(-1)
-    return steps
+            return None
+        found = self._rows(chunk, 1)
+        expected = self._rows(whole, 1)[:, -found.shape[1] :]
+        pairs = [(_centered(found), _centered(expected))]
+        pairs += zip(self._carried(chunk).values(), self._carried(whole).values(), strict=True)
+        return chunk if all(_agree(*pair, tolerance) for pair in pairs) else None
+
+    def crossings(self) -> list[Sample]:
+        """The steps on both sides of each length limit, after a real past that is repeated."""
+        steps: list[Sample] = []
+        for limit in self._decoder.length_limits:
+            with contextlib.suppress(InputError):
+                inputs = self._after(self._step(self._start(1), self._tokens(1, CHUNK_LENGTH), 0))
+                position_bytes = sum(inputs[name].nbytes for name in self._axes) // CHUNK_LENGTH
+                for past in (
+                    (limit - 1, limit) if limit * position_bytes <= _MOST_PAST_BYTES else ()
+                ):
+                    caches = {
+                        name: inputs[name].take(range(past), axis, mode="wrap")
+                        for name, axis in self._axes.items()
+                    }
+                    steps.append(self._step(inputs | caches, self._tokens(1, 1), past))
+        return steps
+
+    def _tokens(self, batch: int, length: int) -> Array:
+        words = self._decoder.vocabulary or int(self._first.inputs[self._decoder.tokens].max()) + 1
+        return np.random.default_rng(0).integers(0, words, (batch, length))
+
+    def _start(self, batch: int) -> Tensors:
+        """The inputs of the first sample's first sequences, with empty caches and a zero state."""
+        inputs = dict(self._first.inputs)
+        tokens = self._specs[self._decoder.tokens].shape or (None,)
+        for name, x in inputs.items() if batch < self._batch else ():
+            axes = self._specs[name].shape or ()
+            if isinstance(tokens[0], str) and tokens[0] in axes:
+                inputs[name] = x.take(range(batch), axes.index(tokens[0]))
+            elif axes and not isinstance(axes[0], int) and len(x) == self._batch:
+                inputs[name] = x[:batch]
+        for name in inputs.keys() & self._decoder.state.values():
+            x = inputs[name]
+            inputs[name] = x.take([], self._axes[name]) if name in self._axes else np.zeros_like(x)
+        return inputs
+
+    def _step(self, inputs: Tensors, tokens: Array, past: int) -> Sample:
+        roles = self._decoder.roles.items()
+        fed = {name: step_input(self._specs[name], role, tokens, past) for name, role in roles}
+        sample = self._answer(inputs | fed)
+        if not is_informative(sample.outputs[self._logits]):
+            raise InputError("the step gives no logits that could be compared")
+        return sample
+
+    def _carried(self, step: Sample) -> Mapping[str, Array]:
+        """The state after a step. An empty output is a merged decoder's placeholder."""
+        return {
+            name: step.outputs[output] if step.outputs[output].size else step.inputs[name]
+            for output, name in self._decoder.state.items()
+        }
+
+    def _after(self, step: Sample) -> Tensors:
+        return {**step.inputs, **self._carried(step)}
+
+    def _rows(self, step: Sample, batch: int) -> Array:
+        logits: Array = step.outputs[self._logits]
+        return logits.reshape(batch, -1, logits.shape[-1])
 
 
-def _first_state(example: Array, growing: int | None) -> Array:
-    return np.zeros_like(example) if growing is None else example.take([], growing)
+def find_decoding(
+    model: ir.Model, first: Sample, answer: Callable[[Tensors], Sample]
+) -> Decoding | None:
+    """None unless the model takes sequences of tokens, and gives rows of logits for each."""
+    decoder = describe_decoder(model)
+    if decoder is None or decoder.logits is None or decoder.tokens not in first.inputs:
+        return None
+    tokens, logits = first.inputs[decoder.tokens], first.outputs[decoder.logits]
+    if tokens.ndim not in (1, 2) or not tokens.size or logits.ndim < tokens.ndim:
+        return None
+    has_tensors = all(isinstance(first.outputs[name], np.ndarray) for name in decoder.state)
+    is_batched = tokens.ndim == 1 or len(logits) == len(tokens)
+    return Decoding(model, decoder, first, answer) if has_tensors and is_batched else None
 
 
-def _step(model: LanguageModel, inputs: Tensors, tokens: Array, past: int) -> Tensors:
-    batch, length = tokens.shape
-    places = np.arange(past, past + length)
-    values: dict[str, Array] = {model.tokens.name: tokens}
-    for name, x in inputs.items():
-        if name in model.masks and x.ndim == 2:
-            values[name] = np.ones((batch, past + length))
-        elif name in model.positions:
-            values[name] = np.broadcast_to(places, (*x.shape[:-1], length))
-        elif x.dtype.kind == "b" and x.size == 1:  # Whether there is a past.
-            values[name] = np.full(x.shape, past > 0)
-    return inputs | {name: x.astype(inputs[name].dtype, order="C") for name, x in values.items()}
+def _centered(logits: Array) -> Array:
+    """Only the differences between logits matter. Those of forbidden tokens may be huge."""
+    wide = logits.astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        below_best = np.maximum(wide - wide.max(-1, keepdims=True), -_WIDEST_GAP)
+    centered: Array = below_best - below_best.mean(-1, keepdims=True)
+    return centered
+
+
+def _agree(found: Array, expected: Array, tolerance: float) -> bool:
+    """In root mean square, which the rounding of a quantized model moves least."""
+    found, expected = found.astype(np.float64), expected.astype(np.float64)
+    is_alike = found.shape == expected.shape
+    return is_alike and bool(
+        np.linalg.norm(found - expected) <= tolerance * np.linalg.norm(expected)
+    )

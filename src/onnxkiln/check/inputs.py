@@ -21,8 +21,9 @@ from onnxkiln.check.categories import draw_map, known_values, with_known_values
 from onnxkiln.check.compare import is_float, is_informative, tensors_in
 from onnxkiln.check.reference import Reference, Sample, Tensors
 from onnxkiln.check.sizes import Pins, Shapes, Sizer, Sizes
-from onnxkiln.check.uses import use_of
 from onnxkiln.check.values import Style, draw
+from onnxkiln.graph.analysis.appends import cache_sizes
+from onnxkiln.graph.analysis.uses import use_of
 from onnxkiln.graph.signature import MAP_TYPE, clean_shape, input_specs, pin_shapes
 
 # Most wrong guesses fail at once. This bounds the others, and a loop that never ends.
@@ -64,9 +65,14 @@ class InputSearch:
     """Tries shapes and values on the reference until it accepts them."""
 
     def __init__(self, model: ir.Model, pins: Pins, given: Mapping[str, Array] = _NOTHING) -> None:
-        if pins or given:
+        derived = cache_sizes(model)
+        if pins or given or derived:
             model = model.clone()
             pin_shapes(model, {**pins, **{name: array.shape for name, array in given.items()}})
+            for value in model.graph.inputs:
+                if value.shape is not None and (sizes := derived.get(str(value.name))):
+                    axes = zip(clean_shape(value.shape), sizes, strict=True)
+                    value.shape = ir.Shape([a if isinstance(a, int) else n or a for a, n in axes])
         self._values = {str(value.name): value for value in model.graph.inputs}
         self._specs = [_of_items(spec, self._values[spec.name]) for spec in input_specs(model)]
         self._uses = {spec.name: use_of(self._values[spec.name]) for spec in self._specs}

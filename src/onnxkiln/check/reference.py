@@ -18,6 +18,7 @@ from onnxkiln.base.errors import DeviceError, InputError, ModelError
 from onnxkiln.base.ort import IR_VERSION, plain_message, run_options, unoptimized_session
 from onnxkiln.base.specs import Array
 from onnxkiln.check.widen import widen_narrow_types
+from onnxkiln.check.windows import UnusedRows
 from onnxkiln.graph.io.read import restore_map_types
 
 # Smaller tensors stay in the graph, where ORT's shape inference can read them.
@@ -41,6 +42,7 @@ class Reference:
     def __init__(self, model: ir.Model, *, expose: Iterable[str] = ()) -> None:
         model = with_outputs(model, expose)
         model.ir_version = IR_VERSION
+        self._unused_rows = UnusedRows(model)
         self._narrow = widen_narrow_types(model)
         self._weights = _turn_weights_into_inputs(model)
         self._outputs = list(dict.fromkeys(str(value.name) for value in model.graph.outputs))
@@ -67,10 +69,11 @@ class Reference:
             raise InputError(plain_message(error)) from error
         finally:
             alarm.cancel()
-        return {
+        outputs = {
             name: result.astype(self._narrow[name]) if name in self._narrow else result
             for name, result in zip(self._outputs, results, strict=True)
         }
+        return self._unused_rows.zeroed(inputs, outputs)
 
 
 def with_outputs(model: ir.Model, names: Iterable[str]) -> ir.Model:

@@ -8,7 +8,7 @@ from itertools import accumulate, islice
 import onnx_ir as ir
 
 from onnxkiln.base.specs import TensorSpec
-from onnxkiln.check.uses import Use, constant_of
+from onnxkiln.graph.analysis.uses import Use, constant_of
 
 Shapes = dict[str, tuple[int, ...]]
 Pins = Mapping[str, Sequence[int | None]]

@@ -5,7 +5,7 @@ from enum import Enum
 import numpy as np
 
 from onnxkiln.base.specs import Array, DType
-from onnxkiln.check.uses import Use
+from onnxkiln.graph.analysis.uses import Use
 
 
 class Style(Enum):

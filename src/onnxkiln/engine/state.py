@@ -1,6 +1,7 @@
 """What a stream carries from step to step, and the requests by which it takes a step.
 
 Nothing that a step can see changes until `commit`, so a step that fails leaves the state as it was.
+A step only rebinds attributes and writes beyond `length`, so a shallow copy from before undoes it.
 """
 
 import copy
@@ -15,7 +16,7 @@ from onnxkiln.base.errors import InputError
 from onnxkiln.base.runner import Request
 from onnxkiln.base.signature import Signature
 from onnxkiln.base.specs import LONGEST_AXIS, Array
-from onnxkiln.base.state import SIZES, Append, InPlace, first_state
+from onnxkiln.base.state import SIZES, Append, InPlace, StateLayout, first_state
 from onnxkiln.engine.memory import Block
 from onnxkiln.engine.plan import ALIGNMENT
 
@@ -30,12 +31,18 @@ class State:
         self,
         signature: Signature,
         pairs: Mapping[str, str],
-        appends: Sequence[Append],
+        layout: StateLayout,
         in_place: InPlace | None,
     ) -> None:
         self._signature, self.pairs = signature, pairs
-        self._appends = [each for each in appends if pairs.get(each.output) == each.input]
-        self._axes = {each.input: each.axis for each in self._appends}
+        appends = [each for each in layout.appends if pairs.get(each.output) == each.input]
+        self._layout = layout._replace(appends=appends)
+        self._axes = {each.input: each.axis for each in appends}
+        self._replaced = [  # The states that cannot rewind.
+            name
+            for output, name in pairs.items()
+            if name not in self._axes and output not in layout.placeholders
+        ]
         usable = in_place is not None and in_place.dtypes.keys() <= self._axes.keys()
         self._in_place = in_place if usable else None
         cached = self._in_place.dtypes if self._in_place else ()
@@ -51,8 +58,7 @@ class State:
         self._buffers: dict[str, Array] = {}  # Caches are either all here, or all in `_values`.
         self._capacity = self._wanted_capacity = 0
         self._started = False
-        self._replaced: str | None = None  # A state that the last step did not just append to.
-        self._measure()
+        self.length = self._length_of(self._values)
 
     def reserve(self, positions: int) -> None:
         """When the caches next grow, make room for this many positions."""
@@ -68,8 +74,8 @@ class State:
     def rewind(self, count: int) -> None:
         if count and self._replaced:
             raise InputError(
-                f'this stream cannot rewind: a step replaces the state "{self._replaced}" instead '
-                "of appending to it. Use fork() to keep a state to come back to."
+                f'this stream cannot rewind: a step replaces the state "{self._replaced[0]}" '
+                "instead of appending to it. Use fork() to keep a state to come back to."
             )
         if count > self.length:
             raise InputError(f"cannot rewind {count} positions: the stream holds {self.length}")
@@ -121,22 +127,17 @@ class State:
 
     def commit(self, request: Request, answer: dict[str, Array]) -> dict[str, Array]:
         """Take the state out of the answer to one of this object's requests, and give the rest."""
-        values, replaced = dict[str, Array](), None
+        values = dict[str, Array]()
         for output, name in (self._swapped if request.in_place else self.pairs).items():
             new, old = answer.pop(output), request.inputs.get(name)
             if old is not None and np.ndim(new) != np.ndim(old):
                 raise InputError(f'"{output}" has rank {np.ndim(new)}, unlike the state "{name}"')
-            # A merged decoder gives the encoder's keys and values once, and empty ones after that.
-            kept = old is not None and self._started and not np.size(new) and np.size(old)
-            values[name] = request.inputs[name] if kept else new
-            if not kept and name not in self._axes:
-                replaced = name
-        self._values, self._replaced, self._started = values, replaced, True
-        if request.in_place:
-            self.length = self._pending_length
-        else:
-            self._buffers = {}
-            self._measure()
+            is_placeholder = output in self._layout.placeholders and not np.size(new)
+            values[name] = old if is_placeholder and old is not None else new
+        length = self._pending_length if request.in_place else self._length_of(values)
+        buffers = self._buffers if request.in_place else {}
+        # In one statement, so that a fork by another thread sees all of the step or none of it.
+        self._values, self._buffers, self.length, self._started = values, buffers, length, True
         return answer
 
     def _current(self, step: Request) -> dict[str, Array]:
@@ -147,13 +148,13 @@ class State:
         inputs, outputs = self._signature.inputs, self._signature.outputs
         given = {**step.inputs, **self._values}
         zeros = first_state(
-            [*inputs.values()], [*outputs.values()], self.pairs, self._appends, given
+            [*inputs.values()], [*outputs.values()], self.pairs, self._layout, given
         )
         return zeros | self._values
 
-    def _measure(self) -> None:
-        present = self._axes.keys() & self._values.keys()
-        self.length = max((self._values[n].shape[self._axes[n]] for n in present), default=0)
+    def _length_of(self, values: Mapping[str, Array]) -> int:
+        present = self._axes.keys() & values.keys()
+        return max((values[name].shape[self._axes[name]] for name in present), default=0)
 
     def _allocate(self, current: Mapping[str, Array], capacity: int) -> None:
         """Move the caches into one block of memory, each with `capacity` positions."""
@@ -188,7 +189,7 @@ def run_in_place(
 ) -> dict[str, Array]:
     """Answer an ordinary request as a stream would, so that the check can compare the answer."""
     pairs = {append.output: append.input for append in appends}
-    state, rest = State(signature, pairs, appends, in_place), dict(request.inputs)
+    state, rest = State(signature, pairs, StateLayout(appends), in_place), dict(request.inputs)
     state.reset({name: rest.pop(name) for name in pairs.values()})
     step = state.request_in_place(Request(rest, [n for n in signature.outputs if n not in pairs]))
     try:

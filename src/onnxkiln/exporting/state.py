@@ -17,14 +17,15 @@ class State(NamedTuple):
     input: int
     output: int
     axis: int  # The axis that a step appends to, or -1.
+    has_placeholder: int  # 1 if an empty output leaves the state as it is.
     first_shape: list[Size]
 
 
 def find_states(interface: Interface) -> list[State]:
     inputs, outputs = interface.inputs, interface.outputs
-    pairs = usual_pairs(inputs, outputs, interface.appends)
+    pairs = usual_pairs(inputs, outputs, interface.state.appends)
     places = {spec.name: place for place, spec in enumerate(inputs)}
-    appends = {append.input: append for append in interface.appends}
+    axes = {append.input: append.axis for append in interface.state.appends}
     # Each axis of the other inputs goes through `first_shape` as a negative number of its own.
     known = [
         (Size(places[spec.name], axis), size)
@@ -36,8 +37,9 @@ def find_states(interface: Interface) -> list[State]:
     states = []
     for place, output in enumerate(outputs):
         if (name := pairs.get(output.name)) is not None:
-            append, batch = appends.get(name), ~0 if known else 1
-            shape = first_shape(inputs[places[name]], output, append, named, batch)
+            batch = ~0 if known else 1
+            shape = first_shape(inputs[places[name]], output, interface.state, named, batch)
             sizes = [known[~size][0] if size < 0 else Size(-1, size) for size in shape]
-            states.append(State(places[name], place, append.axis if append else -1, sizes))
+            has_placeholder = int(output.name in interface.state.placeholders)
+            states.append(State(places[name], place, axes.get(name, -1), has_placeholder, sizes))
     return states

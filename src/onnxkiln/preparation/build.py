@@ -99,7 +99,8 @@ def _settled(target: Target, job: Job, built: Built, folder: Path) -> _Attempt:
             )
         if built.delegated:
             checker.require_mostly_native(built, folder)
-        return attempt._replace(built=checker.with_padding_settled(built, folder), folder=folder)
+        built = checker.with_padding_settled(checker.with_prefill_settled(built), folder)
+        return attempt._replace(built=built, folder=folder)
 
 
 def _settled_by_stand_in(target: Target, job: Job, built: Built, folder: Path) -> _Attempt:
@@ -124,7 +125,9 @@ def _settled_by_stand_in(target: Target, job: Job, built: Built, folder: Path) -
         built = _build(target, _in_precision(theirs, decided.precision), folder)
     built = dataclasses.replace(
         built,
-        interface=built.interface._replace(padding=decided.interface.padding),
+        interface=built.interface._replace(
+            padding=decided.interface.padding, decoder=decided.interface.decoder
+        ),
         rewrites=[*built.rewrites, *(x for x in decided.rewrites if x.name == SKIP_PADDING)],
         warnings=tuple(dict.fromkeys(built.warnings + decided.warnings)),
     )
@@ -182,6 +185,12 @@ class _Checker:
         if streamed.status != "passed":
             return dataclasses.replace(streamed, reason=f"in a stream, {streamed.reason}")
         return max(check, streamed, key=lambda each: each.error or 0)
+
+    def with_prefill_settled(self, built: Built) -> Built:
+        if (decoder := built.interface.decoder) is None:
+            return built
+        decoder = decoder._replace(takes_chunks=self.baseline.takes_chunks)
+        return dataclasses.replace(built, interface=built.interface._replace(decoder=decoder))
 
     def with_padding_settled(self, built: Built, folder: Path) -> Built:
         def check(padding: Padding) -> Check:
@@ -244,7 +253,7 @@ class _Checker:
             if in_place:
                 interface = built.interface
                 run = functools.partial(
-                    run_in_place, run, signature, interface.appends, interface.in_place
+                    run_in_place, run, signature, interface.state.appends, interface.in_place
                 )
             yield lambda inputs: run(Request(signature.check_inputs(inputs)))
 

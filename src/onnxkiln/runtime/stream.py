@@ -1,6 +1,8 @@
 """Runs of one session that hand their state on: a decoder's keys and values, an LSTM's memory."""
 
+import copy
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -11,10 +13,13 @@ from onnxkiln.base.runner import Event, Request, start_watch
 from onnxkiln.base.signature import Signature, listed, unknown_name
 from onnxkiln.base.specs import LONGEST_AXIS, Array
 from onnxkiln.base.state import mismatch, usual_pairs
+from onnxkiln.base.system import after_fork
 from onnxkiln.engine.state import State
 from onnxkiln.runtime.executor import Executor
 
 Answer = dict[str, Array]
+
+_streams: "weakref.WeakSet[Stream]" = weakref.WeakSet()
 
 
 class Stream:
@@ -24,7 +29,7 @@ class Stream:
         interface, whole = executor.interface, executor.signature
         inputs, outputs = [*whole.inputs.values()], interface.outputs
         if pairs is None:
-            pairs = usual_pairs(inputs, outputs, interface.appends)
+            pairs = usual_pairs(inputs, outputs, interface.state.appends)
             if not pairs:
                 raise InputError(
                     f"no output looks like the next value of an input. The model takes "
@@ -40,8 +45,9 @@ class Stream:
             [spec for spec in outputs if spec.name not in self._pairs],
         )
         in_place = None if executor.packer else interface.in_place
-        self._state: State | None = State(whole, self._pairs, interface.appends, in_place)
+        self._state: State | None = State(whole, self._pairs, interface.state, in_place)
         self._turn = threading.RLock()
+        _streams.add(self)
 
     @property
     def length(self) -> int:
@@ -86,6 +92,7 @@ class Stream:
         vars(other).update(vars(self))
         with self._turn:
             other._state, other._turn = self._open().fork(), threading.RLock()
+        _streams.add(other)
         return other
 
     __copy__ = fork
@@ -153,6 +160,15 @@ def reserve(stream: Stream, positions: int) -> None:
     stream._open().reserve(positions)
 
 
+def checkpoint(stream: Stream) -> State:
+    """What `restore` needs to undo the stream's next step, however far that step gets."""
+    return copy.copy(stream._open())
+
+
+def restore(stream: Stream, state: State) -> None:
+    stream._state = copy.copy(state)
+
+
 class Step(NamedTuple):
     """An output with a row for each new position may come with only its last `rows`."""
 
@@ -214,3 +230,12 @@ def _checked_pairs(pairs: Mapping[str, str], signature: Signature) -> dict[str, 
             raise InputError(f"a state cannot be fed back: {cause}")
         fed.add(name)
     return dict(pairs)
+
+
+def _reset_locks() -> None:
+    """A thread that was taking a step is not in the child, where that step never happened."""
+    for stream in list(_streams):
+        stream._turn = threading.RLock()
+
+
+after_fork(_reset_locks)

@@ -10,7 +10,8 @@ import onnx_ir as ir
 from onnxkiln.base.cpu import Cpu
 from onnxkiln.base.options import Options
 from onnxkiln.base.report import Rewrite
-from onnxkiln.graph.analysis.appends import find_appends
+from onnxkiln.graph.analysis.appends import state_layout
+from onnxkiln.graph.analysis.decoder import describe_decoder
 from onnxkiln.graph.analysis.padding import find_padding
 from onnxkiln.graph.analysis.rows import rows_dependent
 from onnxkiln.graph.signature import input_specs, map_keys, output_specs
@@ -62,5 +63,6 @@ def interface_of(model: ir.Model) -> Interface:
         rows_dependent=mixes_rows,
         padding=find_padding(model, mixes_rows),
         map_keys=map_keys(model),
-        appends=tuple(found.append for found in find_appends(model)),
+        state=state_layout(model),
+        decoder=describe_decoder(model),
     )

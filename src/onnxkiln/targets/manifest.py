@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from onnxkiln.base.decoder import DecoderSpec, InputRole
 from onnxkiln.base.options import dtype_named
 from onnxkiln.base.padding import Padding
 from onnxkiln.base.report import Check, Report, Rewrite
 from onnxkiln.base.specs import TensorSpec
-from onnxkiln.base.state import Append, InPlace
+from onnxkiln.base.state import Append, InPlace, StateLayout
 
 _LISTS_OF_REWRITES = ("rewrites", "declined", "delegated")
 
@@ -18,7 +19,8 @@ class Interface(NamedTuple):
     metadata: Mapping[str, str]
     about: Mapping[str, Any]  # The fields of ONNX Runtime's ModelMetadata.
     rows_dependent: str | None  # Why rows of a batch may affect each other, if they may.
-    appends: tuple[Append, ...] = ()
+    state: StateLayout = StateLayout()
+    decoder: DecoderSpec | None = None
     in_place: InPlace | None = None
     padding: Padding | str | None = None  # How runs skip it or, while preparing, why they cannot.
     map_keys: Mapping[str, list[Any]] = {}  # Of each output that is a list of maps with fixed keys.
@@ -49,7 +51,12 @@ def decode_manifest(fields: Mapping[str, Any]) -> Manifest:
     interface, report = dict(fields["interface"]), _with_tuples(fields["report"])
     for side in ("inputs", "outputs"):
         interface[side] = tuple(_decode_spec(spec) for spec in interface[side])
-    interface["appends"] = tuple(map(Append._make, interface.get("appends", ())))
+    state = StateLayout._make(interface["state"])
+    interface["state"] = state._replace(appends=tuple(map(Append._make, state.appends)))
+    if interface["decoder"]:
+        decoder = DecoderSpec._make(interface["decoder"])
+        roles = {name: InputRole(role) for name, role in decoder.roles.items()}
+        interface["decoder"] = decoder._replace(roles=roles)
     if in_place := interface.get("in_place"):
         interface["in_place"] = InPlace._make(in_place)
     if padding := interface.get("padding"):

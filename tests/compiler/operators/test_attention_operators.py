@@ -4,7 +4,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from onnxkiln.base.errors import InputError, ModelError
-from tests.support.models import assert_close, normal
+from tests.support.models import assert_close, normal, ort_answer
 from tests.support.native import Native, agrees
 from tests.support.operators import feed, graph
 from tests.support.ort_operators import ort_graph, rotary_tables
@@ -117,6 +117,34 @@ def test_each_item_of_a_grouped_batch_has_its_own_length(window):
     with_room = feed(model, {"B": 2, "S": 1, "P": 30}, last=[6, 3], total=7)
     prompt_with_room = feed(model, {"B": 1, "S": 4, "P": 30}, last=[3], total=4)
     agrees(model, padded_prompt, ragged_step, with_room, prompt_with_room, tolerance=2e-5)
+
+
+@pytest.mark.parametrize("capacity", [4, 7])
+def test_a_sliding_window_cache_evicts_as_onnx_runtime_does(capacity):
+    model = grouped(", do_rotary=1, local_window_size=4, sliding_window_cache=1", ", cos, sin")
+    native = Native(model)
+    steps = [(2, [2]), (9, [9]), (1, [3, 8, 9, 12]), (3, [9]), (9, [12]), (2, [11])]
+    for new, totals in steps:
+        sizes = {"B": len(totals), "S": new, "P": capacity}
+        inputs = feed(model, sizes, last=np.subtract(totals, 1), total=max(totals))
+        expected = ort_answer(model, inputs)
+        for item, held in enumerate(totals):
+            while held > capacity:
+                held -= capacity - 4 + 1
+            expected["y1"][item, :, held:] = expected["y2"][item, :, held:] = 0
+        assert_close(native.run(inputs), expected, 2e-5)
+    with pytest.raises(InputError, match="a window of 4 does not fit in a cache of 3"):
+        native.run(feed(model, {"B": 1, "S": 1, "P": 3}, last=[0], total=1))
+
+
+@pytest.mark.parametrize(("attributes", "held"), [("", 2), ('<activation="silu", dilation=2>', 4)])
+def test_a_causal_convolution_carries_its_last_inputs(attributes, held):
+    model = ort_graph(
+        f"float[B,24,S] x, float[B,24,{held}] state",
+        f"y, y1 = ms.CausalConvWithState {attributes} (x, taps, bias, state)",
+        {"taps": normal(24, 1, 3), "bias": normal(24)},
+    )
+    agrees(model, *(feed(model, sizes) for sizes in STEPS))
 
 
 def test_a_float16_cache_stays_float16():

@@ -19,6 +19,7 @@ from onnxkiln.compiler.tensor.evaluate import value
 from onnxkiln.compiler.tensor.expr import FLOAT16, FLOAT32, UINT8, UINT32, Expr, Op
 from onnxkiln.compiler.tensor.movement import contiguous_along, locate, pad, static
 from onnxkiln.compiler.tensor.operations import BlockFormat, PackedProduct, QuantizedRows
+from onnxkiln.graph.analysis.decoder import scores_its_vocabulary
 from onnxkiln.sizes.dims import Dim
 
 # The block in which float weights are quantized. One outlying activation spoils no more than this.
@@ -49,29 +50,13 @@ def block_weights(levels: Array, zeros: Array, scales: Array) -> BlockWeights:
 
 
 def is_language_model(model: ir.Model) -> bool:
-    """Whether a model has weights in blocks, or a product with the shape of an embedding table.
+    """Whether a model has weights in blocks, or gives logits over the tokens that it takes.
 
     Such a model has outlying activations, which one scale for a whole row cannot serve, so for it
     int8 means blocks.
     """
-    tables, weights = set(), set()
-    for node in model.graph.all_nodes():
-        match node.op_type:
-            case "MatMulNBits":
-                return True
-            case "Gather":
-                tables.add(_weight_sizes(node.inputs[0]))
-            case "MatMul" | "Gemm":
-                weights.add(_weight_sizes(node.inputs[1]))
-    return any(len(sizes) == 2 for sizes in tables & weights)
-
-
-def _weight_sizes(operand: ir.Value | None) -> tuple[int, ...]:
-    """The sizes of a weight, in ascending order, behind any nodes that transpose or convert it."""
-    while operand and (node := operand.producer()) and len(node.inputs) == 1:
-        operand = node.inputs[0]
-    weight = operand.const_value if operand else None
-    return () if weight is None else tuple(sorted(weight.shape.numpy()))
+    has_blocks = any(node.op_type == "MatMulNBits" for node in model.graph.all_nodes())
+    return has_blocks or scores_its_vocabulary(model)
 
 
 def suits_blocks(left: Tensor, weights: BlockWeights) -> bool:

@@ -18,7 +18,6 @@ struct kiln_stream {
     kiln_model *model;
     _Atomic int64_t user; /* The process in which a thread is using it, or 0. */
     bool is_started;
-    const State *replaced; /* A state that the last step did not just append to. */
     Value values[];
 };
 
@@ -130,22 +129,19 @@ static void bind_values(kiln_stream *stream, Frame *frame) {
 
 /* Take the state out of a result, and close the gaps that it leaves. */
 static void commit(kiln_stream *stream, kiln_result *result, int64_t appended) {
-    stream->replaced = NULL;
     EACH_STATE(state, value, stream) {
         kiln_tensor *output = &result->outputs[state->output];
         int64_t *shape = (int64_t *)output->shape;
         output->shape = NULL;
         if (!shape) {
             value->length += appended;
-        } else if (stream->is_started && bytes_of(state, value) &&
-                   !tensor_bytes(output->dtype, shape, output->rank)) {
+        } else if (state->has_placeholder && !tensor_bytes(output->dtype, shape, output->rank)) {
             /* A merged decoder gives the encoder's keys and values once, and then empty ones. */
             deallocate(shape);
         } else {
             deallocate(value->shape);
             *value = (Value){shape, output->data, output->dtype,
                              state->axis < 0 ? 0 : shape[state->axis]};
-            if (state->axis < 0) stream->replaced = state;
         }
     }
     int32_t kept = 0;
@@ -248,11 +244,12 @@ int64_t kiln_stream_length(kiln_stream *stream) {
 }
 
 static int rewind_caches(kiln_stream *stream, int64_t positions) {
-    if (positions && stream->replaced)
-        return fail(KILN_BAD_INPUT,
-                    "this stream cannot rewind: a step replaces the state \"%s\" "
-                    "instead of appending to it",
-                    spec_of(stream->replaced)->name);
+    EACH_STATE(state, value, stream)
+        if (positions && state->axis < 0 && !state->has_placeholder)
+            return fail(KILN_BAD_INPUT,
+                        "this stream cannot rewind: a step replaces the state \"%s\" "
+                        "instead of appending to it",
+                        spec_of(state)->name);
     if (positions < 0 || positions > length_of(stream))
         return fail(KILN_BAD_INPUT, "cannot rewind %lld positions: the stream holds %lld",
                     (long long)positions, (long long)length_of(stream));
@@ -268,7 +265,6 @@ int kiln_stream_rewind(kiln_stream *stream, int64_t positions) {
 
 static int copy_state(kiln_stream *stream, kiln_stream *copy) {
     copy->is_started = stream->is_started;
-    copy->replaced = stream->replaced;
     if (stream->is_started)
         EACH_STATE(state, value, stream) {
             Value *copied = &copy->values[value - stream->values];

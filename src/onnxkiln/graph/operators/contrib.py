@@ -1,12 +1,12 @@
 """ONNX Runtime's own operators. They have no schema here, so a record states its whole results."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
 from onnxkiln.graph.fact import Fact, need
-from onnxkiln.graph.nodes import is_used, operands
+from onnxkiln.graph.nodes import constant, is_used, operands, optional
 from onnxkiln.graph.operators.products import keys_and_values
 from onnxkiln.graph.operators.record import Kind, Operator, Role, define, operator, record
 from onnxkiln.graph.operators.rows import Rows
@@ -17,7 +17,7 @@ _WITH_PAST = [*[Role.OTHER] * 3, Role.PAST]
 _plain = functools.partial(define, domain=_DOMAIN)
 _quantized = functools.partial(_plain, kind=Kind.QUANTIZATION)
 
-_plain("FusedConv FusedGemm FusedMatMul")
+_plain("CausalConvWithState FusedConv FusedGemm FusedMatMul")
 _plain("MatMulIntegerToFloat", weight_levels=[(1, 5)])
 _plain("QEmbedLayerNormalization RotaryEmbedding SimplifiedLayerNormalization")
 _quantized("DynamicQuantizeLSTM", weight_levels=[(1, 9), (2, 11)])
@@ -72,7 +72,12 @@ class FusedAttention(Operator):
         return 0
 
 
-define("MultiHeadAttention", FusedAttention, _DOMAIN, caches=keys_and_values(6))
+@record("MultiHeadAttention", _DOMAIN, caches=keys_and_values(6))
+class MultiHeadAttention(FusedAttention):
+    def head_size(self, output: int) -> int | None:
+        if self.optional(output) and len(self.fact(output).shape or ()) == 4:  # Split into heads.
+            return self.input_width(output)
+        return _share(self.input_width(output), self.attribute("num_heads", 0))
 
 
 @record("Attention", _DOMAIN, caches={1: (4, 3)})
@@ -86,13 +91,27 @@ class ProjectedAttention(FusedAttention):
 
 @record("GroupQueryAttention", _DOMAIN, roles=_WITH_PAST, caches=keys_and_values(3))
 class GroupQueryAttention(Operator):
-    def head_size(self) -> int | None:
-        heads: int = self.attribute("kv_num_heads", 0)
-        if (source := self.optional(2)) is None:  # Then the queries, keys and values are packed.
-            source, heads = self.optional(0), self.attribute("num_heads", 0) + 2 * heads
-        maker = None if source is None else source.producer()
-        width = None if maker is None else operator(maker).columns()
-        return width // heads if width and heads else None
+    def head_size(self, output: int) -> int | None:
+        heads, shared = self.attribute("num_heads", 0), self.attribute("kv_num_heads", 0)
+        # Without keys, the first input holds the queries, the keys and the values.
+        counts = [heads, shared, shared] if self.optional(1) else [heads + 2 * shared]
+        sizes = [_share(self.input_width(at), count) for at, count in enumerate(counts)]
+        for user, slot in self.node.outputs[0].uses():  # Its result is as wide as its queries.
+            if (
+                slot == 0
+                and (weight := constant(optional(user, 1))) is not None
+                and weight.ndim > 1
+            ):
+                sizes.append(_share(operator(user).demanded_sizes(weight.shape).get(-1), heads))
+        return next(filter(None, sizes), None)
+
+    def cache_window(self) -> int | None:
+        window: int = self.attribute("local_window_size", -1)
+        return window if self.attribute("sliding_window_cache") and window > 0 else None
+
+
+def _share(width: int | None, heads: int) -> int | None:
+    return width // heads if width and heads > 0 else None
 
 
 @record("SkipLayerNormalization SkipSimplifiedLayerNormalization", _DOMAIN)
@@ -116,7 +135,7 @@ class EmbedLayerNormalization(Operator):
     roles = (Role.INDEX, Role.INDEX, *[Role.OTHER] * 6, Role.INDEX)
 
     def table(self, index: int) -> tuple[ir.Value, int] | None:
-        table = self.optional(3 if index else 2)
+        table = self.optional({0: 2, 1: 4}.get(index, 3))
         return (table, 0) if table and Role.INDEX in self.role(index) else None
 
     def results(self) -> list[Fact]:
@@ -144,6 +163,9 @@ class GatherBlockQuantized(Operator):
 class MatMulNBits(Operator):
     def row_inputs(self) -> Sequence[ir.Value | None]:
         return self.inputs[:1]
+
+    def demanded_sizes(self, weight: Sequence[int]) -> Mapping[int, int]:
+        return {-1: self.attribute("K", 0)}
 
     def columns(self) -> int | None:
         return int(self.attribute("N", 0)) or None

@@ -130,6 +130,12 @@ def keys_and_values(past: int) -> dict[int, tuple[int, int]]:
     "Attention", roles=[Role.OTHER, Role.OTHER, Role.OTHER, Role.PAST], caches=keys_and_values(4)
 )
 class Attention(Operator):
+    def head_size(self, output: int) -> int | None:
+        width, is_split = self.input_width(output), len(self.fact(output).shape or ()) == 4
+        return (
+            width if is_split or not width else width // max(self.attribute("kv_num_heads", 1), 1)
+        )
+
     def shape(self) -> list[Shape]:
         width = self.fact(2).dims[-1]
         if self.x.rank == 3:  # The heads lie side by side.

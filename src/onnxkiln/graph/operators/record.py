@@ -186,8 +186,19 @@ class Operator:
         makers = (operator(node) for value in rows if value and (node := value.producer()))
         return max((maker.columns() or 0 for maker in makers), default=0) or None
 
-    def head_size(self) -> int | None:
-        """The last axis of its `caches`, which exporters may leave free in the model's inputs."""
+    def input_width(self, index: int) -> int | None:
+        """The last axis of an input, if the facts or the weights that make it fix that."""
+        if (value := self.optional(index)) is None:
+            return None
+        maker = value.producer()
+        return self.facts[value].fixed_size(-1) or (operator(maker).columns() if maker else None)
+
+    def head_size(self, output: int) -> int | None:
+        """The last axis of one of its `caches`, which the model's inputs may leave free."""
+        return None
+
+    def cache_window(self) -> int | None:
+        """If its `caches` hold only the latest positions: the least capacity that they need."""
         return None
 
     def results(self) -> list[Fact] | None:

@@ -27,6 +27,7 @@ from onnxkiln.compiler.tensor.maths import (
     minimum,
     positions,
     reduce,
+    remainder,
     scalar,
     where,
 )
@@ -91,6 +92,42 @@ def _step_in_place(
     return _Step(total, past, starts, places, unsqueeze(places, 1, 3), ends)
 
 
+@scope.cached
+def _in_window(step: _Step, capacity: Dim, window: int) -> tuple[_Step, Tensor, Tensor]:
+    """The step, counted from the first position that a sliding-window cache still holds.
+
+    Also gives, for each item, the first row that the cache keeps afterwards, and how many it keeps.
+    """
+    guards().ordered(window, capacity, "a window of {} does not fit in a cache of {} positions")
+
+    def held(total: Tensor) -> Tensor:
+        """A full cache evicts all but the window at once."""
+        slack = scalar(dims.maximum(capacity - window, 0) + 1)
+        return minimum(total, remainder(maximum(total - window, 0), slack) + window)
+
+    starts, totals = held(step.starts), reshape(step.ends, step.starts.shape) + 1
+    evicted = step.starts - starts
+    shifted = _Step(
+        dims.minimum(step.total, capacity + step.places.shape[1]),
+        0,
+        starts,
+        step.places - unsqueeze(evicted, 1),
+        step.last_seen - unsqueeze(evicted, 1, 2, 3),
+        step.ends - unsqueeze(evicted, 1, 2, 3),
+    )
+    return shifted, totals - held(totals) - evicted, held(totals)
+
+
+def _rows_from(x: Tensor, first: Tensor, count: Tensor, capacity: Dim) -> Tensor:
+    """For each item, `count` positions from `first` on, and then zeros."""
+
+    def define(index: Shape) -> Expr:
+        kept = x.at(replaced(index, 2, index[2] + first.at(index[:1]).lookup))
+        return expr.guarded(count.at(index[:1]).lookup - index[2], kept, expr.constant(0, x.dtype))
+
+    return Computed(x.dtype, replaced(x.shape, 2, capacity), define, [x, first, count])
+
+
 @lowers("GroupQueryAttention", domain="com.microsoft")
 def group_query_attention(
     query: Tensor,
@@ -127,8 +164,8 @@ def group_query_attention(
 ) -> list[Tensor]:
     if {k_quant_type, v_quant_type} != {"NONE"} or (key_scale, value_scale) != (None, None):
         raise UnsupportedError("a quantized cache is not supported")
-    if sliding_window_cache or qk_output:
-        raise UnsupportedError("sliding_window_cache and qk_output are not supported")
+    if qk_output or (sliding_window_cache and bias is not None):
+        raise UnsupportedError("qk_output, and a bias with sliding_window_cache, are not supported")
     query, key, value = _operands(query, key, value, num_heads, kv_num_heads)
     sizes = last_places, total_length, query.shape[0], query.shape[2]
     cache = open_past(past_key, 2)
@@ -146,8 +183,17 @@ def group_query_attention(
             rotate(x, take(cos, 1, 0, x.shape[2]), take(sin, 1, 0, x.shape[2]), rotary_interleaved)
             for x in (query, key)
         )
+    if sliding_window_cache:
+        if past_key is None or past_value is None or past_key.rank != 4 or local_window_size < 1:
+            raise ModelError("sliding_window_cache needs a past of rank 4 and a local_window_size")
+        guards().equal(key.shape[2], query.shape[2], "there are {} new keys for {} queries")
+        capacity = past_key.shape[2]
+        guards().equal(past_value.shape[2], capacity, "the past has {} values, but {} keys")
+        step, first, count = _in_window(step, capacity, local_window_size)
     present = [_appended(past_key, key, step), _appended(past_value, value, step)]
     key, value = (take(x, 2, 0, step.total) for x in present)
+    if sliding_window_cache:
+        present = [_rows_from(x, first, count, capacity) for x in (key, value)]
 
     if sinks is None and smooth_softmax == 1:
         sinks = constant([0] * num_heads, query.dtype)

@@ -27,7 +27,16 @@ from onnxkiln.compiler.tensor.maths import (
     sqrt,
     tanh,
 )
-from onnxkiln.compiler.tensor.movement import expand, full, move_axis, squeeze, with_shape
+from onnxkiln.compiler.tensor.movement import (
+    concat,
+    expand,
+    full,
+    move_axis,
+    squeeze,
+    static,
+    take,
+    with_shape,
+)
 from onnxkiln.graph.operators.shape_rules import normalize_axis
 from onnxkiln.sizes.guards import ShapeError
 
@@ -189,3 +198,27 @@ def embed_layer_normalization(
         seen = cast(equal(with_shape(mask, tokens.shape, "the mask"), 1), INT32)
         counts = squeeze(reduce(Op.ADD, seen, [1]), 1)
     return [layer_normalization(total, scale, shift, epsilon=epsilon)[0], counts, total]
+
+
+@lowers("CausalConvWithState", domain="com.microsoft")
+def causal_conv_with_state(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None = None,
+    past: Tensor | None = None,
+    *,
+    activation: str = "none",
+    dilation: int = 1,
+    ndim: int = 1,
+) -> list[Tensor]:
+    """A depthwise convolution whose state is the last inputs that it read, as in LFM2 and Mamba."""
+    if ndim != 1 or activation not in ("none", "silu", "swish"):
+        raise UnsupportedError(f"ndim {ndim} with activation {activation!r} is not supported")
+    if x.rank != 3 or weights.rank != 3:
+        raise ShapeError("the input and the weights must have rank 3")
+    channels, _, taps = static(weights.shape)
+    shape = (x.shape[0], channels, (taps - 1) * dilation)
+    earlier = full(shape, 0, x.dtype) if past is None else with_shape(past, shape, "the state")
+    joined = concat([earlier, x], 2)
+    y = conv(joined, weights, bias, dilations=[dilation], group=channels)
+    return [y if activation == "none" else swish(y), take(joined, 2, x.shape[2], shape[2])]

@@ -118,6 +118,10 @@ def _table_size(node: ir.Node, slot: int) -> int | None:
     reshape = made_by(table, "Reshape")  # A tied embedding table may come through one.
     if reshape is not None and (target := constant_of(reshape.inputs[-1])) is not None:
         shape = target.numpy().tolist()
+    transpose = made_by(table, "Transpose")  # Or through one of these.
+    if transpose is not None and (weight := constant_of(transpose.inputs[0])) is not None:
+        order = transpose.attributes.get_ints("perm", range(len(weight.shape))[::-1])
+        shape = [weight.shape[at] for at in order]
     size = shape[axis] if shape is not None and -len(shape) <= axis < len(shape) else None
     return size if isinstance(size, int) and size > 0 else None
 
