@@ -12,7 +12,8 @@ from onnxruntime.capi import onnxruntime_pybind11_state as state
 
 import onnxkiln
 from onnxkiln import InputError, ModelError
-from tests.support.models import normal, save
+from tests.support.models import build, normal, save
+from tests.support.preparing import save_external
 from tests.support.sessions import BIAS, lookup_answer, lookup_inputs, lookup_model, python
 
 MODEL = lookup_model().SerializeToString()
@@ -206,6 +207,35 @@ def test_onnx_runtime_can_step_in_after_the_program_has_deleted_its_model(patch,
     assert len(session._sess.inputs_meta) == 2
     with pytest.raises(ValueError, match="Required inputs"):
         session.run(None, {})
+
+
+def adding(weight):
+    text = "(float[N,64] x, float[N,64] z) => (float[N,64] y) { p = MatMul(x, w) y = Add(p, z) }"
+    return build(text, {"w": np.full((64, 64), weight, np.float32)})
+
+
+@pytest.mark.parametrize("how", ["renamed over", "written over", "emptied"])
+def test_runs_that_need_the_source_again_get_the_weights_that_were_loaded(patch, tmp_path, how):
+    path = save_external(adding(1), tmp_path / "model.onnx")
+    session = InferenceSession(path)
+    weights = tmp_path / "weights.bin"
+    if how == "renamed over":
+        weights.unlink()
+    weights.write_bytes(b"" if how == "emptied" else np.full((64, 64), 2, np.float32).tobytes())
+    ones = np.ones((2, 64), np.float32)
+    np.testing.assert_array_equal(session.run(None, {"x": ones, "z": ones[:1]}), [65 * ones])
+    np.testing.assert_array_equal(
+        session._sess.run(["y"], {"x": ones, "z": ones}, None), [65 * ones]
+    )
+
+
+def test_without_the_patch_changed_weights_are_refused(tmp_path):
+    path = save_external(adding(3), tmp_path / "model.onnx")
+    session = onnxkiln.InferenceSession(path, target="native")
+    save_external(adding(2), tmp_path / "model.onnx")
+    ones = np.ones((2, 64), np.float32)
+    with pytest.raises(ModelError, match="has changed"):
+        session.run(None, {"x": ones, "z": ones[:1]})
 
 
 @pytest.mark.parametrize("options", [{"target": "tpu"}, {"thraeds": 2}, {"threads": 0}])

@@ -192,14 +192,25 @@ def test_a_script_that_deletes_its_folder_at_exit_fills_the_cache(gate, tmp_path
 
 
 @pytest.mark.slow
-def test_a_file_that_was_written_over_is_not_taken_for_the_first(gate, tmp_path, empty_cache):
+def test_a_file_that_was_written_over_is_still_prepared_as_it_was(gate, tmp_path):
     with onnxkiln.load(save(dense(), tmp_path), wait=False) as session:
-        save(dense(seed=1), tmp_path).unlink()
+        save(dense(seed=1), tmp_path)
         gate.open()
-        with pytest.warns(RuntimeWarning, match="changed while it was being prepared"):
-            wait_until(lambda: "background" not in session.report.fallback)
+        wait_until(lambda: session.report.fallback is None)
+        assert session.target == "native"
         assert_dense(session)
-    assert not entries(empty_cache)
+
+
+def test_until_the_switch_it_keeps_weights_that_are_written_over(gate, tmp_path):
+    model = save_external(dense(), tmp_path / "model.onnx")
+    with onnxkiln.load(model, wait=False, threads=1) as session:
+        weights = tmp_path / "weights.bin"
+        weights.write_bytes(bytes(weights.stat().st_size))
+        assert_dense(session)
+        model.write_bytes(b"")
+        session.threads = 2  # ONNX Runtime opens the model again.
+        assert_dense(session)
+        assert session.target == "ort"
 
 
 @pytest.mark.slow

@@ -332,7 +332,7 @@ class InferenceSession(metaclass=_CountsPatchedSessions):
                 return f"only ONNX Runtime can honour {names}"
             warn(f"onnxkiln cannot honour these options, and ignores them: {names}")
         try:
-            return load(self._model, **options)
+            return self._load_for(original, options, pin=False)
         except (ModelError, UnsupportedError) as error:
             try:
                 original.open()
@@ -346,6 +346,17 @@ class InferenceSession(metaclass=_CountsPatchedSessions):
                 raise
             warn(f"only ONNX Runtime can read the model, so it runs it: {error}")
             return str(error)
+
+    def _load_for(self, original: Original, options: dict[str, Any], *, pin: bool) -> Session:
+        """Load the model, and have ONNX Runtime's session be of the same content."""
+        session = load(self._model, **options)
+        try:
+            with executor_of(session).handle as model:
+                original.stand_for(model.prepared.source(), options.get("cache_dir"), pin=pin)
+        except BaseException:
+            session.close()
+            raise
+        return session
 
     def _attempt(self, ours: Callable[[], T], theirs: Callable[[Any], T]) -> T:
         """Call `ours` or, where that cannot serve, `theirs` with ONNX Runtime's own session."""
@@ -413,8 +424,9 @@ class InferenceSession(metaclass=_CountsPatchedSessions):
         if not given.get("prepare", True) or obstacle_to_preparing():
             raise OnlyOnnxRuntimeCan
         cache = Cache(given.get("cache_dir"))
-        with executor_of(session).handle as model, model.source() as path:
-            return _load_with_unnamed_axes(path, model.options, session.threads, cache)
+        source = self._original.readable_model()
+        with executor_of(session).handle as model:
+            return _load_with_unnamed_axes(source, model.options, session.threads, cache)
 
     def _load_options(self) -> dict[str, Any]:
         given = {name: self._keywords[name] for name in LOAD_OPTIONS & self._keywords.keys()}
@@ -467,7 +479,9 @@ def _absolute(path: str) -> str:
     return path if not path or path.startswith("hf://") else str(Path(path).absolute())
 
 
-def _load_with_unnamed_axes(source: Path, options: Options, threads: int, cache: Cache) -> Session:
+def _load_with_unnamed_axes(
+    source: str | bytes, options: Options, threads: int, cache: Cache
+) -> Session:
     """Load the model so that no two of its free sizes need agree."""
     import onnx_ir as ir
 

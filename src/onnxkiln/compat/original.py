@@ -1,18 +1,18 @@
 """ONNX Runtime's own session for a stand-in's arguments. It takes whatever we cannot honour."""
 
 import os
-import sys
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from onnxkiln.base.errors import ModelError
 from onnxkiln.base.ort import session_class
 from onnxkiln.compat.session_options import HonouredOptions, Providers
+from onnxkiln.runtime.lookup.caching import pinned
 from onnxkiln.runtime.lookup.origin import source_of
-from onnxkiln.store.files import MappedFiles
+from onnxkiln.runtime.lookup.source import Source
+from onnxkiln.store.cache import Cache
 
 
 class Original:
@@ -28,8 +28,8 @@ class Original:
     ) -> None:
         self._model, self._settings, self._keywords = model, settings, keywords
         self._providers = providers, provider_options
-        self._stamp = _stamp(model)
-        self._held: MappedFiles | None = None
+        self._source: Source | None = None
+        self._cache_dir: str | None = None
         self._session: Any = None
         self._lock = threading.Lock()
 
@@ -44,37 +44,32 @@ class Original:
                 )
             return self._session
 
-    def hold_file(self) -> None:
-        """A program may delete its model once it is loaded. Windows would then refuse to."""
-        if self._stamp is not None and sys.platform != "win32":
-            path = Path(self._model)
-            self._held = MappedFiles(path.parent, [path.name])
+    def stand_for(self, source: Source, cache_dir: str | None, *, pin: bool) -> None:
+        """Open no other content than this, which our own session has loaded.
+
+        With `pin`, a snapshot keeps it. Otherwise opening fails once the files have changed.
+        """
+        if isinstance(self._model, str):
+            self._source = pinned(source, Cache(cache_dir)) if pin else source
+            self._cache_dir = cache_dir
 
     def readable_model(self) -> Any:
-        """The model as it was when the stand-in was made, in a form that ONNX Runtime takes."""
+        """The model in a form that ONNX Runtime takes."""
         model = self._model
-        if self._held is not None and not self._held.is_at_home():
-            model = str(self._held.folder() / Path(model).name)
-        elif _stamp(model) != self._stamp:
-            raise ModelError(f"{model} has changed or gone since it was loaded")
-        if isinstance(model, str) and (
-            model.startswith("hf://") or model.lower().endswith(".kiln")
-        ):
-            self._source = source_of(model)  # Kept, since its temporary file goes with it.
-            return str(self._source.path())
-        return model
+        if self._source is None:
+            is_ours = isinstance(model, str) and (
+                model.startswith("hf://") or model.lower().endswith(".kiln")
+            )
+            if not is_ours:
+                return model
+            self._source = source_of(model)
+        self._source = pinned(self._source, Cache(self._cache_dir))
+        return str(self._source.path())
 
 
 def is_in_ort_format(model: Any) -> bool:
     """An .ort file is a FlatBuffer, whose identifier follows its first four bytes."""
-    if _stamp(model) is not None:
+    if isinstance(model, str) and os.path.isfile(model):  # noqa: PTH113 - never raises
         with suppress(OSError), Path(model).open("rb") as file:
             model = file.read(8)
     return isinstance(model, bytes) and model[4:8] == b"ORTM"
-
-
-def _stamp(model: Any) -> tuple[int, int] | None:
-    if not (isinstance(model, str) and os.path.isfile(model)):  # noqa: PTH113 - never raises
-        return None
-    status = Path(model).stat()
-    return status.st_size, status.st_mtime_ns

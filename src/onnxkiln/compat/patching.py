@@ -130,8 +130,7 @@ class PatchedSession(InferenceSession):
         try:
             if obstacle := self._obstacle(providers, provider_options):
                 return obstacle
-            original.hold_file()
-            return load(self._model, **self._load_options())
+            return self._load_for(original, self._load_options(), pin=True)
         except Cancelled:
             raise
         except Exception as error:

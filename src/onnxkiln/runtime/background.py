@@ -1,30 +1,27 @@
 """Fills the cache from a process that runs at low priority, and may outlive the one that starts it.
 
 Its request and its outcome pass through files without names, so neither side ever waits for the
-other, nothing is left behind, and a forked child can read the outcome too. It inherits the model's
-files open, since a program may delete them as soon as it has loaded the model.
+other, nothing is left behind, and a forked child can read the outcome too. It reads a snapshot of
+the model, since a program may change or delete its files as soon as it has loaded them.
 """
 
 import mmap
 import os
 import pickle
-import shutil
 import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Hashable, Mapping
-from contextlib import ExitStack
-from pathlib import Path
+from collections.abc import Hashable
 
 from onnxkiln.base.cpu import usable_cores
 from onnxkiln.base.errors import Cancelled, KilnError
 from onnxkiln.preparation.interpreter import start_detached
 from onnxkiln.runtime.lookup.caching import listed_name
 from onnxkiln.runtime.lookup.origin import Origin
-from onnxkiln.runtime.lookup.source import IN_MEMORY, Source, has_changed
+from onnxkiln.runtime.lookup.source import IN_MEMORY
 from onnxkiln.store.cache import Cache
-from onnxkiln.store.files import FolderFiles, Scratch
+from onnxkiln.store.files import FolderFiles
 
 _DONE = "done"
 
@@ -33,18 +30,19 @@ class Preparation:
     """One such process."""
 
     def __init__(self, origin: Origin) -> None:
-        source = origin.query().source
+        source = origin.pin()
         if source.label != IN_MEMORY:  # The current folder may go too.
             source = source._replace(label=listed_name(source.label))
+        if source.paths:  # A snapshot would be pickled with all its contents.
+            source = source._replace(
+                files=FolderFiles(source.files.folder(), [*source.files.names])
+            )
         self._outcome = tempfile.TemporaryFile(dir=origin.cache.building)  # noqa: SIM115
         weakref.finalize(self, self._outcome.close)
-        with tempfile.TemporaryFile(dir=origin.cache.building) as request, ExitStack() as opened:
-            held = _open_files(source, opened)
-            pickle.dump((source, held, origin.options, origin.cache.root), request, protocol=5)
+        with tempfile.TemporaryFile(dir=origin.cache.building) as request:
+            pickle.dump((source, origin.options, origin.cache.root), request, protocol=5)
             request.seek(0)
-            self._process = start_detached(
-                __name__, stdin=request, stdout=self._outcome, pass_fds=tuple(held.values())
-            )
+            self._process = start_detached(__name__, stdin=request, stdout=self._outcome)
         threading.Thread(target=self._process.wait, name="onnxkiln-reaper", daemon=True).start()
 
     def is_over(self) -> bool:
@@ -74,27 +72,8 @@ def start_preparing(origin: Origin) -> Preparation:
     return preparation
 
 
-def _open_files(source: Source, opened: ExitStack) -> dict[str, int]:
-    """The descriptor of each file on disk. Windows cannot pass them on."""
-    if sys.platform == "win32" or not isinstance(source.files, FolderFiles):
-        return {}
-    folder = source.files.folder()
-    return {
-        name: opened.enter_context((folder / name).open("rb")).fileno()
-        for name in source.files.names
-    }
-
-
-def _copy_files(held: Mapping[str, int], folder: Path) -> FolderFiles:
-    for name, descriptor in held.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        with os.fdopen(descriptor, "rb") as original, (folder / name).open("wb") as copy:
-            shutil.copyfileobj(original, copy)
-    return FolderFiles(folder, held.keys())
-
-
 def _prepare() -> None:
-    source, held, options, root = pickle.load(sys.stdin.buffer)
+    source, options, root = pickle.load(sys.stdin.buffer)
 
     def watch(share: float) -> None:
         if not root.exists():  # As a temporary cache does when its process ends.
@@ -102,18 +81,11 @@ def _prepare() -> None:
 
     watch(0.0)
     origin = Origin(source, options, Cache(root))
+    origin.pin()  # This keeps the snapshot from being pruned while we wait.
     # A program that opens many models must not fill the machine with compilers.
     slot = int(origin.query().key, 16) % max(1, usable_cores() // 2)
     with origin.cache.lock(f"background-{slot}", lambda: watch(0.0)):
-        try:
-            origin.obtain(watch, persistent=True).release()
-        except (KilnError, OSError):
-            if not (held and has_changed(source, origin.cache.stat_cache)):
-                raise
-            # Preparing compares the copy with the digest, in case the files were written over.
-            scratch = Scratch()
-            copy = source._replace(files=_copy_files(held, scratch.path))
-            Origin(copy, options, origin.cache).obtain(watch, persistent=True).release()
+        origin.obtain(watch, persistent=True).release()
 
 
 def main() -> None:

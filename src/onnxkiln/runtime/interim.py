@@ -54,8 +54,8 @@ def open_interim(origin: Origin, threads: int) -> tuple[Handle, Pending] | None:
     Preparing then either copes with the model, or has the clearer error.
     """
     query = origin.query()
-    source = query.source
-    require_whole(source)
+    require_whole(query.source)
+    source = origin.pin()
     try:
         facts_here(query.targets[0], origin.options)  # A missing device shows here.
         runner = UnpreparedRunner(source.files, source.name, origin.options, threads)

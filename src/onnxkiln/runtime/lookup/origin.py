@@ -11,7 +11,7 @@ from onnxkiln.base.errors import DeviceError, ModelError
 from onnxkiln.base.notices import inform, warn
 from onnxkiln.base.options import Options
 from onnxkiln.base.runner import Watch
-from onnxkiln.runtime.lookup.caching import Prepared, Query, entry_key, find, prepare
+from onnxkiln.runtime.lookup.caching import Prepared, Query, entry_key, find, pinned, prepare
 from onnxkiln.runtime.lookup.source import Model, Source, identify, require_file, require_whole
 from onnxkiln.store.cache import Cache
 from onnxkiln.store.files import OpenFile
@@ -80,6 +80,13 @@ class Origin:
     def query(self, *, exact: bool = False) -> Query:
         source = self._found if isinstance(self._found, Source) else self._found.source()
         return Query(source, self.options, self._targets, exact, self._threads)
+
+    def pin(self) -> Source:
+        """From now on use a copy of the source, since the user may write over the files."""
+        source = pinned(self.query().source, self.cache, self._threads)
+        if isinstance(self._found, Source):
+            self._found = source
+        return source
 
     def on_device_or_cpu(self, attempt: Callable[[], T]) -> T:
         """Call `attempt`, and again without the device if that fails and is only preferred."""

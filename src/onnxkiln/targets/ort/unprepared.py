@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from onnxkiln.base.errors import InputError, ModelError, UnsupportedError
+from onnxkiln.base.errors import InputError, UnsupportedError
 from onnxkiln.base.options import Options, Shapes, dtype_named
 from onnxkiln.base.protobuf import payloads_at
 from onnxkiln.base.specs import TensorSpec, clean_axis
-from onnxkiln.store.digests import stamp_of
-from onnxkiln.store.files import Files, FolderFiles
+from onnxkiln.base.system import local_name
+from onnxkiln.store.files import BufferFiles, Files
 from onnxkiln.targets.manifest import Interface
 from onnxkiln.targets.ort import usable_providers
 from onnxkiln.targets.ort.opening import describe_session, open_session
@@ -28,11 +28,10 @@ _GRAPH, _INPUT, _NAME, _SHAPE = 7, 11, 1, (2, 1, 2)
 
 
 class UnpreparedRunner(OrtRunner):
-    """`name` is the model among `files`."""
+    """`name` is the model among `files`, which nothing may write to."""
 
     def __init__(self, files: Files, name: str, options: Options, threads: int) -> None:
         self._name = name
-        self._stamp = stamp_of(files.folder() / name) if isinstance(files, FolderFiles) else None
         # WebGPU can be silently wrong on a graph that was not fitted to it.
         providers = [each for each in usable_providers(options) if each[0] != WEBGPU]
         super().__init__(files, providers, {"prepacked": False, "has_loop": False}, threads)
@@ -41,17 +40,11 @@ class UnpreparedRunner(OrtRunner):
         self.interface = _interface(session, self._files.view(name), options.shapes)
 
     def _open_with(self, new_options: Callable[[], Any]) -> Any:
-        if self._stamp is None and len(self._files.names) == 1:
+        if isinstance(self._files, BufferFiles) and len(self._files.names) == 1:
             view = self._files.view(self._name)
             model = view.obj if isinstance(view.obj, bytes) and len(view.obj) == len(view) else view
             return open_session(bytes(model), new_options(), self._providers)
-        path = self._files.folder() / self._name
-        if (
-            self._stamp
-            and (now := stamp_of(path))[0] == self._stamp[0]
-            and now[2] != self._stamp[2]
-        ):
-            raise ModelError(f"{path} has changed since it was loaded")
+        path = self._files.folder() / local_name(self._name)
         return open_session(path, new_options(), self._providers)
 
     @property
