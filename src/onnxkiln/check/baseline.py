@@ -1,9 +1,11 @@
 """The check that ends every preparation: does the result still give the source's answers?
 
-A check passes only of what it compared, and names the rest as unseen. Where it compared nothing,
-or the source is too sensitive for a difference to prove anything, it says "not checked".
+A check passes only of what it compared, and names the rest as unseen. Where it compared nothing, it
+says "not checked". A source that is too sensitive for a difference to prove anything is compared in
+parts.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -11,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnxkiln.base.errors import Cancelled, InputError, ModelError, UnsupportedError
+from onnxkiln.base.errors import Cancelled, InputError, KilnError, ModelError, UnsupportedError
 from onnxkiln.base.merged import stack_inputs
 from onnxkiln.base.report import Check
 from onnxkiln.base.specs import Array
@@ -22,6 +24,14 @@ from onnxkiln.check.decoding import find_decoding
 from onnxkiln.check.derandomize import derandomized, random_nodes
 from onnxkiln.check.explain import Explainer, Finding, Findings, Rebuild, Run
 from onnxkiln.check.inputs import InputSearch
+from onnxkiln.check.parts import (
+    NOISES,
+    fault_at_cuts,
+    find_cuts,
+    inputs_of_parts,
+    part_output,
+    with_cuts,
+)
 from onnxkiln.check.reference import Sample, Tensors
 from onnxkiln.check.sizes import Pins
 from onnxkiln.check.tolerance import BY_PRECISION, default_tolerance, lowest_precision, output_rules
@@ -31,6 +41,8 @@ from onnxkiln.graph.signature import pin_shapes
 # An engine that is closer to the float64 answer than the reference passes, up to this many times
 # the tolerance. Beyond that, neither answer is worth vouching for.
 MOST_INHERITED_ERROR = 10
+
+_SAMPLES_FOR_CUTS = 2  # The worst ones. The parts are compared on all.
 
 ONLY_GENERATED = "{} was checked only on generated inputs. Give samples of real ones"
 
@@ -70,6 +82,7 @@ class Baseline:
         self._search: InputSearch | None = None  # None if the samples are the user's.
         self._untaken: list[str] = []
         self._is_explainable = True
+        self._is_cut = False
         self.answers: list[Sample] = []
         self.obstacle: str | None = None  # Why there is nothing to compare with.
         self.is_loadable = False  # Whether the reference can open the model.
@@ -146,7 +159,7 @@ class Baseline:
     ) -> tuple[Check, list[dict[str, Difference]]]:
         """The verdict, and how each output differed on each sample.
 
-        Without `rebuild`, a difference cannot be put down to near ties.
+        Without `rebuild`, a difference cannot be put down to near ties, nor a model cut in parts.
         """
         allowed = default_tolerance(self._model, precision) if tolerance is None else tolerance
         if not self.answers:
@@ -171,10 +184,54 @@ class Baseline:
                 found[-1] = _explained(explainer, answer, actual, found[-1], allowed, rebuild)
                 has_failed = is_strict and bool(_over(found[-1], allowed))
         check = self._verdict(explainer, found, allowed, is_strict=is_strict)
+        is_sensitive = check.status == "not checked" and check.error is not None
+        if is_sensitive and rebuild is not None and self._is_explainable and not self._is_cut:
+            check = self._in_parts(check, found, allowed, rebuild)
         if check.status == "passed" and precision != "f32" and self._search is not None:
             notes = filter(None, [check.reason, ONLY_GENERATED.format(precision)])
             check = replace(check, reason="; ".join(notes))
         return check, _differences(found)
+
+    def _in_parts(
+        self, whole: Check, found: list[Findings], allowed: float, rebuild: Rebuild
+    ) -> Check:
+        """The verdict on the parts, or `whole` if there are none that can be compared."""
+        errors = [max(each.error for each in findings.values()) for findings in found]
+        worst = [self.samples[at] for at in np.argsort(errors)[-_SAMPLES_FOR_CUTS:]]
+        tried: list[set[str]] = [set()]
+        for noise in NOISES:
+            try:
+                cuts = find_cuts(self._model, worst, noise, allowed)
+                check = whole if set(cuts) in tried else self._judge_cut(cuts, rebuild)
+            except Cancelled:
+                raise
+            except KilnError:  # The source or the candidate cannot be taken apart.
+                break
+            tried.append(set(cuts))
+            if check.status != "not checked":
+                how = (
+                    f"it amplifies rounding, so that as a whole it is off by {whole.error:.2g}, and"
+                    f" was compared in parts, cut at {len(cuts)} of its tensors"
+                )
+                inner = set(map(part_output, cuts))
+                return replace(
+                    check,
+                    reason="; ".join(filter(None, [how, check.reason])),
+                    unseen=tuple(name for name in check.unseen if name not in inner),
+                )
+        return whole
+
+    def _judge_cut(self, cuts: Mapping[str, float], rebuild: Rebuild) -> Check:
+        cut = functools.partial(with_cuts, cuts=cuts)
+        run, model = rebuild(cut), cut(self._model)
+        samples = inputs_of_parts(self._model, cuts, self.samples)
+        parts = Baseline(model, samples=samples, shapes=self._shapes)
+        parts._is_cut = True
+        check = parts.judge(run, rebuild=lambda edit: rebuild(lambda source: edit(cut(source))))
+        for answer in parts.answers if check.status == "passed" else ():
+            if fault := fault_at_cuts(model, cuts, answer, run(answer.inputs)):
+                return replace(check, status="failed", reason=f"{fault} {_on(answer)}")
+        return check
 
     def _generate(self, reference: Branches) -> None:
         self._search = InputSearch(self._model, self._shapes)
