@@ -15,7 +15,7 @@ from onnxkiln.base.errors import InputError
 from onnxkiln.base.specs import Array
 from onnxkiln.check.compare import Measure, Rule, is_informative
 from onnxkiln.check.reference import Sample, Tensors
-from onnxkiln.graph.analysis.appends import find_appends
+from onnxkiln.graph.analysis.appends import state_layout
 from onnxkiln.graph.analysis.decoder import describe_decoder
 from onnxkiln.graph.signature import input_specs
 
@@ -31,7 +31,7 @@ _WIDEST_GAP = 100
 
 
 class Decoding:
-    """Runs a decoder on the reference, and compares nothing with a target itself.
+    """Runs a decoder on the reference.
 
     Inputs that are no part of decoding, such as an encoder's output, are those of `first`.
     """
@@ -46,7 +46,9 @@ class Decoding:
         self._decoder, self._first, self._answer = decoder, first, answer
         self._logits = str(decoder.logits)
         self._specs = {spec.name: spec for spec in input_specs(model)}
-        self._axes = {found.append.input: found.append.axis for found in find_appends(model)}
+        layout = state_layout(model)
+        self._axes = {append.input: append.axis for append in layout.appends}
+        self._placeholders = layout.placeholders
         self._batch, self._length = np.atleast_2d(first.inputs[decoder.tokens]).shape
         self._has_free_length = not isinstance(
             (self._specs[decoder.tokens].shape or [None])[-1], int
@@ -137,9 +139,10 @@ class Decoding:
         return sample
 
     def _carried(self, step: Sample) -> Mapping[str, Array]:
-        """The state after a step. An empty output is a merged decoder's placeholder."""
+        """The state after a step."""
+        kept = {output for output in self._placeholders if not step.outputs[output].size}
         return {
-            name: step.outputs[output] if step.outputs[output].size else step.inputs[name]
+            name: step.inputs[name] if output in kept else step.outputs[output]
             for output, name in self._decoder.state.items()
         }
 

@@ -208,12 +208,16 @@ def causal_conv_with_state(
     past: Tensor | None = None,
     *,
     activation: str = "none",
+    channels_last: int = 0,
     dilation: int = 1,
     ndim: int = 1,
+    state_window: int = 0,
 ) -> list[Tensor]:
     """A depthwise convolution whose state is the last inputs that it read, as in LFM2 and Mamba."""
-    if ndim != 1 or activation not in ("none", "silu", "swish"):
-        raise UnsupportedError(f"ndim {ndim} with activation {activation!r} is not supported")
+    if ndim != 1 or channels_last or state_window:
+        raise UnsupportedError("channels_last, state_window and an ndim over 1 are not supported")
+    if activation not in ("none", "silu", "swish"):
+        raise UnsupportedError(f"activation {activation!r} is not supported")
     if x.rank != 3 or weights.rank != 3:
         raise ShapeError("the input and the weights must have rank 3")
     channels, _, taps = static(weights.shape)
