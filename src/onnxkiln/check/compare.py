@@ -43,6 +43,7 @@ class Rule:
     """What the graph says about how to compare one of its outputs."""
 
     exact: bool = False  # Integers and bools must all be equal.
+    rounded: bool = False  # Integers are rounded floats, such as levels or pixels, and no labels.
     least_scale: float = 0.0  # A lower bound on the value that errors are a share of.
     mask_magnitude: float = MASK_MAGNITUDE
     measure: Measure = Measure.LARGEST
@@ -64,6 +65,43 @@ def tensors_in(output: Any) -> Iterator[Array]:
         yield np.array([*output.values()])
     elif output is not None:
         yield np.asarray(output)
+
+
+def paired_tensors(actual: Any, expected: Any) -> list[tuple[Array, Array]] | None:
+    """The tensors of two outputs side by side, or None if their shapes or keys differ."""
+    if isinstance(expected, dict):
+        if not isinstance(actual, dict) or actual.keys() != expected.keys():
+            return None
+        return [(_map_values([actual[key] for key in expected]), _map_values([*expected.values()]))]
+    if isinstance(expected, list):
+        if not isinstance(actual, list) or len(actual) != len(expected):
+            return None
+        items = [*map(paired_tensors, actual, expected)]
+        return None if None in items else [pair for item in items for pair in item or ()]
+    if actual is None or expected is None:
+        return [] if actual is expected else None
+    pair = np.asarray(actual), np.asarray(expected)
+    return [pair] if pair[0].shape == pair[1].shape else None
+
+
+def is_number(array: Array) -> bool:
+    return is_float(array) or array.dtype.kind in "iu"
+
+
+def gaps(actual: Array, expected: Array, scale: float = 1.0) -> Array:
+    """Actual less expected, times `scale`. For bools and strings, 1 where they differ.
+
+    It is 0 where the expected value is not finite, and infinite where only the actual one is not.
+    """
+    if not is_number(expected):
+        return np.asarray(actual != expected, np.float32)
+    if not is_float(expected):  # The floats of two large integers may be equal.
+        steps = actual.astype(np.float64) - expected.astype(np.float64)
+        return np.where((steps == 0) & (actual != expected), 1.0, steps)
+    wide = np.float64 if expected.dtype == np.float64 else np.float32
+    with np.errstate(all="ignore"):
+        steps = (actual.astype(wide, copy=False) - expected.astype(wide, copy=False)) * scale
+    return np.where(np.isfinite(expected), np.where(np.isnan(steps), np.inf, steps), 0)
 
 
 def is_informative(output: Any) -> bool:
@@ -136,8 +174,8 @@ def _tensor_difference(actual: Array, expected: Array, rule: Rule) -> Difference
     if rule.exact:
         return Difference(math.inf, f"differs in {wrong} of {expected.size} elements")
     share = wrong / expected.size
-    if expected.dtype in (np.int8, np.uint8):
-        # These are usually quantized levels or pixels, where rounding moves many by one step.
+    if rule.rounded and expected.dtype.kind in "iu":
+        # Rounding moves many of these by one step.
         levels = difference(actual.astype(np.float32), expected.astype(np.float32))
         share = min(share, levels.error)
     return Difference(share)

@@ -7,7 +7,7 @@ is then held. A sensitive model has no such answer: there the difference proves 
 import functools
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -19,13 +19,14 @@ from onnxkiln.check.compare import Difference, Rule, differences
 from onnxkiln.check.float64 import Float64Reference
 from onnxkiln.check.reference import Reference, Sample
 from onnxkiln.check.saturation import with_unsigned_weights
+from onnxkiln.check.scrutiny import Scrutiny
 from onnxkiln.check.ties import (
     PinnedReference,
     outputs_after_choices,
     outputs_in_any_order,
     with_choices_exposed,
 )
-from onnxkiln.check.tolerance import quantizes_activations
+from onnxkiln.check.tolerance import Limits, quantizes_activations
 
 Run = Callable[[Mapping[str, Array]], Mapping[str, Any]]
 Edit = Callable[[ir.Model], ir.Model]
@@ -51,6 +52,7 @@ class Finding:
     explanation: str | None = None  # Why it was held to another answer than the reference's.
     reference_error: float = 0.0  # How far the reference itself is from the float64 answer.
     saw_choices: bool = False  # Whether near ties were ruled out as the cause of what is left.
+    held_to: Any = field(default=None, compare=False)  # The other answer, with an explanation.
 
     @property
     def error(self) -> float:
@@ -70,9 +72,42 @@ class Explainer:
         self._rebuilt: dict[Rebuild, Run | None] = {}
         self._sensitivities: dict[tuple[int, bool], Findings] = {}
         self._pinned: PinnedReference | None = None
+        self._scrutiny = Scrutiny(model, rules)
 
     def compare(self, actual: Mapping[str, Any], expected: Mapping[str, Any]) -> Findings:
         return {n: Finding(each) for n, each in differences(actual, expected, self._rules).items()}
+
+    def scrutinize(
+        self,
+        sample: Sample,
+        actual: Mapping[str, Any],
+        found: Findings,
+        allowed: float,
+        limits: Limits,
+        rebuild: Rebuild | None,
+    ) -> Findings:
+        """Take a closer look at the outputs that are within the tolerance as a whole."""
+
+        def flaws(findings: Findings) -> dict[str, str]:
+            expected = {
+                name: sample.outputs[name] if each.held_to is None else each.held_to
+                for name, each in findings.items()
+            }
+            return self._scrutiny.flaws(sample, actual, expected, limits)
+
+        within = {name: each for name, each in found.items() if 0 < each.error <= allowed}
+        left = {n: Finding(Difference(math.inf, why)) for n, why in flaws(within).items()}
+        explanations = [self.in_float64]
+        if rebuild is not None and any(map(self.follows_choices, left)):
+            explanations.append(functools.partial(self.at_same_choices, rebuild=rebuild))
+        for explain in explanations:
+            if left:
+                others = explain(sample, actual, left)
+                others = {name: each for name, each in others.items() if each.error <= allowed}
+                cleared = others.keys() - flaws(others).keys()
+                found = found | {name: others[name] for name in cleared}
+                left = {name: each for name, each in left.items() if name not in cleared}
+        return found | left
 
     def in_float64(self, sample: Sample, actual: Mapping[str, Any], found: Findings) -> Findings:
         """Hold each output to the float64 answer where it is the closer to that one."""
@@ -88,6 +123,7 @@ class Explainer:
             other = Finding(ours[name].difference, why, error if math.isfinite(error) else 0.0)
             if name in self._in_any_order:  # Another order is no error to be inherited.
                 other = Finding(other.difference, f'output "{name}" may follow TopK in any order')
+            other = replace(other, held_to=exact[name])
             explained[name] = other if other.error < min(finding.error, error) else finding
         return explained
 
@@ -116,7 +152,7 @@ class Explainer:
             how = before.reason or f"is off by {before.error:.2g}"
             why = f'output "{name}" {how} only because near ties fall the other way'
             if after.error < before.error:
-                explained[name] = Finding(after, why, saw_choices=is_settled)
+                explained[name] = Finding(after, why, 0.0, is_settled, expected[name])
             elif is_settled:
                 explained[name] = Finding(before, saw_choices=True)
         return explained

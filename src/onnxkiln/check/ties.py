@@ -19,17 +19,22 @@ from onnxkiln.base.specs import Array
 from onnxkiln.check.compare import Rule, difference, is_float
 from onnxkiln.check.divergence import values_read, with_nested
 from onnxkiln.check.reference import Reference
+from onnxkiln.check.tolerance import BY_PRECISION, QUANTIZED_LIMIT
 from onnxkiln.graph.analysis.facts import infer_model
 from onnxkiln.graph.nodes import attribute, is_constant, operands
 from onnxkiln.graph.operators import operator
 
 _QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear", "QLinear")
 
-# Scores are often masked with -1e4 or -1e9, which must not set the scale of the others' error.
-_SCORES = Rule(exact=True, mask_magnitude=1e4)
+# Scores often have -1e4 or -1e9 added as a mask, which must not set the scale of the others' error.
+_SCORES = Rule(exact=True, mask_magnitude=5e3)
 
-# Engines that requantize in different ways are at times a few levels apart.
+# Engines that requantize in different ways are at times a few levels apart, but in few places.
 _ERROR_A_LEVEL = 1 / 32
+_ERROR_IF_ALL_ARE_FAR = 10
+
+# A quantized model's tolerance allows for moved levels. Once all are pinned, none is left to move.
+_STRICTER_WITH_LEVELS_PINNED = BY_PRECISION["int8"] / QUANTIZED_LIMIT
 
 
 @dataclass(frozen=True)
@@ -81,6 +86,9 @@ class PinnedReference:
     def __init__(self, model: ir.Model, exposed: Mapping[str, Any]) -> None:
         self._model = model
         self._sites = [site for site in _sites(model) if _is_pinned(site)]
+        quantizers = {node for node in model.graph.all_nodes() if _moves_levels(node)}
+        are_pinned = bool(quantizers) and quantizers <= {site.node for site in self._sites}
+        self._score_weight = _STRICTER_WITH_LEVELS_PINNED if are_pinned else 1.0
         pinned = model.clone()
         facts, self._dtypes = infer_model(pinned), {}
         for site in filter(_is_pinned, _sites(pinned)):
@@ -97,7 +105,8 @@ class PinnedReference:
         ours = self._reference.run({**inputs, **{f"{n}/pinned": x for n, x in theirs.items()}})
         errors: dict[ir.Node, float] = {}
         for site in self._sites:
-            errors[site.node] = max(errors.get(site.node, 0.0), _error(site, theirs, ours))
+            error = _error(site, theirs, ours) * (self._score_weight if site.is_input else 1.0)
+            errors[site.node] = max(errors.get(site.node, 0.0), error)
         outputs = {str(value.name): ours[str(value.name)] for value in self._model.graph.outputs}
         return outputs, _spread(self._model, errors)
 
@@ -118,6 +127,10 @@ def _sites(model: ir.Model) -> list[_Site]:
         sites += [_Site(f"@choice{place}/in{index}", node, index, True) for index in inputs]
         sites += [_Site(f"@choice{place}/out{index}", node, index, False) for index in outputs]
     return sites
+
+
+def _moves_levels(node: ir.Node) -> bool:
+    return operator(node).quantizes() and not is_constant(node.inputs[0])
 
 
 def _is_pinned(site: _Site) -> bool:
@@ -168,7 +181,13 @@ def _level_error(actual: Array, expected: Array) -> float:
     steps = actual.astype(np.int32) - expected
     if not steps.any():
         return 0.0
-    return max(abs(float(steps.mean())), float(np.abs(steps).max() - 1) * _ERROR_A_LEVEL)
+    outwards = steps * np.sign(expected - np.median(expected))  # A wrong scale shows here.
+    return max(
+        abs(float(steps.mean())),
+        abs(float(outwards.mean())),
+        float(np.abs(steps).max() - 1) * _ERROR_A_LEVEL,
+        float(np.mean(np.abs(steps) > 1)) * _ERROR_IF_ALL_ARE_FAR,
+    )
 
 
 def _spread(model: ir.Model, errors: Mapping[ir.Node, float]) -> dict[str, float]:

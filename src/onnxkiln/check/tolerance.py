@@ -1,12 +1,13 @@
 """The error that a check allows when the user names none, and how each output is compared."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from onnxkiln.check.compare import Rule
-from onnxkiln.graph.nodes import made_by
-from onnxkiln.graph.operators import Kind, is_random, operator
+from onnxkiln.graph.nodes import is_constant, made_by, subgraphs
+from onnxkiln.graph.operators import Kind, is_random, ml, operator
 from onnxkiln.graph.operators.movement import Reshaping
 
 # Shares of the largest reference value. docs/checking.md gives the reason for each.
@@ -16,7 +17,46 @@ BY_PRECISION = {"f32": 1e-3, "f16": 2e-2, "bf16": 5e-2, "int8": 1e-1}
 # nothing in noise gives only such results, and they must not fail a more accurate engine.
 LEAST_PROBABILITY_SCALE = 1e-3
 
+# The limits of the closer look, where they are below the tolerance. One engine that runs two
+# float32 models differs from itself only by their rounding. Levels move a quantized model's output
+# by more than its limit only where noise in the reference does so too.
+SAME_ENGINE_LIMIT = 1e-5
+QUANTIZED_LIMIT = 2e-2
+
+_SMALLEST_NORMAL_FLOAT16 = 6.1e-5
+
 _STORED_PRECISIONS = {ir.DataType.FLOAT16: "f16", ir.DataType.BFLOAT16: "bf16"}
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What `check/scrutiny.py` allows beyond the reference's own noise."""
+
+    error: float  # As a share of the largest value of a column, a channel or the whole tensor.
+    gain: float | None = None  # By how much all values may be too large, or too small.
+
+    @property
+    def noise(self) -> float:
+        """The relative noise in each operand whose effect on the outputs is no error."""
+        return min(self.error / 4, 0.1)
+
+    @property
+    def least_scale(self) -> float:
+        """Smaller values may underflow, and are judged as if they were this large."""
+        return _SMALLEST_NORMAL_FLOAT16 if self.error > BY_PRECISION["f32"] else 1e-30
+
+
+def limits_for(
+    model: ir.Model, precision: str, tolerance: float | None, *, same_engine: bool = False
+) -> Limits:
+    if tolerance is not None:
+        return Limits(tolerance)
+    error = max(map(BY_PRECISION.__getitem__, [precision, *_stored_precisions(model)]))
+    if quantizes_activations(model):
+        error = max(error, QUANTIZED_LIMIT)
+    if error > BY_PRECISION["f32"]:
+        return Limits(error, gain=error / 2)
+    return Limits(SAME_ENGINE_LIMIT if same_engine else error)
 
 
 def default_tolerance(model: ir.Model, precision: str = "f32") -> float:
@@ -25,7 +65,7 @@ def default_tolerance(model: ir.Model, precision: str = "f32") -> float:
 
 def lowest_precision(model: ir.Model, precision: str = "f32") -> str:
     """The lowest of the precision asked for and those of the model's own arithmetic."""
-    found = [precision, *(_STORED_PRECISIONS.get(dtype, "f32") for dtype in _dtypes(model))]
+    found = [precision, *_stored_precisions(model)]
     if quantizes_activations(model):
         found.append("int8")
     return max(found, key=BY_PRECISION.__getitem__)
@@ -41,10 +81,38 @@ def output_rules(model: ir.Model) -> dict[str, Rule]:
     return {
         str(value.name): Rule(
             exact=value not in inexact,
+            rounded=_is_rounded(value, inexact),
             least_scale=LEAST_PROBABILITY_SCALE if _is_sigmoid(value) else 0.0,
         )
         for value in model.graph.outputs
     }
+
+
+def _stored_precisions(model: ir.Model) -> set[str]:
+    return {_STORED_PRECISIONS.get(dtype, "f32") for dtype in _dtypes(model)}
+
+
+def _is_rounded(output: ir.Value, inexact: set[ir.Value]) -> bool:
+    """Whether its elements come from arithmetic on floats or levels, and not from a choice."""
+    pending, seen = [output], {output}
+    while pending:
+        if (node := pending.pop().producer()) is None:
+            return True  # A float input.
+        op = operator(node)
+        if op.kind in Kind.QUANTIZATION or op.weight_levels or subgraphs(node):
+            return True
+        if op.chooses_from and (node.op_type != "TopK" or node.outputs[0] not in seen):
+            continue
+        if op.kind in Kind.COMPARISON | Kind.SELECTION or isinstance(op, ml.Tabular):
+            continue
+        # Of a look-up, only the table counts.
+        sources = [x for at, x in enumerate(node.inputs) if x in inexact and not op.table(at)]
+        fresh = {x for x in sources if x not in seen and not is_constant(x)}
+        pending += fresh
+        seen |= fresh
+        if not sources and op.kind not in Kind.MOVEMENT:
+            return True  # Integers that became floats.
+    return False
 
 
 def _is_sigmoid(value: ir.Value | None) -> bool:

@@ -1,0 +1,187 @@
+"""A closer look at outputs whose error is a small share of their largest value.
+
+That share misses a wrong column beside larger ones, a few wrong labels, and a quantized model that
+is a little off everywhere. Each test here has a limit, and what is over it is a flaw unless noise
+in the reference moves the same elements about as far. An output that is within the limits costs no
+further run.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, Protocol
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkiln.base.specs import Array
+from onnxkiln.check.compare import USUAL, Measure, Rule, gaps, is_float, paired_tensors
+from onnxkiln.check.noise import Noise
+from onnxkiln.check.reference import Sample
+from onnxkiln.check.tolerance import Limits
+
+# A slice is judged on its own scale if its largest value is below this share of the tensor's.
+# The others share the tensor's scale, so that columns which differ only by chance are not split.
+SMALL_SLICE = 1 / 8
+
+# Values form groups where this many binary orders of magnitude between them hold none, as between
+# logits and their mask. The groups below the largest few count as one.
+_EMPTY_OCTAVES, _MOST_GROUPS = 3, 4
+
+# A difference may be this many times the largest movement that noise caused. The movement of a few
+# elements is a rougher estimate, so their margin grows by up to the second number.
+_MARGIN, _MARGIN_FOR_FEW = 3, 5
+
+# Noise flips a label at a near tie only in some runs, so this share may be left over.
+_UNEXPLAINED_LABELS = 1 / 4
+
+_FEWEST_FOR_A_GAIN = 8
+
+
+class _Doubt(Protocol):
+    """A difference that is over its limit, until noise accounts for it."""
+
+    def flaw(self) -> str | None:
+        """What is still unaccounted for."""
+
+    def allow(self, movement: Array) -> None:
+        """Take in how far one noisy run moved each element."""
+
+
+class Scrutiny:
+    def __init__(self, model: ir.Model, rules: Mapping[str, Rule]) -> None:
+        self._noise, self._rules = Noise(model), rules
+
+    def flaws(
+        self, sample: Sample, actual: Mapping[str, Any], expected: Mapping[str, Any], limits: Limits
+    ) -> dict[str, str]:
+        """Why each flawed output is wrong. `expected` may be another answer than the sample's.
+
+        An output whose noise cannot be measured gets the benefit of the doubt.
+        """
+        doubts = [
+            (name, place, want.shape, doubt)
+            for name in expected
+            for place, (got, want) in enumerate(paired_tensors(actual[name], expected[name]) or ())
+            for doubt in _doubts(got, want, self._rules.get(name, USUAL), limits)
+            if doubt.flaw()
+        ]
+        measured = set()
+        for movements in self._noise.movements(sample, limits.noise) if doubts else ():
+            for name, place, shape, doubt in doubts:
+                for movement in movements.get(name, [])[place : place + 1]:
+                    if movement.shape == shape:
+                        doubt.allow(movement)
+                        measured.add(name)
+            doubts = [each for each in doubts if each[-1].flaw()]
+            if not doubts:
+                break
+        return {name: str(doubt.flaw()) for name, *_, doubt in doubts[::-1] if name in measured}
+
+
+def _doubts(actual: Array, expected: Array, rule: Rule, limits: Limits) -> Iterator[_Doubt]:
+    gap = gaps(actual, expected)
+    if not gap.any():
+        return
+    if not is_float(expected):
+        yield _Labels(gap)
+        if not (rule.rounded and expected.dtype.kind in "iu"):
+            return
+    values = np.where(np.isfinite(expected), expected, 0).astype(gap.dtype, copy=False)
+    sizes = np.abs(values)
+    least = max(rule.least_scale, limits.least_scale) if is_float(expected) else 1.0
+    for group in _groups(sizes):
+        if rule.measure is Measure.LARGEST:
+            for axis in (None, *(at for at, size in enumerate(gap.shape) if size > 1)):
+                yield _Slices(gap, sizes, group, axis, limits.error, least)
+        if limits.gain is not None and np.count_nonzero(group) >= _FEWEST_FOR_A_GAIN:
+            yield _Gain(gap, values, group, limits.gain, rule.measure is Measure.DIVERGENCE)
+
+
+def _groups(sizes: Array) -> Iterator[Array]:
+    """Which elements belong to each group of magnitudes. Zeros belong to the lowest."""
+    octaves = np.frexp(sizes)[1]
+    lowest = int(octaves.min())
+    held = np.flatnonzero(np.bincount(octaves[sizes > 0] - lowest)) + lowest
+    starts = held[1:][np.diff(held) > _EMPTY_OCTAVES][1 - _MOST_GROUPS :]
+    rest = np.ones(sizes.shape, bool)
+    for start in starts[::-1]:
+        group = rest & (sizes >= math.ldexp(1, int(start) - 1))
+        rest &= ~group
+        yield group
+    yield rest
+
+
+class _Slices:
+    """The small slices along one axis, each on its own scale. With no axis, the whole group."""
+
+    def __init__(
+        self, gap: Array, sizes: Array, group: Array, axis: int | None, limit: float, least: float
+    ) -> None:
+        self._group, self._axis = group, axis
+        self._others = tuple(at for at in range(gap.ndim) if at != axis)
+        self._gaps, scales = self._largest(np.abs(gap)), self._largest(sizes)
+        is_judged = scales < SMALL_SLICE * scales.max() if axis is not None else True
+        # Zeros have no scale. Their error is absolute, unless the whole tensor is small.
+        self._scales = np.maximum(np.where(scales > 0, scales, min(sizes.max() or 1, 1)), least)
+        self._is_over = is_judged & (self._gaps > limit * self._scales)
+        if self._is_over.any():
+            counts = np.atleast_1d(group.sum(self._others))
+            self._margins = _MARGIN + _MARGIN_FOR_FEW / np.sqrt(np.maximum(counts, 1))
+
+    def _largest(self, x: Array) -> Array:
+        return np.atleast_1d(x.max(self._others, initial=0, where=self._group)).astype(np.float64)
+
+    def allow(self, movement: Array) -> None:
+        self._is_over &= self._gaps > self._margins * self._largest(np.abs(movement))
+
+    def flaw(self) -> str | None:
+        if not self._is_over.any():
+            return None
+        at = int(np.where(self._is_over, self._gaps / self._scales, 0).argmax())
+        where = "" if self._axis is None else f" at index {at} of axis {self._axis},"
+        return (
+            f"is off by {self._gaps[at]:.2g}{where} where its values reach {self._scales[at]:.2g},"
+            " which rounding does not explain"
+        )
+
+
+class _Gain:
+    """Rounding errs both ways, so it leaves the slope of actual over expected values near 1."""
+
+    def __init__(
+        self, gap: Array, values: Array, group: Array, limit: float, is_logits: bool
+    ) -> None:
+        kept = np.where(group, values, 0).astype(np.float64)
+        if is_logits:  # Adding a number to a whole row changes nothing.
+            means = kept.sum(-1, keepdims=True) / np.maximum(group.sum(-1, keepdims=True), 1)
+            kept = np.where(group, kept - means, 0)
+        self._weights = kept / (np.vdot(kept, kept) or 1.0)
+        self._gain, self._allowed = self._slope(gap), limit
+
+    def _slope(self, gap: Array) -> float:
+        return float(np.vdot(self._weights, np.nan_to_num(gap)))
+
+    def allow(self, movement: Array) -> None:
+        self._allowed = max(self._allowed, _MARGIN * abs(self._slope(movement)))
+
+    def flaw(self) -> str | None:
+        if abs(self._gain) <= self._allowed:
+            return None
+        return f"is {abs(self._gain):.1%} too {'large' if self._gain > 0 else 'small'} throughout"
+
+
+class _Labels:
+    """An integer, a bool or a string may differ only where noise changes it too."""
+
+    def __init__(self, gap: Array) -> None:
+        self._left = gap != 0
+        self._wrong = np.count_nonzero(self._left)
+
+    def allow(self, movement: Array) -> None:
+        self._left &= movement == 0
+
+    def flaw(self) -> str | None:
+        left = np.count_nonzero(self._left)
+        if left <= _UNEXPLAINED_LABELS * self._wrong:
+            return None
+        return f"differs in {left} of {self._left.size} elements that are no near ties"
