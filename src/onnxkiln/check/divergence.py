@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkiln.base.specs import Array
-from onnxkiln.check.compare import difference, is_float
+from onnxkiln.check.compare import Difference, difference, is_float
 from onnxkiln.graph.nodes import operands, subgraphs
 
 
@@ -51,7 +51,6 @@ def first_divergence(
     expected: Mapping[str, Array],
     tolerance: float,
 ) -> Divergence | None:
-    makers = {value.name: node for node in model.graph for value in node.outputs}
     outputs = {value.name for value in model.graph.outputs}
     for name in names:
         if name not in actual or name not in expected:
@@ -62,6 +61,10 @@ def first_divergence(
             got = got.astype(want.dtype)  # A rewrite may narrow the type of an inner tensor.
         found = difference(got, want)
         if not found.error <= tolerance:
-            node = makers[name]
-            return Divergence(name, str(node.name), node.op_type, found.error, found.reason)
+            return divergence_at(model, name, found)
     return None
+
+
+def divergence_at(model: ir.Model, name: str, found: Difference) -> Divergence:
+    node = next(node for node in model.graph if name in (value.name for value in node.outputs))
+    return Divergence(name, str(node.name), node.op_type, found.error, found.reason)

@@ -19,7 +19,7 @@ from onnxkiln.base.specs import Array, TensorSpec
 from onnxkiln.check.baseline import Baseline
 from onnxkiln.check.compare import Difference
 from onnxkiln.check.derandomize import derandomized, random_nodes
-from onnxkiln.check.divergence import Divergence, first_divergence, shared_ancestors
+from onnxkiln.check.divergence import Divergence, divergence_at, first_divergence, shared_ancestors
 from onnxkiln.check.explain import Edit, Run
 from onnxkiln.check.reference import Reference, with_outputs
 from onnxkiln.check.tolerance import default_tolerance, lowest_precision
@@ -76,7 +76,7 @@ def verify(
         precision: The precision that `b` is prepared in.
         samples: Inputs, as a dict or a list of dicts. By default they are generated.
         shapes: Sizes for the generated inputs.
-        tolerance: The error allowed, as a share of the largest reference value.
+        tolerance: The error allowed, as a share of the largest value of an output or its column.
     """
     options = checked_options(
         precision=precision, samples=samples, shapes=shapes, tolerance=tolerance
@@ -108,13 +108,14 @@ def verify(
             precision=precision,
             tolerance=tolerance,
             rebuild=functools.partial(second.open, first.model),
+            same_engine=first.target == second.target == REFERENCE,
         )
         outputs = {name: max((f[name] for f in found), key=_error) for name in (found or [{}])[0]}
         divergence = None
         if check.status == "failed" and len(found) == len(baseline.answers):
             worst = max(range(len(found)), key=lambda at: max(map(_error, found[at].values())))
             allowed = check.tolerance or 0.0
-            wrong = [name for name, each in found[worst].items() if not each.error <= allowed]
+            wrong = {n: each for n, each in found[worst].items() if not each.error <= allowed}
             divergence = _locate(first, second, baseline.samples[worst], wrong, allowed)
     return Verification(check, outputs, divergence)
 
@@ -216,7 +217,11 @@ def _adapted(inputs: Mapping[str, Array], first: ir.Model, model: ir.Model) -> d
 
 
 def _locate(
-    first: _Side, second: _Side, inputs: Mapping[str, Array], wrong: list[str], allowed: float
+    first: _Side,
+    second: _Side,
+    inputs: Mapping[str, Array],
+    wrong: Mapping[str, Difference],
+    allowed: float,
 ) -> Divergence | None:
     names = shared_ancestors(first.model, second.model, wrong)
     # Making every tensor an output stops fusions. If that hides the fault, name the output.
@@ -227,7 +232,9 @@ def _locate(
             continue
         if found := first_divergence(first.model, names, actual, expected, allowed):
             return found
-    return None
+    # A flaw that only the closer look sees is within the tolerance in every tensor.
+    flawed = (name for name in names if name in wrong and wrong[name].reason)
+    return next((divergence_at(first.model, name, wrong[name]) for name in flawed), None)
 
 
 def _error(difference: Difference) -> float:

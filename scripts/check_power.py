@@ -1,0 +1,94 @@
+"""Measure the check's power: damage the benchmark's models, and count what `verify` catches.
+
+    python scripts/check_power.py                      # every model of the suite
+    python scripts/check_power.py silero ppocr -n 50   # some models, 50 damages each
+    python scripts/check_power.py -n 0 --graphs 500    # only look for false alarms
+
+A damage counts if it changes an output beyond rounding. That is decided without the check, on the
+benchmark's inputs: the change must be over 1e-4 of the output's largest value, which is what the
+benchmark allows a correct engine, and over 10 times what changing the last bit of every weight does.
+The check sees only inputs that it generates. The status is 1 below 99%, or after a false alarm.
+"""
+
+import argparse
+import sys
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from benchmarks.suite import MODELS, ROWS, model_path
+from onnxkiln import KilnError, verify
+from onnxkiln.check.baseline import Baseline
+from onnxkiln.check.derandomize import derandomized
+from onnxkiln.check.reference import Reference
+from onnxkiln.graph.io.read import read_model
+from onnxkiln.graph.passes.pipeline import clean_up
+from tests.support.faults import beyond_rounding, faults, judged, random_graph_alarms, with_last_bits
+
+GOAL = 0.99
+
+
+def measure(name: str, count: int, seed: int) -> Counter[str]:
+    """Prints each miss. `engine` counts what the looser check of a preparation catches."""
+    source = derandomized(read_model(model_path(name)))
+    inputs = next(row for row in ROWS.values() if row.model == name).inputs()
+    expected = Reference(source).run(inputs)
+    rounded = [Reference(with_last_bits(source, turn)).run(inputs) for turn in range(2)]
+    baseline, tally = Baseline(source), Counter[str]()
+    for what, damaged in faults(source, count, seed):
+        try:
+            change = beyond_rounding(Reference(damaged).run(inputs), expected, rounded)
+        except KilnError:
+            continue  # It does not run at all, which any check notices.
+        if change:
+            is_caught = judged(baseline, damaged, same_engine=True) != "passed"
+            by_engine = is_caught and judged(baseline, damaged, same_engine=False) != "passed"
+            tally.update(harmful=1, caught=is_caught, engine=by_engine)
+            if not is_caught:
+                print(f"  missed in {name}: {what}, a change of {change:.2g}", flush=True)
+    return tally
+
+
+def false_alarms(name: str, *, native: bool) -> Iterator[str]:
+    """Correct forms of the model that the check fails."""
+    source = derandomized(read_model(model_path(name)))
+    cleaned = source.clone()
+    clean_up(cleaned)
+    baseline = Baseline(source)
+    for what, model in [("cleaned up", cleaned), ("last bits", with_last_bits(source, 0))]:
+        if judged(baseline, model, same_engine=True) == "failed":
+            yield f"{name}, {what}"
+    if native and verify(model_path(name), targets="native").check.status == "failed":
+        yield f"{name}, native"
+
+
+def describe(tally: Mapping[str, Any]) -> str:
+    harmful = tally["harmful"]
+    shares = [f"{tally[key]} ({tally[key] / max(harmful, 1):.1%})" for key in ("caught", "engine")]
+    return f"{harmful} harmful, verify catches {shares[0]}, a preparation's limits {shares[1]}"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description="Count the damage that the check catches.")
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(MODELS))
+    parser.add_argument("-n", "--count", type=int, default=100, help="damages for each model")
+    parser.add_argument("--graphs", type=int, default=0, help="random graphs that must pass")
+    parser.add_argument("--no-native", action="store_true", help="prepare no model")
+    parser.add_argument("--seed", type=int, default=0)
+    given = parser.parse_args()
+    total, alarms = Counter[str](), list(random_graph_alarms(range(given.graphs)))
+    for name in given.models or dict.fromkeys(row.model for row in ROWS.values()):
+        alarms += false_alarms(name, native=not given.no_native)
+        total.update(tally := measure(name, given.count, given.seed))
+        print(f"{name}: {describe(tally)}", flush=True)
+    print(f"in all: {describe(total)}")
+    print(f"false alarms: {len(alarms)}", *alarms, sep="\n  ")
+    return int(bool(alarms) or total["caught"] < GOAL * total["harmful"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
