@@ -13,9 +13,10 @@ The check sees only inputs that it generates. The status is 1 below 99%, or afte
 import argparse
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+
+import onnx_ir as ir
 
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -32,44 +33,43 @@ from tests.support.faults import beyond_rounding, faults, judged, random_graph_a
 GOAL = 0.99
 
 
-def measure(name: str, count: int, seed: int) -> Counter[str]:
+def measure(name: str, source: ir.Model, varied: Baseline, count: int, seed: int) -> Counter[str]:
     """Prints each miss. `engine` counts what the looser check of a preparation catches."""
-    source = derandomized(read_model(model_path(name)))
     inputs = next(row for row in ROWS.values() if row.model == name).inputs()
     expected = Reference(source).run(inputs)
     rounded = [Reference(with_last_bits(source, turn)).run(inputs) for turn in range(2)]
-    baseline, tally = Baseline(source), Counter[str]()
+    prepared, tally = Baseline(source), Counter[str]()
     for what, damaged in faults(source, count, seed):
         try:
-            change = beyond_rounding(Reference(damaged).run(inputs), expected, rounded)
+            run = Reference(damaged).run
+            change = beyond_rounding(run(inputs), expected, rounded)
         except KilnError:
             continue  # It does not run at all, which any check notices.
         if change:
-            is_caught = judged(baseline, damaged, same_engine=True) != "passed"
-            by_engine = is_caught and judged(baseline, damaged, same_engine=False) != "passed"
+            by_engine = judged(prepared, damaged, same_engine=False, run=run) != "passed"
+            # `verify` has the same samples and more, and limits that are no looser.
+            is_caught = by_engine or judged(varied, damaged, same_engine=True, run=run) != "passed"
             tally.update(harmful=1, caught=is_caught, engine=by_engine)
             if not is_caught:
                 print(f"  missed in {name}: {what}, a change of {change:.2g}", flush=True)
     return tally
 
 
-def false_alarms(name: str, *, native: bool) -> Iterator[str]:
+def false_alarms(name: str, source: ir.Model, varied: Baseline, *, native: bool) -> Iterator[str]:
     """Correct forms of the model that the check fails."""
-    source = derandomized(read_model(model_path(name)))
     cleaned = source.clone()
     clean_up(cleaned)
-    baseline = Baseline(source)
     for what, model in [("cleaned up", cleaned), ("last bits", with_last_bits(source, 0))]:
-        if judged(baseline, model, same_engine=True) == "failed":
+        if judged(varied, model, same_engine=True) == "failed":
             yield f"{name}, {what}"
     if native and verify(model_path(name), targets="native").check.status == "failed":
         yield f"{name}, native"
 
 
-def describe(tally: Mapping[str, Any]) -> str:
+def describe(tally: Counter[str]) -> str:
     harmful = tally["harmful"]
     shares = [f"{tally[key]} ({tally[key] / max(harmful, 1):.1%})" for key in ("caught", "engine")]
-    return f"{harmful} harmful, verify catches {shares[0]}, a preparation's limits {shares[1]}"
+    return f"{harmful} harmful, verify catches {shares[0]}, a preparation's check {shares[1]}"
 
 
 def main() -> int:
@@ -82,8 +82,11 @@ def main() -> int:
     given = parser.parse_args()
     total, alarms = Counter[str](), list(random_graph_alarms(range(given.graphs)))
     for name in given.models or dict.fromkeys(row.model for row in ROWS.values()):
-        alarms += false_alarms(name, native=not given.no_native)
-        total.update(tally := measure(name, given.count, given.seed))
+        source = derandomized(read_model(model_path(name)))
+        varied = Baseline(source)
+        varied.vary()
+        alarms += false_alarms(name, source, varied, native=not given.no_native)
+        total.update(tally := measure(name, source, varied, given.count, given.seed))
         print(f"{name}: {describe(tally)}", flush=True)
     print(f"in all: {describe(total)}")
     print(f"false alarms: {len(alarms)}", *alarms, sep="\n  ")

@@ -147,13 +147,13 @@ def beyond_rounding(actual, expected, rounded):
     return max(changes)
 
 
-def judged(baseline, model, *, same_engine):
+def judged(baseline, model, *, same_engine, run=None):
     """The status that `verify` gives the model on the reference, without a new baseline."""
 
     def rebuild(edit):
         return Reference(edit(model)).run
 
-    run = Reference(model).run
+    run = run or Reference(model).run
     return baseline.examine(run, rebuild=rebuild, same_engine=same_engine)[0].status
 
 

@@ -43,7 +43,9 @@ class Rule:
     """What the graph says about how to compare one of its outputs."""
 
     exact: bool = False  # Integers and bools must all be equal.
-    rounded: bool = False  # Integers are rounded floats, such as levels or pixels, and no labels.
+    # Whether integers are rounded numbers, such as levels or pixels, and no labels. Where no graph
+    # says, those of 8 bits are.
+    rounded: bool | None = None
     least_scale: float = 0.0  # A lower bound on the value that errors are a share of.
     mask_magnitude: float = MASK_MAGNITUDE
     measure: Measure = Measure.LARGEST
@@ -84,8 +86,10 @@ def paired_tensors(actual: Any, expected: Any) -> list[tuple[Array, Array]] | No
     return [pair] if pair[0].shape == pair[1].shape else None
 
 
-def is_number(array: Array) -> bool:
-    return is_float(array) or array.dtype.kind in "iu"
+def is_rounded(array: Array, rule: Rule) -> bool:
+    """Whether it holds integers that stand for amounts, and not for labels."""
+    is_amount = array.itemsize == 1 if rule.rounded is None else rule.rounded
+    return is_amount and array.dtype.kind in "iu"
 
 
 def gaps(actual: Array, expected: Array, scale: float = 1.0) -> Array:
@@ -93,7 +97,7 @@ def gaps(actual: Array, expected: Array, scale: float = 1.0) -> Array:
 
     It is 0 where the expected value is not finite, and infinite where only the actual one is not.
     """
-    if not is_number(expected):
+    if not is_float(expected) and expected.dtype.kind not in "iu":
         return np.asarray(actual != expected, np.float32)
     if not is_float(expected):  # The floats of two large integers may be equal.
         steps = actual.astype(np.float64) - expected.astype(np.float64)
@@ -174,7 +178,7 @@ def _tensor_difference(actual: Array, expected: Array, rule: Rule) -> Difference
     if rule.exact:
         return Difference(math.inf, f"differs in {wrong} of {expected.size} elements")
     share = wrong / expected.size
-    if rule.rounded and expected.dtype.kind in "iu":
+    if is_rounded(expected, rule):
         # Rounding moves many of these by one step.
         levels = difference(actual.astype(np.float32), expected.astype(np.float32))
         share = min(share, levels.error)

@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkiln.base.specs import Array
-from onnxkiln.check.compare import USUAL, Measure, Rule, gaps, is_float, paired_tensors
+from onnxkiln.check.compare import USUAL, Measure, Rule, gaps, is_float, is_rounded, paired_tensors
 from onnxkiln.check.noise import Noise
 from onnxkiln.check.reference import Sample
 from onnxkiln.check.tolerance import Limits
@@ -84,7 +84,7 @@ def _doubts(actual: Array, expected: Array, rule: Rule, limits: Limits) -> Itera
         return
     if not is_float(expected):
         yield _Labels(gap)
-        if not (rule.rounded and expected.dtype.kind in "iu"):
+        if not is_rounded(expected, rule):
             return
     values = np.where(np.isfinite(expected), expected, 0).astype(gap.dtype, copy=False)
     sizes = np.abs(values)
@@ -120,9 +120,9 @@ class _Slices:
         self._group, self._axis = group, axis
         self._others = tuple(at for at in range(gap.ndim) if at != axis)
         self._gaps, scales = self._largest(np.abs(gap)), self._largest(sizes)
-        is_judged = scales < SMALL_SLICE * scales.max() if axis is not None else True
         # Zeros have no scale. Their error is absolute, unless the whole tensor is small.
         self._scales = np.maximum(np.where(scales > 0, scales, min(sizes.max() or 1, 1)), least)
+        is_judged = self._scales < SMALL_SLICE * scales.max() if axis is not None else True
         self._is_over = is_judged & (self._gaps > limit * self._scales)
         if self._is_over.any():
             counts = np.atleast_1d(group.sum(self._others))

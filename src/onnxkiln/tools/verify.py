@@ -102,6 +102,8 @@ def verify(
             baseline.cover_branches_of(
                 second.model, lambda inputs: _adapted(inputs, first.model, second.model)
             )
+        if precision == "f32":
+            baseline.vary()
         baseline.answer_with(first.open(first.model))
         check, found = baseline.examine(
             second.open(first.model),

@@ -1,0 +1,61 @@
+"""More generated samples, for a check that may take longer than a preparation's.
+
+A fault in a unit that a ReLU keeps at 0, or at a position past the end of a short sequence, changes
+no output of the first samples.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from onnxkiln.base.errors import InputError
+from onnxkiln.check.compare import is_float, tensors_in
+from onnxkiln.check.inputs import SEARCH_SECONDS, InputSearch
+from onnxkiln.check.reference import Sample, Tensors
+
+# Quiet inputs bring out biases and epsilons, and loud ones wake other units.
+_GAINS = (0.1, 0.01, 4.0)
+
+# It is past the usual windows of local attention, and no multiple of a vector's width.
+_LONG = 150
+
+# A longer sample may have this many more elements, which rules out a large batch of images.
+_MOST_ADDED_ELEMENTS = 1 << 12
+
+
+def varied_samples(
+    samples: Sequence[Sample], search: InputSearch, answer: Callable[[Tensors, float], Sample]
+) -> Iterator[Sample]:
+    """Those of the variations that the reference accepts, and answers with finite numbers."""
+    for inputs in _variations(samples, search):
+        try:
+            sample = answer(inputs, SEARCH_SECONDS)
+        except InputError:
+            continue
+        if all(np.isfinite(x).all() for x in tensors_in([*sample.outputs.values()]) if is_float(x)):
+            yield sample
+
+
+def _variations(samples: Sequence[Sample], search: InputSearch) -> Iterator[Tensors]:
+    for sample in {each.branches: each for each in reversed(samples)}.values():
+        # An input of one axis or none is often a setting, such as a speed.
+        signals = {n: x for n, x in sample.inputs.items() if _is_signal(x)}
+        for gain in _GAINS if signals else ():
+            yield sample.inputs | {name: x * x.dtype.type(gain) for name, x in signals.items()}
+    first = samples[0].inputs
+    for inputs in search.with_size(_LONG):
+        is_longer = _batches(inputs) == _batches(first)
+        if is_longer and 0 < _elements(inputs) - _elements(first) <= _MOST_ADDED_ELEMENTS:
+            yield inputs
+
+
+def _is_signal(x: object) -> bool:
+    return isinstance(x, np.ndarray) and is_float(x) and x.ndim > 1 and not np.isin(x, (0, 1)).all()
+
+
+def _batches(inputs: Tensors) -> list[tuple[int, ...]]:
+    return [x.shape[:1] for x in tensors_in([*inputs.values()])]
+
+
+def _elements(inputs: Tensors) -> int:
+    return sum(x.size for x in tensors_in([*inputs.values()]))
