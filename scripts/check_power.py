@@ -6,7 +6,7 @@
 
 A damage counts if it changes an output beyond rounding. That is decided without the check, on the
 benchmark's inputs: the change must be over 1e-4 of the output's largest value, which is what the
-benchmark allows a correct engine, and over 10 times what changing the last bit of every weight does.
+benchmark allows a correct engine, and over 3 times what changing the last bit of every weight does.
 The check sees only inputs that it generates. The status is 1 below 99%, or after a false alarm.
 """
 

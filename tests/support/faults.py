@@ -142,7 +142,7 @@ def beyond_rounding(actual, expected, rounded):
     changes = [0]
     for name, want in expected.items():
         noise = max(_change(each[name], want) for each in rounded)
-        if (change := _change(actual[name], want)) > max(1e-4, 10 * noise):
+        if (change := _change(actual[name], want)) > max(1e-4, 3 * noise):
             changes.append(change)
     return max(changes)
 
