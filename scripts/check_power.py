@@ -18,7 +18,6 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks.suite import MODELS, ROWS, model_path
@@ -28,7 +27,13 @@ from onnxkiln.check.derandomize import derandomized
 from onnxkiln.check.reference import Reference
 from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.passes.pipeline import clean_up
-from tests.support.faults import beyond_rounding, faults, judged, random_graph_alarms, with_last_bits
+from tests.support.faults import (
+    beyond_rounding,
+    faults,
+    judged,
+    random_graph_alarms,
+    with_last_bits,
+)
 
 GOAL = 0.99
 

@@ -108,15 +108,21 @@ def test_an_accurate_sigmoid_passes_where_all_probabilities_are_tiny():
     assert source.judge(lambda feed: {"y": exact(feed)["y"] + 1e-5}).status == "failed"
 
 
-def test_integer_arithmetic_must_be_exact_but_a_threshold_on_floats_may_flip():
+def test_integer_arithmetic_must_be_exact_and_a_threshold_may_flip_only_at_a_near_tie():
     def one_wrong(y):
         y.flat[0] = not y.flat[0]
         return {"y": y}
 
     compared = "({0}[5000] x) => (bool[5000] y) {{ y = Greater(x, two) }}"
-    for kind, two, status in [("int64", 2, "failed"), ("float", 2.0, "passed")]:
-        source = Baseline(read_model(build(compared.format(kind), {"two": two})))
-        assert source.judge(lambda feed: one_wrong(feed["x"] > 2)).status == status
+    for kind, two, first, status in [
+        ("int64", 2, 2, "failed"),
+        ("float", 2.0, 2.000001, "passed"),
+        ("float", 2.0, 2.1, "failed"),
+    ]:
+        x = np.r_[first, normal(4999)].astype("f4" if kind == "float" else kind)
+        model = read_model(build(compared.format(kind), {"two": two}))
+        check = Baseline(model, samples=[{"x": x}]).judge(lambda feed: one_wrong(feed["x"] > 2))
+        assert check.status == status
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,13 @@ import onnxkiln
 from onnxkiln.check.baseline import Baseline
 from onnxkiln.check.reference import Reference
 from onnxkiln.graph.io.read import read_model
-from tests.support.faults import beyond_rounding, faults, judged, random_graph_alarms, with_last_bits
+from tests.support.faults import (
+    beyond_rounding,
+    faults,
+    judged,
+    random_graph_alarms,
+    with_last_bits,
+)
 from tests.support.models import build, normal, ort_answer
 
 PRECISIONS = ["f32", "f16", "bf16", "int8"]
@@ -87,7 +93,9 @@ QUANTIZED = {
 
 
 def quantized(form, tail="y = Mul(e, f)", gives="float[N,12]", **changes):
-    text = f"(float[N,16] given) => ({gives} y) {{ x = Add(given, nudge) {QUANTIZED[form]} {tail} }}"
+    text = (
+        f"(float[N,16] given) => ({gives} y) {{ x = Add(given, nudge) {QUANTIZED[form]} {tail} }}"
+    )
     constants = {"s": 0.03, "z": np.uint8(128), "w": LEVELS // 2, "ws": 0.01, "wz": np.int8(0)}
     return build(text, constants | {"ys": 0.04, "f": 1.0, "nudge": 0.0} | changes)
 
@@ -116,7 +124,9 @@ def test_labels_must_be_equal(dtype):
     tail = "best = ArgMax <axis = 1, keepdims = 0> (e)  y = Gather(labels, best)"
     right = np.arange(100, 112, dtype=dtype)
     one_wrong = np.where(right == 103, right + 1, right)
-    a, b, c = (quantized("QDQ", tail, f"{dtype}[N]", labels=x) for x in (right, right + 1, one_wrong))
+    a, b, c = (
+        quantized("QDQ", tail, f"{dtype}[N]", labels=x) for x in (right, right + 1, one_wrong)
+    )
     assert onnxkiln.verify(a, b).check.status == "failed"
     assert onnxkiln.verify(a, c, samples={"given": normal(200, 16)}).check.status == "failed"
 

@@ -59,7 +59,7 @@ def _shift_channels(x, rng):
 
 
 def _is_weight(tensor):
-    return tensor.size > 1 and tensor.dtype != ir.DataType.INT64 and tensor.dtype != ir.DataType.BOOL
+    return tensor.size > 1 and tensor.dtype not in (ir.DataType.INT64, ir.DataType.BOOL)
 
 
 def _is_bias(tensor):

@@ -34,7 +34,14 @@ from onnxkiln.check.parts import (
 )
 from onnxkiln.check.reference import Sample, Tensors
 from onnxkiln.check.sizes import Pins
-from onnxkiln.check.tolerance import BY_PRECISION, default_tolerance, lowest_precision, output_rules
+from onnxkiln.check.tolerance import (
+    BY_PRECISION,
+    default_tolerance,
+    limits_for,
+    lowest_precision,
+    output_rules,
+)
+from onnxkiln.check.variety import varied_samples
 from onnxkiln.check.windows import UnusedRows
 from onnxkiln.graph.signature import pin_shapes
 
@@ -128,6 +135,12 @@ class Baseline:
         except (ModelError, InputError):
             pass  # The comparison itself reports a model that does not take our inputs.
 
+    def vary(self) -> None:
+        """Add generated samples of other magnitudes and lengths. The user's are never varied."""
+        if self._search is not None and self.answers:
+            answer = Branches(self._model).answer
+            self.answers += list(varied_samples(self.answers, self._search, answer))
+
     def answer_with(self, run: Run) -> None:
         """Hold others to the answers of `run` instead of the reference's."""
         allowed, answers = default_tolerance(self._model), []
@@ -156,10 +169,12 @@ class Baseline:
         precision: str = "f32",
         tolerance: float | None = None,
         rebuild: Rebuild | None = None,
+        same_engine: bool = False,
     ) -> tuple[Check, list[dict[str, Difference]]]:
         """The verdict, and how each output differed on each sample.
 
         Without `rebuild`, a difference cannot be put down to near ties, nor a model cut in parts.
+        `same_engine` says that `run` is on the reference too, which leaves less room for rounding.
         """
         allowed = default_tolerance(self._model, precision) if tolerance is None else tolerance
         if not self.answers:
@@ -169,6 +184,7 @@ class Baseline:
         explainer = self._explainer
         if tolerance is None and allowed > BY_PRECISION["f32"]:
             explainer = self._logits_explainer or explainer
+        limits = limits_for(self._model, precision, tolerance, same_engine=same_engine)
         found: list[Findings] = []
         has_failed = False
         for answer in self.answers:
@@ -183,6 +199,9 @@ class Baseline:
             if self._is_explainable and not has_failed:
                 found[-1] = _explained(explainer, answer, actual, found[-1], allowed, rebuild)
                 has_failed = is_strict and bool(_over(found[-1], allowed))
+            if not has_failed:
+                found[-1] = explainer.scrutinize(answer, actual, found[-1], limits, rebuild)
+                has_failed = any(each.difference.reason for each in found[-1].values())
         check = self._verdict(explainer, found, allowed, is_strict=is_strict)
         is_sensitive = check.status == "not checked" and check.error is not None
         if is_sensitive and rebuild is not None and self._is_explainable and not self._is_cut:

@@ -82,7 +82,6 @@ class Explainer:
         sample: Sample,
         actual: Mapping[str, Any],
         found: Findings,
-        allowed: float,
         limits: Limits,
         rebuild: Rebuild | None,
     ) -> Findings:
@@ -95,7 +94,7 @@ class Explainer:
             }
             return self._scrutiny.flaws(sample, actual, expected, limits)
 
-        within = {name: each for name, each in found.items() if 0 < each.error <= allowed}
+        within = {name: each for name, each in found.items() if 0 < each.error <= limits.tolerance}
         left = {n: Finding(Difference(math.inf, why)) for n, why in flaws(within).items()}
         explanations = [self.in_float64]
         if rebuild is not None and any(map(self.follows_choices, left)):
@@ -103,7 +102,7 @@ class Explainer:
         for explain in explanations:
             if left:
                 others = explain(sample, actual, left)
-                others = {name: each for name, each in others.items() if each.error <= allowed}
+                others = {n: each for n, each in others.items() if each.error <= limits.tolerance}
                 cleared = others.keys() - flaws(others).keys()
                 found = found | {name: others[name] for name in cleared}
                 left = {name: each for name, each in left.items() if name not in cleared}

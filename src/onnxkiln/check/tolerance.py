@@ -32,6 +32,7 @@ _STORED_PRECISIONS = {ir.DataType.FLOAT16: "f16", ir.DataType.BFLOAT16: "bf16"}
 class Limits:
     """What `check/scrutiny.py` allows beyond the reference's own noise."""
 
+    tolerance: float  # An output whose error is over this needs no closer look.
     error: float  # As a share of the largest value of a column, a channel or the whole tensor.
     gain: float | None = None  # By how much all values may be too large, or too small.
 
@@ -50,13 +51,14 @@ def limits_for(
     model: ir.Model, precision: str, tolerance: float | None, *, same_engine: bool = False
 ) -> Limits:
     if tolerance is not None:
-        return Limits(tolerance)
+        return Limits(tolerance, tolerance)
+    tolerance = default_tolerance(model, precision)
     error = max(map(BY_PRECISION.__getitem__, [precision, *_stored_precisions(model)]))
     if quantizes_activations(model):
         error = max(error, QUANTIZED_LIMIT)
     if error > BY_PRECISION["f32"]:
-        return Limits(error, gain=error / 2)
-    return Limits(SAME_ENGINE_LIMIT if same_engine else error)
+        return Limits(tolerance, error, gain=error / 2)
+    return Limits(tolerance, SAME_ENGINE_LIMIT if same_engine else error)
 
 
 def default_tolerance(model: ir.Model, precision: str = "f32") -> float:
