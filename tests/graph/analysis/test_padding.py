@@ -186,8 +186,12 @@ def test_outputs_that_can_tell_and_the_longest_length_are_named():
 
 
 def test_a_table_of_positions_limits_the_length_and_one_of_words_the_ids():
-    for ranks, longest in (("Range(zero, length, unit)", 64), ("CumSum(attention_mask, unit)", 63)):
-        padding = proof_of(encoder(embed=f"r = {ranks} p = Gather(places, r) x = Add(words, p)"))
+    for ranks, longest in (
+        ("r = Range(zero, length, unit)", 64),
+        ("r = CumSum(attention_mask, unit)", 63),
+        ("n = Range(zero, length, unit) near = Less(n, unit) r = Where(near, n, unit)", 2**20),
+    ):
+        padding = proof_of(encoder(embed=f"{ranks} p = Gather(places, r) x = Add(words, p)"))
         assert (padding.longest, padding.limits) == (longest, {"ids": (-40, 39)})
 
 

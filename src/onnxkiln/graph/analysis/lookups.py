@@ -8,9 +8,12 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from onnxkiln.graph import intervals
+from onnxkiln.graph.analysis.ranges import Ranges
 from onnxkiln.graph.fact import FactTable
 from onnxkiln.graph.intervals import Interval
+from onnxkiln.graph.nodes import operands
 from onnxkiln.graph.operators import Operator, operator
+from onnxkiln.graph.operators.contrib import EmbedLayerNormalization
 from onnxkiln.graph.operators.elementwise import Cast, Identity
 from onnxkiln.graph.operators.indexing import Indexing
 from onnxkiln.graph.operators.movement import Expand, Reshaping, Slice, Transpose
@@ -37,6 +40,32 @@ def index_limits(graph: ir.Graph, facts: FactTable) -> dict[ir.Value, Interval]:
             if valid and source.is_graph_input() and source.const_value is None:
                 limits[source] = intervals.common(valid, limits.get(source, valid))
     return limits
+
+
+def lengths_of_tables(graph: ir.Graph, ranges: Ranges, longest: int) -> Iterator[int]:
+    """The lengths beyond which positions leave their tables. `ranges` are for up to `longest`."""
+    for node in graph:
+        op = operator(node, ranges.facts)
+        if isinstance(op, EmbedLayerNormalization) and not op.optional(8):  # It counts from 0.
+            yield op.fact(3).longest([0])
+        for indices, valid in lookups(op):
+            if valid and ranges.facts[indices].longest() == longest:
+                excess = ranges[indices].high - valid.high
+                if longest / 2 < excess < longest and not _are_chosen(indices, ranges.facts):
+                    yield int(longest - excess)
+
+
+def _are_chosen(indices: ir.Value, facts: FactTable) -> bool:
+    """Whether a Where picks them, as it does buckets of distances. Their range is then too wide."""
+    waiting, seen = [indices], set()
+    while waiting:
+        value = waiting.pop()
+        if (node := value.producer()) and node not in seen and facts[value].elements is None:
+            if node.op_type == "Where":
+                return True
+            seen.add(node)
+            waiting += operands(node)
+    return False
 
 
 def _source(value: ir.Value, facts: FactTable) -> ir.Value:

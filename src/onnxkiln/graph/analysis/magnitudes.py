@@ -59,10 +59,10 @@ class Magnitudes(Ranges):
     def _work_out(self, value: ir.Value) -> Interval:
         fact, node = self.facts[value], value.producer()
         if (array := constant(value)) is not None:
-            found = None if fact.dtype == ir.DataType.STRING else of_numbers(array)
+            found = None if array.dtype.kind in "cOSU" else of_numbers(array)  # Complex, or text.
         elif node is None:
             found = None
-        elif fact.is_integral and fact.elements is not None and fact.elements.size:
+        elif fact.is_integral and fact.is_followed and fact.elements is not None and fact.vector:
             found = intervals.union(Interval(*bounds(size)) for size in fact.vector)
         else:
             for each in operands(node):
@@ -80,7 +80,7 @@ class Magnitudes(Ranges):
         try:
             need(_is_float(dtype) or not any(map(self.may_be_nan, operands(op.node))))
             found = self._exact_result(op, of, result)
-        except (Unknown, OverflowError):
+        except (Unknown, ArithmeticError, LookupError, ValueError):
             return whole
         if not _is_float(dtype):
             return found if found.within(whole) else whole  # Otherwise it may wrap around.
@@ -110,7 +110,7 @@ class Magnitudes(Ranges):
                 return Interval(0, of(op.operand(0)).magnitude ** 2)
             case Gelu() | Gemm() | Einsum() | MatMulNBits() | MatMul():
                 return self._layer(op, of)
-            case Attention() | FusedAttention():
+            case Attention() | FusedAttention() if result is op.node.outputs[0]:
                 return self._attended(op, of)
             case QuantizeLinear() if op.dequantizes:
                 rounding = requantized(op.node, self.facts)
@@ -138,7 +138,7 @@ class Magnitudes(Ranges):
             case Gelu():
                 return intervals.union((sum(others, x), ZERO))
             case Gemm():
-                depth = op.x.longest([0 if op.attribute("transA") else 1])
+                depth = op.x.longest([-2 if op.attribute("transA") else -1])
                 factor = depth * abs(op.attribute("alpha", 1))
                 bias = sum(each.magnitude for each in others[1:]) * abs(op.attribute("beta", 1))
                 return around_zero((x * others[0]).magnitude * factor + bias)
@@ -257,8 +257,8 @@ def _rounded(exact: Interval, dtype: ir.DataType) -> Interval:
 
 
 def _reduced(op: Reduction, x: Interval) -> Interval:
-    terms = op.terms()
-    need(terms.low > 0 and (x.magnitude ** (1 + op.widens)) * terms.high < ir.DataType.FLOAT.max)
+    terms = Interval(1, op.terms().high)  # It may reduce over no axis.
+    need(op.terms().low > 0 and x.magnitude ** (1 + op.widens) * terms.high < ir.DataType.FLOAT.max)
     match op.node.op_type:
         case "ReduceMean":
             return x

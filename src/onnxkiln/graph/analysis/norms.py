@@ -108,10 +108,11 @@ def _as_power(value: ir.Value) -> tuple[ir.Value, float]:
             return x, float(scalar(power))
         case ("Mul", ir.Value() as x, other) if other is x:
             return x, 2
-        case ("Reciprocal" | "Div", *numerator, ir.Value() as x):
-            if all(scalar(each) == 1 for each in numerator):
-                base, exponent = _as_power(x)
-                return base, -exponent
+        case ("Div", ir.Value() as numerator, _) if scalar(numerator) != 1:
+            pass
+        case ("Reciprocal" | "Div", *_, ir.Value() as x):
+            base, exponent = _as_power(x)
+            return base, -exponent
     return value, 1
 
 
@@ -153,9 +154,9 @@ class Norms:
             )
         else:
             size = op.x.longest([-1]) // (heads if op.x.rank == 3 else 1)
-            bias = op.optional(3) if isinstance(op, FusedAttention) else None
-            shift = self._norm(bias, -1, size) if bias else 0
-            query, key = (self._norm(op.operand(at), -1, size) + shift for at in (0, 1))
+            added = op.optional(3) if isinstance(op, FusedAttention) else None
+            offset = self._norm(added, -1, size) if added else 0
+            query, key = (self._norm(op.operand(at), -1, size) + offset for at in (0, 1))
         scale: float = abs(op.attribute("scale") or size**-0.5)
         return query * key * scale if query * key < ir.DataType.FLOAT.max else math.inf
 

@@ -18,7 +18,6 @@ from __future__ import annotations
 import bisect
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 
 import onnx_ir as ir
 
@@ -26,7 +25,7 @@ from onnxkiln.base.merged import METADATA_KEY
 from onnxkiln.base.padding import Padding
 from onnxkiln.graph import intervals
 from onnxkiln.graph.analysis.facts import Facts
-from onnxkiln.graph.analysis.lookups import index_limits, lookups
+from onnxkiln.graph.analysis.lookups import index_limits, lengths_of_tables, lookups
 from onnxkiln.graph.analysis.magnitudes import ZERO, Magnitudes, of_numbers
 from onnxkiln.graph.analysis.positions import Kept, Positions, Sources, softmax_axis
 from onnxkiln.graph.fact import Unknown, need
@@ -164,12 +163,7 @@ class _Proof:
         """A table of positions cuts a size short, as in `min(length, 512)`, or is looked up."""
         sizes = {size for fact in self._facts.values() for size in fact.shape or ()}
         limits = [bounds(size)[1] for size in sizes if symbols(size) == self._length.symbols]
-        for node in self._model.graph:
-            for indices, valid in lookups(operator(node, self._facts)):
-                with suppress(Unknown, ShapeError, ValueError, LookupError):
-                    if valid and self._has_length(*self._facts[indices].dims):
-                        excess = self._magnitudes[indices].high - valid.high
-                        limits += [int(self._longest - excess)] if excess > _LONGEST / 2 else []
+        limits += lengths_of_tables(self._model.graph, self._magnitudes, self._longest)
         return min((limit for limit in limits if limit > 1), default=self._longest)
 
     def conclude(self) -> Padding | str:
@@ -430,7 +424,7 @@ class _Proof:
         padded = self._positions.interval(mask, keys)
         if self._facts[mask].dtype == ir.DataType.BOOL:
             need(padded == ZERO and seen.low == 1)
-            self._require_gap(op, 0, -ir.DataType.FLOAT.max)
+            self._require_gap(op, 0, -float(ir.DataType.FLOAT.max))
         else:
             self._note_if_never_blind(op, mask, keys)
             self._require_gap(op, seen.low, padded.high)
