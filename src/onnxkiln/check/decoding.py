@@ -13,11 +13,12 @@ import onnx_ir as ir
 from onnxkiln.base.decoder import DecoderSpec, step_input
 from onnxkiln.base.errors import InputError
 from onnxkiln.base.specs import Array
+from onnxkiln.base.state import first_state
 from onnxkiln.check.compare import Measure, Rule, is_informative
 from onnxkiln.check.reference import Sample, Tensors
 from onnxkiln.graph.analysis.appends import state_layout
 from onnxkiln.graph.analysis.decoder import describe_decoder
-from onnxkiln.graph.signature import input_specs
+from onnxkiln.graph.signature import input_specs, output_specs
 
 PROMPT_LENGTH = 24
 STEPS = 3
@@ -46,9 +47,8 @@ class Decoding:
         self._decoder, self._first, self._answer = decoder, first, answer
         self._logits = str(decoder.logits)
         self._specs = {spec.name: spec for spec in input_specs(model)}
-        layout = state_layout(model)
-        self._axes = {append.input: append.axis for append in layout.appends}
-        self._placeholders = layout.placeholders
+        self._outputs, self._layout = output_specs(model), state_layout(model)
+        self._axes = {append.input: append.axis for append in self._layout.appends}
         self._batch, self._length = np.atleast_2d(first.inputs[decoder.tokens]).shape
         self._has_free_length = not isinstance(
             (self._specs[decoder.tokens].shape or [None])[-1], int
@@ -90,9 +90,9 @@ class Decoding:
             return None
         found = self._rows(chunk, 1)
         expected = self._rows(whole, 1)[:, -found.shape[1] :]
-        pairs = [(_centered(found), _centered(expected))]
-        pairs += zip(self._carried(chunk).values(), self._carried(whole).values(), strict=True)
-        return chunk if all(_agree(*pair, tolerance) for pair in pairs) else None
+        states = map(_error, self._carried(chunk).values(), self._carried(whole).values())
+        errors = _error(_centered(found), _centered(expected)), np.mean([*states])
+        return chunk if all(error <= tolerance for error in errors) else None
 
     def crossings(self) -> list[Sample]:
         """The steps on both sides of each length limit, after a real past that is repeated."""
@@ -101,9 +101,9 @@ class Decoding:
             with contextlib.suppress(InputError):
                 inputs = self._after(self._step(self._start(1), self._tokens(1, CHUNK_LENGTH), 0))
                 position_bytes = sum(inputs[name].nbytes for name in self._axes) // CHUNK_LENGTH
-                for past in (
-                    (limit - 1, limit) if limit * position_bytes <= _MOST_PAST_BYTES else ()
-                ):
+                if limit * position_bytes > _MOST_PAST_BYTES:
+                    break
+                for past in (limit - 1, limit):
                     caches = {
                         name: inputs[name].take(range(past), axis, mode="wrap")
                         for name, axis in self._axes.items()
@@ -116,31 +116,29 @@ class Decoding:
         return np.random.default_rng(0).integers(0, words, (batch, length))
 
     def _start(self, batch: int) -> Tensors:
-        """The inputs of the first sample's first sequences, with empty caches and a zero state."""
-        inputs = dict(self._first.inputs)
-        tokens = self._specs[self._decoder.tokens].shape or (None,)
+        """What else the first sample's first sequences take. `_step` adds the first state."""
+        decoder = self._decoder
+        taken = {*decoder.state.values(), *decoder.roles}
+        inputs = {name: x for name, x in self._first.inputs.items() if name not in taken}
         for name, x in inputs.items() if batch < self._batch else ():
-            axes = self._specs[name].shape or ()
-            if isinstance(tokens[0], str) and tokens[0] in axes:
-                inputs[name] = x.take(range(batch), axes.index(tokens[0]))
-            elif axes and not isinstance(axes[0], int) and len(x) == self._batch:
+            axes = self._specs[name].shape
+            if axes and not isinstance(axes[0], int) and len(x) == self._batch:
                 inputs[name] = x[:batch]
-        for name in inputs.keys() & self._decoder.state.values():
-            x = inputs[name]
-            inputs[name] = x.take([], self._axes[name]) if name in self._axes else np.zeros_like(x)
         return inputs
 
     def _step(self, inputs: Tensors, tokens: Array, past: int) -> Sample:
         roles = self._decoder.roles.items()
         fed = {name: step_input(self._specs[name], role, tokens, past) for name, role in roles}
-        sample = self._answer(inputs | fed)
+        given = fed | {name: x for name, x in inputs.items() if name not in fed}
+        specs, state = [*self._specs.values()], self._decoder.state
+        sample = self._answer(given | first_state(specs, self._outputs, state, self._layout, given))
         if not is_informative(sample.outputs[self._logits]):
             raise InputError("the step gives no logits that could be compared")
         return sample
 
     def _carried(self, step: Sample) -> Mapping[str, Array]:
         """The state after a step."""
-        kept = {output for output in self._placeholders if not step.outputs[output].size}
+        kept = {output for output in self._layout.placeholders if not step.outputs[output].size}
         return {
             name: step.inputs[name] if output in kept else step.outputs[output]
             for output, name in self._decoder.state.items()
@@ -178,10 +176,9 @@ def _centered(logits: Array) -> Array:
     return centered
 
 
-def _agree(found: Array, expected: Array, tolerance: float) -> bool:
+def _error(found: Array, expected: Array) -> float:
     """In root mean square, which the rounding of a quantized model moves least."""
-    found, expected = found.astype(np.float64), expected.astype(np.float64)
-    is_alike = found.shape == expected.shape
-    return is_alike and bool(
-        np.linalg.norm(found - expected) <= tolerance * np.linalg.norm(expected)
-    )
+    if found.shape != expected.shape:
+        return np.inf
+    difference = np.linalg.norm(found.astype(np.float64) - expected)
+    return float(difference and difference / (np.linalg.norm(expected.astype(np.float64)) or 1))

@@ -95,8 +95,10 @@ def _caches(model: ir.Model) -> list[_Cache]:
         for node, made, given, axis, branches in _pasts(output):
             past = _before_casts(given)
             shape = _declared(past)
-            is_free = -len(shape) <= axis < len(shape) and not isinstance(shape[axis], int)
-            if is_free and past in model.graph.inputs and past.const_value is None:
+            fits = -len(shape) <= axis < len(shape) and (
+                not isinstance(shape[axis], int) or operator(node).cache_window()
+            )
+            if fits and past in model.graph.inputs and past.const_value is None:
                 found.setdefault(
                     past, _Cache(past, output, node, made, axis % len(shape), branches)
                 )

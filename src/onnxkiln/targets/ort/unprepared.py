@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from onnxkiln.base.decoder import InputRole, role_named
 from onnxkiln.base.errors import InputError, UnsupportedError
 from onnxkiln.base.options import Options, Shapes, dtype_named
 from onnxkiln.base.protobuf import payloads_at
 from onnxkiln.base.specs import TensorSpec, clean_axis
+from onnxkiln.base.state import StateLayout
 from onnxkiln.base.system import local_name
 from onnxkiln.store.files import BufferFiles, Files
 from onnxkiln.targets.manifest import Interface
@@ -61,12 +63,18 @@ def _interface(session: Any, model: memoryview, pins: Shapes) -> Interface:
     inputs = [_spec(each, each.name in ranked) for each in required]
     inputs += [_spec(each, ranked=True, optional=True) for each in optional]
     about = session.get_modelmeta()
+    outputs = tuple(_spec(each, ranked=False) for each in session.get_outputs())
+    # Without the graph, a merged decoder is known only by the input that picks its branch.
+    is_merged = any(role_named(each.name) is InputRole.HAS_PAST for each in inputs)
     return Interface(
         inputs=_pinned(inputs, pins),
-        outputs=tuple(_spec(each, ranked=False) for each in session.get_outputs()),
+        outputs=outputs,
         metadata=dict(about.custom_metadata_map),
         about={name: getattr(about, name) for name in _ABOUT},
         rows_dependent="the model is still being prepared",
+        state=StateLayout(
+            placeholders=[each.name for each in outputs if is_merged and ".encoder." in each.name]
+        ),
     )
 
 
