@@ -22,12 +22,18 @@ session = onnxkiln.load(MODEL, threads=1)  # Workers times threads should not ex
 batcher = onnxkiln.Batcher(session, max_wait=0)
 
 
-def application(environ: WSGIEnvironment, start_response: StartResponse) -> list[bytes]:
-    body = environ["wsgi.input"].read(MAX_BODY + 1)
+def respond(body: bytes) -> tuple[str, object]:
     if not 0 < len(body) <= MAX_BODY:
-        status, answer = "400 Bad Request", {"error": f"post a text of 1 to {MAX_BODY} bytes"}
-    else:
-        (vector,) = embed(batcher, tokenizer, [body.decode(errors="replace")])
-        status, answer = "200 OK", {"embedding": vector.tolist()}
+        return "400 Bad Request", {"error": f"post a text of 1 to {MAX_BODY} bytes"}
+    try:
+        text = body.decode()
+    except UnicodeDecodeError:
+        return "400 Bad Request", {"error": "the text is not UTF-8"}
+    (vector,) = embed(batcher, tokenizer, [text])
+    return "200 OK", {"embedding": vector.tolist()}
+
+
+def application(environ: WSGIEnvironment, start_response: StartResponse) -> list[bytes]:
+    status, answer = respond(environ["wsgi.input"].read(MAX_BODY + 1))
     start_response(status, [("Content-Type", "application/json")])
     return [json.dumps(answer).encode()]

@@ -1,4 +1,7 @@
-/* Print the embedding of a sentence: embed FOLDER SENTENCE */
+/* Print the embedding of a sentence: embed FOLDER SENTENCE, or embed FOLDER --ids ID...
+ *
+ * C has no Unicode library, so the sentence must be ASCII. Give any other as a tokenizer's ids.
+ */
 #include <ctype.h>
 #include <math.h>
 #include <stdio.h>
@@ -7,51 +10,76 @@
 
 #include "minilm.h"
 
-enum { UNKNOWN = 100, START = 101, END = 102, MOST_TOKENS = 256, VOCABULARY = 30522, LONGEST = 64 };
+enum { UNKNOWN = 100, START = 101, END = 102, VOCABULARY = 30522 };
+enum { MOST_TOKENS = 512, LONGEST_PIECE = 64, LONGEST_WORD = 100 };
 
-static char vocabulary[VOCABULARY][LONGEST];
+static const char *const special_tokens[] = {"[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", NULL};
+static char vocabulary[VOCABULARY][LONGEST_PIECE];
+static int64_t ids[MOST_TOKENS], id_count;
 
-static int read_vocabulary(const char *path) {
+static void refuse(const char *why) {
+    fprintf(stderr, "error: %s\n", why);
+    exit(1);
+}
+
+static void read_vocabulary(const char *path) {
     FILE *file = fopen(path, "r");
-    if (!file) return 0;
     int count = 0;
-    while (count < VOCABULARY && fscanf(file, "%63s", vocabulary[count]) == 1) count++;
+    while (file && count < VOCABULARY && fscanf(file, "%63s", vocabulary[count]) == 1) count++;
+    if (count < VOCABULARY) refuse("cannot read vocab.txt in that folder");
     fclose(file);
-    return count == VOCABULARY;
+}
+
+static void add_id(int64_t id) {
+    if (id_count == MOST_TOKENS) refuse("the model takes at most 512 tokens");
+    ids[id_count++] = id;
 }
 
 static int find_piece(const char *text, int length, int continues_word) {
-    char piece[LONGEST];
-    if (snprintf(piece, LONGEST, "%s%.*s", continues_word ? "##" : "", length, text) >= LONGEST)
-        return -1;
-    for (char *letter = piece; *letter; letter++) *letter = tolower((unsigned char)*letter);
+    char piece[LONGEST_WORD + 3];
+    snprintf(piece, sizeof piece, "%s%.*s", continues_word ? "##" : "", length, text);
     for (int id = 0; id < VOCABULARY; id++)
         if (!strcmp(vocabulary[id], piece)) return id;
     return -1;
 }
 
-/* WordPiece for ASCII text: each word becomes the longest pieces that the vocabulary has. */
-static int tokenize(const char *text, int64_t *ids) {
-    int count = 0;
-    ids[count++] = START;
-    while (*text) {
-        int length = 0;
-        while (isalnum((unsigned char)text[length])) length++;
-        if (!length && isspace((unsigned char)*text)) {
-            text++;
-            continue;
-        }
-        length += !length; /* Punctuation is a word of its own. */
-        for (int at = 0, taken; at < length && count < MOST_TOKENS - 1; at += taken) {
-            int id;
-            for (taken = length - at; (id = find_piece(text + at, taken, at)) < 0 && taken > 1;)
-                taken--;
-            ids[count++] = id < 0 ? UNKNOWN : id;
-        }
-        text += length;
+/* WordPiece: the longest pieces that the vocabulary has. It has every ASCII letter and digit. */
+static void add_word(const char *word, int length) {
+    if (length > LONGEST_WORD) add_id(UNKNOWN);
+    for (int at = 0, taken, id; at < length && length <= LONGEST_WORD; at += taken) {
+        for (taken = length - at; (id = find_piece(word + at, taken, at)) < 0 && taken > 1;) taken--;
+        add_id(id < 0 ? UNKNOWN : id);
     }
-    ids[count++] = END;
-    return count;
+}
+
+/* The length of the special token or the punctuation mark that the text starts with. */
+static int mark_length(const char *text) {
+    for (const char *const *token = special_tokens; *token; token++)
+        if (!strncmp(text, *token, strlen(*token))) return strlen(*token);
+    return 1;
+}
+
+static void tokenize(const char *text) {
+    char word[LONGEST_WORD];
+    int length = 0;
+    add_id(START);
+    for (int step; *text; text += step) {
+        unsigned char letter = *text;
+        step = mark_length(text);
+        if (letter > 127) refuse("this program tokenizes only ASCII. Give other text with --ids");
+        if (isalnum(letter) && length++ < LONGEST_WORD) word[length - 1] = tolower(letter);
+        if (ispunct(letter) || strchr(" \t\n\r", letter)) add_word(word, length), length = 0;
+        if (ispunct(letter)) add_word(text, step);
+    }
+    add_word(word, length);
+    add_id(END);
+}
+
+static void read_ids(char **texts) {
+    for (char *end; *texts; texts++) {
+        add_id(strtoll(*texts, &end, 10));
+        if (end == *texts || *end || ids[id_count - 1] < 0) refuse("an id is a number, 0 or more");
+    }
 }
 
 /* The mean over the tokens, scaled to length 1. */
@@ -65,13 +93,18 @@ static void print_embedding(const kiln_tensor *hidden) {
 }
 
 int main(int argc, char **argv) {
-    if (argc != 3) return fprintf(stderr, "usage: embed FOLDER SENTENCE\n"), 2;
     char path[4096];
-    snprintf(path, sizeof path, "%s/vocab.txt", argv[1]);
-    if (!read_vocabulary(path)) return fprintf(stderr, "cannot read %s\n", path), 1;
+    if (argc > 3 && !strcmp(argv[2], "--ids")) {
+        read_ids(argv + 3);
+    } else if (argc == 3) {
+        snprintf(path, sizeof path, "%s/vocab.txt", argv[1]);
+        read_vocabulary(path);
+        tokenize(argv[2]);
+    } else {
+        return fprintf(stderr, "usage: embed FOLDER SENTENCE, or embed FOLDER --ids ID...\n"), 2;
+    }
 
-    int64_t ids[MOST_TOKENS], mask[MOST_TOKENS], types[MOST_TOKENS] = {0};
-    int64_t shape[] = {1, tokenize(argv[2], ids)};
+    int64_t shape[] = {1, id_count}, mask[MOST_TOKENS], types[MOST_TOKENS] = {0};
     for (int n = 0; n < shape[1]; n++) mask[n] = 1;
     kiln_tensor inputs[] = {
         {"input_ids", KILN_INT64, 2, shape, ids},

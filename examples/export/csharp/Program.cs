@@ -1,9 +1,17 @@
-// Print the embedding of a sentence: Embed FOLDER SENTENCE
-using System.Text.RegularExpressions;
+// Print the embedding of a sentence, or of the standard input: Embed FOLDER [SENTENCE]
+using System.Globalization;
+using System.Text;
 
-const long Unknown = 100, Start = 101, End = 102;
+const int MostTokens = 512;
 
-var ids = Tokenize(args[1], File.ReadAllLines(Path.Combine(args[0], "vocab.txt")));
+if (args.Length is not (1 or 2)) return Refuse("usage: Embed FOLDER [SENTENCE]");
+var text = args.Length == 2 ? args[1] : new StreamReader(Console.OpenStandardInput(), Encoding.UTF8).ReadToEnd();
+if (text.EnumerateRunes().Contains(Rune.ReplacementChar)) return Refuse("the sentence could not be decoded. Give it as UTF-8");
+if (!Ascii.IsValid(text) && !WordPiece.CanDecompose)
+    return Refuse("text that is not ASCII needs ICU. Install it, and turn .NET's invariant globalization off");
+var ids = new WordPiece(File.ReadAllLines(Path.Combine(args[0], "vocab.txt"))).Encode(text);
+if (ids.Length > MostTokens) return Refuse("the model takes at most 512 tokens");
+
 using var model = new KilnModel(args[0], "minilm");
 var hidden = model.Run(new Dictionary<string, Tensor>
 {
@@ -17,22 +25,11 @@ var values = (float[])hidden.Values;
 var sums = new double[hidden.Shape[2]];
 for (var n = 0; n < values.Length; n++) sums[n % sums.Length] += values[n];
 var length = Math.Sqrt(sums.Sum(sum => sum * sum));
-Console.WriteLine(string.Join(' ', sums.Select(sum => $"{sum / length:F6}")));
+Console.WriteLine(string.Join(' ', sums.Select(sum => (sum / length).ToString("F6", CultureInfo.InvariantCulture))));
+return 0;
 
-// WordPiece for ASCII text: each word becomes the longest pieces that the vocabulary has.
-static long[] Tokenize(string text, string[] vocabulary)
+static int Refuse(string why)
 {
-    List<long> ids = [Start];
-    foreach (var word in Regex.Matches(text.ToLowerInvariant(), @"[a-z0-9]+|\S").Select(match => match.Value))
-    {
-        for (int at = 0, end; at < word.Length; at = end)
-        {
-            var prefix = at > 0 ? "##" : "";
-            int id;
-            end = word.Length;
-            while ((id = Array.IndexOf(vocabulary, prefix + word[at..end])) < 0 && end > at + 1) end--;
-            ids.Add(id < 0 ? Unknown : id);
-        }
-    }
-    return [.. ids, End];
+    Console.Error.WriteLine($"error: {why}");
+    return 1;
 }

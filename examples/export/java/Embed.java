@@ -1,20 +1,21 @@
 import java.io.IOException;
+import java.nio.charset.StandardCharsets;
 import java.nio.file.Files;
 import java.nio.file.Path;
-import java.util.ArrayList;
 import java.util.Arrays;
-import java.util.List;
 import java.util.Locale;
 import java.util.Map;
-import java.util.regex.Pattern;
 
-/** Print the embedding of a sentence: Embed FOLDER SENTENCE */
+/** Print the embedding of a sentence, or of the standard input: Embed FOLDER [SENTENCE] */
 public class Embed {
-    static final long UNKNOWN = 100, START = 101, END = 102;
+    static final int MOST_TOKENS = 512;
 
     public static void main(String[] arguments) throws IOException {
+        if (arguments.length < 1 || arguments.length > 2) refuse("usage: Embed FOLDER [SENTENCE]");
         Path folder = Path.of(arguments[0]).toAbsolutePath();
-        long[] ids = tokenize(arguments[1], Files.readAllLines(folder.resolve("vocab.txt")));
+        var tokenizer = new WordPiece(Files.readAllLines(folder.resolve("vocab.txt")));
+        long[] ids = tokenizer.encode(sentence(arguments));
+        if (ids.length > MOST_TOKENS) refuse("the model takes at most 512 tokens");
         long[] mask = new long[ids.length];
         Arrays.fill(mask, 1);
 
@@ -36,20 +37,20 @@ public class Embed {
         System.out.println();
     }
 
-    /** WordPiece for ASCII text: each word becomes the longest pieces that the vocabulary has. */
-    static long[] tokenize(String text, List<String> vocabulary) {
-        List<Long> ids = new ArrayList<>(List.of(START));
-        Pattern.compile("[a-z0-9]+|\\S").matcher(text.toLowerCase(Locale.ROOT)).results().forEach(match -> {
-            String word = match.group();
-            for (int at = 0, end; at < word.length(); at = end) {
-                String prefix = at > 0 ? "##" : "";
-                int id;
-                end = word.length();
-                while ((id = vocabulary.indexOf(prefix + word.substring(at, end))) < 0 && end > at + 1) end--;
-                ids.add(id < 0 ? UNKNOWN : id);
-            }
-        });
-        ids.add(END);
-        return ids.stream().mapToLong(Long::longValue).toArray();
+    /** Java decodes arguments as the locale says. What it cannot becomes U+FFFD, or ? on Windows. */
+    static String sentence(String[] arguments) throws IOException {
+        boolean isArgument = arguments.length == 2;
+        String text = isArgument ? arguments[1] : new String(System.in.readAllBytes(), StandardCharsets.UTF_8);
+        boolean isCodePage = System.getProperty("os.name").startsWith("Windows")
+                && !System.getProperty("native.encoding").equals("UTF-8");
+        if (text.contains("\uFFFD") || isArgument && isCodePage && text.contains("?")) {
+            refuse("the sentence could not be decoded. Give it on the standard input, as UTF-8");
+        }
+        return text;
+    }
+
+    static void refuse(String why) {
+        System.err.println("error: " + why);
+        System.exit(1);
     }
 }
