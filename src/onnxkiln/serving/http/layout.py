@@ -30,10 +30,6 @@ def is_one_model(source: str) -> bool:
     return source.startswith(_HUB) or Path(source).is_file()
 
 
-def is_local_kiln(file: ModelFile) -> bool:
-    return file.source.lower().endswith(".kiln") and not file.source.startswith(_HUB)
-
-
 def check_source(source: str, name: str | None) -> None:
     if is_one_model(source):
         if name is not None and (not name or "/" in name):
@@ -46,7 +42,7 @@ def check_source(source: str, name: str | None) -> None:
 
 def with_external_data(file: ModelFile) -> ModelFile:
     """Read which data files the model names, and add their present state."""
-    if file.source.startswith(_HUB) or is_local_kiln(file):
+    if file.source.startswith(_HUB) or file.source.lower().endswith(".kiln"):
         return file
     path = Path(file.source)
     locations = external_locations(map_file(path))

@@ -4,10 +4,10 @@ import asyncio
 import time
 from http import HTTPStatus
 
+from onnxkiln.serving.http.broadcast import Broadcast
 from onnxkiln.serving.http.errors import HTTPError
 from onnxkiln.serving.http.layout import ModelFile, find_models
 from onnxkiln.serving.http.metrics import Metrics
-from onnxkiln.serving.http.scratch import Broadcast
 from onnxkiln.serving.http.settings import ServerSettings
 from onnxkiln.serving.http.versions import Background, Version, log
 

@@ -25,7 +25,6 @@ from onnxkiln.runtime.session import Session, executor_of
 from onnxkiln.serving.http.errors import HTTPError
 from onnxkiln.serving.http.layout import ModelFile, with_external_data
 from onnxkiln.serving.http.metrics import Metrics
-from onnxkiln.serving.http.scratch import stable_source
 from onnxkiln.serving.http.settings import ServerSettings
 
 T = TypeVar("T")
@@ -93,8 +92,9 @@ class ServedModel:
     def __init__(self, file: ModelFile, settings: ServerSettings, cancel: threading.Event) -> None:
         self.file = file
         with ExitStack() as stack:
-            source = stack.enter_context(stable_source(file, settings.scratch))
-            self.session = stack.enter_context(load(source, cancel=cancel, **settings.load_options))
+            self.session = stack.enter_context(
+                load(file.source, cancel=cancel, **settings.load_options)
+            )
             self.batcher = stack.enter_context(ServerBatcher(self.session, settings))
             self._opened = stack.pop_all()
         self.signature = Signature(self.session.inputs, self.session.outputs)
