@@ -53,9 +53,8 @@ def command(
         generator = Generator(model, progress=progress, **options)
     with generator:
         arrays = read_inputs(inputs, encoder_inputs(generator)) if inputs else None
-        stops: list[int | str] | None = [*generator.end_tokens, *stop] if stop else None
         tokens = generator.generate(
-            given, max_new_tokens, temperature, top_k, top_p, seed, stops, arrays
+            given, max_new_tokens, temperature, top_k, top_p, seed, stop or None, arrays
         )
         if as_json:
             made = list(tokens)

@@ -1,6 +1,5 @@
 """The layouts of export folders: which files are the encoder and the decoders, and the settings."""
 
-import functools
 import json
 import os
 import re
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 from onnxkiln.base.errors import InputError, ModelError
 from onnxkiln.base.signature import listed
 from onnxkiln.generation.hub import HubFolder
+from onnxkiln.generation.settings import CONFIGS, Settings
 from onnxkiln.runtime.lookup.hub import SCHEME
 
 _EXTENSIONS = (".onnx", ".kiln")
@@ -25,7 +25,18 @@ _ENCODER, _MERGED, _FIRST, _WITH_PAST, _PLAIN = _STEMS = (
 _NAME = re.compile(rf"({'|'.join(_STEMS)})(.*)\.(?:onnx|kiln)")
 # The model as it was trained comes first, and then what a CPU runs best.
 _VARIANTS = ("", "_q4", "_quantized", "_int8", "_q4f16", "_fp16")
-_CONFIGS = ("generation_config.json", "genai_config.json", "config.json")
+_TEXT_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+
+
+class _File(NamedTuple):
+    path: Path
+    data: bytes
 
 
 class Models(NamedTuple):
@@ -37,7 +48,10 @@ class Models(NamedTuple):
 
 
 class ExportFolder:
-    """A folder on disk or on the hub, named by itself or by one of the models in it."""
+    """A folder on disk or on the hub, named by itself or by one of the models in it.
+
+    Its configs, tokenizer and template are read at once, so that they go with the models' weights.
+    """
 
     def __init__(self, model: str | os.PathLike[str]) -> None:
         if not isinstance(model, str | os.PathLike):
@@ -56,7 +70,10 @@ class ExportFolder:
         else:
             root, inside = _local_root(Path(self.label))
             found = (*root.glob("*"), *root.glob("onnx/*"))
-            self._names = {path.relative_to(root).as_posix() for path in found if path.is_file()}
+            files = (
+                path for path in found if path.is_file() or not path.exists()
+            )  # Or dead links.
+            self._names = {path.relative_to(root).as_posix() for path in files}
             self._fetch, self._address = root.joinpath, lambda name: os.fspath(root / name)
         path = PurePosixPath(inside)
         self._named = path.name if inside in self._names else None
@@ -65,56 +82,63 @@ class ExportFolder:
         self._folder = path.parent if self._named else path
         if not self._named and not any(n.endswith(_EXTENSIONS) for n in self._files_in(path)):
             self._folder = path / "onnx"
+        paths = {name: self._find(name) for name in (*CONFIGS, *_TEXT_FILES)}
+        self._files = {name: _read(found) for name, found in paths.items() if found}
+        configs = {name: self.json(name) for name in CONFIGS if self.has(name)}
+        self.settings = Settings.of_model(self.label, configs)
+        self.generation_settings = Settings.of_generation(self.label, configs)
 
     def _files_in(self, folder: PurePosixPath) -> list[str]:
         return sorted(
             path.name for path in map(PurePosixPath, self._names) if path.parent == folder
         )
 
-    def file(self, name: str) -> Path | None:
+    def _find(self, name: str) -> Path | None:
         """A file beside the models, or in a folder above them."""
         for folder in (self._folder, *self._folder.parents):
             if (folder / name).as_posix() in self._names:
                 return self._fetch((folder / name).as_posix())
         return None
 
+    def has(self, name: str) -> bool:
+        return name in self._files
+
     def text(self, name: str) -> str | None:
-        path = self.file(name)
+        if name not in self._files:
+            return None
+        path, data = self._files[name]
+        if data.startswith(b"version https://git-lfs"):
+            raise ModelError(f"{path} is a Git LFS pointer. Run `git lfs pull` in its repository.")
         try:
-            return None if path is None else path.read_text("utf-8")
-        except (OSError, UnicodeError) as error:
-            raise ModelError(f"cannot read {path}: {error}") from error
+            text = data.decode(json.detect_encoding(data))
+        except UnicodeError as error:
+            raise ModelError(f"{path} is not valid Unicode. Save it as UTF-8: {error}") from None
+        if not text or text.isspace():
+            raise ModelError(f"{path} is empty. Download or export it again.")
+        return text
 
     def json(self, name: str) -> dict[str, Any]:
         """The content of a JSON file, or nothing if there is no such file."""
         try:
             content = json.loads(self.text(name) or "{}")
         except (ValueError, RecursionError) as error:
-            raise ModelError(f"{self.file(name)} is not valid JSON: {error}") from None
+            raise ModelError(f"{self._files[name].path} is not valid JSON: {error}") from None
         if not isinstance(content, dict):
-            raise ModelError(f"{self.file(name)} must hold a JSON object")
+            raise ModelError(f"{self._files[name].path} must hold a JSON object")
         return content
 
-    @functools.cached_property
-    def _configs(self) -> list[dict[str, Any]]:
-        whole = [self.json(name) for name in _CONFIGS]
-        parts = [(each, each.get("model"), each.get("text_config")) for each in whole]
-        return [part for config in parts for part in config if isinstance(part, dict)]
-
-    def setting(self, *keys: str) -> Any:
-        """The value of the first of these keys that a config has. Dots lead into an object."""
-        for key in keys:
-            for config in self._configs:
-                value: Any = config
-                for part in key.split("."):
-                    value = value.get(part) if isinstance(value, dict) else None
-                if value is not None:
-                    return value
-        return None
+    def added_tokens(self) -> dict[str, int]:
+        """The ids of the tokenizer's special and other added tokens, by their text."""
+        try:
+            added = self.json("tokenizer.json").get("added_tokens") or ()
+            return {str(each["content"]): int(each["id"]) for each in added}
+        except (KeyError, TypeError, ValueError):
+            raise ModelError(f"tokenizer.json of {self.label} has bad added_tokens") from None
 
     def models(self) -> Models:
         names = [name for name in self._files_in(self._folder) if name.endswith(_EXTENSIONS)]
-        declared, encoder = self.setting("decoder.filename"), self.setting("encoder.filename")
+        declared = self.settings.read("decoder.filename", str, "")
+        encoder = self.settings.read("encoder.filename", str, "")
         if declared in names and self._named in (None, declared):
             chosen = Models(declared, None, encoder if encoder in names else None)
         else:
@@ -136,6 +160,13 @@ class ExportFolder:
             f"{self.label} holds no decoder as an .onnx or .kiln file. Export one with "
             "`optimum-cli export onnx --model NAME FOLDER`."
         )
+
+
+def _read(path: Path) -> _File:
+    try:
+        return _File(path, path.read_bytes())
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from error
 
 
 def _local_root(path: Path) -> tuple[Path, str]:

@@ -14,11 +14,15 @@ from onnxkiln.base.report import Report
 from onnxkiln.base.runner import Event, Request, start_watch
 from onnxkiln.base.signature import listed
 from onnxkiln.base.specs import Array, TensorSpec
+from onnxkiln.generation.chat import ChatTemplate
 from onnxkiln.generation.decoder import Decoder, Encoder
 from onnxkiln.generation.folder import ExportFolder
 from onnxkiln.generation.lockstep import Generation, Lockstep
+from onnxkiln.generation.rules import Call, Opening, Rules
 from onnxkiln.generation.sampling import Sampler
-from onnxkiln.generation.text import Token, Tokenizer, until, with_text
+from onnxkiln.generation.settings import integers, is_integer
+from onnxkiln.generation.text import MissingLibraryError, Stops, Token, Tokenizer, with_text
+from onnxkiln.generation.whisper import Whisper, is_whisper
 from onnxkiln.runtime.loading import load
 from onnxkiln.runtime.session import Session, executor_of
 
@@ -41,9 +45,15 @@ class Generator:
         self._folder = folder = ExportFolder(model)
         models = folder.models()
         limits = _CONTEXT_LIMITS if models.encoder else _CONTEXT_LIMITS + _DECODER_ONLY_LIMITS
-        self._limit = next(iter(self._integers(*limits)), None)
-        declared = folder.setting("decoder.inputs")  # onnxruntime-genai's names for the usual ones.
-        usual = {str(v): k for k, v in declared.items()} if isinstance(declared, dict) else {}
+        self._limit = folder.settings.first_integer(*limits)
+        self._end_tokens = folder.settings.read("eos_token_id", integers, ())
+        self._rules = Rules(folder.generation_settings)
+        self._whisper = Whisper(folder) if models.encoder and is_whisper(folder) else None
+        # Not cached_property, which in Python 3.11 has a lock that a forked child may find held.
+        self._tokenizer = tokenizer = functools.cache(lambda: Tokenizer(folder))
+        self._template = functools.cache(lambda: ChatTemplate(folder, tokenizer()))
+        declared = folder.settings.read("decoder.inputs", dict, {})
+        usual = {str(v): k for k, v in declared.items()}  # onnxruntime-genai may rename them.
         self._encoder: Encoder | None = None
         self._first: Decoder | None = None
         with contextlib.ExitStack() as opened:
@@ -78,11 +88,10 @@ class Generator:
     @property
     def end_tokens(self) -> tuple[int, ...]:
         """The ids with which the model ends a text."""
-        if ids := self._integers("eos_token_id"):
-            return ids
-        tokenizer = self._tokenizer_if_any
-        end = None if tokenizer is None else tokenizer.special_id("eos_token")
-        return () if end is None else (end,)
+        if self._end_tokens:
+            return self._end_tokens
+        tokenizer = self._tokenizer_if_any()
+        return tokenizer.end_tokens() if tokenizer else ()
 
     def generate(
         self,
@@ -107,24 +116,24 @@ class Generator:
             top_k: Sample among this many of the likeliest tokens.
             top_p: Sample among the fewest tokens that have this much probability.
             seed: The same seed gives the same tokens.
-            stop: Token ids or strings, which end the text and are not part of it. None means
-                the model's end tokens, and () none.
+            stop: Token ids or strings, which end the text and are not part of it. They add
+                to the model's end tokens. With () nothing ends the text but its length.
             inputs: The encoder's inputs, such as Whisper's "input_features".
             cancel: An Event. Once it is set, the iterator raises Cancelled.
             timeout: Seconds from this call, after which the iterator raises Cancelled.
         """
         if self._closed:
             raise KilnError("the generator is closed")
-        if not _is_integer(max_new_tokens) or max_new_tokens < 0:
+        if not is_integer(max_new_tokens) or max_new_tokens < 0:
             raise InputError(
                 f"max_new_tokens must be a whole number, 0 or more, not {max_new_tokens!r}"
             )
         sampler = Sampler(temperature, top_k, top_p, seed)
-        stop_ids, stop_texts = self._stops(stop)
-        tokenizer = self._tokenizer if stop_texts else self._tokenizer_if_any
-        encoding, tokens, forced = self._begin(prompt, inputs)
-        if encoding and forced and len(tokens) not in forced and (languages := self._languages()):
-            sampler = _LanguageFirst(languages, temperature, top_k, top_p, seed)
+        prompt = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
+        encoding, tokens, opening = self._begin(prompt, inputs)
+        ends = {*self.end_tokens, *(self._template().end_tokens if _is_chat(prompt) else ())}
+        stops = self._stops(stop, ends)
+        tokenizer = self._tokenizer() if stops.texts else self._tokenizer_if_any()
         longest = len(tokens) + int(max_new_tokens)
         if self._limit is not None:
             if len(tokens) >= self._limit:
@@ -135,7 +144,9 @@ class Generator:
             longest = min(longest, self._limit)
         is_watched = timeout is not None or cancel is not None
         watch = start_watch("generating", timeout, cancel, None) if is_watched else None
-        generation = Generation(list(tokens), longest, sampler, stop_ids, forced, watch)
+        source = np.ravel(encoding.inputs.get("input_ids", ())).tolist() if encoding else ()
+        processors = self._rules.processors(Call(len(tokens), longest, ends, source, opening))
+        generation = Generation(list(tokens), longest, processors, sampler, stops.ids, watch)
 
         def run() -> Iterator[Token]:
             if not max_new_tokens:
@@ -143,9 +154,9 @@ class Generator:
             state = self._run_earlier_models(generation, encoding)
             with contextlib.closing(self._lockstep.tokens(generation, state)) as ids:
                 if tokenizer is None:
-                    yield from (Token(token, "") for token in ids)
+                    yield from stops.cut((Token(token, "") for token in ids), {})
                 else:
-                    yield from until(with_text(ids, tokenizer, tokens), stop_texts)
+                    yield from stops.cut(with_text(ids, tokenizer, tokens), tokenizer.special_ids)
 
         return run()
 
@@ -161,35 +172,25 @@ class Generator:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    @functools.cached_property
-    def _tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._folder)
-
-    @functools.cached_property
     def _tokenizer_if_any(self) -> Tokenizer | None:
         """Token ids need none."""
+        if not self._folder.has("tokenizer.json"):
+            return None
         try:
-            return self._tokenizer if self._folder.file("tokenizer.json") else None
-        except KilnError as error:
-            warn(f"tokens will have no text: {error}")
+            return self._tokenizer()
+        except MissingLibraryError as error:
+            warn(f"tokens will have no text: {error}", once_for=self._folder.label)
             return None
 
-    def _integers(self, *keys: str) -> tuple[int, ...]:
-        value = self._folder.setting(*keys)
-        values = () if value is None else value if isinstance(value, list) else [value]
-        if not all(map(_is_integer, values)):
-            raise ModelError(f"{keys[0]} of {self._folder.label} is {value!r}, not a whole number")
-        return tuple(values)
-
-    def _stops(self, stop: Stop) -> tuple[frozenset[int], list[str]]:
+    def _stops(self, stop: Stop, ends: set[int]) -> Stops:
         if stop is None:
-            stop = self.end_tokens
-            if not stop:
+            if not ends:
                 warn(
                     f"{self._folder.label} names no end token in a config.json or a tokenizer, so "
                     "the text will only end at max_new_tokens. Pass stop= to name one.",
                     once_for=self._folder.label,
                 )
+            return Stops(frozenset(ends), self._rules.stop_strings)
         if isinstance(stop, np.ndarray):
             stop = stop.tolist()
         given = (
@@ -198,19 +199,18 @@ class Generator:
             else [stop]
         )
         texts = [each for each in given if isinstance(each, str) and each]
-        ids = {int(each) for each in given if _is_integer(each)}
-        if not all(each in texts or _is_integer(each) for each in given):
+        ids = {int(each) for each in given if is_integer(each)}
+        if not all(each in texts or is_integer(each) for each in given):
             raise InputError(
                 f"stop must hold token ids or strings that are not empty: {stop!r:.80}"
             )
-        for text in texts:  # A special token, such as "<|im_end|>", adds nothing to the text.
-            if text in self._tokenizer.special_ids:
-                ids.add(self._tokenizer.special_ids[text])
-        return frozenset(ids), texts
+        if not given:
+            return Stops(frozenset(), ())
+        return Stops(frozenset(ids | ends), [*texts, *self._rules.stop_strings])
 
     def _begin(
         self, prompt: Prompt, inputs: Mapping[str, Any] | None
-    ) -> tuple[Request | None, list[int], dict[int, int]]:
+    ) -> tuple[Request | None, list[int], Opening]:
         """The encoder's request, the decoder's first tokens, and those that must follow them."""
         encoder = self._encoder
         if encoder is None:
@@ -224,57 +224,32 @@ class Generator:
             source = self._not_empty(self._encode(prompt, add_special_tokens=True))
             prompt, inputs = None, {"input_ids": [source]}
         tokens = self._encode(prompt, add_special_tokens=False)
-        start = self._integers("decoder_start_token_id", "bos_token_id")[:1]
-        if not (start or tokens):
+        if self._whisper:
+            start, opening = self._whisper.start, self._whisper.opening
+            is_started = start in tokens  # The text of an earlier recording may come before it.
+        else:
+            start = self._folder.settings.first_integer("decoder_start_token_id", "bos_token_id")
+            opening, is_started = self._rules.forced_ids, tokens[:1] == [start]
+        if start is None and not tokens:
             raise ModelError(
                 f"{self._folder.label} names no decoder_start_token_id in a config.json. "
                 "Pass the encoder's inputs in inputs=, and the first token as the prompt."
             )
-        forced = {} if tokens else self._forced_tokens()
-        if start and start[0] not in tokens:
-            tokens = [*start, *tokens]
-        return encoder.request(inputs), tokens, forced
-
-    def _forced_tokens(self) -> dict[int, int]:
-        """What follows the start of a text. For Whisper: any language, a task, no timestamps."""
-        declared = self._folder.setting("forced_decoder_ids")
-        if not declared and self._languages():  # Fine-tuning recipes remove them.
-            language, task = (self._folder.setting(key) for key in ("language", "task"))
-            declared = [
-                (1, self._folder.setting(f"lang_to_id.{language}", f"lang_to_id.<|{language}|>")),
-                (2, self._folder.setting(f"task_to_id.{task or 'transcribe'}")),
-            ]
-        try:
-            pairs = {int(at): token for at, token in declared or ()}
-            forced = {at: int(token) for at, token in pairs.items() if token is not None}
-        except (TypeError, ValueError):
-            raise ModelError(f"forced_decoder_ids of {self._folder.label} are not pairs") from None
-        for token in self._integers("no_timestamps_token_id", "forced_bos_token_id"):
-            if token not in forced.values():
-                forced[max(pairs, default=0) + 1] = token
-        return forced
-
-    def _languages(self) -> list[int]:
-        """The tokens that name a language, one of which starts a text of Whisper's."""
-        named, size = self._folder.setting("lang_to_id"), self._decoder.vocabulary or 2**31
-        tokens = named.values() if isinstance(named, dict) else ()
-        return [token for token in tokens if _is_integer(token) and 0 <= token < size]
+        first = [] if start is None or is_started else [start]
+        return encoder.request(inputs), first + tokens, {} if tokens else opening
 
     def _encode(self, prompt: Prompt, *, add_special_tokens: bool) -> list[int]:
-        if isinstance(prompt, np.ndarray):
-            prompt = prompt.tolist()
         items: Any = () if prompt is None else prompt
         if isinstance(items, list) and len(items) == 1 and isinstance(items[0], list):
             items = items[0]  # A batch of one, as tokenizers give it.
         if isinstance(items, str):
-            tokens = self._tokenizer.encode(items, add_special_tokens=add_special_tokens)
+            tokens = self._tokenizer().encode(items, add_special_tokens=add_special_tokens)
         elif not isinstance(items, Sequence) or isinstance(items, bytes):
             tokens = None
-        elif all(map(_is_integer, items)):
+        elif all(map(is_integer, items)):
             tokens = [int(token) for token in items]
         else:
-            is_chat = all(isinstance(item, Mapping) for item in items)
-            tokens = self._tokenizer.encode_chat(items) if is_chat else None
+            tokens = self._template().encode(items) if _is_chat(items) else None
         if tokens is None:
             raise InputError(
                 "the prompt must be a string, a list of token ids, or a list of messages such as "
@@ -312,22 +287,13 @@ def encoder_inputs(generator: Generator) -> Sequence[TensorSpec]:
     return generator._encoder.session.inputs if generator._encoder else ()
 
 
-class _LanguageFirst(Sampler):
-    """Starts with the likeliest language. On quiet audio the likeliest token is "no speech"."""
-
-    def __init__(self, languages: Sequence[int], *settings: Any) -> None:
-        super().__init__(*settings)
-        self._languages = languages
-
-    def choose(self, logits: Array) -> int:
-        languages, self._languages = self._languages, ()
-        if languages:
-            return languages[int(logits.take(languages).argmax())]
-        return super().choose(logits)
-
-
-def _is_integer(value: object) -> bool:
-    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+def _is_chat(prompt: object) -> bool:
+    """Whether this is a list of messages, or a batch of one such list."""
+    if not isinstance(prompt, Sequence) or isinstance(prompt, str) or not prompt:
+        return False
+    if len(prompt) == 1 and isinstance(prompt[0], list):
+        return _is_chat(prompt[0])
+    return all(isinstance(item, Mapping) for item in prompt)
 
 
 def _load_all(

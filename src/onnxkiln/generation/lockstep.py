@@ -2,20 +2,29 @@
 
 There is no thread of our own. A caller that wants a token and finds none takes the next step for
 everyone. A sequence's arithmetic and its chunks are its own, so its tokens are too.
+
+That caller may vanish at any instant, by Ctrl-C or because another thread forks. So no lock is
+held, and a step counts only once one assignment has recorded it. Otherwise it is undone and redone.
 """
 
 import collections
+import contextlib
 import os
-import threading
-from collections.abc import Collection, Generator, Mapping
+import queue
+from collections.abc import Collection, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
 
 from onnxkiln.base.errors import KilnError
 from onnxkiln.base.runner import Request, Watch
 from onnxkiln.base.specs import Array
+from onnxkiln.engine.state import State
 from onnxkiln.generation.decoder import Decoder
+from onnxkiln.generation.processors import LogitsProcessor
 from onnxkiln.generation.sampling import Sampler
-from onnxkiln.runtime.stream import Step, Stream, reserve, step_together
+from onnxkiln.runtime.stream import Step, Stream, checkpoint, reserve, restore, step_together
 
 # A sequence stays in the batch until this many of its tokens wait for their caller.
 _MOST_AHEAD = 8
@@ -24,112 +33,157 @@ _RESERVED_TOKENS = 256
 _WATCH_SECONDS = 0.01
 
 
-@dataclass(eq=False)
-class Generation:
-    """One call's tokens, from the prompt on."""
-
-    tokens: list[int]
-    longest: int
-    sampler: Sampler
-    stop: Collection[int]
-    forced: Mapping[int, int]  # Tokens that are not chosen, by their position.
-    watch: Watch | None
-    constants: Mapping[str, Array] = field(default_factory=dict)
-    fed: int = 0  # How many of the tokens the decoder has seen.
-    ready: collections.deque[int] = field(default_factory=collections.deque)
+class Progress(NamedTuple):
+    known: int  # How many tokens the text has, with its prompt.
+    fed: int = 0  # How many of them the decoder has seen.
     finished: bool = False
     error: KilnError | None = None
 
+
+@dataclass(eq=False)
+class Generation:
+    """One call's tokens, from the prompt to the one that stops it."""
+
+    tokens: list[int]
+    longest: int
+    processors: Sequence[LogitsProcessor]
+    sampler: Sampler
+    stop: Collection[int]
+    watch: Watch | None
+    constants: Mapping[str, Array] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+        self.progress = Progress(self.prompt_length)
+
     def accept(self, logits: Array, fed: int) -> None:
-        self.fed = fed
-        if fed < len(self.tokens):
+        known = self.progress.known
+        if fed < known:
+            self.progress = Progress(known, fed)
             return
-        token = self.forced.get(fed)
-        if token is None:
-            token = self.sampler.choose(logits.reshape(-1, logits.shape[-1])[-1])
-        if token not in self.stop:
-            self.tokens.append(token)
-            self.ready.append(token)
-        self.finished = token in self.stop or len(self.tokens) >= self.longest
+        del self.tokens[known:]  # An interrupted step may have left one.
+        last = logits.reshape(-1, logits.shape[-1])[-1]
+        if self.processors:
+            last = last.astype(np.float32)
+            for processor in self.processors:
+                processor(self.tokens, last)
+        self.sampler.drawn = known - self.prompt_length
+        self.tokens.append(token := self.sampler.choose(last))
+        self.progress = Progress(known + 1, fed, token in self.stop or known + 1 >= self.longest)
+
+
+class _Member:
+    """A generation's place in the batch."""
+
+    def __init__(self, generation: Generation, stream: Stream, state: Mapping[str, Array]) -> None:
+        self.generation, self.stream, self.first_state = generation, stream, state
+        self.taken = generation.prompt_length  # The tokens before this have reached the caller.
+        self.process = os.getpid()  # Where its caller last asked for a token.
+        self.wakeups = queue.SimpleQueue[None]()
+        self.before_step: tuple[Progress, State] | None = None
+
+    def is_due(self, process: int) -> bool:
+        progress = self.generation.progress
+        has_room = progress.known - self.taken < _MOST_AHEAD
+        return has_room and not progress.finished and self.process == process
+
+    def begin_step(self) -> None:
+        """Undo a step that was begun and never recorded, and prepare to undo the next."""
+        progress = self.generation.progress
+        if self.before_step and self.before_step[0] is progress:
+            restore(self.stream, self.before_step[1])
+        self.before_step = progress, checkpoint(self.stream)
 
 
 class Lockstep:
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
-        self._start_afresh()
-
-    def _start_afresh(self) -> None:
-        self._process = os.getpid()
-        self._changed = threading.Condition()
-        self._streams: dict[Generation, Stream] = {}
-        self._stepping: Collection[Generation] = ()
-        self._spare: Stream | None = None  # Its memory saves the next prompt some page faults.
+        self._members: dict[Generation, _Member] = {}
+        # Whose caller is taking a step, by process, so that a forked child does not wait for it.
+        self._turns: dict[int, _Member] = {}
+        # The memory of a finished stream saves the next prompt some page faults.
+        self._spare = collections.deque[Stream](maxlen=1)
 
     def close(self) -> None:
-        self._spare = None
+        self._spare.clear()
 
     def tokens(
         self, generation: Generation, state: Mapping[str, Array]
     ) -> Generator[int, None, None]:
         """Join the batch from a first state, and leave it when the iterator ends or is closed."""
-        if self._process != os.getpid():  # The threads that took steps were not forked.
-            self._start_afresh()
-        with self._changed:
-            spare, self._spare = self._spare, None
-        stream = spare or self._decoder.session.stream(self._decoder.pairs)
-        stream.reset(state)
-        reserve(stream, min(generation.longest, len(generation.tokens) + _RESERVED_TOKENS))
         try:
-            with self._changed:
-                self._streams[generation] = stream
-            while (token := self._next(generation)) is not None:
+            stream = self._spare.pop()
+        except IndexError:
+            stream = self._decoder.session.stream(self._decoder.pairs)
+        member = _Member(generation, stream, state)
+        self._restart(member)
+        try:
+            self._members[generation] = member
+            while (token := self._next(member)) is not None:
                 yield token
         finally:
-            with self._changed:
-                self._streams.pop(generation, None)
-                if generation not in self._stepping:
-                    self._spare = stream
+            self._end_turn(member)  # Ctrl-C may have come just as `_next` was about to.
+            self._members.pop(generation, None)
+            if os.getpid() not in self._turns:  # Or else the stream may be in the middle of a step.
+                self._spare.append(stream)
 
-    def _next(self, wanted: Generation) -> int | None:
+    def _restart(self, member: _Member) -> None:
+        generation = member.generation
+        member.stream.reset(member.first_state)
+        reserve(member.stream, min(generation.longest, len(generation.tokens) + _RESERVED_TOKENS))
+
+    def _next(self, member: _Member) -> int | None:
+        generation = member.generation
         while True:
-            if wanted.watch:
-                wanted.watch(0.0)
-            with self._changed:
-                if wanted.ready:
-                    return wanted.ready.popleft()
-                if wanted.error:
-                    raise wanted.error
-                if wanted.finished:
-                    return None
-                if self._stepping:
-                    self._changed.wait(_WATCH_SECONDS if wanted.watch else None)
-                    continue
-                self._stepping = batch = {
-                    generation: stream
-                    for generation, stream in self._streams.copy().items()
-                    if not generation.finished and len(generation.ready) < _MOST_AHEAD
-                }
+            if generation.watch:
+                generation.watch(0.0)
+            progress, member.process = generation.progress, os.getpid()
+            if member.taken < progress.known:
+                member.taken += 1
+                return generation.tokens[member.taken - 1]
+            if progress.error:
+                raise progress.error
+            if progress.finished:
+                return None
+            if self._turns.setdefault(member.process, member) is not member:
+                with contextlib.suppress(queue.Empty):
+                    member.wakeups.get(timeout=_WATCH_SECONDS if generation.watch else None)
+                continue
             try:
-                self._step(batch)
+                if generation.progress is progress:
+                    self._step([m for m in self._everyone() if m.is_due(member.process)])
             finally:
-                with self._changed:
-                    self._stepping = ()
-                    self._changed.notify_all()
+                self._end_turn(member)
 
-    def _step(self, batch: Mapping[Generation, Stream]) -> None:
+    def _everyone(self) -> Collection[_Member]:
+        return self._members.copy().values()
+
+    def _end_turn(self, member: _Member) -> None:
+        if self._turns.get(member.process) is member:
+            del self._turns[member.process]
+        for other in self._everyone():
+            if other.wakeups.empty():
+                other.wakeups.put(None)
+
+    def _step(self, batch: Sequence[_Member]) -> None:
         decoder, steps, ends = self._decoder, [], []
-        for generation, stream in batch.items():
-            span = decoder.span(len(generation.tokens), generation.fed)
+        for member in batch:
+            member.begin_step()
+            generation = member.generation
+            span = decoder.span(generation.progress.known, generation.progress.fed)
+            if span.start < generation.progress.fed and decoder.pairs:
+                self._restart(member)  # The model's past must be computed again.
             inputs = decoder.inputs(generation.tokens[span.start : span.stop], span.start)
             inputs.update(generation.constants)
-            steps.append(Step(stream, Request(inputs, [decoder.logits], watch=generation.watch), 1))
+            request = Request(inputs, [decoder.logits], watch=generation.watch)
+            steps.append(Step(member.stream, request, 1))
             ends.append(span.stop)
-        answers = step_together(steps)
-        with self._changed:
-            for generation, answer, end in zip(batch, answers, ends, strict=True):
-                try:
-                    if isinstance(answer, KilnError):
-                        raise answer
-                    generation.accept(answer[decoder.logits], end)
-                except KilnError as error:
-                    generation.error, generation.finished = error, True
+        for member, answer, end in zip(batch, step_together(steps), ends, strict=True):
+            generation = member.generation
+            try:
+                if isinstance(answer, KilnError):
+                    raise answer
+                generation.accept(answer[decoder.logits], end)
+            except KilnError as error:
+                generation.progress = generation.progress._replace(finished=True, error=error)
+            member.before_step = None

@@ -17,7 +17,7 @@ _LEAST_EXPONENT = -80.0
 class Sampler:
     """Greedy at temperature 0. Otherwise it draws once a token, so that a seed fixes them all.
 
-    `top_k` applies first, and `top_p` to what it leaves.
+    `top_k` applies first, and `top_p` to what it leaves. Setting `drawn` back repeats the draws.
     """
 
     def __init__(
@@ -32,7 +32,9 @@ class Sampler:
         self._top_k: int | None = None if top_k is None else checked_count("top_k", top_k)
         self._top_p: float | None = None if top_p in (None, 1) else top_p
         self._scale: float | None = min(1 / float(temperature), 1e30) if temperature else None
-        self._random: np.random.Generator = np.random.default_rng(seed)
+        self._seed = np.random.SeedSequence(seed)
+        self._uniforms: Array = np.empty(0)
+        self.drawn = 0
 
     def choose(self, logits: Array) -> int:
         logits = logits.astype(np.float32, copy=False)
@@ -52,8 +54,14 @@ class Sampler:
         if self._top_p is not None:
             kept = _nucleus(weights, self._top_p)
             tokens, weights = kept if tokens is None else tokens[kept], weights[kept]
-        drawn = _draw(weights, self._random.random())
-        return drawn if tokens is None else int(tokens[drawn])
+        index = _draw(weights, self._next_uniform())
+        return index if tokens is None else int(tokens[index])
+
+    def _next_uniform(self) -> float:
+        if self.drawn >= len(self._uniforms):
+            self._uniforms = np.random.default_rng(self._seed).random(2 * self.drawn + 256)
+        self.drawn += 1
+        return float(self._uniforms[self.drawn - 1])
 
 
 def _greatest(values: Array, count: int) -> Array:

@@ -1,15 +1,17 @@
-"""Text in and out: the model's tokenizer and chat template, and tokens as whole characters."""
+"""Text in and out: the model's tokenizer, tokens as whole characters, and stop strings."""
 
-import datetime
-import functools
 import importlib
+import itertools
 import json
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from onnxkiln.base.errors import InputError, KilnError, ModelError
 from onnxkiln.generation.folder import ExportFolder
+
+# Inside a special token's text, this keeps it from being that token. Unicode reserves it for
+# a program's internal use, so no text needs it.
+ESCAPE = "\ufdd0"
 
 _BROKEN = "\ufffd"  # What the bytes of an unfinished character decode to.
 _LONGEST_CONTEXT = 8
@@ -22,104 +24,105 @@ class Token(NamedTuple):
     text: str
 
 
-def _library(name: str) -> Any:
+class MissingLibraryError(KilnError):
+    """The `generate` extra is not installed."""
+
+
+def library(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise KilnError(f'text needs {name}: pip install "onnxkiln[generate]"') from error
+        raise MissingLibraryError(f'text needs {name}: pip install "onnxkiln[generate]"') from error
 
 
 class Tokenizer:
     def __init__(self, folder: ExportFolder) -> None:
-        path = folder.file("tokenizer.json")
-        if path is None:
+        if not folder.has("tokenizer.json"):
             raise ModelError(
                 f"text needs a tokenizer, and {folder.label} has no tokenizer.json. "
                 "Add the model's own, or use token ids."
             )
-        library = _library("tokenizers")
-        described = folder.json("tokenizer.json") | {"truncation": None, "padding": None}
-        try:
-            whole = library.Tokenizer.from_str(json.dumps(described))
-            # transformers holds the library below version 1, which has nothing to compile.
-            self._tokenizer = whole.compile() if hasattr(whole, "compile") else whole
-        except Exception as error:  # The library raises nothing narrower.
-            raise ModelError(f"{path} is not a tokenizer: {error}") from error
-        added = described.get("added_tokens") or ()
-        self.special_ids = {each["content"]: each["id"] for each in added if each.get("special")}
         self._folder = folder
-        self._config = folder.json("special_tokens_map.json") | folder.json("tokenizer_config.json")
-        named = {key: _content(value) for key, value in self._config.items()}
-        self._special = {k: text for k, text in named.items() if k.endswith("_token") and text}
+        described = folder.json("tokenizer.json")
+        self._tokenizer = self._built(described)
+        self._escaping: Any = None
+        added = described.get("added_tokens") or ()
+        self.added_ids: dict[str, int] = {each["content"]: each["id"] for each in added}
+        self.special_ids = {each["content"]: each["id"] for each in added if each.get("special")}
+        self.config = folder.json("tokenizer_config.json")
+        self.named_tokens = _named_tokens(self.config, folder.json("special_tokens_map.json"))
+
+    def _built(self, described: dict[str, Any]) -> Any:
+        tokenizers = library("tokenizers")
+        try:
+            text = json.dumps(described | {"truncation": None, "padding": None})
+            whole = tokenizers.Tokenizer.from_str(text)
+            # transformers holds the library below version 1, which has nothing to compile.
+            return whole.compile() if hasattr(whole, "compile") else whole
+        except Exception as error:  # The library raises nothing narrower.
+            raise ModelError(
+                f"tokenizer.json of {self._folder.label} is not a tokenizer: {error}"
+            ) from error
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeError as error:
-            raise InputError(f"the prompt is not valid Unicode: {error}") from None
-        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+        return _encode(self._tokenizer, text, add_special_tokens)
+
+    def encode_escaped(self, text: str) -> list[int]:
+        """Encode a text in which each `ESCAPE` counts for nothing but to break a special token."""
+        if self._escaping is None:
+            self._escaping = self._built(_dropping_escapes(self._folder.json("tokenizer.json")))
+        return _encode(self._escaping, text, add_special_tokens=False)
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=True))
 
-    def special_id(self, role: str) -> int | None:
-        """The id of the "eos_token" or the like."""
-        text = self._special.get(role)
-        return None if text is None else self._tokenizer.token_to_id(text)
-
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        for message in messages:
-            if "role" not in message or not {"content", "tool_calls"} & message.keys():
-                raise InputError(
-                    f'a message needs a "role" and a "content", unlike {message!r:.80}'
-                )
-        template = self._template
-        try:
-            text = template.render(messages=messages, add_generation_prompt=True, **self._special)
-        except InputError:
-            raise
-        except Exception as error:  # A template is a program, and can fail in any way.
-            raise ModelError(
-                f"the chat template of {self._folder.label} failed: {error}"
-            ) from error
-        return self.encode(text, add_special_tokens=False)
-
-    @functools.cached_property
-    def _template(self) -> Any:
-        """A template comes with a download, so it runs in a sandbox."""
-        folder = self._folder
-        source = (
-            folder.text("chat_template.jinja")
-            or self._config.get("chat_template")
-            or folder.json("chat_template.json").get("chat_template")
-        )
-        if isinstance(source, list):
-            named = {each.get("name"): each for each in source if isinstance(each, dict)}
-            source = named.get("default", {}).get("template")
-        if not isinstance(source, str):
-            raise ModelError(f"{folder.label} has no chat template. Give the prompt as a string.")
-        jinja = _library("jinja2")
-        environment = _library("jinja2.sandbox").ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-        environment.globals["raise_exception"] = _refuse
-        environment.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
-        # These tags only mark the assistant's turns for training.
-        source = re.sub(r"(\{%-?\s*(?:end)?)generation(?=\s*-?%\})", r"\1with", source)
-        try:
-            return environment.from_string(source)
-        except jinja.TemplateError as error:
-            raise ModelError(f"the chat template of {folder.label} is not valid: {error}") from None
+    def end_tokens(self) -> tuple[int, ...]:
+        """The id of the "eos_token", if the tokenizer's config names one."""
+        text = self.named_tokens.get("eos_token")
+        token = self._tokenizer.token_to_id(text) if isinstance(text, str) else None
+        return () if token is None else (token,)
 
 
-def _content(token: object) -> str | None:
+def _encode(tokenizer: Any, text: str, add_special_tokens: bool) -> list[int]:
+    try:
+        text.encode()
+    except UnicodeError as error:
+        raise InputError(f"the prompt is not valid Unicode: {error}") from None
+    return list(tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+
+
+def _dropping_escapes(described: dict[str, Any]) -> dict[str, Any]:
+    """The same tokenizer, but that it drops each `ESCAPE` once it has found the special tokens."""
+    drop = {"type": "Replace", "pattern": {"String": ESCAPE}, "content": ""}
+    steps = [step for step in (drop, described.get("normalizer")) if step]
+    special = {each["content"]: each for each in described["added_tokens"] if each.get("special")}
+    for token in special.values():
+        token["normalized"] = False
+    if isinstance(pieces := described["model"].get("vocab"), list):
+        for piece in pieces:  # A Unigram model has them among its own pieces, with a score.
+            piece[1] = -1e6 if piece[0] in special else piece[1]
+    return described | {"normalizer": {"type": "Sequence", "normalizers": steps}}
+
+
+def _named_tokens(config: dict[str, Any], older: dict[str, Any]) -> dict[str, str | list[str]]:
+    """The special tokens by their roles, such as "eos_token", as transformers names them."""
+    # A config that lists the added tokens is newer than special_tokens_map.json.
+    merged = older | config if "added_tokens_decoder" in config else config | older
+    if isinstance(extra := merged.get("extra_special_tokens"), dict):
+        merged |= extra
+    named: dict[str, str | list[str]] = {
+        role: text
+        for role, token in merged.items()
+        if role.endswith("_token") and (text := _content(token))
+    }
+    if isinstance(others := merged.get("additional_special_tokens"), list) and others:
+        named["additional_special_tokens"] = list(map(_content, others))
+    return named
+
+
+def _content(token: object) -> str:
     text = token.get("content") if isinstance(token, dict) else token
-    return text if isinstance(text, str) else None
-
-
-def _refuse(reason: str) -> NoReturn:
-    raise InputError(f"the chat template refuses these messages: {reason}")
+    return text if isinstance(text, str) else ""
 
 
 def with_text(ids: Iterable[int], tokenizer: Tokenizer, before: Sequence[int]) -> Iterator[Token]:
@@ -143,21 +146,40 @@ def with_text(ids: Iterable[int], tokenizer: Tokenizer, before: Sequence[int]) -
         yield Token(token, new)
 
 
-def until(tokens: Iterable[Token], stops: Sequence[str]) -> Iterator[Token]:
+def until(
+    tokens: Iterable[Token],
+    stops: Sequence[str],
+    spell: Callable[[Token], str] = lambda token: token.text,
+) -> Iterator[Token]:
     """End before the first stop string. Tokens wait for as long as they could be its start."""
     waiting: list[Token] = []
     for token in tokens:
         waiting.append(token)
-        text = "".join(each.text for each in waiting)
+        text = "".join(map(spell, waiting))
         if starts := [text.index(stop) for stop in stops if stop in text]:
             left = min(starts)
             for each in waiting:
                 if left > 0:
                     yield each._replace(text=each.text[:left])
-                left -= len(each.text)
+                left -= len(spell(each))
             return
         open_ends = (n for n in range(len(text)) if any(s.startswith(text[n:]) for s in stops))
         settled = next(open_ends, len(text))
-        while waiting and (settled := settled - len(waiting[0].text)) >= 0:
+        while waiting and (settled := settled - len(spell(waiting[0]))) >= 0:
             yield waiting.pop(0)
     yield from waiting
+
+
+class Stops(NamedTuple):
+    """What ends a text, and is not part of it."""
+
+    ids: frozenset[int]
+    texts: Sequence[str]
+
+    def cut(self, tokens: Iterable[Token], special_ids: Mapping[str, int]) -> Iterator[Token]:
+        """A special token has no text, but a stop string that spells one out does match it."""
+        if spelled := [stop for stop in self.texts if any(text in stop for text in special_ids)]:
+            spellings = {token: text for text, token in special_ids.items()}
+            tokens = until(tokens, spelled, lambda token: token.text + spellings.get(token.id, ""))
+        tokens = itertools.takewhile(lambda token: token.id not in self.ids, tokens)
+        return until(tokens, self.texts) if self.texts else tokens
