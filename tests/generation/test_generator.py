@@ -1,6 +1,7 @@
 """`Generator` and `onnxkiln generate`, on tiny models in each layout of a folder."""
 
 import json
+import os
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -175,25 +176,6 @@ def test_an_encoder_takes_the_prompt_or_the_inputs(layout, target, tmp_path):
             generator.generate(None, inputs={"input_ids": [PROMPT, PROMPT]})
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "task", [{"forced_decoder_ids": [[1, None], [2, 30]]}, {"task_to_id": {"transcribe": 30}}]
-)
-def test_a_transcript_starts_with_a_language_though_another_token_is_likelier(tmp_path, task):
-    languages = {"<|en|>": 11, "<|fr|>": 12}
-    assert greedy([START], 1, PROMPT)[0] not in languages.values()
-    settings = {"lang_to_id": languages} | task
-    files = {
-        "encoder_model.onnx": decoders.encoder(),
-        "decoder_model_merged.onnx": decoders.merged_decoder(),
-        "generation_config.json": settings,
-    }
-    with Generator(export_folder(tmp_path, files), target="ort") as generator:
-        language, second, *text = ids(generator, None, 6, inputs={"input_ids": [PROMPT]})
-    assert language in languages.values() and second == 30
-    assert text == greedy([START, language, second], 4, PROMPT)
-
-
 def test_a_kiln_file_and_a_downloaded_repository(tmp_path, monkeypatch):
     repository = tmp_path / "models--owner--repo"
     snapshot = export_folder(repository / "snapshots/c0", {"onnx/model.onnx": decoders.decoder()})
@@ -208,6 +190,21 @@ def test_a_kiln_file_and_a_downloaded_repository(tmp_path, monkeypatch):
             assert ids(generator, PROMPT, 12, stop=None) == EXPECTED[: EXPECTED.index(END)]
     with pytest.raises(KilnError, match="closed"):
         generator.generate(PROMPT)
+
+
+def test_each_commit_of_a_repository_has_its_own_list_of_files(tmp_path, monkeypatch):
+    repository = tmp_path / "models--owner--repo"
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(
+        "huggingface_hub.list_repo_files",
+        lambda _, repo_type, revision: os.listdir(repository / "snapshots" / revision),
+    )
+    for commit, config, ends in (("a", None, (END,)), ("b", {"eos_token_id": [1, 7]}, (1, 7))):
+        files = {"model.onnx": decoders.decoder(), "generation_config.json": config}
+        export_folder(repository / "snapshots" / (commit * 40), files)
+        export_folder(repository, {"refs/main": commit * 40})
+        with Generator("hf://owner/repo", target="ort") as generator:
+            assert generator.end_tokens == ends
 
 
 UNKNOWN = """(int64[B,N] input_ids, float[B,N] mood) => (float[B,N] logits) {

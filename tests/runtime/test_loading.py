@@ -14,6 +14,8 @@ from onnxkiln import Cancelled, InputError, KilnError, ModelError
 from onnxkiln.base.cpu import host_cpu
 from onnxkiln.cli.app import status_of
 from onnxkiln.runtime.lookup import caching, listing
+from onnxkiln.runtime.lookup.hub import HubPath
+from onnxkiln.store.digests import StatCache
 from tests.support.models import MINILM, minilm_path, normal, save
 from tests.support.preparing import (
     X,
@@ -307,15 +309,25 @@ def test_a_bad_hub_address_is_named(hub):
         onnxkiln.load("hf://me/it/no.onnx")
 
 
-@pytest.mark.slow
-def test_a_real_download_is_found_without_the_client():
+def test_a_hub_model_is_found_again_without_the_client_until_its_revision_moves(hub, tmp_path):
     code = """
         import sys
-        from onnxkiln.runtime.lookup.hub import HubFile
-        print(HubFile.parse(sys.argv[1]).fetch(), "huggingface_hub" in sys.modules)
+        from onnxkiln.runtime.lookup.source import identify
+        from onnxkiln.store.cache import Cache
+        source = identify("hf://me/it/onnx/model.onnx", Cache().stat_cache)
+        print(source.paths[0].parents[1].name, "huggingface_hub" in sys.modules)
     """
-    expected = f"{minilm_path()} False"
-    assert output_of(start_python(code, MINILM)) == expected
+    load_warm("hf://me/it/onnx/model.onnx").close()
+    assert output_of(start_python(code, HF_HUB_OFFLINE="1")) == "c0ffee False"
+    repository = tmp_path / "hub/models--me--it"
+    shutil.copytree(repository / "snapshots/c0ffee", repository / "snapshots/decade")
+    (repository / "refs/main").write_text("decade")
+    assert output_of(start_python(code, HF_HUB_OFFLINE="1")) == "decade True"
+
+
+@pytest.mark.slow
+def test_a_real_download_is_the_clients_own_file():
+    assert HubPath.parse(MINILM, StatCache(None)).fetch().samefile(minilm_path())
 
 
 def test_precisions_may_be_spelled_with_fp(model, capsys):

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from onnxkiln.base.errors import InputError, ModelError
 from onnxkiln.base.signature import listed
-from onnxkiln.generation.hub import HubFolder
 from onnxkiln.generation.settings import CONFIGS, Settings
-from onnxkiln.runtime.lookup.hub import SCHEME
+from onnxkiln.runtime.lookup.hub import SCHEME, HubPath
+from onnxkiln.store.cache import Cache
 
 _EXTENSIONS = (".onnx", ".kiln")
 # optimum's names. transformers.js adds a variant, as in "decoder_model_merged_q4.onnx".
@@ -53,7 +53,9 @@ class ExportFolder:
     Its configs, tokenizer and template are read at once, so that they go with the models' weights.
     """
 
-    def __init__(self, model: str | os.PathLike[str]) -> None:
+    def __init__(
+        self, model: str | os.PathLike[str], cache_dir: str | os.PathLike[str] | None = None
+    ) -> None:
         if not isinstance(model, str | os.PathLike):
             raise InputError(
                 "the model must be an export folder, an .onnx or .kiln file, or "
@@ -63,10 +65,11 @@ class ExportFolder:
         self._fetch: Callable[[str], Path]
         self._address: Callable[[str], str]
         if self.label.startswith(SCHEME):
-            remote = HubFolder.parse(self.label)
-            self._names = remote.list_files()
-            self._fetch, self._address = lambda name: remote.file(name).fetch(), remote.address
-            inside = remote.path
+            notes = Cache(cache_dir).stat_cache
+            remote, self._names = HubPath.parse(self.label, notes, may_be_folder=True).listed()
+            self._fetch = lambda name: remote._replace(name=name).fetch()
+            self._address = lambda name: remote._replace(name=name).address
+            inside = remote.name
         else:
             root, inside = _local_root(Path(self.label))
             found = (*root.glob("*"), *root.glob("onnx/*"))

@@ -42,7 +42,7 @@ class Generator:
     """
 
     def __init__(self, model: str | os.PathLike[str], **load_options: Any) -> None:
-        self._folder = folder = ExportFolder(model)
+        self._folder = folder = ExportFolder(model, load_options.get("cache_dir"))
         models = folder.models()
         limits = _CONTEXT_LIMITS if models.encoder else _CONTEXT_LIMITS + _DECODER_ONLY_LIMITS
         self._limit = folder.settings.first_integer(*limits)

@@ -25,8 +25,8 @@ class Call(NamedTuple):
     prompt_length: int
     longest: int  # The most tokens that the text may have, with its prompt.
     end_tokens: Collection[int]
-    source: Sequence[int] = ()  # The tokens that an encoder was given.
-    opening: Opening = {}
+    source: Sequence[int]  # The tokens that an encoder was given.
+    opening: Opening
 
 
 class Rules:

@@ -19,7 +19,7 @@ from onnxkiln.store.files import BufferFiles, Files, FolderFiles, Scratch
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-    from onnxkiln.runtime.lookup.hub import HubFile
+    from onnxkiln.runtime.lookup.hub import HubPath
 
 Model: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto"
 
@@ -45,9 +45,9 @@ class Source(NamedTuple):
 def identify(model: Model, stat_cache: StatCache) -> Source:
     """Find the files of a model, downloading them if need be."""
     if isinstance(model, str) and model.startswith("hf://"):
-        from onnxkiln.runtime.lookup.hub import HubFile
+        from onnxkiln.runtime.lookup.hub import HubPath
 
-        remote = HubFile.parse(model)
+        remote = HubPath.parse(model, stat_cache)
         return _from_path(remote.fetch(), model, stat_cache, remote)
     if isinstance(model, str | os.PathLike):
         return _from_path(Path(model).absolute(), os.fspath(model), stat_cache)
@@ -98,7 +98,7 @@ def require_file(path: Path, label: str) -> None:
 
 
 def _from_path(
-    path: Path, label: str, stat_cache: StatCache, remote: "HubFile | None" = None
+    path: Path, label: str, stat_cache: StatCache, remote: "HubPath | None" = None
 ) -> Source:
     def scan() -> tuple[str, list[str], bool]:
         data = map_file(path)

@@ -1,0 +1,125 @@
+"""Chat templates, and where a text ends."""
+
+import numpy as np
+import pytest
+
+from onnxkiln import Generator, ModelError
+from onnxkiln.generation.chat import ChatTemplate
+from onnxkiln.generation.folder import ExportFolder
+from onnxkiln.generation.text import Tokenizer
+from tests.support.decoders import END, START, byte_tokenizer, export_folder, tokenizer_json
+from tests.support.models import build
+
+HELLO = [{"role": "user", "content": "hello"}]
+TURN, MARK = 258, 259
+# Says its prompt again from the start. The prompt ends with <mark>.
+ECHO = """(int64[1,N] input_ids) => (float[1,1,260] logits) {
+    is_mark = Equal(input_ids, mark)
+    marks = Cast <to = 7> (is_mark)
+    at = ArgMax <axis = 1, keepdims = 0> (marks)
+    count = Shape <start = 1> (input_ids)
+    since = Sub(count, at)
+    place = Sub(since, one)
+    token = Gather <axis = 1> (input_ids, place)
+    logits = Gather(eye, token)
+}"""
+
+
+def said(folder, prompt, files=None, **options):
+    tokenizer = byte_tokenizer()
+    for number, text in ((TURN, "<turn>"), (MARK, "<mark>")):
+        tokenizer["added_tokens"] += [
+            tokenizer["added_tokens"][0] | {"id": number, "content": text}
+        ]
+    model = build(ECHO, {"mark": MARK, "one": [1], "eye": np.eye(260, dtype=np.float32)})
+    export_folder(folder, {"model.onnx": model, "tokenizer.json": tokenizer} | (files or {}))
+    with Generator(folder, target="ort") as generator:
+        return "".join(token.text for token in generator.generate(prompt, 13, **options))
+
+
+@pytest.mark.parametrize(
+    ("stop", "expected"),
+    [
+        (None, "a\nb\nc "),
+        ("z", "a\nb\nc "),
+        ([7], "a\nb\nc "),
+        ("turn", "a\nb\nc "),
+        ("<turn>", "a\nb\n"),
+        ("\n<turn>c", "a\nb"),
+        ("\nc", "a\nb"),
+        (" <end>", "a\nb\nc"),
+        ((), "a\nb\nc rest"),
+    ],
+)
+def test_a_stop_adds_to_the_end_tokens_and_may_hold_a_special_token(stop, expected, tmp_path):
+    assert said(tmp_path, "a\nb\n<turn>c <end>rest<mark>", stop=stop) == expected
+
+
+def test_a_folders_stop_strings_end_the_text(tmp_path):
+    files = {"generation_config.json": {"stop_strings": "c"}}
+    assert said(tmp_path, "abcd<end><mark>", files) == "ab"
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"chat_template": "{{ messages[0].content }}<turn>more<end><mark>", "eos_token": "<turn>"},
+        {"chat_template": "{% for m in messages %}{{ m.content }}<turn>{% endfor %}x<end><mark>"},
+    ],
+)
+def test_a_chat_ends_with_its_turn_though_the_config_names_another_end(config, tmp_path):
+    files = {"tokenizer_config.json": config}
+    assert said(tmp_path, HELLO, files) == said(tmp_path, HELLO, files, stop="z") == "hello"
+    assert said(tmp_path, "a<turn>b<end><mark>", files) == "ab"
+
+
+def template_of(folder, source, files=None):
+    folder = ExportFolder(export_folder(folder, {"chat_template.jinja": source} | (files or {})))
+    return ChatTemplate(folder, Tokenizer(folder))
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("{{ tools is none }} {{ documents is none }}", "True True"),
+        ("{{ additional_special_tokens | join }} {{ image_token }}", "ab i"),
+        ("{{ {'a': '<é'} | tojson }}", '{"a": "<é"}'),
+        ("{% generation %}{{ strftime_now(format='%%') }}{% endgeneration %}", "%"),
+        ("\ufeff{% if messages %}\r\na\r\n{% endif %}\r\n", "a\n"),
+    ],
+)
+def test_a_template_gets_what_transformers_gives_it(source, expected, tmp_path):
+    config = {
+        "additional_special_tokens": ["a", {"content": "b"}],
+        "extra_special_tokens": {"image_token": "i"},
+    }
+    (tmp_path / "chat_template.jinja").write_bytes(source.encode())
+    template = template_of(tmp_path, None, {"tokenizer_config.json": config})
+    assert bytes(template.encode(HELLO)).decode() == expected
+
+
+def test_an_empty_template_is_not_taken_for_none(tmp_path):
+    with pytest.raises(ModelError, match=r"chat_template\.jinja is empty"):
+        template_of(tmp_path, "", {"tokenizer_config.json": {"chat_template": "another"}})
+
+
+@pytest.mark.parametrize(
+    "parts", [["a<end><start>b"], ["<en ", "d>"], ["<<end>end>"], ["a <"], ["\ufdd0"]]
+)
+def test_a_message_cannot_write_a_special_token(parts, tmp_path):
+    source = "<start>{% for p in messages[0].content %}{{ p.text | trim }}{% endfor %}<end>"
+    message = {"role": "user", "content": [{"type": "text", "text": text} for text in parts]}
+    text = "".join(map(str.strip, parts))
+    assert template_of(tmp_path, source).encode([message]) == [START, *text.encode(), END]
+
+
+def test_nor_can_it_where_the_special_tokens_are_pieces_of_a_unigram_model(tmp_path):
+    pieces = ["▁", *"<end>"]
+    spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always"}
+    tokenizer = tokenizer_json(pieces, spaces, spaces)
+    scored = [[piece, -5.0] for piece in pieces] + [["<end>", 0.0], ["<start>", 0.0]]
+    tokenizer["model"] = {"type": "Unigram", "vocab": scored, "unk_id": 0}
+    template = template_of(
+        tmp_path, "{{ messages[0].content }}<end>", {"tokenizer.json": tokenizer}
+    )
+    assert template.encode([{"role": "user", "content": "<end>"}]) == [*range(len(pieces) + 1)]
