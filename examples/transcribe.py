@@ -6,7 +6,6 @@ espeak-ng -w speech.wav "The quick brown fox jumps over the lazy dog."
 python transcribe.py whisper speech.wav
 """
 
-import json
 import sys
 import wave
 from pathlib import Path
@@ -53,11 +52,13 @@ def log_mel_spectrogram(samples: np.ndarray, filters: np.ndarray) -> np.ndarray:
 
 def main(folder: str, recording: str) -> None:
     samples = read_wav(recording)
-    filters = mel_filters(json.loads(Path(folder, "config.json").read_text())["num_mel_bins"])
+    with onnxkiln.load(min(Path(folder).glob("encoder*.onnx"))) as encoder:
+        (spectra,) = encoder.inputs  # Each exporter has its own name for it.
+    filters = mel_filters(spectra.shape[1])
     with onnxkiln.Generator(folder) as whisper:
         for start in range(0, len(samples), SAMPLES):
             features = log_mel_spectrogram(samples[start : start + SAMPLES], filters)
-            for token in whisper.generate(None, inputs={"input_features": features[None]}):
+            for token in whisper.generate(None, inputs={spectra.name: features[None]}):
                 print(token.text, end="", flush=True)
     print()
 

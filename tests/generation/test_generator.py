@@ -1,7 +1,6 @@
 """`Generator` and `onnxkiln generate`, on tiny models in each layout of a folder."""
 
 import json
-import os
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -197,7 +196,7 @@ def test_each_commit_of_a_repository_has_its_own_list_of_files(tmp_path, monkeyp
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(
         "huggingface_hub.list_repo_files",
-        lambda _, repo_type, revision: os.listdir(repository / "snapshots" / revision),
+        lambda _, repo_type, revision: [f.name for f in repository.glob(f"*/{revision}/*")],
     )
     for commit, config, ends in (("a", None, (END,)), ("b", {"eos_token_id": [1, 7]}, (1, 7))):
         files = {"model.onnx": decoders.decoder(), "generation_config.json": config}
