@@ -52,7 +52,7 @@ def interrupted_at(count):
 
 def test_ctrl_c_at_any_line_of_a_shared_step_leaves_the_other_call_alone(generator):
     wanted = ids(generator.generate(PROMPT, **SAMPLED))
-    for count in itertools.count():
+    for count in range(2000):
         other = generator.generate(PROMPT, **SAMPLED)
         first, interrupted = next(other), generator.generate([5], 1, stop=())
         with contextlib.suppress(KeyboardInterrupt), interrupted_at(count):
@@ -60,7 +60,7 @@ def test_ctrl_c_at_any_line_of_a_shared_step_leaves_the_other_call_alone(generat
             break
         assert ids([first, *other]) == wanted, f"after line {count}"
     other.close()
-    assert count > 100
+    assert 100 < count < 1999, "every line was tried"
 
 
 def holds_in_a_child(condition):

@@ -76,7 +76,9 @@ class _Member:
     """A generation's place in the batch."""
 
     def __init__(self, generation: Generation, stream: Stream, state: Mapping[str, Array]) -> None:
-        self.generation, self.stream, self.first_state = generation, stream, state
+        self.generation, self.stream = generation, stream
+        # The state before any token. One from a decoder of prompts already holds the prompt.
+        self.blank_state = {} if generation.progress.fed else state
         self.taken = generation.prompt_length  # The tokens before this have reached the caller.
         self.process = os.getpid()  # Where its caller last asked for a token.
         self.wakeups = queue.SimpleQueue[None]()
@@ -86,6 +88,11 @@ class _Member:
         progress = self.generation.progress
         has_room = progress.known - self.taken < _MOST_AHEAD
         return has_room and not progress.finished and self.process == process
+
+    def restart(self, state: Mapping[str, Array]) -> None:
+        generation = self.generation
+        self.stream.reset(state)
+        reserve(self.stream, min(generation.longest, len(generation.tokens) + _RESERVED_TOKENS))
 
     def begin_step(self) -> None:
         """Undo a step that was begun and never recorded, and prepare to undo the next."""
@@ -116,21 +123,16 @@ class Lockstep:
         except IndexError:
             stream = self._decoder.session.stream(self._decoder.pairs)
         member = _Member(generation, stream, state)
-        self._restart(member)
+        member.restart(state)
         try:
             self._members[generation] = member
             while (token := self._next(member)) is not None:
                 yield token
         finally:
-            self._end_turn(member)  # Ctrl-C may have come just as `_next` was about to.
             self._members.pop(generation, None)
+            self._end_turn(member)  # Ctrl-C may have come just as `_next` was about to.
             if os.getpid() not in self._turns:  # Or else the stream may be in the middle of a step.
                 self._spare.append(stream)
-
-    def _restart(self, member: _Member) -> None:
-        generation = member.generation
-        member.stream.reset(member.first_state)
-        reserve(member.stream, min(generation.longest, len(generation.tokens) + _RESERVED_TOKENS))
 
     def _next(self, member: _Member) -> int | None:
         generation = member.generation
@@ -172,7 +174,7 @@ class Lockstep:
             generation = member.generation
             span = decoder.span(generation.progress.known, generation.progress.fed)
             if span.start < generation.progress.fed and decoder.pairs:
-                self._restart(member)  # The model's past must be computed again.
+                member.restart(member.blank_state)  # The model's past must be computed again.
             inputs = decoder.inputs(generation.tokens[span.start : span.stop], span.start)
             inputs.update(generation.constants)
             request = Request(inputs, [decoder.logits], watch=generation.watch)

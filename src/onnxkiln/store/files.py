@@ -3,7 +3,7 @@
 import os
 import weakref
 from collections.abc import Collection, Iterable, Mapping
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from pickle import PickleBuffer
 from typing import Any, Protocol, SupportsIndex
 
@@ -128,12 +128,6 @@ def write_files(files: Files, folder: Path, names: Iterable[str] | None = None) 
 def names_under(folder: Path) -> list[str]:
     paths = (path for path in folder.rglob("*") if path.is_file())
     return sorted(path.relative_to(folder).as_posix() for path in paths)
-
-
-def stays_inside(name: str) -> bool:
-    """Say whether a path is relative and never climbs, under any system's rules."""
-    path = PureWindowsPath(name)  # It splits at both kinds of slash.
-    return bool(path.parts) and not path.anchor and ".." not in path.parts and "\0" not in name
 
 
 class Scratch:

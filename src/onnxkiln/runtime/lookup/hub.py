@@ -13,8 +13,8 @@ from types import ModuleType
 from typing import Any, NamedTuple, Self
 
 from onnxkiln.base.errors import ModelError
+from onnxkiln.base.external_data import stays_inside
 from onnxkiln.store.digests import StatCache
-from onnxkiln.store.files import stays_inside
 
 SCHEME = "hf://"
 
