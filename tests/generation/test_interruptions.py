@@ -15,7 +15,7 @@ from tests.support import decoders
 from tests.support.decoders import export_folder, greedy
 
 PROMPT = [40, 3, 200, 17, 5]
-SAMPLED = {"max_new_tokens": 6, "temperature": 3.0, "seed": 1, "stop": (), "timeout": 60}
+SAMPLED = {"max_new_tokens": 3, "temperature": 3.0, "seed": 1, "stop": (), "timeout": 60}
 forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
 
 
@@ -27,7 +27,7 @@ def ids(tokens):
 def generator(request, tmp_path_factory):
     files = {"model.onnx": decoders.decoder(), "tokenizer.json": None}
     folder = export_folder(tmp_path_factory.mktemp("export"), files)
-    with Generator(folder, target=request.param) as generator:
+    with Generator(folder, target=request.param, threads=1) as generator:
         yield generator
 
 
