@@ -45,22 +45,26 @@ def interrupted_at(count):
 
     sys.settrace(trace)
     try:
-        yield
+        yield lines
     finally:
         sys.settrace(before)
 
 
 def test_ctrl_c_at_any_line_of_a_shared_step_leaves_the_other_call_alone(generator):
     wanted = ids(generator.generate(PROMPT, **SAMPLED))
-    for count in range(2000):
+
+    def lines_run(count):
         other = generator.generate(PROMPT, **SAMPLED)
         first, interrupted = next(other), generator.generate([5], 1, stop=())
-        with contextlib.suppress(KeyboardInterrupt), interrupted_at(count):
+        with contextlib.suppress(KeyboardInterrupt), interrupted_at(count) as lines:
             ids(interrupted)
-            break
         assert ids([first, *other]) == wanted, f"after line {count}"
-    other.close()
-    assert 100 < count < 1999, "every line was tried"
+        return next(lines)
+
+    total = lines_run(None)
+    assert total > 100
+    for count in range(total):
+        lines_run(count)
 
 
 def holds_in_a_child(condition):
