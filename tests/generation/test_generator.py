@@ -66,8 +66,8 @@ def test_strings_and_messages_go_through_the_tokenizer_and_the_template(generato
 
 def test_it_stops_before_a_token_a_string_or_the_end_token(generator, tmp_path):
     assert ids(generator, PROMPT, 12, stop=[EXPECTED[4]]) == EXPECTED[: EXPECTED.index(EXPECTED[4])]
-    text = "".join(token.text for token in generator.generate(PROMPT, 30, stop=()))
-    wanted = re.findall("[^\ufffd]", text)[3]
+    text = "".join(token.text for token in generator.generate(PROMPT, 30))
+    wanted = re.findall("[^\ufffd]", text)[-1]
     stopped = "".join(token.text for token in generator.generate(PROMPT, 30, stop=wanted))
     assert stopped == text[: text.index(wanted)]
     files = {
