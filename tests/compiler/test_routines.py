@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from onnxkiln import InputError
-from onnxkiln.base.cpu import host_cpu
 from tests.support.models import normal
 from tests.support.native import RUNNABLE_CPUS, Native, agrees
 from tests.support.operators import graph
@@ -124,12 +123,3 @@ def test_fourier_transforms_of_any_length(cpu):
         for name, transform in (("y0", np.fft.fft), ("y1", np.fft.ifft)):
             expected = transform(signal, axis=1)
             np.testing.assert_allclose(found[name].view(complex)[..., 0], expected, atol=1e-11)
-
-
-def test_products_flush_denormals_and_leave_the_callers_mode_alone():
-    model = graph("float[N,8] x", "y0 = MatMul(x, w) y1 = Log(x)", {"w": np.ones((8, 8), "f")})
-    x = np.full((2, 8), 1e-41, np.float32)
-    found = Native(model).run({"x": x}, threads=1)
-    assert (found["y0"] == 0).all() or host_cpu().is_arm
-    np.testing.assert_allclose(found["y1"], np.log(np.float64(x[0, 0])), rtol=1e-6)
-    assert (x * np.float32(2) > 0).all()

@@ -154,7 +154,7 @@ def pick_columns_by_product(g):
     """The half turn of a rotary embedding, as a matrix of zeros with one +1 or -1 a column."""
     x = g.floats()
     size = fixed(x.shape[-1])
-    require(0 < size < 70 and x.holds(np.isfinite))
+    require(0 < size < 70)
     rows = g.choose(np.roll(np.arange(size), size // 2), g.between(0, size, [g.number()]))
     matrix = np.eye(size, dtype=FLOAT)[:, rows] * (g.between(0, 2, rows.shape, FLOAT) * 2 - 1)
     matrix[0, 0] += near(g, 0, 1, 0.5)
@@ -217,7 +217,7 @@ def attention(g):
         if g.one_in(2 if change is _mask else 5):
             scores = change(g, scores)
     weights = g.op(near(g, "Softmax", "LogSoftmax"), scores, axis=near(g, scores.rank - 1, 2, 1))
-    if g.one_in(5) and v.holds(np.isfinite):
+    if g.one_in(5):
         weights = g.op("Where", g.op("IsNaN", weights), _number(g, 0, 1), weights)
     if g.one_in(8):
         weights = g.choose(_swap_last, arithmetic.with_number, movement.take_slice)(g, weights)

@@ -3,7 +3,8 @@
 A unit is a few vectors of queries of one head. Everything is computed transposed, with queries
 along the lanes. Keys and values are then read where they lie, and softmax needs no work across
 lanes. Keys come a block at a time; each query keeps its greatest score so far, and rescales what
-it has summed when that grows. Keys that a mask hides from all of a unit's queries are skipped.
+it has summed when that grows. Keys that a mask hides from all of a unit's queries are skipped, but
+only if every operand is finite, since 0 times a NaN or an infinity is NaN.
 """
 
 import math
@@ -19,9 +20,11 @@ from onnxkiln.compiler.llvm.code import Variable
 from onnxkiln.compiler.llvm.dots import bfloat16_pairs
 from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.llvm.memory import Memory
+from onnxkiln.compiler.llvm.operators import across_lanes
 from onnxkiln.compiler.llvm.values import Number, Value, transposed
 from onnxkiln.compiler.tensor import expr
-from onnxkiln.compiler.tensor.expr import FLOAT32, Expr, MathFunction, Op
+from onnxkiln.compiler.tensor.core import ZeroRows
+from onnxkiln.compiler.tensor.expr import FLOAT32, INT32, Expr, MathFunction, Op
 from onnxkiln.compiler.tensor.movement import static
 from onnxkiln.compiler.tensor.operations import Attention, AttentionChunks
 from onnxkiln.sizes import dims
@@ -30,10 +33,8 @@ from onnxkiln.sizes import dims
 _KEY_BLOCK = 96
 # Queries and sums of this many features fit in scratch memory.
 MOST_FEATURES = 1024
-# No product of a query and a key is taken to exceed this.
-_LARGEST_PRODUCT = 1e30
-# A score this far below the greatest has a weight of exactly 0.
-_NEGLIGIBLE = -100.0
+# Up to this size, a sum of values times weights with their gain cannot overflow.
+_LARGEST_VALUE_WITH_GAIN = 2.0**48
 _MONOTONIC = {Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.MIN, Op.MAX, Op.SELECT, MathFunction("tanh")}
 
 
@@ -93,11 +94,27 @@ class _Writer:
             if chunks.shape[1] == expr.extent(self.query):
                 return
         blocks, vectors = code.size(self.blocks), code.size(self.vectors)
+        largest_key, largest_value = (code.variable(code.constant(0, FLOAT32)) for _ in range(2))
         with code.loop(code.end, code.first) as unit:
             self.emitter = Emitter(code).nested({self.head: unit // blocks})
             self.first = unit % blocks * vectors // blocks
             self.count = (unit % blocks + 1) * vectors // blocks - self.first
             self.width = self.count * self.lanes
+            queries, keys, values = (
+                rows_of(self.emitter, tensor, self.head) for tensor in self.attention.sources
+            )
+            with code.when(unit.equals(code.first) | self.first.equals(0)):  # Once for each head.
+                largest_value.set(self._largest(values, self.keys))
+                if self.skips:
+                    largest_key.set(self._largest(keys, self.keys))
+            has_room = largest_value.get() < _LARGEST_VALUE_WITH_GAIN
+            self.gain = has_room.select(code.constant(maths.WEIGHT_GAIN, FLOAT32), 1)
+            if self.skips:
+                top = self.first * self.lanes
+                query = self._largest(queries.at(top), (self.queries - top).min(self.width))
+                # No product exceeds this. The factor 2 allows for rounding.
+                self.bound = query * largest_key.get() * (2 * self.features)
+                self.is_finite = (self.bound < math.inf) & (largest_value.get() < math.inf)
             self._start()
             with code.loop(self.keys, step=_KEY_BLOCK) as block:
                 first_key, end_key = self._visible(block, (block + _KEY_BLOCK).min(self.keys))
@@ -106,6 +123,15 @@ class _Writer:
             with code.loop(self.count) as vector:
                 self._finish(vector)
 
+    def _largest(self, rows: Rows, count: Value) -> Value:
+        """The largest magnitude at `count` positions, or NaN. Its bits are ordered like that."""
+        code = self.code
+        most = code.variable(code.constant(0, INT32), self.lanes)
+        with code.loop(count) as position:
+            for feature in range(0, rows.features, self.lanes):
+                most.set(most.get().max(abs(rows.at(position).load(feature)).bits_as(INT32)))
+        return across_lanes(Op.MAX, most.get()).bits_as(FLOAT32)
+
     def _join(self, chunks: AttentionChunks) -> None:
         """With so few queries, a unit is a head."""
         code, lanes = self.code, self.lanes
@@ -113,13 +139,35 @@ class _Writer:
             emitter = Emitter(code).nested({self.head: head})
             row = rows_of(emitter, self.attention, self.head).at(query)
             total = join_chunks(code, chunks, head, query, self.sums)
-            zeroed, scale = self._is_zeroed(total), 1 / total
+            scale = self._normalizer(total)
             with code.loop(self.outputs, step=lanes) as feature:
-                values = zeroed.select(0, self.sums.load(feature, lanes) * scale)
-                row.start.store(feature, values, row.mask(feature))
+                row.start.store(feature, self.sums.load(feature, lanes) * scale, row.mask(feature))
+            self._zero_weights_if_asked(emitter, query, total)
 
-    def _is_zeroed(self, total: Value) -> Value:
-        return ~(total > 0) if self.attention.safe else self.keys.equals(0)
+    def _normalizer(self, total: Value) -> Value:
+        """The factor for a query's sums. If it sees no key, they are sums of 0 times each value."""
+        gives_nan = self.attention.zero_rows is ZeroRows.NONE
+        return (self.keys if gives_nan else total).equals(0).select(1, 1 / total)
+
+    def _zero_weights_if_asked(self, emitter: Emitter, query: Value, total: Value) -> None:
+        """Write again, with weights of 0, a query's result that is NaN where it should not be."""
+        code, which = self.code, self.attention.zero_rows
+        if which is ZeroRows.NONE:
+            return
+        zero = code.constant(0, FLOAT32)
+        with code.when(~total.equals(total)):
+            wanted = code.variable(code.constant(True, expr.BOOL))
+            if which is ZeroRows.MASKED:
+                with code.loop(self.keys) as key:
+                    score = emitter.nested({self.query: query, self.key: key}).run(self.score, zero)
+                    wanted.set(wanted.get() & score.equals(-math.inf))
+            values = rows_of(emitter, self.attention.sources[2], self.head)
+            row = rows_of(emitter, self.attention, self.head).at(query)
+            with code.when(wanted.get()), code.loop(self.outputs, step=self.lanes) as feature:
+                sums = code.variable(zero, self.lanes)
+                with code.loop(self.keys) as key:
+                    sums.set(values.at(key).load(feature).fma(0, sums.get()))
+                row.start.store(feature, sums.get(), row.mask(feature))
 
     def _attend(self, first_key: Value, count: Value) -> None:
         keys, values = (
@@ -161,7 +209,7 @@ class _Writer:
     def _weigh(self, scores: Memory, keys: Value, base: Value, total: Variable) -> None:
         """Replace one vector's scores by the words of their weights."""
         with self.code.loop(keys * self.width, step=self.width) as place:
-            weight = maths.exp_of_negative(scores.load(place, self.lanes) - base)
+            weight = maths.attention_weight(scores.load(place, self.lanes) - base, self.gain)
             scores.store(place, weight)
             total.set(total.get() + weight)
 
@@ -172,13 +220,14 @@ class _Writer:
         code, ends = self.code, [self.code.variable(first), self.code.variable(end)]
         for side, step in ((1, -1), (0, 1)):
             with code.repeat() as leave_if:
-                leave_if(ends[0].get() >= ends[1].get())
+                leave_if((ends[0].get() >= ends[1].get()) | ~self.is_finite)
                 with code.loop(self.count) as vector:
                     peak = self.peaks.load(vector * self.lanes, self.lanes)
                     peak = peak.max(self.floors.load(vector * self.lanes, self.lanes))
                     hidden = exists = self._exists(vector)
                     for score in self._score_bounds(vector, ends[side].get() - side):
-                        hidden = hidden & (score.equals(-math.inf) | (score - peak < _NEGLIGIBLE))
+                        is_negligible = score - peak < maths.EXP_UNDERFLOW
+                        hidden = hidden & (score.equals(-math.inf) | is_negligible)
                     leave_if((hidden ^ exists).any())
                 ends[side].set(ends[side].get() + step)
         return ends[0].get(), ends[1].get()
@@ -186,14 +235,13 @@ class _Writer:
     def _score_bounds(self, vector: Value, key: Value) -> Iterator[Value]:
         """Two values between which a key's scores lie, whatever its products are."""
         at_key, exists = self.emitter.nested({self.key: key}), self._exists(vector)
-        for product in (_LARGEST_PRODUCT, -_LARGEST_PRODUCT):
+        for product in (self.bound, -self.bound):
             emitter = at_key.vectors(self.query, self.lanes, self.first + vector, exists)
-            bound = self.code.constant(product, FLOAT32).spread(self.lanes)
-            yield emitter.run(self.score, bound).spread(self.lanes)
+            yield emitter.run(self.score, product.spread(self.lanes)).spread(self.lanes)
 
     def _exists(self, vector: Value) -> Value:
-        left = (self.queries - (self.first + vector) * self.lanes).min(self.lanes).to(expr.INT32)
-        return self.code.lane_numbers(self.lanes, expr.INT32) < left
+        left = (self.queries - (self.first + vector) * self.lanes).min(self.lanes).to(INT32)
+        return self.code.lane_numbers(self.lanes, INT32) < left
 
     def _start(self) -> None:
         """Transpose the queries, and clear the sums."""
@@ -271,7 +319,7 @@ class _Writer:
             scores.store(key * self.width, score.spread(lanes))
             peak.set(peak.get().max(score))
         base = softmax_base(peak.get())
-        rescale = maths.exp_of_negative(old_peak - base)
+        rescale = maths.exp(old_peak - base)
         total = code.variable(self.totals.load(column, lanes) * rescale)
         self._weigh(scores, keys, base, total)
         self.peaks.store(column, peak.get())
@@ -285,15 +333,16 @@ class _Writer:
         code, lanes, column = self.code, self.lanes, vector * self.lanes
         top = (self.first + vector) * lanes
         results = rows_of(self.emitter, self.attention, self.head).at(top)
-        total = self.totals.load(column, lanes)
-        zeroed, scale = self._is_zeroed(total), 1 / total
+        scale = self._normalizer(self.totals.load(column, lanes))
         with code.loop(self.outputs, step=lanes) as feature:
             mask = results.mask(feature)
             sums = self.sums.at(feature * self.width + column)
             rows = [sums.load(self.width * row, lanes) * scale for row in range(lanes)]
-            for row, values in enumerate(transposed([zeroed.select(0, row) for row in rows])):
+            for row, values in enumerate(transposed(rows)):
                 with code.when(top + row < self.queries):
                     results.at(row).start.store(feature, values, mask)
+        with code.loop((self.queries - top).min(lanes)) as lane:
+            self._zero_weights_if_asked(self.emitter, top + lane, self.totals[column + lane])
 
 
 class _Bfloat16Writer(_Writer):
@@ -325,7 +374,7 @@ class _Bfloat16Writer(_Writer):
             scores.store(keys * self.width, base.like(-math.inf).spread(self.lanes))
         with self.code.loop((keys + 1) // 2 * self.width, step=self.width) as place:
             first, second = (
-                maths.exp_of_negative(scores.load(place * 2 + skip, self.lanes) - base)
+                maths.attention_weight(scores.load(place * 2 + skip, self.lanes) - base, self.gain)
                 for skip in (0, self.width)
             )
             scores.store(place, bfloat16_pairs(first, second))

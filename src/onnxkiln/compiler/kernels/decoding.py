@@ -102,10 +102,16 @@ class _Writer:
                 places = [(head * self.queries + query) * self.count + chunk for head in heads]
                 records = [code.memory(self.chunks).at(place * self.record) for place in places]
                 rows = [rows_of(emitter, queries, self.head).at(query) for emitter in emitters]
-                self._multiply(rows, key_rows, length, coming=value_rows)
-                for number, (emitter, record) in enumerate(zip(emitters, records, strict=True)):
-                    self._softmax(emitter, self.scores.at(number * CHUNK), chunk, length, record)
-                self._sum(value_rows, length, records, coming)
+                # The gain of the weights can make the sum of huge values overflow. Then the chunk
+                # is done again without it.
+                self.gain = code.variable(code.constant(maths.WEIGHT_GAIN, FLOAT32))
+                with code.repeat() as leave_if:
+                    self._multiply(rows, key_rows, length, coming=value_rows)
+                    for n, (emitter, record) in enumerate(zip(emitters, records, strict=True)):
+                        self._softmax(emitter, self.scores.at(n * CHUNK), chunk, length, record)
+                    is_finite = self._sum(value_rows, length, records, coming)
+                    leave_if(is_finite | self.gain.get().equals(1))
+                    self.gain.set(1)
 
     def _chunk(self, tensor: Tensor, unit: Value) -> Rows:
         emitter = Emitter(self.code).nested({self.head: unit // self.count * self.chunks.group})
@@ -144,15 +150,18 @@ class _Writer:
             scores.store(first, score)
             peaks.set(peaks.get().max(score))
         peak = across_lanes(Op.MAX, peaks.get())
-        base = softmax_base(peak)
+        base, gain = softmax_base(peak), self.gain.get()
         with code.loop(length, step=lanes) as first:
-            weights = maths.exp_of_negative(scores.load(first, lanes) - base)
+            weights = maths.attention_weight(scores.load(first, lanes) - base, gain)
             scores.store(first, weights)
             totals.set(totals.get() + weights)
-        record[self.record - 2], record[self.record - 1] = peak, across_lanes(Op.ADD, totals.get())
+        record[self.record - 2] = peak
+        record[self.record - 1] = across_lanes(Op.ADD, totals.get()) / gain
 
-    def _sum(self, values: Rows, length: Value, records: list[Memory], coming: Rows) -> None:
+    def _sum(self, values: Rows, length: Value, records: list[Memory], coming: Rows) -> Value:
+        """Write the weighted sums to the records, and say whether all are finite."""
         code, lanes = self.code, self.lanes
+        without_gain, zero_or_nan = 1 / self.gain.get(), self.zeros
         widest = code.isa.registers * 2 // 3 // len(records) * lanes
         for start in range(0, values.features, widest):
             features = range(start, min(start + widest, values.features), lanes)
@@ -168,7 +177,9 @@ class _Writer:
                         total.set(value.fma(weight, total.get()))
             for feature, by_head in zip(features, sums, strict=True):
                 for record, total in zip(records, by_head, strict=True):
-                    record.store(feature, total.get(), values.mask(feature))
+                    record.store(feature, total.get() * without_gain, values.mask(feature))
+                    zero_or_nan = total.get().fma(0, zero_or_nan)
+        return ~(~zero_or_nan.equals(0)).any()
 
 
 def softmax_base(peak: Value) -> Value:
@@ -192,7 +203,7 @@ def join_chunks(
     base = softmax_base(peak.get())
     with code.loop(count) as chunk:
         row = records.at(chunk)
-        weight = maths.exp_of_negative(row.start[features] - base)
+        weight = maths.exp(row.start[features] - base)
         total.set(weight.fma(row.start[features + 1], total.get()))
         with code.loop(features, step=lanes) as feature:
             sums.store(feature, row.load(feature).fma(weight, sums.load(feature, lanes)))

@@ -106,7 +106,5 @@ class KernelCode(Code):
         flops: Dim = 0,
         panels: int = 0,
     ) -> Kernel:
-        if flops != 0:  # Sums of products. All other kernels keep denormals.
-            self.flush_denormals()
         arguments, faults = tuple(self._arguments), tuple(self._faults)
         return Kernel(template, self.finish(), arguments, units, cost, faults, tiles, flops, panels)

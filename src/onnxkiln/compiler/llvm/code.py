@@ -13,10 +13,7 @@ from dataclasses import dataclass
 from onnxkiln.base.specs import DType
 from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.llvm.values import Number, Value, literal, type_name
-from onnxkiln.compiler.tensor.expr import INT32, INT64
-
-# Bits of x86's control register, MXCSR.
-_FLUSH_TO_ZERO, _DENORMALS_ARE_ZERO = 0x8000, 0x40
+from onnxkiln.compiler.tensor.expr import INT64
 
 
 @dataclass(frozen=True)
@@ -63,12 +60,10 @@ class Code:
         self._entry: list[str] = []
         self._lines: list[str] = []
         self._declarations: set[str] = set()
-        self._ending = "  ret void"
         self._numbers = itertools.count()
 
     def finish(self) -> Function:
         body = "\n".join(["entry:", *self._entry, *self._lines, "  ret void"])
-        body = body.replace("  ret void", self._ending)
         return Function(", ".join(map(str, self.parameters)), body, frozenset(self._declarations))
 
     def line(self, instruction: str) -> None:
@@ -184,23 +179,6 @@ class Code:
             else self.loop(stop, 0, step) as index
         ):
             yield index
-
-    def flush_denormals(self) -> None:
-        """Take denormal floats for zeros until the function returns, and give zeros for them.
-
-        Many x86 cores take a hundred times as long to multiply one. ARM's do not.
-        """
-        if self.isa.is_arm:
-            return
-        for name in ("stmxcsr", "ldmxcsr"):
-            self.declare(f"void @llvm.x86.sse.{name}(ptr)")
-        with self.at_entry():
-            saved, wanted = (self.emit("alloca i32", INT64).name for _ in range(2))
-            self.line(f"call void @llvm.x86.sse.stmxcsr(ptr {saved})")
-            mode = self.emit(f"load i32, ptr {saved}", INT32) | _FLUSH_TO_ZERO | _DENORMALS_ARE_ZERO
-            self.line(f"store {mode}, ptr {wanted}")
-            self.line(f"call void @llvm.x86.sse.ldmxcsr(ptr {wanted})")
-        self._ending = f"  call void @llvm.x86.sse.ldmxcsr(ptr {saved})\n  ret void"
 
     def pause(self) -> None:
         """Tell the core that this is a wait loop."""

@@ -7,7 +7,7 @@ value, with NaN and infinities as C has them.
 import math
 from collections.abc import Callable, Sequence
 
-from onnxkiln.compiler.llvm.values import Value, aligned
+from onnxkiln.compiler.llvm.values import Number, Value, aligned
 from onnxkiln.compiler.tensor.expr import FLOAT32, FLOAT64, INT32, INT64
 
 # ln 2 in two parts. The first has so few bits that any exponent times it is exact.
@@ -15,6 +15,11 @@ _LN2_HIGH = 0.693359375
 _LN2_LOW = math.log(2) - _LN2_HIGH
 # Adding this leaves the nearest integer in a float's lowest bits.
 _ROUNDER = 1.5 * 2**23
+# Below this, exp gives 0.
+EXP_UNDERFLOW = -104.0
+# Many x86 cores take a hundred times as long to multiply a denormal. Attention's weights are this
+# many times too large, which keeps them and their products with values clear of denormals.
+WEIGHT_GAIN = 2.0**48
 
 _EXPM1_OVER_X = (0.999999707, 0.499991485, 0.166676373, 0.0418980632, 0.00829029006)
 _ATANH_TAIL = (0.666667771, 0.399774434, 0.298745981)
@@ -33,7 +38,7 @@ _TANH = (
 )
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def _polynomial(x: Value, coefficients: Sequence[Number]) -> Value:
     total = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = total.fma(x, coefficient)
@@ -41,24 +46,25 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def _split_exp(x: Value, bias: int) -> tuple[Value, Value]:
-    """`exp(x)` as a factor near 1, and a word whose lowest bits are `bias` plus a power of 2."""
+    """`x` less a multiple of ln 2, and a word whose lowest bits are `bias` plus that multiple."""
     shifted = x.fma(1 / math.log(2), _ROUNDER + bias)
     power = shifted - (_ROUNDER + bias)
-    rest = power.fma(-_LN2_LOW, power.fma(-_LN2_HIGH, x))
-    return _polynomial(rest, (1.0, *_EXPM1_OVER_X)), shifted.bits_as(INT32)
+    return power.fma(-_LN2_LOW, power.fma(-_LN2_HIGH, x)), shifted.bits_as(INT32)
 
 
 def exp(x: Value) -> Value:
-    # Scaling in two halves reaches both denormals and infinity.
-    factor, word = _split_exp(x.max(-104.0).min(89.0), bias=254)
-    half = word >> 1
+    # Scaling in two halves reaches both denormals and infinity. A result of 0 gets a scale of 0.
+    rest, word = _split_exp((x < EXP_UNDERFLOW).select(-254 * math.log(2), x).min(89.0), bias=254)
+    factor, half = _polynomial(rest, (1.0, *_EXPM1_OVER_X)), word >> 1
     return factor * (half << 23).bits_as(FLOAT32) * ((word - half) << 23).bits_as(FLOAT32)
 
 
-def exp_of_negative(x: Value) -> Value:
-    """`exp(x)` for `x <= 0`, giving 0 in place of denormals, which are slow to multiply."""
-    factor, word = _split_exp(x.max(-88.0), bias=127)
-    return factor * (word << 23).bits_as(FLOAT32)
+def attention_weight(x: Value, gain: Value) -> Value:
+    """`exp(x) * gain` for `x <= 0`. The gain is 1 or `WEIGHT_GAIN`."""
+    bias = 127 + round(math.log2(WEIGHT_GAIN))
+    rest, word = _split_exp((x < EXP_UNDERFLOW).select(-bias * math.log(2), x), bias)
+    coefficients = [gain * (each / WEIGHT_GAIN) for each in (1.0, *_EXPM1_OVER_X)]
+    return _polynomial(rest, coefficients) * (word << 23).bits_as(FLOAT32)
 
 
 def log(x: Value) -> Value:

@@ -12,7 +12,15 @@ from onnxkiln.compiler.kernels.attention import MOST_FEATURES
 from onnxkiln.compiler.kernels.decoding import CHUNK
 from onnxkiln.compiler.select.products import target_isa
 from onnxkiln.compiler.tensor import expr, layout, scope
-from onnxkiln.compiler.tensor.core import Computed, Elementwise, ProductOf, SoftmaxOf, Tensor, View
+from onnxkiln.compiler.tensor.core import (
+    Computed,
+    Elementwise,
+    ProductOf,
+    SoftmaxOf,
+    Tensor,
+    View,
+    ZeroRows,
+)
 from onnxkiln.compiler.tensor.evaluate import value
 from onnxkiln.compiler.tensor.expr import FLOAT16, FLOAT32, Expr, Op
 from onnxkiln.compiler.tensor.movement import (
@@ -43,12 +51,12 @@ def fused_attention(weights: Tensor, values: Tensor, batch: Shape) -> Tensor | N
     head, *position = (loop.dim for loop in loops)
     source = expand(weights, (*batch, *weights.shape[-2:]))
     index: Shape = (*layout.unflatten(head, batch), *position)
-    safe = False
+    has_nan_guard = False
     while not isinstance(softmax := source.known_as, SoftmaxOf):
         if isinstance(source, View):
             index, source = tuple(source.place(index)), source.source
         elif (kept := _without_nan_guard(source)) is not None:
-            source, safe = kept, True
+            source, has_nan_guard = kept, True
         else:
             return None
     try:
@@ -57,7 +65,8 @@ def fused_attention(weights: Tensor, values: Tensor, batch: Shape) -> Tensor | N
         if any(loops[2] in dims.symbols(other) for other in index[:-1]):
             raise _Declined("the softmax is not along the keys")
         values = expand(values, (*batch, *values.shape[-2:]))
-        return _build(source.origin, softmax.scores, index, loops, values, safe)
+        zero_rows = ZeroRows.ALL_NAN if has_nan_guard else softmax.zero_rows
+        return _build(source.origin, softmax.scores, index, loops, values, zero_rows)
     except _Declined as reason:
         scope.current().report("fused attention", str(reason))
         return None
@@ -81,7 +90,7 @@ def _build(
     index: Shape,
     loops: tuple[Symbol, ...],
     values: Tensor,
-    safe: bool,
+    zero_rows: ZeroRows,
 ) -> Tensor:
     (left, right), chain = _chain_to_product(scores)
     _, query, key = loops
@@ -129,7 +138,7 @@ def _build(
     order = layout.with_fastest(q.order, q.rank - 1)
     chunks = _chunks((q, k, v), loops, score)
     score = expr.replace(score, lambda node: _along_queries(node, query, key))
-    return Attention((q, k, v), loops, score, safe, order, origins, chunks, _kind())
+    return Attention((q, k, v), loops, score, zero_rows, order, origins, chunks, _kind())
 
 
 def _kind() -> str:

@@ -6,6 +6,7 @@ from onnxkiln.base.cpu import lacks_precision
 from onnxkiln.base.errors import UnsupportedError
 from onnxkiln.compiler.llvm.dots import left_bytes
 from onnxkiln.compiler.select.blocks import block_product, int8_block_product
+from onnxkiln.compiler.select.denormals import product_with_weights
 from onnxkiln.compiler.select.products import Geometry, is_bound_by_reading, product, target_isa
 from onnxkiln.compiler.select.quantized import (
     as_blocks,
@@ -53,7 +54,7 @@ def multiply(left: Tensor, right: Tensor, geometry: Geometry) -> Tensor:
     if here.precision == "f32":
         if is_bound_by_reading(right, geometry) and (blocks := as_blocks(right)):
             return block_product(left, blocks, geometry, in_integers=False)
-        return product(left, right, geometry)
+        return product_with_weights(left, right, geometry)
     if right.size == 0 or (geometry.tap_axes and static(right.shape)[-2] < _FEWEST_NARROW_CHANNELS):
         return product(left, right, geometry)
     coarse = here.precision == "int8" and here.settings.int8_in_blocks and geometry.tap_axes > 0

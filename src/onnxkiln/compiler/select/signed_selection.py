@@ -1,17 +1,20 @@
 """Recognises a product with a constant matrix that only picks columns and flips their signs.
 
 Some exporters write the half turn of a rotary embedding that way. As an index map it costs no
-multiplications, and fuses with the elementwise work around it.
+multiplications, and fuses with the elementwise work around it. The terms that it leaves out still
+count where they are 0 times a NaN or an infinity.
 """
 
 import itertools
+import math
 
 import numpy as np
 
 from onnxkiln.compiler.tensor import scope
 from onnxkiln.compiler.tensor.core import Computed, Tensor, constant
 from onnxkiln.compiler.tensor.evaluate import value
-from onnxkiln.compiler.tensor.expr import INT64
+from onnxkiln.compiler.tensor.expr import INT32, INT64, Op
+from onnxkiln.compiler.tensor.maths import cast, reduce, where
 from onnxkiln.compiler.tensor.movement import concat, replaced, static, take
 
 # A head is no wider than this, and looking at larger weights would slow preparing down.
@@ -50,4 +53,9 @@ def signed_selection(x: Tensor, matrix: Tensor) -> Tensor | None:
             [x, places],
             x.order,
         )
-    return picked * constant(signs)
+    others = reduce(Op.ADD, _is_not_finite(x), [last]) - _is_not_finite(picked)
+    return where(others > 0, math.nan, picked * constant(signs))
+
+
+def _is_not_finite(x: Tensor) -> Tensor:
+    return cast(~(abs(x) < math.inf), INT32)

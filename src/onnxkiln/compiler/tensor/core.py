@@ -6,6 +6,7 @@ has if it is, is fixed when it is made, and affects only speed.
 
 from __future__ import annotations
 
+import enum
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -30,10 +31,19 @@ MOST_AXES = 64  # NumPy's own limit.
 MOST_GROWTH, FREE_BYTES = 64, 64 << 20
 
 
+class ZeroRows(enum.Enum):
+    """The rows to which a softmax gives zeros in place of NaN."""
+
+    NONE = enum.auto()
+    MASKED = enum.auto()  # Those in which a mask hides every score.
+    ALL_NAN = enum.auto()
+
+
 class SoftmaxOf(NamedTuple):
     """Along the last axis."""
 
     scores: Tensor
+    zero_rows: ZeroRows = ZeroRows.NONE
 
 
 class ProductOf(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from onnxkiln.base.specs import DType
 from onnxkiln.compiler.tensor import scope
-from onnxkiln.compiler.tensor.core import Computed, Tensor
+from onnxkiln.compiler.tensor.core import Computed, Tensor, ZeroRows
 from onnxkiln.compiler.tensor.expr import BOOL, FLOAT32, INT32, Expr, Op, Origin
 from onnxkiln.compiler.tensor.layout import AxisOrder
 from onnxkiln.graph.operators.shape_rules import Window
@@ -271,9 +271,9 @@ class Attention(Tensor):
 
     Operands are `[..., position, feature]`, with neighbouring features and evenly spaced
     positions. `score` is in terms of the raw product and of `loops`: the leading axes as one, the
-    query and the key. With `safe`, a query for which softmax gives NaN gets zeros. Keys and
-    values may be float16. In a run in which `chunks` has queries, the result is joined from it.
-    Otherwise the operands of both products are rounded as `kind` says: "f32" or "bf16".
+    query and the key. Keys and values may be float16. In a run in which `chunks` has queries, the
+    result is joined from it. Otherwise the operands of both products are rounded as `kind` says:
+    "f32" or "bf16".
     """
 
     def __init__(
@@ -281,7 +281,7 @@ class Attention(Tensor):
         operands: tuple[Tensor, Tensor, Tensor],
         loops: tuple[Symbol, ...],
         score: Expr,
-        safe: bool,
+        zero_rows: ZeroRows,
         order: AxisOrder,
         origins: Sequence[Origin],
         chunks: AttentionChunks | None,
@@ -289,7 +289,7 @@ class Attention(Tensor):
     ) -> None:
         query, _, value = operands
         super().__init__(FLOAT32, (*query.shape[:-1], value.shape[-1]), order, operands)
-        self.loops, self.score, self.safe, self.origins = loops, score, safe, origins
+        self.loops, self.score, self.zero_rows, self.origins = loops, score, zero_rows, origins
         self.chunks, self.kind = chunks, kind
 
 

@@ -7,7 +7,7 @@ from onnxkiln.compiler.lowering import integers
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.lowering.types import of_kind
 from onnxkiln.compiler.tensor.core import Tensor, constant
-from onnxkiln.compiler.tensor.expr import FLOAT64
+from onnxkiln.compiler.tensor.expr import FLOAT32, FLOAT64
 from onnxkiln.compiler.tensor.maths import (
     cast,
     clip,
@@ -63,11 +63,14 @@ def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
 @lowers("Gelu")
 def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     x = of_kind(x, "f")
+    # An unused channel is often denormal, which is slow to multiply. This is too small to move the
+    # gate, and keeps denormals out of it.
+    z = x + 2.0**-32 if x.dtype == FLOAT32 else x
     if approximate == "tanh":
-        return x * (0.5 + 0.5 * tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+        return x * (0.5 + 0.5 * tanh(math.sqrt(2 / math.pi) * (z + 0.044715 * z * z * z)))
     if approximate != "none":
         raise ModelError(f"approximate={approximate!r} is not valid")
-    return x * (0.5 + 0.5 * real("erf", x * math.sqrt(0.5)))
+    return x * (0.5 + 0.5 * real("erf", z * math.sqrt(0.5)))
 
 
 @lowers("HardSigmoid")

@@ -18,7 +18,7 @@ from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.tensor.core import Tensor
 from onnxkiln.compiler.tensor.expr import BOOL, INT64
 from onnxkiln.compiler.tensor.maths import cast, positions, scalar, where
-from onnxkiln.compiler.tensor.movement import expand, pad, unsqueeze, with_shape
+from onnxkiln.compiler.tensor.movement import expand, full, pad, unsqueeze, with_shape
 from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.sizes.guards import ShapeError
 
@@ -58,37 +58,38 @@ def attention(
     key, value = after_past(past_key, key), after_past(past_value, value)
 
     products = scaled_scores(query, key, scale)
-    scores = limited = capped(products, softcap)
+    limited = capped(products, softcap)
+    # Masks are added, so the product with a hidden key still passes on a NaN.
+    bias = zeros = full(products.shape, 0, products.dtype)
     if mask is not None:
-        scores = _masked(scores, mask)
-    place = positions(scores.shape, 2)
+        bias = _as_bias(mask, zeros)
+    place = positions(bias.shape, 2)
     if past_key is not None:
         place = place + scalar(past_key.shape[2])
     if key_counts is not None:
         counts = with_shape(cast(key_counts, INT64), query.shape[:1], "nonpad_kv_seqlen")
         counts = unsqueeze(counts, 1, 2, 3)
         place = place + counts - scalar(query.shape[2])
-        scores = within(scores, last=counts - 1)
+        bias = within(bias, last=counts - 1)
     if left_window_size >= 0:
-        scores = within(scores, first=place - left_window_size)
+        bias = within(bias, first=place - left_window_size)
     if is_causal or right_window_size >= 0:
-        scores = within(scores, last=place if is_causal else place + right_window_size)
+        bias = within(bias, last=place if is_causal else place + right_window_size)
 
-    weights = softmax(scores)
-    if mask is not None or key_counts is not None or left_window_size >= 0:
-        weights = zero_fully_masked_rows(weights)
+    scores = limited if bias is zeros else limited + bias
+    weights = zero_fully_masked_rows(softmax(scores), bias)
     result = attend(cast(weights, value.dtype), value)
     stage = (products, limited, scores, weights)[qk_matmul_output_mode]
     return [cast(merge_heads(result) if merged else result, query.dtype), key, value, stage]
 
 
-def _masked(scores: Tensor, mask: Tensor) -> Tensor:
+def _as_bias(mask: Tensor, zeros: Tensor) -> Tensor:
     """A mask that is too short hides the keys beyond it."""
     if not mask.rank:
         raise ShapeError("the mask must have an axis for the keys")
-    keys = scores.shape[3]
+    keys = zeros.shape[3]
     guards().ordered(mask.shape[-1], keys, "the mask covers {} keys, but there are {}")
     widths = [*[(0, 0)] * (mask.rank - 1), (0, keys - mask.shape[-1])]
     if mask.dtype == BOOL:
-        return where(expand(pad(mask, widths, False), scores.shape), scores, -math.inf)
-    return scores + expand(pad(cast(mask, scores.dtype), widths, -math.inf), scores.shape)
+        return where(expand(pad(mask, widths, False), zeros.shape), zeros, -math.inf)
+    return expand(pad(cast(mask, zeros.dtype), widths, -math.inf), zeros.shape)

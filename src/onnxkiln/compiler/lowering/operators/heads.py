@@ -8,9 +8,9 @@ import math
 from onnxkiln.compiler.lowering.operators.matmul import matmul
 from onnxkiln.compiler.lowering.types import of_kind
 from onnxkiln.compiler.tensor import expr, scope
-from onnxkiln.compiler.tensor.core import Computed, Tensor
+from onnxkiln.compiler.tensor.core import Computed, SoftmaxOf, Tensor, ZeroRows
 from onnxkiln.compiler.tensor.expr import INT32, Op
-from onnxkiln.compiler.tensor.maths import cast, clip, is_nan, scalar, sqrt, tanh, where
+from onnxkiln.compiler.tensor.maths import cast, clip, equal, reduce, scalar, sqrt, tanh, where
 from onnxkiln.compiler.tensor.movement import (
     concat,
     contiguous_along,
@@ -79,9 +79,17 @@ def _as_int32(position: Tensor, keys: Dim) -> Tensor:
     return cast(clip(position, -1, scalar(keys)), INT32)
 
 
-def zero_fully_masked_rows(weights: Tensor) -> Tensor:
-    """Softmax gives NaN to a query that sees no key. Give it zeros instead."""
-    return where(is_nan(weights), 0, weights)
+def zero_fully_masked_rows(weights: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Softmax gives NaN to a query that sees no key. Give it zeros instead, and keep other NaNs.
+
+    `bias` is what masks added to the scores. A row that it hides gets zeros whatever its products.
+    """
+    assert isinstance(weights.known_as, SoftmaxOf)
+    scores = weights.known_as.scores
+    for x in [scores] if bias is None else [scores, bias]:
+        weights = where(equal(reduce(Op.MAX, x, [x.rank - 1]), -math.inf), 0, weights)
+    weights.known_as = SoftmaxOf(scores, ZeroRows.MASKED)
+    return weights
 
 
 def attend(weights: Tensor, value: Tensor) -> Tensor:

@@ -26,6 +26,7 @@ from onnxkiln.compiler.tensor.maths import cast, positions, scalar, where
 from onnxkiln.compiler.tensor.movement import (
     concat,
     expand,
+    full,
     reshape,
     squeeze,
     take,
@@ -81,7 +82,9 @@ def multi_head_attention(
     if unidirectional:  # ONNX Runtime lets a single query see every key.
         earlier = 0 if past_key is None else past_key.shape[2]
         earlier = dims.choose(query.shape[2] - 1, earlier, key.shape[2])
-        scores = within(scores, last=positions(scores.shape, 2) + scalar(earlier))
+        last = positions(scores.shape, 2) + scalar(earlier)
+        # It adds the mask, so the product with a hidden key still passes on a NaN.
+        scores = scores + within(full(scores.shape, 0, scores.dtype), last=last)
     return [merge_heads(attend(softmax(scores), value)), key, value]
 
 
