@@ -102,11 +102,9 @@ def wide_convolution(g):
 @step(2)
 def transposed_convolution(g):
     x = image(g)
-    require(x.holds(np.isfinite))  # Its filters are padded with zeros, and 0 * inf is NaN.
     (groups, depth, width), attributes = filters(g, x), window(g, x)
     require("pads" in attributes)
     weight = g.weight([groups * depth, width, *attributes["kernel_shape"]])
-    require(weight.holds(np.isfinite))
     bias = g.weight([groups * width]) if g.one_in(2) else None
     if attributes["strides"] and g.one_in(3):
         attributes["output_padding"] = [stride - 1 for stride in attributes["strides"]]

@@ -1,8 +1,7 @@
 """Convolutions, as products over channels-last tensors."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from onnxkiln.compiler.lowering.operators.matmul import matmul
 from onnxkiln.compiler.lowering.registry import lowers
@@ -32,9 +31,6 @@ from onnxkiln.sizes.guards import ShapeError
 
 # With fewer channels than this, starting on a tap costs about as much as multiplying it.
 _FEW_CHANNELS = 16
-
-# Given a spatial axis, an output and a tap: the input that it reads, and if there is one.
-Source = Callable[[int, Dim, Dim], tuple[Dim, Dim]]
 
 
 @lowers("Conv")
@@ -69,8 +65,7 @@ def conv(
         result = convolve(x, weights, slides, group)
     else:
         grouped = reshape(weights, [group, filters // group, channels, *kernel])
-        counts = [slide.count for slide in slides]
-        result = by_patches(x, grouped, counts, lambda n, at, tap: (slides[n].position(at, tap), 1))
+        result = _by_patches(x, grouped, slides)
     return move_axis(result if bias is None else result + reshape(bias, [filters]), -1, 1)
 
 
@@ -85,20 +80,19 @@ def check_weights(
         guards().require(dims.is_equal(size, stated), message)
 
 
-def by_patches(x: Tensor, weights: Tensor, counts: Sequence[Dim], source: Source) -> Tensor:
+def _by_patches(x: Tensor, weights: Tensor, slides: Sequence[Window]) -> Tensor:
     """A convolution of any type and sizes, as a plain product with a copy of each window.
 
     `x` is channels-last, and the weights are `[group, filter, channel, *taps]`.
     """
     group, filters, channels, *kernel = weights.shape
-    rank, rows = len(kernel), (x.shape[0], *counts)
+    rank, rows = len(kernel), (x.shape[0], *(slide.count for slide in slides))
 
     def define(index: Shape) -> Expr:
         part, image, *middle, channel = index
-        place, exists = zip(*map(source, range(rank), middle[:rank], middle[rank:]), strict=True)
+        place = list(map(Window.position, slides, middle[:rank], middle[rank:]))
         element = x.at([image, *place, part * channels + channel])
-        inside = functools.reduce(dims.minimum, exists, inside_all(place, x.shape[1:-1]))
-        return guarded(inside, element, constant(0, x.dtype))
+        return guarded(inside_all(place, x.shape[1:-1]), element, constant(0, x.dtype))
 
     patches = copy(Computed(x.dtype, (group, *rows, *kernel, channels), define, [x]))
     depth = dims.product(kernel) * channels

@@ -2,30 +2,41 @@
 
 Output `q * stride + phase` gets `x[q - t] * w[t * stride + phase]` for every `t`. So the phases of
 one `q` are more filters over the same short window, and no inserted zero is ever multiplied.
+
+Filling in zeros for taps would spread a NaN or an infinity beyond its window. So where the stride
+does not divide the window, the phases that have one tap fewer get a convolution of their own. With
+a dilation too, or with weights that may not be finite, each input is multiplied by the whole
+window instead, and the overlapping windows are added up.
 """
 
-import math
+import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from onnxkiln.compiler.lowering.operators.convolution import by_patches, check_weights, convolve
+import numpy as np
+
+from onnxkiln.compiler.lowering.operators.convolution import check_weights, convolve
+from onnxkiln.compiler.lowering.operators.matmul import matmul
 from onnxkiln.compiler.lowering.registry import lowers
-from onnxkiln.compiler.tensor.core import Tensor
-from onnxkiln.compiler.tensor.expr import FLOAT32
+from onnxkiln.compiler.tensor.core import Tensor, View
+from onnxkiln.compiler.tensor.evaluate import value
+from onnxkiln.compiler.tensor.expr import FLOAT32, Expr, Op, apply, constant, guarded
+from onnxkiln.compiler.tensor.maths import Reduction
 from onnxkiln.compiler.tensor.movement import (
-    expand,
+    full,
+    inside_all,
     move_axis,
-    pad,
     reshape,
     static,
     take,
     transpose,
-    unsqueeze,
 )
+from onnxkiln.compiler.tensor.operations import Assembly, Piece
 from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.graph.operators.shape_rules import Window
 from onnxkiln.sizes import dims
-from onnxkiln.sizes.dims import Dim
+from onnxkiln.sizes.dims import Dim, Shape
 from onnxkiln.sizes.guards import ShapeError
 
 
@@ -33,29 +44,44 @@ from onnxkiln.sizes.guards import ShapeError
 class _Spread:
     """One spatial axis: `count` outputs are kept, after the first `before`."""
 
-    size: int
+    size: Dim
     stride: int
     dilation: int
     before: Dim
     count: Dim
 
-    @property
-    def reach(self) -> int:
-        return (self.size - 1) * self.dilation + 1
+    def phases(self) -> list[range]:
+        """The phases of the stride, in runs that have the same number of taps."""
+        longer = static([self.size])[0] % self.stride
+        return [run for run in (range(longer), range(longer, self.stride)) if run]
 
     @property
-    def taps(self) -> int:
-        return self.size if self.stride == 1 else math.ceil(self.reach / self.stride)
+    def taps(self) -> Dim:
+        """How many of the window's taps may reach one output."""
+        return self.size if self.dilation > 1 else dims.ceil_divide(self.size, self.stride)
 
-    def window(self, size: Dim) -> tuple[Window, Dim]:
-        """The ordinary window over `size` inputs, and how many of its outputs are not wanted."""
-        dilation = self.dilation if self.stride == 1 else 1
-        overhang = (self.taps - 1) * dilation
-        skipped = dims.minimum(self.before // self.stride, overhang)
+    def source(self, output: Dim, number: Dim) -> tuple[Dim, Dim, Dim]:
+        """The input and the tap of one of an output's terms, and whether they meet there."""
+        place = output + self.before
+        if self.dilation == 1:
+            return place // self.stride - number, place % self.stride + number * self.stride, 1
+        spaced = place - number * self.dilation
+        return spaced // self.stride, number, dims.is_equal(spaced % self.stride, 0)
+
+    @property
+    def skipped(self) -> Dim:
+        """How many whole strides of the unwanted outputs are not computed."""
+        overhang = dims.maximum(self.size // self.stride - 1, 0) * self.dilation
+        return dims.minimum(self.before // self.stride, overhang)
+
+    def window(self, size: Dim, phase: int) -> Window:
+        """The ordinary window over `size` inputs that gives a phase."""
+        taps = len(range(phase, static([self.size])[0], self.stride))
         after = dims.maximum(dims.ceil_divide(self.before + self.count, self.stride) - size, 0)
-        count = dims.maximum(size + after - skipped, 0)
-        window = Window(self.taps, 1, dilation, overhang - skipped, after, count)
-        return window, self.before - skipped * self.stride
+        count = dims.maximum(size + after - self.skipped, 0)
+        return Window(
+            taps, 1, self.dilation, (taps - 1) * self.dilation - self.skipped, after, count
+        )
 
 
 @lowers("ConvTranspose")
@@ -105,64 +131,106 @@ def conv_transpose(
         guards().ordered(0, count, "the padding leaves an axis of size {1}")
         return before, dims.maximum(count, 0)
 
-    def source(axis: int, place: Dim, tap: Dim) -> tuple[Dim, Dim]:
-        spaced = place + firsts[axis] - tap * dilations[axis]
-        return spaced // strides[axis], dims.is_equal(spaced % strides[axis], 0)
-
     firsts, counts = zip(*map(kept, range(rank)), strict=True)
+    spreads = list(map(_Spread, kernel, strides, dilations, firsts, counts))
     last = move_axis(x, 1, -1)
-    if x.dtype == weights.dtype == FLOAT32 and not dims.symbols(*weights.shape):
-        spreads = list(map(_Spread, static(kernel), strides, dilations, firsts, counts))
+    has_phases = x.dtype == weights.dtype == FLOAT32 and all(
+        1 in (s.stride, s.dilation) for s in spreads
+    )
+    if has_phases and weights.fixed and np.isfinite(value(weights)).all():
         return move_axis(_spread_out(last, weights, bias, spreads, group), -1, 1)
-    grouped = move_axis(reshape(weights, [group, channels // group, filters, *kernel]), 2, 1)
-    result = by_patches(last, grouped, counts, source)
+    result = _overlap_and_add(last, weights, spreads, group)
     return move_axis(result if bias is None else result + reshape(bias, [group * filters]), -1, 1)
+
+
+def _overlap_and_add(x: Tensor, weights: Tensor, spreads: Sequence[_Spread], group: int) -> Tensor:
+    """From channels-last to channels-last, for any type and sizes."""
+    (batch, *sizes, _), (channels, filters, *kernel) = x.shape, weights.shape
+    is_depthwise, by_tap = channels == group, move_axis(weights, 1, -1)
+    if is_depthwise:  # Each share is one multiplication, which is not worth storing.
+        sources = [x, reshape(move_axis(by_tap, 0, -2), [*kernel, group * filters])]
+    else:
+        rows = move_axis(reshape(x, [dims.product(x.shape[:-1]), group, channels // group]), 1, 0)
+        columns = reshape(by_tap, [group, channels // group, dims.product(by_tap.shape[1:])])
+        sources = [reshape(matmul(rows, columns), [group, batch, *sizes, *kernel, filters])]
+
+    def term(index: Shape, numbers: Shape) -> Expr:
+        image, *output, channel = index
+        place, tap, meet = zip(*map(_Spread.source, spreads, output, numbers), strict=True)
+        part = 0 if group == 1 else channel // filters
+        if is_depthwise:
+            share = apply(Op.MUL, x.at([image, *place, part]), sources[1].at([*tap, channel]))
+        else:
+            share = sources[0].at([part, image, *place, *tap, channel - part * filters])
+        exists = functools.reduce(dims.minimum, meet, inside_all(place + tap, (*sizes, *kernel)))
+        return guarded(exists, share, constant(0, x.dtype))
+
+    shape = (batch, *(spread.count for spread in spreads), group * filters)
+    return Reduction(Op.ADD, x.dtype, shape, tuple(s.taps for s in spreads), term, sources)
 
 
 def _spread_out(
     x: Tensor, weights: Tensor, bias: Tensor | None, spreads: Sequence[_Spread], group: int
 ) -> Tensor:
     rank, filters = len(spreads), weights.shape[1]
-    slides, unwanted = zip(*map(_Spread.window, spreads, x.shape[1:-1]), strict=True)
-    strides, counts = [spread.stride for spread in spreads], [slide.count for slide in slides]
-    result = convolve(x, _phase_filters(weights, spreads, group), slides, group)
-    if bias is not None:
-        shifts = expand(reshape(bias, [group, 1, filters]), [group, math.prod(strides), filters])
-        result = result + reshape(shifts, [shifts.size])
-
-    # Each axis of phases moves in behind its own spatial axis.
-    result = reshape(result, [x.shape[0], *counts, group, *strides, filters])
+    strides = [spread.stride for spread in spreads]
+    # In the result, each axis of phases lies behind its own spatial axis.
     pairs = [axis for n in range(rank) for axis in (1 + n, 2 + rank + n)]
-    result = transpose(result, [0, *pairs, 1 + rank, 2 + 2 * rank])
+    order = (0, *pairs, 1 + rank, 2 + 2 * rank)
+    pieces = [
+        _phases(x, weights, spreads, runs, group)
+        for runs in itertools.product(*map(_Spread.phases, spreads))
+    ]
+    result = pieces[0].value
+    counts = result.shape[1 : 1 + rank]
+    if len(pieces) > 1:
+        shape = [x.shape[0], *counts, group, *strides, filters]
+        result = Assembly(x.dtype, shape, pieces, order)
+    if bias is not None:
+        result = result + reshape(bias, [group, *[1] * rank, filters])
+
+    result = transpose(result, order)
     lengths = [count * stride for count, stride in zip(counts, strides, strict=True)]
     result = reshape(result, [x.shape[0], *lengths, group * filters])
-    for axis, (spread, first) in enumerate(zip(spreads, unwanted, strict=True), 1):
-        result = take(result, axis, first, spread.count)
+    for axis, spread in enumerate(spreads, 1):
+        result = take(result, axis, spread.before - spread.skipped * spread.stride, spread.count)
     return result
 
 
-def _phase_filters(weights: Tensor, spreads: Sequence[_Spread], group: int) -> Tensor:
+def _phases(
+    x: Tensor, weights: Tensor, spreads: Sequence[_Spread], runs: Sequence[range], group: int
+) -> Piece:
+    """One run of phases along each axis, as `[image, *places, group, *phases, filter]`."""
+    slides = list(map(_Spread.window, spreads, x.shape[1:-1], (run.start for run in runs)))
+    rows = [x.shape[0], *(slide.count for slide in slides)]
+    shape = [*rows, group, *map(len, runs), weights.shape[1]]
+    if all(slide.size != 0 for slide in slides):
+        filters = _phase_filters(weights, spreads, runs, slides, group)
+        result = reshape(convolve(x, filters, slides, group), shape)
+    else:
+        result = full(shape, 0, x.dtype)
+    shifts = [*[0] * len(rows), 0, *(run.start for run in runs), 0]
+    return Piece(result, lambda index: [at + by for at, by in zip(index, shifts, strict=True)])
+
+
+def _phase_filters(
+    weights: Tensor,
+    spreads: Sequence[_Spread],
+    runs: Sequence[range],
+    slides: Sequence[Window],
+    group: int,
+) -> Tensor:
     """Weights for Conv: `[group * phases * filters, channels, *taps]`."""
-    channels, filters, *_ = static(weights.shape)
-    rank = len(spreads)
-    for axis, spread in enumerate(spreads, 2):
-        if spread.stride > 1:
-            weights = _dilated(weights, axis, spread.dilation, spread.taps * spread.stride)
-    split = [size for spread in spreads for size in (spread.taps, spread.stride)]
-    weights = reshape(weights, [group, channels // group, filters, *split])
-    taps, phases = range(3, 3 + 2 * rank, 2), range(4, 4 + 2 * rank, 2)
-    for axis, spread in zip(taps, spreads, strict=True):
-        weights = take(weights, axis, spread.taps - 1, spread.taps, -1)
-    weights = transpose(weights, [0, *phases, 2, 1, *taps])
-    return reshape(weights, [dims.product(weights.shape[: rank + 2]), *weights.shape[rank + 2 :]])
+    (channels, filters, *_), rank = static(weights.shape), len(spreads)
+    sizes = [slide.size for slide in slides]
 
+    def place(index: Shape) -> list[Dim]:
+        part, *phases, own_filter, channel = index[: rank + 3]
+        axes = zip(spreads, runs, sizes, phases, index[rank + 3 :], strict=True)
+        taps = [
+            (size - 1 - tap) * s.stride + run.start + phase for s, run, size, phase, tap in axes
+        ]
+        return [part * (channels // group) + channel, own_filter, *taps]
 
-def _dilated(weights: Tensor, axis: int, dilation: int, length: int) -> Tensor:
-    """Put zeros between the elements along an axis, and after them up to `length`."""
-
-    def lengthened(x: Tensor, along: int, size: int) -> Tensor:
-        return pad(x, [(0, size - n if other == along else 0) for other, n in enumerate(x.shape)])
-
-    spaced = lengthened(unsqueeze(weights, axis + 1), axis + 1, dilation)
-    shape = [size * dilation if other == axis else size for other, size in enumerate(weights.shape)]
-    return lengthened(reshape(spaced, shape), axis, length)
+    outer, inner = [group, *map(len, runs), filters], [channels // group, *sizes]
+    return reshape(View(weights, [*outer, *inner], place), [dims.product(outer), *inner])
