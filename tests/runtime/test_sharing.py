@@ -10,11 +10,12 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import onnxkiln
 from onnxkiln.runtime.session import executor_of
-from tests.support.models import save
+from tests.support.models import build, save
 from tests.support.preparing import X, assert_dense, dense, output_of, record_children, start_python
 
 WIDTH = 20_000  # Wide enough that ONNX Runtime maps the weights too.
@@ -52,6 +53,15 @@ def test_simultaneous_loads_make_one_model(model, target, monkeypatch):
         session.close()
         with pytest.raises(onnxkiln.KilnError, match="closed"):
             session.run({"x": X})
+
+
+def test_each_session_of_a_seeded_model_has_its_own_series(target):
+    source = build("(float[N] x) => (float[N] y) { y = RandomNormalLike <seed = 5.0> (x) }")
+    inputs = {"x": np.zeros(4, np.float32)}
+    with onnxkiln.load(source, target=target) as one, onnxkiln.load(source, target=target) as other:
+        ones, others = ([each.run(inputs)["y"].tolist() for _ in range(2)] for each in (one, other))
+    assert ones == others
+    assert ones[0] != ones[1]
 
 
 def test_the_last_close_unmaps_the_weights(model, target, shared_cache):

@@ -112,6 +112,8 @@ def share(
                 return handle
             handle.close()
         model = load()
+        if model.manifest.interface.is_seeded:  # Each session goes through its own series of draws.
+            return Handle(model)
         with _lock:
             _models[key, None if model.capabilities.threads_per_run else threads] = model
         return Handle(model)

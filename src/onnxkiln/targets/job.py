@@ -14,6 +14,7 @@ from onnxkiln.graph.analysis.appends import state_layout
 from onnxkiln.graph.analysis.decoder import describe_decoder
 from onnxkiln.graph.analysis.padding import find_padding
 from onnxkiln.graph.analysis.rows import rows_dependent
+from onnxkiln.graph.operators import is_random
 from onnxkiln.graph.signature import input_specs, map_keys, output_specs
 from onnxkiln.targets.manifest import Interface
 
@@ -63,6 +64,7 @@ def interface_of(model: ir.Model) -> Interface:
         rows_dependent=mixes_rows,
         padding=find_padding(model, mixes_rows),
         map_keys=map_keys(model),
+        is_seeded=any("seed" in n.attributes and is_random(n) for n in model.graph.all_nodes()),
         state=state_layout(model),
         decoder=describe_decoder(model),
     )

@@ -24,6 +24,7 @@ class Interface(NamedTuple):
     in_place: InPlace | None = None
     padding: Padding | str | None = None  # How runs skip it or, while preparing, why they cannot.
     map_keys: Mapping[str, list[Any]] = {}  # Of each output that is a list of maps with fixed keys.
+    is_seeded: bool = False  # Whether its runs go through a series of random draws from a seed.
 
 
 class Manifest(NamedTuple):

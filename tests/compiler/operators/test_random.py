@@ -53,6 +53,16 @@ def test_a_seed_repeats_the_series_of_runs_on_any_number_of_threads():
     assert not np.array_equal(draw(other), series[0])
 
 
+def test_seeded_dropout_draws_a_new_mask_in_each_run():
+    source = layer("Dropout", ["N"], np.float32(0.5), np.True_, seed=3)
+    ones = {"x": np.ones(100, np.float32)}
+    first, again = (
+        [draw(each, ones).tolist() for _ in range(2)] for each in map(Native, [source] * 2)
+    )
+    assert first == again
+    assert first[0] != first[1]
+
+
 def test_coins_and_dice_follow_their_chances():
     chances = floats(0, 0.25, 0.75)
     coins = draw(Native(layer("Bernoulli", ["N", 3])), {"x": np.tile(chances, (COUNT, 1))})

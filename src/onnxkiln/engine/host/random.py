@@ -37,9 +37,14 @@ def choose(logits: Array, fractions: Array) -> Array:
     return chosen
 
 
-def dropout_mask(shape: Array, ratio: Array, *, seed: int | None) -> Array:
-    """With a seed, every run draws the mask that the standard's reference draws."""
+def dropout_mask(
+    shape: Array, ratio: Array, *, seed: int | None, state: dict[str, np.random.RandomState]
+) -> Array:
+    """With a seed, the first run draws the mask that the standard's reference draws."""
     if not 0 <= ratio < 1:
         raise ValueError(f"the ratio must be at least 0 and less than 1, not {ratio}")
-    generator = np.random.RandomState(None if seed is None else seed % 2**32)
+    if seed is None:
+        generator = np.random.RandomState()
+    else:
+        generator = state.setdefault("generator", np.random.RandomState(seed % 2**32))
     return np.asarray(generator.uniform(0, 1, shape.tolist()) >= ratio)

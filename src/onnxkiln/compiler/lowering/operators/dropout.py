@@ -25,9 +25,8 @@ def dropout(
 ) -> list[Tensor]:
     def train() -> list[Tensor]:
         share = constant(0.5) if ratio is None else reshape(of_kind(ratio, "f"), ())
-        (kept,) = host(
-            "random.dropout_mask", [from_sizes(x.shape), share], [(BOOL, x.shape)], seed=seed
-        )
+        inputs = [from_sizes(x.shape), share]
+        (kept,) = host("random.dropout_mask", inputs, [(BOOL, x.shape)], seed=seed, state={})
         return [where(kept, x / (1 - cast(share, x.dtype)), 0), kept]
 
     test = 0 if training is None else size(training)
