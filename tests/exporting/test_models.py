@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import onnxkiln
-from onnxkiln.exporting.binding import ExportedModel
+from onnxkiln.exporting.binding import CallFailed, ExportedModel
 from tests.support.exports import MATHS, assert_identical, maths_inputs, opened
 from tests.support.models import build, normal
 from tests.support.tabular import one_node, texts
@@ -25,6 +25,14 @@ def answers_as_python(source, folder, *cases):
         for case in cases:
             assert_identical(model.run(case), session.run(case))
     return made
+
+
+def test_division_by_zero_is_an_error_that_names_the_node(tmp_path):
+    source = build("(int64[N] a, int64[N] b) => (int64[N] y) { [ratio] y = Div(a, b) }")
+    inputs = {"a": np.array([7]), "b": np.array([2])}
+    made = answers_as_python(source, tmp_path, inputs)
+    with opened(made) as model, pytest.raises(CallFailed, match='divided by 0, in node "ratio"'):
+        model.run(inputs | {"b": np.array([0])})
 
 
 @pytest.mark.parametrize("labels", [[-7, 3, 2**40], ["", 'a "b" ??/', "größer"]], ids=str)

@@ -18,8 +18,8 @@ def describe_failure(op: int, note: Mapping[str, Any], fault: int, show: Show) -
         problem: str = note["message"].format(*map(show, note["details"]))
         return problem + describe_node(note["node"], show)
     if op == Op.CALL:
-        subject, node = note["faults"][min(fault, len(note["faults"])) - 1]
-        problem = f"{subject} is {show(FAULT_INDEX)}, outside an axis of size {show(FAULT_SIZE)}"
+        message, node = note["faults"][min(fault, len(note["faults"])) - 1]
+        problem = str(message).format(show(FAULT_INDEX), show(FAULT_SIZE))
         return problem + describe_node(node, show)
     return "these inputs make a size overflow 64 bits"
 

@@ -55,6 +55,11 @@ class Guards:
         return dim
 
 
+def literal(text: str) -> str:
+    """`text` as a part of a guard's message, in which braces stand for details."""
+    return text.replace("{", "{{").replace("}", "}}")
+
+
 def _complexity(dim: Dim) -> tuple[int, int]:
     """Newer atoms are built from older ones, so the newest one says how involved a formula is."""
     newest = max((atom.serial for monomial in terms(dim) for atom in monomial), default=-1)

@@ -9,6 +9,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
+from onnxkiln import InputError
 from tests.support.native import Native
 from tests.support.operators import graph
 
@@ -55,6 +56,7 @@ def test_a_mean_does_not_wrap_and_rounds_toward_zero(answer, dtype):
         ("ReduceMax", [BIG, BIG + 2, BIG + 1], BIG + 2),
         ("ReduceL2", [3 * (2**53 + 1), -4 * (2**53 + 1)], 5 * (2**53 + 1)),
         ("ReduceL2", [2 * 40_000**2, 2 * 40_000], 2 * 40_000**2),  # Just below a square.
+        ("ReduceL2", [3 * (2**58 + 1), 4 * (2**58 + 1)], 5 * (2**58 + 1)),
         ("ReduceL2", [0, 0], 0),
         ("ReduceLogSumExp", [BIG, BIG, BIG, -BIG], BIG + 1),
         ("ReduceLogSumExp", [-5, -5], int(-5 + math.log(2))),
@@ -115,6 +117,77 @@ def test_a_range_may_span_its_whole_type(answer, dtype):
     start, limit, delta = np.array([low + 1, high, high // 2], dtype)
     expected = list(range(low + 1, high, high // 2))
     assert answer("y = Range(a, b, c)", a=start, b=limit, c=delta) == expected
+
+
+@pytest.mark.parametrize(
+    "bounds",
+    [
+        (0, 5, 2**63 - 1),
+        (5, 0, -(2**63)),
+        (-(2**63), 2**63 - 1, 2**62),
+        (2**63 - 1, -(2**63), -(2**63) + 1),
+        (2**63 - 1, -(2**63), 1),
+        (2**63 - 4, 2**63 - 1, 2),
+    ],
+)
+def test_a_range_of_int64_does_not_overflow(answer, bounds):
+    start, limit, delta = np.int64(bounds)
+    assert answer("y = Range(a, b, c)", a=start, b=limit, c=delta) == list(range(*bounds))
+
+
+def test_a_range_up_to_a_size_takes_a_huge_step():
+    body = "n = Size(x) y = Range(zero, n, step)"
+    native = Native(graph("float[N] x", body, {"zero": 0, "step": 2**63 - 1}))
+    assert [native.run({"x": np.zeros(n, "f")})["y"].tolist() for n in (0, 9)] == [[], [0]]
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64", "uint64"])
+def test_norms_of_any_size_are_exact(dtype):
+    rng, high = np.random.default_rng(0), np.iinfo(dtype).max
+    x = rng.integers(high // 3, size=(500, 9), dtype=dtype) >> rng.integers(
+        64, size=(500, 1), dtype=dtype
+    )
+    x[::2, 1:], x[::4, 1], x[0, 0] = 0, 1, high
+    native = Native(graph(f"{dtype}[N,M] x", "y = ReduceL2 <keepdims=0> (x, axes)", {"axes": [1]}))
+    expected = [math.isqrt(sum(n * n for n in row)) for row in x.tolist()]
+    assert native.run({"x": x})["y"].tolist() == expected
+
+
+def test_gemm_with_fractions_rounds_only_its_result(answer):
+    body = "y = Gemm <alpha=0.5, beta=0.25, transB=1> (a, b, c)"
+    a, b, c = [[BIG, BIG + 1], [1, 0], [-3, 0]], [[1, 1]], [[2], [2], [1]]
+    assert answer(body, a=a, b=b, c=c) == [[BIG + 1], [1], [-1]]
+
+
+def test_the_mean_of_a_scatter_does_not_wrap(answer):
+    x, updates = [2**63 - 1, -(2**63), 5], [2**63 - 1, BIG, -(2**63) + 1, -8]
+    body = 'y = ScatterElements <reduction="mean"> (x, at, updates)'
+    found = answer(body, {"at": [0, 0, 1, 2]}, opset=29, x=x, updates=updates)
+    assert found == [(2**64 - 2 + BIG) // 3, -(2**63), -2]
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int32", "int64"])
+@pytest.mark.parametrize("operator", ["Div", "Mod", "Mod <fmod=1>"])
+def test_division_by_zero_is_an_error(answer, operator, dtype):
+    a, b = np.full(19, 7, dtype), np.arange(19, dtype=dtype)[::-1]
+    with pytest.raises(InputError, match=rf'divided by 0, in node "ratio" \({operator[:3]}\)'):
+        answer(f"[ratio] y = {operator} (a, b)", a=a, b=b)
+
+
+@pytest.mark.parametrize("divisor", ["d = Shape(b)", "d = ReduceSum(b)"])
+def test_division_by_zero_in_a_size_is_an_error(divisor):
+    body = f"n = Shape(a) {divisor} [ratio] size = Div(n, d) y = ConstantOfShape(size)"
+    native, a = Native(graph("float[N] a, int64[M] b", body)), np.zeros(6, "f")
+    assert native.run({"a": a, "b": np.ones(2, "i8")})["y"].shape == (3,)
+    with pytest.raises(InputError, match=r'divided by 0.*in node "ratio"'):
+        native.run({"a": a, "b": np.ones(0, "i8")})
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_the_least_integer_over_minus_one_wraps(answer, dtype):
+    a, b = np.array([np.iinfo(dtype).min], dtype), np.array([-1], dtype)
+    assert answer("y = Div(a, b)", a=a, b=b) == a.tolist()
+    assert answer("y = Mod(a, b)", a=a, b=b) == [0]
 
 
 def test_integer_products_pass_through_no_float(answer):

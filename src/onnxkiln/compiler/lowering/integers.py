@@ -8,21 +8,54 @@ from collections.abc import Callable
 
 import numpy as np
 
-from onnxkiln.compiler.tensor.core import Tensor
-from onnxkiln.compiler.tensor.expr import FLOAT64, INT64
+from onnxkiln.compiler.tensor import expr, scope
+from onnxkiln.compiler.tensor.core import Computed, Tensor
+from onnxkiln.compiler.tensor.evaluate import value
+from onnxkiln.compiler.tensor.expr import FLOAT64, INT64, UINT64, Expr, Op
 from onnxkiln.compiler.tensor.maths import (
     cast,
     equal,
     floor,
+    maximum,
+    minimum,
     real,
     remainder,
+    rint,
     scalar,
     sqrt,
     where,
 )
-from onnxkiln.sizes.dims import Dim
+from onnxkiln.compiler.tensor.sizes import all_foreseen
+from onnxkiln.sizes import dims
+from onnxkiln.sizes.dims import Dim, Shape
 
 Sum = Callable[[Tensor], Tensor]
+
+LOW_HALF = 2**32 - 1
+_BY_ZERO = "an integer is divided by 0"
+
+
+def checked_divisor(x: Tensor, dividends: Dim) -> Tensor:
+    """`x`, for a division that fails the run where an integer is 0."""
+    if x.dtype.kind == "f" or (x.fixed and value(x).all()):
+        return x
+    formulas = all_foreseen(x)
+    if formulas is not None and not any(dims.is_equal(size, 0) == 1 for size in formulas):
+        for size in formulas:  # As a guard, the check leaves the quotient a formula too.
+            holds = 1 - dims.is_equal(size, 0) + dims.is_equal(dividends, 0)
+            scope.guards().require(holds, _BY_ZERO)
+        return x
+    subject = (_BY_ZERO, scope.current().origin)
+
+    def define(index: Shape) -> Expr:
+        is_zero = expr.apply(Op.EQ, x.at(index), expr.constant(0, x.dtype))
+        # Only false lies on an axis of size 1.
+        zero = expr.Checked(expr.apply(Op.CAST, is_zero, dtype=INT64), 1, subject)
+        return expr.apply(Op.ADD, x.at(index), expr.apply(Op.CAST, zero, dtype=x.dtype))
+
+    checked = Computed(x.dtype, x.shape, define, [x], x.order)
+    checked.fixed = False  # A constant 0 fails only the runs that get here.
+    return checked
 
 
 def _widened(x: Tensor) -> Tensor:
@@ -53,14 +86,28 @@ def mean(x: Tensor, total: Sum, count: Dim) -> Tensor:
 def norm(x: Tensor, total: Sum) -> Tensor:
     """The root of the sum of squares: a float's estimate, and a step of Newton's method.
 
-    The sum and the estimate's square may wrap, but their difference is right for a root below
-    2**56. A larger one is as good as the estimate.
+    The sum and the estimate's square may wrap at 96 bits, but their difference is right.
     """
-    rough, wide = cast(x, FLOAT64), cast(x, INT64)
-    root, squares = cast(sqrt(total(rough * rough)), x.dtype), total(wide * wide)
-    estimate = cast(root, INT64)
-    closer = estimate + (squares - estimate * estimate) / estimate / 2
-    return cast(where(squares - closer * closer < 0, closer - 1, closer), x.dtype)
+    rough = cast(x, FLOAT64)
+    estimate = cast(minimum(sqrt(total(rough * rough)), np.nextafter(2.0**64, 0)), UINT64)
+    high, low = map(total, _square(cast(abs(_widened(x)), UINT64)))
+
+    def excess(root: Tensor) -> Tensor:
+        """The sum less the square of `root`, as a float that has the right sign."""
+        own_high, own_low = _square(root)
+        rest = cast(low - own_low, INT64)
+        upper = cast(high - own_high, INT64) + (rest >> 32)
+        return cast(upper, FLOAT64) * 2.0**32 + cast(rest & LOW_HALF, FLOAT64)
+
+    step = rint(excess(estimate) / (2 * maximum(cast(estimate, FLOAT64), 1)))
+    nearest = estimate + cast(cast(step, INT64), UINT64)
+    return cast(where(excess(nearest) < 0, nearest - 1, nearest), x.dtype)
+
+
+def _square(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Bits 32 to 95 of the square of a uint64, and the bits below those."""
+    high, low = x >> 32, x & LOW_HALF
+    return (high * high << 32) + 2 * high * low + (low * low >> 32), low * low & LOW_HALF
 
 
 def power(x: Tensor, exponent: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ from onnxkiln.engine.image import ImageWriter
 from onnxkiln.engine.plan import Op
 from onnxkiln.sizes import dims
 from onnxkiln.sizes.dims import Dim, Shape, Symbol
-from onnxkiln.sizes.guards import Guard
+from onnxkiln.sizes.guards import Guard, literal
 
 _FUSIONS = {
     "map": "elementwise chain",
@@ -66,7 +66,7 @@ class Planner:
                     continue
                 given = Symbol("given")
                 code.known[given] = code.compute(Op.LOAD, sizes, 8 * axis)
-                message = f'input "{_literal(tensor.name)}" has size {{}} on axis {axis}, not {{}}'
+                message = f'input "{literal(tensor.name)}" has size {{}} on axis {axis}, not {{}}'
                 guard = Guard(dims.is_equal(given.dim, size), message, (given.dim, size))
                 self._check(guard, Origin("", ""))
         return [self._describe_input(tensor) for tensor in inputs]
@@ -122,7 +122,7 @@ class Planner:
         if ("checked", guard.holds) not in code.known:
             details = [code.register(detail) for detail in guard.details]
             givers = {self._givers.get(symbol) for symbol in dims.symbols(guard.holds)}
-            names = " and ".join(sorted(f'"{_literal(name)}"' for name in givers if name))
+            names = " and ".join(sorted(f'"{literal(name)}"' for name in givers if name))
             cause = f", given the shape of {names}" if names and origin.operator else ""
             message = guard.message + cause
             note = {"message": message, "details": details, "node": self.describe(origin)}
@@ -215,10 +215,6 @@ class Planner:
         if len(nodes) > 1 or fused.declined:
             fusion = _FUSIONS.get(kernel.template, f"{kernel.template} epilogue")
             self.rewrites.append(Rewrite(fusion, nodes, fused.declined))
-
-
-def _literal(text: str) -> str:
-    return text.replace("{", "{{").replace("}", "}}")
 
 
 def _defines_sizes(step: FusedKernel | ControlStep) -> bool:

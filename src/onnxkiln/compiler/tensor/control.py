@@ -22,6 +22,7 @@ from onnxkiln.compiler.tensor.routines import Routine
 from onnxkiln.engine.plan import LARGEST_SIZE
 from onnxkiln.sizes import dims
 from onnxkiln.sizes.dims import Dim, Shape, Symbol
+from onnxkiln.sizes.guards import literal
 
 Arm = Callable[[], Sequence[Tensor]]
 # Given the turn's number and the carried tensors: whether to go on, the next ones, those to stack.
@@ -66,7 +67,7 @@ def branch(test: Dim, yes: Arm, no: Arm) -> list[Tensor]:
             raise RanksDiffer(test, (yes, no)) from None
         except ModelError as error:
             # Exporters leave branches that no input could get through. Taking one is the error.
-            reason = str(error).replace("{", "{{").replace("}", "}}")
+            reason = literal(str(error))
             scope.guards().require(avoided, f"these inputs take a branch that fails ({reason})")
             return list(other())
 

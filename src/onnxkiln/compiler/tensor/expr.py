@@ -22,8 +22,8 @@ from onnxkiln.sizes.dims import Atom, Derived, Dim, Formula, Shape, Symbol
 if TYPE_CHECKING:
     from onnxkiln.compiler.tensor.core import Tensor
 
-BOOL, INT8, UINT8, UINT16, INT32, UINT32, INT64, FLOAT16, FLOAT32, FLOAT64 = (
-    np.dtype(name) for name in ("?", "i1", "u1", "u2", "i4", "u4", "i8", "f2", "f4", "f8")
+BOOL, INT8, UINT8, UINT16, INT32, UINT32, INT64, UINT64, FLOAT16, FLOAT32, FLOAT64 = (
+    np.dtype(name) for name in ("?", "i1", "u1", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8")
 )
 STRING = objects.STRING
 
@@ -63,7 +63,7 @@ class Origin(NamedTuple):
     sources: tuple[str, ...] = ()  # For profiles: the nodes that rewrites have fused into it.
 
 
-# What an index check calls the index, and the node that uses it.
+# The message of a failed index check, which may show the index and the size, and the node at fault.
 Subject: TypeAlias = tuple[str, Origin]
 
 _interned: weakref.WeakValueDictionary[tuple[object, ...], _Node] = weakref.WeakValueDictionary()

@@ -15,7 +15,7 @@ from onnxkiln.compiler.tensor.operations import Assembly, Joined, Piece
 from onnxkiln.compiler.tensor.scope import current, guards
 from onnxkiln.sizes import dims
 from onnxkiln.sizes.dims import Dim, Shape
-from onnxkiln.sizes.guards import ShapeError
+from onnxkiln.sizes.guards import ShapeError, literal
 
 # A Concat of more parts than this is written part by part, not chosen from element by element.
 _MOST_CHOICES = 4
@@ -243,7 +243,8 @@ def checked_index(indices: Tensor, size: Dim) -> Callable[[Sequence[Dim]], Dim]:
     usable = dims.is_less(0, size) + dims.is_equal(indices.size, 0)
     guards().require(usable, "an empty axis cannot be indexed")
     names = " or ".join(f'"{name}"' for name in _inputs_behind(indices))
-    subject = (f"an index from input {names}" if names else "an index", current().origin)
+    index = f"an index from input {literal(names)}" if names else "an index"
+    subject = (index + " is {}, outside an axis of size {}", current().origin)
 
     def position(index: Sequence[Dim]) -> Dim:
         value = expr.apply(Op.CAST, indices.at(index), dtype=INT64)

@@ -97,6 +97,15 @@ def lengths(tensor: Tensor) -> Shape:
     return tuple(dims.maximum(length, 0) for length in sizes(tensor))
 
 
+def all_foreseen(tensor: Tensor) -> Shape | None:
+    """The elements of a small tensor as formulas, unless the run would have to read one."""
+    if not isinstance(tensor.size, int) or not 0 < tensor.size <= _LONGEST_FOLD:
+        return None
+    indices = itertools.product(*map(range, static(tensor.shape)))
+    found = [_try(tensor.at(index)) for index in indices]
+    return None if None in found else tuple(size for size in found if size is not None)
+
+
 def foreseen(tensor: Tensor) -> Dim | None:
     """The only element of a tensor as a formula, unless the run would have to read it."""
     return _try(tensor.at([0] * tensor.rank))

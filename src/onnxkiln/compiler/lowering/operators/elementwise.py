@@ -27,7 +27,6 @@ _BINARY: dict[str, tuple[str, Callable[[Tensor, Tensor], Tensor]]] = {
     "Add": ("iuf", operator.add),
     "Sub": ("iuf", operator.sub),
     "Mul": ("iuf", operator.mul),
-    "Div": ("iuf", operator.truediv),
     "Equal": ("biuf" + STRING.kind, equal),
     "Less": ("iuf", operator.lt),
     "LessOrEqual": ("iuf", operator.le),
@@ -149,10 +148,15 @@ def _whole_power(x: Tensor, exponent: int) -> Tensor:
     return half * half * x if exponent % 2 else half * half
 
 
+@lowers("Div", since=7)
+def divide(a: Tensor, b: Tensor) -> Tensor:
+    return of_kind(a, "iuf") / integers.checked_divisor(b, a.size)
+
+
 @lowers("Mod")
 def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
     """The remainder has the sign of `b`, or with `fmod` that of `a`."""
-    rest = maths.remainder(of_kind(a, "iuf"), b)
+    rest = maths.remainder(of_kind(a, "iuf"), integers.checked_divisor(b, a.size))
     if fmod or a.dtype.kind == "u":
         return rest
     moved = where(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), rest + b, rest)

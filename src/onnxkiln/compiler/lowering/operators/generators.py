@@ -8,15 +8,18 @@ from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.lowering.types import element_type, of_kind
 from onnxkiln.compiler.tensor import evaluate, expr
 from onnxkiln.compiler.tensor.core import Computed, Elementwise, Tensor, constant
-from onnxkiln.compiler.tensor.expr import BOOL, FLOAT32, FLOAT64, INT64, Expr, Op
-from onnxkiln.compiler.tensor.maths import cast, equal, positions, real, scalar, where
+from onnxkiln.compiler.tensor.expr import BOOL, FLOAT32, FLOAT64, INT64, UINT64, Expr, Op
+from onnxkiln.compiler.tensor.maths import cast, equal, minimum, positions, real, scalar, where
 from onnxkiln.compiler.tensor.movement import full, reshape, squeeze, take, unsqueeze
 from onnxkiln.compiler.tensor.scope import guards
-from onnxkiln.compiler.tensor.sizes import lengths, size
+from onnxkiln.compiler.tensor.sizes import foreseen, lengths, size
+from onnxkiln.engine.plan import LARGEST_SIZE
 from onnxkiln.graph.operators.shape_rules import normalize_axis
 from onnxkiln.sizes import dims
 from onnxkiln.sizes.dims import Dim, Shape
 from onnxkiln.sizes.guards import ShapeError
+
+_NO_STEP = "a range cannot have a step of 0"
 
 
 @lowers("Constant")
@@ -58,22 +61,36 @@ def range_(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) 
 
 
 def _range_length(*bounds: Tensor) -> Dim:
-    message = "a range cannot have a step of 0"
     whole = [x for x in map(_as_integer, bounds) if x is not None]
     if len(whole) == len(bounds):
-        span, step = size(whole[1] - whole[0]), size(whole[2])
-        guards().require(1 - dims.is_equal(step, 0), message)
-        ahead = dims.maximum(dims.choose(step, span, -span), 0)
-        return dims.ceil_divide(ahead, dims.maximum(step, -step))
+        return _whole_range_length(*whole)
     start, limit, delta = (cast(x, FLOAT64) for x in bounds)
-    guards().require(1 - size(equal(delta, 0)), message)
-    count = real("ceil", (limit - start) / delta)
+    guards().require(1 - size(equal(delta, 0)), _NO_STEP)
+    count = minimum(real("ceil", (limit - start) / delta), LARGEST_SIZE)
     return dims.maximum(size(cast(where(count > 0, count, 0), INT64)), 0)
+
+
+def _whole_range_length(start: Tensor, limit: Tensor, delta: Tensor) -> Dim:
+    first, last, step = map(foreseen, (start, limit, delta))
+    if first is not None and last is not None and step is not None:
+        span = last - first
+        if all(abs(n) < 2**31 for each in (span, step) for n in dims.terms(each).values()):
+            guards().require(1 - dims.is_equal(step, 0), _NO_STEP)
+            ahead = dims.maximum(dims.choose(step, span, -span), 0)
+            return dims.ceil_divide(ahead, dims.maximum(step, -step))
+    # The distance between two int64 may need all the bits of a uint64.
+    low, high = where(delta > 0, start, limit), where(delta > 0, limit, start)
+    steps = minimum(cast(high - low - 1, UINT64) / cast(abs(delta), UINT64), LARGEST_SIZE - 1)
+    count = size(where(equal(delta, 0), -1, where(low < high, cast(steps, INT64) + 1, 0)))
+    guards().require(count + 1, _NO_STEP)
+    return dims.maximum(count, 0)
 
 
 def _as_integer(x: Tensor) -> Tensor | None:
     """`x` as int64, if it is sure to be whole. Exporters often cast a size to float for Range."""
-    if x.dtype.kind != "f" or (x.fixed and evaluate.value(x).item() % 1 == 0):
+    if x.dtype.kind != "f":
+        return cast(x, INT64)
+    if x.fixed and (number := evaluate.value(x).item()) % 1 == 0 and abs(number) < 2**63:
         return cast(x, INT64)
     if isinstance(x, Elementwise) and x.op == Op.CAST and x.sources[0].dtype.kind == "i":
         return cast(x.sources[0], INT64)

@@ -5,6 +5,7 @@ from onnxkiln.compiler.select.attention import fused_attention
 from onnxkiln.compiler.select.precision import has_kernel, multiply
 from onnxkiln.compiler.select.products import Geometry, target_isa
 from onnxkiln.compiler.select.signed_selection import signed_selection
+from onnxkiln.compiler.tensor.control import host
 from onnxkiln.compiler.tensor.core import ProductOf, Tensor, constant
 from onnxkiln.compiler.tensor.expr import FLOAT64, INT64, Op
 from onnxkiln.compiler.tensor.layout import typical
@@ -93,18 +94,22 @@ def gemm(
     if b.rank != 2 or (a.rank != 2 and opset < 29):
         raise ShapeError("both operands must be matrices")
     a = move_axis(a, -1, -2) if transA and a.rank > 1 else a
-    result = matmul(a, move_axis(b, 0, 1) if transB else b)
+    b = move_axis(b, 0, 1) if transB else b
+    result = matmul(a, b)
+    if a.dtype.kind != "f" and not (_is_whole(alpha) and (c is None or _is_whole(beta))):
+        c = expand(constant(0, a.dtype) if c is None else c, result.shape)
+        return host("integers.gemm", [a, b, c], [(a.dtype, c.shape)], alpha=alpha, beta=beta)[0]
     result = _scaled(result, alpha)
     if c is not None and beta != 0:
         result = result + expand(_scaled(c, beta), result.shape)
     return result
 
 
+def _is_whole(factor: float) -> bool:
+    return factor % 1 == 0 and abs(factor) < 2**63
+
+
 def _scaled(x: Tensor, factor: float) -> Tensor:
     if factor == 1:
         return x
-    if x.dtype.kind == "f":
-        return x * factor
-    if factor % 1 == 0 and abs(factor) < 2**63:
-        return x * cast(constant(factor, INT64), x.dtype)
-    return cast(cast(x, FLOAT64) * factor, x.dtype)
+    return x * (factor if x.dtype.kind == "f" else cast(constant(factor, INT64), x.dtype))

@@ -7,8 +7,6 @@ position, so it is computed inside whichever kernel reads it, the same on any nu
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from onnxkiln.base.errors import ModelError
 from onnxkiln.base.specs import DType
 from onnxkiln.compiler.lowering.registry import lowers
@@ -16,24 +14,23 @@ from onnxkiln.compiler.lowering.types import element_type
 from onnxkiln.compiler.tensor import expr, layout
 from onnxkiln.compiler.tensor.control import host
 from onnxkiln.compiler.tensor.core import Computed, Tensor
-from onnxkiln.compiler.tensor.expr import FLOAT32, FLOAT64, INT32, INT64
+from onnxkiln.compiler.tensor.expr import FLOAT32, FLOAT64, INT32, INT64, UINT64
 from onnxkiln.compiler.tensor.layout import AxisOrder
 from onnxkiln.compiler.tensor.maths import bitcast, cast, log, real, sqrt
 from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.sizes.dims import Shape
 from onnxkiln.sizes.guards import ShapeError
 
-_UINT64 = np.dtype("u8")
 _FLOAT = 1  # ONNX's number for float32.
 
 
 def _random_bits(shape: Shape, order: AxisOrder | None, seed: float | None) -> Tensor:
     """64 bits for each element, from SplitMix64."""
-    (key,) = host("random.key", [], [(_UINT64, ())], seed=seed, state={})
+    (key,) = host("random.key", [], [(UINT64, ())], seed=seed, state={})
     counter = Computed(
         INT64, shape, lambda index: expr.size(layout.flatten(index, shape, order)), order=order
     )
-    bits = bitcast(counter, _UINT64) * 0x9E3779B97F4A7C15 + key
+    bits = bitcast(counter, UINT64) * 0x9E3779B97F4A7C15 + key
     bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
     bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
     return bits ^ (bits >> 31)

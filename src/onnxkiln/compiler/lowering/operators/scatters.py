@@ -3,7 +3,7 @@
 import numpy as np
 
 from onnxkiln.base.errors import ModelError
-from onnxkiln.compiler.lowering.operators.elementwise import mod
+from onnxkiln.compiler.lowering.integers import LOW_HALF
 from onnxkiln.compiler.lowering.operators.indexing import Place, element_places, slice_places
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.lowering.types import of_kind
@@ -36,9 +36,18 @@ def _scatter(x: Tensor, updates: Tensor, shape: Shape, place: Place, reduction: 
 def _average(x: Tensor, updates: Tensor, shape: Shape, place: Place) -> Tensor:
     """The mean of each element and its updates. Integers round down."""
     wide = np.dtype(f"{x.dtype.kind}8")
-    total = _scatter(cast(x, wide), cast(updates, wide), shape, place, "add")
-    count = _scatter(full(x.shape, 1, wide), full(shape, 1, wide), shape, place, "add")
-    return cast((total if wide.kind == "f" else total - mod(total, count)) / count, x.dtype)
+
+    def total(old: Tensor, new: Tensor) -> Tensor:
+        return _scatter(old, new, shape, place, "add")
+
+    count = total(full(x.shape, 1, wide), full(shape, 1, wide))
+    old, new = cast(x, wide), cast(updates, wide)
+    if wide.kind == "f":
+        return cast(total(old, new) / count, x.dtype)
+    # Long division by halves of 32 bits, whose sums cannot wrap.
+    high, low = total(old >> 32, new >> 32), total(old & LOW_HALF, new & LOW_HALF)
+    rest = remainder(remainder(high, count) + count, count)
+    return cast(((high - rest) / count << 32) + ((rest << 32) + low) / count, x.dtype)
 
 
 @lowers("Scatter", "ScatterElements")
