@@ -5,6 +5,7 @@ and a model that rounds on purpose, by adding and subtracting a large number, ke
 
 ONNX Runtime has float64 kernels for most operators that sum. At the others the graph is cut, and
 `onnx.reference` computes the node. So it is where `graph/exact.py` has a formula.
+Nodes that ONNX Runtime gets wrong are respelled first.
 An If or a Loop that holds such a node is run from Python.
 """
 
@@ -20,9 +21,10 @@ from onnxkiln.base.specs import Array
 from onnxkiln.check.divergence import values_read, with_nested
 from onnxkiln.check.segment import Segment
 from onnxkiln.graph.analysis.facts import Facts, infer_model
-from onnxkiln.graph.exact import exact_result, has_formula
+from onnxkiln.graph.exact import exact_results, has_formula
 from onnxkiln.graph.names import value_names
 from onnxkiln.graph.nodes import attribute, constant, operands
+from onnxkiln.graph.passes.corrections import correct_nodes
 
 _ON_RUNTIME = frozenset(
     {"CumSum", "DFT", "Einsum", "Gemm", "MatMul", "STFT", "ScatterElements", "ScatterND", "Sum"}
@@ -45,6 +47,7 @@ class Float64Reference:
 
     def __init__(self, model: ir.Model) -> None:
         self._model = model = model.clone()
+        correct_nodes(model)
         facts = infer_model(model)
         nodes = [
             node
@@ -94,8 +97,10 @@ class Float64Reference:
                 results = self._run_graph(attribute(node, f"{side}_branch"), dict(known))
             elif node.op_type == "Loop":
                 results = self._run_loop(node, known)
-            else:
+            elif _is_for_numpy(node):
                 results = [self._in_numpy(node, known)]
+            else:
+                results = exact_results(node, [_content(x, known) for x in operands(node)]) or []
             known.update(zip(node.outputs, results, strict=False))
         self._run_segment(segment, known, graph.outputs)
         return [_content(value, known) for value in graph.outputs]
@@ -136,9 +141,6 @@ class Float64Reference:
     def _in_numpy(self, node: ir.Node, known: Mapping[ir.Value, Any]) -> Array:
         """The node's result in place of ONNX Runtime's, which is in `known`."""
         usual: Array = known[node.outputs[0]]
-        if not _is_for_numpy(node):
-            exact = exact_result(node, [_content(x, known) for x in operands(node)])
-            return usual if exact is None else exact
         if node.op_type in _WINDOWED and usual.size > _FEW_SUMS:
             return usual
         feeds = {str(x.name): _content(x, known).astype(np.float64) for x in operands(node)}

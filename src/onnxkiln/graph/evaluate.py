@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnxkiln.base.ort import unoptimized_session
 from onnxkiln.base.specs import Array
-from onnxkiln.graph.exact import exact_result, has_formula
+from onnxkiln.graph.exact import exact_results, has_formula
 from onnxkiln.graph.fact import FactTable, Unknown
 from onnxkiln.graph.nodes import constant, operands
 from onnxkiln.graph.operators import Kind, Role, operator
@@ -67,8 +67,7 @@ def _by_formula(
     inputs = operands(node)
     if not inputs or not has_formula(node, facts[inputs[0]].dtype):
         return None
-    result = exact_result(node, [feeds[value] for value in inputs])
-    return None if result is None else [result]
+    return exact_results(node, [feeds[value] for value in inputs])
 
 
 def _on_runtime(node: ir.Node, given: Mapping[ir.Value, Array], opset: int) -> list[Array] | None:

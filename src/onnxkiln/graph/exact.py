@@ -1,7 +1,7 @@
 """NumPy formulas for the operators that ONNX Runtime computes less exactly than their type allows.
 
-It takes integer powers and reductions through float64, computes `exp(x) - 1` as it is written, and
-lets ArgMax pass over a NaN.
+It takes integer powers and reductions through float64, computes `exp(x) - 1` as it is written, lets
+ArgMax pass over a NaN, and takes only spaces for whitespace.
 """
 
 import math
@@ -22,10 +22,12 @@ def has_formula(node: ir.Node, dtype: ir.DataType | None) -> bool:
     return dtype is not None and _formula(node, dtype) is not None
 
 
-def exact_result(node: ir.Node, inputs: Sequence[Array]) -> Array | None:
+def exact_results(node: ir.Node, inputs: Sequence[Array]) -> list[Array] | None:
     """None if there is no formula for these inputs, or if the true result does not fit its type."""
     x, *others = inputs
     formula = _formula(node, ir.DataType.from_numpy(x.dtype))
+    if formula is _split_at_whitespace:
+        return list(formula(node, x))
     if formula is None or not x.size:
         return None
     wide = x.astype(np.float64 if x.dtype.kind == "f" else object)
@@ -33,9 +35,9 @@ def exact_result(node: ir.Node, inputs: Sequence[Array]) -> Array | None:
         with np.errstate(all="ignore"):
             result = formula(node, wide, *others)
             if formula in (_arg_max, _arg_min):
-                return np.asarray(result, np.int64)
+                return [np.asarray(result, np.int64)]
             result = np.asarray(result, wide.dtype)
-            return result.astype(x.dtype) if _fits(result, x.dtype) else None
+            return [result.astype(x.dtype)] if _fits(result, x.dtype) else None
     except (OverflowError, TypeError, ValueError):
         return None
 
@@ -49,8 +51,20 @@ def _fits(result: Array, dtype: DType) -> bool:
 
 
 def _formula(node: ir.Node, dtype: ir.DataType) -> _Formula | None:
+    if node.op_identifier()[:2] == ("", "StringSplit"):
+        return None if attribute(node, "delimiter") else _split_at_whitespace
     kind = "" if node.domain or dtype.numpy().isbuiltin != 1 else dtype.numpy().kind
     return {"f": _OF_FLOATS, "i": _OF_INTEGERS, "u": _OF_INTEGERS}.get(kind, {}).get(node.op_type)
+
+
+def _split_at_whitespace(node: ir.Node, x: Array) -> list[Array]:
+    texts = [each.decode() if isinstance(each, bytes) else each for each in x.flat]
+    rows = [text.strip().split(None, attribute(node, "maxsplit", -1)) for text in texts]
+    parts = np.full((len(rows), max(map(len, rows), default=0)), "", object)
+    for padded, row in zip(parts, rows, strict=True):
+        padded[: len(row)] = row
+    counts = np.array([len(row) for row in rows], np.int64)
+    return [parts.reshape(*x.shape, parts.shape[1]), counts.reshape(x.shape)]
 
 
 def _elu(node: ir.Node, x: Array) -> Array:

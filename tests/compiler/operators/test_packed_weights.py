@@ -4,6 +4,8 @@ import pytest
 
 from onnxkiln.base.errors import ModelError
 from onnxkiln.base.options import Options
+from onnxkiln.check.baseline import Baseline
+from onnxkiln.graph.io.read import read_model
 from onnxkiln.targets.job import Job
 from onnxkiln.targets.native import prepare
 from tests.support.models import assert_close, normal, ort_answer, save
@@ -74,7 +76,9 @@ def test_packed_weights_stay_small(cpu, tmp_path):
 def test_packed_zero_points_still_count_beside_g_idx():
     """ORT ignores them there, so the answer is that of the same blocks without g_idx."""
     given, in_order = {"x": normal(2, 7, 80)}, np.arange(80, dtype=np.int32) // 32
-    native = Native(n_bits(4, "w, scales, packed_zeros, groups", groups=in_order))
+    source = n_bits(4, "w, scales, packed_zeros, groups", groups=in_order)
+    native = Native(source)
+    assert Baseline(read_model(source), samples=[given]).judge(native.run).status == "passed"
     assert_close(native.run(given), ort_answer(n_bits(4, "w, scales, packed_zeros"), given))
 
 

@@ -1,9 +1,13 @@
 import numpy as np
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 from onnxkiln import UnsupportedError
+from onnxkiln.check.baseline import Baseline
+from onnxkiln.graph.io.read import read_model
 from tests.support.models import build, ort_answer
 from tests.support.native import Native
+from tests.support.tabular import one_node
 
 TEXTS = [
     "The cat",
@@ -11,6 +15,7 @@ TEXTS = [
     "  two  spaces ",
     "a,b,,c,",
     "\ttab\tbed",
+    "İZMİR ᾳ",
     "THE",
     "Straße ΟΔΟΣ",
     " ",
@@ -34,7 +39,25 @@ def assert_agrees(source, *lists):
 @pytest.mark.parametrize("most", ["", ", maxsplit = 0", ", maxsplit = 1"])
 def test_split(delimiter, most):
     body = f'y, n = StringSplit <delimiter = "{delimiter}"{most}> (x)'
-    assert_agrees(model(body, "string[] y, int64[] n"), TEXTS, [""], [])
+    # ONNX Runtime takes only spaces for whitespace.
+    texts = TEXTS if delimiter else [text.replace("\t", " ").replace("\n", " ") for text in TEXTS]
+    assert_agrees(model(body, "string[] y, int64[] n"), texts, [""], [])
+
+
+def test_any_whitespace_splits_words():
+    source = model("y, n = StringSplit(x)", "string[] y, int64[] n")
+    inputs = {"x": np.array([" red\tgreen\r\nblue\n", "a\u2003b"], object)}
+    found, expected = Native(source).run(inputs), ReferenceEvaluator(source).run(None, inputs)
+    assert [x.tolist() for x in found.values()] == [x.tolist() for x in expected]
+    check = Baseline(read_model(source), samples=[inputs]).judge(Native(source).run)
+    assert check.status == "passed"
+
+
+def test_a_token_pattern_may_ask_for_unicode():
+    pattern, inputs = r"(?u)\b\w\w+\b", {"x": np.array(["Straße, ΟΔΟΣ a b2"], object)}
+    settings = {"mark": 0, "mincharnum": 1, "pad_value": "#", "tokenexp": pattern}
+    source = one_node("Tokenizer", inputs, domain="com.microsoft", **settings)
+    assert Native(source).run(inputs)["y"].tolist() == [["Straße", "ΟΔΟΣ", "b2"]]
 
 
 @pytest.mark.parametrize(
@@ -62,7 +85,9 @@ def test_full_match(pattern):
     assert_agrees(model(f'y = RegexFullMatch <pattern = "{pattern}"> (x)', "bool[] y"), TEXTS)
 
 
-@pytest.mark.parametrize("pattern", ["[[:alpha:]]+", r"\\pL+", "(?i)the"])
+@pytest.mark.parametrize(
+    "pattern", ["[[:alpha:]]+", r"\\pL+", "(?i)the", "(?u)a", "a{99999999999}"]
+)
 def test_a_pattern_that_python_would_misread_is_refused(pattern):
     with pytest.raises(UnsupportedError, match="pattern"):
         Native(model(f'y = RegexFullMatch <pattern = "{pattern}"> (x)', "bool[] y"))

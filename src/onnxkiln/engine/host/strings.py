@@ -8,6 +8,7 @@ import numpy as np
 from onnxkiln.base.specs import Array
 
 _START, _END = "\x02", "\x03"
+UNICODE_FLAG = "(?u)"
 
 _SPECIAL = {"nan": "NaN", "inf": "INF", "-inf": "-INF"}
 
@@ -16,7 +17,14 @@ def _each_letter(text: str, change: Callable[[str], str]) -> str:
     """As in C, a letter's other case is one letter, whatever stands beside it."""
     if text.isascii():
         return change(text)
-    return "".join(new if len(new := change(old)) == 1 else old for old in text)
+    return "".join(new if len(new := change(old)) == 1 else _single(old, change) for old in text)
+
+
+def _single(letter: str, change: Callable[[str], str]) -> str:
+    """Unicode's simple mapping of a letter that Python maps to several, such as İ or ᾳ."""
+    if change is str.lower:
+        return letter.lower()[0]
+    return title if len(title := letter.title()) == 1 else letter
 
 
 def normalize(texts: Array, *, case: str, stopwords: Sequence[str], exact: bool) -> Array:
@@ -39,9 +47,7 @@ def split(texts: Array, *, delimiter: str, most: int) -> tuple[Array, Array]:
     def parts_of(text: str) -> list[str]:
         if delimiter:
             return text.split(delimiter, most) if text else []
-        if not (words := text.strip(" ")):  # Only spaces part words, and a run of them is one.
-            return []
-        return re.split(" +", words, maxsplit=max(most, 0)) if most else [words]
+        return text.strip().split(None, most)
 
     rows = list(map(parts_of, texts.flat))
     width = max(map(len, rows), default=0)
@@ -72,15 +78,20 @@ def _whole(text: str) -> int:
     return int(text.partition(".")[0] or "0") if "." in text else int(text)
 
 
+def token_expression(pattern: str) -> re.Pattern[str]:
+    """Classes such as \\w are ASCII as in RE2, unless scikit-learn's flag asks for Unicode."""
+    return re.compile(pattern, 0 if pattern.startswith(UNICODE_FLAG) else re.ASCII)
+
+
 def tokenize(
     texts: Array, *, pattern: str, separators: Sequence[str], shortest: int, mark: bool, pad: str
 ) -> Array:
     """Each text's tokens along a new last axis: matches of `pattern`, or what separators leave."""
     if separators:
-        expressions = [re.compile(separator, re.ASCII) for separator in separators]
+        expressions = list(map(token_expression, separators))
         rows = [_split(text, expressions, shortest) for text in texts.ravel().tolist()]
     else:
-        find = re.compile(pattern, re.ASCII).findall
+        find = token_expression(pattern).findall
         rows = [[t for t in find(text) if len(t) >= shortest] for text in texts.ravel().tolist()]
     if mark and any(rows):
         rows = [[_START, *row, _END] for row in rows]

@@ -68,6 +68,12 @@ class Regressor(Tabular):
 
 @record("LinearClassifier SVMClassifier", DOMAIN)
 class Classifier(Tabular):
+    @property
+    def labels(self) -> Sequence[Any]:
+        return self.listed("classlabels_strings") or self.listed(
+            "classlabels_ints", "classlabels_int64s"
+        )
+
     def results(self) -> list[Fact]:
         label = _STRING if self.attribute("classlabels_strings") else _INT64
         return [Fact(label, (self.row_count,)), Fact(None, (self.row_count, unknown_size()))]

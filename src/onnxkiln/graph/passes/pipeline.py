@@ -13,6 +13,7 @@ from onnxkiln.graph.analysis.facts import refuse_oversized
 from onnxkiln.graph.passes import (
     activations,
     affine,
+    corrections,
     fold,
     gathers,
     needed_rows,
@@ -172,8 +173,9 @@ def clean_up(
     """
     pin_shapes(model, shapes or {})
     wanted = [each for each in _PASSES if each.name not in skip and (portable or each.native)]
+    rewrites = corrections.correct_nodes(model)
     driver = Driver(model, [_STORE_CONSTANTS, *wanted], portable=portable)
-    rewrites = driver.run()
+    rewrites += driver.run()
     refuse_oversized(model, driver.facts)
     annotate_outputs(model, driver.facts)
     return rewrites

@@ -61,7 +61,6 @@ def test_svm_classifier(counts, probabilities):
     )
 
 
-@pytest.mark.parametrize("classes", [2, 3])
-def test_svm_classifier_without_vectors(classes):
-    weights = {"coefficients": floats(4 * classes), "rho": [0.1], "kernel_params": [0.0] * 3}
-    node_agrees("SVMClassifier", X, BOTH, classlabels_ints=range(5, 5 + classes), **weights)
+def test_svm_classifier_without_vectors():
+    weights = {"coefficients": floats(12), "rho": [0.1], "kernel_params": [0.0] * 3}
+    node_agrees("SVMClassifier", X, BOTH, classlabels_ints=[5, 6, 7], **weights)

@@ -6,7 +6,7 @@ from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from onnxkiln.base.errors import InputError, ModelError
-from tests.support.models import assert_close
+from tests.support.models import assert_close, ort_answer
 from tests.support.native import ALL_CPUS, RUNNABLE_CPUS, Native
 from tests.support.tabular import node_agrees, one_node, same_as_ort
 
@@ -152,7 +152,12 @@ def test_many_classes(transform):
 @pytest.mark.parametrize("lowest", [-1, 0])
 def test_two_classes_from_one_score(lowest, transform, base):
     trees = grown(4, 9, kind="class", lowest=lowest) | {"classlabels_int64s": [4, 7]}
-    node_agrees("TreeEnsembleClassifier", rows(40), BOTH, post_transform=transform, **trees, **base)
+    model = one_node(
+        "TreeEnsembleClassifier", rows(1), BOTH, post_transform=transform, **trees, **base
+    )
+    scores = ort_answer(model, rows(40))["scores"]
+    expected = {"label": np.int64([4, 7])[scores.argmax(1)], "scores": scores}
+    assert_close(Native(model).run(rows(40)), expected, 1e-5)
 
 
 def newest(dtype=np.float32, **changes):

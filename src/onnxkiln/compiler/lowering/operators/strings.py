@@ -21,6 +21,8 @@ _SPACES = r"\t\n\f\r "
 _IN_PYTHON = {"$": r"\Z", r"\z": r"\Z", r"\s": f"[{_SPACES}]", r"\S": f"[^{_SPACES}]"}
 _ONLY_IN_RE2 = re.compile(r"\[:|\(\?[a-z]*[im]|\{,")
 _TOKEN = re.compile(r"\\.|\[\^?\]?(?:\\.|[^]\\])*\]|.", re.DOTALL)
+# How Python refuses a pattern: for its syntax, its flags, a huge count or deep nesting.
+PATTERN_ERRORS = (re.error, Warning, ValueError, OverflowError, RecursionError)
 
 
 @lowers("StringNormalizer", since=10)
@@ -71,7 +73,7 @@ def regex_full_match(texts: Tensor, *, pattern: str = "") -> list[Tensor]:
     try:
         with warnings.catch_warnings(action="error"):
             re.compile(translated, re.ASCII)
-    except (re.error, FutureWarning) as error:
+    except PATTERN_ERRORS as error:
         raise UnsupportedError(f'the pattern "{pattern}" is not understood: {error}') from None
     if _ONLY_IN_RE2.search(pattern):
         raise UnsupportedError(f'the pattern "{pattern}" has syntax that only RE2 reads rightly')

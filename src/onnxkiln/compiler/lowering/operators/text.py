@@ -8,6 +8,7 @@ import numpy as np
 
 from onnxkiln.base.errors import ModelError, UnsupportedError
 from onnxkiln.base.specs import Array
+from onnxkiln.compiler.lowering.operators.strings import PATTERN_ERRORS
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.tensor.control import host
 from onnxkiln.compiler.tensor.core import Tensor, constant
@@ -17,6 +18,7 @@ from onnxkiln.compiler.tensor.movement import full, take
 from onnxkiln.compiler.tensor.operations import Assembly, Piece
 from onnxkiln.compiler.tensor.strings import string_numbers
 from onnxkiln.compiler.tensor.tables import find, pick
+from onnxkiln.engine.host.strings import UNICODE_FLAG, token_expression
 from onnxkiln.sizes import dims
 from onnxkiln.sizes.guards import ShapeError
 
@@ -49,11 +51,11 @@ def tokenizer(
 
 def _check_expression(expression: str) -> None:
     """RE2 takes the longest match and Python the first, so allow only what leaves no choice."""
-    outline = re.sub(r"\\.|\[\^?\]?(\\.|[^\]\\])*\]", "x", expression)
+    outline = re.sub(r"\\.|\[\^?\]?(\\.|[^\]\\])*\]", "x", expression.removeprefix(UNICODE_FLAG))
     try:
         with warnings.catch_warnings(action="error"):
-            matches_nothing = re.fullmatch(expression, "", re.ASCII)
-    except (re.error, FutureWarning) as error:
+            matches_nothing = token_expression(expression).fullmatch("")
+    except PATTERN_ERRORS as error:
         raise UnsupportedError(
             f'the expression "{expression}" is not understood: {error}'
         ) from None

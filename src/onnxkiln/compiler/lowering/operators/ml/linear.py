@@ -11,7 +11,6 @@ from onnxkiln.compiler.lowering.operators.matmul import matmul
 from onnxkiln.compiler.lowering.operators.ml.scores import (
     as_rows,
     best_label,
-    binary_label,
     both_classes,
     lowers_ml,
     table_of,
@@ -94,14 +93,12 @@ def linear_classifier(
 ) -> tuple[Tensor, Tensor]:
     labels = table_of(classlabels_ints, classlabels_strings)
     weights = _matrix(coefficients, len(intercepts) or len(labels), "coefficients")
+    if len(weights) == 1:
+        if len(labels) != 2:
+            raise UnsupportedError("the standard does not say what this form of one score means")
+        weights, intercepts = np.concatenate([-weights, weights]), [-intercepts[0], *intercepts]
     scores = _affine(x, weights, intercepts)
-    if len(weights) > 1:
-        return best_label(scores, labels), transformed(scores, post_transform)
-    if len(labels) != 2:
-        raise UnsupportedError("the standard does not say what this form of one score means")
-    return binary_label(scores > 0, labels), both_classes(
-        scores, post_transform, is_probability=True
-    )
+    return best_label(scores, labels), transformed(scores, post_transform)
 
 
 def _kernel(x: Tensor, vectors: Array, kind: str, parameters: Sequence[float]) -> Tensor:
@@ -171,12 +168,7 @@ def svm_classifier(
     if not sum(vectors_per_class):
         weights = _matrix(coefficients, len(labels), "coefficients")
         scores = _affine(x, weights, rho[:1])
-        label = best_label(scores, labels)
-        if len(labels) == 2 and not prob_a:
-            peak = reduce(Op.MAX, scores, [1])
-            is_second = squeeze(peak >= 0.5 if (weights >= 0).all() else peak > 0, 1)
-            label = where(is_second, constant(labels[1]), label)
-        return label, transformed(scores, post_transform)
+        return best_label(scores, labels), transformed(scores, post_transform)
 
     pairs = np.array([*itertools.combinations(range(len(labels)), 2)])
     if len(vectors_per_class) != len(labels) or min(vectors_per_class) < 0 or not len(pairs):

@@ -138,9 +138,9 @@ def tree_classifier(
 def _binary(
     x: Tensor, trees: Trees, labels: Array, base: Array, transform: str
 ) -> tuple[Tensor, Tensor]:
-    """Two classes and one score: a probability if no weight is negative, and otherwise a margin."""
+    """Two classes and one score: a margin, if it is for LOGISTIC or some weight is negative."""
     score = _plus(_aggregated(x, trees, 1, "SUM"), base)
-    is_probability = bool((trees.weights.value >= 0).all())
+    is_probability = transform != "LOGISTIC" and bool((trees.weights.value >= 0).all())
     label = binary_label(score > (0.5 if is_probability else 0), labels)
     return label, both_classes(score, transform, is_probability=is_probability)
 
