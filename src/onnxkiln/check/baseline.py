@@ -205,6 +205,7 @@ class Baseline:
         check = self._verdict(explainer, found, allowed, is_strict=is_strict)
         is_sensitive = check.status == "not checked" and check.error is not None
         if is_sensitive and rebuild is not None and self._is_explainable and not self._is_cut:
+            explainer.release()  # Another build is coming, with its own peak of memory.
             check = self._in_parts(check, found, allowed, rebuild)
         if check.status == "passed" and precision != "f32" and self._search is not None:
             notes = filter(None, [check.reason, ONLY_GENERATED.format(precision)])

@@ -170,6 +170,11 @@ class Explainer:
             self._sensitivities[key] = found
         return self._sensitivities[key]
 
+    def release(self) -> None:
+        """Give up the perturbed copy of the weights. The sensitivities that were measured stay."""
+        vars(self).pop("_perturbed_run", None)
+        self._rebuilt.pop(self._rebuild_perturbed, None)
+
     def _exposed(self, rebuild: Rebuild, sample: Sample) -> Mapping[str, Any]:
         if rebuild not in self._rebuilt:
             self._rebuilt[rebuild] = None  # A build that fails is not tried again.
