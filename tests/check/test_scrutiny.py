@@ -102,12 +102,17 @@ def quantized(form, tail="y = Mul(e, f)", gives="float[N,12]", **changes):
 
 @pytest.mark.parametrize("form", QUANTIZED)
 @pytest.mark.parametrize(
-    "fault", [{"f": 1.09}, {"f": 0.97}, {"ws": 0.0105}, {"f": np.float32([1] * 11 + [1.3])}]
+    "fault",
+    [
+        {"f": 1.09},
+        {"f": 0.98},
+        {"ws": 0.0105},
+        {"f": np.float32([1] * 11 + [1.09])},
+        {"tail": "y = Add(e, ys)"},
+    ],
 )
-def test_a_quantized_model_may_not_be_a_few_percent_off(form, fault):
-    samples = {"given": normal(20, 16)}
-    result = onnxkiln.verify(quantized(form), quantized(form, **fault), samples=samples)
-    assert result.check.status == "failed"
+def test_a_quantized_model_may_not_be_a_few_percent_or_a_level_off(form, fault):
+    assert onnxkiln.verify(quantized(form), quantized(form, **fault)).check.status == "failed"
 
 
 @pytest.mark.parametrize("form", QUANTIZED)
@@ -129,6 +134,18 @@ def test_labels_must_be_equal(dtype):
     )
     assert onnxkiln.verify(a, b).check.status == "failed"
     assert onnxkiln.verify(a, c, samples={"given": normal(200, 16)}).check.status == "failed"
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_a_class_that_is_held_as_a_float_is_a_label(precision):
+    def classified(first):
+        text = """(float[40,80] x) => (float[40,81] y) {
+            best = ArgMax <axis = 1> (x)  number = Add(best, first)  label = Cast <to = 1> (number)
+            boxes = Mul(x, pixels)  y = Concat <axis = 1> (boxes, label)
+        }"""
+        return build(text, {"first": first, "pixels": 640.0})
+
+    assert status(classified(0), classified(1), precision=precision) == "failed"
 
 
 @pytest.mark.parametrize("kind", ["uint8", "int16"])

@@ -34,7 +34,10 @@ _MARGIN, _MARGIN_FOR_FEW = 3, 5
 # Noise flips a label at a near tie only in some runs, so this share may be left over.
 _UNEXPLAINED_LABELS = 1 / 4
 
-_FEWEST_FOR_A_GAIN = 8
+_FEWEST_FOR_A_TREND = 8
+
+# Whole floats up to this size may be labels, as a detector's class beside its boxes is.
+_LARGEST_FLOAT_LABEL = 1 << 15
 
 
 class _Doubt(Protocol):
@@ -88,13 +91,17 @@ def _doubts(actual: Array, expected: Array, rule: Rule, limits: Limits) -> Itera
             return
     values = np.where(np.isfinite(expected), expected, 0).astype(gap.dtype, copy=False)
     sizes = np.abs(values)
+    if is_float(expected):
+        is_whole = (values == np.rint(values)) & (gap == np.rint(gap))
+        yield _Labels(np.where(is_whole & (sizes < _LARGEST_FLOAT_LABEL), gap, 0))
     least = max(rule.least_scale, limits.least_scale) if is_float(expected) else 1.0
     for group in _groups(sizes):
         if rule.measure is Measure.LARGEST:
             for axis in (None, *(at for at, size in enumerate(gap.shape) if size > 1)):
                 yield _Slices(gap, sizes, group, axis, limits.error, least)
-        if limits.gain is not None and np.count_nonzero(group) >= _FEWEST_FOR_A_GAIN:
-            yield _Gain(gap, values, group, limits.gain, rule.measure is Measure.DIVERGENCE)
+        is_enough = np.count_nonzero(group) >= _FEWEST_FOR_A_TREND
+        if limits.trend is not None and is_enough and sizes.max(initial=0, where=group) > least:
+            yield from _trends(gap, values, group, limits.trend, rule.measure)
 
 
 def _groups(sizes: Array) -> Iterator[Array]:
@@ -145,33 +152,41 @@ class _Slices:
         )
 
 
-class _Gain:
-    """Rounding errs both ways, so it leaves the slope of actual over expected values near 1."""
+def _trends(
+    gap: Array, values: Array, group: Array, limit: float, measure: Measure
+) -> Iterator[_Doubt]:
+    """A gain is a share of the values, and an offset one of their spread."""
+    kept = np.where(group, values, 0).astype(np.float64)
+    if measure is Measure.DIVERGENCE:  # Adding a number to a row of logits changes nothing.
+        means = kept.sum(-1, keepdims=True) / np.maximum(group.sum(-1, keepdims=True), 1)
+        kept = np.where(group, kept - means, 0)
+    else:
+        spread = max(kept.std(where=group), np.abs(kept).max() * SMALL_SLICE)
+        yield _Trend("an offset", gap, group / (spread * np.count_nonzero(group)), limit)
+    yield _Trend("a gain", gap, kept / (np.vdot(kept, kept) or 1.0), limit)
 
-    def __init__(
-        self, gap: Array, values: Array, group: Array, limit: float, is_logits: bool
-    ) -> None:
-        kept = np.where(group, values, 0).astype(np.float64)
-        if is_logits:  # Adding a number to a whole row changes nothing.
-            means = kept.sum(-1, keepdims=True) / np.maximum(group.sum(-1, keepdims=True), 1)
-            kept = np.where(group, kept - means, 0)
-        self._weights = kept / (np.vdot(kept, kept) or 1.0)
-        self._gain, self._allowed = self._slope(gap), limit
 
-    def _slope(self, gap: Array) -> float:
+class _Trend:
+    """A weighted sum of the differences. Rounding errs both ways, and so leaves it near 0."""
+
+    def __init__(self, name: str, gap: Array, weights: Array, limit: float) -> None:
+        self._name, self._weights = name, weights
+        self._size, self._allowed = self._sum(gap), limit
+
+    def _sum(self, gap: Array) -> float:
         return float(np.vdot(self._weights, np.nan_to_num(gap)))
 
     def allow(self, movement: Array) -> None:
-        self._allowed = max(self._allowed, _MARGIN * abs(self._slope(movement)))
+        self._allowed = max(self._allowed, _MARGIN * abs(self._sum(movement)))
 
     def flaw(self) -> str | None:
-        if abs(self._gain) <= self._allowed:
+        if abs(self._size) <= self._allowed:
             return None
-        return f"is {abs(self._gain):.1%} too {'large' if self._gain > 0 else 'small'} throughout"
+        return f"has {self._name} of {self._size:+.1%} throughout, which rounding does not explain"
 
 
 class _Labels:
-    """An integer, a bool or a string may differ only where noise changes it too."""
+    """A whole number, a bool or a string may differ only where noise changes it too."""
 
     def __init__(self, gap: Array) -> None:
         self._left = gap != 0

@@ -34,7 +34,7 @@ class Limits:
 
     tolerance: float  # An output whose error is over this needs no closer look.
     error: float  # As a share of the largest value of a column, a channel or the whole tensor.
-    gain: float | None = None  # By how much all values may be too large, or too small.
+    trend: float | None = None  # The gain or the offset that all values may have.
 
     @property
     def noise(self) -> float:
@@ -57,7 +57,7 @@ def limits_for(
     if quantizes_activations(model):
         error = max(error, QUANTIZED_LIMIT)
     if error > BY_PRECISION["f32"]:
-        return Limits(tolerance, error, gain=error / 2)
+        return Limits(tolerance, error, trend=error / 2)
     return Limits(tolerance, SAME_ENGINE_LIMIT if same_engine else error)
 
 

@@ -19,8 +19,9 @@ _GAINS = (0.1, 0.01, 4.0)
 # It is past the usual windows of local attention, and no multiple of a vector's width.
 _LONG = 150
 
-# A longer sample may have this many more elements, which rules out a large batch of images.
-_MOST_ADDED_ELEMENTS = 1 << 12
+# A longer sample may have this many more elements. A larger batch is tried only where the first
+# sample's inputs and outputs have no more than this, as in a model of tables.
+_FEW_ELEMENTS = 1 << 12
 
 
 def varied_samples(
@@ -43,9 +44,10 @@ def _variations(samples: Sequence[Sample], search: InputSearch) -> Iterator[Tens
         for gain in _GAINS if signals else ():
             yield sample.inputs | {name: x * x.dtype.type(gain) for name, x in signals.items()}
     first = samples[0].inputs
+    is_small = _elements(first) + _elements(samples[0].outputs) <= _FEW_ELEMENTS
     for inputs in search.with_size(_LONG):
         is_longer = _batches(inputs) == _batches(first)
-        if is_longer and 0 < _elements(inputs) - _elements(first) <= _MOST_ADDED_ELEMENTS:
+        if _elements(inputs) - _elements(first) <= _FEW_ELEMENTS if is_longer else is_small:
             yield inputs
 
 
