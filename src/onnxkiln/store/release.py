@@ -6,11 +6,14 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from onnxkiln.store.digests import digest_of
+import xxhash
 
 _PACKAGE = Path(__file__).parents[1]
 _LIBRARIES = ("llvmlite", "onnxruntime")
-_NO_PART_IN_PREPARING = {"__pycache__", "cli", "serving", "tools"}
+_NO_PART_IN_PREPARING = frozenset(
+    ["__pycache__", "cli", "compat", "exporting", "generation", "serving", "tools"]
+)
+_READING, _CHUNK = os.O_RDONLY | getattr(os, "O_BINARY", 0), 2**16
 
 
 @functools.cache
@@ -18,9 +21,11 @@ def code_digest() -> str:
     """A digest of this package's files, so that an upgrade or an edit never meets old results."""
     from onnxkiln import __version__
 
+    state = xxhash.xxh3_128(__version__.encode())
     # The version alone has to do where only bytecode was installed.
-    sources = _sources(str(_PACKAGE)) if _has_sources() else ()
-    return digest_of(b"\0".join([__version__.encode(), *sources]))
+    for part in _sources(str(_PACKAGE)) if _has_sources() else ():
+        state.update(part)
+    return state.hexdigest()
 
 
 def other_release() -> str:
@@ -57,5 +62,10 @@ def _sources(folder: str) -> Iterator[bytes]:
         if found.is_dir():
             yield from _sources(found.path)
         elif not found.name.endswith(".pyc"):
-            with open(found, "rb", buffering=0) as file:  # noqa: PTH123 (it is quicker)
-                yield os.fsencode(found.name) + b"\0" + file.read()
+            yield found.name.encode(errors="replace") + b"\0"
+            descriptor = os.open(found.path, _READING)  # A file object would double the time.
+            try:
+                while chunk := os.read(descriptor, _CHUNK):
+                    yield chunk
+            finally:
+                os.close(descriptor)
