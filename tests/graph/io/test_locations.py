@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from onnxkiln.graph.io.locations import external_locations
+from onnxkiln.graph.io.locations import external_locations, external_locations_in
 
 
 def external(location, **entries):
@@ -16,7 +16,7 @@ def graph_of(*nodes, weights=()):
     return helper.make_graph(nodes, "g", [], [], weights)
 
 
-def test_every_place_of_a_tensor_is_searched_and_nothing_else():
+def test_every_place_of_a_tensor_is_searched_and_nothing_else(tmp_path):
     branch = graph_of(weights=[external("in branch é")])
     lookalike = np.frombuffer(external("in data").SerializeToString(), np.uint8)
     stale = external("stale")
@@ -31,3 +31,11 @@ def test_every_place_of_a_tensor_is_searched_and_nothing_else():
     helper.set_model_props(model, {"location": "metadata"})
     found = external_locations(memoryview(model.SerializeToString()))
     assert found == ["in branch é", "in function", "sparse", "sub/main"]
+
+    model.graph.initializer.insert(0, numpy_helper.from_array(np.ones(5000)))
+    model.graph.initializer.append(external("z" * 5000))
+    data, path = model.SerializeToString(), tmp_path / "model.onnx"
+    path.write_bytes(data)
+    assert external_locations_in(path) == [*found, "z" * 5000]
+    path.write_bytes(data[:9000])
+    assert external_locations_in(path) == []

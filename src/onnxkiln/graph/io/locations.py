@@ -2,8 +2,11 @@
 
 import os
 from collections.abc import Iterator
+from pathlib import Path
+from typing import cast
 
 from onnxkiln.base.protobuf import fields
+from onnxkiln.base.system import read_at
 
 # For each message of onnx.proto, the fields that can lead to a tensor.
 _LEADS_TO = {
@@ -27,6 +30,33 @@ def external_locations(model: memoryview) -> list[str]:
         return sorted(set(_locations(model, "model")))
     except (ValueError, RecursionError):
         return []
+
+
+def external_locations_in(path: Path) -> list[str]:
+    """The same for a file. It is not mapped, so cutting it short meanwhile crashes nothing."""
+    with path.open("rb", buffering=0) as file:
+        whole = _Stretch(file.fileno(), 0, os.fstat(file.fileno()).st_size)
+        return external_locations(whole[:])
+
+
+class _Stretch:
+    """A part of a file that can be sliced like a memoryview. Only short slices are read."""
+
+    def __init__(self, descriptor: int, start: int, stop: int) -> None:
+        self._descriptor, self._offsets = descriptor, range(start, stop)
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    def __bytes__(self) -> bytes:
+        return read_at(self._descriptor, self._offsets.start, len(self))
+
+    def __getitem__(self, part: slice) -> memoryview:
+        offsets = self._offsets[part]
+        inner = _Stretch(self._descriptor, offsets.start, offsets.stop)
+        if len(inner) < _QUICKER_TO_SEARCH:
+            return memoryview(bytes(inner))
+        return cast(memoryview, inner)
 
 
 def _locations(message: memoryview, kind: str) -> Iterator[str]:

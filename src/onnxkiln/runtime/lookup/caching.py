@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from onnxkiln.base.options import Options, encode_options
 from onnxkiln.base.runner import Watch
 from onnxkiln.runtime.lookup.source import IN_MEMORY, Source, has_changed, require_whole
 from onnxkiln.store.cache import Cache
-from onnxkiln.store.digests import chunks_of, digest_of, digest_of_json
+from onnxkiln.store.digests import chunks_of, digest_of, digest_of_json, stamp_of
 from onnxkiln.store.entry import Entry, retire
 from onnxkiln.store.files import Files, FolderFiles, Scratch, pin, write_files
 from onnxkiln.store.release import code_digest, library_versions
@@ -145,6 +145,7 @@ def _build(cache: Cache, query: Query, watch: Watch) -> Prepared:
     require_whole(source)
     sweep(cache)
     inform(f"preparing {source.label}")
+    stamps = _stamps(source)
     with ExitStack() as on_failure:
         entry = cache.begin(query.key)
         on_failure.callback(entry.close)
@@ -158,6 +159,9 @@ def _build(cache: Cache, query: Query, watch: Watch) -> Prepared:
         )
         if has_changed(source, cache.stat_cache):
             raise ModelError(f"{source.label} changed while it was being prepared. Load it again.")
+        if _stamps(source) != stamps:  # It may have held other weights for a while.
+            on_failure.close()
+            return _build(cache, query._replace(source=pinned(source, cache)), watch)
         content = {
             "model": listed_name(source.label),
             "source": source.digest,
@@ -170,6 +174,13 @@ def _build(cache: Cache, query: Query, watch: Watch) -> Prepared:
         prune(cache, limit)
         on_failure.pop_all()
     return _from_entry(entry, source)
+
+
+def _stamps(source: Source) -> list[list[int]] | None:
+    with suppress(OSError):
+        if isinstance(source.files, FolderFiles):
+            return [stamp_of(source.files.folder() / name) for name in source.files.names]
+    return None
 
 
 def _from_entry(entry: Entry, source: Source) -> Prepared:

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from onnxkiln.base.errors import InputError, ModelError
 from onnxkiln.base.external_data import check_location, data_file
-from onnxkiln.base.system import local_name, map_file
+from onnxkiln.base.system import local_name
 from onnxkiln.store.archive import is_archive
-from onnxkiln.store.digests import StatCache, digest_of, digest_of_file, digest_of_json
+from onnxkiln.store.digests import StatCache, chunks_of, digest_of, digest_of_file, digest_of_json
 from onnxkiln.store.files import BufferFiles, Files, FolderFiles, Scratch
 
 if TYPE_CHECKING:
@@ -67,7 +67,9 @@ def identify(model: Model, stat_cache: StatCache) -> Source:
 def require_whole(source: Source) -> None:
     """Refuse a model in memory that names files, since it has no folder to find them in."""
     if isinstance(source.files, BufferFiles):
-        for location in _external_locations(source.files.view(source.name), source.label):
+        from onnxkiln.graph.io.locations import external_locations
+
+        for location in _checked(external_locations(source.files.view(source.name)), source.label):
             if location not in source.files.names:
                 raise ModelError(
                     f'{source.label} needs the external data file "{location}", which a model in '
@@ -101,8 +103,10 @@ def _from_path(
     path: Path, label: str, stat_cache: StatCache, remote: "HubPath | None" = None
 ) -> Source:
     def scan() -> tuple[str, list[str], bool]:
-        data = map_file(path)
-        return digest_of_file(path), _external_locations(data, label), is_archive(data)
+        from onnxkiln.graph.io.locations import external_locations_in
+
+        is_kiln = is_archive(next(chunks_of(path), b""))
+        return digest_of_file(path), _checked(external_locations_in(path), label), is_kiln
 
     try:
         require_file(path, label)
@@ -124,10 +128,7 @@ def _from_path(
     return Source(label, digest_of_json(digests), files, path.name, is_kiln, paths)
 
 
-def _external_locations(model: memoryview, label: str) -> list[str]:
-    from onnxkiln.graph.io.locations import external_locations
-
-    locations = external_locations(model)
+def _checked(locations: list[str], label: str) -> list[str]:
     for location in locations:
         check_location(location, label)
     return locations
