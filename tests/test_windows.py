@@ -8,6 +8,7 @@ import pytest
 import onnxkiln
 from tests.support.exports import MATHS, maths_inputs
 from tests.support.models import assert_close, minilm_inputs, minilm_path, ort_answer, save
+from tests.support.preparing import X, dense
 from tests.support.wine import windows_python
 
 pytestmark = pytest.mark.system
@@ -28,6 +29,19 @@ session = onnxkiln.load("model.onnx", target="native", cache_dir="cache", prepar
 assert session.report.check.status == "passed", session.report
 assert not {{"llvmlite.binding", "onnx", "onnxruntime"}} & sys.modules.keys() or {prepare}
 numpy.savez("outputs.npz", **session.run(dict(numpy.load("inputs.npz"))))
+"""
+
+WRITE_OVER_A_KILN_FILE = """
+import numpy, onnxkiln, pathlib
+kiln, inputs = pathlib.Path("model.kiln"), dict(numpy.load("inputs.npz"))
+onnxkiln.prepare("model.onnx", kiln, cache_dir="cache")
+onnxkiln.load(kiln, cache_dir="cache").close()
+(copy,) = pathlib.Path("cache").glob("copies/*/files/program")
+copy.write_bytes(bytes(copy.stat().st_size))
+with onnxkiln.load(kiln, cache_dir="cache", prepare=False) as session:
+    onnxkiln.prepare(kiln, kiln, cache_dir="cache")
+    kiln.write_bytes(b"")
+    numpy.savez("outputs.npz", **session.run(inputs))
 """
 
 CALL_THE_LIBRARY = """
@@ -56,6 +70,14 @@ def test_minilm_is_prepared_and_then_starts_without_llvm(tmp_path):
         status, printed = windows_python("-c", LOAD_AND_RUN.format(prepare=prepare), cwd=tmp_path)
         assert status == 0, printed
     assert_close(dict(np.load(tmp_path / "outputs.npz")), ort_answer(minilm_path(), inputs))
+
+
+def test_a_session_outlasts_a_damaged_copy_and_its_kiln_file(tmp_path):
+    np.savez(tmp_path / "inputs.npz", x=X)
+    path = save(dense(), tmp_path)
+    status, printed = windows_python("-c", WRITE_OVER_A_KILN_FILE, cwd=tmp_path)
+    assert status == 0, printed
+    assert_close(dict(np.load(tmp_path / "outputs.npz")), ort_answer(path, {"x": X}))
 
 
 @pytest.mark.filterwarnings("ignore:.*not checked")

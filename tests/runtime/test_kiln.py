@@ -16,7 +16,7 @@ from onnxkiln import InputError, ModelError
 from onnxkiln.base.cpu import host_cpu
 from onnxkiln.cli.app import status_of
 from tests.support.bit_rot import flip_middle, largest_file
-from tests.support.models import normal, save
+from tests.support.models import assert_close, normal, save
 from tests.support.preparing import assert_dense, dense, record_children, save_external
 
 WIDTH = 20_000
@@ -154,11 +154,10 @@ def test_damage_is_named(kiln, loaded_before):
 
 
 @pytest.mark.slow
-def test_a_file_for_another_cpu_is_unchecked_there_and_prepared_again_here(tmp_path):
+def test_a_file_for_another_cpu_is_vouched_for_and_prepared_again_here(tmp_path):
     foreign = "armv8-a" if "x86" in host_cpu().triple else "x86-64-v3"
-    with pytest.warns(RuntimeWarning, match="not checked"):
-        report = onnxkiln.prepare(dense(3), tmp_path / "m.kiln", target="native", cpu=foreign)
-    assert report.check.status == "not checked"
+    report = onnxkiln.prepare(dense(3), tmp_path / "m.kiln", target="native", cpu=foreign)
+    assert report.check.status == "passed" and "cannot run code for" in report.check.reason
     with pytest.raises(ModelError, match="another CPU"):
         onnxkiln.load(tmp_path / "m.kiln", prepare=False)
     with onnxkiln.load(tmp_path / "m.kiln") as session:
@@ -172,8 +171,25 @@ def test_the_output_cannot_overwrite_a_model(tmp_path):
         onnxkiln.prepare(model, model)
 
 
-def test_a_file_of_format_version_1_opens_for_ever():
-    """Never write this file again: it stands for those that users have shipped."""
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_file_of_each_format_version_opens_for_ever(version):
+    """Never write these files again: they stand for those that users have shipped."""
+    name = {1: "format-1-samples.kiln", 2: "format-2.kiln"}[version]
+    index = np.arange(1024).reshape(32, 32)
+    x = np.cos(np.arange(128.0).reshape(4, 32)).astype(np.float32)  # The sample that was given.
+    expected = np.maximum(x @ np.sin(index**2), 0) @ np.cos(index**2)
+    path = Path(__file__).with_name(name)
+    assert (x.tobytes() in path.read_bytes()) == (version == 1)
+    with onnxkiln.load(path) as session:
+        report = session.report
+        # Without the sample's verdict, the first layer would stay in float32.
+        assert (report.target, report.precision, report.kept_in_float32) == ("native", "int8", ())
+        assert (report.check.status, report.check.tolerance) == ("passed", 0.05)
+        assert ("generated inputs" in (report.check.reason or "")) == (version == 2)
+        assert_close(session.run({"x": x}), {"y": expected.astype(np.float32)}, 0.02)
+
+
+def test_a_file_of_format_version_1_keeps_its_shapes():
     with onnxkiln.load(Path(__file__).with_name("format-1.kiln")) as session:
         assert session.inputs[0].shape == (2, 3)
         x = np.arange(6, dtype=np.float32).reshape(2, 3)

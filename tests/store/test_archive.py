@@ -42,8 +42,8 @@ def test_no_cut_or_changed_byte_gives_other_content(tmp_path):
 
 def test_a_later_format_asks_for_an_upgrade(tmp_path):
     data = archive_of(tmp_path, one=b"first")
-    struct.pack_into("<I", data, 8, 2)
-    with pytest.raises(ModelError, match=r"format version 2.*Upgrade"):
+    struct.pack_into("<I", data, 8, 3)
+    with pytest.raises(ModelError, match=r"format version 3.*Upgrade"):
         read(data)
 
 

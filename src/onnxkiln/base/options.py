@@ -4,8 +4,8 @@ import math
 import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -29,6 +29,10 @@ Shapes = Mapping[str, Sequence[int | None]]
 Providers = Sequence[str | tuple[str, Mapping[str, object]]]
 Samples = Mapping[str, ArrayLike] | Iterable[Mapping[str, ArrayLike]]
 
+# The arithmetic of a layer. These names are stored in .kiln files, so none may change or go.
+Format = Literal["f32", "f16", "bf16", "int8", "int8-blocks"]
+Formats = Mapping[str, Format]  # By the names of nodes in the source model.
+
 
 @dataclass(frozen=True)
 class Options:
@@ -44,6 +48,8 @@ class Options:
     skip: frozenset[str] = frozenset()
     cpu: str | None = None
     padding: str = "keep"
+    # What was decided from samples that are no longer at hand. Only a .kiln file sets it.
+    formats: Formats | None = None
 
 
 def checked_options(
@@ -118,8 +124,12 @@ def decode_options(fields: Mapping[str, Any], values: bytes | memoryview) -> Opt
         position += array.nbytes
         return array
 
-    samples = [{each["name"]: next_array(each) for each in sample} for sample in fields["samples"]]
-    return checked_options(**{**fields, "samples": samples})
+    named = dict(fields)
+    formats, samples = named.pop("formats", None), named.pop("samples", ())
+    if unknown := set(dict(formats or {}).values()) - set(get_args(Format)):
+        raise InputError(f"the format {unknown.pop()!r} is unknown. Upgrade onnxkiln")
+    arrays = [{each["name"]: next_array(each) for each in sample} for sample in samples]
+    return replace(checked_options(**named, samples=arrays), formats=formats)
 
 
 def dtype_named(name: str) -> DType:

@@ -34,6 +34,10 @@ def check_library(
     """
     runnable = [cpu for cpu in recipe.cpus if cpu.runs_on(host_cpu())]
     others = [r.check for cpu, r in zip(recipe.cpus, reports, strict=True) if cpu not in runnable]
+    if recipe.options.formats is not None and recipe.options.tolerance is not None:
+        # That tolerance was for samples. The report has the one that generated inputs were held to.
+        options = dataclasses.replace(recipe.options, tolerance=reports[0].check.tolerance)
+        recipe = dataclasses.replace(recipe, options=options)
     job = source, dataclasses.replace(recipe, cpus=runnable), folder, reports[0].precision
     checks = _in_child(job, watch) if runnable else []
     for cpu, check in zip(runnable, checks, strict=True):

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from onnxkiln.base.cpu import host_cpu, native_obstacle, resolve_cpu, stand_in_for, usable_cores
 from onnxkiln.base.errors import CheckError, InputError, KilnError, ModelError
 from onnxkiln.base.merged import stack_inputs
+from onnxkiln.base.options import Formats, Options
 from onnxkiln.base.padding import SKIP_PADDING, Padding, PaddingRunner
 from onnxkiln.base.report import Check, Report
 from onnxkiln.base.runner import Request, Runner, start_watch
@@ -66,12 +67,30 @@ def prepare_and_check(name: str, job: Job, folder: Path) -> Manifest:
         if attempt.built.narrowed:
             hint = ". With samples and a tolerance, the most sensitive layers stay in float32."
         raise CheckError(f"the check failed on the {name} target: {attempt.check.reason}{hint}")
-    return _manifest(name, attempt.built, attempt.check)
+    manifest = _manifest(name, attempt.built, attempt.check)
+    return manifest._replace(formats=_decided_from_samples(job.options, attempt))
+
+
+def _decided_from_samples(options: Options, attempt: _Attempt) -> Formats | None:
+    if not options.samples:
+        return options.formats
+    if options.tolerance is None or attempt.check.status == "passed":
+        return attempt.built.formats
+    # Nothing has shown that the narrowed layers hold the tolerance.
+    return {name: format_ for name, format_ in attempt.built.formats.items() if format_ == "f32"}
 
 
 def _may_search(job: Job) -> bool:
     options = job.options
     return options.precision != "f32" and options.tolerance is not None and bool(options.samples)
+
+
+def _repeats_earlier_choices(job: Job, built: Built) -> bool:
+    """Whether each narrowed layer has the format in which it met the tolerance on the samples."""
+    chosen = job.options.formats
+    if chosen is None or job.options.tolerance is None:
+        return False
+    return all(format_ in ("f32", chosen.get(name)) for name, format_ in built.formats.items())
 
 
 def _settled(target: Target, job: Job, built: Built, folder: Path) -> _Attempt:
@@ -81,10 +100,14 @@ def _settled(target: Target, job: Job, built: Built, folder: Path) -> _Attempt:
         checker = _Checker(target, job, built, Path(scratch))
         attempt = _Attempt(job, built, checker.check(built, folder), folder)
         job.progress(checked_at)
+        if attempt.check.status == "failed" and _repeats_earlier_choices(job, built):
+            attempt = checker.with_default_tolerance(attempt)
         if attempt.check.status == "failed" and built.has_finer_int8:
             attempt = checker.attempt_finer_int8()
         if attempt.check.status == "failed" and _may_search(job) and built.narrowed:
             attempt = _search(checker, _between(job, checked_at, 1.0), attempt)
+        if attempt.check.status == "failed" and job.options.formats is not None and built.narrowed:
+            attempt = _without_samples_in_float32(checker, attempt)
         if attempt.folder != folder:
             shutil.rmtree(folder)
             attempt.folder.rename(folder)
@@ -232,6 +255,25 @@ class _Checker:
         self._job = dataclasses.replace(self._job, finer_int8=True)
         return self.attempt(frozenset())
 
+    def with_default_tolerance(self, failed: _Attempt) -> _Attempt:
+        """The user's tolerance was for real samples, and generated inputs may give more error.
+
+        If the build passes, the default holds for all later checks too.
+        """
+        strict = self._job
+        options = dataclasses.replace(strict.options, tolerance=None)
+        self._job = dataclasses.replace(strict, options=options)
+        check = self.check(failed.built, failed.folder)
+        if check.status != "passed":
+            self._job = strict
+            return failed
+        note = (
+            f"the tolerance of {strict.options.tolerance:g} was set for samples, which a .kiln "
+            "file does not hold, so generated inputs were held to the default one"
+        )
+        reason = "; ".join(filter(None, [check.reason, note]))
+        return failed._replace(check=dataclasses.replace(check, reason=reason))
+
     def _build_aside(self, job: Job, keep_float32: frozenset[str]) -> tuple[Built, Path]:
         folder = Path(tempfile.mkdtemp(dir=self._scratch), "built")
         folder.mkdir()
@@ -260,7 +302,6 @@ class _Checker:
 
 def _search(checker: _Checker, job: Job, failed: _Attempt) -> _Attempt:
     """Keep the most sensitive layers in float32, and as few of them as a few builds can find."""
-    precision = job.options.precision
     errors = rank_layers(
         checker.derandomized or job.source,
         _between(job, 0.0, 0.3),
@@ -279,8 +320,21 @@ def _search(checker: _Checker, job: Job, failed: _Attempt) -> _Attempt:
     best = attempts.get(count) or checker.attempt(frozenset(layers))
     if best.built.narrowed:
         return best
-    warning = f"staying in float32 instead of {precision}: no layer can drop within the tolerance"
-    return best._replace(built=dataclasses.replace(best.built, warnings=(warning,)))
+    return _staying_in_float32(best, "no layer can drop within the tolerance")
+
+
+def _without_samples_in_float32(checker: _Checker, failed: _Attempt) -> _Attempt:
+    """A .kiln file must open, though generated inputs cannot vouch for what its samples chose."""
+    attempt = checker.attempt(frozenset(failed.built.narrowed))
+    if attempt.check.status == "failed" and _repeats_earlier_choices(attempt.job, attempt.built):
+        attempt = checker.with_default_tolerance(attempt)
+    why = f"on generated inputs, {failed.check.reason}. Give samples of real ones"
+    return _staying_in_float32(attempt, why)
+
+
+def _staying_in_float32(attempt: _Attempt, why: str) -> _Attempt:
+    warning = f"staying in float32 instead of {attempt.job.options.precision}: {why}"
+    return attempt._replace(built=dataclasses.replace(attempt.built, warnings=(warning,)))
 
 
 def _build(target: Target, job: Job, folder: Path) -> Built:

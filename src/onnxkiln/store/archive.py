@@ -16,7 +16,7 @@ from onnxkiln.store.digests import CHUNK, digest_of, digest_of_json, seal, unsea
 from onnxkiln.store.files import BufferFiles, Files, OpenFile
 
 MAGIC = b"\x89KILN\r\n\x1a"
-VERSION = 1
+VERSION = 2
 
 _HEADER = struct.Struct("<8sII")  # The magic, the version and the length of the index.
 _ALIGNMENT = 4096
@@ -31,10 +31,10 @@ class Archive:
         if not is_archive(header) or len(header) < _HEADER.size:
             raise self.damaged("it does not start with the header of one")
         _, version, length = _HEADER.unpack(header)
-        if version != VERSION:
+        if not 1 <= version <= VERSION:
             raise ModelError(
-                f"{label} has format version {version}, and this onnxkiln reads only version "
-                f"{VERSION}. Upgrade onnxkiln."
+                f"{label} has format version {version}, and this onnxkiln reads versions 1 "
+                f"to {VERSION}. Upgrade onnxkiln."
             )
         text = bytes(data[_HEADER.size : _HEADER.size + length])
         self.digest = digest_of(text)  # The index has the sections' digests, so it covers all.

@@ -36,7 +36,9 @@ class Original(NamedTuple):
 
     @property
     def key(self) -> str:
-        return digest_of_json([self.digest, [*self.names]])
+        # Digests can be forged, and a stranger's source model must never pass for prepared code.
+        is_source = self.digest == self.source_digest
+        return digest_of_json([is_source, self.digest, [*self.names]])
 
 
 class Snapshot:

@@ -8,7 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxkiln.base.cpu import Cpu
-from onnxkiln.base.options import Options
+from onnxkiln.base.options import Formats, Options
 from onnxkiln.base.report import Rewrite
 from onnxkiln.graph.analysis.appends import state_layout
 from onnxkiln.graph.analysis.decoder import describe_decoder
@@ -42,6 +42,7 @@ class Built:
     warnings: tuple[str, ...] = ()
     details: Mapping[str, Any] = field(default_factory=dict)  # JSON, for `open_runner`.
     narrowed: tuple[str, ...] = ()  # Nodes in lower precision that `keep_float32` may name.
+    formats: Formats = field(default_factory=dict)  # Of those, and of the nodes that were kept.
     has_finer_int8: bool = False  # Whether `Job.finer_int8` could change it.
     delegated: tuple[Rewrite, ...] = ()
 

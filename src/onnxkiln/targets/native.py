@@ -2,11 +2,11 @@
 
 import importlib
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from onnxkiln.base.cpu import host_cpu, lacks_precision, native_obstacle, resolve_cpu
 from onnxkiln.base.errors import UnsupportedError
-from onnxkiln.base.options import Options
+from onnxkiln.base.options import Format, Options
 from onnxkiln.base.runner import Runner
 from onnxkiln.base.specs import TensorSpec
 from onnxkiln.store.files import Files
@@ -43,6 +43,7 @@ def prepare(job: "Job", folder: Path) -> "Built":
     from onnxkiln.graph.io.read import read_model
     from onnxkiln.graph.passes.pipeline import check_skip, clean_up
     from onnxkiln.graph.signature import container_types
+    from onnxkiln.targets.formats import Layers
     from onnxkiln.targets.job import Built, interface_of
 
     options = job.options
@@ -53,13 +54,15 @@ def prepare(job: "Job", folder: Path) -> "Built":
     model = read_model(job.source)
     rewrites = clean_up(model, shapes=options.shapes, skip=options.skip, portable=False)
     lack = lacks_precision(cpu, options.precision)
-    in_blocks = job.finer_int8 or is_language_model(model)
+    layers = Layers(model, options.formats)
+    in_blocks = job.finer_int8 or bool(layers.chosen_as("int8-blocks")) or is_language_model(model)
     if options.precision == "int8" and in_blocks:
         lack = None  # Such a model waits for memory, so it gains on any CPU.
     interface = interface_of(model)
-    kept = job.keep_float32
+    kept = asked = job.keep_float32 | layers.chosen_as("f32")
     if options.precision == "int8" and not lack:
-        kept |= layers_unfit_for_int8(model, options.samples)
+        unfit = layers_unfit_for_int8(model, options.samples)
+        kept |= unfit - layers.chosen_as("int8", "int8-blocks")
     job.progress(0.2)
     with (folder / PROGRAM).open("wb") as file:
         compilation = compile_model(
@@ -73,7 +76,7 @@ def prepare(job: "Job", folder: Path) -> "Built":
             delegates=options.target == "auto" and cpu.runs_on(host_cpu()),  # They must be timed.
             progress=lambda share: job.progress(0.2 + 0.8 * share),
         )
-    if options.precision != "f32" and not compilation.narrowed and not job.keep_float32:
+    if options.precision != "f32" and not compilation.narrowed and not asked:
         lack = lack or f"the model has no product that can run in {options.precision}"
         lack += ", but for those that read inputs which may be unevenly scaled" if kept else ""
     inferred = {spec.name: spec for spec in compilation.outputs}
@@ -85,10 +88,15 @@ def prepare(job: "Job", folder: Path) -> "Built":
         kept_in_float32=tuple(sorted(kept)),
         details={"types": container_types(model), "delegates": bool(compilation.delegated)},
         narrowed=compilation.narrowed,
+        formats=layers.record(kept, compilation.narrowed, _format(options.precision, in_blocks)),
         has_finer_int8=options.precision == "int8" and bool(compilation.narrowed) and not in_blocks,
         delegated=compilation.delegated,
         warnings=(f"staying in float32 instead of {options.precision}: {lack}",) if lack else (),
     )
+
+
+def _format(precision: str, in_blocks: bool) -> Format:
+    return "int8-blocks" if precision == "int8" and in_blocks else cast(Format, precision)
 
 
 def _with_axis_names(inferred: TensorSpec, declared: TensorSpec) -> TensorSpec:

@@ -17,7 +17,7 @@ from onnxkiln.runtime.lookup.caching import Prepared, options_digest
 from onnxkiln.runtime.lookup.source import Source, has_changed
 from onnxkiln.store.archive import Archive, write_archive
 from onnxkiln.store.cache import Cache
-from onnxkiln.store.files import BufferFiles, OpenFile
+from onnxkiln.store.files import OpenFile
 from onnxkiln.store.release import code_digest, other_release
 from onnxkiln.store.snapshots import Original, Snapshot
 from onnxkiln.targets.manifest import decode_manifest, encode_manifest
@@ -44,8 +44,12 @@ class Kiln:
         try:
             self._name: str = archive.content["model"]
             archive.names("source").index(self._name)
-            values = archive.files("options").view("samples")
-            self._options = decode_options(archive.content["options"], values)
+            # Version 1 holds the samples, and version 2 what was decided from them.
+            values = (
+                b"".join(archive.read("options", "samples")) if archive.names("options") else b""
+            )
+            fields = {**archive.content["options"], "formats": archive.content.get("formats")}
+            self._options = decode_options(fields, values)
         except (InputError, ValueError, TypeError, LookupError, OverflowError) as error:
             raise archive.damaged(f"its index makes no sense ({error})") from None
 
@@ -59,7 +63,15 @@ class Kiln:
             stored = dataclasses.replace(stored, target="auto")
         defaults = vars(Options())
         chosen = {name: value for name, value in vars(given).items() if value != defaults[name]}
-        return dataclasses.replace(stored, **chosen)
+        options = dataclasses.replace(stored, **chosen)
+        # The formats were decided for this precision and tolerance, and new samples decide anew.
+        asks_the_same = (options.precision, options.tolerance) == (
+            stored.precision,
+            stored.tolerance,
+        )
+        if options.samples or not asks_the_same:
+            options = dataclasses.replace(options, formats=None)
+        return options
 
     def source(self) -> Source:
         """The source model. From a file, it is not read before someone needs it."""
@@ -77,7 +89,7 @@ class Kiln:
         if not isinstance(stored, dict) or stored.get("code") != code_digest():
             return f"it was written by {other_release()}"
         name = stored["manifest"]["report"]["target"]
-        same_options = options_digest(options) == options_digest(self._options)
+        same_options = options_digest(options) in (options_digest(self._options), stored["options"])
         if not same_options or options.target not in (name, self._options.target):
             return "it was prepared with other options"
         if stored["manifest"]["report"]["delegated"] and options.target != "auto":
@@ -113,20 +125,21 @@ def write_kiln(path: Path, prepared: Prepared, options: Options, cache: Cache) -
     from onnxkiln.base.writing import draft
 
     source = prepared.source()
-    # These two describe the place of loading, not the model.
-    fields, sample_values = encode_options(
-        dataclasses.replace(options, cpu=None, require_device=None)
-    )
+    fields, _ = encode_options(options)
+    # The last two describe the place of loading, not the model.
+    for name in ("samples", "formats", "cpu", "require_device"):
+        del fields[name]
     content = {
         "model": source.name,
         "options": fields,
-        "prepared": {"code": code_digest(), "manifest": encode_manifest(prepared.manifest)},
+        "formats": prepared.manifest.formats,
+        "prepared": {
+            "code": code_digest(),
+            "options": options_digest(options),  # A load that gives the samples again fits too.
+            "manifest": encode_manifest(prepared.manifest),
+        },
     }
-    parts = {
-        "prepared": prepared.files,
-        "options": BufferFiles({"samples": memoryview(sample_values)}),
-        "source": source.files,
-    }
+    parts = {"prepared": prepared.files, "source": source.files}
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         # A .kiln file may replace the one that it is made from, which it holds in full.

@@ -1,6 +1,7 @@
 """Which entries of the cache belong to a model, and why none of them is the one that was wanted."""
 
 import json
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,8 +20,14 @@ def entries_of(cache: Cache, label: str, digest: str | None) -> list[Listed]:
     return [
         entry
         for entry in list_entries(cache)
-        if entry.content.get("model") == name or (digest and entry.content.get("source") == digest)
+        if name in _names_of(entry) or (digest and entry.content.get("source") == digest)
     ]
+
+
+def _names_of(entry: Listed) -> tuple[str, str]:
+    """An address that was pinned to a commit also goes by its name without the commit."""
+    name = str(entry.content.get("model"))
+    return name, re.sub(r"^(hf://[^@]+)@[0-9a-f]{40}(?=/)", r"\1", name)
 
 
 def copies_of(cache: Cache, label: str, digest: str | None) -> list[Listed]:
@@ -87,6 +94,8 @@ def _differences(entry: Json, query: Query) -> list[str]:
 def _option_difference(name: str, stored: object, wanted: object) -> str:
     if name == "samples":
         return "the samples are different" if stored else "there are no samples"
+    if name == "formats":
+        return "other formats were decided from samples"
     if name == "target":  # It is stored as the list of those to try.
         stored, wanted = (
             it[0] if isinstance(it, list) and len(it) == 1 else "auto" for it in (stored, wanted)

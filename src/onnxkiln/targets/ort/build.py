@@ -21,6 +21,7 @@ from onnxkiln.graph.io.write import data_path, write_model
 from onnxkiln.graph.nodes import graphs
 from onnxkiln.graph.passes.pipeline import check_skip, clean_up
 from onnxkiln.store.digests import digest_of_file, digest_of_json
+from onnxkiln.targets.formats import Layers
 from onnxkiln.targets.job import Built, Job, interface_of
 from onnxkiln.targets.ort.alignment import align_weights
 from onnxkiln.targets.ort.graph_info_builder import GraphInfoBuilder
@@ -75,18 +76,23 @@ def build(job: Job, folder: Path, providers: Sequence[Provider], *, prepack: boo
             f"GPU provider is possible, and this model runs on {where}"
         )
     samples = _samples(job, model) if providers else []
+    layers = Layers(model, options.formats)
+    # Only real samples may show that 8-bit sums saturate, so without them the exact form is taken.
+    exact_int8 = job.finer_int8 or options.formats is not None
     kept: Mapping[str, str] = {}
     if halved:
         from onnxkiln.graph.half.convert import narrow_to_half
 
-        kept = narrow_to_half(model, samples, webgpu=providers[0][0] == WEBGPU)
+        kept = narrow_to_half(
+            model, samples, keep=layers.chosen_as("f32"), webgpu=providers[0][0] == WEBGPU
+        )
 
     model.ir_version = min(max(model.ir_version, 4), IR_VERSION)
     if not providers:  # A provider may bring operators of its own.
         _require_known_operators(model)
     if prepack:
         try:
-            session = _save_prepacked(model, folder, optimize=True, exact_int8=job.finer_int8)
+            session = _save_prepacked(model, folder, optimize=True, exact_int8=exact_int8)
         except ModelError as error:  # Its fusions fail on some valid models, in float16 above all.
             session = _save_prepacked(model, folder, optimize=False)
             warnings.append(f"going on without ONNX Runtime's optimizations: with them, {error}")
@@ -102,12 +108,13 @@ def build(job: Job, folder: Path, providers: Sequence[Provider], *, prepack: boo
         ]
     job.progress(0.9)
     info.write(onnx.load(folder / MODEL, load_external_data=False), folder)
-    details = {"prepacked": prepack, "exact_int8": job.finer_int8, "has_loop": info.has_loop}
+    details = {"prepacked": prepack, "exact_int8": exact_int8, "has_loop": info.has_loop}
     return Built(
         interface,
         rewrites,
         precision="f16" if halved else "f32",
         kept_in_float32=tuple(kept),
+        formats=layers.record(kept, (), "f16"),
         warnings=tuple(warnings),
         details=details | session,
         has_finer_int8=quantizes_activations(model),
