@@ -224,6 +224,7 @@ def test_runs_that_need_the_source_again_get_the_weights_that_were_loaded(patch,
     weights.write_bytes(b"" if how == "emptied" else np.full((64, 64), 2, np.float32).tobytes())
     ones = np.ones((2, 64), np.float32)
     np.testing.assert_array_equal(session.run(None, {"x": ones, "z": ones[:1]}), [65 * ones])
+    assert session._runs_handed_over == 0
     np.testing.assert_array_equal(
         session._sess.run(["y"], {"x": ones, "z": ones}, None), [65 * ones]
     )

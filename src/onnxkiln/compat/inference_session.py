@@ -488,7 +488,7 @@ def _load_with_unnamed_axes(
     from onnxkiln.graph.io.read import read_model
     from onnxkiln.graph.signature import pin_shapes
 
-    model = read_model(source)
+    model = read_model(Path(source) if isinstance(source, str) else source)
     pin_shapes(model, options.shapes)
     for value in (*model.graph.inputs, *model.graph.outputs):
         if value.shape is not None:
