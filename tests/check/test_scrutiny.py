@@ -40,6 +40,42 @@ def test_scores_are_judged_apart_from_boxes(shape, lies, precision):
     assert status(wrong, right, precision=precision) == "failed"
 
 
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_scores_are_judged_after_suppression_too(precision):
+    def suppressing(gain):
+        text = """(float[1,60,4] x, float[1,1,60] logits) => (float[K,5] y) {
+            boxes = Mul(x, pixels)  scores = Sigmoid(logits)
+            kept = NonMaxSuppression(boxes, scores, most, half, half)
+            at = Gather <axis = 1> (kept, two)  row = Reshape(scores, column)  s = Mul(row, gain)
+            b = Squeeze(boxes, zero)  both = Concat <axis = 1> (b, s)  y = Gather(both, at)
+        }"""
+        sizes = {"most": [60], "two": 2, "column": [-1, 1], "zero": [0]}
+        return build(text, sizes | {"pixels": 640.0, "half": [0.5], "gain": gain})
+
+    assert status(suppressing(1.0), suppressing(0.0), precision=precision) == "failed"
+
+
+@pytest.mark.parametrize("opset", [7, 13, 23])
+@pytest.mark.parametrize(("kind", "code"), [("float", 1), ("float16", 10), ("double", 11)])
+def test_noise_is_measured_in_every_opset_and_float_type(kind, code, opset):
+    def scaled(small):
+        body = f"a = Add(x, hidden)  e = Exp(a)  m = Mul(e, scale)  y = Cast <to = {code}> (m)"
+        constants = {"hidden": [0, 0, -np.inf], "scale": [100, small, 1]}
+        constants = {name: np.float32(x) for name, x in constants.items()}
+        return build(f"(float[9,3] x) => ({kind}[9,3] y) {{ {body} }}", constants, opset=opset)
+
+    assert status(scaled(0.01), scaled(0.02)) == "failed"
+
+
+def test_a_scalar_is_judged_too():
+    def total(gain):
+        body = "a = Abs(x)  s = ReduceSum <keepdims = 0> (a)  y = Mul(s, gain)"
+        return build(f"(float[4] x) => (float y) {{ {body} }}", {"gain": gain})
+
+    assert onnxkiln.verify(total(1.0), total(1 + 2e-7))
+    assert not onnxkiln.verify(total(1.0), total(1.0005))
+
+
 def test_verify_names_the_column_and_the_node():
     result = onnxkiln.verify(detector(1), detector(0))
     assert result.check.status == "failed" and "rounding does not explain" in result.check.reason

@@ -116,7 +116,8 @@ class _Writer(Builder):
         As with real rounding, equal values stay equal, and the 0 and 1 of a mask stay exact.
         """
         size = self.op("Abs", x if dtype == _FLOAT else self.op("Cast", x, to=int(_FLOAT)))
-        size = self.op("Min", self.op("Add", size, self.number(1e-30)), self.number(1e30))
+        tiny = self.number(1e-30)  # It keeps the logarithm finite at 0 and at infinity.
+        size = self.op("Add", self.op("Reciprocal", self.op("Add", size, tiny)), tiny)
         frequency = self.op("Mul", self.frequency, self.number(pitch))
         wave = self.op("Sin", self.op("Mul", self.op("Log", size), frequency))
         factor = self.op("Add", self.op("Mul", wave, self.amplitude), self.number(1))

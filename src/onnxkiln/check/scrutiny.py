@@ -23,6 +23,10 @@ from onnxkiln.check.tolerance import Limits
 # The others share the tensor's scale, so that columns which differ only by chance are not split.
 SMALL_SLICE = 1 / 8
 
+# Of many slices with few elements, such as a waveform's samples, some are always small by chance.
+# To save runs, those are in doubt only if they are further off than all the large ones.
+_MANY_SLICES, _THIN_SLICE = 256, 4
+
 # Values form groups where this many binary orders of magnitude between them hold none, as between
 # logits and their mask. The groups below the largest few count as one.
 _EMPTY_OCTAVES, _MOST_GROUPS = 3, 4
@@ -131,6 +135,8 @@ class _Slices:
         self._scales = np.maximum(np.where(scales > 0, scales, min(sizes.max() or 1, 1)), least)
         is_judged = self._scales < SMALL_SLICE * scales.max() if axis is not None else True
         self._is_over = is_judged & (self._gaps > limit * self._scales)
+        if len(scales) > _MANY_SLICES and gap.size < _THIN_SLICE * len(scales):
+            self._is_over &= self._gaps > self._gaps.max(initial=0, where=~np.asarray(is_judged))
         if self._is_over.any():
             counts = np.atleast_1d(group.sum(self._others))
             self._margins = _MARGIN + _MARGIN_FOR_FEW / np.sqrt(np.maximum(counts, 1))
