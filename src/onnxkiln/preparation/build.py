@@ -117,8 +117,8 @@ def _settled(target: Target, job: Job, built: Built, folder: Path) -> _Attempt:
         is_optional = target.CAPABILITIES.machine_code and job.options.target == "auto"
         if check.status == "not checked" and is_optional and checker.ort_can_run(built, folder):
             raise Unchecked(
-                f"its native code was not checked, as {check.reason}. So it runs on ONNX Runtime. "
-                'With samples of real inputs it can run natively, as with target="native"'
+                f"{check.reason}. So it runs on ONNX Runtime, and not as unchecked native code. "
+                'To run it natively, give samples of real inputs, or name target="native"'
             )
         if built.delegated:
             checker.require_mostly_native(built, folder)
@@ -192,6 +192,7 @@ class _Checker:
         def rebuild(edit: Edit) -> Run:
             source = Path(tempfile.mkdtemp(dir=self._scratch), "edited.onnx")
             write_model(edit(read_model(job.source)), source)
+            _free()
             edited = self._build_aside(dataclasses.replace(job, source=source), kept)
             return stack.enter_context(self._opened(*edited))
 
