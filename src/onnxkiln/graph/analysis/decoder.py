@@ -67,7 +67,8 @@ def _total_axes(appends: Sequence[Append], outputs: Sequence[TensorSpec]) -> set
 def _tokens_among(uses: dict[TensorSpec, Use], outputs: Sequence[TensorSpec]) -> str | None:
     """The input that indexes a table as long as an output is wide, or else the only integers."""
     widths = {spec.shape[-1] for spec in outputs if spec.shape} - {None}
-    integers = [spec for spec in uses if spec.dtype.kind != "b"]
+    sequences = [spec for spec in uses if spec.shape is None or len(spec.shape) in (1, 2)]
+    integers = [spec for spec in sequences if spec.dtype.kind != "b"]
     found = [spec for spec in integers if uses[spec].table_size in widths] or integers
     return found[0].name if len(found) == 1 else None
 

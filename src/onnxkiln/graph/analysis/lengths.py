@@ -38,7 +38,7 @@ _FUNCTIONS: Mapping[str, Callable[..., Array]] = {
     "Ceil": np.ceil,
     "Sign": np.sign,
     "Relu": lambda x: np.maximum(x, 0),
-    "Clip": lambda x, low=None, high=None: np.clip(x, low, high),
+    "Clip": lambda x, low=None, high=None: np.clip(x, -np.inf if low is None else low, high),
     "Max": lambda *x: functools.reduce(np.maximum, x),
     "Min": lambda *x: functools.reduce(np.minimum, x),
     "Equal": np.equal,
@@ -165,8 +165,8 @@ class _Numbers:
         if given[0] in self._masks and node.op_type in ("ReduceSum", "CumSum"):
             return self._total
         if node.op_type in _FUNCTIONS:
-            numbers = [value and self._of(value) for value in node.inputs]
-            if sum(number is not None for number in numbers) < len(given):
+            numbers = [value and self._of(value) for value in op.inputs]
+            if sum(number is not None for number in numbers) < len([*filter(None, op.inputs)]):
                 return None
             number = np.asarray(_FUNCTIONS[node.op_type](*numbers), np.float32)
         elif op.kind is Kind.MEASUREMENT or len(op.inputs_as(Role.DATA)) > 1:

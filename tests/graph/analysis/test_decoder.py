@@ -4,10 +4,11 @@ import pytest
 
 from onnxkiln.base.decoder import InputRole
 from onnxkiln.base.specs import LONGEST_AXIS
-from onnxkiln.graph.analysis.appends import state_layout
+from onnxkiln.graph.analysis.appends import find_windows, state_layout
 from onnxkiln.graph.analysis.decoder import describe_decoder, scores_its_vocabulary
 from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.passes.pipeline import clean_up
+from onnxkiln.graph.signature import pin_shapes
 from tests.support import decoders
 from tests.support.long_decoders import BY_IF, BY_WHERE, HEAD, ONE_TABLE, rotary_decoder
 from tests.support.models import build
@@ -94,6 +95,22 @@ def test_a_head_size_behind_a_split_and_the_capacity_of_a_window_are_derived():
     windowed = state_layout(read_model(rotary_decoder(ONE_TABLE, attributes)))
     assert not windowed.appends
     assert [*windowed.sizes.values()] == [[None, None, 8, HEAD]] * 4
+
+
+def test_a_window_of_a_fixed_capacity_is_still_a_window():
+    graph = read_model(rotary_decoder(ONE_TABLE, ", local_window_size=8, sliding_window_cache=1"))
+    pin_shapes(graph, {"past.0.key": (None, 2, 12, None)})
+    assert [*find_windows(graph).values()] == [8] * 4
+
+
+def test_a_sample_rate_is_no_token():
+    model = build(
+        """(float[N] x, int64 rate) => (float[N] y) {
+            real = Cast<to = 1>(rate)
+            y = Div(x, real)
+        }"""
+    )
+    assert described(model) is None
 
 
 def test_only_a_merged_decoder_gives_placeholders():
