@@ -20,7 +20,7 @@ import onnx_ir as ir
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from benchmarks.suite import MODELS, ROWS, model_path
+from benchmarks.suite import ROWS, model_path
 from onnxkiln import KilnError, verify
 from onnxkiln.check.baseline import Baseline
 from onnxkiln.check.derandomize import derandomized
@@ -36,6 +36,7 @@ from tests.support.faults import (
 )
 
 GOAL = 0.99
+MODELS = list(dict.fromkeys(row.model for row in ROWS.values()))
 
 
 def measure(name: str, source: ir.Model, varied: Baseline, count: int, seed: int) -> Counter[str]:
@@ -85,8 +86,10 @@ def main() -> int:
     parser.add_argument("--no-native", action="store_true", help="prepare no model")
     parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
+    if unknown := [name for name in given.models if name not in MODELS]:
+        parser.error(f"the benchmark has no row for {unknown[0]}")
     total, alarms = Counter[str](), list(random_graph_alarms(range(given.graphs)))
-    for name in given.models or dict.fromkeys(row.model for row in ROWS.values()):
+    for name in given.models or MODELS:
         source = derandomized(read_model(model_path(name)))
         varied = Baseline(source)
         varied.vary()

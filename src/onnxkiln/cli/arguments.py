@@ -42,7 +42,7 @@ Samples = Annotated[
 ]
 Tolerance = Annotated[
     float | None,
-    Option(min=0, help="The error allowed, as a share of the largest reference value."),
+    Option(min=0, help="The error allowed, as a share of each column's largest value."),
 ]
 Skip = Annotated[list[str] | None, Option(metavar="PASS", help="A pass to leave out. Repeatable.")]
 Precision = Annotated[

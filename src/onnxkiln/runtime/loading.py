@@ -59,7 +59,7 @@ def load(
         providers: ONNX Runtime's providers, each a name or (name, options).
         require_device: Whether to raise DeviceError instead of falling back to the CPU.
         samples: Inputs for the check against the source, as a list of dicts.
-        tolerance: The error allowed in that check, as a share of the largest reference value.
+        tolerance: The error allowed in that check, as a share of each column's largest value.
         skip: Names of passes to leave out.
         cpu: The CPU to prepare for, such as "x86-64-v3". Also ONNXKILN_CPU.
         padding: With "skip", positions that the attention mask hides are not computed, and are 0

@@ -91,7 +91,7 @@ def optimize(
         external_data: Whether weights go to a second file. By default they do if the source's did.
             Near 2 GB they always do.
         samples: Inputs for the check and for float16 ranges. By default they are generated.
-        tolerance: The error allowed, as a share of the largest reference value.
+        tolerance: The error allowed, as a share of each column's largest value.
     """
     options = checked_options(shapes=shapes, samples=samples, tolerance=tolerance, skip=skip)
     pipeline.check_skip(options.skip, webgpu.PASSES)

@@ -76,7 +76,7 @@ def verify(
         precision: The precision that `b` is prepared in.
         samples: Inputs, as a dict or a list of dicts. By default they are generated.
         shapes: Sizes for the generated inputs.
-        tolerance: The error allowed, as a share of the largest value of an output or its column.
+        tolerance: The error allowed, as a share of each column's largest value.
     """
     options = checked_options(
         precision=precision, samples=samples, shapes=shapes, tolerance=tolerance
