@@ -17,6 +17,7 @@ from onnxkiln.base.cpu import usable_cores
 from onnxkiln.base.errors import DeviceError, InputError, ModelError
 from onnxkiln.base.ort import IR_VERSION, plain_message, run_options, unoptimized_session
 from onnxkiln.base.specs import Array
+from onnxkiln.check.division import guard_divisions
 from onnxkiln.check.widen import widen_narrow_types
 from onnxkiln.check.windows import UnusedRows
 from onnxkiln.graph.io.read import restore_map_types
@@ -44,6 +45,7 @@ class Reference:
         model.ir_version = IR_VERSION
         self._unused_rows = UnusedRows(model)
         self._narrow = widen_narrow_types(model)
+        guard_divisions(model)
         self._weights = _turn_weights_into_inputs(model)
         self._outputs = list(dict.fromkeys(str(value.name) for value in model.graph.outputs))
         try:

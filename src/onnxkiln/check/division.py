@@ -1,0 +1,48 @@
+"""Keeps the reference alive where the least integer is divided by -1, which kills ONNX Runtime.
+
+Dividing by 1 there gives the same quotient, once that has wrapped around, and the same remainder.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkiln.graph.builder import Builder
+from onnxkiln.graph.nodes import constant, constant_tensor, made_by, operands
+from onnxkiln.graph.rewriting.editor import Editor
+
+_TRAPPING = (ir.DataType.INT32, ir.DataType.INT64)
+
+
+def guard_divisions(model: ir.Model) -> None:
+    """In place, for each Div and Mod in which the model states the type of an operand."""
+    opset = model.opset_imports.get("", 0)
+    found = [
+        (node, dtype)
+        for node in model.graph.all_nodes()
+        if opset >= 7 and (dtype := _trapping_type(node)) is not None
+    ]
+    if not found:
+        return
+    editor = Editor(model)
+    for node, dtype in found:
+        build, (a, b) = Builder(opset), operands(node)
+        least, minus_one, two = (
+            build.constant(number, dtype.numpy()) for number in (np.iinfo(dtype.numpy()).min, -1, 2)
+        )
+        traps = build.op("And", build.op("Equal", a, least), build.op("Equal", b, minus_one))
+        safe = build.op("Add", b, build.op("Mul", build.op("Cast", traps, to=int(dtype)), two))
+        editor.insert(node, build.nodes, build.constants)
+        node.replace_input_with(1, safe)
+
+
+def _trapping_type(node: ir.Node) -> ir.DataType | None:
+    if node.domain or node.op_type not in ("Div", "Mod") or len(operands(node)) != 2:
+        return None
+    a, b = operands(node)
+    maker = made_by(b, "Constant")
+    stored = constant_tensor(maker) if maker else None
+    dtype = a.dtype or b.dtype or (stored.dtype if stored else None)
+    if dtype not in _TRAPPING:
+        return None
+    divisor = stored.numpy() if stored else constant(b)
+    return dtype if divisor is None or (divisor == -1).any() else None
