@@ -114,7 +114,7 @@ def test_a_message_cannot_write_a_special_token(parts, tmp_path):
 
 
 def test_nor_can_it_where_the_special_tokens_are_pieces_of_a_unigram_model(tmp_path):
-    pieces = ["▁", *"<end>"]
+    pieces = ["<unk>", "▁", *"end>"]
     spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always"}
     tokenizer = tokenizer_json(pieces, spaces, spaces)
     scored = [[piece, -5.0] for piece in pieces] + [["<end>", 0.0], ["<start>", 0.0]]
@@ -122,4 +122,4 @@ def test_nor_can_it_where_the_special_tokens_are_pieces_of_a_unigram_model(tmp_p
     template = template_of(
         tmp_path, "{{ messages[0].content }}<end>", {"tokenizer.json": tokenizer}
     )
-    assert template.encode([{"role": "user", "content": "<end>"}]) == [*range(len(pieces) + 1)]
+    assert template.encode([{"role": "user", "content": "<end>"}]) == [1, 0, 2, 3, 4, 5, 6]

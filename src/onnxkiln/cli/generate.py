@@ -44,7 +44,7 @@ def command(
 
     if prompt is None and not inputs:
         raise InputError("give a PROMPT, or the encoder's inputs with --input")
-    text = sys.stdin.read() if prompt == "-" else prompt or ""
+    text = sys.stdin.read().removeprefix("\ufeff") if prompt == "-" else prompt or ""
     given: Prompt = text
     if chat or system is not None:
         turns = (("system", system), ("user", text))

@@ -21,7 +21,7 @@ from onnxkiln.generation.lockstep import Generation, Lockstep
 from onnxkiln.generation.rules import Call, Opening, Rules
 from onnxkiln.generation.sampling import Sampler
 from onnxkiln.generation.settings import integers, is_integer
-from onnxkiln.generation.text import MissingLibraryError, Stops, Token, Tokenizer, with_text
+from onnxkiln.generation.text import Stops, Token, Tokenizer, if_any, with_text
 from onnxkiln.generation.whisper import Whisper, is_whisper
 from onnxkiln.runtime.loading import load
 from onnxkiln.runtime.session import Session, executor_of
@@ -51,6 +51,7 @@ class Generator:
         self._whisper = Whisper(folder) if models.encoder and is_whisper(folder) else None
         # Not cached_property, which in Python 3.11 has a lock that a forked child may find held.
         self._tokenizer = tokenizer = functools.cache(lambda: Tokenizer(folder))
+        self._tokenizer_if_any = functools.cache(lambda: if_any(folder, tokenizer))
         self._template = functools.cache(lambda: ChatTemplate(folder, tokenizer()))
         declared = folder.settings.read("decoder.inputs", dict, {})
         usual = {str(v): k for k, v in declared.items()}  # onnxruntime-genai may rename them.
@@ -171,16 +172,6 @@ class Generator:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _tokenizer_if_any(self) -> Tokenizer | None:
-        """Token ids need none."""
-        if not self._folder.has("tokenizer.json"):
-            return None
-        try:
-            return self._tokenizer()
-        except MissingLibraryError as error:
-            warn(f"tokens will have no text: {error}", once_for=self._folder.label)
-            return None
 
     def _stops(self, stop: Stop, ends: set[int]) -> Stops:
         if stop is None:

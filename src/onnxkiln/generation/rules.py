@@ -5,7 +5,7 @@ The settings mean what they do in transformers, and apply in the same order.
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from onnxkiln.base.notices import warn
 from onnxkiln.generation import processors
@@ -131,7 +131,7 @@ def _decay(pair: tuple[object, object]) -> tuple[int, float]:
 
 
 def _strings(value: object) -> list[str]:
-    texts = value if isinstance(value, list) else [value]
+    texts: list[Any] = value if isinstance(value, list) else [value]
     if not all(isinstance(text, str) and text for text in texts):
         raise ValueError("it must hold strings that are not empty")
     return texts

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from onnxkiln.base.errors import InputError, KilnError, ModelError
+from onnxkiln.base.notices import warn
 from onnxkiln.generation.folder import ExportFolder
 
 # Inside a special token's text, this keeps it from being that token. Unicode reserves it for
@@ -24,15 +25,11 @@ class Token(NamedTuple):
     text: str
 
 
-class MissingLibraryError(KilnError):
-    """The `generate` extra is not installed."""
-
-
 def library(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise MissingLibraryError(f'text needs {name}: pip install "onnxkiln[generate]"') from error
+        raise KilnError(f'text needs {name}: pip install "onnxkiln[generate]"') from error
 
 
 class Tokenizer:
@@ -71,7 +68,9 @@ class Tokenizer:
         """Encode a text in which each `ESCAPE` counts for nothing but to break a special token."""
         if self._escaping is None:
             self._escaping = self._built(_dropping_escapes(self._folder.json("tokenizer.json")))
-        return _encode(self._escaping, text, add_special_tokens=False)
+        # The library numbers an added token anew if the model has no such piece.
+        usual = {self._escaping.token_to_id(each): n for each, n in self.added_ids.items()}
+        return [usual.get(n, n) for n in _encode(self._escaping, text, add_special_tokens=False)]
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=True))
@@ -81,6 +80,17 @@ class Tokenizer:
         text = self.named_tokens.get("eos_token")
         token = self._tokenizer.token_to_id(text) if isinstance(text, str) else None
         return () if token is None else (token,)
+
+
+def if_any(folder: ExportFolder, make: Callable[[], Tokenizer]) -> Tokenizer | None:
+    """Token ids need no tokenizer, nor its library. A damaged file is an error all the same."""
+    try:
+        return make() if folder.has("tokenizer.json") else None
+    except KilnError as error:
+        for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
+            folder.json(name)
+        warn(f"tokens will have no text: {error}")
+        return None
 
 
 def _encode(tokenizer: Any, text: str, add_special_tokens: bool) -> list[int]:
@@ -99,8 +109,8 @@ def _dropping_escapes(described: dict[str, Any]) -> dict[str, Any]:
     for token in special.values():
         token["normalized"] = False
     if isinstance(pieces := described["model"].get("vocab"), list):
-        for piece in pieces:  # A Unigram model has them among its own pieces, with a score.
-            piece[1] = -1e6 if piece[0] in special else piece[1]
+        for piece in pieces:  # A Unigram model would find them among its own pieces.
+            piece[0] = ESCAPE + piece[0] if piece[0] in special else piece[0]
     return described | {"normalizer": {"type": "Sequence", "normalizers": steps}}
 
 

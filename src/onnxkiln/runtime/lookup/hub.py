@@ -65,8 +65,7 @@ class HubPath(NamedTuple):
     def beside(self, location: str) -> Self:
         """Name a file next to this one, from the same commit."""
         name = os.path.normpath(Path(self.name).parent / location).replace(os.sep, "/")
-        snapshot = self.fetch().parents[self.name.count("/")]
-        return self._replace(revision=snapshot.name, name=name)
+        return self._replace(revision=self._snapshot().name, name=name)
 
     def listed(self) -> tuple[Self, set[str]]:
         """This path at the commit that its revision names, and all the files of that commit."""
@@ -75,11 +74,7 @@ class HubPath(NamedTuple):
         pinned._note_snapshot(snapshot)
         if (names := self.notes.recall(key)) is None:
             try:
-                with pinned._client("list") as (client, _):
-                    names = client.list_repo_files(
-                        self.repository, repo_type=self.kind, revision=pinned.revision
-                    )
-                self.notes.remember(key, snapshot, names)
+                self.notes.remember(key, snapshot, names := pinned._list())
             except ModelError:  # Offline, what has been downloaded is all that there is.
                 files = (path for path in snapshot.rglob("*") if path.is_file())
                 if not (names := [path.relative_to(snapshot).as_posix() for path in files]):
@@ -89,13 +84,26 @@ class HubPath(NamedTuple):
     def _find_snapshot(self) -> Path:
         """The client's folder for the commit that was last downloaded, or else for the newest."""
         with self._client("list") as (client, where):
-            where["allow_patterns"] = []  # No file is wanted yet.
-            try:
-                found = client.snapshot_download(self.repository, local_files_only=True, **where)
-            except FileNotFoundError:
-                found = client.snapshot_download(self.repository, **where)
-        self._note_snapshot(snapshot := Path(found).absolute())
-        return snapshot
+            with suppress(FileNotFoundError):
+                found = client.snapshot_download(
+                    self.repository, local_files_only=True, allow_patterns=[], **where
+                )
+                self._note_snapshot(snapshot := Path(found).absolute())
+                return snapshot
+        # The client settles on a commit when it downloads a file, so take a small one.
+        names = sorted(self._list(), key=lambda name: not name.endswith("config.json"))
+        if not names:
+            raise ModelError(f"{self.repository}@{self.revision} holds no files")
+        return self._replace(name=names[0])._snapshot()
+
+    def _snapshot(self) -> Path:
+        return self.fetch().parents[self.name.count("/")]
+
+    def _list(self) -> list[str]:
+        with self._client("list") as (client, _):
+            return list(
+                client.list_repo_files(self.repository, repo_type=self.kind, revision=self.revision)
+            )
 
     @property
     def _key(self) -> list[str | None]:
