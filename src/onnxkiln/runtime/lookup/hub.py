@@ -83,13 +83,12 @@ class HubPath(NamedTuple):
 
     def _find_snapshot(self) -> Path:
         """The client's folder for the commit that was last downloaded, or else for the newest."""
-        with self._client("list") as (client, where):
-            with suppress(FileNotFoundError):
-                found = client.snapshot_download(
-                    self.repository, local_files_only=True, allow_patterns=[], **where
-                )
-                self._note_snapshot(snapshot := Path(found).absolute())
-                return snapshot
+        with self._client("list") as (client, where), suppress(FileNotFoundError):
+            found = client.snapshot_download(
+                self.repository, local_files_only=True, allow_patterns=[], **where
+            )
+            self._note_snapshot(snapshot := Path(found).absolute())
+            return snapshot
         # The client settles on a commit when it downloads a file, so take a small one.
         names = sorted(self._list(), key=lambda name: not name.endswith("config.json"))
         if not names:
