@@ -8,6 +8,7 @@ The user may write over the file at any time, so it is never mapped. Sessions us
 
 import dataclasses
 import functools
+from contextlib import suppress
 from pathlib import Path
 
 from onnxkiln.base.access import admit, readers_of
@@ -103,7 +104,8 @@ class Kiln:
         if self._cache.obstacle() is None:
             # An earlier snapshot would hide that the file has been damaged since.
             verify = functools.partial(self._archive.verify, "prepared")
-            self._cache.stat_cache.get(self._paths[0], "prepared is sound", verify)
+            with suppress(OSError):  # It may have been deleted since it was opened.
+                self._cache.stat_cache.get(self._paths[0], "prepared is sound", verify)
         snapshot = self._snapshot("prepared")
         snapshot.verify()
         manifest = decode_manifest(self._archive.content["prepared"]["manifest"])
