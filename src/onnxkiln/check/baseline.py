@@ -6,6 +6,7 @@ parts.
 """
 
 import functools
+import gc
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from onnxkiln.base.errors import Cancelled, InputError, KilnError, ModelError, U
 from onnxkiln.base.merged import stack_inputs
 from onnxkiln.base.report import Check
 from onnxkiln.base.specs import Array
+from onnxkiln.base.system import return_freed_memory
 from onnxkiln.check.branches import Branches, untaken
 from onnxkiln.check.compare import Difference
 from onnxkiln.check.coverage import compares_nothing, further_samples, uninformative_outputs
@@ -247,6 +249,8 @@ class Baseline:
         samples = inputs_of_parts(self._model, cuts, self.samples)
         parts = Baseline(model, samples=samples, shapes=self._shapes)
         parts._is_cut = True
+        gc.collect()
+        return_freed_memory()
         check = parts.judge(run, rebuild=lambda edit: rebuild(lambda source: edit(cut(source))))
         for answer in parts.answers if check.status == "passed" else ():
             if fault := fault_at_cuts(model, cuts, answer, run(answer.inputs)):

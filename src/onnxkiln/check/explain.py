@@ -43,6 +43,9 @@ QUANTIZED_ROUNDING = 7, 3
 # Smaller constants are settings, such as the scales of a Resize, which must stay exact.
 LEAST_WEIGHT_SIZE = 16
 
+# Ends the name of an input that holds the reference's own value at a cut, which is never perturbed.
+GIVEN = " (given)"
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -185,7 +188,7 @@ class Explainer:
     def _rebuild_perturbed(self, edit: Edit) -> Run:
         reference = Reference(_with_perturbed_weights(edit(self._model), self._bit))
         return lambda inputs: reference.run(
-            {n: _perturbed(x, self._bit) for n, x in inputs.items()}
+            {n: x if n.endswith(GIVEN) else _perturbed(x, self._bit) for n, x in inputs.items()}
         )
 
     @functools.cached_property

@@ -21,7 +21,7 @@ from onnxkiln.check.compare import is_float, tensors_in
 from onnxkiln.check.coverage import fed_by_inputs
 from onnxkiln.check.derandomize import NUMBERING_OPSET
 from onnxkiln.check.divergence import values_read
-from onnxkiln.check.explain import LEAST_WEIGHT_SIZE
+from onnxkiln.check.explain import GIVEN, LEAST_WEIGHT_SIZE
 from onnxkiln.check.float64 import Float64Reference
 from onnxkiln.check.reference import Reference, Sample, Tensors
 from onnxkiln.check.segment import Segment
@@ -161,10 +161,6 @@ def part_output(cut: str) -> str:
     return f"{cut} (at a cut)"
 
 
-def _part_input(cut: str) -> str:
-    return f"{cut} (given)"
-
-
 def with_cuts(model: ir.Model, cuts: Collection[str]) -> ir.Model:
     """A copy that is cut at these tensors. Raises ModelError if it has no tensor of such a name."""
     model = model.clone()
@@ -175,10 +171,8 @@ def with_cuts(model: ir.Model, cuts: Collection[str]) -> ir.Model:
             raise ModelError(f'it has no tensor "{name}"')
         (maker, value), build = made[name], Builder(model.opset_imports[""])
         readers = list(value.uses())
-        # It comes as float64, which a test of the model's sensitivity does not disturb.
-        wide = ir.val(_part_input(name), ir.DataType.DOUBLE, ir.Shape([None]))
-        graph.inputs.append(wide)
-        given = build.op("Cast", wide, to=int(ir.DataType.FLOAT))
+        given = ir.val(name + GIVEN, ir.DataType.FLOAT, ir.Shape([None]))
+        graph.inputs.append(given)
         if build.opset >= NUMBERING_OPSET:  # Then any number of elements suits the new input.
             zero, one = (build.constant(np.int64(n)) for n in (0, 1))
             places = build.op("Range", zero, build.op("Size", value), one)
@@ -202,9 +196,9 @@ def inputs_of_parts(
     reference, extended = Reference(model, expose=cuts), []
     for inputs in samples:
         found = reference.run(inputs)
-        flat = {name: found[name].reshape(-1).astype(np.float64) for name in cuts}
+        flat = {name: found[name].reshape(-1) for name in cuts}
         # Mod refuses to divide by the size of an empty input, although it has nothing to divide.
-        padded = {_part_input(n): x if x.size else np.zeros(1, x.dtype) for n, x in flat.items()}
+        padded = {n + GIVEN: x if x.size else np.zeros(1, x.dtype) for n, x in flat.items()}
         extended.append(inputs | padded)
     return extended
 
