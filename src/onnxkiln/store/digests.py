@@ -129,7 +129,7 @@ class StatCache:
             with suppress(OSError):
                 for folder in (self._folder.parent, self._folder):
                     folder.mkdir(0o755, parents=True, exist_ok=True)
-            _write_note(self._folder / digest_of_json(key), path, {"fact": fact})
+            _write_note(self._folder / digest_of_json(key), path, {"stamp": None, "fact": fact})
 
     def recall(self, key: object) -> Any:
         """Give what `remember` was given, or None."""

@@ -155,7 +155,7 @@ def _is_current(note: Path) -> bool:
     try:
         remembered = read_sealed(note)
         stamp = stamp_of(Path(remembered["path"]))
-        return bool(remembered.get("stamp", stamp) == stamp)
+        return remembered.get("stamp") in (None, stamp)
     except (OSError, ValueError):
         return False
 

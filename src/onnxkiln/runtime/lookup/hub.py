@@ -22,7 +22,7 @@ _ADDRESS = (
     r"hf://(?:(?P<kind>model|dataset|space)s/)?+(?P<repository>[\w.-]+/[\w.-]+)"
     r"(?:@(?P<revision>refs/(?:pr|convert)/[\w.-]+|[^/]+))?(?:/(?P<name>.+))?"
 )
-# These decide where the client keeps its downloads.
+# The first of these that is set decides where the client keeps its downloads.
 _VARIABLES = ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HOME", "XDG_CACHE_HOME", "HOME")
 
 
@@ -105,8 +105,9 @@ class HubPath(NamedTuple):
             )
 
     @property
-    def _key(self) -> list[str | None]:
-        return ["hub", self.kind, self.repository, self.revision, *map(os.getenv, _VARIABLES)]
+    def _key(self) -> list[str]:
+        place = next((f"{name}={os.environ[name]}" for name in _VARIABLES if os.getenv(name)), "")
+        return ["hub", self.kind, self.repository, self.revision, place]
 
     def _note_snapshot(self, snapshot: Path) -> None:
         if self.notes.recall(self._key) != str(snapshot):
