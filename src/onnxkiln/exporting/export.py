@@ -3,7 +3,6 @@
 import dataclasses
 import os
 import re
-import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,13 +13,13 @@ from onnxkiln.base.options import Providers, Samples, Shapes, checked_count, che
 from onnxkiln.base.padding import SKIP_PADDING
 from onnxkiln.base.report import Report
 from onnxkiln.base.runner import Event, start_watch
-from onnxkiln.base.system import replace_file
+from onnxkiln.base.writing import check_outputs, drafts
 from onnxkiln.exporting.check import check_library
-from onnxkiln.exporting.library import LibrarySpec, write_library
+from onnxkiln.exporting.library import LibrarySpec, check_replaceable, write_library
 from onnxkiln.exporting.linking import find_zig
 from onnxkiln.exporting.platforms import default_cpus, resolve_cpus, system_named
 from onnxkiln.runtime.loading import PathLike
-from onnxkiln.runtime.lookup.origin import Origin, source_of
+from onnxkiln.runtime.lookup.origin import Origin, paths_of, source_of
 from onnxkiln.runtime.lookup.source import Model, Source
 from onnxkiln.store.cache import Cache
 
@@ -70,7 +69,7 @@ def export(
         cpu: One CPU or several. The library holds a build for each, and picks one when it opens.
 
     The other options are those of `load`, except that `threads` and `wait` have no effect. If
-    anything fails, an earlier export in the folder stays as it was.
+    anything fails, an earlier export in the folder stays as it was. No other file is replaced.
     """
     if target not in ("auto", "native") or providers:
         raise InputError(
@@ -102,19 +101,19 @@ def export(
     cache_folder = None if cache_dir is None else Path(cache_dir)
     recipe = LibrarySpec(name, chosen, resolve_cpus(names, chosen), options, cache_folder, prepare)
 
-    paths = recipe.paths(Path(folder))
+    paths, sources = recipe.paths(Path(folder)), paths_of(model, cache)
     try:
+        check_outputs(paths, sources)
+        check_replaceable(paths)
         Path(folder).mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".onnxkiln-", dir=folder) as temporary:
-            staging = Path(temporary).absolute()
+        with drafts(paths, sources) as staging:
             reports = write_library(
                 model, source.path(), recipe, staging, lambda done: watch(_WRITING * done)
             )
             check = check_library(
                 source.path(), recipe, staging, reports, lambda _: watch(_WRITING)
             )
-            for staged, path in zip(recipe.paths(staging), paths, strict=True):
-                replace_file(staged, path)
+            check_replaceable(paths)
     except OSError as error:
         raise KilnError(f"cannot write {os.fspath(folder)}: {error.strerror}") from error
 

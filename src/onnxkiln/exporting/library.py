@@ -1,6 +1,7 @@
 """Prepares a model for each CPU, and writes the three files of an export."""
 
 import dataclasses
+import re
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -9,19 +10,24 @@ from pathlib import Path
 from typing import NamedTuple
 
 from onnxkiln.base.cpu import Cpu
+from onnxkiln.base.errors import InputError
 from onnxkiln.base.options import Options
 from onnxkiln.base.report import Report
 from onnxkiln.base.runner import Watch
+from onnxkiln.base.system import map_file
 from onnxkiln.engine.image import Image
 from onnxkiln.exporting.edges import library_interface
 from onnxkiln.exporting.linking import header_text, link_library
 from onnxkiln.exporting.platforms import System
 from onnxkiln.exporting.tables import Build, ModelSource
-from onnxkiln.exporting.weights import WeightsFile
+from onnxkiln.exporting.weights import MAGIC, WeightsFile
 from onnxkiln.runtime.lookup.origin import Origin
 from onnxkiln.runtime.lookup.source import Model
 from onnxkiln.store.cache import Cache
 from onnxkiln.targets.native import PROGRAM
+
+# What the header, the weights and the library of every release's exports hold.
+_MARKS = (rb"\A/\* The C interface of a model that onnxkiln exported", rb"\A" + MAGIC, MAGIC)
 
 
 class Paths(NamedTuple):
@@ -44,6 +50,18 @@ class LibrarySpec:
     def paths(self, folder: Path) -> Paths:
         names = f"{self.name}.h", f"{self.name}.weights", self.system.file_name.format(self.name)
         return Paths(*(folder / name for name in names))
+
+
+def check_replaceable(paths: Paths) -> None:
+    """The user names only the folder, so a file that is there already may be anyone's."""
+    for path, mark in zip(paths, _MARKS, strict=True):
+        if not (path.exists() or path.is_symlink()):
+            continue
+        if not path.is_file() or ((data := map_file(path)) and not re.search(mark, data)):
+            raise InputError(
+                f"{path} is in the way, and no export wrote it. "
+                "Move it, or choose another name or folder."
+            )
 
 
 def write_library(
