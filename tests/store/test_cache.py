@@ -15,7 +15,7 @@ from onnxkiln.store.cache import Cache
 from onnxkiln.store.digests import StatCache
 
 A, B, C = ("a" * 32, "b" * 32, "c" * 32)
-LARGE = 9 * 2**20  # Two threads share its pieces.
+LARGE = 17 * 2**20  # Two threads share its pieces.
 
 
 @pytest.fixture
@@ -70,14 +70,14 @@ def test_damage_to_a_file_is_noticed(cache, size, damage):
 
 @pytest.mark.parametrize("threads", [1, 2, 3])
 def test_the_digest_covers_every_piece_and_its_place_on_any_number_of_threads(threads):
-    data = np.random.default_rng(0).integers(0, 256, 13 * 2**20 + 5, np.uint8)
+    data = np.random.default_rng(0).integers(0, 256, 25 * 2**20 + 5, np.uint8)
     running, sound = threading.active_count(), digests.digest_in_pieces(data.data, 1)
     assert digests.digest_in_pieces(data.data, threads) == sound
     for at in (*range(0, data.size, 2**21), -1):
         data[at] ^= 1
         assert digests.digest_in_pieces(data.data, threads) != sound
         data[at] ^= 1
-    swapped = np.concatenate([data[2**21 : 2**22], data[: 2**21], data[2**22 :]])
+    swapped = np.concatenate([data[2**22 : 2**23], data[: 2**22], data[2**23 :]])
     assert digests.digest_in_pieces(swapped.data, threads) != sound
     assert threading.active_count() <= running
 

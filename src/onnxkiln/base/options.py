@@ -5,13 +5,17 @@ import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from onnxkiln.base.errors import InputError
 from onnxkiln.base.specs import LONGEST_AXIS, Array, DType
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+else:
+    ArrayLike = Any  # Importing it would add a millisecond to a warm start.
 
 TARGETS = ("auto", "native", "ort", "webgpu")
 PRECISIONS = ("f32", "bf16", "int8", "f16")

@@ -20,7 +20,7 @@ from onnxkiln.base.system import change_time, is_trusted
 T = TypeVar("T")
 
 CHUNK = 2**18  # What is read at once. It stays in the L2 cache until it is hashed.
-_PIECE = 2**21
+_PIECE = 2**22
 
 
 def digest_of(data: bytes | memoryview) -> str:
@@ -45,8 +45,13 @@ def chunks_of(path: Path) -> Iterator[bytes]:
             yield chunk
 
 
-def digest_in_pieces(data: memoryview, threads: int) -> str:
-    """A digest of the digests of pieces, so that several threads can share the work."""
+def digest_in_pieces(
+    data: memoryview, threads: int, meanwhile: Callable[[], object] | None = None
+) -> str:
+    """A digest of the digests of pieces, so that several threads can share the work.
+
+    If other threads do help, this one calls `meanwhile` before it joins in.
+    """
     starts = range(0, len(data), _PIECE)
     digests, unclaimed = [b""] * len(starts), iter(starts)
 
@@ -60,9 +65,13 @@ def digest_in_pieces(data: memoryview, threads: int) -> str:
             worker = threading.Thread(target=work, name="onnxkiln-verify")
             worker.start()
             workers.append(worker)
-    work()
-    for worker in workers:
-        worker.join()
+    try:
+        if workers and meanwhile:
+            meanwhile()
+        work()
+    finally:
+        for worker in workers:
+            worker.join()
     return digest_of(b"".join(digests))
 
 

@@ -8,7 +8,7 @@ An entry is no more readable than the source that its record names.
 
 import os
 import stat
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -43,7 +43,7 @@ class Entry:
         self.content, self._listed = record["content"], record["files"]
         self._sources = [*map(Path, record.get("sources", ()))]
 
-    def verify(self, threads: int) -> None:
+    def verify(self, threads: int, meanwhile: Callable[[], object] | None = None) -> None:
         """Hash every file, and raise OSError or ValueError unless all are as they were written."""
         for name, (size, *_, digest) in self._listed.items():
             path = self.folder / system.local_name(name)
@@ -51,13 +51,14 @@ class Entry:
             if not system.is_trusted(status):
                 raise ValueError(f"another user can write {name}")
             # The mapping ends at once, so weights that no run reads do not count as our memory.
-            if status.st_size != size or digest_in_pieces(system.map_file(path), threads) != digest:
+            found = digest_in_pieces(system.map_file(path), threads, meanwhile)
+            if (status.st_size, found) != (size, digest):
                 raise ValueError(f"{name} has changed")
 
-    def is_sound(self, threads: int) -> bool:
+    def is_sound(self, threads: int, meanwhile: Callable[[], object] | None = None) -> bool:
         """Verify it. If it is damaged, retire and close it."""
         try:
-            self.verify(threads)
+            self.verify(threads, meanwhile)
         except (OSError, ValueError) as error:
             inform(f"the cache entry {self.folder} is damaged: {error}")
             if isinstance(error, FileNotFoundError | ValueError):

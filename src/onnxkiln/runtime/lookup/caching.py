@@ -1,6 +1,7 @@
 """Find a prepared model in the cache, or be the one process that prepares it."""
 
 import functools
+import importlib
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -111,13 +112,19 @@ def find(cache: Cache, query: Query) -> Prepared | None:
     try:
         while entry := _best_fit(entries, query):
             entries.remove(entry)
-            if entry.is_sound(query.threads):
+            is_native = entry.content["manifest"]["report"]["target"] == "native"
+            if entry.is_sound(query.threads, _import_engine if is_native else None):
                 entry.mark_used(listed_name(query.source.label), query.source.paths)
                 return _from_entry(entry, query.source)
         return None
     finally:
         for other in entries:
             other.close()
+
+
+def _import_engine() -> None:
+    """It takes about as long as verifying a small model's weights, which other threads can do."""
+    importlib.import_module("onnxkiln.engine.program")
 
 
 def _best_fit(entries: Sequence[Entry], query: Query) -> Entry | None:
