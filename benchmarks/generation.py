@@ -29,9 +29,9 @@ from benchmarks.generation_peers import (
 from benchmarks.peak import memory_reader
 from benchmarks.suite import noise, tokens
 from onnxkiln.base.specs import Array
-from onnxkiln.generation.folder import ExportFolder
-from onnxkiln.generation.sampling import Sampler
-from onnxkiln.generation.text import Tokenizer
+from onnxkiln.tasks.folder import ModelFolder
+from onnxkiln.tasks.generation.sampling import Sampler
+from onnxkiln.tasks.tokenizer import Tokenizer
 from onnxkiln.tools.bench.rounds import PAUSE_SECONDS, alternate
 
 # For each kind of weights: the export, our precision, and llama.cpp's form.
@@ -138,7 +138,7 @@ def measure_whisper(quick: bool) -> list[Figure]:
 def measure_quality(quick: bool) -> list[Figure]:
     """Each position's distribution beside that of float32 on ONNX Runtime, on Python's manual."""
     folder = export_folder("smollm2-optimum")
-    tokenizer, exact = Tokenizer(ExportFolder(folder)), OrtDecoder(folder)
+    tokenizer, exact = Tokenizer(ModelFolder(folder)), OrtDecoder(folder)
     subjects = ("execmodel", "objects", "exceptions", "import")[: 1 if quick else 4]
     passages = [tokenizer.encode(" ".join(topics[name].split()))[:320] for name in subjects]
     expected = [exact.step(passage, {}) for passage in passages]
@@ -220,7 +220,7 @@ def _eight(quick: bool) -> list[Figure]:
 def _sampling(quick: bool) -> list[Figure]:
     """The slowest way to sample, on the logits of real text."""
     title, folder = "Sampling a token", export_folder("smollm2-q4")
-    passage = Tokenizer(ExportFolder(folder)).encode(" ".join(topics["objects"].split()))[:128]
+    passage = Tokenizer(ModelFolder(folder)).encode(" ".join(topics["objects"].split()))[:128]
     rows = OrtDecoder(folder).step(passage, {})[-NEW_TOKENS:]
     ways = [(0.0, None, None), (1.0, None, None), (0.8, 40, 0.9), (0.8, None, 0.9), (1, None, 0.95)]
 

@@ -24,10 +24,10 @@ if TYPE_CHECKING:
     from onnxkiln.compat.inference_session import InferenceSession
     from onnxkiln.compat.patching import patch
     from onnxkiln.exporting.export import export
-    from onnxkiln.generation.generator import Generator
     from onnxkiln.runtime.batching.batcher import Batcher
     from onnxkiln.runtime.loading import load, prepare
     from onnxkiln.runtime.session import Session
+    from onnxkiln.tasks.generation.generator import Generator
     from onnxkiln.tools.audit import audit
     from onnxkiln.tools.doctor import doctor
     from onnxkiln.tools.inspect import inspect
@@ -65,7 +65,7 @@ __all__ = [
 # Names are imported at first use, so that a warm start pays only for what it runs.
 _HOMES = {
     "Batcher": "runtime.batching.batcher",
-    "Generator": "generation.generator",
+    "Generator": "tasks.generation.generator",
     "InferenceSession": "compat.inference_session",
     "Session": "runtime.session",
     "audit": "tools.audit",

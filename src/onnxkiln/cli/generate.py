@@ -40,7 +40,7 @@ def command(
 ) -> None:
     """Generate text with a decoder, and print it as it comes."""
     from onnxkiln.cli.input_files import read_inputs
-    from onnxkiln.generation.generator import Generator, Prompt, encoder_inputs
+    from onnxkiln.tasks.generation.generator import Generator, Prompt, encoder_inputs
 
     if prompt is None and not inputs:
         raise InputError("give a PROMPT, or the encoder's inputs with --input")

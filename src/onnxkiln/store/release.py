@@ -11,7 +11,7 @@ import xxhash
 _PACKAGE = Path(__file__).parents[1]
 _LIBRARIES = ("llvmlite", "onnxruntime")
 _NO_PART_IN_PREPARING = frozenset(
-    ["__pycache__", "cli", "compat", "exporting", "generation", "serving", "tools"]
+    ["__pycache__", "cli", "compat", "exporting", "serving", "tasks", "tools"]
 )
 _READING, _CHUNK = os.O_RDONLY | getattr(os, "O_BINARY", 0), 2**16
 

@@ -19,7 +19,7 @@ pytestmark = [
     pytest.mark.skipif(not LIBRARIES_PYTHON.exists(), reason="run .ci/libraries-setup"),
 ]
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[3] / "examples"
 EXPORT = Path(__file__).with_name("export_architectures.py")
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from benchmarks.suite import LIBRARIES_PYTHON
-from onnxkiln.generation.folder import ExportFolder
-from onnxkiln.generation.rules import Call, Rules
+from onnxkiln.tasks.folder import ModelFolder
+from onnxkiln.tasks.generation.rules import Call, Rules
 from tests.support.decoders import export_folder
 
 pytestmark = [
@@ -52,7 +52,7 @@ def test_every_setting_changes_the_logits_as_it_does_in_transformers(tmp_path):
 
     for name, call in calls.items():
         theirs, start = dict(np.load(tmp_path / f"{name}.npz")), len(call["prompt"])
-        rules = Rules(ExportFolder(tmp_path / name).generation_settings)
+        rules = Rules(ModelFolder(tmp_path / name).generation_settings)
         processors = rules.processors(Call(start, start + COUNT, ENDS, SOURCE, {}))
         ours, config = theirs["before"].copy(), str(CONFIGS[int(name) // len(PROMPTS)])
         for length, logits in enumerate(ours, start):

@@ -8,9 +8,9 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from onnxkiln.base.notices import warn
-from onnxkiln.generation import processors
-from onnxkiln.generation.processors import LogitsProcessor, at_lengths
-from onnxkiln.generation.settings import Settings, integer, integers, number, positive
+from onnxkiln.tasks.generation import processors
+from onnxkiln.tasks.generation.processors import LogitsProcessor, at_lengths
+from onnxkiln.tasks.settings import Settings, integer, integers, number, positive
 
 # What each position at the start of a text must hold: the likeliest of these tokens.
 Opening = Mapping[int, Sequence[int]]

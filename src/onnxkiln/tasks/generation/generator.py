@@ -14,17 +14,18 @@ from onnxkiln.base.report import Report
 from onnxkiln.base.runner import Event, Request, start_watch
 from onnxkiln.base.signature import listed
 from onnxkiln.base.specs import Array, TensorSpec
-from onnxkiln.generation.chat import ChatTemplate
-from onnxkiln.generation.decoder import Decoder, Encoder
-from onnxkiln.generation.folder import ExportFolder
-from onnxkiln.generation.lockstep import Generation, Lockstep
-from onnxkiln.generation.rules import Call, Opening, Rules
-from onnxkiln.generation.sampling import Sampler
-from onnxkiln.generation.settings import integers, is_integer
-from onnxkiln.generation.text import Stops, Token, Tokenizer, if_any, with_text
-from onnxkiln.generation.whisper import Whisper, is_whisper
 from onnxkiln.runtime.loading import load
 from onnxkiln.runtime.session import Session, executor_of
+from onnxkiln.tasks.folder import ModelFolder
+from onnxkiln.tasks.generation.chat import ChatTemplate
+from onnxkiln.tasks.generation.decoder import Decoder, Encoder
+from onnxkiln.tasks.generation.lockstep import Generation, Lockstep
+from onnxkiln.tasks.generation.rules import Call, Opening, Rules
+from onnxkiln.tasks.generation.sampling import Sampler
+from onnxkiln.tasks.generation.text import Stops, Token, with_text
+from onnxkiln.tasks.generation.whisper import Whisper, is_whisper
+from onnxkiln.tasks.settings import integers, is_integer
+from onnxkiln.tasks.tokenizer import Tokenizer, if_any
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Array | None
 Stop = int | str | Iterable[int | str] | None
@@ -42,7 +43,7 @@ class Generator:
     """
 
     def __init__(self, model: str | os.PathLike[str], **load_options: Any) -> None:
-        self._folder = folder = ExportFolder(model, load_options.get("cache_dir"))
+        self._folder = folder = ModelFolder(model, load_options.get("cache_dir"))
         models = folder.models()
         limits = _CONTEXT_LIMITS if models.encoder else _CONTEXT_LIMITS + _DECODER_ONLY_LIMITS
         self._limit = folder.settings.first_integer(*limits)

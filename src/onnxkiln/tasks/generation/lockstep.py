@@ -21,10 +21,10 @@ from onnxkiln.base.errors import KilnError
 from onnxkiln.base.runner import Request, Watch
 from onnxkiln.base.specs import Array
 from onnxkiln.engine.state import State
-from onnxkiln.generation.decoder import Decoder
-from onnxkiln.generation.processors import LogitsProcessor
-from onnxkiln.generation.sampling import Sampler
 from onnxkiln.runtime.stream import Step, Stream, checkpoint, reserve, restore, step_together
+from onnxkiln.tasks.generation.decoder import Decoder
+from onnxkiln.tasks.generation.processors import LogitsProcessor
+from onnxkiln.tasks.generation.sampling import Sampler
 
 # A sequence stays in the batch until this many of its tokens wait for their caller.
 _MOST_AHEAD = 8

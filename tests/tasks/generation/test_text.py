@@ -2,14 +2,14 @@
 
 import pytest
 
-from onnxkiln.generation import text
-from onnxkiln.generation.folder import ExportFolder
-from onnxkiln.generation.text import Token, until, with_text
+from onnxkiln.tasks.folder import ModelFolder
+from onnxkiln.tasks.generation.text import Token, until, with_text
+from onnxkiln.tasks.tokenizer import Tokenizer
 from tests.support.decoders import export_folder, tokenizer_json
 
 
 def test_a_character_comes_whole_with_its_last_token(tmp_path):
-    tokenizer = text.Tokenizer(ExportFolder(export_folder(tmp_path, {})))
+    tokenizer = Tokenizer(ModelFolder(export_folder(tmp_path, {})))
     ids = tokenizer.encode("a€ 🙂<end>é")[:-1]
     texts = [token.text for token in with_text(ids, tokenizer, tokenizer.encode("日本"))]
     assert texts == ["a", "", "", "€", " ", "", "", "", "🙂", "", ""]
@@ -24,8 +24,8 @@ def test_spaces_and_bytes_of_sentencepiece_survive(tmp_path):
         {"type": "Strip", "content": " ", "start": 1, "stop": 0},
     ]
     made = tokenizer_json(pieces, None, {"type": "Sequence", "decoders": steps})
-    folder = ExportFolder(export_folder(tmp_path, {"tokenizer.json": made}))
-    tokens = with_text([1, 2, 3, 2, 3, 0], text.Tokenizer(folder), [0])
+    folder = ModelFolder(export_folder(tmp_path, {"tokenizer.json": made}))
+    tokens = with_text([1, 2, 3, 2, 3, 0], Tokenizer(folder), [0])
     assert [token.text for token in tokens] == [" two", "", "é", "", "é", " one"]
 
 

@@ -8,14 +8,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from onnxkiln.base.errors import InputError, KilnError, ModelError
-from onnxkiln.generation.folder import ExportFolder
-from onnxkiln.generation.text import ESCAPE, Tokenizer, library
+from onnxkiln.tasks.folder import ModelFolder
+from onnxkiln.tasks.tokenizer import ESCAPE, Tokenizer, library
 
 Messages = Sequence[Mapping[str, Any]]
 
 
 class ChatTemplate:
-    def __init__(self, folder: ExportFolder, tokenizer: Tokenizer) -> None:
+    def __init__(self, folder: ModelFolder, tokenizer: Tokenizer) -> None:
         self._label, self._tokenizer = folder.label, tokenizer
         self._template = _compiled(_source(folder, tokenizer), folder.label)
         # A special token of one character cannot be broken in two, and one of spaces is only text.
@@ -81,7 +81,7 @@ class ChatTemplate:
         return ()
 
 
-def _source(folder: ExportFolder, tokenizer: Tokenizer) -> str:
+def _source(folder: ModelFolder, tokenizer: Tokenizer) -> str:
     source = (
         folder.text("chat_template.jinja")
         or tokenizer.config.get("chat_template")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from onnxkiln import ModelError
-from onnxkiln.generation.sampling import Sampler
+from onnxkiln.tasks.generation.sampling import Sampler
 from tests.support.models import normal
 
 DRAWS = 2000

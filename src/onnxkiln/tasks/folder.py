@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from onnxkiln.base.errors import InputError, ModelError
 from onnxkiln.base.signature import listed
-from onnxkiln.generation.settings import CONFIGS, Settings
 from onnxkiln.runtime.lookup.hub import SCHEME, HubPath
 from onnxkiln.store.cache import Cache
+from onnxkiln.tasks.settings import CONFIGS, Settings
 
 _EXTENSIONS = (".onnx", ".kiln")
 # optimum's names. transformers.js adds a variant, as in "decoder_model_merged_q4.onnx".
@@ -47,7 +47,7 @@ class Models(NamedTuple):
     encoder: str | None = None
 
 
-class ExportFolder:
+class ModelFolder:
     """A folder on disk or on the hub, named by itself or by one of the models in it.
 
     Its configs, tokenizer and template are read at once, so that they go with the models' weights.

@@ -10,7 +10,7 @@ import threading
 import pytest
 
 from onnxkiln import Generator
-from onnxkiln.generation import lockstep
+from onnxkiln.tasks.generation import lockstep
 from tests.support import decoders
 from tests.support.decoders import export_folder, greedy
 

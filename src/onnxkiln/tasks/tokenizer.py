@@ -1,28 +1,17 @@
-"""Text in and out: the model's tokenizer, tokens as whole characters, and stop strings."""
+"""The tokenizer in a model's folder, and its special tokens."""
 
 import importlib
-import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from onnxkiln.base.errors import InputError, KilnError, ModelError
 from onnxkiln.base.notices import warn
-from onnxkiln.generation.folder import ExportFolder
+from onnxkiln.tasks.folder import ModelFolder
 
 # Inside a special token's text, this keeps it from being that token. Unicode reserves it for
 # a program's internal use, so no text needs it.
 ESCAPE = "\ufdd0"
-
-_BROKEN = "\ufffd"  # What the bytes of an unfinished character decode to.
-_LONGEST_CONTEXT = 8
-
-
-class Token(NamedTuple):
-    """`text` is what this token completes. It is empty in the middle of a character."""
-
-    id: int
-    text: str
 
 
 def library(name: str) -> Any:
@@ -33,7 +22,7 @@ def library(name: str) -> Any:
 
 
 class Tokenizer:
-    def __init__(self, folder: ExportFolder) -> None:
+    def __init__(self, folder: ModelFolder) -> None:
         if not folder.has("tokenizer.json"):
             raise ModelError(
                 f"text needs a tokenizer, and {folder.label} has no tokenizer.json. "
@@ -82,7 +71,7 @@ class Tokenizer:
         return () if token is None else (token,)
 
 
-def if_any(folder: ExportFolder, make: Callable[[], Tokenizer]) -> Tokenizer | None:
+def if_any(folder: ModelFolder, make: Callable[[], Tokenizer]) -> Tokenizer | None:
     """Token ids need no tokenizer, nor its library. A damaged file is an error all the same."""
     try:
         return make() if folder.has("tokenizer.json") else None
@@ -133,63 +122,3 @@ def _named_tokens(config: dict[str, Any], older: dict[str, Any]) -> dict[str, st
 def _content(token: object) -> str:
     text = token.get("content") if isinstance(token, dict) else token
     return text if isinstance(text, str) else ""
-
-
-def with_text(ids: Iterable[int], tokenizer: Tokenizer, before: Sequence[int]) -> Iterator[Token]:
-    """Decode each token behind those before it, since they decide its spaces and characters."""
-    suffixes = (list(before[-count:]) for count in range(1, _LONGEST_CONTEXT))
-    readable = (
-        each for each in suffixes if (text := tokenizer.decode(each)) and text[0] != _BROKEN
-    )
-    window = next(readable, [])
-    context, given = len(window), len(tokenizer.decode(window).rstrip(_BROKEN))
-    for token in ids:
-        window.append(token)
-        text = tokenizer.decode(window)
-        new = text.rstrip(_BROKEN)[given:]
-        given += len(new)
-        if new and given == len(text):
-            window = (
-                window[context:] if _BROKEN not in tokenizer.decode(window[context:]) else window
-            )
-            context, given = len(window), len(tokenizer.decode(window))
-        yield Token(token, new)
-
-
-def until(
-    tokens: Iterable[Token],
-    stops: Sequence[str],
-    spell: Callable[[Token], str] = lambda token: token.text,
-) -> Iterator[Token]:
-    """End before the first stop string. Tokens wait for as long as they could be its start."""
-    waiting: list[Token] = []
-    for token in tokens:
-        waiting.append(token)
-        text = "".join(map(spell, waiting))
-        if starts := [text.index(stop) for stop in stops if stop in text]:
-            left = min(starts)
-            for each in waiting:
-                if left > 0:
-                    yield each._replace(text=each.text[:left])
-                left -= len(spell(each))
-            return
-        open_ends = (n for n in range(len(text)) if any(s.startswith(text[n:]) for s in stops))
-        settled = next(open_ends, len(text))
-        while waiting and (settled := settled - len(spell(waiting[0]))) >= 0:
-            yield waiting.pop(0)
-    yield from waiting
-
-
-class Stops(NamedTuple):
-    """What ends a text, and is not part of it."""
-
-    ids: frozenset[int]
-    texts: Sequence[str]
-
-    def cut(self, tokens: Iterable[Token], special_ids: Mapping[str, int]) -> Iterator[Token]:
-        """A special token has no text, but a stop string that spells one out does match it."""
-        if spelled := [stop for stop in self.texts if any(text in stop for text in special_ids)]:
-            spellings = {token: text for text, token in special_ids.items()}
-            tokens = until(tokens, spelled, lambda token: token.text + spellings.get(token.id, ""))
-        tokens = itertools.takewhile(lambda token: token.id not in self.ids, tokens)
-        return until(tokens, self.texts) if self.texts else tokens

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from onnxkiln import Generator, ModelError
-from onnxkiln.generation.chat import ChatTemplate
-from onnxkiln.generation.folder import ExportFolder
-from onnxkiln.generation.text import Tokenizer
+from onnxkiln.tasks.folder import ModelFolder
+from onnxkiln.tasks.generation.chat import ChatTemplate
+from onnxkiln.tasks.tokenizer import Tokenizer
 from tests.support.decoders import END, START, byte_tokenizer, export_folder, tokenizer_json
 from tests.support.models import build
 
@@ -74,7 +74,7 @@ def test_a_chat_ends_with_its_turn_though_the_config_names_another_end(config, t
 
 
 def template_of(folder, source, files=None):
-    folder = ExportFolder(export_folder(folder, {"chat_template.jinja": source} | (files or {})))
+    folder = ModelFolder(export_folder(folder, {"chat_template.jinja": source} | (files or {})))
     return ChatTemplate(folder, Tokenizer(folder))
 
 

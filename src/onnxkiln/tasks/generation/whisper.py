@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from onnxkiln.generation.folder import ExportFolder
-from onnxkiln.generation.rules import Opening, opening
-from onnxkiln.generation.settings import integer
+from onnxkiln.tasks.folder import ModelFolder
+from onnxkiln.tasks.generation.rules import Opening, opening
+from onnxkiln.tasks.settings import integer
 
 _TASKS = ("transcribe", "translate")
 _ENGLISH_ONLY_VOCABULARY = 51_864  # The tokenizer of such a model names languages all the same.
@@ -29,7 +29,7 @@ _LANGUAGE_NAMES = """
 """
 
 
-def is_whisper(folder: ExportFolder) -> bool:
+def is_whisper(folder: ModelFolder) -> bool:
     read = folder.settings.read
     kinds = read("model_type", str, None), read("type", str, None)
     keys = ("lang_to_id", "task_to_id", "no_timestamps_token_id")
@@ -39,7 +39,7 @@ def is_whisper(folder: ExportFolder) -> bool:
 class Whisper:
     """onnxruntime-genai's configs name none of these tokens, so there the tokenizer does."""
 
-    def __init__(self, folder: ExportFolder) -> None:
+    def __init__(self, folder: ModelFolder) -> None:
         read = folder.settings.read
         self.start = read("decoder_start_token_id", integer, None)
         self._languages = read("lang_to_id", _ids, {})

@@ -11,7 +11,7 @@ import pytest
 import onnxkiln
 from onnxkiln import Cancelled, Generator, InputError, KilnError, ModelError
 from onnxkiln.cli.app import status_of
-from onnxkiln.generation import lockstep
+from onnxkiln.tasks.generation import lockstep
 from tests.support import decoders
 from tests.support.decoders import CONTEXT, END, START, export_folder, greedy
 from tests.support.models import build

@@ -1,0 +1,1 @@
+"""Text, audio and tables: what people have, on its way into a session and out again."""
