@@ -39,13 +39,15 @@ class Entry:
         """Read the record, or raise OSError or ValueError."""
         if not system.is_trusted(self.folder.stat()):
             raise ValueError("another user can write it")
-        record = read_sealed(self.folder / RECORD)
-        self.content, self._listed = record["content"], record["files"]
-        self._sources = [*map(Path, record.get("sources", ()))]
+        match read_sealed(self.folder / RECORD):
+            case {"content": content, "files": files, "sources": sources}:
+                self.content, self._listed, self._sources = content, files, [*map(Path, sources)]
+            case _:
+                raise ValueError("its record has an unknown form")
 
     def verify(self, threads: int, meanwhile: Callable[[], object] | None = None) -> None:
         """Hash every file, and raise OSError or ValueError unless all are as they were written."""
-        for name, (size, *_, digest) in self._listed.items():
+        for name, (size, digest) in self._listed.items():
             path = self.folder / system.local_name(name)
             status = path.stat()
             if not system.is_trusted(status):
