@@ -3,12 +3,10 @@
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import NamedTuple
 
 from onnxkiln.base.cpu import usable_cores
-from onnxkiln.base.errors import InputError, ModelError
+from onnxkiln.base.errors import InputError
 from onnxkiln.base.options import (
-    Options,
     Providers,
     Samples,
     Shapes,
@@ -16,12 +14,12 @@ from onnxkiln.base.options import (
     checked_options,
 )
 from onnxkiln.base.report import Report
-from onnxkiln.base.runner import Event, Watch, start_watch
+from onnxkiln.base.runner import Event, start_watch
 from onnxkiln.runtime.lookup.caching import listed_name
 from onnxkiln.runtime.lookup.origin import Origin
-from onnxkiln.runtime.lookup.source import Model, Source
-from onnxkiln.runtime.opening import announce, open_if_prepared, open_model
-from onnxkiln.runtime.session import Session
+from onnxkiln.runtime.lookup.source import Model
+from onnxkiln.runtime.opening import announce
+from onnxkiln.runtime.session import Recipe, Session, open_session
 from onnxkiln.store.cache import Cache
 
 PathLike = str | os.PathLike[str]
@@ -90,7 +88,7 @@ def load(
     recipe = Recipe(
         named and listed_name(named), origin.digest, origin.options, cache_root, prepare, wait
     )
-    session = recipe.open(origin, count, watch)
+    session = open_session(recipe, origin, count, watch)
     try:
         if progress is not None:
             progress(1.0)
@@ -98,34 +96,6 @@ def load(
         session.close()
         raise
     return session
-
-
-class Recipe(NamedTuple):
-    """How a session was loaded. Unpickling the session loads it again in the same way."""
-
-    address: str | None  # An absolute path or an hf:// address. Otherwise the model is pickled.
-    digest: str
-    options: Options
-    cache_dir: Path | None
-    may_prepare: bool
-    wait: bool
-
-    def open(self, origin: Origin, threads: int, watch: Watch) -> Session:
-        if self.may_prepare and not self.wait:
-            if handle := open_if_prepared(origin, threads):
-                return Session(handle, threads, self)
-            from onnxkiln.runtime.interim import open_interim
-
-            if interim := open_interim(origin, threads):
-                return Session(interim[0], threads, self, pending=interim[1])
-        handle = open_model(origin, threads, watch, may_prepare=self.may_prepare)
-        return Session(handle, threads, self)
-
-    def __call__(self, model: str | Source, threads: int) -> Session:
-        origin = Origin(model, self.options, Cache(self.cache_dir), threads)
-        if self.address and origin.digest != self.digest:
-            raise ModelError(f"{self.address} has changed since its session was loaded")
-        return self.open(origin, threads, lambda _: None)
 
 
 def prepare(

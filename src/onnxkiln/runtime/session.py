@@ -2,25 +2,37 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from onnxkiln.base.errors import ModelError
 from onnxkiln.base.merged import stack_inputs
-from onnxkiln.base.options import checked_count
+from onnxkiln.base.options import Options, checked_count
 from onnxkiln.base.report import Report
-from onnxkiln.base.runner import Event, start_watch
+from onnxkiln.base.runner import Event, Watch, start_watch
 from onnxkiln.base.specs import Array, TensorSpec
 from onnxkiln.runtime.executor import Executor
-from onnxkiln.runtime.lookup.origin import paths_of
+from onnxkiln.runtime.lookup.origin import Origin, paths_of
+from onnxkiln.runtime.lookup.source import Source
+from onnxkiln.runtime.opening import open_if_prepared, open_model
 from onnxkiln.runtime.sharing import Handle
 from onnxkiln.store.cache import Cache
 
 if TYPE_CHECKING:
     from onnxkiln.runtime.interim import Pending
-    from onnxkiln.runtime.loading import Recipe
     from onnxkiln.runtime.profile import Profile
     from onnxkiln.runtime.stream import Stream
     from onnxkiln.runtime.trace import TracedNode
+
+
+class Recipe(NamedTuple):
+    """How a session was loaded. Unpickling the session loads it again in the same way."""
+
+    address: str | None  # An absolute path or an hf:// address. Otherwise the model is pickled.
+    digest: str
+    options: Options
+    cache_dir: Path | None
+    may_prepare: bool
+    wait: bool
 
 
 class Session:
@@ -30,7 +42,7 @@ class Session:
         self,
         handle: Handle,
         threads: int,
-        recipe: "Recipe | None" = None,
+        recipe: Recipe | None = None,
         pending: "Pending | None" = None,
     ) -> None:
         self._executor, self._recipe = Executor(handle, threads, pending), recipe
@@ -155,14 +167,31 @@ class Session:
         """Pickle what loads the model again: its path or else its bytes, and the options."""
         assert self._recipe is not None  # Users get sessions only from `load`.
         with self._executor.handle as model:
-            return self._recipe, (
-                self._recipe.address or model.prepared.source(),
-                self._executor.threads,
-            )
+            source = self._recipe.address or model.prepared.source()
+            return _load_again, (self._recipe, source, self._executor.threads)
 
     def __repr__(self) -> str:
         state = "closed" if self._executor.handle.closed else f"on {self.target}"
         return f"<Session {state}: {len(self.inputs)} inputs, {len(self.outputs)} outputs>"
+
+
+def open_session(recipe: Recipe, origin: Origin, threads: int, watch: Watch) -> Session:
+    if recipe.may_prepare and not recipe.wait:
+        if handle := open_if_prepared(origin, threads):
+            return Session(handle, threads, recipe)
+        from onnxkiln.runtime.interim import open_interim
+
+        if interim := open_interim(origin, threads):
+            return Session(interim[0], threads, recipe, pending=interim[1])
+    handle = open_model(origin, threads, watch, may_prepare=recipe.may_prepare)
+    return Session(handle, threads, recipe)
+
+
+def _load_again(recipe: Recipe, model: str | Source, threads: int) -> Session:
+    origin = Origin(model, recipe.options, Cache(recipe.cache_dir), threads)
+    if recipe.address and origin.digest != recipe.digest:
+        raise ModelError(f"{recipe.address} has changed since its session was loaded")
+    return open_session(recipe, origin, threads, lambda _: None)
 
 
 def executor_of(session: Session) -> Executor:
