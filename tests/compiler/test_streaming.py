@@ -6,9 +6,9 @@ import pytest
 from onnxkiln import InputError
 from onnxkiln.base.runner import Request
 from onnxkiln.base.signature import Signature
-from onnxkiln.base.state import usual_pairs
 from onnxkiln.engine.state import State
 from onnxkiln.graph.analysis.appends import state_layout
+from onnxkiln.graph.conventions import usual_pairs
 from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.signature import input_specs, output_specs
 from tests.support import decoders

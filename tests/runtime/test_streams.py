@@ -10,7 +10,7 @@ import pytest
 import onnxkiln
 from onnxkiln import Cancelled, InputError, KilnError
 from onnxkiln.base.specs import TensorSpec
-from onnxkiln.base.state import usual_pairs
+from onnxkiln.graph.conventions import usual_pairs
 from tests.support import decoders
 from tests.support.decoders import logits_of, step_inputs
 from tests.support.models import assert_close, build, normal, ort_answer

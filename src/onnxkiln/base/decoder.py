@@ -5,7 +5,6 @@ of arithmetic all read it.
 """
 
 import enum
-import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -42,15 +41,6 @@ _RANKS = {
     InputRole.MASK: (2,),
     InputRole.POSITIONS: (2, 1, 3),  # Multimodal rotary embeddings take one set for each axis.
     InputRole.HAS_PAST: (1, 0),
-}
-_USUAL_NAMES = {
-    InputRole.TOKENS: "input_ids",
-    InputRole.MASK: "(attention_|attn_)?mask",
-    InputRole.POSITIONS: "position_ids|positions|cache_position",
-    InputRole.HAS_PAST: "use_cache_branch",
-    InputRole.LOGITS_TO_KEEP: "(num_)?logits_to_keep",
-    InputRole.PAST_LENGTH: "past_sequence_length",
-    InputRole.TOTAL_LENGTH: "total_sequence_length",
 }
 
 
@@ -100,11 +90,6 @@ class DecoderSpec(NamedTuple):
         if self.takes_chunks and known <= self.longest_chunked:
             return range(start, min(known, max(start + CHUNK, limit + 1)))
         return range(start, start + 1 if start else known)
-
-
-def role_named(name: str) -> InputRole | None:
-    name = name.lower().removeprefix("decoder_")
-    return next((role for role, usual in _USUAL_NAMES.items() if re.fullmatch(usual, name)), None)
 
 
 def step_input(spec: TensorSpec, role: InputRole, tokens: Array, past: int) -> Array:

@@ -1,6 +1,5 @@
 """State: the outputs of one step that are inputs of the next, and what they start from."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,11 +10,6 @@ from onnxkiln.base.specs import Array, TensorSpec
 
 # An empty input of the in-place entry point. Its shape is (length of the past, rows to keep, 0).
 SIZES = "@sizes"
-
-# Words by which exporters tell the two ends of a state apart, as in "present.0.key" and
-# "past_key_values.0.key", "new_cache" and "cache", or "h_out" and "h_in".
-_OUTPUT_WORDS = r"present(?:_key_values)?|new|next|updated|final|out|output(?!_(?:\d|ids))"
-_INPUT_WORDS = r"past(?:_key_values)?|old|prev(?:ious)?|init(?:ial)?|in(?:put)?"
 
 
 class Append(NamedTuple):
@@ -46,35 +40,6 @@ class InPlace(NamedTuple):
 
     dtypes: Mapping[str, str]  # How each cache is stored, by the name of its input.
     growth: tuple[str, int]  # The input and axis whose size is the number of new positions.
-
-
-def usual_pairs(
-    inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], appends: Sequence[Append] = ()
-) -> dict[str, str]:
-    """The input that each output feeds: by what the graph appends to, or else by their names."""
-    pairs = {append.output: append.input for append in appends}
-    free = {
-        stem: spec
-        for spec in inputs
-        if spec.name not in pairs.values()
-        for stem in _stems(spec.name, _INPUT_WORDS, "0")
-    }
-    for output in outputs:
-        for stem in _stems(output.name, _OUTPUT_WORDS, "n") - {output.name.lower()}:
-            partner = free.get(stem)
-            if partner and partner.name not in pairs.values() and not mismatch(output, partner):
-                pairs.setdefault(output.name, partner.name)
-    return pairs
-
-
-def _stems(name: str, words: str, suffix: str) -> set[str]:
-    """What a name may be without its mark. The suffix is that of "h0", "hn" and "stateN"."""
-    name = name.lower()
-    unmarked = re.sub(rf"(?<![a-z])(?:{words})(?![a-z])", "", name, count=1)
-    stems = {name, unmarked, name.removesuffix(suffix)}
-    if unmarked != name and re.fullmatch(r"past|present", name):
-        return {"past"}
-    return {re.sub(r"[._/]+", "_", stem).strip("_") for stem in stems} - {""}
 
 
 def mismatch(output: TensorSpec, input: TensorSpec) -> str | None:

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from onnxkiln.base.state import first_shape, usual_pairs
+from onnxkiln.base.state import first_shape
+from onnxkiln.graph.conventions import usual_pairs
 from onnxkiln.targets.manifest import Interface
 
 

@@ -9,12 +9,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from onnxkiln.base.errors import InputError, KilnError
-from onnxkiln.base.merged import METADATA_KEY, MergedSignature, PackingRunner
+from onnxkiln.base.merged import METADATA_KEY
 from onnxkiln.base.notices import warn
 from onnxkiln.base.runner import Request, Runner, Watch
 from onnxkiln.base.signature import Signature
 from onnxkiln.base.specs import Array
 from onnxkiln.base.system import after_fork
+from onnxkiln.runtime.packing import MergedSignature, PackingRunner
 from onnxkiln.runtime.sharing import Handle
 from onnxkiln.targets.manifest import Manifest
 

@@ -12,9 +12,10 @@ from onnxkiln.base.errors import InputError, KilnError
 from onnxkiln.base.runner import Event, Request, start_watch
 from onnxkiln.base.signature import Signature, listed, unknown_name
 from onnxkiln.base.specs import LONGEST_AXIS, Array
-from onnxkiln.base.state import mismatch, usual_pairs
+from onnxkiln.base.state import mismatch
 from onnxkiln.base.system import after_fork
 from onnxkiln.engine.state import State
+from onnxkiln.graph.conventions import usual_pairs
 from onnxkiln.runtime.executor import Executor
 
 Answer = dict[str, Array]

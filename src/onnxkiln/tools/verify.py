@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from onnxkiln.base.cpu import usable_cores
 from onnxkiln.base.errors import CheckError, InputError, KilnError
-from onnxkiln.base.merged import MergedSignature, decode_mapping, stack_inputs
+from onnxkiln.base.merged import decode_mapping, stack_inputs
 from onnxkiln.base.options import Samples, Shapes, checked_options
 from onnxkiln.base.report import Check
 from onnxkiln.base.specs import Array, TensorSpec
@@ -30,6 +30,7 @@ from onnxkiln.runtime.loading import load
 from onnxkiln.runtime.lookup.origin import source_of
 from onnxkiln.runtime.lookup.source import Model
 from onnxkiln.runtime.opening import open_variant
+from onnxkiln.runtime.packing import MergedSignature
 from onnxkiln.runtime.session import Session
 
 REFERENCE = "reference"  # Unoptimized ONNX Runtime, as a target of this command.

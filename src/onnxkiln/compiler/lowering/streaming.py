@@ -17,7 +17,7 @@ import onnx_ir as ir
 
 from onnxkiln.base.errors import UnsupportedError
 from onnxkiln.base.specs import TensorSpec
-from onnxkiln.base.state import SIZES, InPlace, usual_pairs
+from onnxkiln.base.state import SIZES, InPlace
 from onnxkiln.compiler.lowering.driver import Subgraph, Walk
 from onnxkiln.compiler.lowering.model import Lowered, declared_input, finished
 from onnxkiln.compiler.lowering.types import widened
@@ -28,6 +28,7 @@ from onnxkiln.compiler.tensor.movement import replaced, take
 from onnxkiln.compiler.tensor.scope import Scope, Settings, guards
 from onnxkiln.compiler.tensor.sizes import size as size_in
 from onnxkiln.graph.analysis.appends import Found, branch_of
+from onnxkiln.graph.conventions import usual_pairs
 from onnxkiln.graph.operators import Operator, operator
 from onnxkiln.graph.signature import input_specs
 from onnxkiln.sizes import dims

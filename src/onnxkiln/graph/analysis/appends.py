@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnxkiln.base.decoder import InputRole, role_named
-from onnxkiln.base.state import Append, StateLayout, usual_pairs
+from onnxkiln.base.decoder import InputRole
+from onnxkiln.base.state import Append, StateLayout
 from onnxkiln.graph.analysis.facts import infer_model
+from onnxkiln.graph.conventions import role_named, usual_pairs
 from onnxkiln.graph.fact import FactTable
 from onnxkiln.graph.nodes import (
     attribute,

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnxkiln.base.decoder import DecoderSpec, InputRole, role_named
+from onnxkiln.base.decoder import DecoderSpec, InputRole
 from onnxkiln.base.specs import TensorSpec
-from onnxkiln.base.state import Append, usual_pairs
+from onnxkiln.base.state import Append
 from onnxkiln.graph.analysis.appends import find_appends
 from onnxkiln.graph.analysis.lengths import find_length_dependence
 from onnxkiln.graph.analysis.uses import Use, use_of
+from onnxkiln.graph.conventions import role_named, usual_pairs
 from onnxkiln.graph.signature import input_specs, output_specs
 
 

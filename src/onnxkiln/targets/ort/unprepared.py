@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from onnxkiln.base.decoder import InputRole, role_named
+from onnxkiln.base.decoder import InputRole
 from onnxkiln.base.errors import InputError, UnsupportedError
 from onnxkiln.base.options import Options, Shapes, dtype_named
 from onnxkiln.base.protobuf import payloads_at
 from onnxkiln.base.specs import TensorSpec, clean_axis
 from onnxkiln.base.state import StateLayout
 from onnxkiln.base.system import local_name
+from onnxkiln.graph.conventions import role_named
 from onnxkiln.store.files import BufferFiles, Files
 from onnxkiln.targets.manifest import Interface
 from onnxkiln.targets.ort import usable_providers

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from onnxkiln.base.decoder import DecoderSpec, InputRole, role_named, step_input
+from onnxkiln.base.decoder import DecoderSpec, InputRole, step_input
 from onnxkiln.base.errors import InputError, ModelError
 from onnxkiln.base.runner import Request, Watch
 from onnxkiln.base.signature import Signature, listed
 from onnxkiln.base.specs import Array, TensorSpec
-from onnxkiln.base.state import usual_pairs
+from onnxkiln.graph.conventions import role_named, usual_pairs
 from onnxkiln.runtime.session import Session, executor_of
 
 _ENCODED, _ENCODER_MASK = "encoder_hidden_states", "encoder_attention_mask"

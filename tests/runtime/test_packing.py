@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from onnxkiln import InputError, ModelError
-from onnxkiln.base.merged import METADATA_KEY, MergedSignature, PackingRunner, encode_mapping
+from onnxkiln.base.merged import METADATA_KEY, encode_mapping
 from onnxkiln.base.runner import Request
 from onnxkiln.base.specs import TensorSpec
+from onnxkiln.runtime.packing import MergedSignature, PackingRunner
 from tests.support.models import normal
 
 GROUPS = {"stack": ["c", "a"]}
