@@ -42,7 +42,7 @@ class ShapeOf(Operator):
 
 
 @record("Size", kind=Kind.MEASUREMENT)
-class Size(Operator):
+class SizeOf(Operator):
     def shape(self) -> Shape:
         return ()
 

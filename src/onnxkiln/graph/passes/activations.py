@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkiln.graph.nodes import attribute
-from onnxkiln.graph.rewriting.pattern import Op, Pattern, Var, product
+from onnxkiln.graph.rewriting.pattern import OpPattern, Pattern, Var, product
 from onnxkiln.graph.rewriting.rule import Declined, Outcome, Replacement, Site, rewrite
 
 _X = Var("x")
@@ -24,9 +24,9 @@ def _gated(curve: Pattern) -> Pattern:
 
 
 _GELUS = {
-    "none": _gated(Op("Erf", _X / math.sqrt(2) | _X * math.sqrt(0.5))),
+    "none": _gated(OpPattern("Erf", _X / math.sqrt(2) | _X * math.sqrt(0.5))),
     "tanh": _gated(
-        Op(
+        OpPattern(
             "Tanh",
             (_X + _CUBIC) * _SLOPE
             | product(_X, (_SQUARE * 0.044715 | _X * 0.044715 * _X) + 1, _SLOPE),
@@ -34,8 +34,8 @@ _GELUS = {
     ),
 }
 
-_RAMP = Op("Clip", _X + 3, 0, 6)
-_HARD_SWISH = _X * Op("HardSigmoid", _X, name="gate") | _X * _RAMP / 6 | _X * (_RAMP / 6)
+_RAMP = OpPattern("Clip", _X + 3, 0, 6)
+_HARD_SWISH = _X * OpPattern("HardSigmoid", _X, name="gate") | _X * _RAMP / 6 | _X * (_RAMP / 6)
 
 
 @rewrite("Div", "Mul")

@@ -17,7 +17,7 @@ from onnxkiln.graph.nodes import (
     scalar,
 )
 from onnxkiln.graph.operators.reductions import Reduction
-from onnxkiln.graph.rewriting.pattern import Match, Op, Pattern, Scalar, Var
+from onnxkiln.graph.rewriting.pattern import Match, OpPattern, Pattern, Scalar, Var
 from onnxkiln.graph.rewriting.rule import Declined, Outcome, Replacement, Site, rewrite
 from onnxkiln.sizes.dims import Shape
 
@@ -26,9 +26,9 @@ _ROOM_FOR_ONES = 2**17
 
 def _deviation(x: Pattern) -> tuple[Pattern, Pattern]:
     """The root of the mean square of x, and its reciprocal."""
-    guarded = Op("ReduceMean", x**2 | x * x, name="variance") + Scalar(name="epsilon")
-    root = Op("Sqrt", guarded) | guarded**0.5
-    return root, Op("Reciprocal", root) | Op("Div", 1, root) | guarded**-0.5
+    guarded = OpPattern("ReduceMean", x**2 | x * x, name="variance") + Scalar(name="epsilon")
+    root = OpPattern("Sqrt", guarded) | guarded**0.5
+    return root, OpPattern("Reciprocal", root) | OpPattern("Div", 1, root) | guarded**-0.5
 
 
 def _normalized(x: Pattern) -> Pattern:
@@ -37,10 +37,10 @@ def _normalized(x: Pattern) -> Pattern:
 
 
 _X = Var("x")
-_MEAN = Op("ReduceMean", _X, name="mean")
+_MEAN = OpPattern("ReduceMean", _X, name="mean")
 _LAYER_NORM = _normalized(_X - _MEAN)
 _RMS_NORM = _normalized(_X)
-_GAIN = Op("Mul", _deviation(_X - _MEAN)[1], Var("scale"), name="gain")
+_GAIN = OpPattern("Mul", _deviation(_X - _MEAN)[1], Var("scale"), name="gain")
 _KERAS_LAYER_NORM = _X * _GAIN + (Var("bias") - _MEAN * _GAIN)
 
 
@@ -142,12 +142,12 @@ def extend_rms_norm(node: ir.Node, site: Site) -> Outcome:
     return _take_in("RMSNormalization", node, site)
 
 
-_SHIFTED = _X - Op("ReduceMax", _X, name="largest")
-_WEIGHTS = Op("Exp", _SHIFTED)
-_TOTAL = Op("ReduceSum", _WEIGHTS, name="total")
+_SHIFTED = _X - OpPattern("ReduceMax", _X, name="largest")
+_WEIGHTS = OpPattern("Exp", _SHIFTED)
+_TOTAL = OpPattern("ReduceSum", _WEIGHTS, name="total")
 _SOFTMAXES = {
     "Div": ("Softmax", _WEIGHTS / _TOTAL),
-    "Sub": ("LogSoftmax", _SHIFTED - Op("Log", _TOTAL)),
+    "Sub": ("LogSoftmax", _SHIFTED - OpPattern("Log", _TOTAL)),
 }
 
 

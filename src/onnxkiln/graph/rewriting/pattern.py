@@ -1,6 +1,6 @@
 """Expressions that match trees of nodes, for operators that exporters spell out.
 
-`Var("x") * Op("Sigmoid", Var("x"))` matches in either order of the product, and only if both
+`Var("x") * OpPattern("Sigmoid", Var("x"))` matches in either order of the product, and only if both
 `x` are one value. `a | b` matches either. A number matches a constant of one element that is
 exactly that number in the constant's own precision.
 """
@@ -46,19 +46,19 @@ class Pattern:
         return next(self.extend(node.outputs[0], Match()), None)
 
     def __add__(self, other: Pattern | float) -> Pattern:
-        return Op("Add", self, other)
+        return OpPattern("Add", self, other)
 
     def __sub__(self, other: Pattern | float) -> Pattern:
-        return Op("Sub", self, other)
+        return OpPattern("Sub", self, other)
 
     def __mul__(self, other: Pattern | float) -> Pattern:
-        return Op("Mul", self, other)
+        return OpPattern("Mul", self, other)
 
     def __truediv__(self, other: Pattern | float) -> Pattern:
-        return Op("Div", self, other)
+        return OpPattern("Div", self, other)
 
     def __pow__(self, other: Pattern | float) -> Pattern:
-        return Op("Pow", self, other)
+        return OpPattern("Pow", self, other)
 
     def __or__(self, other: Pattern) -> Pattern:
         return Either(self, other)
@@ -103,7 +103,7 @@ class Either(Pattern):
         yield from self.second.extend(value, match)
 
 
-class Op(Pattern):
+class OpPattern(Pattern):
     """A standard operator. Its attributes and any further inputs are the rule's to check."""
 
     def __init__(self, op_type: str, *inputs: Pattern | float, name: str | None = None) -> None:
@@ -123,7 +123,7 @@ class Op(Pattern):
 
 def product(a: Pattern, b: Pattern | float, c: Pattern | float) -> Pattern:
     """Three factors, in any order and grouping."""
-    return (a * b) * c | (a * c) * b | a * Op("Mul", b, c)
+    return (a * b) * c | (a * c) * b | a * OpPattern("Mul", b, c)
 
 
 def _extend_all(

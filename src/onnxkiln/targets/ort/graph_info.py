@@ -23,7 +23,7 @@ from onnxkiln.sizes.dims import SizeOp, apply
 
 GRAPH_INFO = "graph_info.json"
 
-Size = int | str | None
+EncodedDim = int | str | None
 InputShapes = tuple[tuple[str, tuple[int, ...]], ...]
 
 _NAMED_INPUTS = 6
@@ -46,9 +46,9 @@ class Node(NamedTuple):
 class GraphInfo:
     def __init__(self, fields: Mapping[str, Any]) -> None:
         self.nodes = {name: Node(*node) for name, node in fields["nodes"].items()}
-        self._values: dict[str, tuple[str, list[Size]]] = fields["values"]  # dtype and shape
+        self._values: dict[str, tuple[str, list[EncodedDim]]] = fields["values"]  # dtype and shape
         self._formulas: dict[str, Any] = fields["formulas"]
-        self._live_bytes: list[Size] = fields["live_bytes"]
+        self._live_bytes: list[EncodedDim] = fields["live_bytes"]
         self._producers = {name: node for node in self.nodes.values() for name in node.outputs}
         self._last_need: tuple[InputShapes, int] | None = None
 
@@ -107,7 +107,7 @@ class GraphInfo:
         given = (f'"{each}" {np.shape(inputs[each])}' for each in origins[:_NAMED_INPUTS])
         return InputError(f"{failure.rstrip('.')}. It depends on input {', '.join(given)}")
 
-    def _describe(self, value: str, evaluate: Callable[[Size], int | None]) -> str:
+    def _describe(self, value: str, evaluate: Callable[[EncodedDim], int | None]) -> str:
         if value not in self._values:
             return "?"
         return str(tuple(map(evaluate, self._values[value][1]))).replace("None", "?")
@@ -119,12 +119,12 @@ class GraphInfo:
         seen, waiting = set(values), list(values)
         while waiting:
             node = self._producers.get(waiting.pop())
-            if node and (through_shapes or node.operator not in ("Shape", "Size")):
+            if node and (through_shapes or node.operator not in ("Shape", "EncodedDim")):
                 waiting += set(node.inputs) - seen
                 seen.update(node.inputs)
         return [name for name in inputs if name in seen and isinstance(inputs[name], np.ndarray)]
 
-    def _evaluator(self, shapes: InputShapes) -> Callable[[Size], int | None]:
+    def _evaluator(self, shapes: InputShapes) -> Callable[[EncodedDim], int | None]:
         given = dict(shapes)
 
         @functools.cache
@@ -139,7 +139,7 @@ class GraphInfo:
                 case [operation, *operands]:
                     return apply(SizeOp(operation), *map(value_of, operands))
 
-        def evaluate(size: Size) -> int | None:
+        def evaluate(size: EncodedDim) -> int | None:
             try:
                 return None if size is None else int(value_of(size))
             except KeyError:  # An optional input that was left out.

@@ -15,7 +15,7 @@ from onnxkiln.graph.operators import Role
 from onnxkiln.graph.operators.record import RECORDS, Operator
 from onnxkiln.sizes.dims import Atom, Derived, Dim, Symbol, as_atom, product, symbols, terms
 from onnxkiln.targets.ort.alignment import nested_graphs
-from onnxkiln.targets.ort.graph_info import GRAPH_INFO, Node, Size
+from onnxkiln.targets.ort.graph_info import GRAPH_INFO, EncodedDim, Node
 
 
 class GraphInfoBuilder:
@@ -32,11 +32,11 @@ class GraphInfoBuilder:
             if node.op_type != "Constant"
             for value in node.outputs
         }
-        self._values: dict[str, tuple[str, list[Size]]] = {}
+        self._values: dict[str, tuple[str, list[EncodedDim]]] = {}
         self._axes: dict[Atom, list[Any]] = {}
         self._keys: dict[Dim, str] = {}
         self._formulas: dict[str, list[Any]] = {}
-        self._live_bytes: list[Size] = []
+        self._live_bytes: list[EncodedDim] = []
 
     def measure(self, model: ir.Model) -> None:
         facts = infer_model(model)
@@ -106,7 +106,7 @@ class GraphInfoBuilder:
                 if not uses[value] and not value.is_graph_output():
                     live = live - size(value)
 
-    def _encode(self, dim: Dim) -> Size:
+    def _encode(self, dim: Dim) -> EncodedDim:
         if isinstance(dim, int):
             return dim
         if not dim.symbols <= self._axes.keys():
