@@ -32,7 +32,7 @@ class Padding(NamedTuple):
     with_rows: Sequence[str]  # The inputs that have rows. The others serve the whole batch.
     with_positions: Sequence[str]
     position_axes: Mapping[str, Sequence[int]]  # Of each output.
-    telling: Sequence[str]  # Outputs that may hold something other than 0 at the padding.
+    padding_dependent_outputs: Sequence[str]  # They may be other than 0 at the padding.
     longest: int  # The proof holds up to this length.
     limits: Mapping[str, Sequence[float]]  # It holds while these inputs are within (low, high).
 
@@ -71,7 +71,9 @@ class PaddingRunner:
         """The length at which to run each row, or None if the request runs as it is."""
         padding, inputs = self._padding, request.inputs
         wanted = request.outputs or padding.position_axes
-        if request.in_place or not (self._zeroes or set(wanted).isdisjoint(padding.telling)):
+        if request.in_place or not (
+            self._zeroes or set(wanted).isdisjoint(padding.padding_dependent_outputs)
+        ):
             return None
         mask = inputs[padding.mask]
         count, length = mask.shape
@@ -174,7 +176,7 @@ class PaddingRunner:
 
 def zero_hidden(answer: Answer, mask: Array, padding: Padding) -> None:
     """Set the outputs to 0 at the positions that the mask hides, in place."""
-    for name in padding.telling if not mask.all() else ():
+    for name in padding.padding_dependent_outputs if not mask.all() else ():
         for axis in padding.position_axes[name] if name in answer else ():
             by_position = np.moveaxis(answer[name], axis, 1)
             if by_position.shape[:2] == mask.shape:

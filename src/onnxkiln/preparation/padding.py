@@ -27,9 +27,9 @@ def settle_padding(
     if SKIP_PADDING in job.options.skip or not (is_asked or target.CAPABILITIES.lockstep):
         found = None
     if isinstance(found, Padding):
-        if not is_asked and len(found.telling) == len(found.position_axes):
+        if not is_asked and len(found.padding_dependent_outputs) == len(found.position_axes):
             found = (
-                f'output "{found.telling[0]}" has values at the padding. '
+                f'output "{found.padding_dependent_outputs[0]}" has values at the padding. '
                 'With padding="skip" they are 0, and are not computed'
             )
         elif check is not None and (verdict := check(found)).status == "failed":

@@ -160,7 +160,7 @@ def test_what_is_proved_holds_on_onnx_runtime(case):
     model = encoder(**PROVED[case])
     padding = proof_of(model)
     assert isinstance(padding, Padding), padding
-    assert (padding.mask, padding.telling) == ("attention_mask", [])
+    assert (padding.mask, padding.padding_dependent_outputs) == ("attention_mask", [])
     inputs = batch("1110000", "1000000", "1111111")
     whole = ort_answer(model, inputs)["y"]
     for row, length in enumerate(inputs["attention_mask"].sum(axis=1)):
@@ -182,7 +182,11 @@ def test_a_model_that_may_see_its_padding_is_refused(case, rows):
 
 def test_outputs_that_can_tell_and_the_longest_length_are_named():
     padding = proof_of(encoder(head=EVERY_TOKEN))
-    assert (padding.telling, padding.position_axes, padding.longest) == (["y"], {"y": [1]}, 64)
+    assert (padding.padding_dependent_outputs, padding.position_axes, padding.longest) == (
+        ["y"],
+        {"y": [1]},
+        64,
+    )
 
 
 def test_a_table_of_positions_limits_the_length_and_one_of_words_the_ids():

@@ -10,7 +10,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -28,7 +28,9 @@ from onnxkiln.compiler.tensor.movement import replaced, take
 from onnxkiln.compiler.tensor.scope import Scope, Settings, guards
 from onnxkiln.compiler.tensor.sizes import size as size_in
 from onnxkiln.graph.analysis.appends import Found, branch_of
+from onnxkiln.graph.analysis.tail import Shortened, row_wise_tail
 from onnxkiln.graph.conventions import usual_pairs
+from onnxkiln.graph.fact import FactTable
 from onnxkiln.graph.operators import Operator, operator
 from onnxkiln.graph.signature import input_specs
 from onnxkiln.sizes import dims
@@ -44,7 +46,7 @@ class LoweredStep(NamedTuple):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _StepWalk(Walk):
     sides: Mapping[ir.Node, bool]  # The side that each If must take.
-    tail: Collection[ir.Node]  # The nodes that only the last `rows` of the logits need.
+    tail: Mapping[ir.Node, Shortened]  # These compute only the last `rows` of the logits.
     rows: Dim
 
     def _lower(self, node: ir.Node) -> Sequence[Tensor | None]:
@@ -56,8 +58,10 @@ class _StepWalk(Walk):
 
     def _operand(self, op: Operator, value: ir.Value) -> Tensor:
         x = super()._operand(op, value)
-        enters = op.node in self.tail and value.producer() not in self.tail
-        return _last_rows(x, self.rows) if enters and value in op.row_inputs() else x
+        if op.node not in self.tail or value.producer() in self.tail:
+            return x
+        axis = self.tail[op.node].inputs.get(op.inputs.index(value))
+        return x if axis is None else _last_rows(x, self.rows, axis)
 
 
 def lower_step(
@@ -76,7 +80,7 @@ def lower_step(
             if value.name not in state and len(outputs[value.name or ""].shape or ()) == 3
         ]
         sides = {node: side for found in appends for node, side in found.branches}
-        tail = {node for value in logits for node in _row_wise_tail(value, sides)}
+        tail = row_wise_tail(_in_branch(logits[0], sides), -2, FactTable()) if logits else {}
         walk = _StepWalk(
             model.opset_imports, collections.ChainMap(), {}, sides=sides, tail=tail, rows=rows
         )
@@ -94,7 +98,7 @@ def lower_step(
             appended.append(present)
         growth = _growth([present.length - length for present in appended], inputs[1:], pasts)
         if logits and not tail:
-            results[0] = _last_rows(results[0], rows)
+            results[0] = _last_rows(results[0], rows, -2)
         lowered = finished(scope, walk, inputs, dict(zip(values, results, strict=False)), {})
         dtypes = {past.buffer.name: past.dtype.name for past in pasts.values()}
         return LoweredStep(
@@ -157,27 +161,15 @@ def _growth(
     raise UnsupportedError("no input has an axis that gives the number of new positions")
 
 
-def _row_wise_tail(output: ir.Value, sides: Mapping[ir.Node, bool]) -> set[ir.Node]:
-    """The nodes that work row by row, and whose results reach nothing but `output` that way."""
+def _in_branch(output: ir.Value, sides: Mapping[ir.Node, bool]) -> ir.Value:
+    """The value that gives an output, inside the branches that a step takes."""
     while (node := output.producer()) in sides and node is not None and not output.uses():
         output = branch_of(node, sides[node]).outputs[output.index() or 0]
-    tail: set[ir.Node] = set()
-
-    def stays_inside(value: ir.Value) -> bool:
-        if value.is_graph_output() and value is not output:
-            return False
-        return all(
-            user in tail and value in operator(user).row_inputs() for user, _ in value.uses()
-        )
-
-    for node in reversed(output.graph) if output.graph is not None else ():
-        if operator(node).row_inputs() and all(map(stays_inside, node.outputs)):
-            tail.add(node)
-    return tail if output.producer() in tail else set()
+    return output
 
 
-def _last_rows(x: Tensor, rows: Dim) -> Tensor:
-    if x.rank < 2:
+def _last_rows(x: Tensor, rows: Dim, axis: int) -> Tensor:
+    if x.rank < -axis:
         return x
-    count = dims.minimum(x.shape[-2], rows)
-    return take(x, x.rank - 2, x.shape[-2] - count, count)
+    count = dims.minimum(x.shape[axis], rows)
+    return take(x, x.rank + axis, x.shape[axis] - count, count)

@@ -15,7 +15,7 @@ from onnxkiln.base.specs import Array
 from onnxkiln.graph.fact import FactTable, Unknown, need
 from onnxkiln.graph.intervals import Interval, around_zero
 from onnxkiln.graph.nodes import attribute, constant, made_by, operands, optional, scalar
-from onnxkiln.graph.operators import Operator, operator
+from onnxkiln.graph.operators import Operator, Role, operator
 from onnxkiln.graph.operators.contrib import (
     EmbedLayerNormalization,
     FusedAttention,
@@ -23,8 +23,7 @@ from onnxkiln.graph.operators.contrib import (
     SkipLayerNormalization,
 )
 from onnxkiln.graph.operators.elementwise import Add, Cast, Div, Identity, Mul, Sub
-from onnxkiln.graph.operators.indexing import Gather
-from onnxkiln.graph.operators.movement import Expand, Reshaping, Slice, Split, Transpose
+from onnxkiln.graph.operators.movement import Expand, Movement, Reshaping, Split
 from onnxkiln.graph.operators.normalization import LayerNormalization, QuantizeLinear
 from onnxkiln.graph.operators.products import Attention, MatMul
 from onnxkiln.graph.operators.record import IntervalOf
@@ -204,18 +203,16 @@ class Norms:
             case QuantizeLinear() if rounding := requantized(node, self._facts):
                 need(math.isfinite(self._of(rounding[0]).magnitude))
                 return self._norm(rounding[0], axis, run, depth) + rounding[1] * math.sqrt(run)
-            case Transpose():
-                return self._norm(op.operand(0), op.source_axes(axis)[0], run, depth)
             case Reshaping() if axis == -1 and op.x.rank:
                 need((op.x.fixed_size(-1) or 1) % run == 0)
                 return self._norm(op.operand(0), -1, run, depth)
             case Split() if axis == -1:
                 need(all((self._facts[v].fixed_size(-1) or 1) % run == 0 for v in node.outputs))
                 return self._norm(op.operand(0), -1, run, depth)
-            case Slice() if axis == -1 and op.x.dims[-1] == size:
-                return of_operand(0)
-            case Gather() if axis == -1 and op.axis() < op.x.rank - 1:
-                return of_operand(0)
+            case Movement() if not op.regroups and _moves_only_first_input(op):
+                sources, causal = op.axis_map(value, axis)
+                need(not causal and sources.keys() == {0})
+                return self._norm(op.operand(0), sources[0], run, depth)
             case MatMul() if axis == -1 and node.op_type == "MatMul":
                 weight = _weight(op.operand(1))
                 if weight is not None and run <= _WIDEST_HEAD:
@@ -298,3 +295,7 @@ def _largest_norm(rows: Array) -> float:
     starts = range(0, len(rows), _ROWS_AT_ONCE)
     parts = (rows[start : start + _ROWS_AT_ONCE].astype(np.float64) for start in starts)
     return math.sqrt(max((np.einsum("ij,ij->i", each, each).max() for each in parts), default=0))
+
+
+def _moves_only_first_input(op: Operator) -> bool:
+    return not any(x and Role.DATA in op.role(at) for at, x in enumerate(op.inputs) if at)

@@ -4,9 +4,10 @@ Rows must be independent, so it is enough to look at one row of L positions, who
 and then zeros. Every axis of size L holds positions. The claim, for each value in turn, is that
 cutting those axes to n gives the value that a run at length n computes.
 
-A node that keeps positions apart passes the claim on. One that combines them needs the padding to
-count for nothing: zeros in a sum, or scores so low that a softmax gives them no weight. So the
-proof also keeps bounds on each value in a few regions, starting from the mask's ones and zeros.
+A node passes the claim on if its record maps each position axis of its inputs to one of its result.
+A node that combines positions needs the padding to count for nothing: zeros in a sum, or scores so
+low that a softmax gives them no weight. So the proof also keeps bounds on each value in a few
+regions, starting from the mask's ones and zeros.
 
 Nothing is assumed about values. That scores are small enough for the mask, that no NaN arises in
 the padding, and that its indices are valid, all follow from the weights and from limits on the
@@ -30,17 +31,13 @@ from onnxkiln.graph.analysis.magnitudes import ZERO, Magnitudes, of_numbers
 from onnxkiln.graph.analysis.positions import Kept, Positions, Sources, softmax_axis
 from onnxkiln.graph.fact import Unknown, need
 from onnxkiln.graph.intervals import Interval
-from onnxkiln.graph.nodes import constant, is_used, operands, subgraphs
+from onnxkiln.graph.nodes import is_used, operands, subgraphs
 from onnxkiln.graph.operators import Kind, Operator, operator
 from onnxkiln.graph.operators.contrib import EmbedLayerNormalization, FusedAttention
-from onnxkiln.graph.operators.elementwise import Cast, Div, Elementwise, Mod
-from onnxkiln.graph.operators.generators import ConstantOfShape, Range
-from onnxkiln.graph.operators.indexing import Gather, GatherElements
-from onnxkiln.graph.operators.movement import Expand, Slice, Trilu
+from onnxkiln.graph.operators.elementwise import Cast
 from onnxkiln.graph.operators.normalization import Softmax
 from onnxkiln.graph.operators.products import Attention, MatMul
-from onnxkiln.graph.operators.reductions import CumSum, ReduceSum, Reduction
-from onnxkiln.graph.operators.rows import Rows
+from onnxkiln.graph.operators.reductions import ReduceSum, Reduction
 from onnxkiln.graph.signature import clean_shape
 from onnxkiln.sizes.dims import Dim, bounds, symbol, symbols
 from onnxkiln.sizes.guards import ShapeError
@@ -50,7 +47,6 @@ _LONGEST = 2**20
 _FLOAT_LIMITS = [2.0**power for power in (*range(11), 12, 16, 24, 32)]
 _MOST_MASKS_TRIED = 3
 
-_GENERATORS = (ConstantOfShape, Expand, Range, Slice)  # They may make a new axis of positions.
 _COUNTS = (ir.DataType.INT32, ir.DataType.INT64)
 
 
@@ -77,7 +73,11 @@ def _prove(model: ir.Model, mask: ir.Value) -> tuple[Padding | str, bool]:
 
     def fails(limit: float) -> bool:
         wider = _Proof(model, mask, longest, limit).conclude()
-        if isinstance(wider, str) or isinstance(found[0], str) or wider.telling != found[0].telling:
+        if (
+            isinstance(wider, str)
+            or isinstance(found[0], str)
+            or wider.padding_dependent_outputs != found[0].padding_dependent_outputs
+        ):
             return True
         found.append(wider)
         return False
@@ -187,12 +187,14 @@ class _Proof:
             with_rows=[value.name or "" for value in self._with_rows],
             with_positions=[value.name or "" for value in self._with_positions],
             position_axes={name: self._positions.axes(value) for name, value in outputs.items()},
-            telling=[name for name, value in outputs.items() if self._tells(value)],
+            padding_dependent_outputs=[
+                name for name, value in outputs.items() if self._depends_on_padding(value)
+            ],
             longest=self._longest,
             limits={v.name or "": (each.low, each.high) for v, each in self._limits.items()},
         )
 
-    def _tells(self, value: ir.Value) -> bool:
+    def _depends_on_padding(self, value: ir.Value) -> bool:
         axes = self._positions.axes(value)
         return len(axes) > 1 or not all(self._positions.is_zero(value, axis) for axis in axes)
 
@@ -217,8 +219,7 @@ class _Proof:
             if self._has_length(*facts[result].vector):
                 self._counters.add(result)
             return
-        counted = {at for at, value in enumerate(op.inputs) if value in self._counters}
-        need(counted <= ({1, 2} if isinstance(op, Slice | Range) else {op.row_count_input}))
+        need(all(at == op.length_input for at, v in enumerate(op.inputs) if v in self._counters))
         used = [value for value in node.outputs if is_used(value)]
         for size in (size for value in used for size in facts[value].dims):
             need(
@@ -226,22 +227,20 @@ class _Proof:
                 or (not self._has_length(size) and symbols(size) <= self._known)
             )
         self._require_no_failure(op)
-        sources = self._sources(op)
         for value in used:
             axes = self._positions.axes(value)
-            if value in self._lengths:
-                continue
-            need(all(set(own) <= set(axes) for own in sources.values()))
-            need(
-                isinstance(op, _GENERATORS)
-                or {at for own in sources.values() for at in own} == set(axes)
-            )
+            sources = self._mapped(op, value)
+            if sources is None:
+                sources = self._combined(op)
+                if value in self._lengths:
+                    continue
+                need({at for own in sources.values() for at in own} == set(axes))
             if axes:
                 self._bounds[value] = {
                     region: self._positions.bound(op, value, region, sources)
                     for region in (*Kept, *axes)
                 }
-            elif isinstance(op, Slice | Gather) and op.operand(0) in self._bounds:
+            elif op.first_only_axes() and op.operand(0) in self._bounds:
                 self._positions.at_first[value] = self._bounds[op.operand(0)][Kept.FIRST]
 
     def _require_no_failure(self, op: Operator) -> None:
@@ -249,103 +248,77 @@ class _Proof:
         for indices, valid in lookups(op):
             if indices in self._bounds and indices in self._from_data:
                 need(valid and self._magnitudes[indices].within(valid))
-        if isinstance(op, Div | Mod) and op.result.is_integral and op.operand(1) in self._bounds:
-            need(not ZERO.within(self._magnitudes[op.operand(1)]))
+        divisor = op.integer_divisor() if op.result.is_integral else None
+        if divisor is not None and divisor in self._bounds:
+            need(not ZERO.within(self._magnitudes[divisor]))
 
-    def _sources(self, op: Operator) -> Sources:
-        """Where the result's position axes come from. Raises Unknown if the padding may count."""
-        placed = {v: self._positions.axes(v) for v in operands(op.node) if v in self._bounds}
-        first = op.optional(0)
-        axes = placed.get(first, []) if first else []
+    def _mapped(self, op: Operator, result: ir.Value) -> Sources | None:
+        """Where the result's position axes come from. None if the node combines positions."""
+        try:
+            return self._map_positions(op, result, {0: op.first_only_axes()})
+        except Unknown:
+            return None
+
+    def _map_positions(
+        self, op: Operator, result: ir.Value, dropped: Mapping[int, Sequence[int]]
+    ) -> Sources:
+        """Each position axis of an input must reach the result, or be `dropped` at that input."""
+        rank = self._facts[result].rank
+        maps = {at: op.axis_map(result, at - rank).inputs for at in self._positions.axes(result)}
+        sources: dict[ir.Value, dict[int, int]] = {}
+        for index, value in enumerate(op.node.inputs):
+            if value is None:
+                continue
+            mapped = {
+                axis: own
+                for axis, inputs in maps.items()
+                if index in inputs
+                and (own := self._facts[value].rank + inputs[index]) >= 0
+                and self._facts[value].dims[own] != 1
+            }
+            axes = set(self._positions.axes(value))
+            need(set(mapped.values()) == axes - set(dropped.get(index, ())))
+            if axes:
+                need(sources.setdefault(value, mapped) == mapped)
+        return sources
+
+    def _combined(self, op: Operator) -> Sources:
+        """For a node that combines positions. Raises Unknown if the padding may count."""
         match op:
-            case Elementwise() | Expand() | Trilu():
-                need(not isinstance(op, Expand | Trilu) or placed.keys() <= {first})
-                return {value: self._aligned(value, op) for value in placed}
-            case ConstantOfShape():
-                need(not placed)
-                return {}
-            case Range():
-                need(not placed and not self._has_length(*op.fact(0).vector, *op.fact(2).vector))
-                return {}
-            case Slice():
-                need(placed.keys() <= {first})
-                return {op.operand(0): self._sliced(op, axes)}
-            case Gather() if first not in placed:
-                return {v: {op.axis() + at: at for at in own} for v, own in placed.items()}
-            case GatherElements() if first not in placed:
-                return {value: self._aligned(value, op) for value in placed}
-            case Gather() if op.axis() in axes:
-                indices = constant(op.operand(1))
-                need(indices is not None and not indices.any())
-                shift = op.fact(1).rank - 1
-                return {
-                    op.operand(0): {a + shift * (a > op.axis()): a for a in axes if a != op.axis()}
-                }
-            case MatMul() if op.node.op_type == "MatMul" and min(op.x.rank, op.fact(1).rank) > 1:
+            case MatMul() if not op.weight_levels:
                 return self._multiplied(op)
-            case Softmax() if (axis := softmax_axis(op)) in axes:
-                need(op.node.op_type == "Softmax")
-                self._require_no_weight(op.operand(0), axis)
-                self._note_if_never_blind(op, op.operand(0), axis)
+            case Softmax() if op.gives_weights:
+                self._require_no_weight(op.operand(0), softmax_axis(op))
+                self._note_if_never_blind(op, op.operand(0), softmax_axis(op))
                 return {op.operand(0): self._aligned(op.operand(0), op)}
-            case CumSum() if not op.attribute("reverse"):
-                need(len(op.numbers(1)) == 1)  # A sum up to a position sees nothing after it.
-                return {op.operand(0): self._aligned(op.operand(0), op)}
-            case Reduction() if set(op.axes()) & set(axes):
-                return {op.operand(0): self._reduced(op, axes)}
+            case Reduction():
+                return self._reduced(op)
             case Attention():
                 return self._attended(op)
             case FusedAttention():
                 return self._attended_by_contrib(op)
             case EmbedLayerNormalization():
                 return self._embedded(op)
-        return self._by_record(op, placed)
-
-    def _by_record(self, op: Operator, placed: Mapping[ir.Value, Sequence[int]]) -> Sources:
-        """An operator that keeps rows apart along an axis keeps positions apart along it too."""
-        sources: dict[ir.Value, dict[int, int]] = {value: {} for value in placed}
-        need(placed and (len(placed) == 1 or all(len(own) == 1 for own in placed.values())))
-        for chosen in zip(*placed.values(), strict=True):
-            axes = dict(zip(placed, chosen, strict=True))
-            found = op.rows(Rows(self._facts, self._length, axes))
-            if not isinstance(found, int):
-                raise Unknown
-            for value, axis in axes.items():
-                need(found not in sources[value])
-                sources[value][found] = axis
-        return sources
+        raise Unknown
 
     def _aligned(self, value: ir.Value, op: Operator) -> dict[int, int]:
         shift = op.result.rank - self._facts[value].rank
         return {axis + shift: axis for axis in self._positions.axes(value)}
 
-    def _sliced(self, op: Slice, axes: Sequence[int]) -> dict[int, int]:
-        """It may take all positions, the first one, or a table's entry for each."""
-        kept = {axis: axis for axis in axes}
-        for axis, (start, count, step) in op.taken().items():
-            need(not self._has_length(start) and symbols(start) <= self._known)
-            if axis in axes:
-                need(start == 0 and step == 1 and count in (1, self._length))
-                if count == 1:
-                    del kept[axis]
-        return kept
-
     def _multiplied(self, op: MatMul) -> Sources:
+        """A sum over positions, in which one factor is 0 in the padding and both are finite."""
         a, b = operands(op.node)
-        need(a is not b)
+        need(a is not b and min(op.x.rank, op.fact(1).rank) > 1)
         summed = {a: op.x.rank - 1, b: op.fact(1).rank - 2}
-        over_positions = [axis in self._positions.axes(value) for value, axis in summed.items()]
-        if any(over_positions):
-            need(all(over_positions) and all(map(self._magnitudes.is_finite, summed)))
-            need(any(self._positions.is_zero(value, axis) for value, axis in summed.items()))
-            self.has_hidden = True
-        return {
-            value: {at: own for at, own in self._aligned(value, op).items() if own != axis}
-            for value, axis in summed.items()
-        }
+        need(all(axis in self._positions.axes(value) for value, axis in summed.items()))
+        need(all(map(self._magnitudes.is_finite, summed)))
+        need(any(self._positions.is_zero(value, axis) for value, axis in summed.items()))
+        self.has_hidden = True
+        return self._map_positions(op, op.node.outputs[0], {0: [summed[a]], 1: [summed[b]]})
 
     def _require_no_weight(self, scores: ir.Value, axis: int) -> None:
         """Every kept row must have a kept score that is far above all of its padding's."""
+        need(axis in self._positions.axes(scores))
         witness = Kept.FIRST if len(self._positions.axes(scores)) == 1 else Kept.DIAGONAL
         lows = [self._positions.interval(scores, Kept.ALL).low]
         if len(self._positions.axes(scores)) <= 2:
@@ -364,15 +337,14 @@ class _Proof:
         if len(lows) < 2 and -math.inf not in lows:
             self._magnitudes.never_blind.add(op.node)
 
-    def _reduced(self, op: Reduction, axes: Sequence[int]) -> dict[int, int]:
-        (axis,) = set(op.axes()) & set(axes)
+    def _reduced(self, op: Reduction) -> Sources:
         x = op.operand(0)
+        (axis,) = set(op.axes()) & set(self._positions.axes(x))
         need(op.ignores(self._positions.interval(x, axis), self._positions.interval(x, Kept.ALL)))
         self.has_hidden = True
         if isinstance(op, ReduceSum) and op.x.is_integral and self._is_mask(x):
             self._lengths.add(op.node.outputs[0])
-        dropped = () if op.keeps_axes() else op.axes()
-        return {at - sum(each < at for each in dropped): at for at in axes if at != axis}
+        return self._map_positions(op, op.node.outputs[0], {0: [axis]})
 
     def _is_mask(self, value: ir.Value) -> bool:
         """Whether it is a row of ones and then zeros, as the model's mask is."""

@@ -6,10 +6,9 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 
 from onnxkiln.graph.fact import Fact, need
-from onnxkiln.graph.nodes import constant, is_used, operands, optional
+from onnxkiln.graph.nodes import constant, is_used, optional
 from onnxkiln.graph.operators.products import keys_and_values
-from onnxkiln.graph.operators.record import Kind, Operator, Role, define, operator, record
-from onnxkiln.graph.operators.rows import Rows
+from onnxkiln.graph.operators.record import AxisMap, Kind, Operator, Role, define, operator, record
 from onnxkiln.sizes.dims import Dim
 
 _DOMAIN = "com.microsoft"
@@ -35,8 +34,8 @@ class Gelu(Operator):
     def results(self) -> list[Fact]:
         return [Fact(self.x.dtype, self.x.dims)]
 
-    def rows(self, rows: Rows) -> int:
-        return rows.beside(self.node, [-1])
+    def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
+        return self.map_except(axis, [-1])
 
 
 class FusedAttention(Operator):
@@ -58,18 +57,12 @@ class FusedAttention(Operator):
         pasts = [self.optional(past) for past, _ in self.caches.values()]
         return not any([*pasts, *self.inputs[6:], *map(is_used, self.node.outputs[1:])])
 
-    def rows(self, rows: Rows) -> int:
+    def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
         need(self.has_no_past())
-        for index, value in enumerate(self.inputs):
-            if value is None:
-                continue
-            if index == self.score_bias_input and value not in rows.axes:
-                need(self.fact(index).dims[0] == 1)
-            elif index in (*self.sequences, self.mask_input, self.score_bias_input):
-                need(rows.axes.get(value) == 0 and self.fact(index).dims[0] == self.x.dims[0])
-            else:
-                need(value not in rows.axes)
-        return 0
+        if self.optional(self.mask_input):  # A longer mask also holds where each row starts.
+            need(self.fact(self.mask_input).dims[0] == self.x.dims[0])
+        batched = (*self.sequences, self.mask_input, self.score_bias_input)
+        return self.map_batch(result, axis, batched)
 
 
 @record("MultiHeadAttention", _DOMAIN, caches=keys_and_values(6))
@@ -116,18 +109,12 @@ def _share(width: int | None, heads: int) -> int | None:
 
 @record("SkipLayerNormalization SkipSimplifiedLayerNormalization", _DOMAIN)
 class SkipLayerNormalization(Operator):
-    def row_inputs(self) -> Sequence[ir.Value | None]:
-        return self.inputs[:2]
-
     def results(self) -> list[Fact]:
         return [Fact(self.x.dtype, self.x.dims), Fact(), Fact(), Fact(self.x.dtype, self.x.dims)]
 
-    def rows(self, rows: Rows) -> int:
-        x, skip, *weights = operands(self.node)
-        need(self.x.dims == self.fact(1).dims and rows.axes.keys().isdisjoint(weights))
-        axis = rows.aligned([x, skip], self.node.outputs[0])
-        need(axis < self.x.rank - 1)
-        return axis
+    def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
+        need(axis < -1)
+        return AxisMap({0: axis, 1: axis})
 
 
 @record("EmbedLayerNormalization", _DOMAIN)
@@ -142,13 +129,8 @@ class EmbedLayerNormalization(Operator):
         dtype, shape = self.fact(2).dtype, (*self.x.dims, self.fact(2).dims[1])
         return [Fact(dtype, shape), Fact(ir.DataType.INT32, shape[:1]), Fact(dtype, shape)]
 
-    def rows(self, rows: Rows) -> int:
-        for index, value in enumerate(self.inputs):
-            if index == 8 and value and value not in rows.axes:
-                need(self.fact(index).dims[0] == 1)  # The same positions for all rows.
-            elif value:
-                need(rows.axes.get(value) == (0 if index in (0, 1, 7, 8) else None))
-        return 0
+    def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
+        return self.map_batch(result, axis, (0, 1, 7, 8))  # Tokens, segments, mask and positions.
 
 
 @record("GatherBlockQuantized", _DOMAIN, kind=Kind.QUANTIZATION, dequantizes=True)
@@ -161,9 +143,6 @@ class GatherBlockQuantized(Operator):
 
 @record("MatMulNBits", _DOMAIN)
 class MatMulNBits(Operator):
-    def row_inputs(self) -> Sequence[ir.Value | None]:
-        return self.inputs[:1]
-
     def demanded_sizes(self, weight: Sequence[int]) -> Mapping[int, int]:
         return {-1: self.attribute("K", 0)}
 
@@ -174,8 +153,9 @@ class MatMulNBits(Operator):
         need(self.x.rank)
         return [Fact(self.x.dtype, (*self.x.dims[:-1], int(self.attribute("N"))))]
 
-    def rows(self, rows: Rows) -> int:
-        return rows.beside(self.node, [-1])
+    def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
+        need(axis < -1)
+        return AxisMap({0: axis})
 
     def quantizes(self) -> bool:
         return bool(self.attribute("accuracy_level") == 4)  # The level that means int8.

@@ -13,8 +13,16 @@ from onnxkiln.graph import intervals
 from onnxkiln.graph.fact import Unknown, need
 from onnxkiln.graph.intervals import EVERYTHING, FLOAT32_INTEGERS, Interval, around_zero
 from onnxkiln.graph.nodes import operands, scalar
-from onnxkiln.graph.operators.record import IntervalOf, Kind, Operator, Role, Spans, define, record
-from onnxkiln.graph.operators.rows import Rows
+from onnxkiln.graph.operators.record import (
+    AxisMap,
+    IntervalOf,
+    Kind,
+    Operator,
+    Role,
+    Spans,
+    define,
+    record,
+)
 from onnxkiln.graph.operators.shape_rules import broadcast_shapes
 from onnxkiln.sizes.dims import Dim, Shape, at_most, choose, is_equal, is_less, maximum, minimum
 from onnxkiln.sizes.guards import Guards
@@ -50,8 +58,8 @@ class Unary(Elementwise):
     def shape(self) -> Shape:
         return self.x.dims
 
-    def rows(self, rows: Rows) -> int:
-        return rows.only_in_first(self.node)
+    def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
+        return AxisMap({0: axis})
 
 
 define("Acos Acosh Asin Asinh Atan Atanh BitwiseNot Celu Cosh Elu Expm1 HardSwish IsInf", Unary)
@@ -156,8 +164,8 @@ class Broadcasting(Elementwise):
     def shape(self) -> Shape:
         return broadcast_shapes(Guards(), *(self.facts[v].dims for v in operands(self.node)))
 
-    def rows(self, rows: Rows) -> int:
-        return rows.aligned(operands(self.node), self.node.outputs[0])
+    def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
+        return self.map_broadcast(axis)
 
 
 define("BitShift BitwiseAnd BitwiseOr BitwiseXor StringConcat Xor", Broadcasting)

@@ -11,6 +11,7 @@ from onnxkiln.graph.fact import Fact, need, unknown_shape
 from onnxkiln.graph.intervals import Interval
 from onnxkiln.graph.nodes import constant_tensor, scalar
 from onnxkiln.graph.operators.record import (
+    AxisMap,
     IntervalOf,
     Kind,
     Operator,
@@ -19,7 +20,6 @@ from onnxkiln.graph.operators.record import (
     define,
     record,
 )
-from onnxkiln.graph.operators.rows import Rows
 from onnxkiln.sizes.dims import Shape, ceil_divide, maximum, product
 
 
@@ -50,7 +50,7 @@ class SizeOf(Operator):
         return [product(self.x.dims)]
 
 
-@record("ConstantOfShape", roles=[Role.SIZE | Role.EXTENT], row_count_input=0)
+@record("ConstantOfShape", roles=[Role.SIZE | Role.EXTENT], length_input=0)
 class ConstantOfShape(Operator):
     def fill(self) -> Array:
         """Its element, as an array of no axes."""
@@ -67,15 +67,14 @@ class ConstantOfShape(Operator):
         fill = self.fill().astype(np.int64) if self.result.is_followed else self.fill()
         return np.full(self.result.static_shape or (), fill)
 
-    def rows(self, rows: Rows) -> int:
-        need(self.operand(0) not in rows.axes)
-        return rows.counting_axis(self.node.outputs[0])
+    def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
+        return AxisMap({})
 
     def interval(self, of: IntervalOf, result: ir.Value) -> Interval:
         return intervals.of_array(self.fill())
 
 
-@record("Range", roles=[Role.SIZE | Role.EXTENT | Role.EXACT])
+@record("Range", roles=[Role.SIZE | Role.EXTENT | Role.EXACT], length_input=1)
 class Range(Operator):
     def shape(self) -> Shape:
         stored = [tensor for index in range(3) if (tensor := self.fact(index).constant)]
@@ -86,6 +85,9 @@ class Range(Operator):
             return (len(range(*map(int, bounds))),)
         (step,), span = self.numbers(2), self.fact(1).vector[0] - self.x.vector[0]
         return (maximum(ceil_divide(span if step > 0 else -span, abs(step)), 0),)
+
+    def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
+        return AxisMap({}, causal=True)
 
     def interval(self, of: IntervalOf, result: ir.Value) -> Interval:
         return intervals.union((of(self.operand(0)), of(self.operand(1))))
@@ -116,8 +118,9 @@ class Dropout(Operator):
     def shape(self) -> Shape:
         return self.x.dims
 
-    def rows(self, rows: Rows) -> int:
-        return rows.only_in_first(self.node)
+    def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
+        need(not self.is_random())
+        return AxisMap({0: axis})
 
 
 define("BlackmanWindow HammingWindow HannWindow MelWeightMatrix")

@@ -11,6 +11,7 @@ from onnxkiln.graph.intervals import EVERYTHING, Interval
 from onnxkiln.graph.nodes import operands
 from onnxkiln.graph.operators.movement import Movement
 from onnxkiln.graph.operators.record import (
+    AxisMap,
     IntervalOf,
     Kind,
     Operator,
@@ -20,7 +21,6 @@ from onnxkiln.graph.operators.record import (
     define,
     record,
 )
-from onnxkiln.graph.operators.rows import Rows
 from onnxkiln.graph.operators.shape_rules import normalize_axis
 from onnxkiln.sizes.dims import Shape
 
@@ -36,11 +36,10 @@ class Indexing(Movement):
     def table(self, index: int) -> tuple[ir.Value, int] | None:
         return (self.operand(0), self.attribute("axis", 0)) if index == 1 else None
 
-    def rows(self, rows: Rows) -> int:
-        for value in operands(self.node):
-            need(rows.axes.get(value) == 0 and self.facts[value].dims[0] == self.x.dims[0])
+    def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
         need(self.attribute("batch_dims") or normalize_axis(self.attribute("axis", 0), self.x.rank))
-        return 0
+        need(all(self.facts[value].dims[0] == self.x.dims[0] for value in operands(self.node)))
+        return self.map_batch(result, axis, range(len(self.inputs)))
 
     def spans(self, result: Interval, of: IntervalOf) -> Spans:
         yield 0, result
@@ -61,18 +60,29 @@ class Gather(Indexing):
     def compute(self) -> Any:
         return self.x.array.take(np.array(self.numbers(1), np.int64), self.axis())
 
-    def rows(self, rows: Rows) -> int:
-        table, indices = operands(self.node)
-        if table not in rows.axes:
-            return self.axis() + rows.axes[indices]
-        axis = rows.beside(self.node, [self.axis()])
-        return axis if axis < self.axis() else axis + rows.rank(indices) - 1
+    def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
+        """The axes of the indices stand in place of the table's indexed axis."""
+        later, count = self.x.rank - 1 - self.axis(), self.fact(1).rank
+        if axis >= -later:
+            return AxisMap({0: axis})
+        return AxisMap({1: axis + later} if axis >= -later - count else {0: axis + count - 1})
+
+    def first_only_axes(self) -> Sequence[int]:
+        indices = self.integers(1)
+        return [] if indices is None or any(indices) else [self.axis()]
 
 
 @record("GatherElements")
 class GatherElements(Indexing):
     def shape(self) -> Shape:
         return self.fact(1).dims
+
+    def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
+        if self.x.rank + axis == normalize_axis(self.attribute("axis", 0), self.x.rank):
+            return AxisMap({1: axis})
+        if self.x.dims[axis] == self.fact(1).dims[axis]:
+            return self.map_broadcast(axis)
+        return AxisMap({1: axis}, causal=True)  # It reads a prefix of the longer data.
 
 
 @record("GatherND")
@@ -111,9 +121,10 @@ class ScatterND(Scatter):
 
 @record("OneHot", roles=[Role.EXACT, Role.EXACT, Role.OTHER], sized_by_onnx=True)
 class OneHot(Operator):
-    def rows(self, rows: Rows) -> int:
-        axis = rows.only_in_first(self.node)
-        return axis + (normalize_axis(self.attribute("axis", -1), self.result.rank) <= axis)
+    def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
+        added = normalize_axis(self.attribute("axis", -1), self.result.rank) - self.result.rank
+        need(axis != added)
+        return AxisMap({0: axis + (axis < added)})
 
 
 define("Compress Unique", kind=Kind.SELECTION)
@@ -132,8 +143,8 @@ class NonZero(Operator):
 class TopK(Operator):
     chooses_from = 1
 
-    def rows(self, rows: Rows) -> int:
-        return rows.beside(self.node, [self.attribute("axis", -1)])
+    def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
+        return self.map_except(axis, [self.attribute("axis", -1)])
 
     def interval(self, of: IntervalOf, result: ir.Value) -> Interval:
         places = Interval(0, self.x.longest([self.attribute("axis", -1)]))

@@ -7,8 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkiln.graph.fact import Fact, need, unknown_size
-from onnxkiln.graph.operators.record import Operator, define, record
-from onnxkiln.graph.operators.rows import Rows
+from onnxkiln.graph.operators.record import AxisMap, Operator, define, record
 from onnxkiln.sizes import dims
 from onnxkiln.sizes.dims import Dim
 
@@ -23,9 +22,9 @@ class Tabular(Operator):
         """Values that it tells apart in its input, by column, or under None for all columns."""
         return {}
 
-    def rows(self, rows: Rows) -> int | list[int]:
+    def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
         need(self.x.rank == 2)
-        return rows.beside(self.node, [1])
+        return self.map_batch(result, axis, [0])
 
     @property
     def row_count(self) -> Dim:
@@ -112,8 +111,10 @@ class Encoder(Tabular):
     def results(self) -> list[Fact]:
         return [Fact(None, self.x.shape)]
 
-    def rows(self, rows: Rows) -> int:
-        return rows.only_in_first(self.node)
+    def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
+        source = axis + self.result.rank - self.x.rank  # One-hot encoding adds a last axis.
+        need(source < 0)
+        return AxisMap({0: source})
 
     def known_values(self) -> Mapping[int | None, Sequence[Any]]:
         keys = self.listed("keys_strings", "keys_int64s", "keys_floats", "keys_tensor")
@@ -131,17 +132,16 @@ class OneHotEncoder(Encoder):
         return [Fact(_FLOAT, (*self.x.dims, len(self.known_values()[None])))]
 
 
-@record("ArrayFeatureExtractor", DOMAIN)
+@record("ArrayFeatureExtractor", DOMAIN, regroups=True)
 class ArrayFeatureExtractor(Tabular):
     def results(self) -> list[Fact]:
         leading = self.x.dims[:-1] or (1,)
         return [Fact(self.x.dtype, (*leading, dims.product(self.fact(1).dims)))]
 
-    def rows(self, rows: Rows) -> int:
-        if self.operand(0) in rows.axes:
-            return rows.beside(self.node, [-1])
-        need(rows.axes[self.operand(1)] == 0)  # As classifiers look their labels up.
-        return self.result.rank - 1
+    def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
+        """The last axis is the flattened indices, which is how classifiers look up their labels."""
+        need(axis < -1 or self.fact(1).rank)
+        return AxisMap({0: axis} if axis < -1 else {1: -self.fact(1).rank})
 
 
 @record("FeatureVectorizer", DOMAIN)
@@ -149,9 +149,9 @@ class FeatureVectorizer(Tabular):
     def results(self) -> list[Fact]:
         return [Fact(_FLOAT, (self.row_count, sum(self.listed("inputdimensions"))))]
 
-    def rows(self, rows: Rows) -> int:
-        need(all(x and rows.axes.get(x) == 0 and rows.rank(x) > 1 for x in self.node.inputs))
-        return 0
+    def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
+        need(all(x and self.facts[x].rank > 1 for x in self.node.inputs))
+        return self.map_batch(result, axis, range(len(self.inputs)))
 
 
 @record("ZipMap", DOMAIN)

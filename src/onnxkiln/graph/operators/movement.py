@@ -9,8 +9,16 @@ import onnx_ir as ir
 from onnxkiln.graph.fact import Unknown, need, unknown_size
 from onnxkiln.graph.intervals import Interval, union
 from onnxkiln.graph.nodes import operands, scalar
-from onnxkiln.graph.operators.record import IntervalOf, Kind, Operator, Role, Spans, define, record
-from onnxkiln.graph.operators.rows import Rows
+from onnxkiln.graph.operators.record import (
+    AxisMap,
+    IntervalOf,
+    Kind,
+    Operator,
+    Role,
+    Spans,
+    define,
+    record,
+)
 from onnxkiln.graph.operators.shape_rules import (
     broadcast_shapes,
     copy_zero,
@@ -40,18 +48,22 @@ class Movement(Operator):
 class Reshaping(Movement):
     """It changes the shape, and leaves the elements in their order."""
 
+    regroups = True
+
     def compute(self) -> Any:
         return self.x.array
 
-    def rows(self, rows: Rows) -> int:
-        before, shape = product(self.x.dims[: rows.only_in_first(self.node)]), self.result.dims
-        for axis, size in enumerate(shape):
-            if product(shape[:axis]) == before and long_divide(size, rows.count)[1] == 0:
-                return rows.counted_only_at(self.node, 1, axis)
+    def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
+        """The input's axis that has equally many elements before it. Axes of size 1 have none."""
+        need(self.result.dims[axis] != 1)
+        before = product(self.result.dims[:axis])
+        for source in range(-self.x.rank, 0):
+            if self.x.dims[source] != 1 and product(self.x.dims[:source]) == before:
+                return AxisMap({0: source})
         raise Unknown
 
 
-@record("Reshape", roles=[Role.DATA, Role.SIZE | Role.TARGET], row_count_input=1)
+@record("Reshape", roles=[Role.DATA, Role.SIZE | Role.TARGET], length_input=1)
 class Reshape(Reshaping):
     def shape(self) -> Shape:
         x, sizes, literal = self.x, self.fact(1).vector, self.attribute("allowzero", 0)
@@ -69,14 +81,6 @@ class Reshape(Reshaping):
         if not all(size == -1 or at_most(0, size) for size in sizes):
             return tuple(size if at_most(0, size) else unknown_size() for size in sizes)
         return reshaped(Guards(), x.shape, sizes)
-
-    def source_axes(self, axis: int) -> dict[int, int]:
-        kept = self.result.rank + axis + 1
-        rest, before = self.result.dims[kept:], self.x.dims[kept:]
-        need(self.x.dims[:kept] == self.result.dims[:kept])
-        need(all(isinstance(size, int) and size for size in (*rest, *before)))
-        need(product(rest) == product(before))
-        return {0: kept - 1 - self.x.rank}
 
 
 @record("Flatten")
@@ -118,20 +122,17 @@ class Transpose(Movement):
     def compute(self) -> Any:
         return self.x.array.transpose(self.order())
 
-    def rows(self, rows: Rows) -> int:
-        return self.order().index(rows.only_in_first(self.node))
-
-    def source_axes(self, axis: int) -> dict[int, int]:
-        return {0: self.order()[axis] - self.x.rank}
+    def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
+        return AxisMap({0: self.order()[axis] - self.x.rank})
 
 
 @record("DepthToSpace SpaceToDepth", sized_by_onnx=True)
 class Shuffle(Movement):
-    def rows(self, rows: Rows) -> int:
-        return rows.beside(self.node, range(1, self.x.rank))
+    def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
+        return self.map_batch(result, axis, [0])
 
 
-@record("Expand", roles=[Role.DATA, Role.SIZE | Role.EXTENT], row_count_input=1)
+@record("Expand", roles=[Role.DATA, Role.SIZE | Role.EXTENT], length_input=1)
 class Expand(Movement):
     def shape(self) -> Shape:
         return broadcast_shapes(Guards(), self.x.dims, tuple(self.fact(1).vector))
@@ -139,14 +140,8 @@ class Expand(Movement):
     def compute(self) -> Any:
         return np.broadcast_to(self.x.array, self.result.static_shape or ())
 
-    def rows(self, rows: Rows) -> int:
-        (x, target), (result,) = operands(self.node), self.node.outputs
-        need(target not in rows.axes)
-        if x in rows.axes:
-            return rows.aligned([x], result)
-        axis = rows.counting_axis(result)
-        need(rows.is_uniform(x, axis - self.result.rank))
-        return axis
+    def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
+        return AxisMap({0: axis})
 
 
 @record("Tile", roles=[Role.DATA, Role.SIZE | Role.EXTENT])
@@ -154,8 +149,8 @@ class Tile(Movement):
     def shape(self) -> Shape:
         return tuple(size * n for size, n in zip(self.x.dims, self.fact(1).vector, strict=True))
 
-    def rows(self, rows: Rows) -> int:
-        return rows.beside(self.node, [axis for axis, n in enumerate(self.numbers(1)) if n != 1])
+    def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
+        return self.map_except(axis, [at for at, n in enumerate(self.numbers(1)) if n != 1])
 
 
 @record("Concat", roles=[Role.DATA])
@@ -178,10 +173,9 @@ class Concat(Movement):
         parts = [self.facts[value].array for value in operands(self.node)]
         return np.concatenate(parts, self.attribute("axis"))
 
-    def rows(self, rows: Rows) -> int:
-        axis = rows.aligned(operands(self.node), self.node.outputs[0])
-        need(axis != normalize_axis(self.attribute("axis"), self.result.rank))
-        return axis
+    def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
+        need(self.x.rank + axis != normalize_axis(self.attribute("axis"), self.x.rank))
+        return self.map_broadcast(axis)
 
 
 @record("Split", former_attributes=["split"], unstacks=True)
@@ -197,11 +191,11 @@ class Split(Movement):
         sizes = sizes or [shape[axis] // count] * count
         return [(*shape[:axis], size, *shape[axis + 1 :]) for size in sizes]
 
-    def rows(self, rows: Rows) -> int:
-        return rows.beside(self.node, [self.attribute("axis", 0)])
+    def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
+        return self.map_except(axis, [self.attribute("axis", 0)])
 
 
-@record("Slice", former_attributes=["starts", "ends", "axes"], row_count_input=2)
+@record("Slice", former_attributes=["starts", "ends", "axes"], length_input=2)
 class Slice(Movement):
     def bounds(self) -> dict[int, tuple[Dim, Dim, int]]:
         """For each axis that it names: the start, the end and the step, as they are given."""
@@ -236,11 +230,13 @@ class Slice(Movement):
             array = array.take(np.array(range(first, first + step * count, step), np.int64), axis)
         return array
 
-    def rows(self, rows: Rows) -> int:
-        axis, taken = rows.only_in_first(self.node), self.taken()
-        need(taken.get(axis) in (None, (0, self.x.dims[axis], 1)))
-        need(not any(rows.counts(count) for at, (_, count, _) in taken.items() if at != axis))
-        return axis
+    def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
+        if self.taken().get(self.x.rank + axis) in (None, (0, self.x.dims[axis], 1)):
+            return AxisMap({0: axis})
+        return AxisMap({}, causal=True)
+
+    def first_only_axes(self) -> Sequence[int]:
+        return [axis for axis, taken in self.taken().items() if taken == (0, 1, 1)]
 
 
 @record("Pad", former_attributes=["pads", "value"])
@@ -266,8 +262,10 @@ class Pad(Movement):
         pairs = zip(self.x.dims, self.widths(), strict=True)
         return tuple(size + (before + after) for size, (before, after) in pairs)
 
-    def rows(self, rows: Rows) -> int:
-        return rows.beside(self.node, [a for a, pair in enumerate(self.widths()) if pair != (0, 0)])
+    def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
+        return self.map_except(
+            axis, [at for at, pair in enumerate(self.widths()) if pair != (0, 0)]
+        )
 
     def interval(self, of: IntervalOf, result: ir.Value) -> Interval:
         fill = of(self.operand(2)) if self.optional(2) else Interval(0, 0)
@@ -279,8 +277,8 @@ class Trilu(Movement):
     def shape(self) -> Shape:
         return self.x.dims
 
-    def rows(self, rows: Rows) -> int:
-        return rows.beside(self.node, [-2, -1])
+    def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
+        return AxisMap({0: axis}, causal=axis >= -2)
 
     def interval(self, of: IntervalOf, result: ir.Value) -> Interval:
         return union((of(self.operand(0)), Interval(0, 0)))

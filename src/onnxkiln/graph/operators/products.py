@@ -6,8 +6,7 @@ import onnx_ir as ir
 
 from onnxkiln.graph.fact import need, unknown_shape
 from onnxkiln.graph.nodes import constant, made_by, operands
-from onnxkiln.graph.operators.record import Kind, Operator, Role, SameShape, define, record
-from onnxkiln.graph.operators.rows import Rows
+from onnxkiln.graph.operators.record import AxisMap, Kind, Operator, Role, SameShape, define, record
 from onnxkiln.graph.operators.shape_rules import broadcast_shapes
 from onnxkiln.sizes.dims import Shape, product
 from onnxkiln.sizes.guards import Guards
@@ -19,16 +18,6 @@ class MatMul(Operator):
 
     def demanded_sizes(self, weight: Sequence[int]) -> Mapping[int, int]:
         return {-1: weight[-2]}
-
-    def row_inputs(self) -> Sequence[ir.Value | None]:
-        right = self.optional(1)
-        is_matrix = len(self.inputs) == 2 and right is not None and right is not self.optional(0)
-        return self.inputs[:1] if is_matrix and self._has_rank_two(right) else ()
-
-    def source_axes(self, axis: int) -> dict[int, int]:
-        if axis == -2 and len(self.inputs) == 2 and min(self.x.rank, self.fact(1).rank) >= 2:
-            return {0: axis}
-        return super().source_axes(axis)
 
     @staticmethod
     def _has_rank_two(weight: ir.Value | None) -> bool:
@@ -46,30 +35,31 @@ class MatMul(Operator):
         batch = broadcast_shapes(Guards(), a[:-2], b[:-2])
         return (*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
 
-    def rows(self, rows: Rows) -> int:
-        a, b, *offsets = operands(self.node)
-        need(all(value not in rows.axes and rows.is_uniform(value, -2) for value in offsets))
-        need(not offsets or product(self.facts[offsets[0]].dims) == 1)
-        if rows.rank(b) == 1:
-            return rows.beside(self.node, [-1])
-        need(rows.rank(a) > 1)
-        for value, other, free in ((a, b, -2), (b, a, -1)):
-            if rows.axes.get(value) == rows.rank(value) + free and other not in rows.axes:
-                need(value is a or not offsets)
-                return self.result.rank + free
-        axis = rows.aligned([a, b], self.node.outputs[0])
-        need(axis < self.result.rank - 2)
-        return axis
+    def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
+        if axis < -1 and self._has_rank_two(self.optional(1)):  # This needs no inferred shapes.
+            return AxisMap({0: axis})
+        if self.fact(1).rank == 1:
+            return AxisMap({0: axis - 1})
+        need(self.x.rank > 1)
+        return AxisMap({-1: {1: -1}, -2: {0: -2}}.get(axis, {0: axis, 1: axis}))
 
 
-define("MatMulInteger", MatMul, weight_levels=[(1, 3)])
+@record("MatMulInteger", weight_levels=[(1, 3)])
+class MatMulInteger(MatMul):
+    def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
+        """Zero points may differ between the columns, but not along the mapped axis."""
+        need(not self.optional(2) or product(self.fact(2).dims) == 1)
+        need(not self.optional(3) or (axis < -1 and product(self.fact(3).dims[:-1]) == 1))
+        return super().axis_map(result, axis)
+
+
 define(
     "QLinearMatMul",
     MatMul,
     kind=Kind.QUANTIZATION,
     right_input=3,
     weight_levels=[(3, 5)],
-    rows=Operator.rows,
+    axis_map=Operator.axis_map,
 )
 
 
@@ -83,15 +73,10 @@ class Gemm(Operator):
         *leading, _ = (*a[:-2], *a[-2:][::-1]) if self.attribute("transA") else a
         return (*leading, b[0 if self.attribute("transB") else 1])
 
-    def rows(self, rows: Rows) -> int:
-        a, b, *bias = operands(self.node)
-        need(rows.rank(a) == 2 and b not in rows.axes)
-        need(rows.axes.get(a) == int(bool(self.attribute("transA"))))
-        if bias and bias[0] in rows.axes:
-            need(rows.aligned(bias, self.node.outputs[0]) == 0)
-        elif bias:
-            need(rows.is_uniform(bias[0], -2))
-        return 0
+    def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
+        need(axis == -2 and self.x.rank == 2)
+        left = {0: -1 if self.attribute("transA") else -2}
+        return AxisMap(left | {2: -2} if self.optional(2) else left)
 
 
 @record("Einsum")
@@ -110,12 +95,11 @@ class Einsum(Operator):
                 sizes[letter].append((size,))
         return tuple(broadcast_shapes(Guards(), *sizes[letter])[0] for letter in result)
 
-    def rows(self, rows: Rows) -> int:
-        terms, result = self.letters()
-        pairs = list(zip(operands(self.node), terms, strict=True))
-        (letter,) = {term[rows.axes[value]] for value, term in pairs if value in rows.axes}
-        need(all(term.count(letter) == (value in rows.axes) for value, term in pairs))
-        return result.index(letter)
+    def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
+        terms, letters = self.letters()
+        letter = letters[axis]
+        need(all(term.count(letter) <= 1 for term in terms))
+        return AxisMap({at: t.index(letter) - len(t) for at, t in enumerate(terms) if letter in t})
 
 
 define("Det", sized_by_onnx=True)
@@ -142,27 +126,18 @@ class Attention(Operator):
             width = width // self.attribute("kv_num_heads") * self.attribute("q_num_heads")
         return [(*self.x.dims[:-1], width)]
 
-    def rows(self, rows: Rows) -> int:
-        for value in operands(self.node):
-            mask = value is self.optional(3)
-            if value in rows.axes or not mask:
-                need(rows.axes.get(value) == 0 and (not mask or rows.rank(value) == 4))
-            else:
-                need(rows.is_uniform(value, -4))
-        return 0
+    def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
+        batch = self.map_batch(result, axis, (0, 1, 2, 4, 5, 6)).inputs
+        return AxisMap({**batch, 3: -4} if self.optional(3) else batch)  # The mask is broadcast.
 
 
 @record("GRU LSTM RNN", roles=[*[Role.OTHER] * 4, Role.LENGTH, Role.OTHER], sized_by_onnx=True)
 class Recurrent(Operator):
-    def rows(self, rows: Rows) -> list[int]:
-        batch = 0 if self.attribute("layout") else 1
-        wanted = {0: batch, 4: 0, 5: batch, 6: batch}  # The sequence, its lengths and the states.
-        for index, value in enumerate(self.inputs):
-            if value is not None and (value in rows.axes or index in (0, 4)):
-                need(value in rows.axes and rows.axes[value] == wanted.get(index))
-            elif value is not None and index in wanted:
-                need(rows.is_uniform(value, batch - 3))
-        return [2 * batch, batch, batch]
+    def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
+        batch = -3 if self.attribute("layout") else -2
+        need(axis == (-4 if batch == -3 and result.index() == 0 else batch))
+        inputs = {0: batch, 4: -1, 5: batch, 6: batch}  # The sequence, its lengths and the states.
+        return AxisMap({at: source for at, source in inputs.items() if self.optional(at)})
 
 
 define("RotaryEmbedding", SameShape)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -13,7 +13,7 @@ import onnx_ir as ir
 from onnxkiln.graph.fact import Fact, FactTable, Unknown, need
 from onnxkiln.graph.intervals import EVERYTHING, Interval
 from onnxkiln.graph.nodes import attribute, constant, subgraphs
-from onnxkiln.graph.operators.rows import Rows
+from onnxkiln.graph.operators.shape_rules import normalize_axes
 from onnxkiln.sizes.dims import Shape
 
 
@@ -50,6 +50,20 @@ class Kind(enum.Flag):
     SELECTION = enum.auto()  # How much of its input it keeps depends on the values.
 
 
+class AxisMap(NamedTuple):
+    """How one axis of a result comes from the inputs. All axes are counted from the end.
+
+    Place i along that axis is computed from place i of the listed inputs, and from the whole of the
+    other inputs, in the same way for every i. A listed input is broadcast if it lacks the axis or
+    has size 1 there.
+    """
+
+    inputs: Mapping[int, int]  # The position of an input -> its axis.
+    # Place i may also depend on i and on earlier places, as in a cumulative sum. It still does not
+    # depend on later places or on the axis's length, so a shorter run gives a prefix of the result.
+    causal: bool = False
+
+
 IntervalOf = Callable[[ir.Value], Interval]
 Spans = Iterable[tuple[int, Interval]]
 
@@ -63,7 +77,9 @@ class Operator:
     former_attributes: ClassVar[Sequence[str]] = ()
     fused_since: ClassVar[int] = 0  # If fusions make it, the opset that introduced it.
     sized_by_onnx: ClassVar[bool] = False  # onnx infers its sizes exactly, and not just its ranks.
-    row_count_input: ClassVar[int | None] = None  # The one input that may hold the number of rows.
+    length_input: ClassVar[int | None] = None  # The input that may give a mapped axis's length.
+    # A mapped axis may be merged with later axes or split from them, so its length may change.
+    regroups: ClassVar[bool] = False
     # Types that it can work in instead, on whole numbers that they hold exactly.
     carriers: ClassVar[Sequence[ir.DataType]] = ()
     elementwise: ClassVar[bool] = False
@@ -154,6 +170,10 @@ class Operator:
         """Whether it rounds activations to a few levels."""
         return self.kind is Kind.QUANTIZATION and not self.dequantizes
 
+    def integer_divisor(self) -> ir.Value | None:
+        """The input that it divides by, if it can divide integers and so fail at run time."""
+        return self.inputs_as(Role.DIVISOR).get(1)
+
     def table(self, index: int) -> tuple[ir.Value, int] | None:
         """The table whose places the input `index` names, and the one axis that they lie along."""
         return None
@@ -162,28 +182,10 @@ class Operator:
         """The sizes, by axis, that a second input of this shape demands of the first."""
         return {}
 
-    def row_inputs(self) -> Sequence[ir.Value | None]:
-        """If it works on each vector along the last axis alone: the inputs that hold those rows."""
-        return self.inputs if self.elementwise and not self.is_random() else ()
-
-    def source_axes(self, axis: int) -> dict[int, int]:
-        """Which axis of which inputs gives this axis of the result, place by place.
-
-        All count from the end. An input that is left out is the same for every place.
-        """
-        rows = self.row_inputs()
-        need(rows and (self.elementwise or axis < -1))
-        shapes = {
-            at: self.facts[v].dims for at, v in enumerate(self.node.inputs) if v and v in rows
-        }
-        return {
-            at: axis for at, sizes in shapes.items() if len(sizes) >= -axis and sizes[axis] != 1
-        }
-
     def columns(self) -> int | None:
         """The last axis of its result, if its weights or attributes fix that."""
-        rows = self.row_inputs() if self.elementwise else ()
-        makers = (operator(node) for value in rows if value and (node := value.producer()))
+        inputs = self.inputs if self.elementwise else ()
+        makers = (operator(node) for value in inputs if value and (node := value.producer()))
         return max((maker.columns() or 0 for maker in makers), default=0) or None
 
     def input_width(self, index: int) -> int | None:
@@ -217,9 +219,27 @@ class Operator:
         """The elements of its result, whose shape is static, from formulas or from constants."""
         raise Unknown
 
-    def rows(self, rows: Rows) -> int | list[int]:
-        """The axis that holds the batch's rows in all outputs, or in each, if rows cannot mix."""
+    def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
+        """The inputs' axes that give this axis of a result. Unknown if it mixes their places."""
         raise Unknown
+
+    def map_except(self, axis: int, worked_axes: Iterable[int]) -> AxisMap:
+        """The same axis of the first input, unless it is one that the operator works along."""
+        need(self.x.rank + axis not in normalize_axes(list(worked_axes), self.x.rank))
+        return AxisMap({0: axis})
+
+    def map_broadcast(self, axis: int) -> AxisMap:
+        """The same axis of every input."""
+        return AxisMap({at: axis for at, value in enumerate(self.node.inputs) if value})
+
+    def map_batch(self, result: ir.Value, axis: int, positions: Iterable[int]) -> AxisMap:
+        """The first axis of these inputs, if `axis` is the first of the result."""
+        need(axis == -self.facts[result].rank)
+        return AxisMap({at: -self.fact(at).rank for at in positions if self.optional(at)})
+
+    def first_only_axes(self) -> Sequence[int]:
+        """The axes of the first input, from the start, of which it reads only place 0."""
+        return ()
 
     def interval(self, of: IntervalOf, result: ir.Value) -> Interval:
         """Bounds on every element of one result, NaN aside."""

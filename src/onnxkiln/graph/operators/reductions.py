@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onnxkiln.graph.fact import need
 from onnxkiln.graph.intervals import EVERYTHING, Interval
 from onnxkiln.graph.operators.record import (
+    AxisMap,
     IntervalOf,
     Kind,
     Operator,
@@ -16,7 +17,6 @@ from onnxkiln.graph.operators.record import (
     define,
     record,
 )
-from onnxkiln.graph.operators.rows import Rows
 from onnxkiln.graph.operators.shape_rules import normalize_axes
 from onnxkiln.sizes.dims import Shape, product
 
@@ -50,9 +50,11 @@ class Reduction(Operator):
             return tuple(1 if axis in reduced else size for axis, size in sizes)
         return tuple(size for axis, size in sizes if axis not in reduced)
 
-    def rows(self, rows: Rows) -> int:
-        axis = rows.beside(self.node, self.axes())
-        return axis if self.keeps_axes() else axis - sum(each < axis for each in self.axes())
+    def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
+        if self.keeps_axes():
+            return self.map_except(axis, self.axes())
+        kept = [at for at in range(self.x.rank) if at not in self.axes()]
+        return AxisMap({0: kept[axis] - self.x.rank})
 
 
 define("ReduceL1", Reduction, ignores_zeros=True)
@@ -101,8 +103,11 @@ class PlaceOfExtremum(Reduction):
 
 @record("CumSum", roles=[Role.DATA, Role.SIZE], kind=Kind.SUMMATION, carriers=[ir.DataType.INT32])
 class CumSum(SameShape):
-    def rows(self, rows: Rows) -> int:
-        return rows.beside(self.node, self.numbers(1))
+    def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
+        summed = normalize_axes(self.numbers(1), self.x.rank)
+        if summed == (self.x.rank + axis,) and not self.attribute("reverse"):
+            return AxisMap({0: axis}, causal=True)
+        return self.map_except(axis, summed)
 
     def interval(self, of: IntervalOf, result: ir.Value) -> Interval:
         if not self.result.is_integral:

@@ -3,11 +3,10 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import onnx_ir as ir
 
 from onnxkiln.graph.fact import Unknown, need, unknown_shape, unknown_size
-from onnxkiln.graph.nodes import operands
-from onnxkiln.graph.operators.record import Kind, Operator, Role, define, record
-from onnxkiln.graph.operators.rows import Rows
+from onnxkiln.graph.operators.record import AxisMap, Kind, Operator, Role, define, record
 from onnxkiln.graph.operators.shape_rules import normalize_axes, windows
 from onnxkiln.sizes.dims import Dim, Shape, at_most
 from onnxkiln.sizes.guards import Guards
@@ -16,11 +15,10 @@ from onnxkiln.sizes.guards import Guards
 class OnImages(Operator):
     """It works on each place of its first axis alone."""
 
-    def rows(self, rows: Rows) -> int:
+    def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
         # The indices of MaxPool, and the statistics of training, come from the whole batch.
         need(len(self.node.outputs) == 1 and not self.attribute("training_mode"))
-        need(rows.only_in_first(self.node) == 0)
-        return 0
+        return self.map_batch(result, axis, [0])
 
 
 class Sliding(OnImages):
@@ -97,7 +95,7 @@ class GlobalPool(OnImages):
 define("GlobalAveragePool GlobalLpPool", GlobalPool, kind=Kind.SUMMATION)
 
 
-@record("Resize Upsample", roles=[Role.OTHER, Role.SIZE | Role.EXTENT], row_count_input=3)
+@record("Resize Upsample", roles=[Role.OTHER, Role.SIZE | Role.EXTENT], length_input=3)
 class Resize(Operator):
     def coordinates(self) -> str:
         return str(self.attribute("coordinate_transformation_mode"))
@@ -120,11 +118,9 @@ class Resize(Operator):
             result[axis] = result[axis] * numerator // denominator if exact else unknown_size()
         return tuple(result)
 
-    def rows(self, rows: Rows) -> int:
-        axis = rows.only_in_first(self.node)
+    def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
         need(self.result.dims[axis] == self.x.dims[axis] and "tf_" not in self.coordinates())
-        need("axes" not in self.node.attributes or self.optional(3) not in rows.counters)
-        return rows.counted_only_at(self.node, 3, axis)
+        return AxisMap({0: axis})
 
 
 @record("MaxRoiPool RoiAlign")
@@ -135,9 +131,8 @@ class Sampling(Operator):
 
 @record("GridSample")
 class GridSample(Sampling):
-    def rows(self, rows: Rows) -> int:
-        need(all(rows.axes.get(value) == 0 for value in operands(self.node)))
-        return 0
+    def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
+        return self.map_batch(result, axis, [0, 1])
 
 
 define("DeformConv", roles=[Role.OTHER, Role.OTHER, Role.EXACT, Role.OTHER])

@@ -5,13 +5,14 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnxkiln.graph.fact import Unknown, need
-from onnxkiln.graph.nodes import SOURCES, is_used, operand, source_names
-from onnxkiln.graph.operators import Kind, operator
+from onnxkiln.graph.analysis.tail import row_wise_tail, takes_any_length
+from onnxkiln.graph.fact import need
+from onnxkiln.graph.nodes import SOURCES, is_used, operand, operands, source_names
+from onnxkiln.graph.operators import Kind, Operator, operator
 from onnxkiln.graph.operators.indexing import Gather
-from onnxkiln.graph.operators.movement import Slice
+from onnxkiln.graph.operators.movement import Reshape, Slice
 from onnxkiln.graph.rewriting.rule import Outcome, Replacement, Site, rewrite
-from onnxkiln.sizes.dims import at_most
+from onnxkiln.sizes.dims import at_most, product
 
 _END = 2**63 - 1
 _IS_CUT = "onnxkiln.is_cut"  # In the meta of a node that this rule made, and must not make again.
@@ -35,7 +36,14 @@ def compute_needed_rows(node: ir.Node, site: Site) -> Outcome:
     if cut is None:
         return None
     x = operand(node, 0)
-    row_wise = _row_wise_nodes(node, x, cut.axis, site)
+    if x.graph is not node.graph or x.is_graph_output():
+        return None
+
+    def ignores(reader: ir.Node, position: int) -> bool:
+        # A value that is only measured stays in the graph, but the compiler never computes it.
+        return (reader, position) == (node, 0) or operator(reader).kind is Kind.MEASUREMENT
+
+    row_wise = row_wise_tail(x, cut.axis, site.facts, admits=_can_rebuild, ignores=ignores)
     if not any(each.op_type == "MatMul" for each in row_wise):
         return None
     shorter: dict[tuple[ir.Value, int], ir.Value] = {}
@@ -82,29 +90,21 @@ def _cut_of(node: ir.Node, site: Site) -> _Cut | None:
     return None if is_whole else _Cut(axis - len(sizes), start, end)
 
 
-def _row_wise_nodes(
-    root: ir.Node, x: ir.Value, axis: int, site: Site
-) -> dict[ir.Node, tuple[int, dict[int, int]]]:
-    """The nodes of which only cut results are read, last first: that axis, and their inputs'."""
-    found: dict[ir.Node, tuple[int, dict[int, int]]] = {}
-    wanted: dict[tuple[ir.Node, int], int] = {(root, 0): axis}
-    waiting = [x]
-    while waiting:
-        value = waiting.pop()
-        node = value.producer()
-        if node is None or node in found or node.graph is not root.graph or value.is_graph_output():
-            continue
-        # What is measured stays in the graph, but the compiler never computes it.
-        reads = (use for use in value.uses() if operator(use.node).kind is not Kind.MEASUREMENT)
-        axes = {wanted.get((use.node, use.idx), 0) for use in reads}
-        if len(axes) > 1 or 0 in axes or value.index() or any(map(is_used, node.outputs[1:])):
-            continue
-        try:
-            need(not node.domain and _IS_CUT not in node.meta)
-            sources = operator(node, site.facts).source_axes(cut := axes.pop())
-        except Unknown:
-            continue
-        found[node] = cut, sources
-        wanted |= {(node, at): source for at, source in sources.items()}
-        waiting += [operand(node, at) for at in sources]
-    return found
+def _can_rebuild(op: Operator, axis: int) -> bool:
+    """Whether this rule can write the node again, for fewer rows along an axis of its result."""
+    node = op.node
+    if node.domain or _IS_CUT in node.meta or any(map(is_used, node.outputs[1:])):
+        return False
+    if len(node.outputs) > 1 and op.kind is not Kind.NORMALIZATION:  # Only those are optional.
+        return False
+    if any(op.facts[value].shape is None for value in operands(node)):
+        return False
+    if not isinstance(op, Reshape):
+        return takes_any_length(op, axis)
+    kept = op.result.rank + axis + 1
+    before, after = op.x.dims[kept:], op.result.dims[kept:]
+    return (
+        op.x.dims[:kept] == op.result.dims[:kept]
+        and all(isinstance(size, int) and size for size in (*before, *after))
+        and product(before) == product(after)
+    )
