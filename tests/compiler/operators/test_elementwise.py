@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from onnxkiln import ModelError
+from onnxkiln import InputError, ModelError
 from tests.support.models import ort_answer
 from tests.support.native import Native, agrees
 from tests.support.operators import EMPTY, SIZES, agrees_at, feed, graph
@@ -44,7 +44,8 @@ def test_integer_division_and_remainders_keep_their_signs(kind):
     a, b = np.arange(-9, 10)[:, None], np.array([1, 2, 3, 7, -1, -2, -5])
     a, b = (abs(x) if kind == "uint8" else x for x in (a, b))
     native = agrees(model, feed(model, {}, a=a, b=b))
-    assert not any(y.any() for y in native.run(feed(model, {}, a=a, b=[0])).values())
+    with pytest.raises(InputError, match="divided by 0"):
+        native.run(feed(model, {}, a=a, b=[0]))
 
 
 @pytest.mark.parametrize("exponent", [1.0, 2.0, 3.0, 7.0, 0.0, 0.5, -0.5, -1.0, -2.0, 1.7])
