@@ -7,8 +7,13 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.servers import offline
+from tests.support.stand_ins import STAND_INS
+from tests.support.webgpu import software_gpu
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+NEED_MORE_INSTALLED = {"ray", "webgpu"}
 FENCED = re.compile(r"^```(\w*)[^\n]*\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
@@ -16,7 +21,7 @@ def script_of(page):
     """The page's Python blocks, each on the lines that it has in the page."""
     text, script = page.read_text(), ""
     for block in FENCED.finditer(text):
-        if block[1] == "python":
+        if block[1] in ("python", "py"):
             script += "\n" * (text.count("\n", 0, block.start(2)) - script.count("\n")) + block[2]
     return script
 
@@ -35,12 +40,26 @@ def links_of(page):
     return [target for target in targets if "://" not in target]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("page", [*filter(script_of, PAGES)], ids=lambda page: page.name)
+def pages_with_examples():
+    """The code on the page about the architecture is quoted from the package, and is no program."""
+    for page in PAGES:
+        if script_of(page) and page.stem != "architecture":
+            mark = pytest.mark.system if page.stem in NEED_MORE_INSTALLED else pytest.mark.slow
+            yield pytest.param(page, id=page.name, marks=mark)
+
+
+@pytest.mark.parametrize("page", [*pages_with_examples()])
 def test_the_examples_run(page, tmp_path):
-    script = tmp_path / f"{page.stem}-examples.py"
-    script.write_text(script_of(page))
-    result = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
+    text, script = script_of(page), tmp_path / f"{page.stem}-examples.py"
+    script.write_text(text)
+    for name, write in STAND_INS.items():
+        if f'"{name}"' in text:
+            write(tmp_path / name)
+    if 'target="webgpu"' in text:
+        software_gpu()
+    command = [sys.executable, script]
+    command = offline(command) if "local_ray" in text else command
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 
 
