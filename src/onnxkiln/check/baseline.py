@@ -1,6 +1,6 @@
 """The check that ends every preparation: does the result still give the source's answers?
 
-A check passes only of what it compared, and names the rest as unseen. Where it compared nothing, it
+A check passes only what it compared, and names the rest as unseen. Where it compared nothing, it
 says "not checked". A source that is too sensitive for a difference to prove anything is compared in
 parts.
 """
@@ -48,10 +48,10 @@ from onnxkiln.check.windows import UnusedRows
 from onnxkiln.graph.signature import pin_shapes
 
 # An engine that is closer to the float64 answer than the reference passes, up to this many times
-# the tolerance. Beyond that, neither answer is worth vouching for.
+# the tolerance. Beyond that, both answers are too inexact to pass.
 MOST_INHERITED_ERROR = 10
 
-_SAMPLES_FOR_CUTS = 2  # The worst ones. The parts are compared on all.
+_SAMPLES_FOR_CUTS = 2  # Cuts are chosen on the worst samples, and then compared on all.
 
 ONLY_GENERATED = "{} was checked only on generated inputs. Give samples of real ones"
 
@@ -123,7 +123,7 @@ class Baseline:
         return self._model.clone() if self._is_random else None
 
     def cover_branches_of(self, other: ir.Model, adapt: Callable[[Tensors], Tensors]) -> None:
-        """Also take the branches of a second model, whose inputs `adapt` makes from ours."""
+        """Add samples that run the branches of a second model. `adapt` converts their inputs."""
 
         def answer(inputs: Tensors, timeout: float | None = None) -> Sample:
             return replace(theirs.answer(adapt(inputs), timeout), inputs=inputs)
@@ -144,12 +144,12 @@ class Baseline:
             self.answers += list(varied_samples(self.answers, self._search, answer))
 
     def answer_with(self, run: Run) -> None:
-        """Hold others to the answers of `run` instead of the reference's."""
+        """Use the answers of `run` as the expected ones, in place of the reference's."""
         allowed, answers = default_tolerance(self._model), []
         for answer in self.answers:
             outputs = self._unused_rows.zeroed(answer.inputs, run(answer.inputs))
             answers.append(replace(answer, outputs=outputs))
-            # An explanation leads back to the source, and so would hide an error of `run`.
+            # Explanations compare with the source again, which would hide an error of `run`.
             found = self._explainer.compare(answers[-1].outputs, answer.outputs)
             self._is_explainable &= not _over(found, allowed)
         self.answers = answers
@@ -175,13 +175,13 @@ class Baseline:
     ) -> tuple[Check, list[dict[str, Difference]]]:
         """The verdict, and how each output differed on each sample.
 
-        Without `rebuild`, a difference cannot be put down to near ties, nor a model cut in parts.
+        Without `rebuild`, near ties are not followed and the model is not compared in parts.
         `same_engine` says that `run` is on the reference too, which leaves less room for rounding.
         """
         allowed = default_tolerance(self._model, precision) if tolerance is None else tolerance
         if not self.answers:
             return Check("not checked", tolerance=allowed, reason=self.obstacle), []
-        # The source's own rounding is no excuse for a lower precision, or under a named tolerance.
+        # At a lower precision or with a named tolerance, a sensitive source excuses no error.
         is_strict = precision != "f32" or tolerance is not None
         explainer = self._explainer
         if tolerance is None and allowed > BY_PRECISION["f32"]:
@@ -202,7 +202,7 @@ class Baseline:
                 found[-1] = _explained(explainer, answer, actual, found[-1], allowed, rebuild)
                 has_failed = is_strict and bool(_over(found[-1], allowed))
             if not has_failed:
-                found[-1] = explainer.scrutinize(answer, actual, found[-1], limits, rebuild)
+                found[-1] = explainer.find_local_errors(answer, actual, found[-1], limits, rebuild)
                 has_failed = any(each.difference.reason for each in found[-1].values())
         check = self._verdict(explainer, found, allowed, is_strict=is_strict)
         is_sensitive = check.status == "not checked" and check.error is not None
@@ -282,7 +282,7 @@ class Baseline:
     def _cover(
         self, model: ir.Model, samples: list[Sample], answer: Callable[[Tensors, float], Sample]
     ) -> list[Sample]:
-        """More samples for what these leave out. Notes the branches that are still not taken."""
+        """More samples, for branches and outputs that these miss. Records untaken branches."""
         if self._shapes and model is self._model and untaken(model, samples):
             model = model.clone()
             pin_shapes(model, self._shapes)  # Pinned sizes can rule a branch out.
@@ -340,7 +340,7 @@ def _explained(
     allowed: float,
     rebuild: Rebuild | None,
 ) -> Findings:
-    """Only the findings that are over the tolerance change."""
+    """Compare the outputs that are over the tolerance with other valid answers."""
     if over := _over(found, allowed):
         found = found | explainer.in_float64(sample, actual, over)
     over = {n: each for n, each in _over(found, allowed).items() if explainer.follows_choices(n)}
@@ -350,7 +350,7 @@ def _explained(
 
 
 def _own_error(explainer: Explainer, result: _Result) -> float | None:
-    """How far rounding moves the source's answer, if that is enough to account for this."""
+    """The source's own rounding error, if it is large enough to explain this difference."""
     finding = result.finding
     if finding.difference.reason is not None:
         return None

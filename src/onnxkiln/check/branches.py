@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkiln.base.specs import Array
-from onnxkiln.check.compare import is_void, tensors_in
+from onnxkiln.check.compare import is_all_nonfinite, tensors_in
 from onnxkiln.check.reference import Reference, Sample
 from onnxkiln.graph.analysis.facts import Facts, infer_model
 from onnxkiln.graph.builder import Builder
@@ -22,8 +22,8 @@ _LONGEST_BIAS = 4096
 
 
 @dataclass(frozen=True)
-class Clues:
-    """What to vary in order to change some values."""
+class Dependencies:
+    """The inputs and constants that some values depend on, which suggest how to change them."""
 
     inputs: tuple[str, ...]  # The inputs whose elements they depend on.
     reads_sizes: bool
@@ -52,8 +52,8 @@ class Branches:
             return Sample(dict(inputs), outputs)
         taken = np.flatnonzero(outputs.pop(self._flags)).tolist()
         filled = [x for output in outputs.values() for x in tensors_in(output) if x.size]
-        if filled and all(map(is_void, filled)):
-            taken = []  # Nothing of what they computed can be compared.
+        if filled and all(map(is_all_nonfinite, filled)):
+            taken = []  # The outputs are all NaN or infinite, so no branch was tested.
         return Sample(dict(inputs), outputs, frozenset(self._names[place] for place in taken))
 
 
@@ -73,7 +73,7 @@ def deciding_values(node: ir.Node) -> list[ir.Value]:
     return [value for value in deciding if value is not None]
 
 
-def clues_to(model: ir.Model, values: Iterable[ir.Value]) -> Clues:
+def dependencies_of(model: ir.Model, values: Iterable[ir.Value]) -> Dependencies:
     pending = list(values)
     seen, thresholds, reads_sizes = set(pending), [], False
     offsets, factors = set[float](), set[float]()
@@ -93,7 +93,7 @@ def clues_to(model: ir.Model, values: Iterable[ir.Value]) -> Clues:
         pending += [x for x in dict.fromkeys(read) if x not in seen]
         seen.update(read)
     inputs = tuple(str(value.name) for value in model.graph.inputs if value in seen)
-    return Clues(
+    return Dependencies(
         inputs,
         reads_sizes,
         tuple(dict.fromkeys(thresholds)),
@@ -162,7 +162,7 @@ class _FlagWriter:
         return flags
 
     def _new_output(self, node: ir.Node) -> ir.Value:
-        """For a Loop or a Scan this is a scan output, with a row for each turn."""
+        """For a Loop or a Scan this is a scan output, with a row for each iteration."""
         node.resize_outputs(len(node.outputs) + 1)
         node.outputs[-1].name = self._names.fresh("branches")
         for key in ("scan_output_axes", "scan_output_directions"):

@@ -1,6 +1,6 @@
-"""Values that the encoders and trees of a pipeline know, traced back to the columns of its inputs.
+"""The categories and split thresholds in a tabular pipeline, traced back to its input columns.
 
-These are clues, not proofs. A wrong one costs a retry on the reference, and nothing else.
+Generated inputs are drawn from them. They are guesses: a wrong one only costs a retry.
 """
 
 from collections.abc import Mapping, Sequence
@@ -28,7 +28,7 @@ Known = Mapping[Column, Sequence[Any]]
 
 
 def known_values(model: ir.Model) -> Known:
-    """An encoder's word counts for more than a tree's, since it may refuse all other values."""
+    """An encoder's categories override a tree's thresholds, as it may refuse any other value."""
     known: dict[Column, Sequence[Any]] = {}
     for node in reversed(model.graph):
         op = operator(node)
@@ -68,7 +68,7 @@ def draw_map(value: ir.Value, known: Known, rng: np.random.Generator) -> dict[An
 
 
 def _columns(value: ir.Value | None, depth: int = 32) -> list[Column]:
-    """Where each column of a value comes from, or nothing if that is not plain."""
+    """Where each column of a value comes from, or nothing if that cannot be traced."""
     if value is None or not depth:
         return []
     if (node := value.producer()) is None:

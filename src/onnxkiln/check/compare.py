@@ -43,10 +43,10 @@ class Rule:
     """What the graph says about how to compare one of its outputs."""
 
     exact: bool = False  # Integers and bools must all be equal.
-    # Whether integers are rounded numbers, such as levels or pixels, and no labels. Where no graph
-    # says, those of 8 bits are.
+    # Whether integers are amounts, such as quantized values or pixels, rather than labels. With
+    # None, 8-bit integers count as amounts.
     rounded: bool | None = None
-    least_scale: float = 0.0  # A lower bound on the value that errors are a share of.
+    least_scale: float = 0.0  # A lower bound on the value that differences are divided by.
     mask_magnitude: float = MASK_MAGNITUDE
     measure: Measure = Measure.LARGEST
 
@@ -109,13 +109,15 @@ def gaps(actual: Array, expected: Array, scale: float = 1.0) -> Array:
 
 
 def is_informative(output: Any) -> bool:
-    """Whether a comparison vouches for this output: it has a number, and no void item."""
-    if isinstance(output, list) and any(isinstance(x, np.ndarray) and is_void(x) for x in output):
+    """Whether comparing this output tests anything: it has a finite value, as do its items."""
+    if isinstance(output, list) and any(
+        isinstance(x, np.ndarray) and is_all_nonfinite(x) for x in output
+    ):
         return False
-    return any(x.size and not is_void(x) for x in tensors_in(output))
+    return any(x.size and not is_all_nonfinite(x) for x in tensors_in(output))
 
 
-def is_void(x: Array) -> bool:
+def is_all_nonfinite(x: Array) -> bool:
     """Whether it has elements, and all are NaN or infinite."""
     return bool(is_float(x) and x.size and not np.isfinite(x).any())
 
@@ -217,7 +219,7 @@ def _float_difference(actual: Array, expected: Array, rule: Rule) -> Difference:
         largest = max(largest, sizes.max(initial=0, where=~mask))
         gap = max(gap, gaps.max(initial=0, where=~mask))
         mask_error = max(mask_error, (gaps[mask] / sizes[mask]).max(initial=0))
-    # Against a reference of nothing but zeros, the error is absolute.
+    # If the reference is all zeros, the error is the absolute difference.
     return Difference(float(max(gap / (largest or 1.0), mask_error)))
 
 

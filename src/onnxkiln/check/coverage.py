@@ -1,8 +1,8 @@
 """What the samples leave uncompared, and the search for further inputs that reach it.
 
 An output is uncompared if it is never anything but empty, NaN or infinite, and a branch if no
-sample takes it. Outputs that the values of the inputs never reach, such as a shape, vouch for
-nothing by themselves.
+sample takes it. An output that does not depend on the inputs' values, such as a shape, is not
+enough to pass a model.
 """
 
 import time
@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from onnxkiln.base.errors import InputError
 from onnxkiln.base.specs import Array
-from onnxkiln.check.branches import Clues, clues_to, deciding_values, untaken
+from onnxkiln.check.branches import Dependencies, deciding_values, dependencies_of, untaken
 from onnxkiln.check.compare import is_float, is_informative, tensors_in
 from onnxkiln.check.divergence import values_read
 from onnxkiln.check.inputs import InputSearch
@@ -41,7 +41,7 @@ def uninformative_outputs(samples: Sequence[Sample]) -> list[str]:
 def compares_nothing(model: ir.Model, samples: Sequence[Sample]) -> bool:
     """Whether the samples show nothing of what the model computes.
 
-    Beside an output of NaN, one that never changes shows nothing either: it may be their ArgMax.
+    If one output is all NaN, a constant output beside it does not count: it may be the ArgMax.
     """
     computed, unseen = _computed_outputs(model), uninformative_outputs(samples)
     if set(computed).isdisjoint(unseen):
@@ -59,7 +59,7 @@ def fed_by_inputs(model: ir.Model) -> set[ir.Value]:
 
 
 def _computed_outputs(model: ir.Model) -> list[str]:
-    """All but shapes, constants and copies of an input, unless there are no others."""
+    """The outputs that are not shapes, constants or copies of an input. If none are, all."""
     fed, copies = fed_by_inputs(model), set(model.graph.inputs)
     for node in model.graph:
         is_move = operator(node).kind in (Kind.MOVEMENT, Kind.CONVERSION)
@@ -93,9 +93,11 @@ def further_samples(
     while gaps and is_growing:
         is_growing, effort = False, PERSISTENCE if compares_nothing(model, found) else 1
         deadline, left = start + SEARCH_SECONDS * effort, max(MOST_ATTEMPTS * effort - attempts, 0)
-        # The newest sample goes first, since it may have opened the way to a nested branch.
-        clues = clues_to(model, chain.from_iterable(gaps.values()))
-        variations = (_variations(sample.inputs, clues, search) for sample in reversed(found))
+        # Vary the newest sample first: it may have entered a branch that holds further ones.
+        dependencies = dependencies_of(model, chain.from_iterable(gaps.values()))
+        variations = (
+            _variations(sample.inputs, dependencies, search) for sample in reversed(found)
+        )
         for inputs in islice(chain.from_iterable(variations), left):
             attempts += 1
             if time.monotonic() > deadline:
@@ -138,7 +140,7 @@ def _fills_a_gap(sample: Sample, found: list[Sample], gaps: dict[str, list[ir.Va
 
 
 def _shows_numbers(output: object) -> bool:
-    """An input that turns an overflow into an underflow gives zeros, which tell as little."""
+    """An input that turns an overflow into an underflow gives zeros, which test nothing."""
     return is_informative(output) and any(
         (np.isfinite(x) & (x != 0)).any() if is_float(x) else x.size for x in tensors_in(output)
     )
@@ -156,33 +158,37 @@ def _is_finite(output: object) -> bool:
     return all(np.isfinite(x).all() for x in tensors_in(output) if is_float(x))
 
 
-def _variations(inputs: Tensors, clues: Clues, search: InputSearch) -> Iterator[Tensors]:
-    """The mildest come first. Each input changes alone, and then all change together."""
-    thresholds = clues.thresholds[:_MOST_THRESHOLDS]
-    if clues.reads_sizes:
+def _variations(
+    inputs: Tensors, dependencies: Dependencies, search: InputSearch
+) -> Iterator[Tensors]:
+    """The smallest changes come first. Each input changes alone, and then all together."""
+    thresholds = dependencies.thresholds[:_MOST_THRESHOLDS]
+    if dependencies.reads_sizes:
         whole = [int(number) for number in thresholds if number == int(number)]
         sizes = dict.fromkeys([1, *(n + step for n in whole for step in (0, 1, -1))])
         for size in sizes:
             yield from search.with_size(size) if size > 0 else ()
-    names = [name for name in clues.inputs if isinstance(inputs.get(name), np.ndarray)]
-    options = {name: _other_values(inputs[name], clues) for name in names}
+    names = [name for name in dependencies.inputs if isinstance(inputs.get(name), np.ndarray)]
+    options = {name: _other_values(inputs[name], dependencies) for name in names}
     while changes := {n: x for n in names if (x := next(options[n], None)) is not None}:
         yield from (inputs | {name: x} for name, x in changes.items())
         if len(changes) > 1:
             yield inputs | changes
 
 
-def _other_values(x: Array, clues: Clues) -> Iterator[Array]:
-    for values in _candidates(x, clues):
+def _other_values(x: Array, dependencies: Dependencies) -> Iterator[Array]:
+    for values in _candidates(x, dependencies):
         with np.errstate(all="ignore"):
             changed = np.broadcast_to(values, x.shape).astype(x.dtype, order="C")
         if not np.array_equal(changed, x):
             yield changed
 
 
-def _candidates(x: Array, clues: Clues) -> Iterator[Array | float]:
-    thresholds = clues.thresholds[:_MOST_THRESHOLDS]
-    shifts = [sign * number for number in clues.offsets[:_MOST_CONSTANTS] for sign in (1, -1)]
+def _candidates(x: Array, dependencies: Dependencies) -> Iterator[Array | float]:
+    thresholds = dependencies.thresholds[:_MOST_THRESHOLDS]
+    shifts = [
+        sign * number for number in dependencies.offsets[:_MOST_CONSTANTS] for sign in (1, -1)
+    ]
     if x.dtype.kind == "b":
         yield from (~x, True, False)
     elif x.dtype.kind in "iu":
@@ -197,7 +203,7 @@ def _candidates(x: Array, clues: Clues) -> Iterator[Array | float]:
             yield from (number + offsets, number - offsets, number)
         # Undo what the model adds and multiplies by, which may be what makes it overflow.
         yield from (x + np.float64(shift) for shift in shifts)
-        for factor in map(np.float64, clues.factors[:_MOST_CONSTANTS]):
+        for factor in map(np.float64, dependencies.factors[:_MOST_CONSTANTS]):
             yield from (x / factor, x * factor)
         yield from (sign * scale * (1 + sizes) for scale in (10, 1e3, 1e5) for sign in (1, -1))
         yield from (x * 1e-6, 0)

@@ -80,7 +80,7 @@ class _Writer(Builder):
 
     def noise_like(self, given: ir.Value) -> ir.Value:
         if self.opset < NUMBERING_OPSET:
-            # Every element gets one draw. Subtraction gives zeros of the right shape.
+            # All elements get the same number. Subtraction gives zeros of the right shape.
             given = self.as_float(given)
             return self.op("Add", self.op("Sub", given, given), self.constant(self.table()[0]))
         zero, one, size = (self.constant(np.int64(n)) for n in (0, 1, TABLE_SIZE))

@@ -32,7 +32,7 @@ def values_read(node: ir.Node) -> list[ir.Value]:
 
 
 def shared_ancestors(first: ir.Model, second: ir.Model, outputs: Iterable[str]) -> list[str]:
-    """The tensors that these outputs depend on and that both models name, in order of making."""
+    """The tensors that these outputs depend on and that both models name, in graph order."""
     in_second = {value.name for node in second.graph for value in node.outputs}
     needed: set[str | None] = set(outputs)
     names = []

@@ -1,4 +1,4 @@
-"""Keeps the reference alive where the least integer is divided by -1, which kills ONNX Runtime.
+"""Guards the reference against INT_MIN / -1, on which ONNX Runtime crashes.
 
 Dividing by 1 there gives the same quotient, once that has wrapped around, and the same remainder.
 """
@@ -14,7 +14,7 @@ _TRAPPING = (ir.DataType.INT32, ir.DataType.INT64)
 
 
 def guard_divisions(model: ir.Model) -> None:
-    """In place, for each Div and Mod in which the model states the type of an operand."""
+    """Rewrite, in place, each Div and Mod whose operands are known to be int32 or int64."""
     opset = model.opset_imports.get("", 0)
     found = [
         (node, dtype)

@@ -1,7 +1,8 @@
 """Looks for the cause of a difference over the tolerance, other than a wrong candidate.
 
-An explanation replaces the reference's answer with an equally valid one, to which the candidate
-is then held. A sensitive model has no such answer: there the difference proves nothing either way.
+An explanation replaces the reference's answer with an equally valid one, with which the candidate
+is then compared.
+A sensitive model has no such answer: there the difference proves nothing either way.
 """
 
 import functools
@@ -17,9 +18,9 @@ from onnxkiln.base.errors import Cancelled, InputError, KilnError, ModelError
 from onnxkiln.base.specs import Array
 from onnxkiln.check.compare import Difference, Rule, differences
 from onnxkiln.check.float64 import Float64Reference
+from onnxkiln.check.local_errors import LocalErrors
 from onnxkiln.check.reference import Reference, Sample
 from onnxkiln.check.saturation import with_unsigned_weights
-from onnxkiln.check.scrutiny import Scrutiny
 from onnxkiln.check.ties import (
     PinnedReference,
     outputs_after_choices,
@@ -36,14 +37,14 @@ Rebuild = Callable[[Edit], Run]
 # The bit to flip, and how many times the effect of that flip a correct engine may differ by.
 # An engine rounds at every step, while the perturbation changes each weight only once.
 FLOAT_ROUNDING = 0, 10
-# A quantized graph hides the last bit, until one value lands on another level. From there the error
-# grows to the size of the quantization's own and no further. A higher bit makes sure it starts.
+# In a quantized graph, flipping the last bit changes nothing unless a value crosses to another
+# level. Then the error grows to the size of the quantization error. Bit 7 makes some value cross.
 QUANTIZED_ROUNDING = 7, 3
 
 # Smaller constants are settings, such as the scales of a Resize, which must stay exact.
 LEAST_WEIGHT_SIZE = 16
 
-# Ends the name of an input that holds the reference's own value at a cut, which is never perturbed.
+# The suffix of an input that feeds the reference's value in at a cut. It is never perturbed.
 GIVEN = " (given)"
 
 
@@ -52,7 +53,7 @@ class Finding:
     """How one output differs on one sample."""
 
     difference: Difference
-    explanation: str | None = None  # Why it was held to another answer than the reference's.
+    explanation: str | None = None  # Why it was compared with another answer than the reference's.
     reference_error: float = 0.0  # How far the reference itself is from the float64 answer.
     saw_choices: bool = False  # Whether near ties were ruled out as the cause of what is left.
     held_to: Any = field(default=None, compare=False)  # The other answer, with an explanation.
@@ -66,7 +67,7 @@ Findings = dict[str, Finding]
 
 
 class Explainer:
-    """The other answers of one source model. Each is set up when it is first needed."""
+    """Computes the alternative answers of one source model, each when it is first needed."""
 
     def __init__(self, model: ir.Model, rules: Mapping[str, Rule]) -> None:
         self._model, self._rules = model, rules
@@ -75,12 +76,12 @@ class Explainer:
         self._rebuilt: dict[Rebuild, Run | None] = {}
         self._sensitivities: dict[tuple[int, bool], Findings] = {}
         self._pinned: PinnedReference | None = None
-        self._scrutiny = Scrutiny(model, rules)
+        self._local_errors = LocalErrors(model, rules)
 
     def compare(self, actual: Mapping[str, Any], expected: Mapping[str, Any]) -> Findings:
         return {n: Finding(each) for n, each in differences(actual, expected, self._rules).items()}
 
-    def scrutinize(
+    def find_local_errors(
         self,
         sample: Sample,
         actual: Mapping[str, Any],
@@ -88,14 +89,14 @@ class Explainer:
         limits: Limits,
         rebuild: Rebuild | None,
     ) -> Findings:
-        """Take a closer look at the outputs that are within the tolerance as a whole."""
+        """Look for wrong columns, labels and biases in outputs that are within the tolerance."""
 
         def flaws(findings: Findings) -> dict[str, str]:
             expected = {
                 name: sample.outputs[name] if each.held_to is None else each.held_to
                 for name, each in findings.items()
             }
-            return self._scrutiny.flaws(sample, actual, expected, limits)
+            return self._local_errors.flaws(sample, actual, expected, limits)
 
         within = {name: each for name, each in found.items() if 0 < each.error <= limits.tolerance}
         left = {n: Finding(Difference(math.inf, why)) for n, why in flaws(within).items()}
@@ -112,7 +113,7 @@ class Explainer:
         return found | left
 
     def in_float64(self, sample: Sample, actual: Mapping[str, Any], found: Findings) -> Findings:
-        """Hold each output to the float64 answer where it is the closer to that one."""
+        """Compare with the float64 answer, where the candidate is nearer to it than ORT is."""
         try:
             exact = self._float64.run(sample.inputs)
         except (ModelError, InputError):
@@ -123,7 +124,7 @@ class Explainer:
             why = f'output "{name}" was compared with a float64 evaluation, {_off(theirs[name])}'
             error = theirs[name].error
             other = Finding(ours[name].difference, why, error if math.isfinite(error) else 0.0)
-            if name in self._in_any_order:  # Another order is no error to be inherited.
+            if name in self._in_any_order:  # ORT's order differs, but that is no rounding error.
                 other = Finding(other.difference, f'output "{name}" may follow TopK in any order')
             other = replace(other, held_to=exact[name])
             explained[name] = other if other.error < min(finding.error, error) else finding
@@ -135,21 +136,21 @@ class Explainer:
     def at_same_choices(
         self, sample: Sample, actual: Mapping[str, Any], found: Findings, rebuild: Rebuild
     ) -> Findings:
-        """Hold each output to a reference that follows the candidate's choices at near ties."""
+        """Compare with a reference that follows the candidate's choices at near ties."""
         try:
             exposed = self._exposed(rebuild, sample)
             self._pinned = self._pinned or PinnedReference(self._unsaturated, exposed)
             expected, errors = self._pinned.run(sample.inputs, exposed)
         except Cancelled:
             raise
-        except (KilnError, KeyError):  # It cannot be built so, or makes other kinds of choices.
+        except (KilnError, KeyError):  # The rebuild failed, or it has other choice nodes.
             return found
         ours, rebuilt = (self.compare(side, expected) for side in (actual, exposed))
         explained = dict(found)
         for name in found.keys() & errors.keys():
             before, error = found[name].difference, errors[name]
             after = ours[name].difference if ours[name].error >= error else Difference(error)
-            # A second build that rounds differently makes other choices, and so settles nothing.
+            # If the rebuild rounds unlike the first build, its choices say nothing about that one.
             is_settled = after.error <= 2 * max(rebuilt[name].error, error)
             how = before.reason or f"is off by {before.error:.2g}"
             why = f'output "{name}" {how} only because near ties fall the other way'
@@ -174,7 +175,7 @@ class Explainer:
         return self._sensitivities[key]
 
     def release(self) -> None:
-        """Give up the perturbed copy of the weights. The sensitivities that were measured stay."""
+        """Free the perturbed copy of the weights. The sensitivities that were measured stay."""
         vars(self).pop("_perturbed_run", None)
         self._rebuilt.pop(self._rebuild_perturbed, None)
 

@@ -4,9 +4,11 @@ Each node's result is still rounded to float32. So this is the answer of an idea
 and a model that rounds on purpose, by adding and subtracting a large number, keeps its meaning.
 
 ONNX Runtime has float64 kernels for most operators that sum. At the others the graph is cut, and
-`onnx.reference` computes the node. So it is where `graph/exact.py` has a formula.
-Nodes that ONNX Runtime gets wrong are respelled first.
-An If or a Loop that holds such a node is run from Python.
+`onnx.reference` computes the node. It is also cut at the nodes that ONNX Runtime computes
+inexactly, for which `graph/exact.py` has formulas. Nodes that it gets wrong are rewritten first.
+
+An If or a Loop that holds a cut is run from Python. A Scan, or a Loop of very many iterations,
+keeps ONNX Runtime's result.
 """
 
 import math
@@ -39,7 +41,7 @@ _IN_NUMPY = frozenset(
 # `onnx.reference` is slow on these, so it takes only those that have few and long sums.
 _WINDOWED = frozenset({"AveragePool", "Conv", "LpPool"})
 _LONG_SUM, _FEW_SUMS = 1 << 14, 1 << 12
-_MOST_TURNS = 1000
+_MOST_ITERATIONS = 1000
 
 
 class Float64Reference:
@@ -106,12 +108,12 @@ class Float64Reference:
         return [_content(value, known) for value in graph.outputs]
 
     def _run_loop(self, loop: ir.Node, known: dict[ir.Value, Any]) -> list[Any]:
-        """The results that replace ONNX Runtime's: none if the loop turns too often."""
+        """The results that replace ONNX Runtime's: none if the loop has too many iterations."""
         body: ir.Graph = attribute(loop, "body")
         count, go, *state = (None if x is None else _content(x, known) for x in loop.inputs)
         go, turns = np.array(True) if go is None else go, list[list[Any]]()
         while go and (count is None or len(turns) < count):
-            if len(turns) == _MOST_TURNS:
+            if len(turns) == _MOST_ITERATIONS:
                 return []
             given = zip(body.inputs, [np.array(len(turns), np.int64), go, *state], strict=True)
             go, *results = self._run_graph(body, known | dict(given))

@@ -26,7 +26,7 @@ from onnxkiln.graph.analysis.appends import cache_sizes
 from onnxkiln.graph.analysis.uses import use_of
 from onnxkiln.graph.signature import MAP_TYPE, clean_shape, input_specs, pin_shapes
 
-# Most wrong guesses fail at once. This bounds the others, and a loop that never ends.
+# The limit for the whole search, and for one run, since a model's Loop may never end.
 SEARCH_SECONDS = 60.0
 
 # No guess gets an input larger than this, unless the model or the user fixed its shape.
@@ -100,7 +100,7 @@ class InputSearch:
             replace(usual, height=size, width=size),
         ):
             shapes = self._sizer.shapes(sizes)
-            if shapes not in tried and _is_modest(shapes):
+            if shapes not in tried and _is_small_enough(shapes):
                 tried.append(shapes)
                 yield self._draw(shapes, Style.VARIED, 0)
 
@@ -150,11 +150,11 @@ class InputSearch:
         return best
 
     def _attempts(self, guesses: Iterable[Sizes]) -> Iterator[tuple[Sizes, Shapes, Style]]:
-        """Every shape with varied values first, since wrong shapes are the usual cause."""
+        """Try all shapes before other styles of values: a rejection is usually for the shape."""
         distinct: list[tuple[Sizes, Shapes]] = []
         for sizes in guesses:
             shapes = self._sizer.shapes(sizes)
-            if not distinct or (_is_modest(shapes) and all(shapes != s for _, s in distinct)):
+            if not distinct or (_is_small_enough(shapes) and all(shapes != s for _, s in distinct)):
                 distinct.append((sizes, shapes))
         return ((sizes, shapes, style) for style in Style for sizes, shapes in distinct)
 
@@ -221,5 +221,5 @@ def _is_empty(sample: Sample) -> bool:
     return all(x.size == 0 for x in tensors_in([*sample.outputs.values()]))
 
 
-def _is_modest(shapes: Shapes) -> bool:
+def _is_small_enough(shapes: Shapes) -> bool:
     return all(np.prod(shape, dtype=float) <= MOST_ELEMENTS for shape in shapes.values())

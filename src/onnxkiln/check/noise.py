@@ -28,7 +28,7 @@ MOST_RUNS = 16
 _FLOAT = ir.DataType.FLOAT
 _FLOATS = (_FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
 
-# These pass a relative error on as it is, so noise before them would add nothing.
+# These do not amplify a relative error, so their operands need no noise.
 _PASSING_KINDS = Kind.MOVEMENT | Kind.EXTREMUM | Kind.MEASUREMENT
 _PASSING = ("Identity", "Mul", "Div", "Neg", "Abs", "Relu", "Sqrt", "DequantizeLinear")
 
@@ -42,7 +42,7 @@ _SETTINGS = "@noise/amplitude", "@noise/frequency", "@noise/absolute"
 
 
 class Noise:
-    """The noisy copy of one model, which is built and run only as far as it is asked to be."""
+    """The noisy copy of one model. It is built at first use, and each run is made on demand."""
 
     def __init__(self, model: ir.Model) -> None:
         self._model = model
@@ -132,7 +132,7 @@ def _shift(value: ir.Value, maker: ir.Node, writer: _Writer, editor: Editor) -> 
     error = writer.absolute
     shifted = writer.op("Add", error, error)
     redirect_uses(value, shifted)
-    if maker.op_type.startswith("TreeEnsemble"):  # Its leaves cancel, and noise cannot reach them.
+    if maker.op_type.startswith("TreeEnsemble"):  # Noise in its input misses the leaves' sum.
         largest = writer.op("ReduceMax", writer.op("Abs", value), keepdims=0)
         error = writer.op("Mul", writer.op("Mul", largest, writer.number(10)), error)
     writer.nodes.append(writer.nodes.pop(0))

@@ -3,7 +3,7 @@
 At a *cut* the model outputs a tensor, and its readers take the reference's value from a new input
 instead. So one build runs every part from the reference's own values, and each part's result is
 compared. The cuts are found by measurement: the reference runs node by node, once as it is and once
-with noise of the size of a rounding, and the model is cut before each node at which the two part.
+with noise of the size of a rounding, and the model is cut before each node where the two diverge.
 """
 
 import math
@@ -29,7 +29,7 @@ from onnxkiln.graph.builder import Builder
 from onnxkiln.graph.operators import Kind, operator
 from onnxkiln.graph.rewriting.editor import Editor
 
-# Each result changes by up to this share. The second is tried if the first leaves a part sensitive.
+# The relative noise in each result. The second is tried if a part is still sensitive at the first.
 NOISES = (2.0**-21, 2.0**-16)
 
 # A part ends before the noise has grown to this share of the tolerance.
@@ -122,7 +122,7 @@ class _NoisyRun:
         self.noisy.pop(value, None)
 
     def _disturbed(self, values: _Values) -> _Values:
-        """Whole numbers stay, and so do small tensors that no input reaches: they are settings."""
+        """Add noise, but not to whole numbers or small constants, which are settings."""
         disturbed = dict(values)
         for value, x in values.items():
             if _is_float32(x) and (value in self._fed or x.size >= LEAST_WEIGHT_SIZE):
@@ -133,7 +133,7 @@ class _NoisyRun:
 
 
 def deviation(actual: Any, expected: Any) -> float:
-    """The largest difference as a share of the largest value. Other than floats must be equal."""
+    """The largest difference as a share of the largest value. Non-floats must be equal."""
     if actual is expected:
         return 0.0
     ours, theirs = list(tensors_in(actual)), list(tensors_in(expected))

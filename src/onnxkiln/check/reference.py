@@ -1,4 +1,4 @@
-"""The answers that everything else is held to: ONNX Runtime with all its optimizations off.
+"""The reference for all comparisons: ONNX Runtime with all its optimizations off.
 
 ORT never opens the model's files. It gets the graph as bytes and the large weights as extra
 inputs, which it reads in place. So symbolic links and the 2 GB limit of protobuf do not matter,

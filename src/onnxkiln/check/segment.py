@@ -1,4 +1,4 @@
-"""Runs some nodes of a graph by themselves, for evaluations that step in between nodes."""
+"""Runs some nodes of a graph by themselves, so that the values between them can be changed."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -48,7 +48,7 @@ class Sizer:
         self._has_past = any(uses[spec.name].is_past for spec in specs)
 
     def first_guesses(self) -> Iterator[Sizes]:
-        for sizes in self._ladder():
+        for sizes in self._usual_sizes():
             yield sizes
             yield replace(sizes, inner_is_batch=True)
             yield replace(sizes, batch=1, inner_is_batch=True)
@@ -66,8 +66,8 @@ class Sizer:
 
     def shapes(self, sizes: Sizes) -> Shapes:
         named: dict[str, int] = {}
-        # An axis that several inputs share takes its size from the one that says most about it.
-        for spec in sorted(self._specs, key=self._vagueness):
+        # An axis that several inputs share takes its size from the input whose use is best known.
+        for spec in sorted(self._specs, key=self._uncertainty):
             for axis, name in enumerate(spec.shape or ()):
                 if isinstance(name, str):
                     named.setdefault(name, self._size(spec, axis, sizes))
@@ -85,7 +85,7 @@ class Sizer:
         shape = [named[size] if isinstance(size, str) else size for size in spec.shape or ()]
         return tuple(self._size(spec, a, sizes) if n is None else n for a, n in enumerate(shape))
 
-    def _vagueness(self, spec: TensorSpec) -> tuple[bool, bool, bool]:
+    def _uncertainty(self, spec: TensorSpec) -> tuple[bool, bool, bool]:
         use = self._uses[spec.name]
         return not use.fixed_axes, use.is_mask, len(spec.shape or ()) < 2
 
@@ -113,7 +113,7 @@ class Sizer:
                 return _int(spec.shape[-1], sizes.length)
         return sizes.length
 
-    def _ladder(self) -> Iterator[Sizes]:
+    def _usual_sizes(self) -> Iterator[Sizes]:
         yield Sizes()
         if self._has_past:
             yield from (Sizes(length=1), Sizes(past=0))
@@ -155,5 +155,5 @@ def _sizes_of_position_tables(model: ir.Model) -> Iterator[tuple[int, int]]:
     ]
     for count in islice(dict.fromkeys(n for n in rows if n > 1), 2):
         for stride in islice(dict.fromkeys(accumulate(strides, lambda a, b: a * b)), 3):
-            # The root rounds down, past the class token.
+            # The square root rounds down, which leaves out the class token.
             yield count * stride, math.isqrt(count) * stride

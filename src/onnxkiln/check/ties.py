@@ -29,11 +29,13 @@ _QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear", "QLinear")
 # Scores often have -1e4 or -1e9 added as a mask, which must not set the scale of the others' error.
 _SCORES = Rule(exact=True, mask_magnitude=5e3)
 
-# Engines that requantize in different ways are at times a few levels apart, but in few places.
+# Engines that requantize differently can be a few levels apart in a few places. These weights turn
+# the largest step, and the share of values that are over one level apart, into an error.
 _ERROR_A_LEVEL = 1 / 32
 _ERROR_IF_ALL_ARE_FAR = 10
 
-# A quantized model's tolerance allows for moved levels. Once all are pinned, none is left to move.
+# A quantized model's tolerance allows for values that cross to another level. With every quantizer
+# pinned none can, so errors count for more.
 _STRICTER_WITH_LEVELS_PINNED = BY_PRECISION["int8"] / QUANTIZED_LIMIT
 
 
@@ -67,7 +69,7 @@ def outputs_after_choices(model: ir.Model) -> set[str]:
 
 
 def outputs_in_any_order(model: ir.Model) -> set[str]:
-    """Those that a TopK with `sorted=0` leads to, in a subgraph too."""
+    """The outputs that depend on a TopK with `sorted=0`, which may be inside a subgraph."""
     holders = {
         node: 0.0
         for node in model.graph

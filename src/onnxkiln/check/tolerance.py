@@ -17,9 +17,8 @@ BY_PRECISION = {"f32": 1e-3, "f16": 2e-2, "bf16": 5e-2, "int8": 1e-1}
 # nothing in noise gives only such results, and they must not fail a more accurate engine.
 LEAST_PROBABILITY_SCALE = 1e-3
 
-# The limits of the closer look, where they are below the tolerance. One engine that runs two
-# float32 models differs from itself only by their rounding. Levels move a quantized model's output
-# by more than its limit only where noise in the reference does so too.
+# Limits on local errors that are tighter than the tolerance. Two float32 models on one engine round
+# almost alike. A quantized model may exceed its limit only where noise in the reference does too.
 SAME_ENGINE_LIMIT = 1e-5
 QUANTIZED_LIMIT = 2e-2
 
@@ -30,11 +29,11 @@ _STORED_PRECISIONS = {ir.DataType.FLOAT16: "f16", ir.DataType.BFLOAT16: "bf16"}
 
 @dataclass(frozen=True)
 class Limits:
-    """What `check/scrutiny.py` allows beyond the reference's own noise."""
+    """What `check/local_errors.py` allows beyond the reference's own noise."""
 
-    tolerance: float  # An output whose error is over this needs no closer look.
+    tolerance: float  # An output whose error is over this has failed already.
     error: float  # As a share of the largest value of a column, a channel or the whole tensor.
-    trend: float | None = None  # The gain or the offset that all values may have.
+    bias: float | None = None  # The gain or the offset that all values may have.
 
     @property
     def noise(self) -> float:
@@ -57,7 +56,7 @@ def limits_for(
     if quantizes_activations(model):
         error = max(error, QUANTIZED_LIMIT)
     if error > BY_PRECISION["f32"]:
-        return Limits(tolerance, error, trend=error / 2)
+        return Limits(tolerance, error, bias=error / 2)
     return Limits(tolerance, SAME_ENGINE_LIMIT if same_engine else error)
 
 
@@ -95,7 +94,7 @@ def _stored_precisions(model: ir.Model) -> set[str]:
 
 
 def _is_rounded(output: ir.Value, inexact: set[ir.Value]) -> bool:
-    """Whether its elements come from arithmetic on floats or levels, and not from a choice."""
+    """Whether its elements come from rounding or quantizing, and not from a choice."""
     pending, seen = [output], {output}
     while pending:
         if (node := pending.pop().producer()) is None:

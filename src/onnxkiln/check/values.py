@@ -9,7 +9,7 @@ from onnxkiln.graph.analysis.uses import Use
 
 
 class Style(Enum):
-    """From the values that test the most to those that the most models accept."""
+    """Kinds of values. The first tests a model best, and the last is the likeliest to be valid."""
 
     VARIED = "varied"
     MILD = "mild"  # Positive floats, small indices, and masks that hide nothing.
@@ -27,7 +27,7 @@ def draw(
     length: int,
     rng: np.random.Generator,
 ) -> Array:
-    """`turn` counts the samples, so that a switch takes each of its values in turn.
+    """`turn` numbers the sample, so that an input that selects a branch takes each of its values.
 
     `length` is that of the model's sequences, for an input that says how much of them is used.
     """
@@ -64,7 +64,7 @@ def _setting(use: Use, turn: int) -> int:
 
 
 def _mask(shape: tuple[int, ...], style: Style, rng: np.random.Generator) -> Array:
-    """Rows padded at the end. None is hidden whole, since engines need not agree on that."""
+    """Rows padded at the end. No row is fully masked, as engines may disagree on such a row."""
     length = shape[-1]
     kept = np.full((*shape[:-1], 1), length)
     if style is Style.VARIED and length > 1 and kept.size:

@@ -13,10 +13,10 @@ from onnxkiln.check.compare import is_float, tensors_in
 from onnxkiln.check.inputs import SEARCH_SECONDS, InputSearch
 from onnxkiln.check.reference import Sample, Tensors
 
-# Quiet inputs bring out biases and epsilons, and loud ones wake other units.
+# Small inputs expose wrong biases and epsilons, and large ones activate other units.
 _GAINS = (0.1, 0.01, 4.0)
 
-# It is past the usual windows of local attention, and no multiple of a vector's width.
+# Longer than the usual windows of local attention, and not a multiple of a vector's width.
 _LONG = 150
 
 # A longer sample may have this many more elements. A larger batch is tried only where the first

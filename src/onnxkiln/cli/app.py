@@ -128,7 +128,7 @@ def _overview() -> str:
 
 
 def _spell_plainly(error: UnicodeError) -> tuple[bytes, int]:
-    """Print what the locale cannot encode. A file's name gets its own bytes back."""
+    """Replace what the locale cannot encode. An undecodable file name is printed as its bytes."""
     assert isinstance(error, UnicodeEncodeError)
     character = error.object[error.start]
     policy = "surrogateescape" if "\udc80" <= character <= "\udcff" else "backslashreplace"

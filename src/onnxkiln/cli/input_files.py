@@ -8,13 +8,14 @@ import json
 import re
 import sys
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from onnxkiln.base.errors import InputError
+from onnxkiln.base.signature import listed
 from onnxkiln.base.specs import Array, DType, TensorSpec
 from onnxkiln.base.writing import record_input
 
@@ -37,7 +38,7 @@ def read_inputs(arguments: Sequence[str], specs: Sequence[TensorSpec] = ()) -> d
             found = {name: next(iter(found.values()))}
         elif name:
             if name not in found:
-                raise InputError(f'{path} has no array "{name}", only {_listed(found)}')
+                raise InputError(f'{path} has no array "{name}", only {listed(found)}')
             found = {name: found[name]}
         for key, value in found.items():
             if key in named:
@@ -51,7 +52,7 @@ def read_inputs(arguments: Sequence[str], specs: Sequence[TensorSpec] = ()) -> d
     if unnamed and len(unnamed) != len(still_open):
         raise InputError(
             f"{unnamed[0][0]} does not say which input it is for. Pass it as NAME=FILE"
-            + (f", where NAME is one of {_listed(still_open)}" if still_open else "")
+            + (f", where NAME is one of {listed(still_open)}" if still_open else "")
         )
     named.update(zip(still_open, (value for _, value in unnamed), strict=False))
 
@@ -164,10 +165,6 @@ def _fits(item: object, dtype: DType) -> bool:
         return item in (0, 1)
     if dtype.kind in "iu":
         return np.iinfo(dtype).min <= item <= np.iinfo(dtype).max and item == int(item)
-    if dtype.kind == "f":  # Decimals are rounded: a limit printed in few digits may be just above.
+    if dtype.kind == "f":  # A printed largest float may be rounded up a little, so allow that.
         return not float(np.finfo(dtype).max) * (1 + 2**-25) < abs(item) < float("inf")
     return True
-
-
-def _listed(names: Sequence[str] | Mapping[str, object]) -> str:
-    return ", ".join(f'"{name}"' for name in names)

@@ -32,10 +32,10 @@ def digest_of_json(value: object) -> str:
 
 
 def digest_of_file(path: Path) -> str:
-    state = xxhash.xxh3_128()
-    for chunk in chunks_of(path):
-        state.update(chunk)
-    return state.hexdigest()
+    import hashlib  # It loads OpenSSL, which a warm start can do without.
+
+    with path.open("rb", buffering=0) as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
 
 
 def chunks_of(path: Path) -> Iterator[bytes]:
@@ -90,7 +90,7 @@ def unseal(data: bytes) -> Any:
 
 
 def read_sealed(path: Path) -> Any:
-    """Read a sealed file that no stranger can have written, or raise OSError or ValueError."""
+    """Read a sealed file that no other user can have written, or raise OSError or ValueError."""
     with path.open("rb") as file:
         if not is_trusted(os.fstat(file.fileno())):
             raise ValueError("another user can write it")
@@ -98,13 +98,13 @@ def read_sealed(path: Path) -> Any:
 
 
 def stamp_of(path: Path) -> list[int]:
-    """What changes when a file does. A program can set the mtime back, but not the ctime."""
+    """The stat fields that show a change. A program can set the mtime back, but not the ctime."""
     status = path.stat()
     return [status.st_ino, status.st_size, status.st_mtime_ns, change_time(path, status)]
 
 
 class StatCache:
-    """Facts about files, one note for each, in a folder. Without the folder nothing is kept."""
+    """Caches facts about files, each in a small note in a folder. With no folder, it keeps none."""
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
@@ -158,7 +158,7 @@ def _write_note(note: Path, path: Path, fields: dict[str, Any]) -> None:
 def _is_reliable(stamp: list[int]) -> bool:
     """A write within the same tick of the file system's clock would leave the stamp as it is."""
     changed = stamp[-1]
-    if changed < 10**18:  # Before 2001: a reproducible image, in which all versions look alike.
+    if changed < 10**18:  # Before 2001: a reproducible build, which gives all files one time.
         return False
     tick = 2 * 10**9 if changed % 10**9 == 0 else 2 * 10**7
     return time.time_ns() - changed > tick

@@ -24,7 +24,7 @@ HELD = "held"
 
 
 class Entry:
-    """A held folder. Nothing removes it before it is closed or collected."""
+    """A folder with a shared lock on it, so that nothing removes it until it is closed."""
 
     _held: int | None = None
 
@@ -97,14 +97,14 @@ class Entry:
                 system.sync(path)
         self._admit(readers_of(sources, destination))
         if not system.RENAMES_OPEN_FOLDERS:
-            self._let_go()
+            self._unlock()
         self.folder = self.folder.rename(destination)
         self._held = self._held or system.hold(destination / HELD)
         if durable:
             system.sync(destination.parent)
 
     def mark_used(self, model: str, sources: Sequence[Path]) -> None:
-        """Note a use by `model`, and keep the entry as readable as the files with its content."""
+        """Record a use by `model`, and update the entry's permissions to match its sources'."""
         with suppress(OSError):  # It may be read-only, or root's.
             os.utime(self.folder)
             status, readers = self.folder.stat(), readers_of(sources, self.folder)
@@ -121,12 +121,12 @@ class Entry:
 
     def close(self) -> None:
         if self._held is not None:
-            self._let_go()
+            self._unlock()
             if not (self.folder / RECORD).exists():
                 remove(self.folder)
 
     def __del__(self) -> None:
-        self._let_go()
+        self._unlock()
 
     def _write_record(self, content: Mapping[str, Any], sources: Sequence[Path]) -> None:
         record = {"content": content, "files": self._listed, "sources": [*map(str, sources)]}
@@ -137,7 +137,7 @@ class Entry:
         self.content, self._sources = content, [*sources]
 
     def _modes(self) -> tuple[int, int]:
-        """Those of a public file and folder. The empty file has kept what the umask allows."""
+        """The modes of a public file and folder. The lock file's shows what the umask allows."""
         mode = stat.S_IMODE((self.folder / HELD).stat().st_mode) & 0o644
         return mode, mode | (mode & 0o444) >> 2
 
@@ -147,14 +147,14 @@ class Entry:
             if path != self.folder / HELD:
                 admit(path, readers, for_folders if path.is_dir() else for_files)
 
-    def _let_go(self) -> None:
+    def _unlock(self) -> None:
         held, self._held = self._held, None
         if held is not None:
             os.close(held)
 
 
 def retire(folder: Path) -> None:
-    """Let no new user find an entry. Its files stay until the last one has let go."""
+    """Let no new user find an entry. Its files stay until its last user closes it."""
     with suppress(OSError):
         (folder / RECORD).unlink()
     remove(folder)

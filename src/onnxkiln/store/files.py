@@ -66,25 +66,25 @@ class MappedFiles(BufferFiles):
     """A folder's files, mapped at once so that they outlast being deleted or replaced."""
 
     def __init__(self, folder: Path, names: Collection[str]) -> None:
-        self._home = folder
+        self._folder = folder
         self._stamps = {name: stamp_of(folder / name) for name in map(local_name, names)}
         super().__init__({name: map_file(folder / local_name(name)) for name in names})
 
-    def is_at_home(self) -> bool:
-        """Whether the folder still holds them. Raises ModelError if one was written over."""
+    def is_unmoved(self) -> bool:
+        """Whether the same files are still in the folder. Raises ModelError if one was resized."""
         for name, (inode, size, *_) in self._stamps.items():
             try:
-                inode_now, size_now, *_ = stamp_of(self._home / name)
+                inode_now, size_now, *_ = stamp_of(self._folder / name)
             except OSError:
                 return False
             if inode_now != inode:
                 return False
             if size_now != size:  # Reading the mapping could now crash.
-                raise ModelError(f"{self._home / name} has changed since it was loaded")
+                raise ModelError(f"{self._folder / name} has changed since it was loaded")
         return True
 
     def folder(self) -> Path:
-        return self._home if self.is_at_home() else super().folder()
+        return self._folder if self.is_unmoved() else super().folder()
 
 
 class OpenFile:

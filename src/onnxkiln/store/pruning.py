@@ -66,7 +66,7 @@ def _list(folders: Sequence[Path]) -> list[Listed]:
 
 
 def prune(cache: Cache, limit: int) -> list[Listed]:
-    """Remove debris, then the least recently used entries that nobody holds. Return those."""
+    """Remove leftovers, then the least recently used entries that nobody holds. Return those."""
     sweep(cache)
     entries = _list(_published(cache))
     total = sum(entry.size for entry in entries)
@@ -143,7 +143,7 @@ def _remove_notes(cache: Cache) -> None:
 
 
 def _remove_locks(cache: Cache, older_than: float) -> None:
-    """Removing one just as it is taken would only let two processes build the same thing."""
+    """A race with a process that takes one is harmless: two would build the same entry."""
     building = {folder.name.partition("-")[0] for folder in _ours_in(cache.building)}
     for lock in _ours_in(cache.locks):
         with suppress(OSError):

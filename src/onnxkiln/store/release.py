@@ -18,7 +18,7 @@ _READING, _CHUNK = os.O_RDONLY | getattr(os, "O_BINARY", 0), 2**16
 
 @functools.cache
 def code_digest() -> str:
-    """A digest of this package's files, so that an upgrade or an edit never meets old results."""
+    """A digest of this package's files, so that an upgrade or an edit invalidates the cache."""
     from onnxkiln import __version__
 
     state = xxhash.xxh3_128(__version__.encode())
@@ -29,7 +29,7 @@ def code_digest() -> str:
 
 
 def other_release() -> str:
-    """Name the maker of code whose digest is not ours."""
+    """For messages: what built code whose digest differs from ours."""
     if _has_sources():
         return "another release of onnxkiln"
     return "a release of onnxkiln that this copy, having no .py files, cannot tell from its own"

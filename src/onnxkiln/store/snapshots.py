@@ -36,7 +36,7 @@ class Original(NamedTuple):
 
     @property
     def key(self) -> str:
-        # Digests can be forged, and a stranger's source model must never pass for prepared code.
+        # Digests can be forged, so an untrusted source model must not share a key with code.
         is_source = self.digest == self.source_digest
         return digest_of_json([is_source, self.digest, [*self.names]])
 
@@ -103,7 +103,7 @@ class _Copy:
                 self.is_verified = True
             else:
                 with suppress(ModelError):  # The mappings outlast a cache that was only deleted.
-                    self.is_verified = not self.files.is_at_home() and self._has_original_digest()
+                    self.is_verified = not self.files.is_unmoved() and self._has_original_digest()
         return self.is_verified
 
     def _has_original_digest(self) -> bool:

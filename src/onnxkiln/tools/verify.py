@@ -235,7 +235,7 @@ def _locate(
             continue
         if found := first_divergence(first.model, names, actual, expected, allowed):
             return found
-    # A flaw that only the closer look sees is within the tolerance in every tensor.
+    # A flaw that only the tests of local errors see is within the tolerance in every tensor.
     flawed = (name for name in names if name in wrong and wrong[name].reason)
     return next((divergence_at(first.model, name, wrong[name]) for name in flawed), None)
 

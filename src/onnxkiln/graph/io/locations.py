@@ -21,7 +21,7 @@ _EXTERNAL_DATA = 13
 _IS_EXTERNAL = b"\x70\x01"  # data_location = EXTERNAL
 _LOCATION = b"\x0a\x08location"  # key = "location"
 
-_QUICKER_TO_SEARCH = 4096  # Bytes that are searched sooner than they are walked.
+_QUICKER_TO_SEARCH = 4096  # Below this size, a byte search is faster than parsing the fields.
 
 
 def external_locations(model: memoryview) -> list[str]:
@@ -35,11 +35,11 @@ def external_locations(model: memoryview) -> list[str]:
 def external_locations_in(path: Path) -> list[str]:
     """The same for a file. It is not mapped, so cutting it short meanwhile crashes nothing."""
     with path.open("rb", buffering=0) as file:
-        whole = _Stretch(file.fileno(), 0, os.fstat(file.fileno()).st_size)
+        whole = _FileSlice(file.fileno(), 0, os.fstat(file.fileno()).st_size)
         return external_locations(whole[:])
 
 
-class _Stretch:
+class _FileSlice:
     """A part of a file that can be sliced like a memoryview. Only short slices are read."""
 
     def __init__(self, descriptor: int, start: int, stop: int) -> None:
@@ -53,7 +53,7 @@ class _Stretch:
 
     def __getitem__(self, part: slice) -> memoryview:
         offsets = self._offsets[part]
-        inner = _Stretch(self._descriptor, offsets.start, offsets.stop)
+        inner = _FileSlice(self._descriptor, offsets.start, offsets.stop)
         if len(inner) < _QUICKER_TO_SEARCH:
             return memoryview(bytes(inner))
         return cast(memoryview, inner)

@@ -77,7 +77,7 @@ def _parse(
             copy.CopyFrom(given)
             return copy, {}
     data = _map_model(source) if isinstance(source, Path) else memoryview(source)
-    _refuse_impostors(bytes(data[:256]), label)
+    _refuse_other_formats(bytes(data[:256]), label)
     try:
         return wire.parse_model(data)
     except (ValueError, DecodeError) as error:
@@ -108,8 +108,8 @@ def _map_model(path: Path) -> memoryview:
         raise ModelError(f"cannot read {path}: {error.strerror}") from error
 
 
-def _refuse_impostors(opening: bytes, label: str) -> None:
-    """Name what is commonly found in place of a model."""
+def _refuse_other_formats(opening: bytes, label: str) -> None:
+    """Recognize the files that are often mistaken for a model, and say what each is."""
     if not opening:
         raise ModelError(f"{label} is empty. Download or export it again.")
     if opening.startswith(LFS_POINTER):
@@ -136,21 +136,23 @@ def _deserialize(
 ) -> ir.Model:
     _respell(proto, external)
     # onnx_ir neither checks tensors nor follows links to their files. It is therefore handed
-    # numbered blanks, which are then exchanged for the tensors loaded here.
+    # numbered placeholders, which are then exchanged for the tensors loaded here.
     tensors = []
     for position, stored in enumerate(_tensor_protos(proto)):
         tensors.append(load_tensor(stored, external, lifted.get(position)))
-        blank = onnx.TensorProto(name=stored.name, data_type=stored.data_type, dims=stored.dims)
-        blank.doc_string = str(position)
-        stored.CopyFrom(blank)
+        placeholder = onnx.TensorProto(
+            name=stored.name, data_type=stored.data_type, dims=stored.dims
+        )
+        placeholder.doc_string = str(position)
+        stored.CopyFrom(placeholder)
     map_types = _take_map_types(proto.graph)
     model = ir.serde.deserialize_model(proto)
     for value in (*model.graph.inputs, *model.graph.outputs):
         if value.name in map_types:
             value.meta[MAP_TYPE] = map_types[value.name]
 
-    def loaded(blank: ir.TensorProtocol) -> ir.TensorProtocol:
-        return tensors[int(blank.doc_string or "")]
+    def loaded(placeholder: ir.TensorProtocol) -> ir.TensorProtocol:
+        return tensors[int(placeholder.doc_string or "")]
 
     for top in (model.graph, *(function.graph for function in model.functions.values())):
         for graph in graphs(top):
@@ -224,7 +226,7 @@ def _respell(proto: onnx.ModelProto, external: ExternalData) -> None:
                 dense = densify(entry.sparse_tensor, external)
                 entry.CopyFrom(onnx.helper.make_attribute("value", dense))
 
-    # A subgraph or function must make its own outputs, each of them once.
+    # Each output of a subgraph or function must be a distinct result of one of its own nodes.
     names = Names(name for node in nodes for name in (*node.input, *node.output))
 
     def own_outputs(body: onnx.GraphProto | onnx.FunctionProto, wanted: list[str]) -> list[str]:

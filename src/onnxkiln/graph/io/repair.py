@@ -1,4 +1,4 @@
-"""Give the standard's form to files that it forbids, but that ONNX Runtime runs.
+"""Repairs files that the standard forbids but ONNX Runtime runs, so that they become valid.
 
 Each repair keeps the meaning that ONNX Runtime gives the file. All else is left to `validate`.
 """
@@ -13,7 +13,7 @@ from onnxkiln.graph.io.validate import node_protos, opset_versions, subgraph_pro
 from onnxkiln.graph.names import Names
 from onnxkiln.graph.operators.schemas import NEWEST_STUDIED, schema
 
-# Domains that need no import, each with a version from which its operators have only gained forms.
+# Domains that need no import, each with a version after which no operator changed its meaning.
 _IMPLIED = {"": 21, "ai.onnx.ml": 4, "com.microsoft": 1}
 
 

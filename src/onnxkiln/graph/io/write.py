@@ -46,7 +46,7 @@ def staged_model(
 def checked_paths(path: Path, sources: Sequence[Path], *, external: bool) -> list[Path]:
     """The files of a model at `path`. Raises InputError if one of them must not be replaced.
 
-    Nobody named the data file, so it is replaced only if it serves the model at `path` alone.
+    The user did not name the data file, so it is replaced only if no other model reads it.
     """
     data = data_path(path)
     paths = [data, path] if external else [path]
@@ -148,7 +148,7 @@ def _serialize(
                 location, offset, tensor.nbytes, tensor.dtype, shape=shape, name=value.name or ""
             )
         proto = ir.serde.serialize_model(model)
-    except ir.serde.SerdeError as error:  # Such as text that is not UTF-8, which reading lets by.
+    except ir.serde.SerdeError as error:  # Such as text that is not UTF-8, which reading accepts.
         cause: BaseException = error
         while cause.__cause__ is not None:
             cause = cause.__cause__

@@ -45,7 +45,7 @@ class Lease:
         self._hold(self._counted(size))
 
     def _counted(self, size: int) -> int:
-        """What is larger than the budget is let in too, but one at a time."""
+        """Cap a request's share, so that one larger than the budget can still run, alone."""
         return min(size, self._budget.limit * 3 // 4)
 
     def _hold(self, size: int) -> None:

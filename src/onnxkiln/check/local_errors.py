@@ -1,9 +1,8 @@
-"""A closer look at outputs whose error is a small share of their largest value.
+"""Finds the errors that one relative error for a whole output hides.
 
-That share misses a wrong column beside larger ones, a few wrong labels, and a quantized model that
-is a little off everywhere. Each test here has a limit, and what is over it is a flaw unless noise
-in the reference moves the same elements about as far. An output that is within the limits costs no
-further run.
+These are a wrong column beside larger ones, a few wrong labels, and a small bias in all values.
+Each has a limit. A difference over its limit is a flaw, unless rounding noise in the reference
+moves the same elements about as far. An output that is within the limits costs no further run.
 """
 
 import math
@@ -24,7 +23,7 @@ from onnxkiln.check.tolerance import Limits
 SMALL_SLICE = 1 / 8
 
 # Of many slices with few elements, such as a waveform's samples, some are always small by chance.
-# To save runs, those are in doubt only if they are further off than all the large ones.
+# To save runs, those are suspect only if they are further off than all the large ones.
 _MANY_SLICES, _THIN_SLICE = 256, 4
 
 # Values form groups where this many binary orders of magnitude between them hold none, as between
@@ -35,26 +34,26 @@ _EMPTY_OCTAVES, _MOST_GROUPS = 3, 4
 # elements is a rougher estimate, so their margin grows by up to the second number.
 _MARGIN, _MARGIN_FOR_FEW = 3, 5
 
-# Noise flips a label at a near tie only in some runs, so this share may be left over.
+# Noise flips a label at a near tie only in some runs, so this share may stay unexplained.
 _UNEXPLAINED_LABELS = 1 / 4
 
-_FEWEST_FOR_A_TREND = 8
+_FEWEST_FOR_A_BIAS = 8
 
 # Whole floats up to this size may be labels, as a detector's class beside its boxes is.
 _LARGEST_FLOAT_LABEL = 1 << 15
 
 
-class _Doubt(Protocol):
-    """A difference that is over its limit, until noise accounts for it."""
+class _Excess(Protocol):
+    """A difference that is over its limit, and that noise may still explain."""
 
     def flaw(self) -> str | None:
-        """What is still unaccounted for."""
+        """Describe the part of the difference that is unexplained, if any."""
 
     def allow(self, movement: Array) -> None:
-        """Take in how far one noisy run moved each element."""
+        """Allow for how far one noisy run moved each element."""
 
 
-class Scrutiny:
+class LocalErrors:
     def __init__(self, model: ir.Model, rules: Mapping[str, Rule]) -> None:
         self._noise, self._rules = Noise(model), rules
 
@@ -63,29 +62,29 @@ class Scrutiny:
     ) -> dict[str, str]:
         """Why each flawed output is wrong. `expected` may be another answer than the sample's.
 
-        An output whose noise cannot be measured gets the benefit of the doubt.
+        An output whose noise cannot be measured, because noise changes its shape, is accepted.
         """
-        doubts = [
-            (name, place, want.shape, doubt)
+        excesses = [
+            (name, place, want.shape, excess)
             for name in expected
             for place, (got, want) in enumerate(paired_tensors(actual[name], expected[name]) or ())
-            for doubt in _doubts(got, want, self._rules.get(name, USUAL), limits)
-            if doubt.flaw()
+            for excess in _excesses(got, want, self._rules.get(name, USUAL), limits)
+            if excess.flaw()
         ]
         measured = set()
-        for movements in self._noise.movements(sample, limits.noise) if doubts else ():
-            for name, place, shape, doubt in doubts:
+        for movements in self._noise.movements(sample, limits.noise) if excesses else ():
+            for name, place, shape, excess in excesses:
                 for movement in movements.get(name, [])[place : place + 1]:
                     if movement.shape == shape:
-                        doubt.allow(movement)
+                        excess.allow(movement)
                         measured.add(name)
-            doubts = [each for each in doubts if each[-1].flaw()]
-            if not doubts:
+            excesses = [each for each in excesses if each[-1].flaw()]
+            if not excesses:
                 break
-        return {name: str(doubt.flaw()) for name, *_, doubt in doubts[::-1] if name in measured}
+        return {name: str(excess.flaw()) for name, *_, excess in excesses[::-1] if name in measured}
 
 
-def _doubts(actual: Array, expected: Array, rule: Rule, limits: Limits) -> Iterator[_Doubt]:
+def _excesses(actual: Array, expected: Array, rule: Rule, limits: Limits) -> Iterator[_Excess]:
     gap = gaps(actual, expected)
     if not gap.any():
         return
@@ -103,9 +102,9 @@ def _doubts(actual: Array, expected: Array, rule: Rule, limits: Limits) -> Itera
         if rule.measure is Measure.LARGEST:
             for axis in (None, *(at for at, size in enumerate(gap.shape) if size > 1)):
                 yield _Slices(gap, sizes, group, axis, limits.error, least)
-        is_enough = np.count_nonzero(group) >= _FEWEST_FOR_A_TREND
-        if limits.trend is not None and is_enough and sizes.max(initial=0, where=group) > least:
-            yield from _trends(gap, values, group, limits.trend, rule.measure)
+        is_enough = np.count_nonzero(group) >= _FEWEST_FOR_A_BIAS
+        if limits.bias is not None and is_enough and sizes.max(initial=0, where=group) > least:
+            yield from _biases(gap, values, group, limits.bias, rule.measure)
 
 
 def _groups(sizes: Array) -> Iterator[Array]:
@@ -158,22 +157,22 @@ class _Slices:
         )
 
 
-def _trends(
+def _biases(
     gap: Array, values: Array, group: Array, limit: float, measure: Measure
-) -> Iterator[_Doubt]:
-    """A gain is a share of the values, and an offset one of their spread."""
+) -> Iterator[_Excess]:
+    """A common gain, relative to the values, and a common offset, relative to their spread."""
     kept = np.where(group, values, 0).astype(np.float64)
     if measure is Measure.DIVERGENCE:  # Adding a number to a row of logits changes nothing.
         means = kept.sum(-1, keepdims=True) / np.maximum(group.sum(-1, keepdims=True), 1)
         kept = np.where(group, kept - means, 0)
     else:
         spread = max(kept.std(where=group), np.abs(kept).max() * SMALL_SLICE)
-        yield _Trend("an offset", gap, group / (spread * np.count_nonzero(group)), limit)
-    yield _Trend("a gain", gap, kept / (np.vdot(kept, kept) or 1.0), limit)
+        yield _Bias("an offset", gap, group / (spread * np.count_nonzero(group)), limit)
+    yield _Bias("a gain", gap, kept / (np.vdot(kept, kept) or 1.0), limit)
 
 
-class _Trend:
-    """A weighted sum of the differences. Rounding errs both ways, and so leaves it near 0."""
+class _Bias:
+    """A weighted sum of the differences. Unbiased rounding leaves it near 0."""
 
     def __init__(self, name: str, gap: Array, weights: Array, limit: float) -> None:
         self._name, self._weights = name, weights
