@@ -14,7 +14,7 @@ from onnxkiln.base.cpu import host_cpu, native_obstacle, resolve_cpu, stand_in_f
 from onnxkiln.base.errors import CheckError, InputError, KilnError, ModelError
 from onnxkiln.base.merged import stack_inputs
 from onnxkiln.base.options import Formats, Options
-from onnxkiln.base.padding import SKIP_PADDING, Padding, PaddingRunner
+from onnxkiln.base.padding import SKIP_PADDING, Padding
 from onnxkiln.base.report import Check, Report
 from onnxkiln.base.runner import Request, Runner, start_watch
 from onnxkiln.base.signature import Signature
@@ -29,6 +29,7 @@ from onnxkiln.preparation.delegation import require_minor_share
 from onnxkiln.preparation.padding import check_padded, settle_padding
 from onnxkiln.preparation.sensitivity import fewest_to_keep, rank_layers
 from onnxkiln.preparation.supervisor import Unchecked, Unreadable
+from onnxkiln.scheduling.padding import RowSplitter
 from onnxkiln.store.files import FolderFiles
 from onnxkiln.targets.job import Built, Job
 from onnxkiln.targets.manifest import Manifest
@@ -291,7 +292,7 @@ class _Checker:
     ) -> Iterator[Run]:
         signature, threads = _signature(built), usable_cores()
         with self._runner(built, folder) as opened:
-            runner = opened if padding is None else PaddingRunner(opened, padding, zeroes=True)
+            runner = opened if padding is None else RowSplitter(opened, padding, zeroes=True)
             run = functools.partial(runner.run, threads=threads)
             if in_place:
                 interface = built.interface

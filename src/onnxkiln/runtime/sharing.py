@@ -13,11 +13,12 @@ from pathlib import Path
 from onnxkiln.base.errors import KilnError, ModelError
 from onnxkiln.base.notices import calling_line
 from onnxkiln.base.options import Options
-from onnxkiln.base.padding import Padding, PaddingRunner
+from onnxkiln.base.padding import Padding
 from onnxkiln.base.runner import Runner
 from onnxkiln.base.system import after_fork
 from onnxkiln.runtime.lookup.caching import Prepared
 from onnxkiln.runtime.lookup.source import has_changed
+from onnxkiln.scheduling.padding import RowSplitter
 from onnxkiln.store.digests import StatCache
 from onnxkiln.targets.target import target_named
 
@@ -29,7 +30,7 @@ class LoadedModel:
         self.manifest, self.place, self.options = prepared.manifest, prepared.place, options
         self.capabilities = target_named(self.manifest.report.target).CAPABILITIES
         if isinstance(padding := self.manifest.interface.padding, Padding):
-            runner = PaddingRunner(runner, padding, zeroes=options.padding == "skip")
+            runner = RowSplitter(runner, padding, zeroes=options.padding == "skip")
         self.runner, self.prepared = runner, prepared
         self.handles: set[object] = set()  # A token for each open handle.
         self.runs = 0  # Those in progress.

@@ -11,7 +11,7 @@ import pytest
 import onnxkiln
 from onnxkiln import Cancelled, Generator, InputError, KilnError, ModelError
 from onnxkiln.cli.app import status_of
-from onnxkiln.tasks.generation import lockstep
+from onnxkiln.tasks.generation import steps
 from tests.support import decoders
 from tests.support.decoders import CONTEXT, END, START, export_folder, greedy
 from tests.support.models import build
@@ -82,8 +82,8 @@ def test_threads_share_steps_and_keep_their_own_tokens(generator, monkeypatch):
     calls = [(PROMPT * (1 + 20 * n), 10 + 3 * n, 1.0, 40, 0.9, n) for n in range(5)]
     alone = [ids(generator, *call) for call in calls]
     assert alone[0] != ids(generator, *calls[0][:-1], 99)
-    sizes, step, started = [], lockstep.step_together, threading.Barrier(len(calls))
-    monkeypatch.setattr(lockstep, "step_together", lambda s: sizes.append(len(s)) or step(s))
+    sizes, step, started = [], steps.step_together, threading.Barrier(len(calls))
+    monkeypatch.setattr(steps, "step_together", lambda s: sizes.append(len(s)) or step(s))
 
     def together(call):
         tokens = generator.generate(*call, stop=())

@@ -10,7 +10,7 @@ import threading
 import pytest
 
 from onnxkiln import Generator
-from onnxkiln.tasks.generation import lockstep
+from onnxkiln.tasks.generation import steps as batching
 from tests.support import decoders
 from tests.support.decoders import export_folder, greedy
 
@@ -35,7 +35,8 @@ def generator(request, tmp_path_factory):
 def interrupted_at(count):
     """Ctrl-C before the line of that number, of those that generation and its streams run."""
     lines, before = itertools.count(), sys.gettrace()
-    watched = ("lockstep.py", "sampling.py", "stream.py", f"engine{os.sep}state.py")
+    watched = ("steps.py", "scheduler.py", "callers.py", "sampling.py", "stream.py")
+    watched += (f"engine{os.sep}state.py",)
 
     def trace(frame, event, _):
         if event == "line" and next(lines) == count:
@@ -61,10 +62,9 @@ def test_ctrl_c_at_any_line_of_a_shared_step_leaves_the_other_call_alone(generat
         assert ids([first, *other]) == wanted, f"after line {count}"
         return next(lines)
 
-    total = lines_run(None)
+    # Go on until a call ends before the line at which it was to be interrupted.
+    total = next(count for count in itertools.count() if lines_run(count) <= count)
     assert total > 100
-    for count in range(total):
-        lines_run(count)
 
 
 def holds_in_a_child(condition):
@@ -92,7 +92,7 @@ def test_an_iterator_goes_on_in_a_child_that_also_generates(generator):
 def test_a_child_redoes_the_step_that_another_thread_was_taking(generator, monkeypatch):
     wanted, tokens = greedy(PROMPT, 12), generator.generate(PROMPT, 12, stop=())
     next(tokens)
-    stepped, go_on, step = threading.Event(), threading.Event(), lockstep.step_together
+    stepped, go_on, step = threading.Event(), threading.Event(), batching.step_together
 
     def step_and_wait(steps):
         answers = step(steps)
@@ -101,7 +101,7 @@ def test_a_child_redoes_the_step_that_another_thread_was_taking(generator, monke
             go_on.wait(60)
         return answers
 
-    monkeypatch.setattr(lockstep, "step_together", step_and_wait)
+    monkeypatch.setattr(batching, "step_together", step_and_wait)
     thread = threading.Thread(target=lambda: ids(generator.generate([2], 3, stop=())))
     thread.start()
     assert stepped.wait(60)

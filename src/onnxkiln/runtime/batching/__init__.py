@@ -1,1 +1,1 @@
-"""The parts of the Batcher: submissions, their queue, their rows and the worker threads."""
+"""The Batcher: Futures, deadlines, stacking and worker threads around the scheduler."""

@@ -144,9 +144,8 @@ class Batcher:
 
     def _split(self, owner: Submission, inputs: Mapping[str, Any], *, copy: bool) -> list[Chunk]:
         if isinstance(inputs, Mapping) and not inputs.keys() <= self._signature.inputs.keys():
-            executor_of(self._session).request(
-                inputs
-            )  # Only the session knows the names of merged inputs.
+            # Only the session knows the names of merged inputs, so it checks them.
+            executor_of(self._session).request(inputs)
             return [Chunk(owner, _copied(inputs))]
         arrays = self._signature.check_inputs(inputs)
         if copy:

@@ -1,37 +1,31 @@
-"""Holds requests until a batch is due, and fails those whose deadline passes.
+"""Adds time and threads to the scheduler: when a batch is due, and when a request is too late.
 
 Futures are never ended under the lock, because their callbacks may submit or close.
 """
 
 import math
-import queue
 import threading
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 
-from onnxkiln.base.errors import Cancelled, KilnError
+from onnxkiln.base.errors import Cancelled
 from onnxkiln.runtime.batching.submission import Chunk, Submission
+from onnxkiln.scheduling.scheduler import Budget, Scheduler
 
 _LONGEST_SLEEP = 3600.0
 
 
-class QueueFull(KilnError, queue.Full):
-    """The Batcher's queue has no room, and the caller chose not to wait."""
-
-
 class SubmissionQueue:
+    """The scheduler admits `max_queue` requests. Callers of any others wait for room."""
+
     def __init__(self, max_batch: int, max_wait: float, max_queue: int) -> None:
-        self._max_batch = max_batch
+        self._scheduler = Scheduler[Submission, Chunk](Budget(max_batch, jobs=max_queue))
         self._max_wait = max_wait
-        self._max_queue = max_queue
         self.closed = False
         self.unfinished: set[Submission] = set()
-        self._waiting: dict[Submission, deque[Chunk]] = {}  # In order, with chunks left.
-        self._overflow: dict[Submission, deque[Chunk]] = {}  # In order, waiting for room.
         self._put_back: deque[list[Chunk]] = deque()  # Batches that go before all others.
-        self._weight = 0  # Of the waiting chunks. A batch is full at `max_batch`.
         # For each thread that has taken a batch, until when the next batch may wait for it.
         self._busy: dict[int, float] = {}
         self._next_deadline = math.inf
@@ -42,19 +36,18 @@ class SubmissionQueue:
         self._alarm = threading.Condition(lock)
 
     def __len__(self) -> int:
-        return len(self._waiting)
+        return len(self._scheduler.admitted)
 
     def put(self, submission: Submission, chunks: Sequence[Chunk], *, refuse: bool) -> None:
-        """Queue a submission. If the queue is full, refuse it or add it to the overflow."""
+        """Queue a submission. If the queue is full, refuse it or let it wait for room."""
         with self._work:
             if self.closed:
                 raise Cancelled("the Batcher is closed")
-            if len(self._waiting) < self._max_queue:
-                self._admit(submission, deque(chunks))
-            elif refuse:
-                raise QueueFull(f"the queue is full: {self._max_queue} requests are waiting")
-            else:
-                self._overflow[submission] = deque(chunks)
+            self._scheduler.put(submission, may_wait=not refuse)
+            submission.pieces.extend(chunks)
+            if chunks[0].fills_batch:
+                submission.weight = self._scheduler.budget.batch
+            self._admit()
             self.unfinished.add(submission)
             if submission.deadline < self._next_deadline:
                 self._set_alarm(submission.deadline)
@@ -64,7 +57,7 @@ class SubmissionQueue:
 
     def wait_for_room(self, submission: Submission) -> None:
         with self._room:
-            while submission in self._overflow:
+            while submission in self._scheduler.waiting:
                 self._room.wait()
 
     def take(self, turn_length: Callable[[int], float]) -> list[Chunk]:
@@ -74,7 +67,8 @@ class SubmissionQueue:
                 if self.closed:
                     return []
                 self._work.wait(min(delay, _LONGEST_SLEEP))
-            batch = self._put_back.popleft() if self._put_back else self._fill()
+            batch = self._put_back.popleft() if self._put_back else self._scheduler.next_batch()
+            self._admit()
             self._busy[threading.get_ident()] = time.monotonic() + turn_length(len(batch))
             if self._delay() < math.inf:
                 self._work.notify()
@@ -89,15 +83,15 @@ class SubmissionQueue:
     def ran(self) -> None:
         with self._work:
             del self._busy[threading.get_ident()]
-            if self._waiting:
+            if self._scheduler.admitted:
                 self._work.notify()
 
     def close(self, *, drain: bool) -> None:
         with self._work:
             self.closed = True
-            dropped = [] if drain else [*self._waiting, *self._overflow]
-            if not drain:
-                self._waiting, self._overflow, self._weight = {}, {}, 0
+            dropped = [] if drain else self._scheduler.jobs
+            for submission in dropped:
+                self._scheduler.remove(submission)
             for condition in (self._work, self._room, self._alarm):
                 condition.notify_all()
         for submission in dropped:
@@ -107,55 +101,32 @@ class SubmissionQueue:
         """How long until a batch is due."""
         if self._put_back:
             return 0
-        if not self._waiting:
+        if not self._scheduler.admitted:
             return math.inf
-        if self.closed or self._weight >= self._max_batch:
+        if self.closed or self._scheduler.has_full_batch():
             return 0
         # While the session is in use, the batch goes on growing.
-        due = max([next(iter(self._waiting)).arrival + self._max_wait, *self._busy.values()])
-        return due - time.monotonic()
+        oldest = next(iter(self._scheduler.admitted))
+        return max([oldest.arrival + self._max_wait, *self._busy.values()]) - time.monotonic()
 
-    def _fill(self) -> list[Chunk]:
-        batch: list[Chunk] = []
-        weight = 0
-        while self._waiting and weight < self._max_batch:
-            submission = next(iter(self._waiting))
-            chunks = self._waiting.pop(submission)
-            batch.append(chunks.popleft())
-            weight += self._weight_of(batch[-1])
-            if chunks:  # Round robin, so that a large request does not block the others.
-                self._waiting[submission] = chunks
-        self._weight -= weight
-        self._admit_overflow()
-        return batch
-
-    def _weight_of(self, chunk: Chunk) -> int:
-        return self._max_batch if chunk.fills_batch else 1
-
-    def _admit(self, submission: Submission, chunks: deque[Chunk]) -> None:
-        self._waiting[submission] = chunks
-        self._weight += sum(map(self._weight_of, chunks))
-        if self._weight >= self._max_batch or (
-            len(self._waiting) == 1 and self._delay() < math.inf
-        ):
-            self._work.notify()
-
-    def _admit_overflow(self) -> None:
-        while self._overflow and len(self._waiting) < self._max_queue:
-            submission = next(iter(self._overflow))
-            self._admit(submission, self._overflow.pop(submission))
+    def _admit(self) -> None:
+        """Wake the callers whose requests now have room, and a worker if its wait has changed."""
+        was_empty = not self._scheduler.admitted
+        if self._scheduler.admit():
             self._room.notify_all()
+            if self._scheduler.has_full_batch() or (was_empty and self._delay() < math.inf):
+                self._work.notify()
 
     def _forget(self, submission: Submission | None) -> None:
         assert submission is not None, "it is among the unfinished"
         submission.start()  # Wakes those who wait for a cancelled Future.
         with self._work:
             self.unfinished.discard(submission)
-            if submission in self._waiting:
-                self._weight -= sum(map(self._weight_of, self._waiting.pop(submission)))
-                self._admit_overflow()
-            elif self._overflow.pop(submission, None):
+            if submission.pieces:  # It ended before all of it had run.
+                submission.pieces.clear()
+                self._scheduler.remove(submission)
                 self._room.notify_all()
+                self._admit()
             if self.closed and not self.unfinished:
                 self._alarm.notify()
 

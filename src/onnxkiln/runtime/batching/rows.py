@@ -20,7 +20,7 @@ _ALIGNMENT = 64
 
 
 def row_dependence(session: Session, independent_rows: bool | None) -> str | None:
-    """Why the rows of a request must stay together, or None. The user's word comes first."""
+    """Why the rows of a request must stay together, or None. The argument overrides the graph."""
     if independent_rows is None:
         return executor_of(session).interface.rows_dependent
     return None if independent_rows else "independent_rows is False"

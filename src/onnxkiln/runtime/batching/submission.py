@@ -16,6 +16,7 @@ import numpy as np
 
 from onnxkiln.base.errors import Cancelled, InputError
 from onnxkiln.base.specs import Array
+from onnxkiln.scheduling.scheduler import Pieces
 
 Answer = dict[str, Array]
 
@@ -25,10 +26,13 @@ def is_maps(output: object) -> bool:
     return isinstance(output, list) and all(isinstance(each, dict) for each in output[:1])
 
 
-class Submission:
+class Submission(Pieces["Chunk"]):
+    """Its pieces are the chunks that have not yet been put in a batch."""
+
     def __init__(
         self, timeout: float | None, memory_limit: int | None, *, interruptible: bool
     ) -> None:
+        super().__init__()
         self.future: Future[Answer] = Future()
         self.out: Mapping[str, Array] = {}
         self.memory_limit = memory_limit

@@ -16,7 +16,7 @@ class Turns:
     """A lock that expires. A run whose turn has expired goes on, beside the runs after it."""
 
     def __init__(self) -> None:
-        self.expire = False  # Without it, this is a plain lock.
+        self.expire = False  # While it is False, this is a plain lock.
         self.running = 0
         self._recent: deque[float] = deque(maxlen=_REMEMBERED_RUNS)
         self._usual = 0.0  # The median of the seconds that recent requests took.

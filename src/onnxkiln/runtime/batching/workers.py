@@ -28,7 +28,7 @@ _MOST_WORKERS = 32
 # Requests that have a memory limit share this much in a batch. One that needs more than its share
 # fails before it has allocated that, and then runs alone.
 _BATCH_BYTES = 128 << 20
-_MOST_LARGE_RUNS = 4  # So many runs at once may take more than that.
+_MOST_LARGE_RUNS = 4  # The most runs at once that may take more than that.
 _LEAST_SECONDS_TOGETHER = 1.0  # Splitting a batch wastes its work, so it is never done sooner.
 
 Outcome = Answer | BaseException
@@ -138,7 +138,7 @@ class Workers:
         self._deliver(outcomes)
 
     def _reserve_memory(self, chunk: Chunk) -> bool:
-        """Ask for the whole memory limit. Only a chunk that has failed with less waits for it."""
+        """Ask to use the whole memory limit. Only a chunk that failed with less waits for that."""
         if self._large_runs.acquire(blocking=False):
             return True
         if chunk.failed_once:
@@ -201,7 +201,7 @@ class Workers:
         return list(zip(wanted, outcomes, strict=True))
 
     def _deliver(self, outcomes: list[tuple[_Stack, Outcome]]) -> None:
-        """Empty the list, so that the answers are freed before failures run again."""
+        """Hand out the answers. It empties the list, to free them before failures run again."""
         failures = [
             (stack, error)
             for stack, outcome in outcomes

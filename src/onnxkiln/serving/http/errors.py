@@ -3,7 +3,7 @@
 from http import HTTPStatus
 
 from onnxkiln.base.errors import Cancelled, DeviceError, KilnError
-from onnxkiln.runtime.batching.queue import QueueFull
+from onnxkiln.scheduling.scheduler import QueueFull
 
 CLIENT_CLOSED = 499  # As in nginx. No client sees it, but the metrics count it.
 

@@ -34,7 +34,7 @@ class Decoder:
         self._spec = described or DecoderSpec(roles={}, logits=None, vocabulary=None, state={})
         self.pairs = self._spec.state
         rest = [spec for spec in session.inputs if spec.name not in self.pairs.values()]
-        # Which earlier output is the first value of each state, or the lasting value of an input.
+        # The earlier output that gives a state its first value, or an input its constant value.
         sources = {name: output for output, name in usual_pairs(session.inputs, earlier).items()}
         sources |= {spec.name: spec.name for spec in earlier}
         self._states = {name: sources[name] for name in self.pairs.values() if name in sources}
@@ -75,7 +75,7 @@ class Decoder:
 def _roles_of(
     specs: Sequence[TensorSpec], known: Mapping[str, InputRole], label: str
 ) -> dict[TensorSpec, InputRole]:
-    """Raises ModelError unless generating can feed all of them."""
+    """The role of each input. Raises ModelError if a required one has none."""
     roles = {spec: known[spec.name] for spec in specs if spec.name in known}
     names = [spec.name for spec in specs if spec not in roles and not spec.optional]
     if _ENCODED in names or any(".encoder." in name for name in names):

@@ -19,9 +19,9 @@ from onnxkiln.runtime.session import Session, executor_of
 from onnxkiln.tasks.folder import ModelFolder
 from onnxkiln.tasks.generation.chat import ChatTemplate
 from onnxkiln.tasks.generation.decoder import Decoder, Encoder
-from onnxkiln.tasks.generation.lockstep import Generation, Lockstep
 from onnxkiln.tasks.generation.rules import Call, Opening, Rules
 from onnxkiln.tasks.generation.sampling import Sampler
+from onnxkiln.tasks.generation.steps import Generation, Steps
 from onnxkiln.tasks.generation.text import Stops, Token, with_text
 from onnxkiln.tasks.generation.whisper import Whisper, is_whisper
 from onnxkiln.tasks.settings import integers, is_integer
@@ -68,7 +68,7 @@ class Generator:
                 self._first = Decoder(next(sessions), models.first_decoder, earlier, usual)
                 earlier += self._first.session.outputs
             self._decoder = Decoder(next(sessions), models.decoder, earlier, usual)
-            self._lockstep = Lockstep(self._decoder)
+            self._steps = Steps(self._decoder)
             self._opened = opened.pop_all()
         self._closed = False
 
@@ -154,7 +154,7 @@ class Generator:
             if not max_new_tokens:
                 return
             state = self._run_earlier_models(generation, encoding)
-            with contextlib.closing(self._lockstep.tokens(generation, state)) as ids:
+            with contextlib.closing(self._steps.tokens(generation, state)) as ids:
                 if tokenizer is None:
                     yield from stops.cut((Token(token, "") for token in ids), {})
                 else:
@@ -166,7 +166,7 @@ class Generator:
         """Let go of the models. Iterators that have not ended raise at their next step."""
         self._closed = True
         self._opened.close()
-        self._lockstep.close()
+        self._steps.close()
 
     def __enter__(self) -> Self:
         return self

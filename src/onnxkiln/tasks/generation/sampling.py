@@ -1,4 +1,4 @@
-"""Choosing a token from logits. No step sorts the vocabulary or sums along it one by one."""
+"""Chooses a token from logits. It avoids sorting the whole vocabulary, which is slow."""
 
 import math
 
@@ -15,7 +15,7 @@ _LEAST_EXPONENT = -80.0
 
 
 class Sampler:
-    """Greedy at temperature 0. Otherwise it draws once a token, so that a seed fixes them all.
+    """Greedy at temperature 0. Otherwise it draws one random number for each token.
 
     `top_k` applies first, and `top_p` to what it leaves. Setting `drawn` back repeats the draws.
     """

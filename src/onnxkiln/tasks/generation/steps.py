@@ -1,16 +1,15 @@
-"""Sequences that are generated at the same time take their steps as one batch.
+"""Continuous batching: the generations that run at the same time take their steps together.
 
-There is no thread of our own. A caller that wants a token and finds none takes the next step for
-everyone. A sequence's arithmetic and its chunks are its own, so its tokens are too.
+Each generation is a job of the scheduler, and the callers run the batches. A generation's
+arithmetic is its own, so its tokens do not depend on the others.
 
-That caller may vanish at any instant, by Ctrl-C or because another thread forks. So no lock is
-held, and a step counts only once one assignment has recorded it. Otherwise it is undone and redone.
+A caller may vanish in the middle of a step, by Ctrl-C or because another thread forks. So a step
+counts only once a single assignment has recorded it. Otherwise it is undone and taken again.
 """
 
 import collections
-import contextlib
 import os
-import queue
+import sys
 from collections.abc import Collection, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -22,6 +21,8 @@ from onnxkiln.base.runner import Request, Watch
 from onnxkiln.base.specs import Array
 from onnxkiln.engine.state import State
 from onnxkiln.runtime.stream import Step, Stream, checkpoint, reserve, restore, step_together
+from onnxkiln.scheduling.callers import Caller, SharedTurn
+from onnxkiln.scheduling.scheduler import Budget, Job, Scheduler
 from onnxkiln.tasks.generation.decoder import Decoder
 from onnxkiln.tasks.generation.processors import LogitsProcessor
 from onnxkiln.tasks.generation.sampling import Sampler
@@ -72,22 +73,27 @@ class Generation:
         self.progress = Progress(known + 1, fed, token in self.stop or known + 1 >= self.longest)
 
 
-class _Member:
+class _Member(Job["_Member"]):
     """A generation's place in the batch."""
+
+    is_sequential = True
 
     def __init__(self, generation: Generation, stream: Stream, state: Mapping[str, Array]) -> None:
         self.generation, self.stream = generation, stream
         # The state before any token. One from a decoder of prompts already holds the prompt.
         self.blank_state = {} if generation.progress.fed else state
         self.taken = generation.prompt_length  # The tokens before this have reached the caller.
-        self.process = os.getpid()  # Where its caller last asked for a token.
-        self.wakeups = queue.SimpleQueue[None]()
+        self.caller, self.has_left = Caller(), False
         self.before_step: tuple[Progress, State] | None = None
 
-    def is_due(self, process: int) -> bool:
+    @property
+    def backlog(self) -> int:
         progress = self.generation.progress
         has_room = progress.known - self.taken < _MOST_AHEAD
-        return has_room and not progress.finished and self.process == process
+        return has_room and not progress.finished and self.caller.process == os.getpid()
+
+    def take(self, room: int) -> tuple["_Member", int]:
+        return self, 1
 
     def restart(self, state: Mapping[str, Array]) -> None:
         generation = self.generation
@@ -102,12 +108,11 @@ class _Member:
         self.before_step = progress, checkpoint(self.stream)
 
 
-class Lockstep:
+class Steps:
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
-        self._members: dict[Generation, _Member] = {}
-        # Whose caller is taking a step, by process, so that a forked child does not wait for it.
-        self._turns: dict[int, _Member] = {}
+        self._scheduler = scheduler = Scheduler[_Member, _Member](Budget(sys.maxsize))
+        self._turn = SharedTurn(lambda: (member.caller for member in scheduler.jobs))
         # The memory of a finished stream saves the next prompt some page faults.
         self._spare = collections.deque[Stream](maxlen=1)
 
@@ -125,21 +130,26 @@ class Lockstep:
         member = _Member(generation, stream, state)
         member.restart(state)
         try:
-            self._members[generation] = member
-            while (token := self._next(member)) is not None:
-                yield token
-        finally:
-            self._members.pop(generation, None)
-            self._end_turn(member)  # Ctrl-C may have come just as `_next` was about to.
-            if os.getpid() not in self._turns:  # Or else the stream may be in the middle of a step.
-                self._spare.append(stream)
+            try:
+                self._scheduler.put(member)
+                while (token := self._next(member)) is not None:
+                    yield token
+            finally:
+                self._leave(member)
+        except KeyboardInterrupt:  # It may have come while the member was leaving.
+            self._leave(member)
+            raise
+
+    def _leave(self, member: _Member) -> None:
+        member.has_left = True
+        self._turn.run(member.caller, self._remove_those_who_left)
 
     def _next(self, member: _Member) -> int | None:
         generation = member.generation
         while True:
             if generation.watch:
                 generation.watch(0.0)
-            progress, member.process = generation.progress, os.getpid()
+            progress, member.caller.process = generation.progress, os.getpid()
             if member.taken < progress.known:
                 member.taken += 1
                 return generation.tokens[member.taken - 1]
@@ -147,28 +157,21 @@ class Lockstep:
                 raise progress.error
             if progress.finished:
                 return None
-            if self._turns.setdefault(member.process, member) is not member:
-                with contextlib.suppress(queue.Empty):
-                    member.wakeups.get(timeout=_WATCH_SECONDS if generation.watch else None)
-                continue
-            try:
-                if generation.progress is progress:
-                    self._step([m for m in self._everyone() if m.is_due(member.process)])
-            finally:
-                self._end_turn(member)
+            if not self._turn.run(member.caller, self._step):
+                member.caller.sleep(_WATCH_SECONDS if generation.watch else None)
 
-    def _everyone(self) -> Collection[_Member]:
-        return self._members.copy().values()
+    def _remove_those_who_left(self) -> None:
+        for member in self._scheduler.jobs:
+            if member.has_left:
+                self._scheduler.remove(member)
+                self._spare.append(member.stream)
 
-    def _end_turn(self, member: _Member) -> None:
-        if self._turns.get(member.process) is member:
-            del self._turns[member.process]
-        for other in self._everyone():
-            if other.wakeups.empty():
-                other.wakeups.put(None)
-
-    def _step(self, batch: Sequence[_Member]) -> None:
-        decoder, steps, ends = self._decoder, [], []
+    def _step(self) -> None:
+        self._remove_those_who_left()
+        self._scheduler.admit()
+        decoder, batch, steps, ends = self._decoder, self._scheduler.next_batch(), [], []
+        if not batch:
+            return
         for member in batch:
             member.begin_step()
             generation = member.generation
