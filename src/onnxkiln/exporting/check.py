@@ -6,14 +6,13 @@ That happens in a child process: a library cannot be unloaded safely, and a faul
 import dataclasses
 import itertools
 import os
-import pickle
-import subprocess
-import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
+from onnxkiln.base.child.parent import Child, Died
+from onnxkiln.base.child.protocol import serve
 from onnxkiln.base.cpu import host_cpu
 from onnxkiln.base.errors import CheckError
 from onnxkiln.base.report import Check, Report
@@ -21,8 +20,6 @@ from onnxkiln.base.runner import Watch
 from onnxkiln.base.system import become_expendable
 from onnxkiln.exporting.binding import ExportedModel
 from onnxkiln.exporting.library import LibrarySpec, Paths, write_library
-from onnxkiln.preparation.interpreter import start_module
-from onnxkiln.preparation.supervisor import TICK
 
 
 def check_library(
@@ -49,31 +46,15 @@ def check_library(
     return dataclasses.replace(worst, reason="; ".join(filter(None, dict.fromkeys(notes))) or None)
 
 
-def _in_child(job: object, watch: Watch) -> list[Check]:
-    with tempfile.TemporaryDirectory(prefix="onnxkiln-") as scratch:
-        mailbox, log = Path(scratch, "job"), Path(scratch, "log")
-        mailbox.write_bytes(pickle.dumps(job))
-        with (
-            log.open("wb") as errors,
-            start_module(__name__, str(mailbox), stdout=errors, stderr=errors) as child,
-        ):
-            try:
-                while not _has_ended(child):
-                    watch(0.0)
-            finally:
-                child.kill()
-        if child.returncode:
-            said = "\n  ".join(log.read_text(errors="replace").splitlines()[-8:])
-            raise CheckError(f"checking the library ended with status {child.returncode}\n  {said}")
-        return list(pickle.loads(mailbox.read_bytes()))
-
-
-def _has_ended(child: "subprocess.Popen[bytes]") -> bool:
-    try:
-        child.wait(TICK)
-    except subprocess.TimeoutExpired:
-        return False
-    return True
+def _in_child(job: Sequence[object], watch: Watch) -> list[Check]:
+    with (
+        tempfile.TemporaryDirectory(prefix="onnxkiln-") as scratch,
+        Child(__name__, log_in=scratch, utf8=True) as child,
+    ):
+        try:
+            return list(child.call(*job, Path(scratch), watch=watch))
+        except Died as end:
+            raise CheckError(f"the process that checked the library {end}") from None
 
 
 def _compare(
@@ -122,6 +103,4 @@ def _compare(
 
 if __name__ == "__main__":
     become_expendable()
-    mailbox = Path(sys.argv[1])
-    source, recipe, folder, precision = pickle.loads(mailbox.read_bytes())
-    mailbox.write_bytes(pickle.dumps(_compare(source, recipe, folder, precision, mailbox.parent)))
+    serve(_compare)

@@ -1,46 +1,38 @@
-"""Run one preparation in a child process, and account for every way that it can end.
+"""Prepares a model in a child process, within limits of time and memory.
 
-The child is a fresh interpreter that imports only this package. So it works from any thread or
-daemon and needs no `__main__` guard, and what it imports, allocates or corrupts ends with it.
-The request goes to its standard input, and it answers with lines of JSON.
+If a target refuses the model or fails, the next target gets a new child.
 """
 
 import dataclasses
-import json
 import os
-import queue
-import re
 import shutil
-import signal
-import subprocess
-import tempfile
-import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
 from pathlib import Path
-from typing import IO, Any
 
-from onnxkiln.base import errors, system
-from onnxkiln.base.errors import CheckError, InputError, KilnError, ModelError, UnsupportedError
+from onnxkiln.base import system
+from onnxkiln.base.child.parent import Child, Died
+from onnxkiln.base.errors import (
+    CheckError,
+    DeviceError,
+    InputError,
+    KilnError,
+    ModelError,
+    UnsupportedError,
+)
 from onnxkiln.base.notices import inform
 from onnxkiln.base.options import Options, encode_options, size_from_environment
 from onnxkiln.base.runner import Watch
-from onnxkiln.preparation.interpreter import start_module
 from onnxkiln.store.release import code_digest
 from onnxkiln.targets.manifest import Manifest, decode_manifest
 from onnxkiln.targets.target import facts_here
 
-TICK = 0.05  # Seconds between two polls of the child.
 LONGEST_STALL = 60.0  # Seconds without using the CPU, after which the child counts as hung.
 DEFAULT_TIMEOUT = 3600.0  # TensorRT can take most of an hour.
 
-_QUOTED_LINES = 8
-_CRASHES = {"SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGSEGV", "SIGTRAP"}
-
 
 class Fault(KilnError):
-    """The target crashed, or raised what it should not. Another target may do better."""
+    """The target crashed, or raised an unexpected exception. Another target may do better."""
 
 
 class Unreadable(ModelError):
@@ -48,7 +40,7 @@ class Unreadable(ModelError):
 
 
 class Unchecked(CheckError):
-    """The target's code was compared on nothing, and ONNX Runtime seems able to run the model."""
+    """The check had no inputs to compare on, and ONNX Runtime seems able to run the model."""
 
 
 def prepare_with_fallback(
@@ -56,7 +48,7 @@ def prepare_with_fallback(
 ) -> Manifest:
     """Fill the new `folder` for the first target that takes the model and passes the check.
 
-    Errors call the source by `label`.
+    `label` is the name of the source in error messages.
     """
     name, *others = targets
     reached = 0.0
@@ -94,7 +86,7 @@ def prepare_with_fallback(
     warnings, check = manifest.report.warnings, manifest.report.check
     if isinstance(refusal, Unchecked) and check.status == "not checked":
         check = dataclasses.replace(check, reason=str(refusal))  # That status has its own warning.
-    elif not isinstance(refusal, UnsupportedError):  # Lacking an operator is no cause for one.
+    elif not isinstance(refusal, UnsupportedError):  # A missing operator needs no warning.
         warnings = (f"falling back to the {manifest.report.target} target: {refusal}", *warnings)
     report = dataclasses.replace(
         manifest.report, check=check, fallback=str(refusal), warnings=warnings
@@ -105,78 +97,30 @@ def prepare_with_fallback(
 def _prepare_in_child(
     target: str, source: Path, label: str, options: Options, folder: Path, watch: Watch
 ) -> Manifest:
-    """Raises what the child raised. Whatever `watch` raises ends the child."""
-    fields, sample_values = encode_options(options)
-    request = {
-        "code": code_digest(),
-        "target": target,
-        "source": system.utf8_path(source),
-        "folder": system.utf8_path(folder),
-        "options": fields,
-        "sample_bytes": len(sample_values),
-    }
-    limits, done = _Limits(label), 0.0
-    watch(done)
-    with (
-        # Outside the cache's entry, which Windows would not rename while the log is open.
-        tempfile.TemporaryFile(dir=folder.parent.parent) as log,
-        _child(json.dumps(request).encode() + b"\n" + sample_values, log) as (child, messages),
-    ):
-        while True:
-            try:
-                message = messages.get(timeout=TICK)
-            except queue.Empty:
-                message = {}
-            match message:
-                case {"progress": share}:
-                    done = max(done, share)
-                case {"manifest": manifest}:
-                    if said := _quoted(_lines_of(log)[-_QUOTED_LINES:]):
-                        inform(f"while preparing {label}, a library wrote:{said}")
-                    return decode_manifest(manifest)
-                case {"error": kind, "message": text}:
-                    if kind == "DeviceError":  # ONNX Runtime only logs why a provider fails.
-                        text += _quoted(_lines_of(log)[-_QUOTED_LINES:])
-                    raise _error_class(kind)(text.replace(system.utf8_path(source), label))
-                case {"errno": number, "message": text}:
-                    raise OSError(number, text)
-                case {"ended": status}:
-                    raise _exit_error(status, target, label, log)
-            watch(done)
+    """Raises what the child raised. If `watch` raises, the child is killed."""
+    limits, path = _Limits(label), system.utf8_path(source)
+    arguments = code_digest(), target, path, system.utf8_path(folder), encode_options(options)
+    watch(0.0)
+    # The log is outside the cache entry, which Windows would not rename while a file is open.
+    with Child("onnxkiln.preparation.child", log_in=folder.parent.parent, utf8=True) as child:
+
+        def supervise(share: float) -> None:
+            watch(share)
             limits.enforce(child.pid)
 
-
-@contextmanager
-def _child(
-    request: bytes, log: IO[bytes]
-) -> Iterator[tuple["subprocess.Popen[bytes]", "queue.SimpleQueue[Any]"]]:
-    pipe = subprocess.PIPE
-    child = start_module("onnxkiln.preparation.child", stdin=pipe, stdout=pipe, stderr=log)
-    messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    reader = threading.Thread(target=_exchange, args=(child, request, messages), daemon=True)
-    try:
-        reader.start()
-        yield child, messages
-    finally:
-        child.kill()
-        child.wait()
-        if reader.is_alive():
-            reader.join(timeout=5)  # A process that the child started may still hold the pipe.
-
-
-def _exchange(
-    child: "subprocess.Popen[bytes]", request: bytes, messages: "queue.SimpleQueue[Any]"
-) -> None:
-    """Send the request and queue the replies. The child exits when its input is closed."""
-    assert child.stdin is not None and child.stdout is not None
-    with suppress(OSError), child.stdout, child.stdin:
-        child.stdin.write(request)
-        child.stdin.flush()
-        for line in child.stdout:
-            with suppress(ValueError):  # Something printed before the child took the channel.
-                messages.put(json.loads(line))
-        child.wait()
-    messages.put({"ended": child.wait()})
+        try:
+            manifest = child.call(*arguments, watch=supervise)
+        except Died as end:
+            kind = Fault if end.is_crash else KilnError
+            raise kind(f"the process that prepared {label} for the {target} target {end}") from None
+        except KilnError as error:
+            # ONNX Runtime only logs why a provider fails.
+            logged = child.last_output() if isinstance(error, DeviceError) else ""
+            error.args = (f"{error}{logged}".replace(path, label),)
+            raise
+        if logged := child.last_output():
+            inform(f"while preparing {label}, a library wrote:{logged}")
+    return decode_manifest(manifest)
 
 
 class _Limits:
@@ -220,36 +164,3 @@ class _Limits:
                 f"preparing {self._label} timed out after {self._timeout:g} s, and may have hung. "
                 "ONNXKILN_PREPARE_TIMEOUT sets that limit."
             )
-
-
-def _error_class(name: str) -> type[KilnError]:
-    own = {"Fault": Fault, "Unchecked": Unchecked, "Unreadable": Unreadable}
-    return own.get(name) or getattr(errors, name, KilnError)
-
-
-def _exit_error(status: int, target: str, label: str, log: IO[bytes]) -> KilnError:
-    lines = _lines_of(log)
-    # A dump of the stack starts with the innermost call, and anything else ends with the cause.
-    fatal = next((at for at, line in enumerate(lines) if line.startswith("Fatal")), None)
-    relevant = lines[-_QUOTED_LINES:] if fatal is None else lines[max(fatal - 3, 0) : fatal + 12]
-    said = _quoted(relevant)
-    process = f"the process that prepared {label} for the {target} target"
-    try:
-        cause = signal.Signals(-status).name
-    except ValueError:
-        return KilnError(f"{process} crashed, with exit status {status}{said}")
-    if cause in _CRASHES:
-        return Fault(f"{process} crashed with signal {cause}{said}")
-    hint = ", perhaps because memory ran out" if cause == "SIGKILL" else ""
-    return KilnError(f"{process} was killed by signal {cause}{hint}{said}")
-
-
-def _lines_of(log: IO[bytes]) -> list[str]:
-    """ONNX Runtime colours its lines, and on Windows writes them in UTF-16."""
-    log.seek(0)
-    text = re.sub(r"\x1b\[[\d;]*m", "", log.read().replace(b"\0", b"").decode(errors="replace"))
-    return [line for line in text.splitlines() if line.strip()]
-
-
-def _quoted(lines: Sequence[str]) -> str:
-    return "".join(f"\n  {line[:1000]}" for line in lines)

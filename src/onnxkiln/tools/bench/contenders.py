@@ -1,15 +1,13 @@
 """Opens a model on onnxkiln or on one of its peers, each as its own users would.
 
-Run as a script, this times one start in a fresh process. That is why it imports nothing of
-onnxkiln at the top: importing a runtime is part of its start.
+Run as a child process, this module times one start. Importing a runtime is part of its start, so
+none is imported at the top.
 """
 
 import os
-import pickle
 import sys
 import time
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -67,16 +65,22 @@ _OPENERS: dict[str, Callable[..., Run]] = {
 }
 
 
-def _time_start(job: Path) -> None:
-    """Print the seconds from import to first answer, and live on until standard input ends."""
-    runtime, model, options, inputs = pickle.loads(job.read_bytes())
+_opened: list[Run] = []  # The model stays open, so that the parent can measure our memory.
+
+
+def _time_start(runtime: str, model: str, options: Mapping[str, Any], inputs: Tensors) -> float:
+    """The seconds from importing the runtime to its first answer."""
+    inputs = {name: array.copy() for name, array in inputs.items()}  # They arrive read-only.
+    # Starting this process imported a little of onnxkiln. Its start must pay for that too.
+    for name in [name for name in sys.modules if name.partition(".")[0] == "onnxkiln"]:
+        del sys.modules[name]
     start = time.perf_counter()
-    run = _OPENERS[runtime](model, **options)
-    run(inputs)
-    print(time.perf_counter() - start, flush=True)
-    sys.stdin.read()
-    os._exit(0)  # Nothing needs closing, and the peers are slow at it.
+    _opened.append(_OPENERS[runtime](model, **options))
+    _opened[-1](inputs)
+    return time.perf_counter() - start
 
 
 if __name__ == "__main__":
-    _time_start(Path(sys.argv[1]))
+    from onnxkiln.base.child.protocol import serve
+
+    serve(_time_start)

@@ -1,14 +1,12 @@
 """Starts a runtime in a fresh process, to see how long that takes and what memory it holds."""
 
-import pickle
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from onnxkiln.base.child.parent import Child, Died
 from onnxkiln.base.errors import KilnError
 from onnxkiln.base.specs import Array
 from onnxkiln.tools.bench import contenders
@@ -34,23 +32,12 @@ class Started:
 def started(
     runtime: str, model: str, options: Mapping[str, object], inputs: Mapping[str, Array]
 ) -> Iterator[Started]:
-    with tempfile.TemporaryDirectory() as folder:
-        job, log = Path(folder, "job"), Path(folder, "log")
-        job.write_bytes(pickle.dumps((runtime, model, dict(options), dict(inputs))))
-        # -P keeps the script's neighbours, such as inspect.py, from hiding standard modules.
-        command = [sys.executable, "-P", contenders.__file__, str(job)]
-        with (
-            log.open("wb") as errors,
-            subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors
-            ) as process,
-        ):
-            assert process.stdout is not None
-            line = process.stdout.readline()
-            if not line:
-                last_words = log.read_text(errors="replace").strip().splitlines()[-1:]
-                raise KilnError(f"{runtime} failed in a fresh process: {''.join(last_words)}")
-            yield Started(process.pid, float(line))
+    with Child(contenders.__name__, log_in=tempfile.gettempdir()) as child:
+        try:
+            seconds = child.call(runtime, model, dict(options), dict(inputs))
+        except Died as end:
+            raise KilnError(f"{runtime} failed in a fresh process, which {end}") from None
+        yield Started(child.pid, seconds)
 
 
 def time_start(
