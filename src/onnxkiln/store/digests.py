@@ -35,7 +35,7 @@ def digest_of_file(path: Path) -> str:
     import hashlib  # It loads OpenSSL, which a warm start can do without.
 
     with path.open("rb", buffering=0) as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def chunks_of(path: Path) -> Iterator[bytes]:
