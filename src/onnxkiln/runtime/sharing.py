@@ -18,7 +18,6 @@ from onnxkiln.base.runner import Runner
 from onnxkiln.base.system import after_fork
 from onnxkiln.runtime.lookup.caching import Prepared
 from onnxkiln.runtime.lookup.source import has_changed
-from onnxkiln.scheduling.padding import RowSplitter
 from onnxkiln.store.digests import StatCache
 from onnxkiln.targets.target import target_named
 
@@ -30,6 +29,8 @@ class LoadedModel:
         self.manifest, self.place, self.options = prepared.manifest, prepared.place, options
         self.capabilities = target_named(self.manifest.report.target).CAPABILITIES
         if isinstance(padding := self.manifest.interface.padding, Padding):
+            from onnxkiln.scheduling.padding import RowSplitter  # Not on every warm start.
+
             runner = RowSplitter(runner, padding, zeroes=options.padding == "skip")
         self.runner, self.prepared = runner, prepared
         self.handles: set[object] = set()  # A token for each open handle.
