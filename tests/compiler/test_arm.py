@@ -12,6 +12,7 @@ import pytest
 
 import onnxkiln
 from onnxkiln.base.cpu import resolve_cpu
+from onnxkiln.base.formats import Format, FormatPlan
 from onnxkiln.compiler.build import compile_model
 from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.passes.pipeline import clean_up
@@ -60,7 +61,7 @@ def on_arm(tmp_path):
             clean_up(graph, portable=False)
             with (tmp_path / f"{name}.program").open("wb") as file:
                 compilations[name] = compile_model(
-                    graph, file, cpu=resolve_cpu(cpu), precision=case.precision
+                    graph, file, cpu=resolve_cpu(cpu), formats=FormatPlan(Format(case.precision))
                 )
             for number, feed in enumerate(case.feeds):
                 np.savez(tmp_path / f"{name}.{number}.in.npz", **feed)

@@ -1,9 +1,8 @@
 import numpy as np
 import pytest
 
-from onnxkiln.base.cpu import host_cpu, lacks_precision
 from tests.support.models import assert_close, build, normal, ort_answer
-from tests.support.native import RUNNABLE_CPUS, Native, agrees
+from tests.support.native import RUNNABLE_CPUS, Native, agrees, has_format
 
 pytestmark = pytest.mark.usefixtures("guard_pages")
 
@@ -146,10 +145,10 @@ def test_keys_on_both_sides_of_a_window_count_for_nothing(hidden):
 
 @pytest.mark.parametrize(("features", "outputs"), [(64, 64), (48, 19), (5, 16)])
 def test_attention_in_bf16_stays_close(features, outputs):
-    has_bf16 = not lacks_precision(host_cpu(), "bf16")
+    has_bf16 = has_format("bf16")
     model = attention(features, outputs, "Q,K", MASKED)
     native = Native(model, precision="bf16")
-    assert bool(native.compilation.narrowed) == has_bf16
+    assert bool(native.narrowed) == has_bf16
     for queries, keys in [(9, 1), (17, 97), (150, 200)]:
         causal = np.triu(np.full((queries, keys), -np.inf, np.float32), keys // 2 + 1)
         feed = operands(2, queries, keys, features, outputs) | {"mask": causal}

@@ -3,16 +3,16 @@ import io
 import numpy as np
 import pytest
 
-from onnxkiln.base.cpu import host_cpu, lacks_precision, resolve_cpu
+from onnxkiln.base.cpu import resolve_cpu
+from onnxkiln.base.formats import Format, FormatPlan
 from onnxkiln.compiler.build import compile_model
 from onnxkiln.graph.io.read import read_model
 from tests.support.models import assert_close, build, normal, ort_answer
-from tests.support.native import ALL_CPUS, Native
+from tests.support.native import ALL_CPUS, Native, has_format
 
 pytestmark = pytest.mark.usefixtures("guard_pages")
 
-# 8-bit products run everywhere, if slowly. There is no code for bf16 without its instructions.
-PRECISIONS = ["int8"] + ["bf16"] * (lacks_precision(host_cpu(), "bf16") is None)
+PRECISIONS = [name for name in ("int8", "bf16") if has_format(name)]
 
 MIXED = build(
     """(float[N,33,H,W] x) => (float[N,?,19] y) {
@@ -44,7 +44,9 @@ MIXED = build(
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_lower_precision_is_used_and_stays_close(precision):
     native, feed = Native(MIXED, precision=precision), {"x": normal(2, 33, 9, 8)}
-    assert len(native.compilation.narrowed) == 3 + ("bf16" in PRECISIONS)  # That is attention.
+    first = "f32" if precision == "int8" else precision  # It reads the model's input.
+    attention = "bf16" if "bf16" in PRECISIONS else "f32"
+    assert list(native.compilation.formats.values()) == [first, precision, attention, precision]
     assert_close(native.run(feed), ort_answer(MIXED, feed), 0.05)
     assert not np.allclose(native.run(feed)["y"], ort_answer(MIXED, feed)["y"], atol=1e-4)
 
@@ -56,15 +58,23 @@ def test_a_narrowed_row_does_not_depend_on_its_neighbours(precision):
     np.testing.assert_array_equal(native.run({"x": x})["y"][:1], native.run({"x": x[:1]})["y"])
 
 
+@pytest.mark.parametrize("format_", [Format.INT8, Format.INT8_BLOCKS])
+def test_a_plan_gives_each_layer_its_own_format(format_):
+    model, cpu = read_model(MIXED), resolve_cpu("x86-64-v4-bf16")
+    first, point, _, _ = Native(MIXED).compilation.formats
+    plan = FormatPlan(format_).with_layers([point], Format.F32)
+    formats = compile_model(model, io.BytesIO(), cpu=cpu, formats=plan).formats
+    assert list(formats.values())[1:] == ["f32", "bf16", format_]
+    assert formats[first] == ("int8" if format_ is Format.INT8 else "bf16")
+
+
 @pytest.mark.parametrize("name", ALL_CPUS)
 def test_every_template_compiles_for_every_instruction_set(name):
     cpu = resolve_cpu(name)
-    precision = "int8" if lacks_precision(cpu, "bf16") else "bf16"
+    formats = FormatPlan(Format.BF16 if has_format("bf16", name) else Format.INT8)
     templates = set()
     for skip in (frozenset(), frozenset(["chains"])):
         model = read_model(MIXED)
-        kernels = compile_model(
-            model, io.BytesIO(), cpu=cpu, precision=precision, skip=skip
-        ).kernels
+        kernels = compile_model(model, io.BytesIO(), cpu=cpu, formats=formats, skip=skip).kernels
         templates |= {kernel.partition("_")[0] for kernel in kernels}
     assert templates >= {"chain", "conv", "depthwise", "matmul", "attention", "reduce", "tile"}

@@ -58,6 +58,10 @@ def test_a_merged_decoder_in_int8_keeps_the_encoders_keys_and_halves_its_own(tmp
     for start, stop in [(0, 3), (3, 4), (4, 5), (5, 50)]:
         branch = {"use_cache_branch": np.array([start > 0])}
         both.step(step_inputs(TOKENS[:, start:stop], start) | encoded | branch)
+    state = both.python.state()
+    halved = {name for name, x in state.items() if np.array_equal(x, x.astype(np.float16))}
+    assert halved == {name for name in state if "encoder" not in name}
+    assert 0 < len(halved) < len(state)
 
 
 def test_a_state_that_became_empty_is_empty(tmp_path):

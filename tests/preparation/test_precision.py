@@ -4,13 +4,15 @@ import numpy as np
 import pytest
 
 import onnxkiln
-from onnxkiln.base.cpu import host_cpu, lacks_precision
+from onnxkiln.base.cpu import host_cpu
+from onnxkiln.base.formats import Format
 from onnxkiln.base.options import Options
 from onnxkiln.base.report import Check
 from onnxkiln.check.reference import Sample
 from onnxkiln.preparation.sensitivity import MOST_BUILDS, fewest_to_keep, rank_layers
 from onnxkiln.targets.job import Job
 from tests.support.models import assert_close, build, normal, ort_answer, save
+from tests.support.native import has_format
 from tests.support.preparing import assert_dense, dense
 
 SAMPLE = {"x": normal(16, 64)}
@@ -35,8 +37,9 @@ def error_of(session):
 @pytest.mark.parametrize(("precision", "opset"), [("bf16", 11), ("int8", 11), ("int8", 18)])
 def test_the_ranking_finds_the_sensitive_layers(tmp_path, precision, opset):
     source = save(three_branches(opset), tmp_path)
-    job = Job(source, Options(precision=precision), lambda _: None)
-    errors = rank_layers(source, job, LAYERS, [Sample(SAMPLE, ort_answer(source, SAMPLE))])
+    job = Job(source, Options(), lambda _: None)
+    layers = dict.fromkeys(LAYERS, Format(precision))
+    errors = rank_layers(source, job, layers, [Sample(SAMPLE, ort_answer(source, SAMPLE))])
     assert list(errors) == ["loud", "soft", "faint"]
     assert 5e-4 < errors["loud"] < 2e-2
 
@@ -60,7 +63,7 @@ def test_a_tolerance_keeps_only_the_sensitive_layer_in_float32(precision):
             three_branches(), target="native", precision=precision, samples=[SAMPLE], **options
         )
 
-    if lacks_precision(host_cpu(), precision):
+    if not has_format(precision):
         with pytest.warns(RuntimeWarning, match="staying in float32"), load() as session:
             assert error_of(session) < 1e-5
         return
@@ -111,3 +114,4 @@ def test_int8_takes_blocks_where_outliers_spoil_a_scale_for_the_row(empty_cache)
     )
     report = onnxkiln.prepare(model, target="native", precision="int8")
     assert (report.precision, report.check.status) == ("int8", "passed")
+    assert "int8-blocks" in report.formats.values()

@@ -3,10 +3,12 @@
 import numpy as np
 
 from onnxkiln.base.cpu import host_cpu, resolve_cpu
+from onnxkiln.base.formats import Format, Precision
 from onnxkiln.base.runner import Request
 from onnxkiln.compiler.build import compile_and_open
 from onnxkiln.compiler.llvm.dots import has_byte_dot
 from onnxkiln.compiler.llvm.isa import isa_for
+from onnxkiln.compiler.select.formats import why_unavailable
 from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.passes.pipeline import clean_up
 from tests.support.models import assert_close, ort_answer
@@ -27,11 +29,21 @@ WIDENS_LEVELS = not host_cpu().is_arm and not has_byte_dot(isa_for(host_cpu()))
 INTEGER_TILE = "tile_int16" if WIDENS_LEVELS else "tile_int8"
 
 
+def has_format(name, cpu=None):
+    return why_unavailable(Format(name), resolve_cpu(cpu)) is None
+
+
 class Native:
+    """Its layers get the formats that `load` would try first."""
+
     def __init__(self, model, cpu=None, precision="f32"):
         graph = read_model(model)
         clean_up(graph, portable=False)
-        self.program, self.compilation = compile_and_open(graph, resolve_cpu(cpu), precision)
+        self.program, self.compilation = compile_and_open(
+            graph, resolve_cpu(cpu), Precision(precision)
+        )
+        formats = self.compilation.formats
+        self.narrowed = [name for name in formats if formats[name] != "f32"]
 
     def run(self, inputs, threads=2):
         return self.program.run(request(inputs), threads)

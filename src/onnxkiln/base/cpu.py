@@ -208,16 +208,6 @@ def native_obstacle(cpu: Cpu) -> str | None:
     return None
 
 
-def lacks_precision(cpu: Cpu, precision: str) -> str | None:
-    """Why the native engine cannot compute in `precision` on `cpu`, if it cannot."""
-    wanted = {"bf16": {*_BF16, EMULATED_BF16}, "int8": {"avx2", "dotprod"}}
-    if precision == "f32" or cpu.features & wanted.get(precision, set()):
-        return None
-    if precision not in wanted:
-        return f"the native engine does not compute in {precision}"
-    return f"{cpu.name} has no {precision} dot-product instructions"
-
-
 def usable_cores() -> int:
     """How many threads can run at once, given the affinity mask and the cgroup's quota."""
     affinity = getattr(os, "sched_getaffinity", None)

@@ -5,11 +5,12 @@ import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from onnxkiln.base.errors import InputError
+from onnxkiln.base.formats import Format, Formats, Precision
 from onnxkiln.base.specs import LONGEST_AXIS, Array, DType
 
 if TYPE_CHECKING:
@@ -18,7 +19,6 @@ else:
     ArrayLike = Any  # Importing it would add a millisecond to a warm start.
 
 TARGETS = ("auto", "native", "ort", "webgpu")
-PRECISIONS = ("f32", "bf16", "int8", "f16")
 PADDINGS = ("keep", "skip")
 # What `skip` can leave out after the clean-up, whose passes have names of their own.
 IN_PLACE, CHAINS, NARROW_WEIGHTS, WINOGRAD = COMPILER_STEPS = (
@@ -33,17 +33,13 @@ Shapes = Mapping[str, Sequence[int | None]]
 Providers = Sequence[str | tuple[str, Mapping[str, object]]]
 Samples = Mapping[str, ArrayLike] | Iterable[Mapping[str, ArrayLike]]
 
-# The arithmetic of a layer. These names are stored in .kiln files, so none may change or go.
-Format = Literal["f32", "f16", "bf16", "int8", "int8-blocks"]
-Formats = Mapping[str, Format]  # By the names of nodes in the source model.
-
 
 @dataclass(frozen=True)
 class Options:
     """The options of `load` in one checked spelling. `threads` and the like are not among them."""
 
     target: str = "auto"
-    precision: str = "f32"
+    precision: Precision = Precision.F32
     shapes: Mapping[str, tuple[int | None, ...]] = field(default_factory=dict)
     providers: tuple[tuple[str, Mapping[str, str]], ...] = ()
     require_device: bool | None = None
@@ -52,7 +48,7 @@ class Options:
     skip: frozenset[str] = frozenset()
     cpu: str | None = None
     padding: str = "keep"
-    # What was decided from samples that are no longer at hand. Only a .kiln file sets it.
+    # The formats that were chosen from samples, by source node. Only a .kiln file sets this.
     formats: Formats | None = None
 
 
@@ -73,7 +69,7 @@ def checked_options(
     precision = _OTHER_SPELLINGS.get(str(precision), precision)
     for name, value, choices in (
         ("target", target, TARGETS),
-        ("precision", precision, PRECISIONS),
+        ("precision", precision, tuple(Precision)),
         ("padding", padding, PADDINGS),
     ):
         if value not in choices:
@@ -82,7 +78,7 @@ def checked_options(
         raise InputError(f'cpu must be a name such as "x86-64-v3", not {cpu!r}')
     options = Options(
         target=target,
-        precision=precision,
+        precision=Precision(precision),
         shapes=_checked_shapes({} if shapes is None else shapes),
         providers=_checked_providers(providers or ()),
         require_device=require_device,
@@ -130,10 +126,16 @@ def decode_options(fields: Mapping[str, Any], values: bytes | memoryview) -> Opt
 
     named = dict(fields)
     formats, samples = named.pop("formats", None), named.pop("samples", ())
-    if unknown := set(dict(formats or {}).values()) - set(get_args(Format)):
-        raise InputError(f"the format {unknown.pop()!r} is unknown. Upgrade onnxkiln")
     arrays = [{each["name"]: next_array(each) for each in sample} for sample in samples]
-    return replace(checked_options(**named, samples=arrays), formats=formats)
+    return replace(checked_options(**named, samples=arrays), formats=decode_formats(formats))
+
+
+def decode_formats(stored: Mapping[str, str] | None) -> Formats | None:
+    if stored is None:
+        return None
+    if unknown := set(dict(stored).values()) - set(Format):
+        raise InputError(f"the format {unknown.pop()!r} is unknown. Upgrade onnxkiln")
+    return {name: Format(own) for name, own in dict(stored).items()}
 
 
 def dtype_named(name: str) -> DType:

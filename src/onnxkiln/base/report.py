@@ -1,7 +1,9 @@
 """What preparing did to a model, and what a run spent its time on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
+
+from onnxkiln.base.formats import Formats, Precision
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Report:
     """The record of one preparation."""
 
     target: str
-    precision: str
+    precision: Precision
     check: Check
     rewrites: tuple[Rewrite, ...] = ()
     declined: tuple[Rewrite, ...] = ()
@@ -37,6 +39,8 @@ class Report:
     kept_in_float32: tuple[str, ...] = ()  # Nodes that a lower precision left alone.
     warnings: tuple[str, ...] = ()
     delegated: tuple[Rewrite, ...] = ()  # Steps of a native model that call ONNX Runtime, and why.
+    # The format of each product, convolution and attention of a native model, by its node.
+    formats: Formats = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from onnxkiln.base.errors import InputError, KilnError, ModelError, UnsupportedError
+from onnxkiln.base.formats import Precision
 from onnxkiln.base.notices import inform, warn
 from onnxkiln.base.options import Options
 from onnxkiln.base.ort import CPU, runtime, session_class
@@ -122,7 +123,7 @@ class InferenceSession(metaclass=_CountsPatchedSessions):
         if self._session is not None:
             return self._session.report
         check = Check("not checked", reason="ONNX Runtime runs the model as it is")
-        return Report("ort", "f32", check, fallback=self._fallback)
+        return Report("ort", Precision.F32, check, fallback=self._fallback)
 
     def run(
         self,

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from onnxkiln.base.cpu import Cpu, native_obstacle
 from onnxkiln.base.errors import ModelError, UnsupportedError
+from onnxkiln.base.formats import FormatPlan, Formats, Precision
 from onnxkiln.base.options import IN_PLACE
 from onnxkiln.base.report import Rewrite
 from onnxkiln.base.specs import TensorSpec
@@ -22,7 +23,7 @@ from onnxkiln.compiler.lowering.streaming import lower_step
 from onnxkiln.compiler.schedule.fusion import schedule
 from onnxkiln.compiler.schedule.library import Library, linked_walker
 from onnxkiln.compiler.schedule.planner import Planner
-from onnxkiln.compiler.select.blocks import is_language_model
+from onnxkiln.compiler.select.formats import is_language_model, plan_formats
 from onnxkiln.compiler.tensor.core import Tensor
 from onnxkiln.compiler.tensor.scope import Settings
 from onnxkiln.engine.image import ImageWriter
@@ -34,7 +35,7 @@ from onnxkiln.graph.analysis.appends import find_appends
 class Compilation:
     rewrites: tuple[Rewrite, ...]
     outputs: tuple[TensorSpec, ...]
-    narrowed: tuple[str, ...]  # The nodes that compute in the lower precision.
+    formats: Formats  # The format that each layer was compiled in.
     delegated: tuple[Rewrite, ...]
     in_place: InPlace | None
     weight_bytes: int
@@ -62,19 +63,15 @@ def compile_model(
     file: BinaryIO,
     *,
     cpu: Cpu,
-    precision: str = "f32",
-    keep_float32: frozenset[str] = frozenset(),
+    formats: FormatPlan | None = None,
     skip: frozenset[str] = frozenset(),
-    int8_in_blocks: bool = False,
     delegates: bool = False,
     progress: Callable[[float], None] | None = None,
 ) -> Compilation:
     if obstacle := native_obstacle(cpu):
         raise UnsupportedError(obstacle)
     report = progress or (lambda _: None)
-    language = is_language_model(model)
-    blocks = int8_in_blocks or language
-    settings = Settings(cpu, precision, keep_float32, skip, language, blocks, delegates)
+    settings = Settings(cpu, formats or FormatPlan(), skip, is_language_model(model), delegates)
     isa, lowered = isa_for(cpu), lower_model(model, settings)
     report(0.15)
 
@@ -115,10 +112,15 @@ def compile_model(
         kernels=library.linked(lambda share: report(0.5 + share / 2)),
     )
     report(1.0)
-    narrowed = tuple(dict.fromkeys(lowered.scope.narrowed))
     delegated = tuple(dict.fromkeys(lowered.scope.delegated))
     return Compilation(
-        tuple(rewrites), lowered.specs, narrowed, delegated, in_place, weight_bytes, library
+        tuple(rewrites),
+        lowered.specs,
+        lowered.scope.formats,
+        delegated,
+        in_place,
+        weight_bytes,
+        library,
     )
 
 
@@ -134,11 +136,13 @@ def _plan_entry_point(
 
 
 def compile_and_open(
-    model: ir.Model, cpu: Cpu, precision: str = "f32"
+    model: ir.Model, cpu: Cpu, precision: Precision = Precision.F32
 ) -> tuple[Program, Compilation]:
     """Compile a model and open it in this process, with no cache and no check."""
     with tempfile.TemporaryFile() as file:
-        compilation = compile_model(model, file, cpu=cpu, precision=precision)
+        compilation = compile_model(
+            model, file, cpu=cpu, formats=plan_formats(model, cpu, precision)
+        )
         file.flush()
         image = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     return Program(memoryview(image)), compilation

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from onnxkiln.base.cpu import Cpu, host_cpu, native_obstacle, resolve_cpu
 from onnxkiln.base.errors import InputError, UnsupportedError
+from onnxkiln.base.formats import Precision
 
 
 class System(NamedTuple):
@@ -63,7 +64,7 @@ def system_named(name: str | None) -> System:
     raise InputError(f"system must be one of {known}, not {name!r}")
 
 
-def default_cpus(system: System, precision: str, is_quantized: bool) -> list[str]:
+def default_cpus(system: System, precision: Precision, is_quantized: bool) -> list[str]:
     """The two common levels, and the one with the dot products that the model can use."""
     is_here = system.platform == sys.platform
     if host_cpu().is_arm if is_here else system.name == "macos":
@@ -71,7 +72,8 @@ def default_cpus(system: System, precision: str, is_quantized: bool) -> list[str
         int8, bf16 = "armv8.2-a", "armv8.6-a"
     else:
         base, int8, bf16 = ["x86-64-v3", "x86-64-v4"], "x86-64-v4-vnni", "x86-64-v4-bf16"
-    return base + [int8] * (is_quantized or precision == "int8") + [bf16] * (precision == "bf16")
+    uses_int8 = is_quantized or precision is Precision.INT8
+    return base + [int8] * uses_int8 + [bf16] * (precision is Precision.BF16)
 
 
 def resolve_cpus(names: Sequence[str], system: System) -> list[Cpu]:

@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 from onnxkiln.base.cpu import host_cpu, native_obstacle, resolve_cpu, stand_in_for, usable_cores
 from onnxkiln.base.errors import CheckError, InputError, KilnError, ModelError
+from onnxkiln.base.formats import Format, FormatPlan, Formats, Precision
 from onnxkiln.base.merged import stack_inputs
-from onnxkiln.base.options import Formats, Options
+from onnxkiln.base.options import Options
 from onnxkiln.base.padding import SKIP_PADDING, Padding
 from onnxkiln.base.report import Check, Report
 from onnxkiln.base.runner import Request, Runner, start_watch
@@ -75,15 +76,17 @@ def prepare_and_check(name: str, job: Job, folder: Path) -> Manifest:
 def _decided_from_samples(options: Options, attempt: _Attempt) -> Formats | None:
     if not options.samples:
         return options.formats
+    formats = attempt.built.source_formats
     if options.tolerance is None or attempt.check.status == "passed":
-        return attempt.built.formats
+        return formats
     # Nothing has shown that the narrowed layers hold the tolerance.
-    return {name: format_ for name, format_ in attempt.built.formats.items() if format_ == "f32"}
+    return {name: own for name, own in formats.items() if own is Format.F32}
 
 
 def _may_search(job: Job) -> bool:
     options = job.options
-    return options.precision != "f32" and options.tolerance is not None and bool(options.samples)
+    is_narrow = options.precision is not Precision.F32
+    return is_narrow and options.tolerance is not None and bool(options.samples)
 
 
 def _repeats_earlier_choices(job: Job, built: Built) -> bool:
@@ -91,7 +94,7 @@ def _repeats_earlier_choices(job: Job, built: Built) -> bool:
     chosen = job.options.formats
     if chosen is None or job.options.tolerance is None:
         return False
-    return all(format_ in ("f32", chosen.get(name)) for name, format_ in built.formats.items())
+    return all(own in (Format.F32, chosen.get(name)) for name, own in built.source_formats.items())
 
 
 def _settled(target: Target, job: Job, built: Built, folder: Path) -> _Attempt:
@@ -103,8 +106,10 @@ def _settled(target: Target, job: Job, built: Built, folder: Path) -> _Attempt:
         job.progress(checked_at)
         if attempt.check.status == "failed" and _repeats_earlier_choices(job, built):
             attempt = checker.with_default_tolerance(attempt)
-        if attempt.check.status == "failed" and built.has_finer_int8:
-            attempt = checker.attempt_finer_int8()
+        if attempt.check.status == "failed" and built.may_saturate:
+            attempt = checker.attempt_exact_int8()
+        if attempt.check.status == "failed" and built.narrowed:
+            attempt = _with_int8_in_blocks(checker, attempt)
         if attempt.check.status == "failed" and _may_search(job) and built.narrowed:
             attempt = _search(checker, _between(job, checked_at, 1.0), attempt)
         if attempt.check.status == "failed" and job.options.formats is not None and built.narrowed:
@@ -134,19 +139,18 @@ def _settled_by_stand_in(target: Target, job: Job, built: Built, folder: Path) -
     if native_obstacle(stand_in):
         check = Check("not checked", reason=cannot)
         return _Attempt(job, settle_padding(built, job, target, None), check, folder)
-    ours = dataclasses.replace(_in_precision(job, built.precision), stand_in=stand_in)
+    ours = dataclasses.replace(job, plan=built.plan, stand_in=stand_in)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         aside = Path(scratch, "built")
         aside.mkdir()
         first = _build(target, _between(ours, 0.0, 0.4), aside)
         checked = _settled(target, _between(ours, 0.4, 1.0), first, aside)
     decided, check = checked.built, checked.check
-    is_changed = checked.job.keep_float32 or checked.job.finer_int8
-    if check.status != "failed" and (is_changed or decided.precision != built.precision):
+    if check.status != "failed" and decided.plan != built.plan:
         shutil.rmtree(folder)
         folder.mkdir()
-        theirs = dataclasses.replace(checked.job, stand_in=None, progress=lambda _: None)
-        built = _build(target, _in_precision(theirs, decided.precision), folder)
+        theirs = dataclasses.replace(job, plan=decided.plan, progress=lambda _: None)
+        built = _build(target, theirs, folder)
     built = dataclasses.replace(
         built,
         interface=built.interface._replace(
@@ -158,10 +162,6 @@ def _settled_by_stand_in(target: Target, job: Job, built: Built, folder: Path) -
     compared = f"{cannot}, so a build of the same model for {stand_in.name} was compared instead"
     reason = "; ".join(filter(None, [check.reason, compared]))
     return _Attempt(job, built, dataclasses.replace(check, reason=reason), folder)
-
-
-def _in_precision(job: Job, precision: str) -> Job:
-    return dataclasses.replace(job, options=dataclasses.replace(job.options, precision=precision))
 
 
 class _Checker:
@@ -183,18 +183,18 @@ class _Checker:
         _free()
 
     def check(self, built: Built, folder: Path) -> Check:
-        job, kept = self._job, frozenset(built.kept_in_float32)
+        job = dataclasses.replace(self._job, plan=built.plan)
         if self.derandomized is not None:
             with self._opened(built, folder):
                 pass  # Its answers are random, but it must at least open.
             job = dataclasses.replace(job, source=self.derandomized)
-            built, folder = self._build_aside(job, kept)
+            built, folder = self._build_aside(job)
 
         def rebuild(edit: Edit) -> Run:
             source = Path(tempfile.mkdtemp(dir=self._scratch), "edited.onnx")
             write_model(edit(read_model(job.source)), source)
             _free()
-            edited = self._build_aside(dataclasses.replace(job, source=source), kept)
+            edited = self._build_aside(dataclasses.replace(job, source=source))
             return stack.enter_context(self._opened(*edited))
 
         def judge(run: Run) -> Check:
@@ -247,15 +247,15 @@ class _Checker:
         with self._runner(built, folder) as runner:
             require_minor_share(built.delegated, runner, requests)
 
-    def attempt(self, keep_float32: frozenset[str]) -> _Attempt:
-        built, folder = self._build_aside(self._job, keep_float32)
-        job = dataclasses.replace(self._job, keep_float32=keep_float32)
+    def attempt(self, plan: FormatPlan | None) -> _Attempt:
+        job = dataclasses.replace(self._job, plan=plan)
+        built, folder = self._build_aside(job)
         return _Attempt(job, built, self.check(built, folder), folder)
 
-    def attempt_finer_int8(self) -> _Attempt:
-        """It holds for all later attempts too."""
-        self._job = dataclasses.replace(self._job, finer_int8=True)
-        return self.attempt(frozenset())
+    def attempt_exact_int8(self) -> _Attempt:
+        """The setting holds for all later attempts too."""
+        self._job = dataclasses.replace(self._job, exact_int8=True)
+        return self.attempt(None)
 
     def with_default_tolerance(self, failed: _Attempt) -> _Attempt:
         """The user's tolerance was for real samples, and generated inputs may give more error.
@@ -276,10 +276,9 @@ class _Checker:
         reason = "; ".join(filter(None, [check.reason, note]))
         return failed._replace(check=dataclasses.replace(check, reason=reason))
 
-    def _build_aside(self, job: Job, keep_float32: frozenset[str]) -> tuple[Built, Path]:
+    def _build_aside(self, job: Job) -> tuple[Built, Path]:
         folder = Path(tempfile.mkdtemp(dir=self._scratch), "built")
         folder.mkdir()
-        job = dataclasses.replace(job, keep_float32=keep_float32)
         return _build(self._target, job, folder), folder
 
     def _runner(self, built: Built, folder: Path) -> closing[Runner]:
@@ -302,24 +301,29 @@ class _Checker:
             yield lambda inputs: run(Request(signature.check_inputs(inputs)))
 
 
+def _with_int8_in_blocks(checker: _Checker, failed: _Attempt) -> _Attempt:
+    plan = failed.built.plan.replacing(Format.INT8, Format.INT8_BLOCKS)
+    return failed if plan == failed.built.plan else checker.attempt(plan)
+
+
 def _search(checker: _Checker, job: Job, failed: _Attempt) -> _Attempt:
     """Keep the most sensitive layers in float32, and as few of them as a few builds can find."""
     errors = rank_layers(
         checker.derandomized or job.source,
         _between(job, 0.0, 0.3),
-        failed.built.narrowed,
+        {name: failed.built.formats[name] for name in failed.built.narrowed},
         checker.baseline.answers,
     )
     _free()
-    layers, attempts = list(errors), dict[int, _Attempt]()
+    plan, layers, attempts = failed.built.plan, list(errors), dict[int, _Attempt]()
 
     def passes(count: int) -> bool:
-        attempts[count] = checker.attempt(frozenset(layers[:count]))
+        attempts[count] = checker.attempt(plan.with_layers(layers[:count], Format.F32))
         job.progress(1 - 0.7 ** (len(attempts) + 1))
         return attempts[count].check.status != "failed"
 
     count = fewest_to_keep(list(errors.values()), failed.check, passes)
-    best = attempts.get(count) or checker.attempt(frozenset(layers))
+    best = attempts.get(count) or checker.attempt(plan.with_layers(layers, Format.F32))
     if best.built.narrowed:
         return best
     return _staying_in_float32(best, "no layer can drop within the tolerance")
@@ -327,7 +331,7 @@ def _search(checker: _Checker, job: Job, failed: _Attempt) -> _Attempt:
 
 def _without_samples_in_float32(checker: _Checker, failed: _Attempt) -> _Attempt:
     """A .kiln file must open, though generated inputs cannot vouch for what its samples chose."""
-    attempt = checker.attempt(frozenset(failed.built.narrowed))
+    attempt = checker.attempt(failed.built.plan.with_layers(failed.built.narrowed, Format.F32))
     if attempt.check.status == "failed" and _repeats_earlier_choices(attempt.job, attempt.built):
         attempt = checker.with_default_tolerance(attempt)
     why = f"on generated inputs, {failed.check.reason}. Give samples of real ones"
@@ -387,8 +391,9 @@ def _manifest(name: str, built: Built, check: Check) -> Manifest:
         check=check,
         rewrites=tuple(rewrite for rewrite in built.rewrites if rewrite.reason is None),
         declined=tuple(rewrite for rewrite in built.rewrites if rewrite.reason is not None),
-        kept_in_float32=built.kept_in_float32,
+        kept_in_float32=built.plan.kept_in_float32,
         warnings=built.warnings,
         delegated=built.delegated,
+        formats=built.formats,
     )
     return Manifest(built.interface, report, facts={}, details=built.details)

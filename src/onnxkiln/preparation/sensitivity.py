@@ -13,6 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkiln.base.errors import InputError, ModelError
+from onnxkiln.base.formats import Format, Formats
 from onnxkiln.base.report import Check
 from onnxkiln.check.compare import largest_error
 from onnxkiln.check.reference import Reference, Sample
@@ -28,7 +29,7 @@ MOST_SAMPLES = 8  # For the ranking. The check uses them all.
 
 
 def rank_layers(
-    source: Path, job: Job, layers: Sequence[str], answers: Sequence[Sample]
+    source: Path, job: Job, layers: Formats, answers: Sequence[Sample]
 ) -> dict[str, float]:
     """Give the error that rounding each layer alone causes, the largest first."""
     model = read_model(source)
@@ -37,7 +38,7 @@ def rank_layers(
     names, switches = value_names(model), {}
     for node in list(model.graph.all_nodes()):
         if node.name in errors and len(node.inputs) >= 2:
-            switches[node.name] = _add_switch(model, node, job.options.precision, names)
+            switches[node.name] = _add_switch(model, node, layers[node.name], names)
     chosen = answers[:: math.ceil(len(answers) / MOST_SAMPLES)]
     off = {switch: np.array(False) for switch in switches.values()}
     try:
@@ -50,7 +51,7 @@ def rank_layers(
             )
             job.progress(done / len(switches))
     except (ModelError, InputError):
-        pass  # A poor order keeps more layers than need be, and is no less right.
+        pass  # A poor ranking only keeps more layers in float32 than necessary.
     return dict(sorted(errors.items(), key=lambda item: -item[1]))
 
 
@@ -82,7 +83,7 @@ def _estimate(errors: Sequence[float], measured: Check) -> int:
     return int(np.count_nonzero(measured.error * np.sqrt(remaining) > measured.tolerance))
 
 
-def _add_switch(model: ir.Model, node: ir.Node, precision: str, names: Names) -> str:
+def _add_switch(model: ir.Model, node: ir.Node, format_: Format, names: Names) -> str:
     """Round both factors of `node` when a new input is true, and return that input's name."""
     switch = ir.val(names.fresh("round"), ir.DataType.BOOL, ir.Shape([]))
     model.graph.inputs.append(switch)
@@ -90,10 +91,10 @@ def _add_switch(model: ir.Model, node: ir.Node, precision: str, names: Names) ->
         operand = node.inputs[index]
         assert operand is not None
         rounded, plain = _Branch(model.opset_imports[""]), _Branch(model.opset_imports[""])
-        if precision == "int8":
-            rounded.to_int8(operand, _summed_axes(node, index))
-        else:
+        if format_ is Format.BF16:
             rounded.to_bfloat16(operand)
+        else:
+            rounded.to_int8(operand, _summed_axes(node, index))
         plain.op("Identity", operand)
         choice = ir.node(
             "If", [switch], {"then_branch": rounded.graph(names), "else_branch": plain.graph(names)}
@@ -127,7 +128,7 @@ class _Branch(Builder):
         return self.constant(value, np.float32)
 
     def to_bfloat16(self, x: ir.Value) -> None:
-        """Veltkamp's split leaves the leading 24 - 16 bits."""
+        """Veltkamp's split, which keeps the leading 8 of float32's 24 significant bits."""
         scaled = self.op("Mul", x, self.number(2**16 + 1))
         self.op("Sub", scaled, self.op("Sub", scaled, x))
 

@@ -1,6 +1,7 @@
 """`load(wait=False)`: the source runs on ONNX Runtime until the prepared model is there."""
 
 from onnxkiln.base.errors import DeviceError, InputError, KilnError, ModelError, UnsupportedError
+from onnxkiln.base.formats import Precision
 from onnxkiln.base.notices import inform
 from onnxkiln.base.report import Check, Report
 from onnxkiln.preparation.interpreter import obstacle_to_preparing
@@ -16,7 +17,7 @@ from onnxkiln.targets.target import facts_here
 
 _REPORT = Report(
     target="ort",
-    precision="f32",
+    precision=Precision.F32,
     check=Check("not checked", reason="ONNX Runtime runs the model as it is"),
     fallback="it is being prepared in the background",
 )

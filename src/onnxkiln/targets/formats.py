@@ -1,36 +1,30 @@
-"""Translates between the nodes of a cleaned-up model and the record of its layers' formats.
+"""Translates the formats of layers between a cleaned-up model's nodes and the source model's.
 
-The record outlives the release that wrote it, so it names nodes of the source model, and none that
-a rewrite made. Only the child imports this.
+A .kiln file outlives the release that wrote it, and a later release may rewrite the graph in other
+ways. So the file names only nodes of the source model. Only the child imports this module.
 """
-
-from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from onnxkiln.base.options import Format, Formats
+from onnxkiln.base.formats import Format, Formats
 from onnxkiln.graph.nodes import source_names
 
 
 class Layers:
-    """The nodes of a model as it is now, with the formats that were chosen for it earlier."""
+    """The nodes of a cleaned-up model. Where two formats meet in one node, float32 wins."""
 
-    def __init__(self, model: ir.Model, chosen: Formats | None) -> None:
+    def __init__(self, model: ir.Model) -> None:
         self._sources = {str(node.name): source_names(node) for node in model.graph.all_nodes()}
-        self._chosen = chosen or {}
 
-    def chosen_as(self, *formats: Format) -> frozenset[str]:
-        """The nodes that do the work of a layer with one of these formats."""
-        return frozenset(
-            node
-            for node, sources in self._sources.items()
-            if any(self._chosen.get(name) in formats for name in sources)
-        )
+    def from_source(self, stored: Formats | None) -> Formats:
+        stored = stored or {}
+        pairs = [(node, name) for node, names in self._sources.items() for name in names]
+        return _merged([(node, stored[name]) for node, name in pairs if name in stored])
 
-    def record(self, kept: Iterable[str], narrowed: Iterable[str], narrow: Format) -> Formats:
-        """Give the `narrowed` nodes' layers the format `narrow`, and the `kept` ones float32."""
-        formats: dict[str, Format] = dict.fromkeys(self._layers_of(narrowed), narrow)
-        return formats | dict.fromkeys(self._layers_of(kept), "f32")
+    def to_source(self, formats: Formats) -> Formats:
+        pairs = [(node, name) for node in formats for name in self._sources.get(node, ())]
+        return _merged([(name, formats[node]) for node, name in pairs])
 
-    def _layers_of(self, nodes: Iterable[str]) -> list[str]:
-        return sorted(name for node in nodes for name in self._sources.get(node, ()))
+
+def _merged(pairs: list[tuple[str, Format]]) -> Formats:
+    return dict(sorted(pairs, key=lambda pair: (pair[1] is Format.F32, pair[0])))

@@ -8,7 +8,8 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxkiln.base.cpu import Cpu
-from onnxkiln.base.options import Formats, Options
+from onnxkiln.base.formats import Format, FormatPlan, Formats, Precision
+from onnxkiln.base.options import Options
 from onnxkiln.base.report import Rewrite
 from onnxkiln.graph.analysis.appends import state_layout
 from onnxkiln.graph.analysis.decoder import describe_decoder
@@ -26,8 +27,8 @@ class Job:
     source: Path
     options: Options
     progress: Callable[[float], None]
-    keep_float32: frozenset[str] = frozenset()  # Nodes that a lower precision must leave alone.
-    finer_int8: bool = False  # The target's slower and more exact form of 8-bit products.
+    plan: FormatPlan | None = None  # The formats to build in. If None, the target chooses them.
+    exact_int8: bool = False  # Keep ONNX Runtime from the 8-bit kernels whose sums can saturate.
     stand_in: Cpu | None = None  # Build for this CPU in place of the one that the options name.
 
 
@@ -37,14 +38,18 @@ class Built:
 
     interface: Interface
     rewrites: Sequence[Rewrite] = ()  # Made and declined.
-    precision: str = "f32"
-    kept_in_float32: tuple[str, ...] = ()
+    precision: Precision = Precision.F32
     warnings: tuple[str, ...] = ()
     details: Mapping[str, Any] = field(default_factory=dict)  # JSON, for `open_runner`.
-    narrowed: tuple[str, ...] = ()  # Nodes in lower precision that `keep_float32` may name.
-    formats: Formats = field(default_factory=dict)  # Of those, and of the nodes that were kept.
-    has_finer_int8: bool = False  # Whether `Job.finer_int8` could change it.
+    plan: FormatPlan = field(default_factory=FormatPlan)  # What was asked of each layer.
+    formats: Formats = field(default_factory=dict)  # What each layer got, where a plan controls it.
+    source_formats: Formats = field(default_factory=dict)  # The plan, as a .kiln file stores it.
+    may_saturate: bool = False  # Whether `Job.exact_int8` could change its answers.
     delegated: tuple[Rewrite, ...] = ()
+
+    @property
+    def narrowed(self) -> tuple[str, ...]:
+        return tuple(name for name, own in self.formats.items() if own is not Format.F32)
 
 
 def interface_of(model: ir.Model) -> Interface:

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from onnxkiln.base.decoder import DecoderSpec, InputRole
-from onnxkiln.base.options import Formats, dtype_named
+from onnxkiln.base.formats import Formats, Precision
+from onnxkiln.base.options import decode_formats, dtype_named
 from onnxkiln.base.padding import Padding
 from onnxkiln.base.report import Check, Report, Rewrite
 from onnxkiln.base.specs import TensorSpec
@@ -32,7 +33,7 @@ class Manifest(NamedTuple):
     report: Report
     facts: Mapping[str, Any]  # The target's facts at the time of preparing.
     details: Mapping[str, Any]  # What the target needs to open its files.
-    formats: Formats | None = None  # What was decided from samples, if there were any.
+    formats: Formats | None = None  # Those that samples chose, by source node. For .kiln files.
 
 
 def encode_manifest(manifest: Manifest) -> dict[str, Any]:
@@ -66,7 +67,13 @@ def decode_manifest(fields: Mapping[str, Any]) -> Manifest:
     for kind in _LISTS_OF_REWRITES:
         report[kind] = tuple(Rewrite(**_with_tuples(rewrite)) for rewrite in report[kind])
     report["check"] = Check(**_with_tuples(report["check"]))
-    return Manifest(**{**fields, "interface": Interface(**interface), "report": Report(**report)})
+    report["precision"] = Precision(report["precision"])
+    report["formats"] = decode_formats(report["formats"])
+    return Manifest(**fields)._replace(
+        interface=Interface(**interface),
+        report=Report(**report),
+        formats=decode_formats(fields["formats"]),
+    )
 
 
 def _with_tuples(fields: Mapping[str, Any]) -> dict[str, Any]:

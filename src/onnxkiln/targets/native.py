@@ -2,11 +2,12 @@
 
 import importlib
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
-from onnxkiln.base.cpu import host_cpu, lacks_precision, native_obstacle, resolve_cpu
+from onnxkiln.base.cpu import Cpu, host_cpu, native_obstacle, resolve_cpu
 from onnxkiln.base.errors import UnsupportedError
-from onnxkiln.base.options import Format, Options
+from onnxkiln.base.formats import Format, FormatPlan, Precision
+from onnxkiln.base.options import Options
 from onnxkiln.base.runner import Runner
 from onnxkiln.base.specs import TensorSpec
 from onnxkiln.store.files import Files
@@ -38,8 +39,7 @@ def prepare(job: "Job", folder: Path) -> "Built":
     except (ImportError, OSError) as error:
         raise UnsupportedError(f"the native engine needs llvmlite, which fails: {error}") from error
     from onnxkiln.compiler.build import compile_model
-    from onnxkiln.compiler.select.blocks import is_language_model
-    from onnxkiln.graph.analysis.raw_inputs import layers_unfit_for_int8
+    from onnxkiln.compiler.select.formats import plan_formats
     from onnxkiln.graph.io.read import read_model
     from onnxkiln.graph.passes.pipeline import check_skip, clean_up
     from onnxkiln.graph.signature import container_types
@@ -53,50 +53,51 @@ def prepare(job: "Job", folder: Path) -> "Built":
         raise UnsupportedError(obstacle)
     model = read_model(job.source)
     rewrites = clean_up(model, shapes=options.shapes, skip=options.skip, portable=False)
-    lack = lacks_precision(cpu, options.precision)
-    layers = Layers(model, options.formats)
-    in_blocks = job.finer_int8 or bool(layers.chosen_as("int8-blocks")) or is_language_model(model)
-    if options.precision == "int8" and in_blocks:
-        lack = None  # Such a model waits for memory, so it gains on any CPU.
-    interface = interface_of(model)
-    kept = asked = job.keep_float32 | layers.chosen_as("f32")
-    if options.precision == "int8" and not lack:
-        unfit = layers_unfit_for_int8(model, options.samples)
-        kept |= unfit - layers.chosen_as("int8", "int8-blocks")
+    layers, interface = Layers(model), interface_of(model)
+    earlier = layers.from_source(options.formats)
+    plan = job.plan or plan_formats(model, cpu, options.precision, options.samples, earlier)
     job.progress(0.2)
     with (folder / PROGRAM).open("wb") as file:
         compilation = compile_model(
             model,
             file,
             cpu=cpu,
-            precision="f32" if lack else options.precision,
-            keep_float32=kept,
+            formats=plan,
             skip=options.skip,
-            int8_in_blocks=in_blocks,
             delegates=options.target == "auto" and cpu.runs_on(host_cpu()),  # They must be timed.
             progress=lambda share: job.progress(0.2 + 0.8 * share),
         )
-    if options.precision != "f32" and not compilation.narrowed and not asked:
-        lack = lack or f"the model has no product that can run in {options.precision}"
-        lack += ", but for those that read inputs which may be unevenly scaled" if kept else ""
+    narrowed = [name for name, own in compilation.formats.items() if own is not Format.F32]
+    planned = {name: plan.format_of(name) for name in (*narrowed, *plan.kept_in_float32)}
+    is_unexpected = not (narrowed or job.plan or Format.F32 in earlier.values())
     inferred = {spec.name: spec for spec in compilation.outputs}
     outputs = tuple(_with_axis_names(inferred[spec.name], spec) for spec in interface.outputs)
     return Built(
         interface._replace(outputs=outputs, in_place=compilation.in_place),
         rewrites=[*rewrites, *compilation.rewrites],
-        precision=options.precision if compilation.narrowed else "f32",
-        kept_in_float32=tuple(sorted(kept)),
+        precision=options.precision if narrowed else Precision.F32,
         details={"types": container_types(model), "delegates": bool(compilation.delegated)},
-        narrowed=compilation.narrowed,
-        formats=layers.record(kept, compilation.narrowed, _format(options.precision, in_blocks)),
-        has_finer_int8=options.precision == "int8" and bool(compilation.narrowed) and not in_blocks,
+        plan=plan,
+        formats=compilation.formats,
+        source_formats=layers.to_source(planned),
         delegated=compilation.delegated,
-        warnings=(f"staying in float32 instead of {options.precision}: {lack}",) if lack else (),
+        warnings=_staying_in_float32(options.precision, cpu, plan) if is_unexpected else (),
     )
 
 
-def _format(precision: str, in_blocks: bool) -> Format:
-    return "int8-blocks" if precision == "int8" and in_blocks else cast(Format, precision)
+def _staying_in_float32(precision: Precision, cpu: Cpu, plan: FormatPlan) -> tuple[str, ...]:
+    """The warning for a build in which no layer was narrowed, if a lower precision was asked."""
+    from onnxkiln.compiler.select.formats import why_unavailable
+
+    if precision is Precision.F32:
+        return ()
+    if plan.default is Format.F32:
+        why = why_unavailable(Format(precision), cpu)
+    else:
+        why = f"the model has no product that can run in {precision}"
+        if plan.kept_in_float32:
+            why += ", but for those that read inputs which may be unevenly scaled"
+    return (f"staying in float32 instead of {precision}: {why}",)
 
 
 def _with_axis_names(inferred: TensorSpec, declared: TensorSpec) -> TensorSpec:

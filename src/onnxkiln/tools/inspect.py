@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnxkiln.base.cpu import Cpu, host_cpu, lacks_precision, native_obstacle, resolve_cpu
+from onnxkiln.base.cpu import Cpu, host_cpu, native_obstacle, resolve_cpu
 from onnxkiln.base.errors import DeviceError, InputError, KilnError, ModelError, UnsupportedError
 from onnxkiln.base.options import Options, Shapes, checked_options
 from onnxkiln.base.report import Rewrite
@@ -118,8 +118,8 @@ def inspect(
 
 def _try_native(path: Path, original: ir.Model, options: Options, cpu: Cpu) -> _Native:
     from onnxkiln.compiler.build import compile_model
+    from onnxkiln.compiler.select.formats import plan_formats
 
-    precision = "f32" if lacks_precision(cpu, options.precision) else options.precision
     with tempfile.TemporaryDirectory(prefix="onnxkiln-", ignore_cleanup_errors=True) as folder:
         image = Path(folder, "program")
         try:
@@ -127,10 +127,9 @@ def _try_native(path: Path, original: ir.Model, options: Options, cpu: Cpu) -> _
                 raise UnsupportedError(reason)
             model = read_model(path)
             rewrites = clean_up(model, skip=options.skip, portable=False)
+            formats = plan_formats(model, cpu, options.precision)
             with image.open("wb") as file:
-                compiled = compile_model(
-                    model, file, cpu=cpu, precision=precision, skip=options.skip
-                )
+                compiled = compile_model(model, file, cpu=cpu, formats=formats, skip=options.skip)
         except (UnsupportedError, ModelError) as error:
             return _Native(clean_up(read_model(path), skip=options.skip), obstacle=str(error))
         arena = _arena(image, original, options) if cpu.runs_on(host_cpu()) else None

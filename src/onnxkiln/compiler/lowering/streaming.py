@@ -16,14 +16,15 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnxkiln.base.errors import UnsupportedError
-from onnxkiln.base.specs import TensorSpec
+from onnxkiln.base.specs import DType, TensorSpec
 from onnxkiln.base.state import SIZES, InPlace
 from onnxkiln.compiler.lowering.driver import Subgraph, Walk
 from onnxkiln.compiler.lowering.model import Lowered, declared_input, finished
 from onnxkiln.compiler.lowering.types import widened
+from onnxkiln.compiler.select.formats import kv_cache_type
 from onnxkiln.compiler.tensor.cache import Past, without_float_casts
 from onnxkiln.compiler.tensor.core import Input, Tensor
-from onnxkiln.compiler.tensor.expr import FLOAT16, FLOAT32, UINT8
+from onnxkiln.compiler.tensor.expr import FLOAT32, UINT8
 from onnxkiln.compiler.tensor.movement import replaced, take
 from onnxkiln.compiler.tensor.scope import Scope, Settings, guards
 from onnxkiln.compiler.tensor.sizes import size as size_in
@@ -84,8 +85,8 @@ def lower_step(
         walk = _StepWalk(
             model.opset_imports, collections.ChainMap(), {}, sides=sides, tail=tail, rows=rows
         )
-        halves = bool(whole.scope.narrowed) and settings.precision != "f32"
-        inputs, pasts = _bind_inputs(model, walk, appends, outputs, length, halves)
+        cache_type = kv_cache_type(whole.scope.formats)
+        inputs, pasts = _bind_inputs(model, walk, appends, outputs, length, cache_type)
         inputs.insert(0, Input(SIZES, UINT8, (length, rows, 0), None))
 
         presents = [value for value in dict.fromkeys(model.graph.outputs) if value.name in cached]
@@ -112,7 +113,7 @@ def _bind_inputs(
     appends: Sequence[Found],
     outputs: Mapping[str, TensorSpec],
     length: Dim,
-    halves: bool,
+    cache_type: DType,
 ) -> tuple[list[Input], dict[str, Past]]:
     """The inputs, and each cache by the name of its output."""
     specs = {spec.name: spec for spec in input_specs(model)}
@@ -131,7 +132,7 @@ def _bind_inputs(
         # A size that the input leaves free may be fixed in what is appended to it.
         later = outputs[append.output].shape or ()
         shape = [b if isinstance(b, int) else a for a, b in zip(given.shape, later, strict=True)]
-        dtype = FLOAT16 if halves and spec.dtype == FLOAT32 else spec.dtype
+        dtype = cache_type if spec.dtype == FLOAT32 else spec.dtype
         inputs.append(Input(spec.name, dtype, replaced(shape, append.axis, capacity), None))
         past = pasts[append.output] = Past(inputs[-1], append.axis, length)
         walk.bind(value, past if dtype == spec.dtype else widened(past))

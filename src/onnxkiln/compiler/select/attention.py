@@ -7,9 +7,9 @@ computed as well, and the match needs no rules to protect it.
 
 import math
 
-from onnxkiln.base.cpu import lacks_precision
 from onnxkiln.compiler.kernels.attention import MOST_FEATURES
 from onnxkiln.compiler.kernels.decoding import CHUNK
+from onnxkiln.compiler.select import formats
 from onnxkiln.compiler.select.products import target_isa
 from onnxkiln.compiler.tensor import expr, layout, scope
 from onnxkiln.compiler.tensor.core import (
@@ -138,19 +138,8 @@ def _build(
     order = layout.with_fastest(q.order, q.rank - 1)
     chunks = _chunks((q, k, v), loops, score)
     score = expr.replace(score, lambda node: _along_queries(node, query, key))
-    return Attention((q, k, v), loops, score, zero_rows, order, origins, chunks, _kind())
-
-
-def _kind() -> str:
-    """Attention has no int8 form. It takes bf16 instead, unless it is that of a language model."""
-    here = scope.current()
-    wanted = here.precision == "bf16" or (
-        here.precision == "int8" and not here.settings.language_model
-    )
-    if not wanted or lacks_precision(here.settings.cpu, "bf16"):
-        return "f32"
-    here.narrow()
-    return "bf16"
+    format_ = formats.record(formats.attention_format())
+    return Attention((q, k, v), loops, score, zero_rows, order, origins, chunks, format_)
 
 
 def _chunks(

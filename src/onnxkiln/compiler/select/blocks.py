@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import onnx_ir as ir
 
 from onnxkiln.base.specs import Array, DType
 from onnxkiln.compiler.kernels.blocks import LONGEST_BLOCK
@@ -19,7 +18,6 @@ from onnxkiln.compiler.tensor.evaluate import value
 from onnxkiln.compiler.tensor.expr import FLOAT16, FLOAT32, UINT8, UINT32, Expr, Op
 from onnxkiln.compiler.tensor.movement import contiguous_along, locate, pad, static
 from onnxkiln.compiler.tensor.operations import BlockFormat, PackedProduct, QuantizedRows
-from onnxkiln.graph.analysis.decoder import scores_its_vocabulary
 from onnxkiln.sizes.dims import Dim
 
 # The block in which float weights are quantized. One outlying activation spoils no more than this.
@@ -47,16 +45,6 @@ def block_weights(levels: Array, zeros: Array, scales: Array) -> BlockWeights:
             zeros - lowest,
         )
     return BlockWeights(bits, constant(levels), *(constant(x, FLOAT32) for x in (zeros, scales)))
-
-
-def is_language_model(model: ir.Model) -> bool:
-    """Whether a model has weights in blocks, or gives logits over the tokens that it takes.
-
-    Such a model has outlying activations, which one scale for a whole row cannot serve, so for it
-    int8 means blocks.
-    """
-    has_blocks = any(node.op_type == "MatMulNBits" for node in model.graph.all_nodes())
-    return has_blocks or scores_its_vocabulary(model)
 
 
 def suits_blocks(left: Tensor, weights: BlockWeights) -> bool:

@@ -1,11 +1,12 @@
-"""Chooses the arithmetic of a product. With lower precision, results are still float32."""
+"""Builds a product in the format that its layer was given. The result is always float32."""
 
 import numpy as np
 
-from onnxkiln.base.cpu import lacks_precision
 from onnxkiln.base.errors import UnsupportedError
+from onnxkiln.base.formats import Format
 from onnxkiln.compiler.llvm.dots import left_bytes
-from onnxkiln.compiler.select.blocks import block_product, int8_block_product
+from onnxkiln.compiler.select import formats
+from onnxkiln.compiler.select.blocks import BlockWeights, block_product, int8_block_product
 from onnxkiln.compiler.select.denormals import product_with_weights
 from onnxkiln.compiler.select.products import Geometry, is_bound_by_reading, product, target_isa
 from onnxkiln.compiler.select.quantized import (
@@ -31,8 +32,6 @@ from onnxkiln.compiler.tensor.maths import (
 )
 from onnxkiln.compiler.tensor.movement import static, take
 
-# A window over fewer channels than this is an image's first layer: cheap, and sensitive.
-_FEWEST_NARROW_CHANNELS = 32
 # Keeps a row or a channel of zeros from dividing by zero.
 _SMALLEST_STEP = 1e-30
 
@@ -43,41 +42,65 @@ def has_kernel(x: Tensor) -> bool:
 
 
 def multiply(left: Tensor, right: Tensor, geometry: Geometry) -> Tensor:
-    """`products.product` of float32 or quantized operands. Only those with weights are narrowed."""
+    """`products.product` of float32 or quantized operands. Only one with weights has a format."""
     if (exact := quantized_product(left, right, geometry)) is not None:
         return exact
     if (left.dtype, right.dtype) != (FLOAT32, FLOAT32):
         raise UnsupportedError("zero points that vary along a sum are not supported")
-    here = scope.current()
-    if not right.fixed:
+    if not right.fixed or right.size == 0:
         return product(left, right, geometry)
-    if here.precision == "f32":
-        if is_bound_by_reading(right, geometry) and (blocks := as_blocks(right)):
-            return block_product(left, blocks, geometry, in_integers=False)
-        return product_with_weights(left, right, geometry)
-    if right.size == 0 or (geometry.tap_axes and static(right.shape)[-2] < _FEWEST_NARROW_CHANNELS):
-        return product(left, right, geometry)
-    coarse = here.precision == "int8" and here.settings.int8_in_blocks and geometry.tap_axes > 0
-    if coarse and lacks_precision(here.settings.cpu, "bf16"):  # A window has one scale an image.
-        return product(left, right, geometry)
-    here.narrow()
-    if here.precision == "bf16" or coarse:
-        return product(_bfloat16(left), _bfloat16(right), geometry)
-    if here.settings.int8_in_blocks and right.rank == 2 and not geometry.batch:
-        return int8_block_product(left, right, geometry)
+    if geometry.tap_axes:
+        format_ = formats.convolution_format(static(right.shape)[-2])
+    else:
+        format_ = formats.matrix_format(is_stacked=right.rank > 2 or bool(geometry.batch))
+    return _PRODUCTS[formats.record(format_)](left, right, geometry)
+
+
+def multiply_packed(left: Tensor, weights: BlockWeights, allows_int8: bool) -> Tensor | None:
+    """Rows times weights that stay in their blocks, or None if the format needs them unpacked.
+
+    `allows_int8` says that the model itself asks for 8-bit activations.
+    """
+    rows = Geometry.of_rows(left.shape[:-1])
+    if allows_int8:
+        return block_product(left, weights, rows, in_integers=True)
+    if (format_ := formats.packed_format()) is Format.BF16:
+        return None
+    return block_product(left, weights, rows, formats.record(format_) is Format.INT8_BLOCKS)
+
+
+def _in_float32(left: Tensor, right: Tensor, geometry: Geometry) -> Tensor:
+    if is_bound_by_reading(right, geometry) and (blocks := as_blocks(right)):
+        return block_product(left, blocks, geometry, in_integers=False)
+    return product_with_weights(left, right, geometry)
+
+
+def _in_bfloat16(left: Tensor, right: Tensor, geometry: Geometry) -> Tensor:
+    return product(_bfloat16(left), _bfloat16(right), geometry)
+
+
+def _in_int8(left: Tensor, right: Tensor, geometry: Geometry) -> Tensor:
     return (_int8_by_image if geometry.tap_axes else _int8_by_row)(left, right, geometry)
+
+
+_PRODUCTS = {
+    Format.F32: _in_float32,
+    Format.BF16: _in_bfloat16,
+    Format.INT8: _in_int8,
+    Format.INT8_BLOCKS: int8_block_product,
+}
 
 
 @scope.cached
 def _bfloat16(x: Tensor) -> Tensor:
-    """The upper half of each float, rounded to the nearest and to even."""
+    """Round to bfloat16, with ties to even. The result holds its bits as uint16."""
     bits = bitcast(x, UINT32)
     rounded = (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16
     return cast(where(is_nan(x), 0x7FC0, rounded), UINT16)
 
 
 def _int8_weights(right: Tensor, geometry: Geometry) -> tuple[Tensor, Tensor]:
-    """Levels, and a step for each column."""
+    """The weights as int8 levels, and the step between levels for each column."""
     largest = np.abs(value(right)).max(tuple(geometry.summed_axes(right)), keepdims=True)
     step = np.maximum(largest / 127, _SMALLEST_STEP)
     levels = Constant(INT8, static(right.shape), lambda: np.rint(value(right) / step).astype(INT8))
@@ -113,7 +136,7 @@ def _int8_by_row(left: Tensor, right: Tensor, geometry: Geometry) -> Tensor:
 
 
 def _int8_by_image(left: Tensor, right: Tensor, geometry: Geometry) -> Tensor:
-    """A window sums several pixels, so they need one step: that of their item of the batch."""
+    """A convolution sums over several pixels, so it quantizes with one step for each image."""
     byte = left_bytes(target_isa())
     middle, axes = int(np.iinfo(byte).min) + 128, range(1, left.rank)
     both = extremes(left, axes)

@@ -13,9 +13,11 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots, polyvander
 
+from onnxkiln.base.formats import Format
 from onnxkiln.base.options import WINOGRAD
 from onnxkiln.base.specs import Array
 from onnxkiln.compiler.kernels.transform import MOST_CHANNELS
+from onnxkiln.compiler.select import formats
 from onnxkiln.compiler.select.products import Geometry, product, target_isa
 from onnxkiln.compiler.select.quantized import is_quantized
 from onnxkiln.compiler.tensor import scope
@@ -70,7 +72,9 @@ def suits_winograd(x: Tensor, weights: Tensor, slides: Sequence[Window], group: 
         return False
     if [(slide.size, slide.stride, slide.dilation) for slide in slides] != [(3, 1, 1)] * 2:
         return False
-    if group != 1 or not weights.fixed or is_quantized(x) or scope.current().precision != "f32":
+    if group != 1 or not weights.fixed or is_quantized(x):
+        return False
+    if formats.convolution_format(channels) is not Format.F32:
         return False
     if not _FEWEST_CHANNELS <= min(filters, channels) <= max(filters, channels) <= MOST_CHANNELS:
         return False
@@ -97,6 +101,7 @@ def _needs_plain_sums(weights: Array) -> str | None:
 def winograd(x: Tensor, weights: Tensor, slides: Sequence[Window]) -> Tensor:
     """From channels-last to channels-last, with weights as ONNX has them."""
     filters, channels, *_ = static(weights.shape)
+    formats.record(Format.F32)
     for_input, for_filter, for_output = _matrices()
     down, across = (dims.ceil_divide(slide.count, _OUT) for slide in slides)
     images, padded = x.shape[0], (down * _IN, across * _IN)

@@ -8,10 +8,11 @@ import contextvars
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeVar, TypeVarTuple, cast
 
 from onnxkiln.base.cpu import Cpu
+from onnxkiln.base.formats import Format, FormatPlan
 from onnxkiln.base.report import Rewrite
 from onnxkiln.compiler.tensor.expr import Expr, Origin
 from onnxkiln.sizes.dims import Dim
@@ -32,11 +33,9 @@ class Settings:
     """What a model is compiled for."""
 
     cpu: Cpu
-    precision: str = "f32"
-    keep_float32: frozenset[str] = frozenset()
+    formats: FormatPlan = field(default_factory=FormatPlan)  # Read only by `select/formats.py`.
     skip: frozenset[str] = frozenset()
     language_model: bool = False
-    int8_in_blocks: bool = False
     delegates: bool = False  # Nodes that have no lowering become calls to ONNX Runtime.
 
 
@@ -52,8 +51,8 @@ class Scope:
         self.rewrites: list[Rewrite] = outer.rewrites if outer else []
         # the nodes that ONNX Runtime runs,
         self.delegated: list[Rewrite] = outer.delegated if outer else []
-        # and the names of the nodes that compute in the lower precision.
-        self.narrowed: list[str] = outer.narrowed if outer else []
+        # and the format that each layer was lowered in.
+        self.formats: dict[str, Format] = outer.formats if outer else {}
         # The lookups of the whole model in tables that a product may turn out to share.
         self.embeddings: list[Embedding] = outer.embeddings if outer else []
         # The number of each string that the model names. Empty if it has no tensor of strings.
@@ -69,15 +68,6 @@ class Scope:
         self.checks += [(guard, self.origin) for guard in self.guards.recorded]
         self.guards.recorded.clear()
         self.origin = origin
-
-    @property
-    def precision(self) -> str:
-        """The precision that is asked of the present node."""
-        return "f32" if self.origin.name in self.settings.keep_float32 else self.settings.precision
-
-    def narrow(self) -> None:
-        """Record that the present node computes in the lower precision."""
-        self.narrowed.append(self.origin.name)
 
     def report(self, rewrite: str, declined: str | None = None) -> None:
         self.rewrites.append(Rewrite(rewrite, (self.origin.name,), declined))

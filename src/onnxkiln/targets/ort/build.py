@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from onnxkiln.base.cpu import usable_cores
 from onnxkiln.base.errors import DeviceError, InputError, ModelError, UnsupportedError
+from onnxkiln.base.formats import Format, FormatPlan, Precision
 from onnxkiln.base.merged import stack_inputs
 from onnxkiln.base.ort import CPU, IR_VERSION, Provider, plain_message, runtime, session_options
 from onnxkiln.base.report import Rewrite
@@ -68,24 +69,25 @@ def build(job: Job, folder: Path, providers: Sequence[Provider], *, prepack: boo
         for name, _ in accelerators(options.providers)
         if (why := obstacle(name))
     ]
-    halved = options.precision == "f16" and bool(providers) and runs_on_gpu(providers[0])
-    if options.precision != "f32" and not halved:
+    halved = options.precision is Precision.F16 and bool(providers) and runs_on_gpu(providers[0])
+    if options.precision is not Precision.F32 and not halved:
         where = providers[0][0] if providers else "the CPU"
         warnings.append(
             f"staying in float32 instead of {options.precision}: on the ort target, only f16 on a "
             f"GPU provider is possible, and this model runs on {where}"
         )
     samples = _samples(job, model) if providers else []
-    layers = Layers(model, options.formats)
+    layers = Layers(model)
     # Only real samples may show that 8-bit sums saturate, so without them the exact form is taken.
-    exact_int8 = job.finer_int8 or options.formats is not None
-    kept: Mapping[str, str] = {}
+    exact_int8 = job.exact_int8 or options.formats is not None
+    plan = FormatPlan()
     if halved:
         from onnxkiln.graph.half.convert import narrow_to_half
 
-        kept = narrow_to_half(
-            model, samples, keep=layers.chosen_as("f32"), webgpu=providers[0][0] == WEBGPU
-        )
+        earlier = FormatPlan(Format.F16, layers.from_source(options.formats))
+        keep, webgpu = frozenset(earlier.kept_in_float32), providers[0][0] == WEBGPU
+        kept = narrow_to_half(model, samples, keep=keep, webgpu=webgpu)
+        plan = FormatPlan(Format.F16).with_layers(kept, Format.F32)
 
     model.ir_version = min(max(model.ir_version, 4), IR_VERSION)
     if not providers:  # A provider may bring operators of its own.
@@ -112,12 +114,12 @@ def build(job: Job, folder: Path, providers: Sequence[Provider], *, prepack: boo
     return Built(
         interface,
         rewrites,
-        precision="f16" if halved else "f32",
-        kept_in_float32=tuple(kept),
-        formats=layers.record(kept, (), "f16"),
+        precision=Precision(plan.default),
+        plan=plan,
+        source_formats=layers.to_source(plan.layers),
         warnings=tuple(warnings),
         details=details | session,
-        has_finer_int8=quantizes_activations(model),
+        may_saturate=quantizes_activations(model),
     )
 
 

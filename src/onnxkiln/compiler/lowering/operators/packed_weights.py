@@ -5,10 +5,9 @@ from onnxkiln.compiler.lowering.operators.indexing import gather
 from onnxkiln.compiler.lowering.operators.matmul import matmul
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.lowering.types import of_kind
-from onnxkiln.compiler.select.blocks import BlockWeights, block_product, suits_blocks
+from onnxkiln.compiler.select.blocks import BlockWeights, suits_blocks
 from onnxkiln.compiler.select.embeddings import embedding
-from onnxkiln.compiler.select.products import Geometry
-from onnxkiln.compiler.tensor import scope
+from onnxkiln.compiler.select.precision import multiply_packed
 from onnxkiln.compiler.tensor.core import Operand, Tensor, constant
 from onnxkiln.compiler.tensor.expr import INT64, UINT8
 from onnxkiln.compiler.tensor.maths import cast, scalar, where
@@ -69,8 +68,7 @@ def matmul_n_bits(
     if weight_prepacked or min(K, N) < 1 or packed.size == 0:
         raise UnsupportedError("weights that are empty or packed for a GPU are not supported")
     blocks, dtype = dims.ceil_divide(K, block_size), of_kind(scales, "f").dtype
-    width, precision = blocks * block_size, scope.current().precision
-    in_integers = accuracy_level == 4 or precision == "int8"
+    width, result = blocks * block_size, None
     packed = reshape(packed, [N, blocks, block_size * bits // 8])
     levels = cast(_unpacked(packed, bits, block_size), dtype)
     zeros, scales = _block_parameters(zeros, scales, bits, N, blocks)
@@ -80,15 +78,10 @@ def matmul_n_bits(
         zeros, scales = (gather(squeeze(part, 2), order, axis=1) for part in (zeros, scales))
         weights = (take(reshape(levels, [N, width]), 1, 0, K) - zeros) * scales
         result = matmul(x, move_axis(weights, 0, 1))
-    elif suits_blocks(x, stored := BlockWeights(bits, packed, zeros, scales)) and (
-        in_integers or precision == "f32"
-    ):
+    elif suits_blocks(x, stored := BlockWeights(bits, packed, zeros, scales)):
         depth = guards().equal(x.shape[-1], K, "{} columns cannot be multiplied by {} rows")
-        rows = Geometry.of_rows(x.shape[:-1])
-        result = block_product(take(x, x.rank - 1, 0, depth), stored, rows, in_integers)
-        if accuracy_level != 4 and in_integers:
-            scope.current().narrow()
-    else:
+        result = multiply_packed(take(x, x.rank - 1, 0, depth), stored, accuracy_level == 4)
+    if result is None:
         weights = take(reshape((levels - zeros) * scales, [N, width]), 1, 0, K)
         result = matmul(x, move_axis(weights, 0, 1))
     return result if bias is None else result + reshape(bias, [N])
