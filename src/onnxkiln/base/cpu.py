@@ -82,8 +82,12 @@ class Cpu(NamedTuple):
     features: frozenset[str]
 
     @property
+    def architecture(self) -> str:
+        return self.triple.partition("-")[0]
+
+    @property
     def is_arm(self) -> bool:
-        return self.triple.startswith("aarch64")
+        return self.architecture == "aarch64"
 
     @property
     def is_windows(self) -> bool:

@@ -14,18 +14,19 @@ from onnxkiln.compiler.kernels.decoding import Rows, join_chunks, rows_of, softm
 from onnxkiln.compiler.kernels.emitter import Emitter
 from onnxkiln.compiler.kernels.kernel import Kernel, KernelCode
 from onnxkiln.compiler.kernels.statement import Statement
-from onnxkiln.compiler.kernels.tile import WORD, Tile, TileCall
 from onnxkiln.compiler.llvm import maths
 from onnxkiln.compiler.llvm.code import Variable
-from onnxkiln.compiler.llvm.dots import bfloat16_pairs
 from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.llvm.memory import Memory
+from onnxkiln.compiler.llvm.microkernels.portable import bfloat16_pairs
+from onnxkiln.compiler.llvm.microkernels.tile import WORD, TileCall
 from onnxkiln.compiler.llvm.operators import across_lanes
 from onnxkiln.compiler.llvm.values import Number, Value, transposed
 from onnxkiln.compiler.tensor import expr
 from onnxkiln.compiler.tensor.core import ZeroRows
 from onnxkiln.compiler.tensor.expr import FLOAT32, INT32, Expr, MathFunction, Op
 from onnxkiln.compiler.tensor.movement import static
+from onnxkiln.compiler.tensor.operands import Operands
 from onnxkiln.compiler.tensor.operations import Attention, AttentionChunks
 from onnxkiln.sizes import dims
 
@@ -61,13 +62,16 @@ def attention_kernel(isa: Isa, attention: Attention, score: Statement) -> Kernel
 
 
 class _Writer:
+    operands = Operands.F32
+
     def __init__(self, code: KernelCode, attention: Attention, score: Statement) -> None:
         self.code, self.attention, self.score = code, attention, score.body
         self.head, self.query, self.key = score.loops
         self.queries, self.keys = map(code.size, score.extents[1:])
         self.features, self.outputs = static([attention.sources[0].shape[-1], attention.shape[-1]])
-        self.lanes, widest = code.isa.lanes, code.isa.widest_tile
-        self.tiles = {n: Tile(attention.kind, rows, n) for n, rows in code.isa.tile_rows}
+        microkernel = code.isa.microkernel(self.operands, step_bytes=WORD)
+        self.lanes, widest = code.isa.lanes, microkernel.widest.vectors
+        self.tiles = {vectors: microkernel.tile(vectors) for _, vectors in microkernel.shapes}
         self.depth = self.features  # In words.
         self.skips = self.key in self.score.symbols and _is_monotonic(self.score)
         self.vectors = dims.ceil_divide(score.extents[1], self.lanes)
@@ -347,6 +351,8 @@ class _Writer:
 
 class _Bfloat16Writer(_Writer):
     """A word is two features that lie a vector apart, or else two neighbouring keys."""
+
+    operands = Operands.BF16
 
     def __init__(self, code: KernelCode, attention: Attention, score: Statement) -> None:
         super().__init__(code, attention, score)

@@ -11,10 +11,10 @@ from typing import NamedTuple
 from onnxkiln.compiler.kernels.emitter import Emitter
 from onnxkiln.compiler.kernels.kernel import Kernel, KernelCode
 from onnxkiln.compiler.kernels.statement import Statement
-from onnxkiln.compiler.kernels.tile import CACHE_LINE
 from onnxkiln.compiler.llvm import maths
 from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.llvm.memory import Memory
+from onnxkiln.compiler.llvm.microkernels.tile import CACHE_LINE
 from onnxkiln.compiler.llvm.operators import across_each, across_lanes
 from onnxkiln.compiler.llvm.values import Number, Value
 from onnxkiln.compiler.tensor import expr, layout

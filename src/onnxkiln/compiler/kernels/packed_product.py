@@ -8,12 +8,6 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator
 
-from onnxkiln.compiler.kernels.blocks import (
-    PREFETCH_DISTANCE,
-    IntegerTile,
-    dequantize,
-    multiply_row,
-)
 from onnxkiln.compiler.kernels.emitter import Emitter
 from onnxkiln.compiler.kernels.kernel import Kernel, KernelCode
 from onnxkiln.compiler.kernels.product import (
@@ -25,9 +19,10 @@ from onnxkiln.compiler.kernels.product import (
     blocking_of,
 )
 from onnxkiln.compiler.kernels.statement import Statement
-from onnxkiln.compiler.kernels.tile import WORD
 from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.llvm.memory import Memory
+from onnxkiln.compiler.llvm.microkernels.blocks import PREFETCH_DISTANCE, dequantize, multiply_row
+from onnxkiln.compiler.llvm.microkernels.tile import WORD
 from onnxkiln.compiler.llvm.values import Value
 from onnxkiln.compiler.tensor import expr, layout
 from onnxkiln.compiler.tensor.expr import FLOAT32
@@ -91,15 +86,14 @@ class _JoiningWriter(ProductWriter):
 class _IntegerWriter(_JoiningWriter):
     def __init__(self, code: KernelCode, product: PackedProduct, epilogue: Statement) -> None:
         isa, (blocks, words) = code.isa, static(product.sources[0].shape[-2:])
-        height = 6 if isa.registers > 16 else 3  # Each sum takes an integer and a float register.
-        tile = IntegerTile(product.form, height, product.width // isa.lanes)
+        tile = isa.block_microkernel().tile(product.form)
         # These weights cost little to read again, and small blocks keep each row with one thread.
         rows = min(isa.l2_bytes // 2 // (blocks * words * WORD), SMALL_BLOCK_ROWS)
         blocking = Blocking(
-            tile, max(rows // height, 1), 1, blocks, segmented=False, resident=False
+            tile, max(rows // tile.rows, 1), 1, blocks, segmented=False, resident=False
         )
         super().__init__(code, product, epilogue, blocking)
-        self.words, self.per_word = product.form.block // WORD, WORD
+        self.words, self.elements = product.form.block // WORD, product.form.block
 
     def _segment(self, start: Value, panel: Value, tap: Value, word: Value, words: Value) -> Value:
         return self._panel(panel)

@@ -12,14 +12,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from onnxkiln.compiler.kernels.blocks import IntegerTile
 from onnxkiln.compiler.kernels.emitter import Emitter
 from onnxkiln.compiler.kernels.kernel import Kernel, KernelCode
 from onnxkiln.compiler.kernels.statement import Statement, cost
-from onnxkiln.compiler.kernels.tile import WORD, Tile, TileCall, prefetch_reach
-from onnxkiln.compiler.llvm.dots import weight_bytes
 from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.llvm.memory import Memory
+from onnxkiln.compiler.llvm.microkernels.tile import WORD, Tile, TileCall
 from onnxkiln.compiler.llvm.values import Value
 from onnxkiln.compiler.tensor import expr, layout
 from onnxkiln.compiler.tensor.operations import Product
@@ -41,7 +39,7 @@ _TILES_AHEAD = 2
 
 @dataclass(frozen=True)
 class Blocking:
-    tile: Tile | IntegerTile
+    tile: Tile
     most_tiles: int  # In a block of rows.
     # A panel is multiplied in segments: groups of taps, or parts of one tap's depth.
     tap_step: int
@@ -61,17 +59,17 @@ class Share(NamedTuple):
 
 
 def blocking_of(isa: Isa, product: Product) -> Blocking:
-    vectors = product.width // isa.lanes
+    microkernel = isa.microkernel(product.operands)
     taps, depth = math.prod(product.taps), layout.typical(product.depth)
-    tile = Tile(product.kind, dict(isa.tile_rows)[vectors], vectors)
+    tile, step_bytes = microkernel.tile(product.width // isa.lanes), microkernel.step_bytes
     # The segment in use and the one being prefetched leave half of L2 to the rows.
-    longest = isa.usual_l2_bytes // 4 // (product.width * WORD)
+    longest = isa.usual_l2_bytes // 4 // (product.width * step_bytes)
     static = isinstance(product.depth, int)
     depth_step = _even_step(depth, longest) if static else longest
     tap_step = _even_step(taps, max(longest // depth, 1)) if static and depth <= longest else 1
     # Weights that stay in L2 cost nothing to read again, and small blocks keep the rows in L1.
     # Others are read once a block, so blocks are as large as the scratch memory allows.
-    resident = taps * depth * layout.typical(product.columns) * WORD <= isa.l2_bytes // 2
+    resident = taps * depth * layout.typical(product.columns) * step_bytes <= isa.l2_bytes // 2
     rows = min(SMALL_BLOCK_ROWS if resident else BLOCK_ROWS, _TABLE_BYTES // (8 * taps))
     segmented = not static or tap_step < taps or depth_step < depth
     return Blocking(tile, rows // tile.rows, tap_step, depth_step, segmented, resident)
@@ -94,9 +92,10 @@ class ProductWriter:
         self.tiles = dims.ceil_divide(expr.extent(self.row), self.tile.rows)
         self.panels = dims.ceil_divide(product.columns, product.width)
         self.table = Memory(code.scratch + _TABLE_START)
-        self.panel_pitch = product.width * weight_bytes(product.kind)
-        # How many words of the left operand a unit of depth is, and how many elements a word.
-        self.words, self.per_word = 1, WORD // product.sources[0].dtype.itemsize
+        self.microkernel = code.isa.microkernel(product.operands)
+        self.panel_pitch = product.width * self.microkernel.column_bytes
+        # How many 32-bit words of a row one unit of depth is, and how many elements.
+        self.words, self.elements = self.microkernel.step_bytes // WORD, self.microkernel.per_step
 
     @property
     def units_a_line(self) -> Dim:
@@ -112,7 +111,7 @@ class ProductWriter:
 
     @property
     def flops(self) -> Dim:
-        return 2 * self.product.size * self.taps * self.product.depth * self.words * self.per_word
+        return 2 * self.product.size * self.taps * self.product.depth * self.elements
 
     def kernel(self) -> Kernel:
         batches = self.epilogue.extents[0]
@@ -182,7 +181,7 @@ class ProductWriter:
         self, emitter: Emitter, panel: Value, top: Value, first: Value, end: Value
     ) -> None:
         code, product, tile, blocking = self.code, self.product, self.tile, self.blocking
-        depth, pitch = code.size(product.depth), product.width * WORD
+        depth, pitch = code.size(product.depth), product.width * product.dtype.itemsize
         batch = layout.unflatten(self.batch.dim, product.batch)
         memory, index = emitter.address(product.sources[1], product.right(batch))
         with contextlib.ExitStack() as loops:
@@ -208,9 +207,9 @@ class ProductWriter:
                 height=height,
                 rows=self.table.at((number * self.taps + tap) * tile.rows).address,
                 taps=taps,
-                skip=word * WORD,
+                skip=word * self.microkernel.step_bytes,
                 depth=words,
-                stride=WORD,
+                stride=self.microkernel.step_bytes,
                 panel=segment,
                 sums=sums,
                 resume=(tap + word).min(1),
@@ -231,7 +230,9 @@ class ProductWriter:
     ) -> tuple[Value, Value]:
         """An address and a step for one of the tiles that together prefetch the next segment."""
         pitch = self.panel_pitch
-        step = ((pitch - 1 + tiles) // tiles).min(prefetch_reach(self.code.isa, self.tile.vectors))
+        step = ((pitch - 1 + tiles) // tiles).min(
+            self.microkernel.prefetch_reach(self.product.width)
+        )
         return segment + depth * (pitch + tile * step), step
 
     def _coming_rows(self, tile: Value, words: Value) -> tuple[Value, Value]:

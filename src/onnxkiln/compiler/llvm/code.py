@@ -9,11 +9,14 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from onnxkiln.base.specs import DType
-from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.llvm.values import Number, Value, literal, type_name
 from onnxkiln.compiler.tensor.expr import INT64
+
+if TYPE_CHECKING:
+    from onnxkiln.compiler.llvm.isa import Isa
 
 
 @dataclass(frozen=True)
@@ -181,9 +184,5 @@ class Code:
             yield index
 
     def pause(self) -> None:
-        """Tell the core that this is a wait loop."""
-        if self.isa.is_arm:
-            self.declare("void @llvm.aarch64.hint(i32)")
-            self.line("call void @llvm.aarch64.hint(i32 1)")
-        else:
-            self.invoke("llvm.x86.sse2.pause")
+        """A short delay, for a spin loop."""
+        self.isa.pause(self)

@@ -1,7 +1,8 @@
 """Links LLVM's ELF objects into one piece of code that runs at any address.
 
 Linking while preparing means that a start needs no LLVM, whose import alone takes longer than all
-the rest of a warm start. Kernels have no writable data, so few kinds of relocation occur.
+the rest of a warm start. Kernels have no writable data, so few kinds of relocation occur. The code
+is ELF on every system, since only this linker reads it.
 """
 
 import struct
@@ -9,21 +10,12 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from onnxkiln.base.cpu import Cpu
+from onnxkiln.compiler.llvm.isa import isa_for
 from onnxkiln.engine.memory import STUB_BYTES, Linked
 
 _SYMBOL_TABLE, _RELOCATIONS = 2, 4
 _LOADED = 0x2
 _GLOBAL = 1
-
-# A jump through the 8 bytes that follow, where the loader puts a C function's address.
-_X86_STUB = bytes.fromhex("ff25 02000000 cccc")  # jmp [rip + 2]
-_ARM_STUB = struct.pack("<II", 0x58000050, 0xD61F0200)  # ldr x16, .+8; br x16
-
-_RELATIVE_32 = {2, 4, 261}  # x86's PC32 and PLT32, Arm's PREL32
-_ARM_BRANCHES = {282, 283}
-_ARM_PAGE = 275
-# The offset within a page, by the log of the size of the access.
-_ARM_IN_PAGE = {277: 0, 278: 0, 284: 1, 285: 2, 286: 3, 299: 4}
 
 
 class _Section(NamedTuple):
@@ -80,7 +72,7 @@ class _Object:
 
 
 def link(objects: Iterable[bytes], cpu: Cpu) -> Linked:
-    code = bytearray()
+    isa, code = isa_for(cpu), bytearray()
     placed = [_Object(data, code) for data in objects]
     exports = {name: place for unit in placed for name, place in unit.exports.items()}
     places, imports = dict(exports), {}
@@ -89,21 +81,8 @@ def link(objects: Iterable[bytes], cpu: Cpu) -> Linked:
             if isinstance(target, str) and target not in places:
                 code += bytes(-len(code) % STUB_BYTES)
                 places[target], imports[target] = len(code), len(code) + 8
-                code += (_ARM_STUB if cpu.is_arm else _X86_STUB) + bytes(8)
+                code += isa.stub + bytes(8)  # The loader writes the C function's address here.
             address = addend + (places[target] if isinstance(target, str) else target)
             (word,) = struct.unpack_from("<I", code, place)
-            struct.pack_into("<I", code, place, _relocated(kind, word, place, address))
+            struct.pack_into("<I", code, place, isa.relocated(kind, word, place, address))
     return Linked(bytes(code), exports, imports)
-
-
-def _relocated(kind: int, word: int, place: int, target: int) -> int:
-    if kind in _RELATIVE_32:
-        return (target - place) & 0xFFFFFFFF
-    if kind in _ARM_BRANCHES:
-        return word | ((target - place) >> 2 & 0x3FFFFFF)
-    if kind == _ARM_PAGE:
-        pages = (target >> 12) - (place >> 12)
-        return word | (pages & 3) << 29 | (pages >> 2 & 0x7FFFF) << 5
-    if kind in _ARM_IN_PAGE:
-        return word | (target & 0xFFF) >> _ARM_IN_PAGE[kind] << 10
-    raise NotImplementedError(f"LLVM wrote a relocation of kind {kind}")

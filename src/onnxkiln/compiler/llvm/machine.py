@@ -7,33 +7,28 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from onnxkiln.base.cpu import EMULATED_BF16, Cpu
+from onnxkiln.base.cpu import Cpu
+from onnxkiln.compiler.llvm.isa import isa_for
 
 
 @functools.cache
 def _target_machine(cpu: Cpu) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    # The code is ELF on every system, since only our own linker reads it. macOS reserves x18.
-    architecture = "aarch64" if cpu.is_arm else "x86_64"
-    features = sorted(cpu.features - {EMULATED_BF16}) + ["reserve-x18"] * cpu.is_arm
-    if "avx512f" in cpu.features and llvm.llvm_version_info < (22,):
-        features.append("evex512")  # Without it, vectors are split into halves.
-    # Windows has a calling convention of its own, no red zone, and a stack that must be probed.
-    system = "pc-windows-msvc-elf" if cpu.is_windows else "unknown-linux-gnu"
-    return llvm.Target.from_triple(f"{architecture}-{system}").create_target_machine(
-        cpu="generic" if cpu.is_arm else "x86-64-v3",
-        features=",".join(f"+{feature}" for feature in features),
+    target = isa_for(cpu).llvm_target()
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu,
+        features=",".join(f"+{feature}" for feature in target.features),
         opt=2,
-        reloc="pic",
+        reloc=target.relocation_model,
         codemodel="small",
     )
 
 
 @contextmanager
 def _optimized(text: str, cpu: Cpu) -> Iterator[Any]:
-    # A context of its own lets the module's constants and types go when it does. It must go last,
-    # which the collector would not see to.
+    # With a context of its own, the module's constants and types are freed along with it. The
+    # context must be freed after the module, an order that the garbage collector would not keep.
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         _optimize(module, cpu)
         yield module

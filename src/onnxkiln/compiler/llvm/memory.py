@@ -80,9 +80,10 @@ class Memory:
             code.line(f"store {value}, {pointer}, align 1")
             return
         mask = code.constant(True, BOOL).spread(value.lanes) if mask is None else mask
-        if value.dtype.kind != "f" and code.isa.has("avx512f"):
-            # LLVM joins a truncation to the store and then, if it can see that the mask has just
-            # one lane, writes that lane at its full width. No address is 0, but it cannot know.
+        if value.dtype.kind != "f" and code.isa.widens_masked_stores:
+            # LLVM merges a truncation into the store. If it can see that the mask has just one
+            # lane, it then writes that lane at its full width. This test, which always holds,
+            # hides the mask from it.
             mask = mask & (self.address > 0).spread(value.lanes)
         name = self._masked_name("scatter" if scattered else "store", value.lanes, scattered)
         code.declare(f"void @{name}({value.type}, {pointer.rpartition(' ')[0]}, i32, {mask.type})")
@@ -108,14 +109,14 @@ class Memory:
 
 
 class SharedMemory(Memory):
-    """int64 words that several threads use. All accesses are atomic, in one agreed order."""
+    """int64 words that several threads use. All accesses are atomic."""
 
     def __getitem__(self, index: Number) -> Value:
         text = f"load atomic i64, {self._pointer(index)} seq_cst, align 8"
         return self.address.code.emit(text, INT64)
 
     def __setitem__(self, index: Number, value: Number) -> None:
-        """A write that those who see it see after every earlier write of this thread."""
+        """A store with release ordering."""
         code = self.address.code
         code.line(f"store atomic {code.value(value)}, {self._pointer(index)} release, align 8")
 
@@ -131,7 +132,7 @@ class SharedMemory(Memory):
         return self._modify("add", index, value)
 
     def replace(self, index: Number, old: Number, new: Number) -> Value:
-        """Write `new` if the word holds `old`, and say whether it did."""
+        """Compare and swap: write `new` if the word holds `old`, and say whether it did."""
         code = self.address.code
         operands = f"{self._pointer(index)}, {code.value(old)}, {code.value(new)}"
         pair = code.emit(f"cmpxchg {operands} seq_cst seq_cst", INT64)

@@ -16,6 +16,7 @@ from onnxkiln.compiler.llvm.code import Code, Function, Variable
 from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.llvm.memory import Memory, SharedMemory
 from onnxkiln.compiler.llvm.values import Value
+from onnxkiln.compiler.tensor.operands import Operands
 from onnxkiln.engine import plan
 from onnxkiln.engine.plan import LINE, WORKER_ASLEEP, WORKER_LOCK, WORKER_QUEUE, WORKER_RANK
 
@@ -96,7 +97,7 @@ class Team:
         wanted = threads.equals(1).select(1, (threads * _PARTS_A_THREAD).min(units))
         parts = by_panel.select(launch.panels, (wanted + launch.requests - 1) // launch.requests)
         # A group of frames has about as many tiles as a product's block, whose rows stay in L2.
-        tiles = BLOCK_ROWS // dict(code.isa.tile_rows)[code.isa.widest_tile]
+        tiles = BLOCK_ROWS // code.isa.microkernel(Operands.F32).widest.rows
         groups = (units // launch.panels.max(1) + (tiles - 1)) // tiles
         group = by_panel.select((launch.requests - 1) // groups.max(1) + 1, joined)
         for alone in code.cases(threads.equals(1), (True, False)):

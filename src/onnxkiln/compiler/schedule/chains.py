@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 from onnxkiln.base.options import CHAINS
 from onnxkiln.compiler.kernels.chain import MOST_CHAINED_TAPS
-from onnxkiln.compiler.kernels.tile import WORD
 from onnxkiln.compiler.llvm.isa import isa_for
 from onnxkiln.compiler.schedule.fusion import ControlStep, FusedKernel, Schedule
 from onnxkiln.compiler.tensor import expr, layout
@@ -30,7 +29,8 @@ def with_chains(schedule: Schedule) -> list[Step]:
 class _Chains:
     def __init__(self, schedule: Schedule) -> None:
         self._schedule = schedule
-        self._l2_bytes = isa_for(schedule.scope.settings.cpu).l2_bytes
+        self._isa = isa_for(schedule.scope.settings.cpu)
+        self._l2_bytes = self._isa.l2_bytes
 
     def steps(self) -> Iterator[Step]:
         chain: list[FusedKernel] = []
@@ -72,8 +72,8 @@ class _Chains:
     def _is_light(self, product: Product) -> bool:
         if type(product) is not Product or not product.sources[1].fixed:
             return False
-        taps = math.prod(product.taps)
-        weights = layout.typical(taps * product.depth * product.columns * WORD)
+        taps, microkernel = math.prod(product.taps), self._isa.microkernel(product.operands)
+        weights = layout.typical(taps * product.depth * product.columns * microkernel.step_bytes)
         alone = dims.product(product.batch) == 1
         return alone and taps <= MOST_CHAINED_TAPS and weights <= self._l2_bytes * _WEIGHTS_SHARE
 

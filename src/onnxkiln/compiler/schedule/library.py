@@ -4,16 +4,16 @@ import functools
 from collections.abc import Callable
 
 from onnxkiln.compiler.kernels.attention import attention_kernel
-from onnxkiln.compiler.kernels.blocks import quantize_kernel
 from onnxkiln.compiler.kernels.chain import Layer, chain_kernel
 from onnxkiln.compiler.kernels.decoding import chunks_kernel
 from onnxkiln.compiler.kernels.depthwise import depthwise_kernel
-from onnxkiln.compiler.kernels.doubles import double_product_kernel, fourier_kernel
 from onnxkiln.compiler.kernels.forest import forest_kernel
+from onnxkiln.compiler.kernels.fourier import fourier_kernel
 from onnxkiln.compiler.kernels.kernel import Kernel, Subroutine
 from onnxkiln.compiler.kernels.map import map_kernel
 from onnxkiln.compiler.kernels.packed_product import packed_product_kernel
 from onnxkiln.compiler.kernels.product import product_kernel
+from onnxkiln.compiler.kernels.quantize import quantize_kernel
 from onnxkiln.compiler.kernels.ranking import survivors_kernel, top_indices_kernel
 from onnxkiln.compiler.kernels.regions import regions_kernel
 from onnxkiln.compiler.kernels.scan import scan_kernel, true_indices_kernel
@@ -35,7 +35,6 @@ from onnxkiln.compiler.tensor.operations import (
     Transform,
 )
 from onnxkiln.compiler.tensor.routines import (
-    DoubleProduct,
     Fourier,
     PooledRegions,
     Routine,
@@ -62,7 +61,6 @@ _ROUTINES: dict[type, Callable[..., Kernel]] = {
     TopIndices: top_indices_kernel,
     Survivors: survivors_kernel,
     PooledRegions: regions_kernel,
-    DoubleProduct: double_product_kernel,
     Fourier: fourier_kernel,
 }
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxkiln.base.specs import Array, DType
-from onnxkiln.compiler.kernels.blocks import LONGEST_BLOCK
-from onnxkiln.compiler.kernels.tile import WORD
+from onnxkiln.compiler.llvm.microkernels.blocks import LONGEST_BLOCK
+from onnxkiln.compiler.llvm.microkernels.tile import WORD
 from onnxkiln.compiler.select.embeddings import tie
 from onnxkiln.compiler.select.products import Geometry, panel_width, target_isa
 from onnxkiln.compiler.tensor import expr, scope
@@ -17,6 +17,7 @@ from onnxkiln.compiler.tensor.core import Constant, Tensor, constant
 from onnxkiln.compiler.tensor.evaluate import value
 from onnxkiln.compiler.tensor.expr import FLOAT16, FLOAT32, UINT8, UINT32, Expr, Op
 from onnxkiln.compiler.tensor.movement import contiguous_along, locate, pad, static
+from onnxkiln.compiler.tensor.operands import Operands
 from onnxkiln.compiler.tensor.operations import BlockFormat, PackedProduct, QuantizedRows
 from onnxkiln.sizes.dims import Dim
 
@@ -117,7 +118,8 @@ def _product(
     in_integers = isinstance(rows, QuantizedRows)
     base, within = locate(rows, [0] * rows.rank)[0], [0, 0] if in_integers else [0]
     product = PackedProduct(
-        "f32",
+        Operands.F32,
+        FLOAT32,
         batch=(),
         rows=geometry.rows,
         columns=columns,
@@ -166,7 +168,10 @@ def _packed(
     parts: Callable[[], tuple[Array, ...]],
 ) -> Tensor:
     """Words as `BlockFormat` lays them out. Their shape is `[panel, width, bytes a column / 4]`."""
-    width = 2 * target_isa().lanes if in_integers else panel_width(columns)
+    isa = target_isa()
+    width = panel_width(columns, isa.microkernel(Operands.F32))
+    if in_integers:
+        width = isa.block_microkernel().vectors * isa.lanes
     panels, length = math.ceil(columns / width), math.ceil(form.column_bytes(blocks) / WORD)
 
     def by_panel(array: Array) -> Array:

@@ -4,7 +4,6 @@ import numpy as np
 
 from onnxkiln.base.errors import UnsupportedError
 from onnxkiln.base.formats import Format
-from onnxkiln.compiler.llvm.dots import left_bytes
 from onnxkiln.compiler.select import formats
 from onnxkiln.compiler.select.blocks import BlockWeights, block_product, int8_block_product
 from onnxkiln.compiler.select.denormals import product_with_weights
@@ -119,13 +118,13 @@ def _step(low: Tensor, high: Tensor) -> Tensor:
 
 @scope.cached
 def _quantized_rows(x: Tensor) -> Tensor:
-    byte, (low, high) = left_bytes(target_isa()), _row_ranges(x)
+    byte, (low, high) = target_isa().left_bytes, _row_ranges(x)
     return cast(rint((x - low) * (1 / _step(low, high))) + int(np.iinfo(byte).min), byte)
 
 
 def _int8_by_row(left: Tensor, right: Tensor, geometry: Geometry) -> Tensor:
     """Each row spreads its own range over all 256 levels: it is `origin + step * level`."""
-    least = int(np.iinfo(left_bytes(target_isa())).min)
+    least = int(np.iinfo(target_isa().left_bytes).min)
     levels = _quantized_rows(left)
     low, high = _row_ranges(left)
     weights, weight_step = _int8_weights(right, geometry)
@@ -137,7 +136,7 @@ def _int8_by_row(left: Tensor, right: Tensor, geometry: Geometry) -> Tensor:
 
 def _int8_by_image(left: Tensor, right: Tensor, geometry: Geometry) -> Tensor:
     """A convolution sums over several pixels, so it quantizes with one step for each image."""
-    byte = left_bytes(target_isa())
+    byte = target_isa().left_bytes
     middle, axes = int(np.iinfo(byte).min) + 128, range(1, left.rank)
     both = extremes(left, axes)
     largest = maximum(-take(both, left.rank - 1, 0, 1), take(both, left.rank - 1, 1, 1))

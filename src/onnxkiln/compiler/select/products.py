@@ -9,16 +9,26 @@ import numpy as np
 
 from onnxkiln.base.errors import UnsupportedError
 from onnxkiln.base.options import NARROW_WEIGHTS
-from onnxkiln.base.specs import Array
+from onnxkiln.base.specs import Array, DType
 from onnxkiln.compiler.kernels.product import MOST_TAPS
-from onnxkiln.compiler.kernels.tile import WORD
-from onnxkiln.compiler.llvm.dots import WIDENED, has_byte_dot
 from onnxkiln.compiler.llvm.isa import Isa, isa_for
+from onnxkiln.compiler.llvm.microkernels.dense import Microkernel
+from onnxkiln.compiler.llvm.microkernels.tile import TileShape
 from onnxkiln.compiler.select.embeddings import tie
 from onnxkiln.compiler.tensor import expr, layout, scope
 from onnxkiln.compiler.tensor.core import Constant, Tensor, View, constant
 from onnxkiln.compiler.tensor.evaluate import value
-from onnxkiln.compiler.tensor.expr import FLOAT16, FLOAT32, INT8, UINT8, UINT16, UINT32, Expr, Op
+from onnxkiln.compiler.tensor.expr import (
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT8,
+    UINT8,
+    UINT16,
+    UINT32,
+    Expr,
+    Op,
+)
 from onnxkiln.compiler.tensor.layout import AxisOrder
 from onnxkiln.compiler.tensor.maths import cast
 from onnxkiln.compiler.tensor.movement import (
@@ -32,12 +42,19 @@ from onnxkiln.compiler.tensor.movement import (
     reshape,
     static,
 )
+from onnxkiln.compiler.tensor.operands import Operands
 from onnxkiln.compiler.tensor.operations import Product
 from onnxkiln.sizes import dims
 from onnxkiln.sizes.dims import Dim, Shape
 
-_INT16 = np.dtype(np.int16)
-_KINDS = {FLOAT32: "f32", UINT16: "bf16", _INT16: "int16", INT8: "int8", UINT8: "int8"}
+_BY_LEFT_TYPE = {
+    FLOAT32: Operands.F32,
+    FLOAT64: Operands.F64,
+    UINT16: Operands.BF16,
+    INT8: Operands.INT8,
+    UINT8: Operands.INT8,
+}
+_BY_NARROW_WEIGHTS = {FLOAT16: Operands.F32_BY_F16, UINT16: Operands.F32_BY_BF16}
 _FEW_ROWS, _LARGE_WEIGHTS = 32, 1 << 16
 _BELOW_FLOAT16 = (1 << 13) - 1  # The bits of a float32 that neither 16-bit type has.
 
@@ -87,29 +104,30 @@ class Geometry:
 def product(left: Tensor, right: Tensor, geometry: Geometry, fill: Tensor | float = 0) -> Tensor:
     """Places outside `left` count as `fill`.
 
-    Both operands are float32, or both bfloat16 as uint16, or else `left` is of `dots.left_bytes`
-    and `right` is int8.
+    Both operands are float32, float64 or bfloat16 (as uint16), or else `left` is of the instruction
+    set's `left_bytes` and `right` is int8.
     """
     batch, tap_axes = geometry.batch, geometry.tap_axes
     taps = static(right.shape[right.rank - 2 - tap_axes : -2])
     if math.prod(taps) > MOST_TAPS:
         raise UnsupportedError(f"a window of more than {MOST_TAPS} taps is not supported")
-    if left.dtype == UINT8 and not has_byte_dot(target_isa()):
-        # x86's product of bytes saturates without VNNI. That of 16-bit integers cannot.
-        left, fill = _widened(left), _widened(fill) if isinstance(fill, Tensor) else fill
-    per_word = WORD // left.dtype.itemsize
-    depth, columns = dims.ceil_divide(left.shape[-1], per_word), right.shape[-1]
-    width = panel_width(columns)
-    rows_in_memory = _in_whole_words(left, depth * per_word)
-    packed = _packed(right, tap_axes, width, depth, per_word)
-    kind = _KINDS[left.dtype]
+    operands = _BY_LEFT_TYPE[left.dtype]
+    microkernel = target_isa().microkernel(operands)
+    if left.dtype != microkernel.left:
+        left = _widened(left, microkernel.left)
+        fill = _widened(fill, microkernel.left) if isinstance(fill, Tensor) else fill
+    per_step = microkernel.per_step
+    depth, columns = dims.ceil_divide(left.shape[-1], per_step), right.shape[-1]
+    width = panel_width(columns, microkernel)
+    rows_in_memory = _in_whole_steps(left, depth * per_step)
+    packed = _packed(right, tap_axes, width, depth, per_step)
     if right.fixed and right.rank == 2 and right.dtype == FLOAT32:
         packed = _in_16_bits(packed) if is_bound_by_reading(right, geometry) else packed
-        kind = WIDENED.get(packed.dtype, kind)
+        operands = _BY_NARROW_WEIGHTS.get(packed.dtype, operands)
         tie([right], functools.partial(_weight, packed), transposed=True)
     starts = expand(packed, (*batch, *packed.shape[-5:]))
     filler = fill if isinstance(fill, Tensor) else constant(fill, left.dtype)
-    padding = copy(expand(filler, [depth * per_word]))
+    padding = copy(expand(filler, [depth * per_step]))
 
     def locate_left(at_batch: Shape, row: Shape, tap: Shape) -> tuple[Dim, Dim]:
         index = geometry.place(at_batch, row, tap)
@@ -122,7 +140,8 @@ def product(left: Tensor, right: Tensor, geometry: Geometry, fill: Tensor | floa
     base = locate(rows_in_memory, [0] * left.rank)[0]
     sources = (base, packed, padding if taps else base)
     return Product(
-        kind,
+        operands,
+        microkernel.sums,
         batch,
         geometry.rows,
         columns,
@@ -179,39 +198,39 @@ def target_isa() -> Isa:
     return isa_for(scope.current().settings.cpu)
 
 
-def panel_width(columns: Dim) -> int:
+def panel_width(columns: Dim, microkernel: Microkernel) -> int:
     """The width that wastes the least on padding, allowing for narrow tiles being slower."""
     isa = target_isa()
     count = layout.typical(columns)
 
-    def time(tile: tuple[int, int]) -> float:
-        vectors, rows = tile
+    def time(tile: TileShape) -> float:
+        rows, vectors = tile
         loads_a_product = (vectors + rows) / (vectors * rows)
         return math.ceil(count / (vectors * isa.lanes)) * vectors * (1 + loads_a_product / 2)
 
-    return min(isa.tile_rows, key=time)[0] * isa.lanes
+    return min(microkernel.shapes, key=time).vectors * isa.lanes
 
 
 @scope.cached
-def _widened(x: Tensor) -> Tensor:
-    return x.over(_widened(x.source)) if isinstance(x, View) else cast(x, _INT16)
+def _widened(x: Tensor, dtype: DType) -> Tensor:
+    return x.over(_widened(x.source, dtype)) if isinstance(x, View) else cast(x, dtype)
 
 
 @scope.cached
-def _in_whole_words(left: Tensor, depth: Dim) -> Tensor:
+def _in_whole_steps(left: Tensor, depth: Dim) -> Tensor:
     widths = [(0, 0)] * (left.rank - 1)
     return contiguous_along(pad(left, [*widths, (0, depth - left.shape[-1])]), -1)
 
 
 @scope.cached
-def _packed(right: Tensor, tap_axes: int, width: int, depth: Dim, per_word: int) -> Tensor:
-    """`[..., panel, tap, depth, width, per_word]`, padded with zeros."""
+def _packed(right: Tensor, tap_axes: int, width: int, depth: Dim, per_step: int) -> Tensor:
+    """`[..., panel, tap, depth, width, per_step]`, padded with zeros."""
     batch = right.shape[: right.rank - 2 - tap_axes]
     taps = dims.product(right.shape[len(batch) : -2])
     panels = dims.ceil_divide(right.shape[-1], width)
-    extra = [(0, depth * per_word - right.shape[-2]), (0, panels * width - right.shape[-1])]
+    extra = [(0, depth * per_step - right.shape[-2]), (0, panels * width - right.shape[-1])]
     widths = [*[(0, 0)] * (right.rank - 2), *extra]
-    split = (*batch, taps, depth, per_word, panels, width)
+    split = (*batch, taps, depth, per_step, panels, width)
     if not right.fixed:
         padded = reshape(pad(right, widths), split)
         return copy(move_axis(move_axis(padded, -2, -5), -2, -1))
@@ -222,4 +241,4 @@ def _packed(right: Tensor, tap_axes: int, width: int, depth: Dim, per_word: int)
             array = np.pad(array, [static(pair) for pair in widths])
         return np.moveaxis(array.reshape(static(split)), (-2, -3), (-5, -1))
 
-    return Constant(right.dtype, static((*batch, panels, taps, depth, width, per_word)), load)
+    return Constant(right.dtype, static((*batch, panels, taps, depth, width, per_step)), load)

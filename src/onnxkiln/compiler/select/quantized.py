@@ -9,8 +9,6 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from onnxkiln.base.specs import DType
-from onnxkiln.compiler.kernels.tile import WORD
-from onnxkiln.compiler.llvm.dots import left_bytes
 from onnxkiln.compiler.select.blocks import BlockWeights, block_weights
 from onnxkiln.compiler.select.products import Geometry, product, target_isa
 from onnxkiln.compiler.tensor import expr, scope
@@ -19,6 +17,7 @@ from onnxkiln.compiler.tensor.evaluate import value
 from onnxkiln.compiler.tensor.expr import FLOAT32, INT8, INT32, UINT8, Op
 from onnxkiln.compiler.tensor.maths import bitcast, cast, clip, reduce
 from onnxkiln.compiler.tensor.movement import expand, full, locate, pad, reshape, static, take
+from onnxkiln.compiler.tensor.operands import Operands
 from onnxkiln.compiler.tensor.operations import Template
 from onnxkiln.sizes import dims
 
@@ -47,7 +46,7 @@ def is_quantized(x: Tensor) -> bool:
 
 def per_tensor(x: Tensor) -> Quantized | None:
     """The levels of `x`, if it is quantized with one zero and one scale. Those have rank 0."""
-    found = _as_quantized(x, left_bytes(target_isa()))
+    found = _as_quantized(x, target_isa().left_bytes)
     found = found and _constant_along(found, range(x.rank))
     if found is None:
         return None
@@ -70,7 +69,8 @@ def in_whole_words(weights: Tensor) -> Tensor | None:
     found = found and _constant_along(found, [weights.rank - 2])
     if found is None or not found.zero.fixed or value(found.zero).any():
         return None
-    widths = [*[(0, 0)] * (weights.rank - 2), (0, -weights.shape[-2] % WORD), (0, 0)]
+    step = target_isa().microkernel(Operands.INT8).step_bytes
+    widths = [*[(0, 0)] * (weights.rank - 2), (0, -weights.shape[-2] % step), (0, 0)]
     return dequantized(pad(found.integers, widths), found.zero, found.scale)
 
 
@@ -82,7 +82,7 @@ def requantized(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor | None:
     """
     if zero.dtype.itemsize != 1 or not all(part.fixed and part.size == 1 for part in (scale, zero)):
         return None
-    step, byte = value(scale).item(), left_bytes(target_isa())
+    step, byte = value(scale).item(), target_isa().left_bytes
     level = value(zero).item() - int(np.iinfo(zero.dtype).min) + int(np.iinfo(byte).min)
     if not 1e-30 < step < 1e30:
         return None
@@ -104,7 +104,7 @@ def _number(x: Tensor | None) -> float | None:
 
 def quantized_product(left: Tensor, right: Tensor, geometry: Geometry) -> Tensor | None:
     """The product in integers, if both operands are quantized in a way that allows it."""
-    a, b = _as_quantized(left, left_bytes(target_isa())), _as_quantized(right, INT8)
+    a, b = _as_quantized(left, target_isa().left_bytes), _as_quantized(right, INT8)
     if a is None or b is None:
         return None
     # What varies along a sum cannot be taken out of it.

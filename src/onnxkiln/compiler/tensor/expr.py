@@ -22,9 +22,9 @@ from onnxkiln.sizes.dims import Atom, Derived, Dim, Formula, Shape, Symbol
 if TYPE_CHECKING:
     from onnxkiln.compiler.tensor.core import Tensor
 
-BOOL, INT8, UINT8, UINT16, INT32, UINT32, INT64, UINT64, FLOAT16, FLOAT32, FLOAT64 = (
-    np.dtype(name) for name in ("?", "i1", "u1", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8")
-)
+BOOL, FLOAT16, FLOAT32, FLOAT64 = map(np.dtype, ("bool", "float16", "float32", "float64"))
+INT8, INT16, INT32, INT64 = map(np.dtype, ("int8", "int16", "int32", "int64"))
+UINT8, UINT16, UINT32, UINT64 = map(np.dtype, ("uint8", "uint16", "uint32", "uint64"))
 STRING = objects.STRING
 
 # Every formula that depends on a tensor's contents has this among its symbols.

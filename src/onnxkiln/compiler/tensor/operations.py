@@ -11,6 +11,7 @@ from onnxkiln.compiler.tensor import scope
 from onnxkiln.compiler.tensor.core import Computed, Tensor, ZeroRows
 from onnxkiln.compiler.tensor.expr import BOOL, FLOAT32, INT32, Expr, Op, Origin
 from onnxkiln.compiler.tensor.layout import AxisOrder
+from onnxkiln.compiler.tensor.operands import Operands
 from onnxkiln.graph.operators.shape_rules import Window
 from onnxkiln.sizes.dims import Dim, Shape, Symbol, product
 
@@ -140,16 +141,16 @@ class Embedding(Computed):
 class Product(Template):
     """`out[batch, row, column]`, summed over taps and depth: a matrix product or a convolution.
 
-    `left` gives, for a batch, row and tap index, where `depth` neighbouring words start in the
-    first source, and a formula that is positive unless they are padding. Padding is read from the
-    third source. `right` gives, for a batch index, where the panels start in the second source,
-    which holds `[panel, tap, depth, width]` words. A word is 4 bytes: one float32, two bfloat16 or
-    int16, or four 8-bit integers, as `kind` says. Some kinds store the second source's in 2 bytes.
+    `depth` counts steps of the microkernel for these `operands`. `left` takes a batch, row and tap
+    index. It gives where that row starts in the first source, and a formula that is positive unless
+    the row is padding. Padding is read from the third source. `right` takes a batch index, and
+    gives where its panels start in the second source: `[panel, tap, depth, width, element]`.
     """
 
     def __init__(
         self,
-        kind: str,
+        operands: Operands,
+        dtype: DType,
         batch: Shape,
         rows: Shape,
         columns: Dim,
@@ -161,10 +162,9 @@ class Product(Template):
         sources: tuple[Tensor, Tensor, Tensor],
         order: AxisOrder | None = None,
     ) -> None:
-        dtype = INT32 if kind in ("int8", "int16") else FLOAT32
         super().__init__(dtype, (*batch, *rows, columns), order, sources)
         self.epilogue_extents = (product(batch), product(rows), columns)
-        self.kind, self.batch, self.rows, self.columns = kind, batch, rows, columns
+        self.operands, self.batch, self.rows, self.columns = operands, batch, rows, columns
         self.taps, self.depth, self.width, self.left, self.right = taps, depth, width, left, right
 
 

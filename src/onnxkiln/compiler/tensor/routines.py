@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from onnxkiln.base.specs import DType
 from onnxkiln.compiler.tensor.core import Tensor
 from onnxkiln.compiler.tensor.expr import FLOAT64, INT64
-from onnxkiln.compiler.tensor.movement import row_major, static
+from onnxkiln.compiler.tensor.movement import row_major
 from onnxkiln.sizes import dims
 from onnxkiln.sizes.dims import Dim
 
@@ -112,14 +112,6 @@ class PooledRegions(Routine):
             samples,
             average,
         )
-
-
-class DoubleProduct(Routine):
-    """`[item, row, depth]` times `[item, panel, depth, column of the panel]`, in float64."""
-
-    def __init__(self, left: Tensor, panels: Tensor, columns: Dim) -> None:
-        super().__init__(FLOAT64, (*left.shape[:2], columns), [left, panels])
-        self.depth, (self.panel,) = left.shape[2], static(panels.shape[-1:])
 
 
 class Fourier(Routine):

@@ -3,7 +3,7 @@
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.select.attention import fused_attention
 from onnxkiln.compiler.select.precision import has_kernel, multiply
-from onnxkiln.compiler.select.products import Geometry, target_isa
+from onnxkiln.compiler.select.products import Geometry, product
 from onnxkiln.compiler.select.signed_selection import signed_selection
 from onnxkiln.compiler.tensor.control import host
 from onnxkiln.compiler.tensor.core import ProductOf, Tensor, constant
@@ -13,17 +13,14 @@ from onnxkiln.compiler.tensor.maths import cast, reduce
 from onnxkiln.compiler.tensor.movement import (
     expand,
     move_axis,
-    pad,
     reshape,
     squeeze,
     take,
     unsqueeze,
 )
-from onnxkiln.compiler.tensor.routines import DoubleProduct
 from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.graph.operators.shape_rules import broadcast_shapes
-from onnxkiln.sizes import dims
-from onnxkiln.sizes.dims import Dim, Shape
+from onnxkiln.sizes.dims import Shape
 from onnxkiln.sizes.guards import ShapeError
 
 
@@ -38,9 +35,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     depth = guards().equal(a.shape[-1], b.shape[-2], "{} columns cannot be multiplied by {} rows")
     batch = broadcast_shapes(guards(), a.shape[:-2], b.shape[:-2])
     if a.dtype == b.dtype == FLOAT64 and min(map(typical, (a.shape[-2], b.shape[-1]))) > 2:
-        return _multiply_doubles(
-            take(a, a.rank - 1, 0, depth), take(b, b.rank - 2, 0, depth), batch
-        )
+        return _multiply(take(a, a.rank - 1, 0, depth), take(b, b.rank - 2, 0, depth), batch)
     if not (has_kernel(a) and has_kernel(b)):
         return squeeze(reduce(Op.ADD, unsqueeze(a, -1) * unsqueeze(b, -3), [len(batch) + 1]), -2)
     if (fused := fused_attention(a, b, batch)) is not None:
@@ -58,25 +53,10 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 def _multiply(a: Tensor, b: Tensor, batch: Shape) -> Tensor:
     a = expand(a, (*batch, *a.shape[-2:]))
+    times = product if a.dtype == FLOAT64 else multiply  # float64 has no lower precision.
     if all(size == 1 for size in b.shape[:-2]):  # Then the whole batch is rows of one product.
-        return multiply(a, reshape(b, b.shape[-2:]), Geometry.of_rows(a.shape[:-1]))
-    return multiply(a, b, Geometry(batch, a.shape[-2:-1], lambda at, row, _: (*at, *row)))
-
-
-def _multiply_doubles(a: Tensor, b: Tensor, batch: Shape) -> Tensor:
-    (rows, depth), columns, isa = a.shape[-2:], b.shape[-1], target_isa()
-    a = expand(a, (*batch, rows, depth))
-    items: Dim
-    if all(size == 1 for size in b.shape[:-2]):
-        items, height = 1, dims.product((*batch, rows))
-    else:
-        items, height, b = dims.product(batch), rows, expand(b, (*batch, depth, columns))
-    width = isa.widest_tile * isa.lanes // 2
-    panels = dims.ceil_divide(columns, width)
-    b = pad(reshape(b, (items, depth, columns)), [(0, 0), (0, 0), (0, panels * width - columns)])
-    packed = move_axis(reshape(b, (items, depth, panels, width)), 2, 1)
-    result = DoubleProduct(reshape(a, (items, height, depth)), packed, columns)
-    return reshape(result, (*batch, rows, columns))
+        return times(a, reshape(b, b.shape[-2:]), Geometry.of_rows(a.shape[:-1]))
+    return times(a, b, Geometry(batch, a.shape[-2:-1], lambda at, row, _: (*at, *row)))
 
 
 @lowers("Gemm", since=7)

@@ -1,4 +1,4 @@
-"""Kernels that compute in float64: matrix products and Fourier transforms."""
+"""The kernel for Fourier transforms, which computes in float64."""
 
 from typing import NamedTuple
 
@@ -7,44 +7,8 @@ from onnxkiln.compiler.llvm.code import Code
 from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.llvm.memory import Memory
 from onnxkiln.compiler.llvm.values import Number, Value
-from onnxkiln.compiler.tensor.expr import FLOAT64, INT32
-from onnxkiln.compiler.tensor.routines import DoubleProduct, Fourier
-from onnxkiln.sizes import dims
-
-
-def double_product_kernel(isa: Isa, product: DoubleProduct) -> Kernel:
-    """A unit is a tile of sums that stay in registers. Its last row may be computed repeatedly."""
-    code, lanes = KernelCode(isa), isa.lanes // 2
-    batch, rows, columns = product.shape
-    tall, wide = dict(isa.tile_rows)[isa.widest_tile], isa.widest_tile
-    tiles, panels = dims.ceil_divide(rows, tall), dims.ceil_divide(columns, product.panel)
-    height, depth, width = map(code.size, (rows, product.depth, columns))
-    left, right = map(code.memory, product.sources)
-    with code.loop(code.end, code.first) as unit:
-        panel, top = unit // code.size(tiles), unit % code.size(tiles) * tall
-        item, start = panel // code.size(panels), panel % code.size(panels) * product.panel
-        numbers = [item * height + (top + n).min(height - 1) for n in range(tall)]
-        lines, weights = (
-            [left.at(n * depth) for n in numbers],
-            right.at(panel * depth * product.panel),
-        )
-        zero = code.constant(0, FLOAT64)
-        sums = [[code.variable(zero, lanes) for _ in range(wide)] for _ in lines]
-        with code.loop(depth) as k:
-            factors = [weights.load(k * product.panel + n * lanes, lanes) for n in range(wide)]
-            for line, totals in zip(lines, sums, strict=True):
-                x = line[k]
-                for factor, total in zip(factors, totals, strict=True):
-                    total.set(factor.fma(x, total.get()))
-        remaining = (width - start).min(product.panel).to(INT32)
-        masks = [code.lane_numbers(lanes, INT32) + n * lanes < remaining for n in range(wide)]
-        for number, totals in zip(numbers, sums, strict=True):
-            for n, total in enumerate(totals):
-                code.memory(product).store(
-                    number * width + start + n * lanes, total.get(), masks[n]
-                )
-    steps = product.size * product.depth
-    return code.kernel("matmul", batch * panels * tiles, steps // lanes, flops=2 * steps)
+from onnxkiln.compiler.tensor.expr import FLOAT64
+from onnxkiln.compiler.tensor.routines import Fourier
 
 
 class _Complex(NamedTuple):
@@ -78,7 +42,7 @@ class _Signal(NamedTuple):
 
 
 def fourier_kernel(isa: Isa, fourier: Fourier) -> Kernel:
-    """A unit is a worker, which takes its turn at the signals."""
+    """A unit is a worker with memory of its own, which transforms every `workers`-th signal."""
     code = KernelCode(isa)
     x, *tables = map(code.memory, fourier.sources)
     given, length, kept, padded = map(

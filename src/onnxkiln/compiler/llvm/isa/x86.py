@@ -1,0 +1,105 @@
+"""x86-64, with AVX2 or AVX-512."""
+
+from collections.abc import Iterator
+
+import llvmlite.binding as llvm
+
+from onnxkiln.base.cpu import EMULATED_BF16, Cpu
+from onnxkiln.compiler.llvm.code import Code
+from onnxkiln.compiler.llvm.isa.base import Isa, LlvmTarget
+from onnxkiln.compiler.llvm.memory import Memory
+from onnxkiln.compiler.llvm.microkernels.blocks import BlockMicrokernel, ByteDots, NibbleProducts
+from onnxkiln.compiler.llvm.microkernels.dense import Microkernel
+from onnxkiln.compiler.llvm.microkernels.portable import bfloat16_call, float_microkernels
+from onnxkiln.compiler.llvm.microkernels.tile import tile_shapes
+from onnxkiln.compiler.llvm.values import Value
+from onnxkiln.compiler.tensor.expr import FLOAT32, INT8, INT16, INT32, UINT8, UINT16
+from onnxkiln.compiler.tensor.operands import Operands
+
+# The sums, one row of a panel and one broadcast value must all fit in vector registers. Eight row
+# pointers are all that fit in the integer registers, beside the loop's own.
+_AVX2_SHAPES = tile_shapes(8, 6)
+_AVX512_SHAPES = tile_shapes(8, 8, 8, 6)
+_PC32, _PLT32 = 2, 4
+
+
+class X86(Isa):
+    left_bytes = UINT8
+    stub = bytes.fromhex("ff25 02000000 cccc")  # jmp [rip + 2]
+
+    def __init__(self, cpu: Cpu) -> None:
+        super().__init__(cpu)
+        self.lanes, self.registers, self._shapes = 8, 16, _AVX2_SHAPES
+        if self.has("avx512f"):
+            self.lanes, self.registers, self._shapes = 16, 32, _AVX512_SHAPES
+            self.cheap_masks = self.widens_masked_stores = True
+            self.usual_l2_bytes = 1 << 20
+        self._has_vnni = self.has("avx512vnni") or self.has("avxvnni")
+
+    def llvm_target(self) -> LlvmTarget:
+        features = sorted(self.cpu.features - {EMULATED_BF16})
+        if self.has("avx512f") and llvm.llvm_version_info < (22,):
+            features.append("evex512")  # Without it, vectors are split into halves.
+        # Windows has a calling convention of its own, no red zone, and a stack that must be probed.
+        system = "pc-windows-msvc-elf" if self.cpu.is_windows else "unknown-linux-gnu"
+        return LlvmTarget(f"x86_64-{system}", "x86-64-v3", tuple(features))
+
+    def microkernels(self) -> Iterator[Microkernel]:
+        shapes = self._shapes
+        yield from float_microkernels(shapes)
+        if self.has("avx512bf16"):
+            yield Microkernel("bf16", Operands.BF16, shapes, UINT16, UINT16, FLOAT32, _vdpbf16ps)
+        if self._has_vnni:
+            yield Microkernel("int8", Operands.INT8, shapes, UINT8, INT8, INT32, _vpdpbusd)
+        # vpmaddubsw saturates on whole bytes, so without VNNI they are multiplied in 16 bits.
+        yield Microkernel(
+            "int8_widened", Operands.INT8, shapes, INT16, INT8, INT32, _add_pairs, _widened_bytes
+        )
+
+    def block_microkernel(self) -> BlockMicrokernel:
+        rows = 6 if self.registers > 16 else 3  # Each sum takes an integer and a float register.
+        if self._has_vnni:
+            return ByteDots(rows, _vpdpbusd, signed=False)
+        return NibbleProducts(rows, _vpmaddubsw, _lane_sums)
+
+    def pause(self, code: Code) -> None:
+        code.invoke("llvm.x86.sse2.pause")
+
+    def relocated(self, kind: int, word: int, place: int, target: int) -> int:
+        if kind in (_PC32, _PLT32):
+            return (target - place) & 0xFFFFFFFF
+        return super().relocated(kind, word, place, target)
+
+
+def _vdpbf16ps(total: Value, left: Value, right: Value) -> Value:
+    return bfloat16_call("llvm.x86.avx512bf16.dpbf16ps.512", total, left, right)
+
+
+def _vpdpbusd(total: Value, unsigned: Value, signed: Value) -> Value:
+    # LLVM 20 takes the bytes as words, and later releases still accept that.
+    operands = total, unsigned.bits_as(INT32), signed.bits_as(INT32)
+    name = f"llvm.x86.avx512.vpdpbusd.{total.lanes * 32}"
+    return total.code.call(name, *operands, returns=INT32, lanes=total.lanes)
+
+
+def _vpmaddwd(a: Value, b: Value) -> Value:
+    name = "llvm.x86.avx512.pmaddw.d.512" if a.lanes == 32 else "llvm.x86.avx2.pmadd.wd"
+    return a.code.call(name, a, b, returns=INT32, lanes=a.lanes // 2)
+
+
+def _vpmaddubsw(unsigned: Value, signed: Value) -> Value:
+    a, b = unsigned.bits_as(INT8), signed.bits_as(INT8)
+    name = "avx512.pmaddubs.w.512" if a.lanes == 64 else "avx2.pmadd.ub.sw"
+    return a.code.call(f"llvm.x86.{name}", a, b, returns=INT16, lanes=a.lanes // 2)
+
+
+def _add_pairs(total: Value, left: Value, right: Value) -> Value:
+    return total + _vpmaddwd(left.bits_as(INT16), right.bits_as(INT16))
+
+
+def _widened_bytes(weights: Memory, lanes: int) -> Value:
+    return weights.load(0, 2 * lanes).to(INT16).bits_as(INT32)
+
+
+def _lane_sums(shorts: Value, factor: int) -> Value:
+    return _vpmaddwd(shorts, shorts.like(factor).spread(shorts.lanes))

@@ -1,0 +1,13 @@
+"""The pairs of operand types that a product can have. Each selects a microkernel."""
+
+import enum
+
+
+class Operands(enum.Enum):
+    F32 = "float32"
+    # Weights that a 16-bit type holds exactly are stored in it, and widened as they are read.
+    F32_BY_F16 = "float32 by float16"
+    F32_BY_BF16 = "float32 by bfloat16"
+    F64 = "float64"
+    BF16 = "bfloat16"  # NumPy has no such type, so its tensors are uint16. The sums are float32.
+    INT8 = "8-bit integer"  # `Isa.left_bytes` by int8. The sums are int32.
