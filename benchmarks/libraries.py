@@ -82,7 +82,7 @@ def _trial_here(key: str, rounds: int) -> dict[str, Any]:
     return {
         "targets": [session.target for session in patch.sessions],
         "fallbacks": [each.report.fallback for each in patch.sessions if each.report.fallback],
-        "runs_handed_over": sum(session._runs_handed_over for session in patch.sessions),
+        "runs_handed_over": sum(session._engines.runs_handed_over for session in patch.sessions),
         "difference": max(differences),
         "times": alternate(runs, rounds) if rounds else {},
     }

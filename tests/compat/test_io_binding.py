@@ -55,7 +55,7 @@ def test_bound_outputs_are_written_in_place(session, make):
         assert_right(copy, name)
     assert values[0].data_ptr() == pooled.ctypes.data
     assert len(binding.get_outputs_as_ortvaluevector()) == 3
-    assert session._original._session is None  # ONNX Runtime never had to open the model.
+    assert not session._engines._original._sessions  # ONNX Runtime never had to open the model.
 
 
 def test_each_run_reads_the_bound_memory_as_it_is_then(session):

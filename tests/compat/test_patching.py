@@ -74,7 +74,7 @@ def test_habits_that_onnx_runtime_allows_go_on_working(patch):
     edge = session.get_inputs()[0]
     assert {edge: 1}[session.get_inputs()[0]] == 1
     assert "%s" % edge == "NodeArg(name='ids', type='tensor(int64)', shape=['batch', 'length'])"  # noqa: UP031
-    assert session._runs_handed_over == 0
+    assert session._engines.runs_handed_over == 0
     with pytest.raises(TypeError):
         InferenceSession(MODEL, ["CPUExecutionProvider"])
     stopped = onnxruntime.RunOptions()
@@ -224,7 +224,7 @@ def test_runs_that_need_the_source_again_get_the_weights_that_were_loaded(patch,
     weights.write_bytes(b"" if how == "emptied" else np.full((64, 64), 2, np.float32).tobytes())
     ones = np.ones((2, 64), np.float32)
     np.testing.assert_array_equal(session.run(None, {"x": ones, "z": ones[:1]}), [65 * ones])
-    assert session._runs_handed_over == 0
+    assert session._engines.runs_handed_over == 0
     np.testing.assert_array_equal(
         session._sess.run(["y"], {"x": ones, "z": ones}, None), [65 * ones]
     )
@@ -255,11 +255,11 @@ def test_by_default_it_answers_at_once_and_then_moves_to_the_native_engine(empty
     assert "background" in session.report.fallback
     assert_right(session, inputs)
     deadline = time.monotonic() + 500
-    while {session.target, (session._held.unnamed or session).target} != {"native"}:
+    while {session.target, (session._engines.unnamed or session).target} != {"native"}:
         assert time.monotonic() < deadline
         time.sleep(0.1)
     assert_right(session, inputs)
-    assert session._runs_handed_over == 0
+    assert session._engines.runs_handed_over == 0
 
 
 def test_an_unknown_provider_is_refused_as_before(patch):

@@ -1,4 +1,4 @@
-"""Our one door to ONNX Runtime: importing it, opening a session, and reading its errors.
+"""Imports ONNX Runtime, opens its sessions, and reads its errors.
 
 A program may replace `onnxruntime.InferenceSession` with our own class, so no other module uses
 that name.
@@ -28,12 +28,12 @@ _sessions: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def _never_free_sessions() -> None:
-    """After a fork. A session has lost its threads, and would wait for them when freed."""
+    """After a fork a session has lost its threads, and freeing it would wait for them for ever."""
     for session in _sessions:
         keep_for_ever(session)
 
 
-after_fork(_never_free_sessions)  # It runs before our importers' callbacks drop theirs.
+after_fork(_never_free_sessions)  # Registered first, so it runs before a runner drops a session.
 
 
 def runtime() -> ModuleType:
@@ -59,7 +59,7 @@ def session_class() -> Any:
         is_exempt_from_patch = True
 
         def __init__(self, *arguments: Any, must_start: bool = False, **keywords: Any) -> None:
-            """`must_start` raises when a provider fails. Older releases have no keyword for it."""
+            """With `must_start`, a provider that fails raises, in every version of ONNX Runtime."""
             self._must_start = must_start
             super().__init__(*arguments, **keywords)
             _sessions.add(self)

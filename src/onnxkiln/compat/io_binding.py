@@ -193,7 +193,7 @@ def run_bound(binding: Any, stand_in: object, run: Run) -> None:
 def handed_over(binding: Any) -> Any:
     """Turn a binding into a plain one of ONNX Runtime's own session, with the same things bound."""
     if isinstance(binding, _Binding):
-        session = binding._stand_in._original.open()
+        session = binding._stand_in._engines.original()
         calls = [*binding._inputs.values(), *binding._outputs.values()]
         binding.__class__ = runtime().IOBinding
         type(binding).__init__(binding, session)

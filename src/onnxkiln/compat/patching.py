@@ -9,22 +9,17 @@ import dataclasses
 import functools
 import multiprocessing
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
-from onnxkiln.base.errors import Cancelled, InputError, KilnError
+from onnxkiln.base.errors import InputError
 from onnxkiln.base.options import Options, checked_count, checked_options
 from onnxkiln.base.ort import runtime
 from onnxkiln.base.report import Report
 from onnxkiln.base.signature import listed
-from onnxkiln.compat.errors import OnlyOnnxRuntimeCan
-from onnxkiln.compat.inference_session import LOAD_OPTIONS, STAND_IN, InferenceSession
-from onnxkiln.compat.node_args import without_axis_names
-from onnxkiln.compat.original import Original
-from onnxkiln.compat.session_options import Providers, paired
-from onnxkiln.runtime.loading import load
-from onnxkiln.runtime.session import Session, executor_of
-from onnxkiln.targets.ort.providers import accelerators
+from onnxkiln.compat.arguments import LOAD_OPTIONS
+from onnxkiln.compat.inference_session import STAND_IN, InferenceSession
+from onnxkiln.runtime.session import executor_of
 
 _active: list["Patch"] = []  # The last one's options apply.
 
@@ -108,76 +103,28 @@ def patch(**options: Any) -> Patch:
 
 
 class PatchedSession(InferenceSession):
-    """The stand-in of a program that does not know of us, so no failure of ours may reach it."""
+    """The stand-in for a session of a program that does not know about onnxkiln."""
 
     def __init__(self, options: Mapping[str, Any], /, *arguments: Any, **keywords: Any) -> None:
-        self._options = options
+        self._patch_options = options
         super().__init__(*arguments, **keywords)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_options": _portable(self._options)}
+        options = _portable(self._patch_options or {})
+        arguments = self._arguments._replace(patch_options=options)
+        return super().__getstate__() | {"_patch_options": options, "_arguments": arguments}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        _take_over_class()  # The session that holds this one needs its methods, patch or no patch.
+        _take_over_class()  # The session that holds this one needs the patched methods.
         super().__setstate__(state)
 
-    def _load(
-        self,
-        providers: Providers | None,
-        provider_options: Sequence[Mapping[str, Any]] | None,
-        original: Original,
-    ) -> Session | str:
-        try:
-            if obstacle := self._obstacle(providers, provider_options):
-                return obstacle
-            return self._load_for(original, self._load_options(), pin=True)
-        except Cancelled:
-            raise
-        except Exception as error:
-            return str(error) or type(error).__name__
-
-    def _obstacle(
-        self, providers: Providers | None, provider_options: Sequence[Mapping[str, Any]] | None
-    ) -> str | None:
-        """What in the arguments needs ONNX Runtime itself, if anything does."""
-        ort = runtime()
-        if not isinstance(self._model, str | bytes):
-            return "the model is neither a path nor bytes"
-        unhonoured = self._settings.unhonoured(self._keywords)
-        if names := [each.name for each in unhonoured if not each.is_tuning]:
-            return f"only ONNX Runtime can honour {', '.join(dict.fromkeys(names))}"
-        available = ort.get_available_providers()
-        for name, _ in accelerators(paired(providers, provider_options)):
-            if name in available or name not in ort.get_all_providers():
-                return f"the program asks for {name}"
-        # This raises and warns as the program is used to.
-        check = ort.capi.onnxruntime_inference_collection.check_and_normalize_provider_args
-        check(providers, provider_options, available)
-        return None
-
-    def _failure_to_retry(self, error: Exception) -> KilnError | None:
-        if isinstance(error, Cancelled):
-            return super()._failure_to_retry(error)
-        return error if isinstance(error, KilnError) else None
-
-    def _load_unnamed(self, session: Session) -> Session:
-        if self._options["wait"]:
-            return super()._load_unnamed(session)
-        # This way does not stall the program, but a copy in memory cannot reach external data.
-        if self._runs_handed_over:  # It may have failed before, and the copy is costly.
-            raise OnlyOnnxRuntimeCan
-        return load(without_axis_names(self._original.readable_model()), **self._load_options())
-
-    def _load_options(self) -> dict[str, Any]:
-        return {"threads": self._settings.threads, **self._options}
-
     def _outcome(self) -> Outcome:
-        model = self._model_path or f"a model of {len(self._model):,} bytes"
-        # Asking a session may make it switch engines, which is no job for the garbage collector.
+        model = self._model_path or f"a model of {len(self._arguments.model):,} bytes"
+        # This runs in the garbage collector too, and `Session.report` could switch engines.
         report = (
             self.report if self._session is None else executor_of(self._session).manifest.report
         )
-        return Outcome(model, report.target, report, self._runs_handed_over)
+        return Outcome(model, report.target, report, self._engines.runs_handed_over)
 
 
 class _Inherited:
@@ -223,7 +170,7 @@ def _taking_over(initialize: Callable[..., None]) -> Callable[..., None]:
 
 
 def _is_exempt(kind: Any) -> bool:
-    """Our own sessions are, and so are those of a subclass that opens models in its own way."""
+    """`patch` leaves alone our own sessions, and a subclass that opens models in its own way."""
     opener = kind._create_inference_session
     return hasattr(kind, "is_exempt_from_patch") or not opener.__module__.startswith("onnxruntime")
 

@@ -12,7 +12,7 @@ from onnxkiln.runtime.lookup.source import require_whole
 from onnxkiln.runtime.opening import open_model
 from onnxkiln.runtime.sharing import Handle, LoadedModel
 from onnxkiln.targets.manifest import Manifest
-from onnxkiln.targets.ort.unprepared import UnpreparedRunner
+from onnxkiln.targets.ort.unprepared import open_unprepared
 from onnxkiln.targets.target import facts_here
 
 _REPORT = Report(
@@ -59,11 +59,13 @@ def open_interim(origin: Origin, threads: int) -> tuple[Handle, Pending] | None:
     source = origin.pin()
     try:
         facts_here(query.targets[0], origin.options)  # A missing device shows here.
-        runner = UnpreparedRunner(source.files, source.name, origin.options, threads)
+        runner, interface, details = open_unprepared(
+            source.files, source.name, origin.options, threads
+        )
     except (DeviceError, InputError, ModelError, UnsupportedError) as error:
         inform(f"waiting for {source.label} to be prepared: {error}")
         return None
-    manifest = Manifest(runner.interface, _REPORT, facts={}, details=runner.details)
+    manifest = Manifest(interface, _REPORT, facts={}, details=details)
     unprepared = Prepared(manifest, source.files, source.label, lambda: source)
     pending = Pending(origin)
     return Handle(LoadedModel(unprepared, origin.options, runner)), pending

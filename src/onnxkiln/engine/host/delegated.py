@@ -2,20 +2,23 @@
 
 from typing import Any
 
-from onnxkiln.base.ort import new_session, plain_message, run_options, session_options
+from onnxkiln.base.errors import InputError
+from onnxkiln.base.ort import new_session, session_options
+from onnxkiln.base.runner import Request
 from onnxkiln.base.specs import Array
+from onnxkiln.engine.ort import OrtRunner
+
+_THREADS = 1  # A second pool of threads would compete with ours.
 
 
 def run(model: Array, *inputs: Array, state: dict[str, Any]) -> list[Array]:
-    """On the calling thread alone: a second pool would fight ours, and not survive a fork.
-
-    `state` starts empty, and belongs to one step of one opened model.
-    """
+    """`state` starts empty, and belongs to one step of one opened model."""
     if "opened" not in state:
-        session = new_session(model.tobytes(), session_options(1, optimize=True))
-        state["opened"] = session, [each.name for each in session.get_inputs()], run_options()
-    session, names, options = state["opened"]
+        data = model.tobytes()
+        runner = OrtRunner(lambda n, _: new_session(data, session_options(n, optimize=True)))
+        state["opened"] = runner, [each.name for each in runner.session(_THREADS).get_inputs()]
+    runner, names = state["opened"]
     try:
-        return list(session.run(None, dict(zip(names, inputs, strict=True)), options))
-    except Exception as error:  # ONNX Runtime's errors have no base class of their own.
-        raise ValueError(plain_message(error)) from error
+        return [*runner.run(Request(dict(zip(names, inputs, strict=True))), _THREADS).values()]
+    except InputError as error:  # The engine adds the node's name to a ValueError.
+        raise ValueError(str(error)) from error

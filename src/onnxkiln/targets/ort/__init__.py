@@ -13,10 +13,11 @@ from onnxkiln.base.cpu import host_cpu, host_features, host_model
 from onnxkiln.base.errors import DeviceError
 from onnxkiln.base.options import Options
 from onnxkiln.base.ort import Provider, runtime
+from onnxkiln.engine.ort import OrtRunner
 from onnxkiln.store.files import Files
 from onnxkiln.targets.ort.devices import gpus
+from onnxkiln.targets.ort.opening import PreparedFiles, runner_for
 from onnxkiln.targets.ort.providers import accelerators, device_facts, obstacle, traits
-from onnxkiln.targets.ort.runner import OrtRunner
 from onnxkiln.targets.target import Capabilities, Json
 
 if TYPE_CHECKING:
@@ -56,7 +57,7 @@ def fits(stored: Json, here: Json) -> bool:
 
 
 def requires_device(options: Options) -> bool:
-    """On a host that has the GPU, not getting it is a fault that a fallback would only hide."""
+    """If the host has the GPU, failing to use it is an error, which a fallback would hide."""
     if options.require_device is not None:
         return options.require_device
     return any(gpus(traits(name).gpu) for name, _ in accelerators(options.providers))
@@ -70,11 +71,20 @@ def prepare(job: "Job", folder: Path) -> "Built":
 
 
 def open_runner(files: Files, details: Json, options: Options, threads: int) -> OrtRunner:
-    return OrtRunner(files, usable_providers(options), details, threads)
+    prepared = PreparedFiles(files, usable_providers(options))
+    runner = runner_for(
+        prepared.open,
+        prepared.read_graph,
+        optimize=not details["prepacked"],
+        exact_int8=details["exact_int8"],
+        has_loop=details["has_loop"],
+    )
+    runner.session(threads)  # A model that does not open must fail now, and not at its first run.
+    return runner
 
 
 def usable_providers(options: Options) -> list[Provider]:
-    """The providers to ask for. One will do, unless the user requires the device."""
+    """The requested providers that work here. With `require_device` all must, and else one."""
     wanted = accelerators(options.providers)
     obstacles = {name: why for name, _ in wanted if (why := obstacle(name))}
     if obstacles and (options.require_device or len(obstacles) == len(wanted)):

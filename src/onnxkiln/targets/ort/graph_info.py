@@ -107,6 +107,30 @@ class GraphInfo:
         given = (f'"{each}" {np.shape(inputs[each])}' for each in origins[:_NAMED_INPUTS])
         return InputError(f"{failure.rstrip('.')}. It depends on input {', '.join(given)}")
 
+    def read_profile(self, path: Path) -> list[StepTime]:
+        """Read the last run from a profile that ONNX Runtime wrote."""
+        events = json.loads(path.read_bytes(), strict=False)
+        start = max(event["ts"] for event in events if event["name"] == "model_run")
+        steps = []
+        for event in events:
+            if event["ts"] < start or not event["name"].endswith(_KERNEL_EVENT):
+                continue
+            name, operator = event["name"].removesuffix(_KERNEL_EVENT), event["args"]["op_name"]
+            if operator in _CONTROL_FLOW:
+                continue
+            node = self.nodes.get(name)
+            steps.append(
+                StepTime(
+                    kernel=name,
+                    operator=operator,
+                    nodes=tuple(node.sources) if node else (name,),
+                    start=(event["ts"] - start) / 1e6,
+                    seconds=event["dur"] / 1e6,
+                    flops=_flops(operator, event["args"], node.weight if node else None),
+                )
+            )
+        return sorted(steps, key=lambda step: step.start)
+
     def _describe(self, value: str, evaluate: Callable[[EncodedDim], int | None]) -> str:
         if value not in self._values:
             return "?"
@@ -159,31 +183,6 @@ def _ranges(names: Sequence[str], inputs: Mapping[str, Array]) -> str:
         return f'"{name}" (values from {array.min()} to {array.max()})' if known else f'"{name}"'
 
     return f"input {' or '.join(map(described, names[:_NAMED_INPUTS]))} leads to"
-
-
-def read_last_run(path: Path, info: GraphInfo) -> list[StepTime]:
-    """Read the last run from a profile that ONNX Runtime wrote."""
-    events = json.loads(path.read_bytes(), strict=False)
-    start = max(event["ts"] for event in events if event["name"] == "model_run")
-    steps = []
-    for event in events:
-        if event["ts"] < start or not event["name"].endswith(_KERNEL_EVENT):
-            continue
-        name, operator = event["name"].removesuffix(_KERNEL_EVENT), event["args"]["op_name"]
-        if operator in _CONTROL_FLOW:
-            continue
-        node = info.nodes.get(name)
-        steps.append(
-            StepTime(
-                kernel=name,
-                operator=operator,
-                nodes=tuple(node.sources) if node else (name,),
-                start=(event["ts"] - start) / 1e6,
-                seconds=event["dur"] / 1e6,
-                flops=_flops(operator, event["args"], node.weight if node else None),
-            )
-        )
-    return sorted(steps, key=lambda step: step.start)
 
 
 def _flops(operator: str, event: dict[str, Any], weight: list[int] | None) -> int:

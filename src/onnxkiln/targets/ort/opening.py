@@ -1,13 +1,26 @@
-"""Opens a model on ONNX Runtime, and never lets it fall back to the CPU in silence."""
+"""Opens a model on ONNX Runtime, and raises where that would silently fall back to the CPU."""
 
+import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from onnxkiln.base.errors import DeviceError, KilnError, ModelError, UnsupportedError
-from onnxkiln.base.ort import Provider, is_error, new_session, plain_message, runtime
-from onnxkiln.store.files import Files
-from onnxkiln.targets.ort.providers import OPENVINO, preload_libraries, traits
+from onnxkiln.base.ort import (
+    Provider,
+    is_error,
+    new_session,
+    plain_message,
+    runtime,
+    session_options,
+)
+from onnxkiln.base.system import utf8_path
+from onnxkiln.engine.ort import OrtRunner
+from onnxkiln.store.files import Files, Scratch, pin, write_files
+from onnxkiln.targets.ort.providers import OPENVINO, preload_libraries, traits, with_cache
+
+if TYPE_CHECKING:
+    from onnxkiln.targets.ort.graph_info import GraphInfo
 
 MODEL = "model.onnx"
 COMPILED = "compiled"  # The folder of the providers' own caches.
@@ -39,22 +52,57 @@ def open_session(model: Path | bytes, options: Any, providers: Sequence[Provider
     return session
 
 
-def open_in_place(
-    files: Files, new_options: Callable[[], Any], providers: Sequence[Provider]
-) -> Any:
-    """Open a prepared model from its folder, whose weights ONNX Runtime maps."""
-    options = new_options()
-    try:
-        model: Path | bytes = files.folder() / MODEL
-    except OSError:  # The files are in memory, and no folder can be written.
-        model, names = bytes(files.view(MODEL)), [name for name in files.names if name != MODEL]
-        views = [files.view(name) for name in names]
-        options.add_external_initializers_from_files_in_memory(names, views, [*map(len, views)])
-    return open_session(model, options, providers)
+def runner_for(
+    open_model: Callable[[Any], Any],
+    read_graph: Callable[[], "GraphInfo"],
+    *,
+    optimize: bool = True,
+    exact_int8: bool = False,
+    has_loop: bool = False,
+) -> OrtRunner:
+    """`open_model` takes SessionOptions and returns a session."""
+
+    def opener(threads: int, profile: Path | None) -> Any:
+        options = session_options(threads, optimize=optimize, exact_int8=exact_int8)
+        if profile:
+            options.enable_profiling, options.profile_file_prefix = True, utf8_path(profile)
+        return open_model(options)
+
+    return OrtRunner(opener, read_graph, has_loop=has_loop)
+
+
+class PreparedFiles:
+    """What `build` wrote. ONNX Runtime maps the weights from their folder."""
+
+    def __init__(self, files: Files, providers: Sequence[Provider]) -> None:
+        compiled = [name for name in files.names if name.startswith(f"{COMPILED}/")]
+        # A fork or another number of threads opens the model again, perhaps with the cache gone.
+        self._files = pin(files, [name for name in files.names if name not in compiled])
+        self._providers = providers
+        if providers:  # They add to their caches as shapes change, so they get a copy.
+            self._scratch = Scratch()
+            write_files(files, self._scratch.path, compiled)
+            folder = self._scratch.path / COMPILED
+            self._providers = [with_cache(provider, folder) for provider in providers]
+
+    def open(self, options: Any) -> Any:
+        files = self._files
+        try:
+            model: Path | bytes = files.folder() / MODEL
+        except OSError:  # The files are in memory, and no folder can be written.
+            model, names = bytes(files.view(MODEL)), [name for name in files.names if name != MODEL]
+            views = [files.view(name) for name in names]
+            options.add_external_initializers_from_files_in_memory(names, views, [*map(len, views)])
+        return open_session(model, options, self._providers)
+
+    def read_graph(self) -> "GraphInfo":
+        from onnxkiln.targets.ort.graph_info import GRAPH_INFO, GraphInfo
+
+        return GraphInfo(json.loads(bytes(self._files.view(GRAPH_INFO))))
 
 
 def describe_session(session: Any) -> dict[str, Any]:
-    """What `InferenceSession` tells of a model, and a TensorSpec cannot."""
+    """The providers in use, and the types of the inputs and outputs that are not tensors."""
     edges = (*session.get_inputs(), *session.get_outputs())
     return {
         "providers": session.get_providers(),
@@ -70,7 +118,7 @@ def _with_threads(provider: Provider, threads: int) -> tuple[str, dict[str, str]
 
 
 def _require_loads_on_cpu(model: Path | bytes, options: Any) -> None:
-    """A model that the CPU refuses too is at fault itself, whatever the device did."""
+    """If the CPU refuses the model too, the fault is in the model and not in the device."""
     options.graph_optimization_level = runtime().GraphOptimizationLevel.ORT_DISABLE_ALL
     open_session(model, options)
 

@@ -1,6 +1,7 @@
-"""Runs a source model on ONNX Runtime as it is, and describes it without importing onnx."""
+"""Opens a source model on ONNX Runtime as it is, and describes it without importing onnx."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,13 +13,14 @@ from onnxkiln.base.protobuf import payloads_at
 from onnxkiln.base.specs import TensorSpec, clean_axis
 from onnxkiln.base.state import StateLayout
 from onnxkiln.base.system import local_name
+from onnxkiln.engine.ort import OrtRunner
 from onnxkiln.graph.conventions import role_named
-from onnxkiln.store.files import BufferFiles, Files
+from onnxkiln.store.files import BufferFiles, Files, pin
 from onnxkiln.targets.manifest import Interface
 from onnxkiln.targets.ort import usable_providers
-from onnxkiln.targets.ort.opening import describe_session, open_session
+from onnxkiln.targets.ort.opening import describe_session, open_session, runner_for
 from onnxkiln.targets.ort.providers import WEBGPU
-from onnxkiln.targets.ort.runner import OrtRunner
+from onnxkiln.targets.target import Json
 
 if TYPE_CHECKING:
     from onnxkiln.targets.ort.graph_info import GraphInfo
@@ -30,31 +32,35 @@ _ABOUT = ("producer_name", "graph_name", "domain", "description", "graph_descrip
 _GRAPH, _INPUT, _NAME, _SHAPE = 7, 11, 1, (2, 1, 2)
 
 
-class UnpreparedRunner(OrtRunner):
-    """`name` is the model among `files`, which nothing may write to."""
+def open_unprepared(
+    files: Files, name: str, options: Options, threads: int
+) -> tuple[OrtRunner, Interface, Json]:
+    """Return a runner, and the interface and details of a manifest.
 
-    def __init__(self, files: Files, name: str, options: Options, threads: int) -> None:
-        self._name = name
-        # WebGPU can be silently wrong on a graph that was not fitted to it.
-        providers = [each for each in usable_providers(options) if each[0] != WEBGPU]
-        super().__init__(files, providers, {"prepacked": False, "has_loop": False}, threads)
-        session = self._session(threads)
-        self.details = describe_session(session)
-        self.interface = _interface(session, self._files.view(name), options.shapes)
+    `name` is the model among `files`, which must not change.
+    """
+    files = pin(files)
+    # WebGPU can be silently wrong on a graph that was not fitted to it.
+    providers = [each for each in usable_providers(options) if each[0] != WEBGPU]
+    runner = runner_for(
+        lambda given: open_session(_model(files, name), given, providers), _no_graph
+    )
+    session = runner.session(threads)
+    return runner, _interface(session, files.view(name), options.shapes), describe_session(session)
 
-    def _open_with(self, new_options: Callable[[], Any]) -> Any:
-        if isinstance(self._files, BufferFiles) and len(self._files.names) == 1:
-            view = self._files.view(self._name)
-            model = view.obj if isinstance(view.obj, bytes) and len(view.obj) == len(view) else view
-            return open_session(bytes(model), new_options(), self._providers)
-        path = self._files.folder() / local_name(self._name)
-        return open_session(path, new_options(), self._providers)
 
-    @property
-    def _graph_info(self) -> "GraphInfo":
-        from onnxkiln.targets.ort.graph_info import GraphInfo
+def _model(files: Files, name: str) -> Path | bytes:
+    if not (isinstance(files, BufferFiles) and len(files.names) == 1):
+        return files.folder() / local_name(name)
+    view = files.view(name)
+    is_whole = isinstance(view.obj, bytes) and len(view.obj) == len(view)
+    return bytes(view.obj if is_whole else view)  # Whole bytes are not copied.
 
-        return GraphInfo({"nodes": {}, "values": {}, "formulas": {}, "live_bytes": []})
+
+def _no_graph() -> "GraphInfo":
+    from onnxkiln.targets.ort.graph_info import GraphInfo
+
+    return GraphInfo({"nodes": {}, "values": {}, "formulas": {}, "live_bytes": []})
 
 
 def _interface(session: Any, model: memoryview, pins: Shapes) -> Interface:
@@ -98,7 +104,7 @@ def _ranked_inputs(model: memoryview) -> Iterator[str]:
 
 
 def _pinned(inputs: Sequence[TensorSpec], pins: Shapes) -> tuple[TensorSpec, ...]:
-    """Fix sizes as preparing will, so that the inputs which are taken now are taken then."""
+    """Fix the sizes that preparing will fix, so that both models accept the same inputs."""
     shapes = {spec.name: spec.shape for spec in inputs}
     named: dict[object, int] = {}
     for name, sizes in pins.items():

@@ -1,33 +1,32 @@
-"""Runs a prepared model on ONNX Runtime.
+"""The one runner for ONNX Runtime.
 
-ONNX Runtime gives control back only when a run is over. So a run that must heed a watch, or
-Ctrl-C, goes to a thread of its own, and the caller's thread tells it when to stop.
+It serves the `ort` target, a source model that is still being prepared, the steps that a native
+model delegates, and whatever `InferenceSession` hands over. They differ only in how a session is
+opened, and in how much is known about the graph.
+
+ONNX Runtime returns only when a run is over. So a run that can be cancelled, or that may be long
+enough for Ctrl-C, goes to a thread of its own while the caller's thread watches it.
 """
 
 import functools
-import json
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from onnxkiln.base.errors import InputError, KilnError
-from onnxkiln.base.ort import Provider, run_options, session_options
+from onnxkiln.base.ort import plain_message, run_options
 from onnxkiln.base.report import StepTime
 from onnxkiln.base.runner import Request
 from onnxkiln.base.specs import Array
-from onnxkiln.base.system import after_fork, utf8_path
-from onnxkiln.store.files import BufferFiles, Files, Scratch, pin, write_files
-from onnxkiln.targets.ort.opening import COMPILED, open_in_place
-from onnxkiln.targets.ort.providers import with_cache
-from onnxkiln.targets.target import Json
+from onnxkiln.base.system import after_fork
 
-if TYPE_CHECKING:
-    from onnxkiln.targets.ort.graph_info import GraphInfo
+# Opens a session with a number of threads. Given a path, it writes a profile with that prefix.
+Opener = Callable[[int, Path | None], Any]
 
 # Ctrl-C may wait this long. A thread would cost a shorter run more than a thousandth of its time.
 _QUICK_SECONDS = 0.2
@@ -36,33 +35,56 @@ _WATCH_SECONDS = 0.005
 _runners: "weakref.WeakSet[OrtRunner]" = weakref.WeakSet()
 
 
+class GraphKnowledge(Protocol):
+    """What we know about a model's graph that ONNX Runtime does not tell."""
+
+    def check_memory(self, inputs: Mapping[str, Array], limit: int) -> None: ...
+
+    def empty_answer(
+        self, inputs: Mapping[str, Array], names: Sequence[str]
+    ) -> list[Array] | None: ...
+
+    def explain(self, error: Exception, inputs: Mapping[str, Array]) -> KilnError: ...
+
+    def read_profile(self, path: Path) -> list[StepTime]: ...
+
+
 class OrtRunner:
-    """A `Runner`. It keeps one ONNX Runtime session for each thread count that it is given."""
+    """A `Runner` that opens one session for each number of threads, when it is first needed.
+
+    `read_graph` is called only for a failure, a profile or a memory limit. With `has_loop`, small
+    inputs can take long too. A session loses its threads in a fork, so the child opens another,
+    unless `reopens` is False.
+    """
 
     def __init__(
-        self, files: Files, providers: Sequence[Provider], details: Json, threads: int
+        self,
+        opener: Opener,
+        read_graph: Callable[[], GraphKnowledge] | None = None,
+        *,
+        has_loop: bool = False,
+        reopens: bool = True,
     ) -> None:
-        # A fork or another number of threads opens the model again, perhaps with the cache gone.
-        self._files = pin(files, [name for name in files.names if not _is_compiled(name)])
-        self._prepacked = details["prepacked"]
-        self._exact_int8 = details.get("exact_int8", False)  # Older .kiln files do not say.
-        self._has_loop = details["has_loop"]  # Then small inputs may take long too.
-        self._providers = list(providers)
-        self._scratch: Scratch | None = None
+        self._opener, self._graph = opener, read_graph and functools.cache(read_graph)
+        self._has_loop, self._reopens = has_loop, reopens
         self._sessions: dict[int, Any] = {}
         self._opening = threading.Lock()
         self._quick_bytes = -1  # Inputs up to this size have run in under _QUICK_SECONDS.
         _runners.add(self)
-        if providers:
-            self._copy_compiled_caches(files)
-        session = self._session(threads)
-        self._output_names = [output.name for output in session.get_outputs()]
+
+    def session(self, threads: int) -> Any:
+        with self._opening:
+            if threads not in self._sessions:
+                session = self._opener(threads, None)
+                self._output_names = [output.name for output in session.get_outputs()]
+                self._sessions[threads] = session
+            return self._sessions[threads]
 
     def run(self, request: Request, threads: int) -> dict[str, Array]:
-        if request.memory_limit is not None:
-            self._graph_info.check_memory(request.inputs, request.memory_limit)
+        if request.memory_limit is not None and self._graph:
+            self._graph().check_memory(request.inputs, request.memory_limit)
+        session = self._sessions.get(threads) or self.session(threads)
         names = request.outputs or self._output_names
-        session = self._sessions.get(threads) or self._session(threads)
         size = sum([getattr(value, "nbytes", 0) for value in request.inputs.values()])
         may_be_long = size > self._quick_bytes
         start = time.perf_counter()
@@ -91,57 +113,24 @@ class OrtRunner:
     def profile(self, request: Request, threads: int) -> list[StepTime]:
         import tempfile
 
-        from onnxkiln.targets.ort.graph_info import read_last_run
-
         with tempfile.TemporaryDirectory() as folder:
-            session = self._open(threads, profile=Path(folder, "profile"))
+            session = self._opener(threads, Path(folder, "profile"))
             try:
-                for _ in range(3):  # The first two plan and fill the session's arena.
-                    self._call(session, self._output_names, request)
+                for _ in range(3):  # The first two runs plan and fill the session's arena.
+                    self._call(session, [each.name for each in session.get_outputs()], request)
             finally:
                 events = Path(session.end_profiling())
-            return read_last_run(events, self._graph_info)
+            return self._graph().read_profile(events) if self._graph else []
 
     def close(self) -> None:
         self._sessions.clear()
-        self._scratch, self._files = None, BufferFiles({})
+        self._graph = None
+        vars(self).pop("_opener", None)  # It holds the model's files.
 
-    def abandon_sessions(self) -> None:
-        """After a fork, in which they have lost their threads."""
-        self._sessions, self._opening = {}, threading.Lock()
-
-    def _session(self, threads: int) -> Any:
-        with self._opening:
-            if threads not in self._sessions:
-                self._sessions[threads] = self._open(threads)
-            return self._sessions[threads]
-
-    def _open(self, threads: int, profile: Path | None = None) -> Any:
-        def new_options() -> Any:
-            options = session_options(
-                threads, optimize=not self._prepacked, exact_int8=self._exact_int8
-            )
-            if profile:
-                options.enable_profiling, options.profile_file_prefix = True, utf8_path(profile)
-            return options
-
-        return self._open_with(new_options)
-
-    def _open_with(self, new_options: Callable[[], Any]) -> Any:
-        return open_in_place(self._files, new_options, self._providers)
-
-    def _copy_compiled_caches(self, files: Files) -> None:
-        """Providers add to their caches as shapes change, and an entry must stay as it is."""
-        self._scratch = Scratch()
-        write_files(files, self._scratch.path, filter(_is_compiled, files.names))
-        folder = self._scratch.path / COMPILED
-        self._providers = [with_cache(provider, folder) for provider in self._providers]
-
-    @functools.cached_property
-    def _graph_info(self) -> "GraphInfo":
-        from onnxkiln.targets.ort.graph_info import GRAPH_INFO, GraphInfo
-
-        return GraphInfo(json.loads(bytes(self._files.view(GRAPH_INFO))))
+    def _after_fork(self) -> None:
+        self._opening = threading.Lock()
+        if self._reopens:
+            self._sessions = {}
 
     def _call(
         self, session: Any, names: Sequence[str], request: Request, options: Any = None
@@ -151,9 +140,11 @@ class OrtRunner:
         except Exception as error:  # ONNX Runtime's errors have no base class of their own.
             if options is not None and options.terminate:
                 return []
-            empty = self._graph_info.empty_answer(request.inputs, names)
+            if self._graph is None:
+                raise InputError(plain_message(error)) from error
+            empty = self._graph().empty_answer(request.inputs, names)
             if empty is None:
-                raise self._graph_info.explain(error, request.inputs) from error
+                raise self._graph().explain(error, request.inputs) from error
             return empty
         return values
 
@@ -176,22 +167,18 @@ class OrtRunner:
         try:
             worker.start()
             while not finished.wait(_WATCH_SECONDS if request.watch else _QUICK_SECONDS):
-                if request.watch:  # ONNX Runtime does not tell how far it is, so this only nears 1.
+                if request.watch:  # ONNX Runtime reports no progress, so this is a guess below 1.
                     elapsed = time.perf_counter() - start
                     request.watch(elapsed / (elapsed + 1.0))
         except BaseException:
             options.terminate = True
             if worker.is_alive():
-                finished.wait()  # Until the kernel ends, it still reads the caller's arrays.
+                finished.wait()  # The current kernel still reads the caller's arrays.
             raise
         result = results.pop()
         if isinstance(result, BaseException):
             raise result
         return result
-
-
-def _is_compiled(name: str) -> bool:
-    return name.startswith(f"{COMPILED}/")
 
 
 def _copy_out(answer: dict[str, Array], request: Request) -> dict[str, Array]:
@@ -207,9 +194,9 @@ def _copy_out(answer: dict[str, Array], request: Request) -> dict[str, Array]:
     return answer | dict(buffers)
 
 
-def _abandon_all_sessions() -> None:
+def _after_fork() -> None:
     for runner in _runners:
-        runner.abandon_sessions()
+        runner._after_fork()
 
 
-after_fork(_abandon_all_sessions)
+after_fork(_after_fork)
