@@ -24,7 +24,7 @@ class OnlyOnnxRuntimeCan(Exception):
 
 
 def is_from_onnx_runtime(error: Exception) -> bool:
-    """Its classes have no common base, and its Python layer raises three built-in ones."""
+    """ONNX Runtime's errors have no common base, and it also raises three built-in classes."""
     kind = type(error)
     return kind.__module__.startswith("onnxruntime") or kind in (
         ValueError,
@@ -64,7 +64,7 @@ def with_likely_classes(error: KilnError) -> Exception:
             case Cancelled():
                 kinds = (known.Fail,)
                 error.args = (f"{error}. Exiting due to terminate flag being set to true.",)
-            case _:  # It depends on which kernel notices.
+            case _:  # The class depends on which of its kernels finds the fault.
                 kinds = (known.InvalidArgument, known.Fail, known.RuntimeException)
         return _new((type(error), *kinds), error.args)
     return error

@@ -1,8 +1,8 @@
 """`onnxruntime.IOBinding` and OrtValues for a stand-in session.
 
-ONNX Runtime's binding keeps what is bound out of Python's reach. So for a stand-in it gets the
-methods below, which keep arrays. Given anything else, such as a device's memory, it turns into
-a plain IOBinding of ONNX Runtime's own session.
+Python cannot read what is bound to ONNX Runtime's own binding. So a stand-in's binding gets the
+methods below, which keep NumPy arrays. If the program binds anything else, such as a GPU's memory,
+the binding turns into a plain IOBinding of ONNX Runtime's own session.
 """
 
 import ctypes

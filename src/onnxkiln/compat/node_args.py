@@ -21,7 +21,7 @@ _PATH_TO_DIMS = (2, 1, 2, 1)  # type, tensor_type, shape, dim
 
 @dataclass(frozen=True)
 class NodeArg:
-    """It unpacks, but is no tuple: programs hash ONNX Runtime's, and format it with `%`."""
+    """It can be unpacked, but it is not a tuple, because programs hash it and format it with %."""
 
     name: str
     type: str
@@ -62,7 +62,7 @@ def axis_names(model: object) -> AxisNames:
 
 
 def without_axis_names(model: str | bytes) -> bytes:
-    """A copy of an ONNX file in which no two axes of its inputs or outputs need agree."""
+    """A copy of an ONNX file without the names of the axes of its inputs and outputs."""
     data = _contents(model)
     paths = [(_GRAPH, side, *_PATH_TO_DIMS, _DIM_PARAM) for side in (_INPUT, _OUTPUT)]
     return b"".join(_without(data, paths))

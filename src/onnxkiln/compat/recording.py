@@ -2,7 +2,7 @@
 
 Those objects do not reveal what their methods were given, such as an initializer that replaces a
 weight. Recording starts when both packages are imported, in either order, and changes nothing that
-the methods do. What an object from before then holds is unknown.
+the methods do. The contents of an object that was made earlier are unknown.
 """
 
 import functools

@@ -15,7 +15,7 @@ _ADD_ENTRY = "add_session_config_entry"
 _OVERRIDE_SIZE = "add_free_dimension_override_by_name"
 _THREADS_VARIABLE = "ORT_INTRA_OP_NUM_THREADS"
 
-# These only tune ONNX Runtime's memory, and libraries turn them off as a habit.
+# These only tune ONNX Runtime's memory, and many libraries turn them off.
 _MEMORY_HINTS = ("enable_cpu_mem_arena", "enable_mem_pattern", "enable_mem_reuse")
 
 _USUAL_CHOICES = {
@@ -38,8 +38,8 @@ _TUNING_ENTRIES = (
     "session.x64quantprecision",
 )
 
-# These choose how ONNX Runtime computes the model. Any other entry may change the model itself, as
-# the folder of its external weights does.
+# These choose how ONNX Runtime computes the model. Any other entry may change the model itself,
+# such as the one that names the folder of its external weights.
 _METHOD_ENTRIES = (
     "optimization.disable_specified_optimizers",
     "session.disable_cpu_ep_fallback",
