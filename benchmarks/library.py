@@ -14,8 +14,8 @@ from benchmarks import contest
 from benchmarks.contest import THREADS
 from benchmarks.figures import Figure
 from benchmarks.suite import FOLDER, ROWS, Inputs, model_path
+from onnxkiln.engine.header import ONNX_TYPES
 from onnxkiln.exporting.binding import ExportedModel
-from onnxkiln.exporting.edges import DTYPES
 from onnxkiln.exporting.export import Export
 from onnxkiln.exporting.linking import find_zig
 from onnxkiln.tools.bench.rounds import PAUSE_SECONDS, TURN_SECONDS, alternate
@@ -72,7 +72,7 @@ def _program(made: Export, inputs: Inputs) -> Path:
     tensors = []
     for name, array in inputs.items():
         shape, data = ",".join(map(str, [*array.shape, 0])), ",".join(map(str, array.tobytes()))
-        fields = f'"{name}", {DTYPES[array.dtype.name]}, {array.ndim}'
+        fields = f'"{name}", {ONNX_TYPES[array.dtype.name]}, {array.ndim}'
         tensors.append(f"{{{fields}, (int64_t[]){{{shape}}}, (unsigned char[]){{{data}}}}}")
     folder = made.library.parent
     (folder / "request.h").write_text(f"static kiln_tensor inputs[] = {{{','.join(tensors)}}};\n")

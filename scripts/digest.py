@@ -46,9 +46,9 @@ def digests(source, cpu, format_):
         file.seek(0)
         image = Image(memoryview(file.read()))
     parts = {
-        "kernels": image.kernels.code,
-        "walker": image.walker.code,
-        "plan": bytes(image.table) + bytes(image.registers),
+        "kernels": image.header.kernels.code,
+        "runtime": image.header.runtime.code,
+        "plan": bytes(image.header.table) + bytes(image.header.registers),
         "weights": image.weights,
     }
     return " ".join(f"{name}={xxhash.xxh3_64_hexdigest(data)}" for name, data in parts.items())

@@ -13,7 +13,7 @@ from onnxkiln.base import specs
 from onnxkiln.check import inputs
 from onnxkiln.compiler.kernels import product
 from onnxkiln.compiler.tensor import core, sizes
-from onnxkiln.engine import plan, program
+from onnxkiln.engine import abi
 from onnxkiln.graph import limits
 from onnxkiln.preparation import supervisor
 from tests.support import excess
@@ -113,12 +113,12 @@ def test_text_that_is_not_utf8_stops_optimize_with_a_model_error(tmp_path):
         ("Taps", f"{product.MOST_TAPS:,}"),
         ("A computed constant", f"{core.MOST_GROWTH} times"),
         ("A computed constant", f"{core.FREE_BYTES >> 20} MiB"),
-        ("Threads", plan.MOST_THREADS),
+        ("Threads", abi.MOST_THREADS),
         ("Time", f"{supervisor.DEFAULT_TIMEOUT:,.0f} s"),
         ("Time without", f"{supervisor.LONGEST_STALL:.0f} s"),
         ("Search for inputs", f"{inputs.SEARCH_SECONDS:.0f} s"),
         ("A generated input", f"{inputs.MOST_FIXED_ELEMENTS:,}"),
-        ("Over 16 MiB", f"{2 * program.RUNS_BETWEEN_TRIMS} runs"),
+        ("Over 16 MiB", f"{2 * abi.RUNS_BETWEEN_TRIMS} runs"),
     ],
 )
 def test_the_manual_has_the_limits_of_the_code(row, value):

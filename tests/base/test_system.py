@@ -53,4 +53,4 @@ def test_code_with_a_large_stack_frame_and_many_arguments_runs():
         ret i64 %difference
     }"""
     code = Executable(link([object_code(text, host_cpu())], host_cpu()))
-    assert ctypes.CFUNCTYPE(*[ctypes.c_int64] * 6)(code.addresses["f"])(1, 2, 3, 4, 50) == 49
+    assert ctypes.CFUNCTYPE(*[ctypes.c_int64] * 6)(code.start)(1, 2, 3, 4, 50) == 49

@@ -1,11 +1,14 @@
 """What a program keeps between runs."""
 
+import ctypes
+from contextlib import contextmanager
+
 import numpy as np
 import psutil
 import pytest
 
-from onnxkiln.engine import frame
-from onnxkiln.engine.program import RUNS_BETWEEN_TRIMS
+from onnxkiln import InputError
+from onnxkiln.engine.abi import RUNS_BETWEEN_TRIMS, Host
 from tests.support.models import build, normal
 from tests.support.native import Native, request
 
@@ -13,6 +16,7 @@ WIDTH = 4096
 UP, DOWN = normal(2, WIDTH), normal(WIDTH, 2) / 64
 SMALL, LARGE = normal(3, 2), normal(4096, 2)
 LARGE_BYTES = len(LARGE) * WIDTH * 4
+NO_MEMORY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(lambda _: 0)
 
 
 @pytest.fixture
@@ -26,6 +30,16 @@ def native():
 def assert_answers(native, x):
     wanted = np.maximum(x[-3:] @ UP, 0) @ DOWN
     np.testing.assert_allclose(native.run({"x": x})["y"][-3:], wanted, atol=1e-4)
+
+
+@contextmanager
+def host_word(native, word, value):
+    words = native.program._runtime.host_words
+    usual, words[word] = words[word], value
+    try:
+        yield
+    finally:
+        words[word] = usual
 
 
 def resident():
@@ -44,17 +58,26 @@ def test_a_burst_of_large_requests_is_forgotten(native, limit):
     assert_answers(native, LARGE)
 
 
-def test_an_arena_that_is_needed_now_and_then_is_kept(native, monkeypatch):
+def test_an_arena_that_is_needed_now_and_then_is_kept(native):
     assert_answers(native, LARGE)
-    monkeypatch.setattr(frame, "Block", None)
-    for run in range(4 * RUNS_BETWEEN_TRIMS):
-        assert_answers(native, SMALL if run % (RUNS_BETWEEN_TRIMS - 1) else LARGE)
+    with host_word(native, Host.ALLOCATE, ctypes.cast(NO_MEMORY, ctypes.c_void_p).value):
+        for run in range(4 * RUNS_BETWEEN_TRIMS):
+            assert_answers(native, SMALL if run % (RUNS_BETWEEN_TRIMS - 1) else LARGE)
 
 
-def test_a_huge_arena_goes_with_its_run(native, monkeypatch):
-    monkeypatch.setattr(frame, "HUGE_ARENA", LARGE_BYTES // 2)
+def test_a_run_that_gets_no_memory_fails_alone(native):
+    with (
+        host_word(native, Host.ALLOCATE, ctypes.cast(NO_MEMORY, ctypes.c_void_p).value),
+        pytest.raises(InputError, match="no memory for an arena"),
+    ):
+        native.run({"x": LARGE})
+    assert_answers(native, SMALL)
+
+
+def test_a_huge_arena_goes_with_its_run(native):
     before = resident()
-    assert_answers(native, LARGE)
+    with host_word(native, Host.MEMORY, 8 * LARGE_BYTES):
+        assert_answers(native, LARGE)
     assert resident() - before < LARGE_BYTES / 2
     assert_answers(native, SMALL)
 

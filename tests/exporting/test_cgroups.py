@@ -2,7 +2,8 @@
 
 import pytest
 
-from onnxkiln.exporting.linking import SOURCES, plan_constants
+from onnxkiln.exporting.layout import layout_text
+from onnxkiln.exporting.linking import SOURCES
 from tests.support.exports import run
 
 pytestmark = pytest.mark.system
@@ -37,8 +38,9 @@ AT_THE_TOP = {"cpu.max": "400000 100000", "memory.max": 100, "../elsewhere/memor
 def program(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cgroups")
     (folder / "main.c").write_text(MAIN)
+    (folder / "layout.h").write_text(layout_text())
     checks = "-fsanitize=address,undefined", "-fno-sanitize-recover"
-    run("cc", *checks, f"-I{SOURCES}", *plan_constants(), "main.c", "-o", "main", cwd=folder)
+    run("cc", *checks, f"-I{SOURCES}", "-I.", "main.c", "-o", "main", cwd=folder)
     return folder / "main"
 
 

@@ -2,12 +2,11 @@
 
 import mmap
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
-import numpy as np
 import onnx_ir as ir
 
 from onnxkiln.base.cpu import Cpu, native_obstacle
@@ -18,13 +17,13 @@ from onnxkiln.base.report import Rewrite
 from onnxkiln.base.specs import TensorSpec
 from onnxkiln.base.state import InPlace
 from onnxkiln.compiler.llvm.isa import isa_for
-from onnxkiln.compiler.lowering.model import Lowered, lower_model
+from onnxkiln.compiler.lowering.model import lower_model
 from onnxkiln.compiler.lowering.streaming import lower_step
-from onnxkiln.compiler.schedule.fusion import schedule
-from onnxkiln.compiler.schedule.library import Library, linked_walker
+from onnxkiln.compiler.runtime.library import linked_runtime
+from onnxkiln.compiler.schedule.entries import header_of, plan_entry_point, plan_in_place
+from onnxkiln.compiler.schedule.library import Library
 from onnxkiln.compiler.schedule.planner import Planner
 from onnxkiln.compiler.select.formats import is_language_model, plan_formats
-from onnxkiln.compiler.tensor.core import Tensor
 from onnxkiln.compiler.tensor.scope import Settings
 from onnxkiln.engine.image import ImageWriter
 from onnxkiln.engine.program import Program
@@ -77,7 +76,7 @@ def compile_model(
 
     image, library = ImageWriter(file), Library(isa)
     planner = Planner(library, image)
-    header = _plan_entry_point(planner, lowered)
+    entry_points, caches = [plan_entry_point(planner, lowered)], None
     rewrites, in_place = [*planner.rewrites, *lowered.scope.rewrites], None
     if IN_PLACE not in skip and (appends := find_appends(model)):
         report(0.3)
@@ -88,29 +87,13 @@ def compile_model(
         else:
             rewrites.append(Rewrite(IN_PLACE, ()))
             in_place = step.description
-            caches = [
-                found.append._asdict() | {"dtype": in_place.dtypes[found.append.input]}
-                for found in appends
-            ]
-            entry = _plan_entry_point(planner, step.lowered, step.appended)
-            header["stream"] = entry | {"caches": caches, "growth": in_place.growth}
+            entry, caches = plan_in_place(planner, step, entry_points[0])
+            entry_points.append(entry)
     report(0.5)
 
     weight_bytes = image.weight_bytes
-    image.finish(
-        header={
-            **header,
-            "objects": lowered.objects,
-            "kernels": planner.kernel_registers,
-            "host_calls": planner.host_calls,
-            "instructions": planner.code.here,
-        },
-        notes=planner.notes,
-        table=planner.code.table(),
-        registers=np.array(planner.code.registers, np.int64).tobytes(),
-        walker=linked_walker(isa),
-        kernels=library.linked(lambda share: report(0.5 + share / 2)),
-    )
+    code = library.linked(lambda share: report(0.5 + share / 2)), linked_runtime(isa)
+    image.finish(header_of(planner, entry_points, caches, lowered.objects, *code))
     report(1.0)
     delegated = tuple(dict.fromkeys(lowered.scope.delegated))
     return Compilation(
@@ -122,17 +105,6 @@ def compile_model(
         weight_bytes,
         library,
     )
-
-
-def _plan_entry_point(
-    planner: Planner, lowered: Lowered, also_stored: Sequence[Tensor] = ()
-) -> dict[str, Any]:
-    code = planner.code
-    entry: dict[str, Any] = {"start": code.here, "first_register": len(code.registers)}
-    entry["inputs"] = planner.take_inputs(lowered.inputs)
-    planner.write(schedule(lowered.scope, [*lowered.outputs, *also_stored]), lowered.outputs)
-    planner.host_call({"kind": "end"})
-    return entry | {"outputs": [spec.name for spec in lowered.specs], "end": code.here}
 
 
 def compile_and_open(

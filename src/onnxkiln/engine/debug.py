@@ -1,29 +1,37 @@
-"""The frame that `ONNXKILN_DEBUG=1` selects, in which a stray read or write cannot go unseen.
+"""The run that `ONNXKILN_DEBUG=1` selects, in which a stray read or write cannot go unseen.
 
 Every input, weight, inner tensor and output gets memory of its own, filled with NaN, between two
 pages that fault when touched. Runs take turns at which end lies right against its page.
 """
 
 import ctypes
-import dataclasses
 import math
 import mmap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from onnxkiln.base.runner import Request
 from onnxkiln.base.specs import Array, DType
 from onnxkiln.base.system import private_pages, protect
-from onnxkiln.engine.frame import Frame
-from onnxkiln.engine.image import Loaded
-from onnxkiln.engine.plan import WEIGHTS, Op
+from onnxkiln.engine.abi import Status
+from onnxkiln.engine.loaded import Loaded
+from onnxkiln.engine.plan import COUNTER, STATUS, WEIGHTS, WORDS
+from onnxkiln.engine.run import Run
 
 
-class GuardedFrame(Frame):
-    def __init__(self, program: Loaded) -> None:
-        super().__init__(program)
-        self._tight_end = False
+class GuardedRun(Run):
+    stops_at_places = True
+
+    def __init__(self, loaded: Loaded, request: Request, turns: Iterator[int]) -> None:
+        super().__init__(loaded, request)
+        self._tight_end = next(turns) % 2 == 0
+        self._inputs = {name: self._guarded_copy(x) for name, x in self._inputs.items()}
+
+    def _guarded_copy(self, array: Array) -> Array:
+        copy = self._guarded(array.shape, array.dtype)
+        copy[...] = array
+        return copy
 
     def _guarded(self, shape: Sequence[int], dtype: DType | str) -> Array:
         length = math.prod(shape) * np.dtype(dtype).itemsize
@@ -34,31 +42,23 @@ class GuardedFrame(Frame):
             protect(memory.data[start : start + page], executable=False)
         return np.ndarray(shape, dtype, memory, page + (inside - length) * self._tight_end)
 
-    def begin(self, request: Request) -> None:
-        self._tight_end = not self._tight_end
-        arrays = {n: x for n, x in request.inputs.items() if isinstance(x, np.ndarray)}
-        numeric = {n: x for n, x in arrays.items() if not x.dtype.hasobject}
-        self._copies = {name: self._guarded(x.shape, x.dtype) for name, x in numeric.items()}
-        for name, copy in self._copies.items():
-            copy[...] = request.inputs[name]
-        caches = self._program.header["stream"]["caches"] if request.in_place else ()
-        self._written = {cache["input"]: request.inputs[cache["input"]] for cache in caches}
-        super().begin(dataclasses.replace(request, inputs={**request.inputs, **self._copies}))
-
-    def end(self) -> None:
-        for name, buffer in self._written.items():
-            buffer[...] = self._copies[name]
-        super().end()
-
-    def _new_output(self, shape: Sequence[int], dtype: str) -> Array:
+    def _new_output(self, shape: Sequence[int], dtype: DType) -> Array:
         return self._guarded(shape, dtype)
 
-    def _serve(self, op: int, operands: Sequence[int]) -> None:
-        if op != Op.PLACE:
-            super()._serve(op, operands)
-            return
-        registers, (result, base, offset, length, _) = self.registers, operands
+    def _end(self) -> None:
+        if self._request.in_place and (caches := self._loaded.header.caches):
+            for name in caches.dtypes:
+                self._request.inputs[name][...] = self._inputs[name]
+        super()._end()
+
+    def serve(self) -> bool:
+        registers = self.registers
+        if registers[STATUS] != Status.PLACE:
+            return super().serve()
+        at = registers[COUNTER] * WORDS
+        _, result, base, offset, length, _ = self._loaded.header.table.cast("i")[at : at + WORDS]
         array = self._held[result] = self._guarded([registers[length]], "u1")
         registers[result] = array.ctypes.data
         if base == WEIGHTS:
             ctypes.memmove(registers[result], registers[base] + registers[offset], array.size)
+        return False

@@ -1,10 +1,10 @@
-"""Memory from the operating system: blocks for arenas and scratch space, and pages for code."""
+"""Memory from the operating system: aligned blocks, and pages for code."""
 
 import ctypes
-from typing import NamedTuple
 
 from onnxkiln.base.errors import UnsupportedError
 from onnxkiln.base.system import address_of, c_function, private_pages, protect
+from onnxkiln.engine.header import Linked
 from onnxkiln.engine.plan import ALIGNMENT
 
 STUB_BYTES = 16  # Linked code ends with a stub of this size for each function that it imports.
@@ -31,14 +31,6 @@ class Block:
         return self._memory[self._skipped : self._skipped + self.length].cast("q")
 
 
-class Linked(NamedTuple):
-    """Code that runs at any address that starts a page."""
-
-    code: bytes | memoryview
-    exports: dict[str, int]  # Where each function starts.
-    imports: dict[str, int]  # Where the address of each function of the C library goes.
-
-
 class Executable:
     """A copy of the code that can run but not be written. It lasts as long as this object."""
 
@@ -51,5 +43,4 @@ class Executable:
             protect(self._memory, executable=True)
         except OSError as error:
             raise UnsupportedError(f"this process may not run generated code: {error}") from None
-        start = address_of(self._memory)
-        self.addresses = {name: start + place for name, place in linked.exports.items()}
+        self.start = address_of(self._memory)

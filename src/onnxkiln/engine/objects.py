@@ -16,6 +16,7 @@ import numpy as np
 from onnxkiln.base.errors import InputError
 from onnxkiln.base.specs import Array, DType
 from onnxkiln.engine.containers import container_parts, pack, unpack
+from onnxkiln.engine.header import EntryPoint, ObjectTypes
 
 # An int64 that cannot be mistaken for a number. NumPy has no other such type.
 STRING: DType = np.dtype("m8[ns]")
@@ -32,19 +33,18 @@ def map_parts(name: str) -> tuple[str, str]:
 class Objects:
     """What a model's header says about its strings, maps and containers."""
 
-    def __init__(self, header: Mapping[str, Any]) -> None:
-        stated = header["objects"]
-        self.strings = np.array(stated["strings"], object)
-        self.numbers = {text: number for number, text in enumerate(stated["strings"])}
-        self.map_inputs: list[str] = stated["map_inputs"]
-        self.container_inputs: Mapping[str, list[bool]] = stated["container_inputs"]
-        self.container_outputs: Mapping[str, bool] = stated["container_outputs"]
-        self.dtypes = {spec["name"]: np.dtype(spec["dtype"]) for spec in header["inputs"]}
+    def __init__(self, stated: ObjectTypes, entry: EntryPoint) -> None:
+        self.strings = np.array(stated.strings, object)
+        self.numbers = {text: number for number, text in enumerate(stated.strings)}
+        self.map_inputs = stated.map_inputs
+        self.container_inputs = stated.container_inputs
+        self.container_outputs = stated.container_outputs
+        self.dtypes = {spec.name: np.dtype(spec.dtype) for spec in entry.inputs}
         self.string_inputs = [name for name, dtype in self.dtypes.items() if dtype == STRING]
         # Each key with its column, sorted as ONNX Runtime's maps are.
         self.map_outputs = {
-            name: sorted({key: column for column, key in enumerate(keys)}.items())
-            for name, keys in stated["map_outputs"].items()
+            name: sorted({key: column for column, key in enumerate(each.keys)}.items())
+            for name, each in stated.map_outputs.items()
         }
 
 
@@ -60,19 +60,20 @@ class Codec:
         inputs = dict(given)
         for name in self._objects.map_inputs:
             inputs.update(self._split_map(name, inputs.pop(name)))
-        for name, (many, optional) in self._objects.container_inputs.items():
+        for name, kind in self._objects.container_inputs.items():
             dtype = self._objects.dtypes[container_parts(name)[0]]
-            inputs.update(pack(name, inputs.pop(name, None), dtype, many, optional))
+            value = inputs.pop(name, None)
+            inputs.update(pack(name, value, dtype, kind.is_sequence, kind.is_optional))
         for name in self._objects.string_inputs:
-            if inputs[name].dtype != STRING:  # A default is encoded already.
+            if name in inputs and inputs[name].dtype != STRING:
                 inputs[name] = self.encode(inputs[name])
         return inputs
 
     def decode_output(self, name: str, outputs: Mapping[str, Array]) -> Any:
-        if (many := self._objects.container_outputs.get(name)) is not None:
+        if kind := self._objects.container_outputs.get(name):
             if name in self._out:
                 raise InputError(f'output "{name}" is no tensor, so no buffer can take it')
-            return unpack(name, outputs, many)
+            return unpack(name, outputs, kind.is_sequence)
         array = outputs[name]
         if (columns := self._objects.map_outputs.get(name)) is not None:
             if name in self._out:

@@ -12,9 +12,9 @@ import numpy as np
 from onnxkiln.base.errors import KilnError
 from onnxkiln.base.options import dtype_named
 from onnxkiln.base.specs import Array
-from onnxkiln.exporting.edges import DTYPES
+from onnxkiln.engine.header import ONNX_TYPES
 
-_NAMES = {number: name for name, number in DTYPES.items()}
+_NAMES = {number: name for name, number in ONNX_TYPES.items()}
 
 
 class Tensor(ctypes.Structure):
@@ -56,7 +56,7 @@ def tensors_of(arrays: Mapping[str, Array]) -> "ctypes.Array[Tensor]":
     tensors = [
         Tensor(
             name.encode(),
-            DTYPES[array.dtype.name],
+            ONNX_TYPES[array.dtype.name],
             array.ndim,
             (ctypes.c_int64 * array.ndim)(*array.shape),
             array.ctypes.data,

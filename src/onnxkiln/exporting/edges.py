@@ -6,46 +6,28 @@ import numpy as np
 
 from onnxkiln.base.errors import UnsupportedError
 from onnxkiln.base.specs import TensorSpec
+from onnxkiln.engine.header import ONNX_TYPES
 from onnxkiln.engine.image import Image
 from onnxkiln.targets.manifest import Interface
-
-# The element types of the C interface, with their numbers in ONNX. NumPy's objects are strings.
-DTYPES = {
-    "float32": 1,
-    "uint8": 2,
-    "int8": 3,
-    "uint16": 4,
-    "int16": 5,
-    "int32": 6,
-    "int64": 7,
-    "object": 8,
-    "bool": 9,
-    "float16": 10,
-    "float64": 11,
-    "uint32": 12,
-    "uint64": 13,
-    "bfloat16": 16,
-}
 
 
 def library_interface(interface: Interface, image: Image, source: Path) -> Interface:
     """Each output comes once, and a list of maps is a matrix whose columns are its `map_keys`."""
-    dtypes: dict[str, str] = {}
-    for call in image.header["host_calls"]:
-        if call["kind"] == "outputs":
-            dtypes |= {name: dtype for name, dtype, *_ in call["arrays"]}
-        elif call["kind"] != "end" and call["function"] != "random.key":
-            node, operator, _ = call["node"]
-            raise _needs_python(f'node "{node}" ({operator}) needs Python to run')
-    map_keys = (image.header["objects"] or {}).get("map_outputs", {})
+    header = image.header
+    for call in header.host_calls:
+        if call.function != "random.key":
+            raise _needs_python(f'node "{call.node}" ({call.op_type}) needs Python to run')
+    dtypes = {output.name: output.dtype for output in header.entry_points[0].outputs}
+    maps = header.objects.map_outputs if header.objects else {}
+    map_keys = {name: each.keys for name, each in maps.items()}
     outputs = {spec.name: spec for spec in interface.outputs}
     for name, keys in map_keys.items():
         outputs[name] = TensorSpec(name, np.dtype(dtypes[name]), (None, len(keys)))
     for spec in interface.inputs:
-        if spec.dtype.hasobject or spec.dtype.name not in DTYPES:
+        if spec.dtype.hasobject or spec.dtype.name not in ONNX_TYPES:
             raise _cannot_pass("input", spec, source)
     for spec in outputs.values():
-        if spec.shape is None or spec.dtype.name not in DTYPES:
+        if spec.shape is None or spec.dtype.name not in ONNX_TYPES:
             raise _cannot_pass("output", spec, source)
     return interface._replace(outputs=tuple(outputs.values()), map_keys=map_keys)
 

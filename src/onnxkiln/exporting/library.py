@@ -82,7 +82,7 @@ def write_library(
             stack.callback(prepared.release)
             image = Image(prepared.files.view(PROGRAM))
             interface = library_interface(prepared.manifest.interface, image, source)
-            builds.append(Build(cpu, image, weights.add(image)))
+            builds.append(Build(cpu, weights.add(image)))
             reports.append(prepared.manifest.report)
         watch_build(0.0)
         work = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxkiln-")))

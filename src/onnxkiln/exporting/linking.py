@@ -10,11 +10,9 @@ from pathlib import Path
 
 from onnxkiln.base.cpu import Cpu
 from onnxkiln.base.errors import KilnError, UnsupportedError
-from onnxkiln.base.specs import LONGEST_AXIS
 from onnxkiln.base.system import user_cache_folder
-from onnxkiln.engine import plan
+from onnxkiln.exporting.layout import layout_text
 from onnxkiln.exporting.platforms import SYSTEMS, System
-from onnxkiln.exporting.weights import BLOCK_BYTES, CHECKSUM_FACTOR, CHECKSUM_LANES
 
 SOURCES = Path(__file__).with_name("c")
 _DECLARATION = re.compile(r"^KILN_API ([^(]*?)(kiln_\w+)\(([^)]*)\);", re.MULTILINE)
@@ -61,18 +59,6 @@ def _forwarders(name: str) -> str:
     return "".join(definitions)
 
 
-def plan_constants() -> list[str]:
-    """The compiler's flags that give the C host the layouts of the plan and the weights."""
-    constants = {name: n for name, n in vars(plan).items() if name.isupper() and type(n) is int}
-    constants |= {f"OP_{op.name}": op.value for op in plan.Op} | {"LONGEST_AXIS": LONGEST_AXIS}
-    constants |= {
-        "BLOCK_BYTES": BLOCK_BYTES,
-        "CHECKSUM_LANES": CHECKSUM_LANES,
-        "CHECKSUM_FACTOR": CHECKSUM_FACTOR,
-    }
-    return [f"-D{name}={value}" for name, value in constants.items()]
-
-
 def _shared_zig_cache() -> Path | None:
     """None if it cannot be written, as in a container whose user has no home."""
     folder = user_cache_folder().absolute() / "zig"
@@ -84,11 +70,12 @@ def _shared_zig_cache() -> Path | None:
 def link_library(name: str, tables: str, system: System, cpu: Cpu, work: Path, path: Path) -> None:
     """`work` is a temporary folder, which holds the files that `tables` includes."""
     (work / "tables.c").write_text(tables + _forwarders(name))
+    (work / "layout.h").write_text(layout_text())
     foreign = {file for each in SYSTEMS for file in each.sources} - {*system.sources}
     sources = [str(file) for file in sorted(SOURCES.glob("*.c")) if file.name not in foreign]
     target = f"{cpu.triple.partition('-')[0]}-{system.zig_target}"
-    command = [str(find_zig()), "cc", "-shared", "-target", target, *_FLAGS, *plan_constants()]
-    command += [f"-I{SOURCES}", *sources, "tables.c", "-o", path.name]
+    command = [str(find_zig()), "cc", "-shared", "-target", target, *_FLAGS]
+    command += [f"-I{SOURCES}", "-I.", *sources, "tables.c", "-o", path.name]
     command += [flag.format(name=name, zig=find_zig().parent) for flag in system.link_flags]
     # Zig's shared cache then keeps only its own libraries, and nothing of the model.
     environment = {"ZIG_GLOBAL_CACHE_DIR": str(_shared_zig_cache() or work / "cache")}

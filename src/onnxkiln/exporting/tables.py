@@ -1,27 +1,21 @@
 """Writes the C source that holds one model: its code, and the tables that c/engine.h declares."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from onnxkiln.base.cpu import CPUID_BITS, Cpu
 from onnxkiln.base.specs import TensorSpec
-from onnxkiln.base.state import SIZES
-from onnxkiln.engine.failures import describe_failure
-from onnxkiln.engine.image import Image
-from onnxkiln.engine.memory import STUB_BYTES, Linked
-from onnxkiln.engine.plan import Op
-from onnxkiln.exporting.edges import DTYPES
+from onnxkiln.engine.header import ONNX_TYPES, Caches, Linked
+from onnxkiln.engine.memory import STUB_BYTES
+from onnxkiln.engine.records import encode, replaced
 from onnxkiln.exporting.state import Size, State, find_states
-from onnxkiln.exporting.weights import Relocated, WeightsFile, plan_instructions
+from onnxkiln.exporting.weights import Relocated, WeightsFile
 from onnxkiln.targets.manifest import Interface
 
 
 class Build(NamedTuple):
     cpu: Cpu
-    image: Image
     plan: Relocated
 
 
@@ -69,7 +63,7 @@ class ModelSource:
         shape = spec.shape or ()
         return _struct(
             name=_string(spec.name),
-            dtype=DTYPES[spec.dtype.name],
+            dtype=ONNX_TYPES[spec.dtype.name],
             rank=len(shape),
             shape=self._integers(size if isinstance(size, int) else -1 for size in shape),
             axis_names=self._strings(size if isinstance(size, str) else "" for size in shape),
@@ -84,7 +78,7 @@ class ModelSource:
         data = self._strings(keys) if are_strings else self._integers(keys)
         tensor = _struct(
             name=_string(output),
-            dtype=DTYPES["object" if are_strings else "int64"],
+            dtype=ONNX_TYPES["object" if are_strings else "int64"],
             rank=1,
             shape=self._integers([len(keys)]),
             data=f"(void *){data}",
@@ -101,64 +95,47 @@ class ModelSource:
         sizes = self._array("Size", (_struct(**size._asdict()) for size in state.first_shape))
         return _struct(**state._asdict() | {"first_shape": sizes})
 
-    def _in_place(self, entry: Mapping[str, Any]) -> str:
+    def _in_place(self, caches: Caches) -> str:
         names = [spec.name for spec in self._interface.inputs]
-        registers = {x["name"]: n for n, x in enumerate(entry["inputs"], entry["first_register"])}
-        dtypes = {cache["input"]: DTYPES[cache["dtype"]] for cache in entry["caches"]}
-        name, axis = entry["growth"]
+        dtypes = {name: ONNX_TYPES[dtype] for name, dtype in caches.dtypes.items()}
+        growth = Size(names.index(caches.growth_input), caches.growth_axis)
         in_place = _struct(
-            start=entry["start"],
-            registers=self._array("int32_t", (registers[name] for name in [*names, SIZES])),
             dtypes=self._array("int32_t", (dtypes.get(name, 0) for name in names)),
-            growth=_struct(**Size(names.index(name), axis)._asdict()),
+            growth=_struct(**growth._asdict()),
         )
         return self._array("InPlace", [in_place])
 
     def _build(self, build: Build, block_count: int) -> str:
-        cpu, image, plan = build
-        code, walker = self._code(image.kernels, cpu), self._code(image.walker, cpu)
-        kernels = [
-            _struct(target=register, offset=image.kernels.exports[name])
-            for name, register in image.header["kernels"].items()
-        ]
-        defaults = (plan.defaults.get(spec.name, (0, [])) for spec in self._interface.inputs)
-        strings = (image.header["objects"] or {}).get("strings") or [""]
+        cpu, (header, blocks) = build
+        nothing = memoryview(b"")  # The code lies among the library's own.
+        without_code = replaced(
+            header,
+            kernels=Linked(nothing, {}, {}),
+            runtime=Linked(nothing, header.runtime.exports, {}),
+            steps={},
+        )
         return _struct(
             cpu=_string(cpu.name),
             features=self._array("Feature", [*map(_feature, sorted(cpu.features)), "{0}"]),
-            table=self._array("int32_t", plan.table.tolist()),
-            registers=self._integers(plan.registers),
-            register_count=len(plan.registers),
-            code=code,
-            kernels=self._array("Kernel", kernels),
-            kernel_count=len(kernels),
-            walk=f"{walker} + {image.walker.exports['walk']}",
-            work=f"{walker} + {image.walker.exports['work']}",
-            calls=self._array("HostCall", map(self._host_call, image.header["host_calls"])),
-            call_count=len(image.header["host_calls"]),
-            in_place=self._in_place(image.header["stream"]) if "stream" in image.header else "NULL",
-            is_block_used=self._array(
-                "uint8_t", (int(n in plan.blocks) for n in range(block_count))
-            ),
-            strings=self._strings(strings),
-            string_count=len(strings),
-            failures=self._array("Failure", _failures(build)),
-            defaults=self._array(
-                "Default",
-                [_struct(offset=at, shape=self._integers(s)) for at, s in defaults],
-            ),
+            header=f"(const Header *){self._included(encode(without_code), 3)}",
+            kernels=self._code(header.kernels, cpu),
+            runtime=self._code(header.runtime, cpu),
+            in_place=self._in_place(header.caches) if header.caches else "NULL",
+            is_block_used=self._array("uint8_t", (int(n in blocks) for n in range(block_count))),
         )
 
     def _code(self, linked: Linked, cpu: Cpu) -> str:
         """Put linked code among the library's own, with jumps in place of its stubs."""
-        name = f"code_{len(self._definitions)}"
         imports = sorted(linked.imports, key=linked.imports.__getitem__)
-        (self._folder / name).write_bytes(
-            linked.code[: len(linked.code) - STUB_BYTES * len(imports)]
-        )
-        lines = [".text", ".p2align 12", f"{name}:", f'.incbin "{name}"']
-        for function in imports:
-            lines += [_jump(function, cpu), f".balign {STUB_BYTES}"]
+        jumps = [f"{_jump(function, cpu)}\n.balign {STUB_BYTES}" for function in imports]
+        return self._included(linked.code[: len(linked.code) - STUB_BYTES * len(jumps)], 12, jumps)
+
+    def _included(
+        self, data: bytes | memoryview, log_alignment: int, then: Sequence[str] = ()
+    ) -> str:
+        name = f"included_{len(self._definitions)}"
+        (self._folder / name).write_bytes(data)
+        lines = [".text", f".p2align {log_alignment}", f"{name}:", f'.incbin "{name}"', *then]
         assembly = _string("\n".join(lines))
         self._definitions += [
             f"__asm__({assembly});",
@@ -166,43 +143,9 @@ class ModelSource:
         ]
         return name
 
-    def _host_call(self, call: Mapping[str, Any]) -> str:
-        if call["kind"] == "end":
-            return "{0}"
-        if call["kind"] == "outputs":
-            places = {spec.name: place for place, spec in enumerate(self._interface.outputs)}
-            outputs = [
-                _struct(array=register, output=places[name], sizes=self._array("int32_t", sizes))
-                for name, _, sizes, register in call["arrays"]
-            ]
-            results = self._array("Result", outputs)
-            return _struct(function="make_outputs", results=results, result_count=len(outputs))
-        seed = call["attributes"]["seed"]
-        return _struct(
-            function="random_key",
-            results=self._array("Result", [_struct(array=call["results"][0][0])]),
-            has_seed=int(seed is not None),
-            seed=f"{np.float64(0 if seed is None else seed).view(np.uint64)}u",
-        )
-
-
-def _failures(build: Build) -> Iterator[str]:
-    """A kernel's faults come in falling order, as the library's search expects."""
-    ops = plan_instructions(build.plan.table, build.image)[:, 0]
-    for number, note in build.image.notes.items():
-        op = int(ops[int(number)])
-        for fault in [0] if op == Op.GUARD else range(len(note.get("faults", ())), 0, -1):
-            text = describe_failure(op, note, fault, _placeholder)
-            yield _struct(instruction=number, fault=fault, text=_string(text))
-    yield _struct(instruction=-1, text=_string(describe_failure(Op.ADD, {}, 0, _placeholder)))
-
 
 def _feature(name: str) -> str:
     return _struct(name=_string(name), **(CPUID_BITS[name]._asdict() if name in CPUID_BITS else {}))
-
-
-def _placeholder(register: int) -> str:
-    return f"\udcff{register};"  # It is encoded as the byte 0xFF, which UTF-8 never uses.
 
 
 def _jump(function: str, cpu: Cpu) -> str:
@@ -215,7 +158,7 @@ def _struct(**fields: object) -> str:
 
 
 def _string(text: str) -> str:
-    return _bytes(text.encode(errors="surrogateescape"))
+    return _bytes(text.encode())
 
 
 def _bytes(data: bytes) -> str:

@@ -3,15 +3,17 @@
 The library holds a checksum of each block of the file, and knows which blocks each build reads.
 """
 
+import math
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import xxhash
 
 from onnxkiln.base.options import dtype_named
-from onnxkiln.base.specs import Array
 from onnxkiln.engine import plan
+from onnxkiln.engine.header import Header, PlanInput
 from onnxkiln.engine.image import Image, ImageWriter
+from onnxkiln.engine.records import replaced
 
 MAGIC = b"onnxkiln weights"
 BLOCK_BYTES = 256 << 10  # It stays in the L2 cache from being read until it is summed.
@@ -22,11 +24,9 @@ CHECKSUM_FACTOR = (
 
 
 class Relocated(NamedTuple):
-    """An image's plan, changed to find its weights in the file."""
+    """An image's header, changed to find its weights in the file."""
 
-    table: Array
-    registers: list[int]
-    defaults: dict[str, tuple[int, list[int]]]  # The offset and shape of each optional input.
+    header: Header
     blocks: set[int]  # Those that hold its weights, and the first.
 
 
@@ -43,7 +43,8 @@ class WeightsFile:
         return self._writer.weight_bytes + 2 * plan.ALIGNMENT
 
     def add(self, image: Image) -> Relocated:
-        for part in (image.weights.data, image.table, image.registers, image.kernels.code):
+        header = image.header
+        for part in (image.weights.data, header.table, header.registers, header.kernels.code):
             self._digest.update(part)
 
         blocks = {0}
@@ -55,19 +56,24 @@ class WeightsFile:
             blocks.update(range(start // BLOCK_BYTES, (start + length) // BLOCK_BYTES + 1))
             return start
 
-        table, registers = np.array(image.table.cast("i")), image.registers.cast("q").tolist()
-        for instruction in plan_instructions(table, image):
+        def with_default_moved(spec: PlanInput) -> PlanInput:
+            if not (default := spec.fallback):
+                return spec
+            length = math.prod(default.shape) * dtype_named(spec.dtype).itemsize
+            return replaced(spec, fallback=replaced(default, offset=move(default.offset, length)))
+
+        table, registers = np.array(header.table.cast("i")), header.registers.cast("q").tolist()
+        for instruction in table[: header.instruction_count * plan.WORDS].reshape(-1, plan.WORDS):
             op, _, base, offset, length, _ = instruction.tolist()
-            if op == plan.Op.PLACE and base == plan.WEIGHTS:
+            if op == plan.Opcode.PLACE and base == plan.WEIGHTS:
                 instruction[3] = len(registers)  # The old offset may serve as another constant.
                 registers.append(move(registers[offset], registers[length]))
-        defaults = {}
-        for spec in image.header["inputs"]:
-            if spec["default"]:
-                offset, shape = spec["default"]
-                length = int(np.prod(shape)) * dtype_named(spec["dtype"]).itemsize
-                defaults[spec["name"]] = move(offset, length), shape
-        return Relocated(table, registers, defaults, blocks)
+        entry_points = tuple(
+            replaced(entry, inputs=tuple(map(with_default_moved, entry.inputs)))
+            for entry in header.entry_points
+        )
+        changes = {"table": table.data, "registers": np.array(registers, np.int64).data}
+        return Relocated(replaced(header, entry_points=entry_points, **changes), blocks)
 
     def finish(self) -> bytes:
         """Write the stamp at both ends, and return it."""
@@ -93,8 +99,3 @@ def _checksum(block: bytes) -> int:
     for total in np.column_stack([sums[-1], sums.sum(axis=0)]).ravel().tolist():
         folded = (folded * CHECKSUM_FACTOR + total) % 2**64
     return folded
-
-
-def plan_instructions(table: Array, image: Image) -> Array:
-    """A view of the table with a row for each instruction."""
-    return table[: image.header["instructions"] * plan.WORDS].reshape(-1, plan.WORDS)

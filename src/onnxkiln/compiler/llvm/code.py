@@ -26,6 +26,7 @@ class Function:
     parameters: str
     body: str
     declarations: frozenset[str]
+    result: str = "void"
 
 
 def module_text(functions: Iterable[tuple[str, Function]]) -> str:
@@ -33,7 +34,8 @@ def module_text(functions: Iterable[tuple[str, Function]]) -> str:
     declared = {line for function in named.values() for line in function.declarations}
     lines = sorted(line for line in declared if line.split("@")[1].split("(")[0] not in named)
     for name, function in named.items():
-        lines.append(f"define void @{name}({function.parameters}) #0 {{\n{function.body}\n}}")
+        head = f"define dso_local {function.result} @{name}({function.parameters})"
+        lines.append(f"{head} #0 {{\n{function.body}\n}}")
     lines.append('attributes #0 = { nounwind "min-legal-vector-width"="512" }')
     return "\n".join(lines)
 
@@ -65,9 +67,16 @@ class Code:
         self._declarations: set[str] = set()
         self._numbers = itertools.count()
 
-    def finish(self) -> Function:
-        body = "\n".join(["entry:", *self._entry, *self._lines, "  ret void"])
-        return Function(", ".join(map(str, self.parameters)), body, frozenset(self._declarations))
+    def finish(self, result: Number | None = None) -> Function:
+        """A function gives an int64 on all its ways out, or on none."""
+        body = "\n".join(["entry:", *self._entry, *self._lines, f"  {self._return(result)}"])
+        parameters, declarations = ", ".join(map(str, self.parameters)), self._declarations
+        return Function(
+            parameters, body, frozenset(declarations), "void" if result is None else "i64"
+        )
+
+    def _return(self, result: Number | None) -> str:
+        return "ret void" if result is None else f"ret {self.value(result)}"
 
     def line(self, instruction: str) -> None:
         self._lines.append(f"  {instruction}")
@@ -115,13 +124,24 @@ class Code:
 
     def invoke(self, function: str | Value, *arguments: Number) -> None:
         """Call a function by name or by address, for what it does."""
+        self.line(self._call_text("void", function, arguments))
+
+    def result_of(self, function: str | Value, *arguments: Number) -> Value:
+        """Call a function that gives an int64."""
+        return self.emit(self._call_text("i64", function, arguments), INT64)
+
+    def _call_text(self, result: str, function: str | Value, arguments: Sequence[Number]) -> str:
         values = [self.value(argument) for argument in arguments]
         if isinstance(function, str):
-            self.declare(f"void @{function}({', '.join(value.type for value in values)})")
+            self.declare(f"{result} @{function}({', '.join(value.type for value in values)})")
             target = f"@{function}"
         else:
             target = self.emit(f"inttoptr {function} to ptr", INT64).name
-        self.line(f"call void {target}({', '.join(map(str, values))})")
+        return f"call {result} {target}({', '.join(map(str, values))})"
+
+    def address_of(self, function: str) -> Value:
+        """The address of a function of the same module."""
+        return self.emit(f"ptrtoint ptr @{function} to i64", INT64)
 
     def _label(self) -> str:
         return f"b{next(self._numbers)}"
@@ -130,9 +150,9 @@ class Code:
         self.line(after)
         self._lines.append(f"{label}:")
 
-    def leave(self) -> None:
+    def leave(self, result: Number | None = None) -> None:
         """Return from the function."""
-        self._enter(self._label(), after="ret void")
+        self._enter(self._label(), after=self._return(result))
 
     @contextlib.contextmanager
     def when(self, condition: Value) -> Iterator[None]:

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from onnxkiln.base.cpu import Cpu
 from onnxkiln.compiler.llvm.isa import isa_for
-from onnxkiln.engine.memory import STUB_BYTES, Linked
+from onnxkiln.engine.header import Linked
+from onnxkiln.engine.memory import STUB_BYTES
 
 _SYMBOL_TABLE, _RELOCATIONS = 2, 4
 _LOADED = 0x2
@@ -85,4 +86,4 @@ def link(objects: Iterable[bytes], cpu: Cpu) -> Linked:
             address = addend + (places[target] if isinstance(target, str) else target)
             (word,) = struct.unpack_from("<I", code, place)
             struct.pack_into("<I", code, place, isa.relocated(kind, word, place, address))
-    return Linked(bytes(code), exports, imports)
+    return Linked(memoryview(bytes(code)), exports, imports)

@@ -7,8 +7,7 @@ and in and out of a model, as those three.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
@@ -139,22 +138,6 @@ def output_parts(value: ir.Value, container: Container) -> dict[str, Tensor]:
     dtype = container.dtype if value.type is None else declared(value.type)[0]
     parts = cast(container.elements, dtype), container.table, container.present
     return dict(zip(container_parts(str(value.name)), parts, strict=True))
-
-
-def describe_containers(
-    inputs: Iterable[ir.Value], outputs: Mapping[ir.Value, Tensor]
-) -> dict[str, Any]:
-    """For the image's header: whether each is a sequence and, of an input, if it is optional."""
-    return {
-        "container_inputs": {
-            value.name: [declared(value.type)[1], isinstance(value.type, ir.OptionalType)]
-            for value in inputs
-            if is_container_type(value.type)
-        },
-        "container_outputs": {
-            v.name: x.many for v, x in outputs.items() if isinstance(x, Container)
-        },
-    }
 
 
 def branch(test: Dim, yes: Arm, no: Arm) -> list[Tensor]:

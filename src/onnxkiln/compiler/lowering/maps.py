@@ -1,16 +1,16 @@
 """The maps that a model takes and gives. `engine.objects` says how a run holds them."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import onnx_ir as ir
 
 from onnxkiln.base.errors import UnsupportedError
-from onnxkiln.compiler.lowering.containers import describe_containers
+from onnxkiln.compiler.lowering.containers import Container, declared, is_container_type
 from onnxkiln.compiler.lowering.types import element_type
 from onnxkiln.compiler.tensor import scope
 from onnxkiln.compiler.tensor.core import Input, Tensor
 from onnxkiln.compiler.tensor.strings import Map, Maps
+from onnxkiln.engine import header
 from onnxkiln.engine.objects import map_parts
 from onnxkiln.graph.operators import ml, operator
 from onnxkiln.graph.signature import MAP_TYPE
@@ -19,8 +19,8 @@ from onnxkiln.sizes import dims
 
 def map_input(value: ir.Value) -> tuple[Map, list[Input]]:
     """A map, and the two inputs of the plan that it stands for."""
-    name, declared = str(value.name), value.meta[MAP_TYPE].map_type
-    types = declared.key_type, declared.value_type.tensor_type.elem_type
+    name, stated = str(value.name), value.meta[MAP_TYPE].map_type
+    types = stated.key_type, stated.value_type.tensor_type.elem_type
     is_read = all(isinstance(operator(node), ml.MapReader) for node, _ in value.uses())
     if not (all(types) and is_read) or value.is_graph_output():
         raise UnsupportedError(f'the native engine cannot take the maps of input "{name}"')
@@ -34,15 +34,31 @@ def map_input(value: ir.Value) -> tuple[Map, list[Input]]:
 
 def describe_objects(
     values: Collection[ir.Value], outputs: Mapping[ir.Value, Tensor]
-) -> dict[str, Any] | None:
+) -> header.ObjectTypes | None:
     """For the image's header. None if the model has only tensors of numbers."""
     for value, result in outputs.items():
         if MAP_TYPE in value.meta and not isinstance(result, Maps):
             raise UnsupportedError(f'the maps of output "{value.name}" must come from a ZipMap')
-    described = {
-        "map_inputs": [v.name for v in values if MAP_TYPE in v.meta and v.is_graph_input()],
-        "map_outputs": {v.name: x.keys for v, x in outputs.items() if isinstance(x, Maps)},
-        **describe_containers((v for v in values if v.is_graph_input()), outputs),
-    }
-    strings = list(scope.current().strings)
-    return described | {"strings": strings} if strings or any(described.values()) else None
+    inputs = {str(value.name): value for value in values if value.is_graph_input()}
+    results = {str(value.name): result for value, result in outputs.items()}
+    described = header.ObjectTypes(
+        strings=tuple(scope.current().strings),
+        map_inputs=tuple(name for name, value in inputs.items() if MAP_TYPE in value.meta),
+        map_outputs={name: _keys(x) for name, x in results.items() if isinstance(x, Maps)},
+        container_inputs={
+            name: header.Container(declared(value.type)[1], isinstance(value.type, ir.OptionalType))
+            for name, value in inputs.items()
+            if is_container_type(value.type)
+        },
+        container_outputs={
+            name: header.Container(x.many, is_optional=False)
+            for name, x in results.items()
+            if isinstance(x, Container)
+        },
+    )
+    return described if any(vars(described).values()) else None
+
+
+def _keys(maps: Maps) -> header.MapKeys:
+    strings = tuple(key for key in maps.keys if isinstance(key, str))
+    return header.MapKeys(strings, tuple(key for key in maps.keys if isinstance(key, int)))

@@ -3,7 +3,6 @@
 import collections
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -21,6 +20,7 @@ from onnxkiln.compiler.tensor.core import BitsOf, Input, Tensor
 from onnxkiln.compiler.tensor.expr import STRING, Origin
 from onnxkiln.compiler.tensor.scope import Scope, Settings
 from onnxkiln.compiler.tensor.strings import Maps, string_numbers
+from onnxkiln.engine.header import ObjectTypes
 from onnxkiln.graph.signature import MAP_TYPE, input_specs
 from onnxkiln.sizes import dims
 from onnxkiln.sizes.dims import Dim, Shape
@@ -32,7 +32,7 @@ class Lowered:
     inputs: list[Input]
     outputs: dict[Tensor, tuple[str, Shape]]  # The row-major memory of each output.
     specs: tuple[TensorSpec, ...]
-    objects: Mapping[str, Any] | None  # Its strings and maps.
+    objects: ObjectTypes | None
 
 
 def lower_model(model: ir.Model, settings: Settings) -> Lowered:

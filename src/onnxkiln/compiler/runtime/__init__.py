@@ -1,1 +1,1 @@
-"""Emitted code that is not a kernel: the plan walker and the thread pool."""
+"""Emitted code that is not a kernel, and that every host shares. `engine/abi.py` lists it."""

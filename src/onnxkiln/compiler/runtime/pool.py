@@ -1,11 +1,11 @@
-"""The native side of the thread pool: work stealing over a team of threads.
+"""The thread pool: work stealing over a team of threads.
 
 A run recruits the free workers into a team, and publishes each kernel launch in a work queue, as
 one range of parts for each rank. A thread takes parts from the front of its own range, so that it
 gets the same rows in every step, and then steals from the back of the others. The run waits until
 the parts are finished, not until the threads arrive, so a worker that wakes late delays nothing.
 
-Queues belong to the pool and are never freed, so a late worker may safely look at one after its
+Queues belong to the workers and last as long, so a late worker may safely look at one after its
 run has ended. It reads a launch only after claiming a part, which keeps that launch from ending.
 """
 
@@ -16,10 +16,19 @@ from onnxkiln.compiler.llvm.code import Code, Function, Variable
 from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.llvm.memory import Memory, SharedMemory
 from onnxkiln.compiler.llvm.values import Value
+from onnxkiln.compiler.runtime.builder import return_if
+from onnxkiln.compiler.tensor.expr import INT32
 from onnxkiln.compiler.tensor.operands import Operands
 from onnxkiln.engine import plan
-from onnxkiln.engine.plan import LINE, WORKER_ASLEEP, WORKER_LOCK, WORKER_QUEUE, WORKER_RANK
+from onnxkiln.engine.abi import MOST_THREADS, POOL, Host
 
+LINE = 8  # Words in a cache line.
+# The pool's part of the host's words. The address of each worker follows.
+POOL_SIZE, POOL_STOP, POOL_IS_GROWING = range(POOL, POOL + 3)
+POOL_WORKERS = POOL + LINE
+# A worker is a line of these words, a work queue that a run can borrow, and its scratch memory.
+WORKER_QUEUE, WORKER_RANK, WORKER_ASLEEP, WORKER_LOCK, WORKER_HOST, WORKER_THREAD = range(6)
+WORKER_WORDS = LINE * (4 + MOST_THREADS)
 # A queue, in words. What different threads write lies in different cache lines.
 _POSTED, _TEAM_SIZE, _FINISHED, _LAUNCH, _RANGES = 0, 1, LINE, 2 * LINE, 3 * LINE
 # Enough parts to balance the load. Neighbouring parts of one frame are one call.
@@ -39,27 +48,36 @@ class Launch(NamedTuple):
     panels: Value
 
 
-def pool_functions(isa: Isa) -> list[tuple[str, Function]]:
-    return [("run_parts", _run_parts(isa)), ("take_parts", _take_parts(isa)), ("work", _work(isa))]
+def functions(isa: Isa) -> list[tuple[str, Function]]:
+    return [
+        ("run_parts", _run_parts(isa)),
+        ("take_parts", _take_parts(isa)),
+        ("work", _work(isa)),
+        ("start_workers", _start_workers(isa)),
+        ("free_worker", _free_worker(isa)),
+        ("stop_workers", _stop_workers(isa)),
+    ]
 
 
-def _wait(code: Code, pool: Value, pauses: Variable) -> None:
+def _wait(code: Code, host: Value, pauses: Variable) -> None:
     code.pause()
     pauses.set(pauses.get() + 1)
     with code.when((pauses.get() % _PAUSES_A_YIELD).equals(0)):
-        code.invoke(Memory(pool)[plan.POOL_YIELD])
+        code.invoke(Memory(host)[Host.YIELD])
 
 
 class Team:
     """Emits the code that recruits workers for one walk and shares its launches among them."""
 
-    def __init__(self, code: Code, pool: Value, most_threads: Value) -> None:
-        self._code, self._pool, self._most = code, pool, most_threads
+    def __init__(self, code: Code, host: Value, most_threads: Value) -> None:
+        self._code, self._host, self._most = code, host, most_threads
         self._queue, self._threads = code.variable(0), code.variable(1)
-        self._size = SharedMemory(pool)[plan.POOL_SIZE]
+        with code.when(SharedMemory(host)[POOL_SIZE] + 1 < most_threads):
+            code.invoke("start_workers", host, most_threads)
+        self._size = SharedMemory(host)[POOL_SIZE]
 
     def _worker(self, number: Value) -> SharedMemory:
-        return SharedMemory(Memory(self._pool).at(LINE + number * plan.WORKER_WORDS).address)
+        return SharedMemory(Memory(self._host)[POOL_WORKERS + number])
 
     def _recruit(self) -> None:
         code = self._code
@@ -72,7 +90,7 @@ class Team:
                 self._queue.set(queue)
                 self._threads.set(rank + 1)
                 with code.when(worker.exchange(WORKER_ASLEEP, 0) > 0):
-                    code.invoke(Memory(self._pool)[plan.POOL_WAKE], worker[WORKER_LOCK])
+                    code.invoke(Memory(self._host)[Host.WAKE], worker[WORKER_LOCK])
 
     def release(self) -> None:
         """Free the workers, last of all the one whose queue this is."""
@@ -124,7 +142,7 @@ class Team:
         pauses = code.variable(0)
         with code.repeat() as leave_if:
             leave_if(queue[_FINISHED].equals(parts))
-            _wait(code, self._pool, pauses)
+            _wait(code, self._host, pauses)
 
 
 def _run_parts(isa: Isa) -> Function:
@@ -179,14 +197,16 @@ def _work(isa: Isa) -> Function:
     """`work(worker)` is the main loop of a worker thread."""
     code = Code(isa, 1)
     worker = SharedMemory(code.parameters[0])
-    pool, seen, pauses = worker[plan.WORKER_POOL], code.variable(0), code.variable(0)
+    host, seen, pauses = worker[WORKER_HOST], code.variable(0), code.variable(0)
     with code.repeat() as leave_if:
-        leave_if(SharedMemory(pool)[plan.POOL_STOP] > 0)
+        leave_if(SharedMemory(host)[POOL_STOP] > 0)
         queue = worker[WORKER_QUEUE]
         with code.when(queue > 0):
             posted = SharedMemory(queue)[_POSTED]
             with code.when(~posted.equals(seen.get())):
-                code.invoke("take_parts", queue, worker[WORKER_RANK], worker[plan.WORKER_SCRATCH])
+                code.invoke(
+                    "take_parts", queue, worker[WORKER_RANK], worker.at(WORKER_WORDS).address
+                )
                 seen.set(posted)
                 pauses.set(0)
         with code.when(queue.equals(0) & (pauses.get() > _PAUSES_BEFORE_SLEEP)):
@@ -196,7 +216,65 @@ def _work(isa: Isa) -> Function:
             with code.when(~must_wait.get()):
                 must_wait.set(worker.exchange(WORKER_ASLEEP, 0).equals(0))
             with code.when(must_wait.get()):
-                code.invoke(Memory(pool)[plan.POOL_SLEEP], worker[WORKER_LOCK], 1)
+                code.invoke(Memory(host)[Host.SLEEP], worker[WORKER_LOCK], 1)
             pauses.set(0)
-        _wait(code, pool, pauses)
+        _wait(code, host, pauses)
+    return code.finish()
+
+
+def _start_workers(isa: Isa) -> Function:
+    """`start_workers(host, threads)` starts those that a run lacks, or all that the system allows.
+
+    A run that finds another at it makes do with the workers that are there.
+    """
+    code = Code(isa, 2)
+    host, threads = SharedMemory(code.parameters[0]), code.parameters[1]
+    return_if(code, ~host.replace(POOL_IS_GROWING, 0, 1))
+    with code.repeat() as leave_if:
+        size = host[POOL_SIZE]
+        leave_if(size + 1 >= threads.min(MOST_THREADS))
+        length = 8 * WORKER_WORDS + plan.SCRATCH_BYTES
+        worker = Memory(code.result_of("allocate", host.address, length))
+        leave_if(worker.address.equals(0))
+        with code.loop(WORKER_WORDS) as word:
+            worker[word] = 0
+        worker[WORKER_HOST] = host.address
+        worker[WORKER_LOCK] = lock = code.result_of(host[Host.NEW_LOCK])
+        failed = code.variable(lock.equals(0))
+        with code.when(lock > 0):
+            code.invoke(host[Host.SLEEP], lock, 1)
+            arguments = code.address_of("work"), worker.address
+            worker[WORKER_THREAD] = thread = code.result_of(host[Host.START_THREAD], *arguments)
+            failed.set(thread.to(INT32).equals(-1))  # CPython's is a `long`, 32 bits on Windows.
+        with code.when(failed.get()):
+            code.invoke("free_worker", worker.address)
+        leave_if(failed.get())
+        host[POOL_WORKERS + size] = worker.address
+        host[POOL_SIZE] = size + 1
+    host[POOL_IS_GROWING] = 0
+    return code.finish()
+
+
+def _free_worker(isa: Isa) -> Function:
+    code = Code(isa, 1)
+    worker = Memory(code.parameters[0])
+    host = Memory(worker[WORKER_HOST])
+    with code.when((host[Host.FREE_LOCK] > 0) & (worker[WORKER_LOCK] > 0)):
+        code.invoke(host[Host.FREE_LOCK], worker[WORKER_LOCK])
+    code.invoke("release", host.address, worker.address)
+    return code.finish()
+
+
+def _stop_workers(isa: Isa) -> Function:
+    code = Code(isa, 2)
+    host, are_alive = SharedMemory(code.parameters[0]), code.parameters[1]
+    host.exchange(POOL_STOP, 1)
+    # A worker may look at another's queue, so all of them end before any is freed.
+    with code.when(are_alive > 0), code.loop(host[POOL_SIZE]) as number:
+        worker = Memory(host[POOL_WORKERS + number])
+        code.invoke(host[Host.WAKE], worker[WORKER_LOCK])
+        code.invoke(host[Host.JOIN_THREAD], worker[WORKER_THREAD])
+    with code.loop(host[POOL_SIZE]) as number:
+        code.invoke("free_worker", host[POOL_WORKERS + number])
+    host[POOL_SIZE] = host[POOL_IS_GROWING] = host[POOL_STOP] = 0
     return code.finish()

@@ -1,14 +1,23 @@
 """The native code that walks a plan, for one frame or for several in lockstep."""
 
-from collections.abc import Callable
-
 from onnxkiln.compiler.llvm.code import Code, Function
 from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.llvm.memory import Memory
-from onnxkiln.compiler.llvm.values import Value
-from onnxkiln.compiler.runtime.pool import Launch, Team, pool_functions
+from onnxkiln.compiler.llvm.values import Number, Value
+from onnxkiln.compiler.runtime.builder import HOST, SCRATCH, STOPS_AT_PLACES, TABLE
+from onnxkiln.compiler.runtime.pool import Launch, Team
 from onnxkiln.compiler.tensor.expr import INT32, INT64, UINT8
-from onnxkiln.engine.plan import COUNTER, FAULT, SUSPENDED, WORDS, WORTH_THREADS, Op
+from onnxkiln.engine.abi import Status
+from onnxkiln.engine.plan import (
+    BLOCK_NEEDED,
+    COUNTER,
+    DETAIL,
+    FAULT,
+    STATUS,
+    WORDS,
+    WORTH_THREADS,
+    Opcode,
+)
 
 _NO_STEP = 2**62
 # The rows of this many frames fit in the scratch memory of one call.
@@ -16,7 +25,7 @@ _MOST_JOINED = 64
 
 
 def functions(isa: Isa) -> list[tuple[str, Function]]:
-    return [("advance", _advance(isa)), ("walk", _walk(isa)), *pool_functions(isa)]
+    return [("advance", _advance(isa)), ("walk", _walk(isa))]
 
 
 def _operands(table: Value, counter: Value) -> list[Value]:
@@ -25,78 +34,98 @@ def _operands(table: Value, counter: Value) -> list[Value]:
 
 
 def _advance(isa: Isa) -> Function:
-    """`advance(plan, frame)` runs instructions up to the next kernel, or until it suspends."""
-    code = Code(isa, 2)
-    table, frame = code.parameters[0], Memory(code.parameters[1])
-    counter = code.variable(frame[COUNTER])
-
-    def stop(suspended: int = 1) -> None:
-        frame[COUNTER], frame[SUSPENDED] = here, suspended
-        code.leave()
-
+    """`advance(frame)` runs instructions up to the next kernel, or until it suspends."""
+    code = Code(isa, 1)
+    frame = Memory(code.parameters[0])
+    table, counter = frame[TABLE], code.variable(frame[COUNTER])
     with code.repeat():
         here = counter.get()
         opcode, a, b, c, d, _ = _operands(table, here)
         counter.set(here + 1)
-        for op in code.cases(opcode, Op):
-            if op == Op.JUMP:
+        for op in code.cases(opcode, Opcode):
+            if op == Opcode.JUMP:
                 counter.set((frame[a] > 0).select(here + 1, b))
             else:
-                _execute(code, Op(op), frame, (a, b, c, d), stop)
+                _execute(code, Opcode(op), frame, here, (a, b, c, d))
     return code.finish()
 
 
 def _execute(
-    code: Code, op: Op, frame: Memory, operands: tuple[Value, ...], stop: Callable[..., None]
+    code: Code, op: Opcode, frame: Memory, here: Value, operands: tuple[Value, ...]
 ) -> None:
+    def stop(status: Number) -> None:
+        frame[COUNTER], frame[STATUS] = here, status
+        code.leave()
+
     a, b, c, d = operands
     match op:
-        case Op.ADD | Op.MULTIPLY:
-            frame[a], overflowed = frame[b].checked("add" if op == Op.ADD else "mul", frame[c])
+        case Opcode.ADD | Opcode.MULTIPLY:
+            frame[a], overflowed = frame[b].checked("add" if op == Opcode.ADD else "mul", frame[c])
             with code.when(overflowed):
-                stop()
-        case Op.FLOOR:
+                stop(Status.FAILED)
+        case Opcode.FLOOR:
             frame[a] = frame[b].floor_divide(frame[c].max(1))
-        case Op.MIN:
+        case Opcode.MIN:
             frame[a] = frame[b].min(frame[c])
-        case Op.MAX:
+        case Opcode.MAX:
             frame[a] = frame[b].max(frame[c])
-        case Op.CHOOSE:
+        case Opcode.CHOOSE:
             frame[a] = (frame[b] > 0).select(frame[c], frame[d])
-        case Op.MOVE:
+        case Opcode.MOVE:
             frame[a] = frame[b]
-        case Op.LOAD:
+        case Opcode.LOAD:
             frame[a] = Memory(frame[b] + c)[0]
-        case Op.PLACE:
+        case Opcode.PLACE:
             frame[a] = frame[b] + frame[c]
-        case Op.COPY:
+            with code.when(frame[STOPS_AT_PLACES] > 0):
+                stop(Status.PLACE)
+        case Opcode.COPY:
             Memory(frame[a], UINT8).copy_from(Memory(frame[b], UINT8), frame[c])
-        case Op.GUARD | Op.RESERVE:
-            with code.when(frame[a] <= 0 if op == Op.GUARD else frame[a] > frame[c]):
-                stop()
-        case Op.HOST_CALL | Op.CALL:
-            stop(suspended=op == Op.HOST_CALL)
+        case Opcode.GUARD:
+            with code.when(frame[a] <= 0):
+                stop(Status.FAILED)
+        case Opcode.RESERVE:
+            with (
+                code.when(frame[a] > frame[b + BLOCK_NEEDED]),
+                code.when(code.result_of("reserve", frame.address, b, frame[a], c).equals(0)),
+            ):
+                stop(frame[STATUS])
+        case Opcode.OUTPUTS:
+            status = code.result_of("make_outputs", frame.address, here)
+            with code.when(status > Status.RUNNING):
+                stop(status)
+        case Opcode.HOST_CALL:
+            frame[DETAIL] = a
+            stop(Status.HOST_CALL)
+        case Opcode.CALL:
+            stop(Status.RUNNING)
+        case Opcode.END:
+            stop(Status.DONE)
 
 
 def _walk(isa: Isa) -> Function:
-    """`walk(plan, frames, count, threads, budget, pool, scratch)` runs kernels.
+    """`walk(frames, count, threads, budget)` runs kernels, for frames of one model.
 
     It returns once a frame suspends, or after about `budget` cycles of work. `frames` has room for
     twice `count` addresses. The frames that are furthest behind go first, so that frames which
     took different branches meet again.
     """
-    code = Code(isa, 7)
-    table, addresses, count, most_threads, budget, pool, scratch = code.parameters
+    code = Code(isa, 4)
+    addresses, count, most_threads, budget = code.parameters
     frames, ready = Memory(addresses), Memory(addresses).at(count)
-    left = code.variable(budget)
-    team = Team(code, pool, most_threads)
+    first, left = Memory(frames[0]), code.variable(budget)
+    table, scratch, team = first[TABLE], first[SCRATCH], Team(code, first[HOST], most_threads)
+    with code.loop(count) as number:
+        frame = Memory(frames[number])
+        with code.when((frame[STATUS] > Status.RUNNING) & (frame[STATUS] < Status.DONE)):
+            frame[COUNTER], frame[STATUS] = frame[COUNTER] + 1, Status.RUNNING  # It was served.
     with code.repeat() as leave_if:
         earliest = code.variable(_NO_STEP)
         with code.loop(count) as number:
             frame = Memory(frames[number])
-            with code.when(frame[SUSPENDED].equals(0)):
-                code.invoke("advance", table, frame.address)
-                earliest.set((frame[SUSPENDED] > 0).select(-1, frame[COUNTER].min(earliest.get())))
+            with code.when(frame[STATUS].equals(0)):
+                code.invoke("advance", frame.address)
+                earliest.set((frame[STATUS] > 0).select(-1, frame[COUNTER].min(earliest.get())))
         step = earliest.get()
         leave_if((step < 0) | step.equals(_NO_STEP) | (left.get() < 0))
 
@@ -105,7 +134,7 @@ def _walk(isa: Isa) -> Function:
         joinable = code.variable(panels < 0)
         with code.loop(count) as number:
             frame = Memory(frames[number])
-            with code.when(frame[SUSPENDED].equals(0) & frame[COUNTER].equals(step)):
+            with code.when(frame[STATUS].equals(0) & frame[COUNTER].equals(step)):
                 ready[present.get()] = frame.address
                 present.set(present.get() + 1)
                 all_units.set(all_units.get() + frame[units])
@@ -126,7 +155,7 @@ def _walk(isa: Isa) -> Function:
         team.run(launch, joined.select(present.get(), 1), all_units.get(), worth_threads, scratch)
         with code.loop(present.get()) as number:
             frame = Memory(ready[number])
-            frame[SUSPENDED] = frame[FAULT]
+            frame[STATUS] = frame[FAULT].equals(0).select(Status.RUNNING, Status.FAILED)
             frame[COUNTER] = step + frame[FAULT].equals(0).to(INT64)
         left.set(left.get() - all_cost.get().max(0) - 1000)
     team.release()

@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxkiln.base.errors import ModelError
 from onnxkiln.engine import plan
-from onnxkiln.engine.plan import Op
+from onnxkiln.engine.plan import Opcode
 from onnxkiln.sizes import dims
 from onnxkiln.sizes.dims import Atom, Derived, Dim, SizeOp, Symbol
 
@@ -20,6 +20,7 @@ class Assembler:
         self.registers = [0] * plan.FIRST_FREE  # What a frame starts with.
         self._instructions: list[list[int]] = []
         self._argument_lists: list[int] = []
+        self.blocks: list[int] = []  # The first register of each block of the arena.
         self._constants: dict[int, int] = {}
         # Registers that are sure to hold a value at this point of the plan.
         self.known: collections.ChainMap[Hashable, int] = collections.ChainMap()
@@ -33,11 +34,21 @@ class Assembler:
         self.registers.append(initial)
         return len(self.registers) - 1
 
-    def emit(self, op: Op, *operands: int) -> int:
+    def new_registers(self, count: int) -> int:
+        """The first of several in a row."""
+        self.registers += [0] * count
+        return len(self.registers) - count
+
+    def new_block(self) -> int:
+        """The register with the address of a new block of the arena."""
+        self.blocks.append(self.new_registers(plan.BLOCK_WORDS))
+        return self.blocks[-1]
+
+    def emit(self, op: Opcode, *operands: int) -> int:
         self._instructions.append([op, *operands, *[0] * (plan.WORDS - 1 - len(operands))])
         return self.here - 1
 
-    def compute(self, op: Op, *operands: int) -> int:
+    def compute(self, op: Opcode, *operands: int) -> int:
         """A register with the result of an instruction that only computes."""
         if (op, operands) not in self.known:
             self.known[op, operands] = self.new_register()
@@ -49,12 +60,12 @@ class Assembler:
     ) -> int:
         position = len(self._argument_lists)
         self._argument_lists += arguments
-        return self.emit(Op.CALL, kernel, position, units, cost, panels)
+        return self.emit(Opcode.CALL, kernel, position, units, cost, panels)
 
     @contextlib.contextmanager
     def only_if(self, test: int) -> Iterator[None]:
         """What is written inside runs only if the register is positive."""
-        jump = self.emit(Op.JUMP, test)
+        jump = self.emit(Opcode.JUMP, test)
         self.known = self.known.new_child()
         yield
         self.known = self.known.parents
@@ -78,11 +89,11 @@ class Assembler:
             terms = []
             for monomial, coefficient in dim.terms.items():
                 number = [self.register(coefficient)] if coefficient != 1 or not monomial else []
-                terms.append(self.combine(Op.MULTIPLY, [*map(self._atom, monomial), *number]))
-            self.known[dim] = self.combine(Op.ADD, terms)
+                terms.append(self.combine(Opcode.MULTIPLY, [*map(self._atom, monomial), *number]))
+            self.known[dim] = self.combine(Opcode.ADD, terms)
         return self.known[dim]
 
-    def combine(self, op: Op, registers: Sequence[int]) -> int:
+    def combine(self, op: Opcode, registers: Sequence[int]) -> int:
         return functools.reduce(functools.partial(self.compute, op), registers)
 
     def _atom(self, atom: Atom) -> int:
@@ -94,7 +105,7 @@ class Assembler:
     def _derive(self, atom: Derived) -> int:
         match atom.operation:
             case SizeOp.FLOOR | SizeOp.MIN | SizeOp.MAX | SizeOp.CHOOSE:
-                return self.compute(Op[atom.operation.name], *map(self.register, atom.operands))
+                return self.compute(Opcode[atom.operation.name], *map(self.register, atom.operands))
             case SizeOp.BROADCAST:
                 first, *others = atom.operands
                 rest = dims.stretched(*others)
@@ -105,5 +116,5 @@ class Assembler:
     def table(self) -> bytes:
         """The instructions, followed by the argument lists of the calls."""
         table = np.array(self._instructions, np.int32)
-        table[table[:, 0] == Op.CALL, 2] += table.size
+        table[table[:, 0] == Opcode.CALL, 2] += table.size
         return table.tobytes() + np.array(self._argument_lists, np.int32).tobytes()

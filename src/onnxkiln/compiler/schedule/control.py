@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from onnxkiln.compiler.schedule.fusion import ControlStep, Schedule
+from onnxkiln.compiler.schedule.messages import message
+from onnxkiln.compiler.tensor.core import Tensor
 from onnxkiln.compiler.tensor.operations import Branch, HostCall, Measure, Repeat
-from onnxkiln.engine import plan
-from onnxkiln.engine.plan import Op
+from onnxkiln.engine import abi, header
+from onnxkiln.engine.plan import Opcode
 from onnxkiln.sizes import dims
-from onnxkiln.sizes.dims import Dim, Symbol
+from onnxkiln.sizes.dims import Dim, Shape, Symbol
 
 if TYPE_CHECKING:
     from onnxkiln.compiler.schedule.planner import Planner
@@ -33,47 +38,53 @@ def _measure(planner: Planner, measure: Measure) -> None:
     address = planner.address(measure.sources[0])
     for number, symbol in enumerate(measure.defines):
         size = code.new_register()
-        code.emit(Op.LOAD, size, address, 8 * number)
-        size = code.compute(Op.MAX, size, code.register(symbol.low))
-        code.known[symbol] = code.compute(Op.MIN, size, code.register(symbol.high))
+        code.emit(Opcode.LOAD, size, address, 8 * number)
+        size = code.compute(Opcode.MAX, size, code.register(symbol.low))
+        code.known[symbol] = code.compute(Opcode.MIN, size, code.register(symbol.high))
 
 
 def _host_call(planner: Planner, call: HostCall) -> None:
     code = planner.code
     sources = iter(call.sources)
-    inputs = []
-    for shape in call.shapes:
-        source = None if shape is None else next(sources)
-        inputs.append(
-            None
-            if source is None or shape is None
-            else [planner.address(source), source.dtype.str, [*map(code.register, shape)]]
+
+    def operand(address: int, tensor: Tensor, shape: Shape) -> header.Operand:
+        return header.Operand(address, tensor.dtype.str, tuple(map(code.register, shape)))
+
+    inputs = tuple(
+        None if shape is None else operand(planner.address(x := next(sources)), x, shape)
+        for shape in call.shapes
+    )
+    origin, seed = call.origin, call.attributes.get("seed")
+    place = message(code, "", (), origin)
+    defines = tuple(map(code.define, call.defines))
+    results = tuple(operand(code.new_register(), x, x.shape) for x in call.results)
+    instruction, nothing = code.emit(Opcode.HOST_CALL, len(planner.host_calls)), code.register(0)
+    planner.host_calls.append(
+        header.HostCall(
+            function=call.function,
+            attributes=json.dumps(call.attributes),
+            has_seed=seed is not None,
+            seed=int(np.float64(0 if seed is None else seed).view(np.int64)),
+            inputs=inputs,
+            results=results,
+            defines=defines,
+            node=origin.name,
+            op_type=origin.operator,
+            place=place,
         )
-    node = planner.describe(call.origin)
-    defined = [code.define(symbol) for symbol in call.defines]
-    results = [
-        [code.new_register(), result.dtype.str, [*map(code.register, result.shape)]]
-        for result in call.results
-    ]
-    call_site = {"function": call.function, "attributes": call.attributes, "node": node}
-    arrays = {"inputs": inputs, "results": results, "defines": defined}
-    planner.notes[planner.host_call({"kind": "host", **call_site, **arrays})] = {
-        "kernel": f"host_{call.function}",
-        "operator": call.origin.operator,
-        "nodes": call.origin.sources,
-        "flops": code.register(0),
-    }
-    for result, (array, *_) in zip(call.results, results, strict=True):
-        assert isinstance(array, int)
-        code.known[result] = code.compute(Op.LOAD, array, plan.ARRAY_ADDRESS)
+    )
+    names = f"host_{call.function}", origin.operator, tuple(origin.sources)
+    planner.steps[instruction] = header.ProfileStep(*names, nothing, nothing, nothing)
+    for result, described in zip(call.results, results, strict=True):
+        code.known[result] = code.compute(Opcode.LOAD, described.address, 8 * abi.TENSOR_DATA)
 
 
 def _assign(planner: Planner, sizes: Mapping[Symbol, Dim]) -> None:
     """Set symbols all at once: a new value may be in terms of the old ones."""
     code = planner.code
-    fresh = [code.compute(Op.MOVE, code.register(size)) for size in sizes.values()]
+    fresh = [code.compute(Opcode.MOVE, code.register(size)) for size in sizes.values()]
     for symbol, register in zip(sizes, fresh, strict=True):
-        code.emit(Op.MOVE, code.known[symbol], register)
+        code.emit(Opcode.MOVE, code.known[symbol], register)
 
 
 def _branch(planner: Planner, branch: Branch, schedules: list[Schedule]) -> None:
@@ -87,26 +98,26 @@ def _branch(planner: Planner, branch: Branch, schedules: list[Schedule]) -> None
             planner.write(schedule, {})
             _assign(planner, block.sizes)
             for address, result in zip(addresses.values(), block.results, strict=True):
-                code.emit(Op.MOVE, address, planner.address(result))
+                code.emit(Opcode.MOVE, address, planner.address(result))
     code.known.update(addresses.items())
 
 
 def _repeat(planner: Planner, loop: Repeat, schedule: Schedule) -> None:
     code, counter = planner.code, loop.counter.dim
-    blocks = [(code.new_register(), code.new_register()) for _ in loop.results]
+    blocks = [code.new_block() for _ in loop.results]
 
-    def copy_into(block: tuple[int, int], offset: Dim, source: int, length: Dim) -> None:
-        code.emit(Op.RESERVE, code.register(offset + length), *block, int(offset != 0))
+    def copy_into(block: int, offset: Dim, source: int, length: Dim) -> None:
+        code.emit(Opcode.RESERVE, code.register(offset + length), block, int(offset != 0))
         destination = code.new_register()
-        code.emit(Op.ADD, destination, block[0], code.register(offset))
-        code.emit(Op.COPY, destination, source, code.register(length))
+        code.emit(Opcode.ADD, destination, block, code.register(offset))
+        code.emit(Opcode.COPY, destination, source, code.register(length))
 
     for symbol in loop.defines:
         code.define(symbol)
     _assign(planner, {loop.counter: 0, **loop.start})
     for carried, first, block in zip(loop.carried, loop.sources, blocks, strict=False):
         copy_into(block, 0, planner.address(first), first.nbytes)
-        code.known[carried] = block[0]
+        code.known[carried] = block
     code.register(loop.limit)
 
     top = code.here
@@ -119,7 +130,5 @@ def _repeat(planner: Planner, loop: Repeat, schedule: Schedule) -> None:
         # A call with no work, so that even a loop without kernels can be cancelled.
         nothing = code.register(0)
         code.call(nothing, [], nothing, nothing, 0)
-        code.emit(Op.JUMP, nothing, top)
-    code.known.update(
-        (result, base) for result, (base, _) in zip(loop.results, blocks, strict=True)
-    )
+        code.emit(Opcode.JUMP, nothing, top)
+    code.known.update(zip(loop.results, blocks, strict=True))

@@ -22,7 +22,6 @@ from onnxkiln.compiler.llvm.code import Function, module_text
 from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.llvm.linker import link
 from onnxkiln.compiler.llvm.machine import object_code
-from onnxkiln.compiler.runtime import walker
 from onnxkiln.compiler.schedule.fusion import FusedKernel
 from onnxkiln.compiler.tensor.forest import Forest
 from onnxkiln.compiler.tensor.operations import (
@@ -43,7 +42,7 @@ from onnxkiln.compiler.tensor.routines import (
     TopIndices,
     TrueIndices,
 )
-from onnxkiln.engine.memory import Linked
+from onnxkiln.engine.header import Linked
 
 _TEMPLATES: dict[type, Callable[..., Kernel]] = {
     PackedProduct: packed_product_kernel,
@@ -109,8 +108,3 @@ class Library:
 @functools.cache
 def _tile_object(isa: Isa, tile: Subroutine) -> bytes:
     return object_code(module_text([(tile.name, tile.function(isa))]), isa.cpu)
-
-
-@functools.cache
-def linked_walker(isa: Isa) -> Linked:
-    return link([object_code(module_text(walker.functions(isa)), isa.cpu)], isa.cpu)

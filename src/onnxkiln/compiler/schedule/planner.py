@@ -5,7 +5,6 @@ known: its guards are checked, and its tensors get one block of memory.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 from onnxkiln.base.report import Rewrite
 from onnxkiln.compiler.kernels.kernel import Address, Kernel
@@ -15,13 +14,23 @@ from onnxkiln.compiler.schedule.assembler import Assembler
 from onnxkiln.compiler.schedule.chains import with_chains
 from onnxkiln.compiler.schedule.fusion import ControlStep, FusedKernel, Schedule
 from onnxkiln.compiler.schedule.library import Library
+from onnxkiln.compiler.schedule.messages import message
 from onnxkiln.compiler.tensor.cache import Appended
 from onnxkiln.compiler.tensor.core import BitsOf, Input, Tensor
 from onnxkiln.compiler.tensor.evaluate import value
-from onnxkiln.compiler.tensor.expr import Origin
-from onnxkiln.engine import plan
+from onnxkiln.compiler.tensor.expr import STRING, Origin
+from onnxkiln.engine import abi, plan
+from onnxkiln.engine.header import (
+    ONNX_TYPES,
+    Default,
+    Failure,
+    HostCall,
+    PlanInput,
+    PlanOutput,
+    ProfileStep,
+)
 from onnxkiln.engine.image import ImageWriter
-from onnxkiln.engine.plan import Op
+from onnxkiln.engine.plan import Opcode
 from onnxkiln.sizes import dims
 from onnxkiln.sizes.dims import Dim, Shape, Symbol
 from onnxkiln.sizes.guards import Guard, literal
@@ -40,41 +49,47 @@ class Planner:
         self.code = Assembler()
         self.rewrites: list[Rewrite] = []
         self.kernel_registers: dict[str, int] = {}
-        self.host_calls: list[dict[str, Any]] = []
-        # What to say about an instruction if it fails or is profiled, by its number.
-        self.notes: dict[int, dict[str, Any]] = {}
+        self.host_calls: list[HostCall] = []
+        self.failures: list[Failure] = []
+        self.steps: dict[int, ProfileStep] = {}
+        self.outputs: dict[str, PlanOutput] = {}  # Those of the current entry point.
         self._library, self._image = library, image
         self._givers: dict[Symbol, str] = {}  # The input that each free size is read from.
         self._weights: dict[Tensor, int] = {}
 
-    def take_inputs(self, inputs: Sequence[Input]) -> list[dict[str, Any]]:
-        """Read each input's address and sizes from its array object, in the next registers.
+    def take_inputs(self, inputs: Sequence[Input]) -> tuple[PlanInput, ...]:
+        """Read each input's address and sizes from its tensor.
 
         This starts an entry point, which may count on nothing that an earlier one has computed.
         """
         code = self.code
         code.known.clear()
+        self.outputs = {}
         objects = [code.new_register() for _ in inputs]
         for tensor, array in zip(inputs, objects, strict=True):
-            code.known[tensor] = code.compute(Op.LOAD, array, plan.ARRAY_ADDRESS)
-            sizes = code.compute(Op.LOAD, array, plan.ARRAY_SIZES)
+            code.known[tensor] = code.compute(Opcode.LOAD, array, 8 * abi.TENSOR_DATA)
+            sizes = code.compute(Opcode.LOAD, array, 8 * abi.TENSOR_SHAPE)
             for axis, size in enumerate(tensor.shape):
                 symbol = dims.as_atom(size)
                 if isinstance(symbol, Symbol) and symbol not in code.known:
-                    code.known[symbol] = code.compute(Op.LOAD, sizes, 8 * axis)
+                    code.known[symbol] = code.compute(Opcode.LOAD, sizes, 8 * axis)
                     self._givers[symbol] = tensor.name
                     continue
                 given = Symbol("given")
-                code.known[given] = code.compute(Op.LOAD, sizes, 8 * axis)
-                message = f'input "{literal(tensor.name)}" has size {{}} on axis {axis}, not {{}}'
-                guard = Guard(dims.is_equal(given.dim, size), message, (given.dim, size))
+                code.known[given] = code.compute(Opcode.LOAD, sizes, 8 * axis)
+                problem = f'input "{literal(tensor.name)}" has size {{}} on axis {axis}, not {{}}'
+                guard = Guard(dims.is_equal(given.dim, size), problem, (given.dim, size))
                 self._check(guard, Origin("", ""))
-        return [self._describe_input(tensor) for tensor in inputs]
+        return tuple(map(self._describe_input, inputs, objects))
 
-    def _describe_input(self, tensor: Input) -> dict[str, Any]:
-        default = tensor.default
-        stored = None if default is None else [self._image.add_weight(default), default.shape]
-        return {"name": tensor.name, "dtype": tensor.dtype.str, "default": stored}
+    def _describe_input(self, tensor: Input, register: int) -> PlanInput:
+        default = None
+        if tensor.default is not None:
+            offset = self._image.add_weight(tensor.default)
+            room = self.code.new_registers(abi.TENSOR_WORDS)
+            default = Default(offset, tensor.default.shape, room)
+        types = tensor.dtype.str, _onnx_type(tensor)
+        return PlanInput(tensor.name, *types, _fixed_sizes(tensor.shape), register, default)
 
     def write(self, schedule: Schedule, outputs: Mapping[Tensor, tuple[str, Shape]]) -> None:
         """Plan one scope. Tensors among `outputs` are written straight into the caller's arrays."""
@@ -100,10 +115,7 @@ class Planner:
                 else:
                     for target in filter(last_use.__contains__, _targets(step)):
                         lives.setdefault(target, (position, last_use[target]))
-            self._allocate_outputs(
-                {tensor: outputs[tensor] for tensor in lives if tensor in outputs},
-                foreseen=not ends,
-            )
+            self._allocate_outputs({x: outputs[x] for x in lives if x in outputs})
             places = self._reserve({t: life for t, life in lives.items() if t not in outputs})
             for step in steps[start:end]:
                 if isinstance(step, ControlStep):
@@ -124,55 +136,48 @@ class Planner:
             givers = {self._givers.get(symbol) for symbol in dims.symbols(guard.holds)}
             names = " and ".join(sorted(f'"{literal(name)}"' for name in givers if name))
             cause = f", given the shape of {names}" if names and origin.operator else ""
-            message = guard.message + cause
-            note = {"message": message, "details": details, "node": self.describe(origin)}
+            text = message(code, guard.message + cause, details, origin)
             code.known["checked", guard.holds] = holds = code.register(guard.holds)
-            self.notes[code.emit(Op.GUARD, holds)] = note
+            self.failures.append(Failure(code.emit(Opcode.GUARD, holds), 0, text))
         return True
 
-    def describe(self, origin: Origin) -> list[Any]:
-        """A node's name, its operator, and the registers of its inputs' sizes where known."""
+    def _allocate_outputs(self, outputs: Mapping[Tensor, tuple[str, Shape]]) -> None:
+        if not outputs:
+            return
         code = self.code
-        inputs = [
-            [name, [code.register(size) if code.can_compute(size) else None for size in shape]]
-            for name, shape in origin.inputs
-        ]
-        return [origin.name, origin.operator, inputs]
-
-    def host_call(self, call: dict[str, Any]) -> int:
-        self.host_calls.append(call)
-        return self.code.emit(Op.HOST_CALL, len(self.host_calls) - 1)
-
-    def _allocate_outputs(
-        self, outputs: Mapping[Tensor, tuple[str, Shape]], *, foreseen: bool
-    ) -> None:
-        """With `foreseen`, their shapes follow from those of the inputs."""
-        code = self.code
-        arrays = {tensor: code.new_register() for tensor in outputs}
-        if outputs:
-            wanted = [
-                [name, _type_name(tensor), [code.register(size) for size in shape], arrays[tensor]]
-                for tensor, (name, shape) in outputs.items()
-            ]
-            self.host_call({"kind": "outputs", "arrays": wanted, "foreseen": foreseen})
-        for tensor, array in arrays.items():
-            code.known[tensor] = code.compute(Op.LOAD, array, plan.ARRAY_ADDRESS)
+        sizes = {x: tuple(map(code.register, shape)) for x, (_, shape) in outputs.items()}
+        instruction = code.emit(Opcode.OUTPUTS)
+        for tensor, (name, shape) in outputs.items():
+            self.outputs[name] = output = PlanOutput(
+                name=name,
+                dtype=_type_name(tensor),
+                onnx_type=_onnx_type(tensor),
+                shape=_fixed_sizes(shape),
+                tensor=code.new_registers(2),
+                item_size=tensor.dtype.itemsize,
+                sizes=sizes[tensor],
+                instruction=instruction,
+            )
+            code.known[tensor] = code.compute(Opcode.LOAD, output.tensor, 8 * abi.TENSOR_DATA)
 
     def _reserve(self, lives: Mapping[Tensor, tuple[int, int]]) -> dict[Tensor, tuple[int, int]]:
         """Ask for a stage's memory. Gives the registers of each tensor's base and offset."""
         code = self.code
-        base, end = code.new_register(), code.register(0)
+        if not lives:
+            return {}
+        base, end = code.new_block(), code.register(0)
         places: dict[Tensor, tuple[int, int]] = {}
         for slot in assign_slots(lives):
             places |= dict.fromkeys(slot.tenants, (base, end))
-            end = code.compute(Op.ADD, end, code.combine(Op.MAX, [*map(code.register, slot.sizes)]))
-        if places:
-            code.emit(Op.RESERVE, end, base, code.new_register())
+            end = code.compute(
+                Opcode.ADD, end, code.combine(Opcode.MAX, [*map(code.register, slot.sizes)])
+            )
+        code.emit(Opcode.RESERVE, end, base)
         return places
 
     def _place(self, base: int, offset: int, length: Dim) -> int:
         address = self.code.new_register()
-        self.code.emit(Op.PLACE, address, base, offset, self.code.register(length))
+        self.code.emit(Opcode.PLACE, address, base, offset, self.code.register(length))
         return address
 
     def address(self, tensor: Tensor, offset: Dim = 0) -> int:
@@ -188,7 +193,7 @@ class Planner:
         if offset == 0:
             return code.known[tensor]
         return code.compute(
-            Op.ADD, code.known[tensor], code.register(offset * tensor.dtype.itemsize)
+            Opcode.ADD, code.known[tensor], code.register(offset * tensor.dtype.itemsize)
         )
 
     def _call(self, fused: FusedKernel, name: str, kernel: Kernel) -> None:
@@ -203,15 +208,15 @@ class Planner:
         nodes = tuple(origins)
         panels = -kernel.panels if kernel.joins_frames else kernel.panels
         work = code.register(kernel.units), code.register(kernel.cost), panels
-        note = {
-            "kernel": name,
-            "operator": fused.operator,
-            "nodes": [*dict.fromkeys(name for each in origins.values() for name in each.sources)],
-            "flops": code.register(kernel.flops),
-            "work": work[:2],
-            "faults": [[subject, self.describe(origin)] for subject, origin in kernel.faults],
-        }
-        self.notes[code.call(self.kernel_registers[name], arguments, *work)] = note
+        sources = dict.fromkeys(name for each in origins.values() for name in each.sources)
+        step = ProfileStep(
+            name, fused.operator, (*sources,), code.register(kernel.flops), *work[:2]
+        )
+        quoted = plan.FAULT_INDEX, plan.FAULT_SIZE
+        faults = [message(code, str(subject), quoted, origin) for subject, origin in kernel.faults]
+        instruction = code.call(self.kernel_registers[name], arguments, *work)
+        self.steps[instruction] = step
+        self.failures += [Failure(instruction, *each) for each in enumerate(faults, 1)][::-1]
         if len(nodes) > 1 or fused.declined:
             fusion = _FUSIONS.get(kernel.template, f"{kernel.template} epilogue")
             self.rewrites.append(Rewrite(fusion, nodes, fused.declined))
@@ -234,6 +239,15 @@ def _reads(step: ControlStep) -> Iterable[Tensor]:
         *step.operation.sources,
         *(used for block in step.blocks for used in block.captured),
     )
+
+
+def _fixed_sizes(shape: Shape) -> tuple[int, ...]:
+    return tuple(size if isinstance(size, int) else -1 for size in shape)
+
+
+def _onnx_type(tensor: Tensor) -> int:
+    dtype = tensor.known_as.dtype if isinstance(tensor.known_as, BitsOf) else tensor.dtype
+    return ONNX_TYPES.get("object" if dtype == STRING else dtype.name, 0)
 
 
 def _type_name(output: Tensor) -> str:

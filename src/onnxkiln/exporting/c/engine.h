@@ -1,7 +1,8 @@
 /* The host of an exported plan. It does for a library what onnxkiln.engine does for Python.
  *
- * The kernels, the plan, its walker and the workers' loop are the very code that Python runs. The
- * constants in capitals that are not defined here are compiler flags: see linking.py.
+ * The kernels, the plan and the runtime are the very code that Python runs. This host gives them
+ * memory, threads and files. The header's records and the constants in capitals that are not
+ * defined here come from layout.h, which layout.py writes.
  */
 #ifndef ENGINE_H
 #define ENGINE_H
@@ -9,6 +10,7 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -18,6 +20,7 @@
 #define KILN_API __attribute__((visibility("default")))
 #endif
 #include "kiln.h"
+#include "layout.h"
 
 /* Return the status of a call if it failed. */
 #define TRY(call)                                                                                  \
@@ -26,44 +29,11 @@
         if (status_) return status_;                                                               \
     } while (0)
 
-static inline int64_t aligned(int64_t bytes) { return (bytes + ALIGNMENT - 1) & -ALIGNMENT; }
+/* What a field of the header refers to, and an item of a tuple of strings or records. */
+#define AT(header, reference) ((const void *)((const char *)(header) + (reference).offset))
+#define ITEM(header, tuple, number) AT(header, ((const Reference *)AT(header, tuple))[number])
 
 /* The tables that tables.py writes. */
-
-typedef struct Frame Frame;
-
-/* An array that the plan asks the host for. */
-typedef struct {
-    int32_t array;        /* The register for its Array. */
-    int32_t output;       /* For an output, its position among the model's, */
-    const int32_t *sizes; /* and the registers of its sizes. */
-} Result;
-
-typedef struct HostCall {
-    int (*function)(Frame *, const struct HostCall *); /* Null at the end of the plan. */
-    const Result *results;
-    int32_t result_count;
-    bool has_seed;
-    uint64_t seed;
-} HostCall;
-
-/* In the text, the byte 0xFF, a number and a semicolon stand for that register's value. */
-typedef struct {
-    int32_t instruction; /* -1 ends the list, with the text for any other instruction. */
-    int32_t fault;
-    const char *text;
-} Failure;
-
-typedef struct {
-    int32_t target; /* The register. */
-    int64_t offset; /* Where the kernel starts in the code. */
-} Kernel;
-
-/* The value of an optional input. */
-typedef struct {
-    int64_t offset;
-    const int64_t *shape;
-} Default;
 
 /* Axis `number` of an input or, if `input` is -1, the size `number` itself. */
 typedef struct {
@@ -82,9 +52,7 @@ typedef struct {
 
 /* A decoder's second entry point, which appends to its caches where they lie: see base/state.py. */
 typedef struct {
-    int32_t start;
-    const int32_t *registers; /* For each input, and then for the sizes. */
-    const int32_t *dtypes;    /* For each input, how it is stored if it is a cache, and else 0. */
+    const int32_t *dtypes; /* For each input, how it is stored if it is a cache, and else 0. */
     Size growth;
 } InPlace;
 
@@ -98,20 +66,9 @@ typedef struct {
 typedef struct {
     const char *cpu;
     const Feature *features; /* Ends with one that has no name. */
-    const int32_t *table;
-    const int64_t *registers;
-    int32_t register_count;
-    const char *code;
-    const Kernel *kernels;
-    int32_t kernel_count;
-    const char *walk;
-    const char *work;
-    const HostCall *calls;
-    int32_t call_count;
-    const char *const *strings; /* Inside a run, a string is its number in this table. */
-    int32_t string_count;
-    const Failure *failures;
-    const Default *defaults; /* One for each input. */
+    const Header *header;
+    const char *kernels;
+    const char *runtime;
     const InPlace *in_place; /* Null if there is none. */
     const uint8_t *is_block_used; /* For each block of the weights file. */
 } Build;
@@ -143,7 +100,7 @@ int fail_for_memory(int64_t bytes);
 
 /* posix.c and posix_snapshot.c, or windows.c, and cpu.c */
 
-typedef struct Thread Thread;
+typedef struct Lock Lock;
 
 typedef struct {
     int64_t cores;
@@ -169,21 +126,20 @@ void close_snapshot(Snapshot *snapshot);
 /* Keep this library in memory even if the program unloads it, until the pin is given back. */
 void *pin_library(void);
 void unpin_library(void *pin);
-/* Aligned to ALIGNMENT. Null if there is no memory. */
-void *allocate(int64_t bytes);
-void deallocate(void *memory);
+/* The address of Linux's madvise, and else 0. */
+int64_t memory_adviser(void);
 Resources usable_resources(void);
 int64_t process_id(void);
 /* This thread's memory, zeroed at first and freed when the thread ends. Null if there is none. */
 char *thread_memory(size_t bytes);
-/* Null if the system allows no more. The thread is written to `*place` before it starts. */
-Thread *start_thread(void (*function)(int64_t), int64_t argument, int64_t *place);
-/* Wait until the thread is woken. A wake that came first counts. */
-void sleep_thread(Thread *thread);
-void wake_thread(Thread *thread);
+/* -1 if the system allows no more. */
+int64_t start_thread(void (*function)(int64_t), int64_t argument);
+void join_thread(int64_t thread);
 void yield_thread(void);
-/* Wait for the thread's end, unless a fork left it behind, and free it. */
-void finish_thread(Thread *thread, bool is_alive);
+/* Any thread may release a lock. It is freed with `free`. */
+Lock *new_lock(void);
+void take_lock(Lock *lock);
+void release_lock(Lock *lock);
 bool cpu_has(const Feature *feature);
 
 /* cgroups.c */
@@ -191,66 +147,65 @@ bool cpu_has(const Feature *feature);
 /* Lower the limits to those of this process. `root` goes before each path. */
 void apply_cgroups(const char *root, Resources *limits);
 
-/* pool.c */
+/* host.c */
 
-typedef struct Pool Pool;
-
-/* The memory of a pool whose workers live in this process, starting one if need be. */
-int current_pool(kiln_model *model, int64_t **words);
-void stop_pools(Pool *pool);
-
-/* frame.c */
-
-/* Laid out as the start of a NumPy array, which is how the plan reads inputs and results. */
 typedef struct {
-    char object_header[ARRAY_ADDRESS];
+    int64_t front[TENSOR_DATA];
     void *data;
-    char rank[ARRAY_SIZES - ARRAY_ADDRESS - sizeof(void *)];
+    int64_t unused;
     const int64_t *shape;
-} Array;
+} Tensor;
 
+/* engine/abi.py says what each one does. */
 typedef struct {
-    int32_t owner; /* The register that it belongs to. */
-    int32_t runs_underused;
-    int64_t needed; /* By this run. */
-    int64_t length;
-    char *start;
-} Block;
+    Tensor *(*new_tensor)(int64_t *host, int64_t item_size, int64_t rank, const int64_t *shape);
+    void *(*open_model)(int64_t *host, const Header *, const char *weights, const char *kernels);
+    void (*close_model)(void *model);
+    int64_t *(*start)(void *model, const int64_t *request);
+    void (*walk)(int64_t *frames, int64_t count, int64_t threads, int64_t budget);
+    Tensor *(*take_output)(int64_t *frame, int64_t number);
+    void (*finish)(int64_t *frame);
+    void (*stop_workers)(int64_t *host, int64_t are_alive);
+} Runtime;
 
-/* One run's registers and memory. It keeps its blocks for the next run. */
-struct Frame {
+int open_runtime(kiln_model *model);
+/* In a forked child, drop the workers that the fork left behind. */
+void notice_fork(kiln_model *model);
+void close_runtime(kiln_model *model);
+
+/* run.c */
+
+/* It is freed with `free`. */
+typedef struct {
     kiln_model *model;
-    int64_t *registers;
-    char *scratch;
-    Array *inputs; /* The model's, and then the sizes of a step in place. */
-    Block *blocks;
-    int32_t block_count;
-    int64_t needed; /* All that this run has asked for. */
-    kiln_result *result;
-};
+    Tensor inputs[]; /* The model's, and then the sizes of a step in place. */
+} Run;
 
-int take_frame(kiln_model *model, Frame **frame);
-void give_back(Frame *frame);
-void free_frame(Frame *frame);
-/* Walk the plan on the frame's inputs, from the instruction `start`. */
-int run_frame(Frame *frame, int32_t start, const volatile int32_t *cancel, kiln_result **result);
-/* Memory for a result of a host call, with its Array in the register `array`. */
-int allocate_result(Frame *frame, int32_t array, int64_t bytes, void **data);
-int make_outputs(Frame *frame, const HostCall *call);
+int begin_run(kiln_model *model, Run **run);
+int complete_run(Run *run, int32_t entry_point, const volatile int32_t *cancel,
+                 kiln_result **result);
+/* Free a tensor that the runtime made, given its shape. It may outlive the model. */
+void free_tensor(const int64_t *shape);
 
 /* inputs.c */
 
 int32_t item_size(int32_t dtype);
 /* -1 if that is more than any machine holds. */
 int64_t tensor_bytes(int32_t dtype, const int64_t *shape, int32_t rank);
-/* Check the caller's tensors, and put them among the frame's inputs. */
-int bind_inputs(Frame *frame, const kiln_tensor *inputs, int32_t count);
+/* Check the caller's tensors, and put them among the run's inputs. */
+int bind_inputs(Run *run, const kiln_tensor *inputs, int32_t count);
 /* Fill the gaps with defaults, or refuse them. A stream fills those of the state itself. */
-int bind_defaults(Frame *frame, bool is_stream);
+int bind_defaults(Run *run, bool is_stream);
 
 /* random.c */
 
-int random_key(Frame *frame, const HostCall *call);
+typedef struct {
+    Tensor tensor;
+    uint64_t bits;
+} RandomKey;
+
+/* Serve the frame's host call. The key must last as long as the run. */
+void draw_random_key(kiln_model *model, int64_t *frame, RandomKey *key);
 
 /* weights.c */
 
@@ -258,8 +213,6 @@ int random_key(Frame *frame, const HostCall *call);
 int load_weights(const char *path, kiln_model *model);
 
 /* model.c */
-
-#define MOST_IDLE_FRAMES 64
 
 /* Every handle starts with its library, so that another library's can be refused. */
 struct kiln_model {
@@ -269,18 +222,18 @@ struct kiln_model {
     Snapshot snapshot;
     void *pin; /* The workers run this library's code for as long as the model is open. */
     int32_t threads;
-    int64_t memory_limit;
     atomic_int references;
-    /* There are no locks, because a fork could leave one held. */
-    _Atomic(Pool *) pool;
-    _Atomic(Frame *) idle[MOST_IDLE_FRAMES];
+    Runtime runtime;
+    void *opened;            /* The runtime's model. */
+    _Atomic int64_t process; /* The one in which the workers live. */
+    int64_t host[HOST_WORDS];
     _Atomic uint64_t draws[]; /* For each host call, how many random keys it has given. */
 };
 
 struct kiln_result {
     const Export *library;
     int32_t count;
-    kiln_tensor outputs[]; /* Each `shape` starts an allocation that also holds the data. */
+    kiln_tensor outputs[]; /* Each is freed with `free_tensor`. */
 };
 
 /* Refuse a null handle or another library's. `what` names the argument. */

@@ -83,7 +83,7 @@ static int find_input(const char *name, int32_t guess, int32_t *found) {
     return KILN_BAD_INPUT;
 }
 
-int bind_inputs(Frame *frame, const kiln_tensor *inputs, int32_t count) {
+int bind_inputs(Run *run, const kiln_tensor *inputs, int32_t count) {
     if (count < 0) return fail(KILN_BAD_ARGUMENT, "the count of inputs is %d", count);
     if (count && !inputs) return fail(KILN_BAD_ARGUMENT, "the inputs are a null pointer");
     /* A bound input has data, even if it is empty, and an unbound one has none. */
@@ -93,24 +93,27 @@ int bind_inputs(Frame *frame, const kiln_tensor *inputs, int32_t count) {
         if (!input->name)
             return fail(KILN_BAD_ARGUMENT, "the name of input %d is a null pointer", position);
         TRY(find_input(input->name, position, &number));
-        if (frame->inputs[number].data)
+        if (run->inputs[number].data)
             return fail(KILN_BAD_INPUT, "input \"%s\" is given twice", input->name);
         TRY(check_tensor(input, &exported.inputs[number]));
-        frame->inputs[number].data = input->data ? input->data : nothing;
-        frame->inputs[number].shape = input->shape;
+        run->inputs[number].data = input->data ? input->data : nothing;
+        run->inputs[number].shape = input->shape;
     }
     return KILN_OK;
 }
 
-int bind_defaults(Frame *frame, bool is_stream) {
+int bind_defaults(Run *run, bool is_stream) {
     for (int32_t number = 0; number < exported.input_count; number++) {
         const kiln_spec *spec = &exported.inputs[number];
-        if (frame->inputs[number].data || (is_stream && spec->is_state && !spec->optional))
+        if (run->inputs[number].data || (is_stream && spec->is_state && !spec->optional))
             continue;
         if (!spec->optional) return fail(KILN_BAD_INPUT, "input \"%s\" is missing", spec->name);
-        const Default *stored = &frame->model->build->defaults[number];
-        frame->inputs[number].data = (char *)frame->model->weights + stored->offset;
-        frame->inputs[number].shape = stored->shape;
+        const Header *header = run->model->build->header;
+        const EntryPoint *entry = ITEM(header, header->entry_points, 0);
+        const PlanInput *input = ITEM(header, entry->inputs, number);
+        const Default *stored = AT(header, input->fallback);
+        run->inputs[number].data = (char *)run->model->weights + stored->offset;
+        run->inputs[number].shape = AT(header, stored->shape);
     }
     return KILN_OK;
 }

@@ -38,7 +38,7 @@ int kiln_open(const char *weights_path, int32_t threads, kiln_model **opened) {
     const Build *build;
     TRY(choose_build(&build));
 
-    size_t bytes = sizeof(kiln_model) + build->call_count * sizeof(uint64_t);
+    size_t bytes = sizeof(kiln_model) + build->header->host_calls.count * sizeof(uint64_t);
     kiln_model *model = calloc(1, bytes);
     if (!model) return fail_for_memory(bytes);
     Resources usable = usable_resources();
@@ -46,9 +46,10 @@ int kiln_open(const char *weights_path, int32_t threads, kiln_model **opened) {
     model->library = &exported;
     model->build = build;
     model->threads = threads < MOST_THREADS ? threads : MOST_THREADS;
-    model->memory_limit = usable.memory;
+    model->host[HOST_MEMORY] = usable.memory;
     model->references = 1;
     int status = load_weights(weights_path, model);
+    if (!status && (status = open_runtime(model))) close_snapshot(&model->snapshot);
     if (status) {
         free(model);
         return status;
@@ -62,8 +63,7 @@ int kiln_open(const char *weights_path, int32_t threads, kiln_model **opened) {
 static void *release(kiln_model *model) {
     if (--model->references) return NULL;
     void *pin = model->pin;
-    stop_pools(model->pool);
-    for (int place = 0; place < MOST_IDLE_FRAMES; place++) free_frame(model->idle[place]);
+    close_runtime(model);
     close_snapshot(&model->snapshot);
     free(model);
     return pin;
@@ -96,13 +96,13 @@ int kiln_run_cancellable(kiln_model *model, const kiln_tensor *inputs, int32_t c
     *result = NULL;
     TRY(check_handle(model, "model"));
     model->references++;
-    Frame *frame;
-    int status = take_frame(model, &frame);
+    Run *run;
+    int status = begin_run(model, &run);
     if (!status) {
-        status = bind_inputs(frame, inputs, count);
-        if (!status) status = bind_defaults(frame, false);
-        if (!status) status = run_frame(frame, 0, cancel, result);
-        give_back(frame);
+        status = bind_inputs(run, inputs, count);
+        if (!status) status = bind_defaults(run, false);
+        if (!status) status = complete_run(run, 0, cancel, result);
+        free(run);
     }
     /* If the model was closed meanwhile, the pin stays: it may be all that keeps this code. */
     release(model);
@@ -122,6 +122,6 @@ const kiln_tensor *kiln_outputs(const kiln_result *result, int32_t *count) {
 void kiln_release(kiln_result *result) {
     if (!result || check_handle(result, "result")) return;
     for (int32_t number = 0; number < result->count; number++)
-        deallocate((void *)result->outputs[number].shape);
+        free_tensor(result->outputs[number].shape);
     free(result);
 }

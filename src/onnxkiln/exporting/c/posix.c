@@ -13,8 +13,6 @@
 
 #include "engine.h"
 
-#define HUGE_PAGE (2 << 20)
-
 int open_file(const char *path, File *file, int64_t *length) {
     struct stat status;
     *file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
@@ -44,20 +42,13 @@ void *pin_library(void) {
 
 void unpin_library(void *pin) { dlclose(pin); }
 
-void *allocate(int64_t bytes) {
-    void *memory;
-    if (posix_memalign(&memory, bytes < HUGE_PAGE ? ALIGNMENT : HUGE_PAGE,
-                       bytes < HUGE_PAGE ? bytes : (bytes + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE))
-        return NULL;
+int64_t memory_adviser(void) {
 #ifdef __linux__
-    /* Kernels stride through tensors, and huge pages spare them most misses of the TLB. */
-    if (bytes >= HUGE_PAGE)
-        madvise(memory, (bytes + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+    return (int64_t)madvise;
+#else
+    return 0;
 #endif
-    return memory;
 }
-
-void deallocate(void *memory) { free(memory); }
 
 Resources usable_resources(void) {
     int64_t cores = sysconf(_SC_NPROCESSORS_ONLN), pages = sysconf(_SC_PHYS_PAGES);
@@ -99,57 +90,43 @@ char *thread_memory(size_t bytes) {
     return memory;
 }
 
-struct Thread {
-    void (*function)(int64_t);
-    int64_t argument;
-    pthread_t id;
-    pthread_mutex_t lock;
-    pthread_cond_t woken;
-    int wakes;
-};
-
-static void *thread_main(void *thread) {
-    ((Thread *)thread)->function(((Thread *)thread)->argument);
-    return NULL;
-}
-
-Thread *start_thread(void (*function)(int64_t), int64_t argument, int64_t *place) {
-    Thread *thread = malloc(sizeof(Thread));
-    if (!thread) return NULL;
-    *thread = (Thread){function, argument, .lock = PTHREAD_MUTEX_INITIALIZER,
-                       .woken = PTHREAD_COND_INITIALIZER};
-    *place = (int64_t)thread;
+int64_t start_thread(void (*function)(int64_t), int64_t argument) {
     /* The program's signals are for its own threads. */
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    int error = pthread_create(&thread->id, NULL, thread_main, thread);
+    pthread_t thread;
+    int error = pthread_create(&thread, NULL, (void *(*)(void *))function, (void *)argument);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
-    if (error) free(thread);
-    return error ? NULL : thread;
+    return error ? -1 : (int64_t)thread;
 }
 
-void sleep_thread(Thread *thread) {
-    pthread_mutex_lock(&thread->lock);
-    while (!thread->wakes) pthread_cond_wait(&thread->woken, &thread->lock);
-    thread->wakes--;
-    pthread_mutex_unlock(&thread->lock);
-}
-
-void wake_thread(Thread *thread) {
-    pthread_mutex_lock(&thread->lock);
-    thread->wakes++;
-    pthread_mutex_unlock(&thread->lock);
-    pthread_cond_signal(&thread->woken);
-}
+void join_thread(int64_t thread) { pthread_join((pthread_t)thread, NULL); }
 
 void yield_thread(void) { sched_yield(); }
 
-void finish_thread(Thread *thread, bool is_alive) {
-    if (is_alive) {
-        pthread_join(thread->id, NULL);
-        pthread_cond_destroy(&thread->woken);
-        pthread_mutex_destroy(&thread->lock);
-    }
-    free(thread);
+struct Lock {
+    pthread_mutex_t mutex;
+    pthread_cond_t released;
+    bool is_taken;
+};
+
+Lock *new_lock(void) {
+    Lock *lock = malloc(sizeof(Lock));
+    if (lock) *lock = (Lock){PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
+    return lock;
+}
+
+void take_lock(Lock *lock) {
+    pthread_mutex_lock(&lock->mutex);
+    while (lock->is_taken) pthread_cond_wait(&lock->released, &lock->mutex);
+    lock->is_taken = true;
+    pthread_mutex_unlock(&lock->mutex);
+}
+
+void release_lock(Lock *lock) {
+    pthread_mutex_lock(&lock->mutex);
+    lock->is_taken = false;
+    pthread_mutex_unlock(&lock->mutex);
+    pthread_cond_signal(&lock->released);
 }

@@ -10,14 +10,17 @@ static uint64_t split_mix(uint64_t bits) {
     return bits ^ bits >> 31;
 }
 
-int random_key(Frame *frame, const HostCall *call) {
-    uint64_t *key, seed = call->seed;
-    TRY(allocate_result(frame, call->results->array, sizeof *key, (void **)&key));
+void draw_random_key(kiln_model *model, int64_t *frame, RandomKey *key) {
+    const Header *header = model->build->header;
+    const HostCall *call = ITEM(header, header->host_calls, frame[DETAIL]);
+    const Operand *result = ITEM(header, call->results, 0);
+    uint64_t seed = call->seed;
     if (!call->has_seed) {
         struct timespec now;
         timespec_get(&now, TIME_UTC);
         seed = split_mix(split_mix(now.tv_sec * 1000000000ull + now.tv_nsec) + process_id());
     }
-    *key = split_mix(split_mix(seed) + frame->model->draws[call - frame->model->build->calls]++);
-    return KILN_OK;
+    key->bits = split_mix(split_mix(seed) + model->draws[frame[DETAIL]]++);
+    key->tensor.data = &key->bits;
+    frame[result->address] = (int64_t)&key->tensor;
 }

@@ -5,7 +5,7 @@
  */
 #define CAPACITY_STEP 16
 
-/* The value of one state. Its `shape` starts an allocation that also holds the data. */
+/* The value of one state. It is a tensor that the runtime made. */
 typedef struct {
     int64_t *shape;
     char *data;
@@ -47,18 +47,16 @@ static int64_t bytes_of(const State *state, const Value *value) {
 }
 
 /* A null `data` leaves the elements as they come. */
-static int new_value(const State *state, int32_t dtype, const int64_t *shape, const void *data,
+static int new_value(kiln_model *model, const State *state, int32_t dtype, const int64_t *shape, const void *data,
                      Value *value) {
     int32_t rank = spec_of(state)->rank;
-    int64_t header = aligned(rank * sizeof(int64_t) + 1), bytes = tensor_bytes(dtype, shape, rank);
-    char *start = bytes < 0 ? NULL : allocate(header + bytes);
-    if (!start)
+    Tensor *made = model->runtime.new_tensor(model->host, item_size(dtype), rank, shape);
+    if (!made)
         return fail(KILN_NO_MEMORY, "there is no memory for the state \"%s\"",
                     spec_of(state)->name);
-    if (rank) memcpy(start, shape, rank * sizeof(int64_t));
-    if (data) memcpy(start + header, data, bytes);
+    if (data) memcpy(made->data, data, tensor_bytes(dtype, shape, rank));
     *value =
-        (Value){(int64_t *)start, start + header, dtype, state->axis < 0 ? 0 : shape[state->axis]};
+        (Value){(int64_t *)made->shape, made->data, dtype, state->axis < 0 ? 0 : shape[state->axis]};
     return KILN_OK;
 }
 
@@ -75,14 +73,14 @@ static void convert(char *to, int32_t to_type, const char *from, int32_t from_ty
 }
 
 /* Store a cache with another capacity or type. */
-static int move_cache(const State *state, Value *value, int64_t capacity, int32_t dtype) {
+static int move_cache(kiln_model *model, const State *state, Value *value, int64_t capacity, int32_t dtype) {
     int32_t rank = spec_of(state)->rank, axis = state->axis;
     int64_t shape[rank], old_capacity = value->shape[axis];
     if (capacity == old_capacity && dtype == value->dtype) return KILN_OK;
     memcpy(shape, value->shape, sizeof shape);
     shape[axis] = capacity;
     Value moved;
-    TRY(new_value(state, dtype, shape, NULL, &moved));
+    TRY(new_value(model, state, dtype, shape, NULL, &moved));
     if (value->length && bytes_of(state, value)) {
         int64_t outer = tensor_bytes(KILN_UINT8, shape, axis);
         int64_t inner = tensor_bytes(KILN_UINT8, shape + axis + 1, rank - axis - 1);
@@ -92,38 +90,38 @@ static int move_cache(const State *state, Value *value, int64_t capacity, int32_
                     value->dtype, value->length * inner);
     }
     moved.length = value->length;
-    deallocate(value->shape);
+    free_tensor(value->shape);
     *value = moved;
     return KILN_OK;
 }
 
 static void drop_values(kiln_stream *stream) {
     EACH_STATE(state, value, stream) {
-        deallocate(value->shape);
+        free_tensor(value->shape);
         *value = (Value){0};
     }
 }
 
 /* The value that the caller gave, or else the model's default, or else zeros. */
-static int first_value(const Frame *frame, const State *state, Value *value) {
+static int first_value(const Run *run, const State *state, Value *value) {
     const kiln_spec *spec = spec_of(state);
-    const Array *given = &frame->inputs[state->input];
-    if (given->data) return new_value(state, spec->dtype, given->shape, given->data, value);
+    const Tensor *given = &run->inputs[state->input];
+    if (given->data) return new_value(run->model, state, spec->dtype, given->shape, given->data, value);
     int64_t shape[spec->rank + 1];
     for (int32_t axis = 0; axis < spec->rank; axis++) {
         const Size *size = &state->first_shape[axis];
         shape[axis] =
-            size->input < 0 ? size->number : frame->inputs[size->input].shape[size->number];
+            size->input < 0 ? size->number : run->inputs[size->input].shape[size->number];
     }
-    TRY(new_value(state, spec->dtype, shape, NULL, value));
+    TRY(new_value(run->model, state, spec->dtype, shape, NULL, value));
     memset(value->data, 0, bytes_of(state, value));
     return KILN_OK;
 }
 
-static void bind_values(kiln_stream *stream, Frame *frame) {
+static void bind_values(kiln_stream *stream, Run *run) {
     EACH_STATE(state, value, stream) {
-        frame->inputs[state->input].data = value->data;
-        frame->inputs[state->input].shape = value->shape;
+        run->inputs[state->input].data = value->data;
+        run->inputs[state->input].shape = value->shape;
     }
 }
 
@@ -137,9 +135,9 @@ static void commit(kiln_stream *stream, kiln_result *result, int64_t appended) {
             value->length += appended;
         } else if (state->has_placeholder && !tensor_bytes(output->dtype, shape, output->rank)) {
             /* A merged decoder gives the encoder's keys and values once, and then empty ones. */
-            deallocate(shape);
+            free_tensor(shape);
         } else {
-            deallocate(value->shape);
+            free_tensor(value->shape);
             *value = (Value){shape, output->data, output->dtype,
                              state->axis < 0 ? 0 : shape[state->axis]};
         }
@@ -158,12 +156,12 @@ static int64_t length_of(kiln_stream *stream) {
 }
 
 /* KILN_BAD_INPUT means that the step is for the ordinary entry point to run or to refuse. */
-static int step_in_place(kiln_stream *stream, Frame *frame, const volatile int32_t *cancel,
+static int step_in_place(kiln_stream *stream, Run *run, const volatile int32_t *cancel,
                          kiln_result **result) {
     const InPlace *entry = stream->model->build->in_place;
     if (!entry) return KILN_BAD_INPUT;
     int64_t length = length_of(stream), capacity = -1;
-    int64_t appended = frame->inputs[entry->growth.input].shape[entry->growth.number];
+    int64_t appended = run->inputs[entry->growth.input].shape[entry->growth.number];
     if (length + appended > LONGEST_AXIS / 4) return KILN_BAD_INPUT;
     EACH_STATE(state, value, stream) {
         int32_t dtype = entry->dtypes[state->input];
@@ -172,33 +170,33 @@ static int step_in_place(kiln_stream *stream, Frame *frame, const volatile int32
         if (capacity < 0 && (capacity = value->shape[state->axis]) < length + appended)
             capacity =
                 ((2 * (length + appended) + CAPACITY_STEP - 1) / CAPACITY_STEP | 1) * CAPACITY_STEP;
-        TRY(move_cache(state, value, capacity, dtype));
+        TRY(move_cache(stream->model, state, value, capacity, dtype));
     }
-    bind_values(stream, frame);
+    bind_values(stream, run);
     int64_t sizes[] = {length, LONGEST_AXIS, 0};
-    frame->inputs[exported.input_count].shape = sizes;
-    TRY(run_frame(frame, entry->start, cancel, result));
+    run->inputs[exported.input_count].shape = sizes;
+    TRY(complete_run(run, 1, cancel, result));
     commit(stream, *result, appended);
     return KILN_OK;
 }
 
-static int step(kiln_stream *stream, Frame *frame, const volatile int32_t *cancel,
+static int step(kiln_stream *stream, Run *run, const volatile int32_t *cancel,
                 kiln_result **result) {
     EACH_STATE(state, value, stream)
-        if (stream->is_started && frame->inputs[state->input].data)
+        if (stream->is_started && run->inputs[state->input].data)
             return fail(KILN_BAD_INPUT,
                         "input \"%s\" is state, which the stream feeds itself "
                         "after its first step",
                         spec_of(state)->name);
-    TRY(bind_defaults(frame, true));
+    TRY(bind_defaults(run, true));
     if (!stream->is_started)
-        EACH_STATE(state, value, stream) TRY(first_value(frame, state, value));
-    int status = step_in_place(stream, frame, cancel, result);
+        EACH_STATE(state, value, stream) TRY(first_value(run, state, value));
+    int status = step_in_place(stream, run, cancel, result);
     if (status != KILN_BAD_INPUT) return status;
     EACH_STATE(state, value, stream)
-        if (state->axis >= 0) TRY(move_cache(state, value, value->length, spec_of(state)->dtype));
-    bind_values(stream, frame);
-    TRY(run_frame(frame, 0, cancel, result));
+        if (state->axis >= 0) TRY(move_cache(stream->model, state, value, value->length, spec_of(state)->dtype));
+    bind_values(stream, run);
+    TRY(complete_run(run, 0, cancel, result));
     commit(stream, *result, 0);
     return KILN_OK;
 }
@@ -225,12 +223,12 @@ int kiln_stream_run(kiln_stream *stream, const kiln_tensor *inputs, int32_t coun
     if (!result) return fail(KILN_BAD_ARGUMENT, "the place for the result is a null pointer");
     *result = NULL;
     TRY(take_turn(stream));
-    Frame *frame;
-    int status = take_frame(stream->model, &frame);
+    Run *run;
+    int status = begin_run(stream->model, &run);
     if (!status) {
-        status = bind_inputs(frame, inputs, count);
-        if (!status) status = step(stream, frame, cancel, result);
-        give_back(frame);
+        status = bind_inputs(run, inputs, count);
+        if (!status) status = step(stream, run, cancel, result);
+        free(run);
     }
     if (!stream->is_started) drop_values(stream); /* The next try may have another batch. */
     return end_turn(stream, status);
@@ -268,7 +266,7 @@ static int copy_state(kiln_stream *stream, kiln_stream *copy) {
     if (stream->is_started)
         EACH_STATE(state, value, stream) {
             Value *copied = &copy->values[value - stream->values];
-            TRY(new_value(state, value->dtype, value->shape, value->data, copied));
+            TRY(new_value(stream->model, state, value->dtype, value->shape, value->data, copied));
             copied->length = value->length;
         }
     return KILN_OK;

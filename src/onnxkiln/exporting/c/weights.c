@@ -19,7 +19,7 @@ static int64_t block_count(void) {
 
 /* Fletcher's two sums, for each lane of 32-bit words. weights.py computes the same. */
 static uint64_t checksum(const uint32_t *words, int64_t bytes) {
-    typedef uint32_t Words __attribute__((vector_size(4 * CHECKSUM_LANES)));
+    typedef uint32_t Words __attribute__((vector_size(4 * CHECKSUM_LANES), aligned(4)));
     typedef uint64_t Sums __attribute__((vector_size(8 * CHECKSUM_LANES)));
     Sums sums = {0}, sums_of_sums = {0};
     for (int64_t row = 0; row < bytes / (int64_t)sizeof(Words); row++) {
@@ -35,7 +35,7 @@ static uint64_t checksum(const uint32_t *words, int64_t bytes) {
 /* The file is read and not mapped, since a mapping of a file that is cut short ends the process. */
 static void read_blocks(int64_t argument) {
     Reading *reading = (Reading *)argument;
-    char *spare = allocate(BLOCK_BYTES);
+    char *spare = malloc(BLOCK_BYTES);
     for (int64_t block; spare && reading->damaged < 0 && (block = reading->next++) < block_count();) {
         int64_t offset = block * BLOCK_BYTES, left = exported.weights_bytes - offset;
         int64_t bytes = left < BLOCK_BYTES ? left : BLOCK_BYTES;
@@ -44,17 +44,17 @@ static void read_blocks(int64_t argument) {
             checksum((const uint32_t *)place, bytes) != exported.checksums[block])
             reading->damaged = block;
     }
-    deallocate(spare);
+    free(spare);
 }
 
 static int verify(const char *path, Reading *reading, int32_t threads) {
-    Thread *readers[MOST_READERS];
+    int64_t readers[MOST_READERS];
     int64_t count = 0, wanted = block_count() / BLOCKS_WORTH_A_THREAD;
     while (count + 1 < threads && count + 1 < wanted && count + 1 < MOST_READERS &&
-           start_thread(read_blocks, (int64_t)reading, (int64_t *)&readers[count]))
+           (readers[count] = start_thread(read_blocks, (int64_t)reading)) != -1)
         count++;
     read_blocks((int64_t)reading);
-    while (count) finish_thread(readers[--count], true);
+    while (count) join_thread(readers[--count]);
     if (reading->damaged >= 0)
         return fail(KILN_BAD_WEIGHTS,
                     "%s is damaged: the block at byte %lld fails its checksum. "
@@ -84,7 +84,7 @@ static int fill(const char *path, File file, kiln_model *model) {
     int64_t copied = 0;
     for (int64_t block = 0; reading.copy && block < block_count(); block++)
         copied += reading.is_used[block] * BLOCK_BYTES;
-    if (copied > model->memory_limit) return fail_for_memory(copied);
+    if (copied > model->host[HOST_MEMORY]) return fail_for_memory(copied);
     TRY(verify(path, &reading, model->threads));
     if (reading.copy) seal_snapshot(snapshot, model->build);
     return KILN_OK;

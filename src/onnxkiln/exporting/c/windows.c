@@ -1,5 +1,4 @@
 /* What the host needs of Windows. It is linked without MinGW's start-up code and helpers. */
-#include <malloc.h>
 #include <stdio.h>
 #include <windows.h>
 
@@ -84,9 +83,7 @@ void *pin_library(void) {
 
 void unpin_library(void *pin) { FreeLibrary(pin); }
 
-void *allocate(int64_t bytes) { return _aligned_malloc(bytes, ALIGNMENT); }
-
-void deallocate(void *memory) { _aligned_free(memory); }
+int64_t memory_adviser(void) { return 0; }
 
 static int64_t total_memory(void) {
     MEMORYSTATUSEX status = {.dwLength = sizeof status};
@@ -120,48 +117,36 @@ char *thread_memory(size_t bytes) {
     return memory;
 }
 
-struct Thread {
-    void (*function)(int64_t);
-    int64_t argument;
-    HANDLE handle;
-    SRWLOCK lock;
-    CONDITION_VARIABLE woken;
-    int wakes;
-};
-
-static DWORD WINAPI thread_main(void *thread) {
-    ((Thread *)thread)->function(((Thread *)thread)->argument);
-    return 0;
+int64_t start_thread(void (*function)(int64_t), int64_t argument) {
+    HANDLE thread = CreateThread(NULL, 0, (LPTHREAD_START_ROUTINE)function, (void *)argument, 0, NULL);
+    return thread ? (int64_t)thread : -1;
 }
 
-Thread *start_thread(void (*function)(int64_t), int64_t argument, int64_t *place) {
-    Thread *thread = malloc(sizeof(Thread));
-    if (!thread) return NULL;
-    *thread = (Thread){function, argument, .lock = SRWLOCK_INIT, .woken = CONDITION_VARIABLE_INIT};
-    *place = (int64_t)thread;
-    if ((thread->handle = CreateThread(NULL, 0, thread_main, thread, 0, NULL))) return thread;
-    free(thread);
-    return NULL;
-}
-
-void sleep_thread(Thread *thread) {
-    AcquireSRWLockExclusive(&thread->lock);
-    while (!thread->wakes) SleepConditionVariableSRW(&thread->woken, &thread->lock, INFINITE, 0);
-    thread->wakes--;
-    ReleaseSRWLockExclusive(&thread->lock);
-}
-
-void wake_thread(Thread *thread) {
-    AcquireSRWLockExclusive(&thread->lock);
-    thread->wakes++;
-    ReleaseSRWLockExclusive(&thread->lock);
-    WakeConditionVariable(&thread->woken);
+void join_thread(int64_t thread) {
+    WaitForSingleObject((HANDLE)thread, INFINITE);
+    CloseHandle((HANDLE)thread);
 }
 
 void yield_thread(void) { SwitchToThread(); }
 
-void finish_thread(Thread *thread, bool is_alive) {
-    WaitForSingleObject(thread->handle, INFINITE);
-    CloseHandle(thread->handle);
-    free(thread);
+struct Lock {
+    SRWLOCK mutex;
+    CONDITION_VARIABLE released;
+    bool is_taken;
+};
+
+Lock *new_lock(void) { return calloc(1, sizeof(Lock)); }
+
+void take_lock(Lock *lock) {
+    AcquireSRWLockExclusive(&lock->mutex);
+    while (lock->is_taken) SleepConditionVariableSRW(&lock->released, &lock->mutex, INFINITE, 0);
+    lock->is_taken = true;
+    ReleaseSRWLockExclusive(&lock->mutex);
+}
+
+void release_lock(Lock *lock) {
+    AcquireSRWLockExclusive(&lock->mutex);
+    lock->is_taken = false;
+    ReleaseSRWLockExclusive(&lock->mutex);
+    WakeConditionVariable(&lock->released);
 }

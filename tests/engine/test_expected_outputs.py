@@ -1,10 +1,10 @@
-"""Repeated small runs take a shorter way, which must give what the long one gives."""
+"""The outputs of a small run are made beforehand, in the shapes of the last run's."""
 
 import numpy as np
 import pytest
 
 from onnxkiln.base.errors import InputError
-from onnxkiln.engine.frame import Frame
+from onnxkiln.engine.run import Run
 from tests.support.models import build, normal
 from tests.support.native import Native, request
 
@@ -16,18 +16,18 @@ LOOKUP = build(
 
 
 @pytest.fixture
-def begun(monkeypatch):
-    """The requests that took the long way."""
-    requests, begin = [], Frame.begin
-    monkeypatch.setattr(Frame, "begin", lambda *each: (requests.append(each[1]), begin(*each)))
-    return requests
+def suspended(monkeypatch):
+    """The runs that needed more than one native call."""
+    runs, attach = [], Run.attach
+    monkeypatch.setattr(Run, "attach", lambda *each: (runs.append(each[0]), attach(*each)))
+    return runs
 
 
-def test_each_run_has_its_own_answer_whatever_came_before(begun):
+def test_each_run_has_its_own_answer_whatever_came_before(suspended):
     native, rng = Native(LOOKUP), np.random.default_rng(0)
     feeds = [rng.integers(5, size=size) for size in [2] * 12 + [3, 2, 0, 2] + [4] * 12]
     answers = [native.run({"i": i}) for i in feeds]
-    assert len(begun) < len(feeds) / 2
+    assert len(suspended) == 6  # The first, and each one whose shapes are new.
     for i, answer in zip(feeds, answers, strict=True):
         assert list(answer) == ["y", "j"]
         np.testing.assert_array_equal(answer["y"], TABLE[i])
