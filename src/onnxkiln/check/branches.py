@@ -12,11 +12,11 @@ import onnx_ir as ir
 from onnxkiln.base.specs import Array
 from onnxkiln.check.compare import is_all_nonfinite, tensors_in
 from onnxkiln.check.reference import Reference, Sample
-from onnxkiln.graph.analysis.facts import Facts, infer_model
+from onnxkiln.graph.analysis.facts import infer_model
 from onnxkiln.graph.builder import Builder
 from onnxkiln.graph.names import value_names
-from onnxkiln.graph.nodes import constant_tensor, operands, subgraphs
-from onnxkiln.graph.operators import Kind, operator
+from onnxkiln.graph.nodes import operands, stored_tensor, subgraphs
+from onnxkiln.graph.operators import Kind, Role, operator
 
 _LONGEST_BIAS = 4096
 
@@ -64,13 +64,9 @@ def untaken(model: ir.Model, samples: Iterable[Sample]) -> dict[str, ir.Node]:
     if not missed:
         return {}
     facts = infer_model(model)
-    return {name: node for name, node in missed.items() if not _is_dead(node, facts)}
-
-
-def deciding_values(node: ir.Node) -> list[ir.Value]:
-    """The values that decide whether the node's branches run."""
-    deciding = node.inputs[:2] if node.op_type == "Loop" else node.inputs
-    return [value for value in deciding if value is not None]
+    return {
+        name: node for name, node in missed.items() if not operator(node, facts).has_fixed_branch()
+    }
 
 
 def dependencies_of(model: ir.Model, values: Iterable[ir.Value]) -> Dependencies:
@@ -86,9 +82,9 @@ def dependencies_of(model: ir.Model, values: Iterable[ir.Value]) -> Dependencies
             continue
         if operator(node).kind is Kind.COMPARISON:
             thresholds += [n for x in operands(node) if (n := _number(x)) is not None]
-        if node.op_type in ("Add", "Sub", "Mul", "Div"):
-            found = offsets if node.op_type in ("Add", "Sub") else factors
-            found.update(abs(n) for x in operands(node) if (n := _number(x, _LONGEST_BIAS)))
+        for role, found in ((Role.OFFSET, offsets), (Role.FACTOR, factors)):
+            constants = (_number(x, _LONGEST_BIAS) for x in operator(node).inputs_as(role).values())
+            found.update(abs(n) for n in constants if n)
         read = [*operands(node), *(x for graph in subgraphs(node) for x in graph.outputs)]
         pending += [x for x in dict.fromkeys(read) if x not in seen]
         seen.update(read)
@@ -104,8 +100,7 @@ def dependencies_of(model: ir.Model, values: Iterable[ir.Value]) -> Dependencies
 
 def _number(value: ir.Value, largest: int = 1) -> float | None:
     """The mean of a constant that has at most `largest` elements."""
-    node = value.producer()
-    tensor = constant_tensor(node) if node and node.op_type == "Constant" else value.const_value
+    tensor = stored_tensor(value)
     if tensor is None or not 1 <= tensor.size <= largest or tensor.dtype == ir.DataType.STRING:
         return None
     number = float(tensor.numpy().astype(np.float64).mean())
@@ -113,7 +108,7 @@ def _number(value: ir.Value, largest: int = 1) -> float | None:
 
 
 def _own_branches(node: ir.Node) -> Iterator[tuple[str, ir.Graph]]:
-    if node.op_type in ("If", "Loop", "Scan") and not node.domain:
+    if operator(node).has_branches:
         for key, attribute in node.attributes.items():
             if attribute.type == ir.AttributeType.GRAPH:
                 yield f"{node.name}/{key}", attribute.as_graph()
@@ -123,15 +118,6 @@ def _missed(graph: ir.Graph, taken: frozenset[str]) -> Iterator[tuple[str, ir.No
     for node in graph:
         for name, inner in _own_branches(node):
             yield from _missed(inner, taken) if name in taken else [(name, node)]
-
-
-def _is_dead(node: ir.Node, facts: Facts) -> bool:
-    """A condition that is the same in every run rules out the side that it did not take."""
-    if node.op_type != "If":
-        return False
-    fact = facts[operands(node)[0]]
-    is_known = fact.elements is not None and all(isinstance(x, int) for x in fact.elements.flat)
-    return is_known or fact.constant is not None
 
 
 class _FlagWriter:

@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxkiln.base.specs import Array
-from onnxkiln.graph.nodes import constant, operands
+from onnxkiln.graph.nodes import operands
 from onnxkiln.graph.operators import Kind, ml, operator
 from onnxkiln.graph.signature import MAP_TYPE
 
@@ -75,19 +75,14 @@ def _columns(value: ir.Value | None, depth: int = 32) -> list[Column]:
         width = value.shape[-1] if value.shape is not None and len(value.shape) > 1 else None
         numbers = range(width) if isinstance(width, int) and width < 1 << 16 else [None]
         return [Column(str(value.name), n) for n in numbers] if value.is_graph_input() else []
-    if node.op_type == "Concat":
+    op = operator(node)
+    if op.concatenates:
         parts = [_columns(part, depth // 2) for part in operands(node)]
         return [column for part in parts for column in part] if all(parts) else []
-    columns, op = _columns(node.inputs[0] if node.inputs else None, depth - 1), operator(node)
-    given = [constant(each) for each in op.inputs[1:]]
+    columns = _columns(op.optional(0), depth - 1)
     is_numbered = bool(columns) and columns[0].number is not None
-    match node.op_type, given:
-        case "ArrayFeatureExtractor" | "Gather", [np.ndarray() as places] if is_numbered:
-            return [columns[at] for at in places.flat if -len(columns) <= at < len(columns)]
-        case "Slice", [np.ndarray() as starts, np.ndarray() as ends, *_] if is_numbered:
-            return columns[starts.flat[-1] : ends.flat[-1]] if starts.size and ends.size else []
-        case "Tokenizer", _:
-            return [column._replace(is_text=True) for column in columns]
-        case "Imputer" | "StringNormalizer", _:
-            return columns
-    return columns if op.kind in Kind.MOVEMENT | Kind.CONVERSION else []
+    if is_numbered and (picked := op.picked_columns(len(columns))) is not None:
+        return [columns[at] for at in picked if -len(columns) <= at < len(columns)]
+    if op.tokenizes:
+        return [column._replace(is_text=True) for column in columns]
+    return columns if op.passes_columns or op.kind in Kind.MOVEMENT | Kind.CONVERSION else []

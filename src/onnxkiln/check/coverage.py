@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from onnxkiln.base.errors import InputError
 from onnxkiln.base.specs import Array
-from onnxkiln.check.branches import Dependencies, deciding_values, dependencies_of, untaken
+from onnxkiln.check.branches import Dependencies, dependencies_of, untaken
 from onnxkiln.check.compare import is_float, is_informative, tensors_in
 from onnxkiln.check.divergence import values_read
 from onnxkiln.check.inputs import InputSearch
@@ -115,7 +115,10 @@ def further_samples(
 
 def _gaps(model: ir.Model, samples: Sequence[Sample]) -> dict[str, list[ir.Value]]:
     """Each uncovered branch and output, with the values that would have to change."""
-    gaps = {name: deciding_values(node) for name, node in untaken(model, samples).items()}
+    gaps = {
+        name: list(operator(node).deciding_inputs())
+        for name, node in untaken(model, samples).items()
+    }
     outputs = {value.name: value for value in model.graph.outputs}
     for name in uninformative_outputs(samples):
         # An empty output is left alone while others can be compared, as an empty cache is.

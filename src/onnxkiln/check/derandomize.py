@@ -43,6 +43,13 @@ def derandomized(model: ir.Model, *, by_name: bool = True) -> ir.Model:
     return model
 
 
+def repeated(build: Builder, vector: ir.Value, like: ir.Value) -> ir.Value:
+    """A vector, repeated or cut to as many elements as `like` has. It needs `NUMBERING_OPSET`."""
+    zero, one = (build.constant(np.int64(n)) for n in (0, 1))
+    places = build.op("Range", zero, build.op("Size", like), one)
+    return build.op("Gather", vector, build.op("Mod", places, build.op("Size", vector)))
+
+
 class _Writer(Builder):
     """Writes the nodes that stand in for one random node."""
 
@@ -83,9 +90,7 @@ class _Writer(Builder):
             # All elements get the same number. Subtraction gives zeros of the right shape.
             given = self.as_float(given)
             return self.op("Add", self.op("Sub", given, given), self.constant(self.table()[0]))
-        zero, one, size = (self.constant(np.int64(n)) for n in (0, 1, TABLE_SIZE))
-        places = self.op("Mod", self.op("Range", zero, self.op("Size", given), one), size)
-        flat = self.op("Gather", self.constant(self.table()), places)
+        flat = repeated(self, self.constant(self.table()), given)
         return self.op("Reshape", flat, self.op("Shape", given))
 
     def classes(self, logits: ir.Value) -> ir.Value:

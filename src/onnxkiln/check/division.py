@@ -7,7 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkiln.graph.builder import Builder
-from onnxkiln.graph.nodes import constant, constant_tensor, made_by, operands
+from onnxkiln.graph.nodes import operands, stored_tensor
+from onnxkiln.graph.operators import operator
 from onnxkiln.graph.rewriting.editor import Editor
 
 _TRAPPING = (ir.DataType.INT32, ir.DataType.INT64)
@@ -36,13 +37,11 @@ def guard_divisions(model: ir.Model) -> None:
 
 
 def _trapping_type(node: ir.Node) -> ir.DataType | None:
-    if node.domain or node.op_type not in ("Div", "Mod") or len(operands(node)) != 2:
+    if len(operands(node)) != 2 or operator(node).integer_divisor() is None:
         return None
     a, b = operands(node)
-    maker = made_by(b, "Constant")
-    stored = constant_tensor(maker) if maker else None
+    stored = None if b.is_graph_input() else stored_tensor(b)
     dtype = a.dtype or b.dtype or (stored.dtype if stored else None)
     if dtype not in _TRAPPING:
         return None
-    divisor = stored.numpy() if stored else constant(b)
-    return dtype if divisor is None or (divisor == -1).any() else None
+    return dtype if stored is None or (stored.numpy() == -1).any() else None

@@ -28,6 +28,7 @@ from onnxkiln.check.ties import (
     with_choices_exposed,
 )
 from onnxkiln.check.tolerance import Limits, quantizes_activations
+from onnxkiln.graph.nodes import attribute
 
 Run = Callable[[Mapping[str, Array]], Mapping[str, Any]]
 Edit = Callable[[ir.Model], ir.Model]
@@ -225,8 +226,8 @@ def _with_perturbed_weights(model: ir.Model, bit: int) -> ir.Model:
             if (tensor := value.const_value) is not None and _is_weight(tensor):
                 value.const_value = ir.tensor(_perturbed(tensor.numpy(), bit), name=value.name)
         for node in graph:
-            tensor = node.attributes.get_tensor("value") if node.op_type == "Constant" else None
-            if tensor is not None and _is_weight(tensor):
+            tensor = attribute(node, "value")
+            if isinstance(tensor, ir.TensorProtocol) and _is_weight(tensor):
                 changed = ir.tensor(_perturbed(tensor.numpy(), bit))
                 node.attributes["value"] = ir.AttrTensor("value", changed)
     return model

@@ -11,7 +11,6 @@ An If or a Loop that holds a cut is run from Python. A Scan, or a Loop of very m
 keeps ONNX Runtime's result.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -25,21 +24,11 @@ from onnxkiln.check.segment import Segment
 from onnxkiln.graph.analysis.facts import Facts, infer_model
 from onnxkiln.graph.exact import exact_results, has_formula
 from onnxkiln.graph.names import value_names
-from onnxkiln.graph.nodes import attribute, constant, operands
+from onnxkiln.graph.nodes import attribute, operands
+from onnxkiln.graph.operators import Float64, operator
 from onnxkiln.graph.passes.corrections import correct_nodes
 
-_ON_RUNTIME = frozenset(
-    {"CumSum", "DFT", "Einsum", "Gemm", "MatMul", "STFT", "ScatterElements", "ScatterND", "Sum"}
-    | {"LayerNormalization", "LogSoftmax", "LpNormalization", "RMSNormalization", "Softmax"}
-    | {"ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMean", "ReduceProd"}
-    | {"ReduceSum", "ReduceSumSquare", "Sigmoid", "Tanh"}
-)
-_IN_NUMPY = frozenset(
-    {"GlobalAveragePool", "GlobalLpPool", "GroupNormalization", "InstanceNormalization"}
-    | {"MeanVarianceNormalization"}
-)
-# `onnx.reference` is slow on these, so it takes only those that have few and long sums.
-_WINDOWED = frozenset({"AveragePool", "Conv", "LpPool"})
+# `onnx.reference` is slow on sliding windows, so it computes them only for few and long sums.
 _LONG_SUM, _FEW_SUMS = 1 << 14, 1 << 12
 _MOST_ITERATIONS = 1000
 
@@ -65,11 +54,11 @@ class Float64Reference:
         for node in nodes:
             if node.op_type == "GlobalAveragePool" and node.graph is not model.graph:
                 _spell_as_mean(node, facts, names.fresh("axes"))  # A Scan cannot be cut.
-            if node.op_type in _ON_RUNTIME:
+            if operator(node).float64 is Float64.RUNTIME:
                 floats = [x for x in operands(node) if facts[x].dtype == ir.DataType.FLOAT]
                 _widen(node, floats, names.fresh(f"{node.outputs[0].name}/float64"))
         for node in model.graph.all_nodes():
-            if node.op_type == "TopK" and "sorted" in node.attributes:
+            if operator(node).is_unsorted():
                 del node.attributes["sorted"]  # Where any order is right, most engines sort.
         self._cuts = {node for node in nodes if _is_for_numpy(node)} | with_formulas
         self._cuts |= {
@@ -143,7 +132,7 @@ class Float64Reference:
     def _in_numpy(self, node: ir.Node, known: Mapping[ir.Value, Any]) -> Array:
         """The node's result in place of ONNX Runtime's, which is in `known`."""
         usual: Array = known[node.outputs[0]]
-        if node.op_type in _WINDOWED and usual.size > _FEW_SUMS:
+        if operator(node).window_terms() is not None and usual.size > _FEW_SUMS:
             return usual
         feeds = {str(x.name): _content(x, known).astype(np.float64) for x in operands(node)}
         try:
@@ -155,11 +144,8 @@ class Float64Reference:
 
 
 def _is_for_numpy(node: ir.Node) -> bool:
-    if node.op_type not in _WINDOWED:
-        return node.op_type in _IN_NUMPY
-    weights = constant(node.inputs[1]) if node.op_type == "Conv" else None
-    window = attribute(node, "kernel_shape", ()) if weights is None else weights.shape[1:]
-    return math.prod(window) >= _LONG_SUM
+    op = operator(node)
+    return op.float64 is Float64.NUMPY and ((n := op.window_terms()) is None or n >= _LONG_SUM)
 
 
 def _spell_as_mean(pool: ir.Node, facts: Facts, name: str) -> None:

@@ -24,6 +24,7 @@ from onnxkiln.check.sizes import Pins, Shapes, Sizer, Sizes
 from onnxkiln.check.values import Style, draw
 from onnxkiln.graph.analysis.appends import cache_sizes
 from onnxkiln.graph.analysis.uses import use_of
+from onnxkiln.graph.operators import operator
 from onnxkiln.graph.signature import MAP_TYPE, clean_shape, input_specs, pin_shapes
 
 # The limit for the whole search, and for one run, since a model's Loop may never end.
@@ -79,10 +80,7 @@ class InputSearch:
         self._known = known_values(model)
         self._given, self._groups = given, decode_mapping(model.metadata_props)[0]
         self._sizer = Sizer(model, self._specs, self._uses)
-        # This operator takes a mask's sum for the length, and leaves padded rows undefined.
-        self._allows_padding = all(
-            node.op_type != "GroupQueryAttention" for node in model.graph.all_nodes()
-        )
+        self._allows_padding = all(operator(node).takes_padding for node in model.graph.all_nodes())
         self._first_error = ""
         self._accepted = Sizes()
 

@@ -18,19 +18,14 @@ from onnxkiln.check.divergence import values_read
 from onnxkiln.check.reference import Reference, Sample
 from onnxkiln.graph.analysis.facts import infer_model
 from onnxkiln.graph.builder import Builder
-from onnxkiln.graph.nodes import attribute, graphs, is_used, operands, subgraphs
-from onnxkiln.graph.operators import Kind, operator
-from onnxkiln.graph.operators.elementwise import Unary
+from onnxkiln.graph.nodes import graphs, is_used, operands
+from onnxkiln.graph.operators import Kind, ml, operator
 from onnxkiln.graph.rewriting.editor import Editor, redirect_uses
 
 MOST_RUNS = 16
 
 _FLOAT = ir.DataType.FLOAT
 _FLOATS = (_FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
-
-# These do not amplify a relative error, so their operands need no noise.
-_PASSING_KINDS = Kind.MOVEMENT | Kind.EXTREMUM | Kind.MEASUREMENT
-_PASSING = ("Identity", "Mul", "Div", "Neg", "Abs", "Relu", "Sqrt", "DequantizeLinear")
 
 # Larger weights are left as they are, since noise in the other operand has the same effect.
 _SMALL_WEIGHT = 1 << 16
@@ -90,7 +85,7 @@ def _with_noise(model: ir.Model) -> ir.Model:
     settings = [ir.val(name, _FLOAT, ir.Shape([])) for name in _SETTINGS]
     model.graph.inputs.extend(settings)
     editor, rng = Editor(model), np.random.default_rng(0)
-    nodes = list(filter(_amplifies, model.graph.all_nodes()))
+    nodes = [node for node in model.graph.all_nodes() if operator(node).amplifies_error()]
     types = {x: facts[x].dtype for node in nodes for x in (*operands(node), *node.outputs)}
     for node in nodes:
         for index, value in enumerate(node.inputs):
@@ -98,7 +93,7 @@ def _with_noise(model: ir.Model) -> ir.Model:
                 writer = _Writer(facts.opset, *settings)
                 node.replace_input_with(index, writer.scaled(value, dtype, rng.uniform(1, 1.5)))
                 editor.insert(node, writer.nodes, writer.constants)
-    for node in filter(_approximates, nodes):
+    for node in (node for node in nodes if operator(node).is_approximated()):
         for value in node.outputs:
             if value in varying and types[value] == _FLOAT and is_used(value):
                 _shift(value, node, _Writer(facts.opset, *settings), editor)
@@ -132,7 +127,7 @@ def _shift(value: ir.Value, maker: ir.Node, writer: _Writer, editor: Editor) -> 
     error = writer.absolute
     shifted = writer.op("Add", error, error)
     redirect_uses(value, shifted)
-    if maker.op_type.startswith("TreeEnsemble"):  # Noise in its input misses the leaves' sum.
+    if isinstance(operator(maker), ml.Trees):  # Noise in its input misses the leaves' sum.
         largest = writer.op("ReduceMax", writer.op("Abs", value), keepdims=0)
         error = writer.op("Mul", writer.op("Mul", largest, writer.number(10)), error)
     writer.nodes.append(writer.nodes.pop(0))
@@ -142,19 +137,6 @@ def _shift(value: ir.Value, maker: ir.Node, writer: _Writer, editor: Editor) -> 
     shifted.name, value.name = value.name, editor.fresh_name(f"{value.name}/exact")
     editor.insert(maker, writer.nodes, writer.constants)
     maker.append(writer.nodes)
-
-
-def _amplifies(node: ir.Node) -> bool:
-    """Whether a small relative error in an operand can become a large one in the result."""
-    is_widening = node.op_type == "Cast" and attribute(node, "to") == _FLOAT
-    is_passing = operator(node).kind in _PASSING_KINDS or node.op_type in _PASSING
-    return not (is_passing or is_widening or subgraphs(node))
-
-
-def _approximates(node: ir.Node) -> bool:
-    op = operator(node)
-    is_function = isinstance(op, Unary) and op.kind is Kind.OTHER
-    return is_function or node.op_type.endswith("Softmax") or node.domain == "ai.onnx.ml"
 
 
 def _varying(model: ir.Model) -> set[ir.Value]:

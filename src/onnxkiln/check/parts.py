@@ -19,7 +19,7 @@ from onnxkiln.base.errors import InputError, ModelError
 from onnxkiln.base.specs import Array
 from onnxkiln.check.compare import is_float, tensors_in
 from onnxkiln.check.coverage import fed_by_inputs
-from onnxkiln.check.derandomize import NUMBERING_OPSET
+from onnxkiln.check.derandomize import NUMBERING_OPSET, repeated
 from onnxkiln.check.divergence import values_read
 from onnxkiln.check.explain import GIVEN, LEAST_WEIGHT_SIZE
 from onnxkiln.check.float64 import Float64Reference
@@ -174,9 +174,7 @@ def with_cuts(model: ir.Model, cuts: Collection[str]) -> ir.Model:
         given = ir.val(name + GIVEN, ir.DataType.FLOAT, ir.Shape([None]))
         graph.inputs.append(given)
         if build.opset >= NUMBERING_OPSET:  # Then any number of elements suits the new input.
-            zero, one = (build.constant(np.int64(n)) for n in (0, 1))
-            places = build.op("Range", zero, build.op("Size", value), one)
-            given = build.op("Gather", given, build.op("Mod", places, build.op("Size", given)))
+            given = repeated(build, given, value)
         # The shape is still the model's own, so a compiler knows as much about it as before.
         shaped = build.op("Reshape", given, build.op("Shape", value))
         own = build.op("Identity", value)

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnxkiln.base.specs import TensorSpec
 from onnxkiln.graph.analysis.uses import Use, constant_of
+from onnxkiln.graph.operators import Role, operator
 
 Shapes = dict[str, tuple[int, ...]]
 Pins = Mapping[str, Sequence[int | None]]
@@ -146,10 +147,10 @@ def _sizes_of_position_tables(model: ir.Model) -> Iterator[tuple[int, int]]:
 
     A transformer for images or speech often declares free axes, and then takes only one size.
     """
-    nodes = list(islice(model.graph.all_nodes(), 400))
-    convs = [node for node in nodes if node.op_type == "Conv"]
-    strides = [node.attributes.get_ints("strides", [1])[-1] for node in convs]
-    added = [constant_of(value) for node in nodes if node.op_type == "Add" for value in node.inputs]
+    ops = [operator(node) for node in islice(model.graph.all_nodes(), 400)]
+    convs = [op for op in ops if Role.SIGNAL in op.role(0) and op.window_terms() is not None]
+    strides = [op.attribute("strides", [1])[-1] for op in convs]
+    added = [constant_of(value) for op in ops for value in op.inputs_as(Role.OFFSET).values()]
     rows = [
         table.shape.numpy()[-2] for table in added if table is not None and len(table.shape) > 1
     ]

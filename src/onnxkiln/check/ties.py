@@ -24,8 +24,6 @@ from onnxkiln.graph.analysis.facts import infer_model
 from onnxkiln.graph.nodes import attribute, is_constant, operands
 from onnxkiln.graph.operators import operator
 
-_QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear", "QLinear")
-
 # Scores often have -1e4 or -1e9 added as a mask, which must not set the scale of the others' error.
 _SCORES = Rule(exact=True, mask_magnitude=5e3)
 
@@ -74,7 +72,7 @@ def outputs_in_any_order(model: ir.Model) -> set[str]:
         node: 0.0
         for node in model.graph
         for each in with_nested(node)
-        if each.op_type == "TopK" and not attribute(each, "sorted", 1)
+        if operator(each).is_unsorted()
     }
     return set(_spread(model, holders))
 
@@ -118,14 +116,12 @@ def _sites(model: ir.Model) -> list[_Site]:
     nodes = sorted(model.graph, key=lambda node: str(node.name))
     selections = [node for node in nodes if operator(node).chooses_from]
     quantizers = [
-        node
-        for node in nodes
-        if node.op_type.startswith(_QUANTIZERS) and not is_constant(node.inputs[0])
+        node for node in nodes if operator(node).makes_levels and not is_constant(node.inputs[0])
     ]
     sites = []
     for place, node in enumerate([*selections, *quantizers]):
         inputs = range(operator(node).chooses_from)
-        outputs = range(len(node.outputs)) if node.op_type == "TopK" or not inputs else ()
+        outputs = range(len(node.outputs)) if operator(node).returns_scores or not inputs else ()
         sites += [_Site(f"@choice{place}/in{index}", node, index, True) for index in inputs]
         sites += [_Site(f"@choice{place}/out{index}", node, index, False) for index in outputs]
     return sites
@@ -137,7 +133,8 @@ def _moves_levels(node: ir.Node) -> bool:
 
 def _is_pinned(site: _Site) -> bool:
     """Equal scores give equal choices, so a TopK's outputs are pinned only for their order."""
-    return site.is_input or site.node.op_type != "TopK" or not attribute(site.node, "sorted", 1)
+    op = operator(site.node)
+    return site.is_input or not op.returns_scores or op.is_unsorted()
 
 
 def _expose(graph: ir.Graph, site: _Site) -> ir.Value:
@@ -165,7 +162,7 @@ def _error(site: _Site, theirs: Mapping[str, Array], ours: Mapping[str, Array]) 
     actual, expected = theirs[site.name], ours[site.name]
     if actual.shape != expected.shape:
         return math.inf
-    if site.node.op_type == "TopK" and not site.is_input:
+    if operator(site.node).returns_scores and not site.is_input:
         indices, axis = f"{site.name[:-1]}1", attribute(site.node, "axis", -1)
         if theirs[indices].shape != actual.shape:
             return math.inf

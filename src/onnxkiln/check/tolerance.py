@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxkiln.check.compare import Rule
-from onnxkiln.graph.nodes import is_constant, made_by, subgraphs
+from onnxkiln.graph.nodes import is_constant, subgraphs
 from onnxkiln.graph.operators import Kind, is_random, ml, operator
-from onnxkiln.graph.operators.movement import Reshaping
 
 # Shares of the largest reference value. docs/checking.md gives the reason for each.
 BY_PRECISION = {"f32": 1e-3, "f16": 2e-2, "bf16": 5e-2, "int8": 1e-1}
@@ -83,7 +82,7 @@ def output_rules(model: ir.Model) -> dict[str, Rule]:
         str(value.name): Rule(
             exact=value not in inexact,
             rounded=_is_rounded(value, inexact),
-            least_scale=LEAST_PROBABILITY_SCALE if _is_sigmoid(value) else 0.0,
+            least_scale=LEAST_PROBABILITY_SCALE if _is_probability(value) else 0.0,
         )
         for value in model.graph.outputs
     }
@@ -102,7 +101,7 @@ def _is_rounded(output: ir.Value, inexact: set[ir.Value]) -> bool:
         op = operator(node)
         if op.kind in Kind.QUANTIZATION or op.weight_levels or subgraphs(node):
             return True
-        if op.chooses_from and (node.op_type != "TopK" or node.outputs[0] not in seen):
+        if op.chooses_from and (not op.returns_scores or node.outputs[0] not in seen):
             continue
         if op.kind in Kind.COMPARISON | Kind.SELECTION or isinstance(op, ml.Tabular):
             continue
@@ -116,10 +115,12 @@ def _is_rounded(output: ir.Value, inexact: set[ir.Value]) -> bool:
     return False
 
 
-def _is_sigmoid(value: ir.Value | None) -> bool:
-    while node := made_by(value, "Identity", "Transpose", *Reshaping.op_types()):
+def _is_probability(value: ir.Value | None) -> bool:
+    while value is not None and (node := value.producer()):
+        if not operator(node).rearranges:
+            return operator(node).gives_probability
         value = node.inputs[0]
-    return made_by(value, "Sigmoid") is not None
+    return False
 
 
 def _fed_by_floats(model: ir.Model) -> set[ir.Value]:

@@ -81,6 +81,12 @@ def constant_tensor(node: ir.Node) -> ir.TensorProtocol | None:
     return None
 
 
+def stored_tensor(value: ir.Value) -> ir.TensorProtocol | None:
+    """An initializer or a Constant node's tensor, in a model that has not been cleaned up."""
+    maker = made_by(value, "Constant")
+    return constant_tensor(maker) if maker else value.const_value
+
+
 def scalar(value: ir.Value | None) -> Any:
     """The element of a constant that has exactly one, whatever its rank. Otherwise None."""
     array = constant(value)

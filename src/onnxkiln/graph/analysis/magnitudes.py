@@ -17,21 +17,18 @@ from onnxkiln.graph.analysis.norms import Norms, normalization_of, requantized
 from onnxkiln.graph.analysis.ranges import Ranges
 from onnxkiln.graph.fact import Unknown, need
 from onnxkiln.graph.intervals import EVERYTHING, Interval, around_zero
-from onnxkiln.graph.nodes import constant, made_by, operands, scalar
+from onnxkiln.graph.nodes import constant, made_by, operands
 from onnxkiln.graph.operators import Kind, Operator, operator
 from onnxkiln.graph.operators.contrib import (
     EmbedLayerNormalization,
     FusedAttention,
-    Gelu,
-    MatMulNBits,
     ProjectedAttention,
 )
 from onnxkiln.graph.operators.elementwise import Add, Cast, Div, Mul, Sub, Where
 from onnxkiln.graph.operators.generators import ConstantOfShape, Range
 from onnxkiln.graph.operators.normalization import QuantizeLinear, Softmax
-from onnxkiln.graph.operators.products import Attention, Einsum, Gemm, MatMul
+from onnxkiln.graph.operators.products import Attention, MatMul
 from onnxkiln.graph.operators.record import IntervalOf
-from onnxkiln.graph.operators.reductions import CumSum, Reduction
 from onnxkiln.sizes.dims import bounds
 
 ZERO = Interval(0, 0)
@@ -108,8 +105,11 @@ class Magnitudes(Ranges):
                 return Interval(start.low, max(start.high, of(op.operand(1)).high - 1))
             case Mul() if op.operand(0) is op.operand(1):
                 return Interval(0, of(op.operand(0)).magnitude ** 2)
-            case Gelu() | Gemm() | Einsum() | MatMulNBits() | MatMul():
-                return self._layer(op, of)
+            case MatMul():
+                need(not op.weight_levels)
+                if self._are_shares(op.operand(0)):
+                    return intervals.union((of(op.operand(1)), ZERO))
+                return around_zero(self._norms.of_product(op))
             case Attention() | FusedAttention() if result is op.node.outputs[0]:
                 return self._attended(op, of)
             case QuantizeLinear() if op.dequantizes:
@@ -118,47 +118,11 @@ class Magnitudes(Ranges):
                     return intervals.union((self[rounding[0]], ZERO)) + around_zero(rounding[1])
                 offset = of(op.operand(2)) if op.optional(2) else ZERO
                 return (of(op.operand(0)) - offset) * of(op.operand(1))
-            case Softmax() if op.node.op_type == "LogSoftmax":
-                x = of(op.operand(0))
-                return Interval(x.low - x.high - math.log(op.x.longest() + 1), 0)
-            case CumSum() if not op.result.is_integral:
-                return of(op.operand(0)) * Interval(0, op.x.longest(op.integers(1)))
-            case Reduction() if not op.result.is_integral and op.kind is not Kind.EXTREMUM:
-                return _reduced(op, of(op.operand(0)))
-            case _ if op.elementwise and _is_float(op.result.dtype):
-                found = _elementwise(op, *map(of, operands(op.node)))
-                return found or op.interval(of, result)
+        if _is_float(op.result.dtype) and (found := op.float_interval(*map(of, operands(op.node)))):
+            return found
         if op.node.outputs[0] is not result and "LayerNormalization" in op.node.op_type:
             return self._sum_before_normalizing(op, of, result)
         return op.interval(of, result)
-
-    def _layer(self, op: Operator, of: IntervalOf) -> Interval:
-        x, *others = map(of, operands(op.node))
-        match op:
-            case Gelu():
-                return intervals.union((sum(others, x), ZERO))
-            case Gemm():
-                depth = op.x.longest([-2 if op.attribute("transA") else -1])
-                factor = depth * abs(op.attribute("alpha", 1))
-                bias = sum(each.magnitude for each in others[1:]) * abs(op.attribute("beta", 1))
-                return around_zero((x * others[0]).magnitude * factor + bias)
-            case Einsum():
-                terms, kept = op.letters()
-                sizes = {
-                    letter: self.facts[value].longest([axis])
-                    for term, value in zip(terms, operands(op.node), strict=True)
-                    for axis, letter in enumerate(term)
-                    if letter not in kept and self.facts[value].dims[axis] != 1
-                }
-                return math.prod(others, start=x) * Interval(0, math.prod(sizes.values()))
-            case MatMulNBits():
-                offset, bias = (of(v).magnitude if (v := op.optional(at)) else 0 for at in (3, 5))
-                weight = (2 ** op.attribute("bits", 4) + offset) * of(op.operand(2)).magnitude
-                return around_zero(op.attribute("K") * x.magnitude * weight + bias)
-        need(op.node.op_type == "MatMul")
-        if self._are_shares(op.operand(0)):
-            return intervals.union((others[0], ZERO))
-        return around_zero(self._norms.of_product(op))
 
     def _are_shares(self, value: ir.Value) -> bool:
         """Whether they are not negative, and add up to at most 1 along the last axis."""
@@ -215,7 +179,7 @@ class Magnitudes(Ranges):
             case Mul():
                 pairs = ((first, last), (last, first))
                 return any(math.isinf(a.magnitude) and ZERO.within(b) for a, b in pairs)
-            case Softmax() if op.node.op_type == "Softmax":
+            case Softmax() if op.gives_weights:
                 return self._fails_as_scores(op, first)
             case Attention() if mask := op.optional(3):  # A row that sees nothing gives zeros.
                 given.remove(mask)
@@ -254,57 +218,3 @@ def _rounded(exact: Interval, dtype: ir.DataType) -> Interval:
     if math.isnan(low) or math.isnan(high):
         return EVERYTHING
     return Interval(min(low, float(dtype.max)), max(high, -float(dtype.max)))
-
-
-def _reduced(op: Reduction, x: Interval) -> Interval:
-    terms = Interval(1, op.terms().high)  # It may reduce over no axis.
-    need(op.terms().low > 0 and x.magnitude ** (1 + op.widens) * terms.high < ir.DataType.FLOAT.max)
-    match op.node.op_type:
-        case "ReduceMean":
-            return x
-        case "ReduceSum":
-            return x * terms
-        case "ReduceL1" | "ReduceL2":
-            return abs(x) * terms
-        case "ReduceSumSquare":
-            return abs(x) * abs(x) * terms
-    raise Unknown
-
-
-def _elementwise(op: Operator, x: Interval, *others: Interval) -> Interval | None:
-    """Raises Unknown where the result may be NaN, or infinite."""
-    match op.node.op_type:
-        case "Gelu" | "HardSwish" | "Mish" | "Swish" | "ThresholdedRelu":
-            return intervals.union((x, ZERO))
-        case "LeakyRelu" | "Elu" | "Selu":
-            alpha, gamma = (max(abs(op.attribute(name, 2)), 1) for name in ("alpha", "gamma"))
-            return around_zero(alpha * gamma * x.magnitude)
-        case "PRelu":
-            return intervals.union((x, x * others[0]))
-        case "Softplus":
-            return Interval(0, max(x.high, 0) + 1)
-        case "Sum" | "Mean":
-            return intervals.union((sum(others, x), x, *others))
-        case "Exp":
-            return Interval(0, math.exp(x.high))
-        case "Log":
-            need(x.low > 0)
-            return Interval(math.log(x.low), math.log(x.high))
-        case "Sqrt":
-            return _power(x, 0.5)
-        case "Reciprocal":
-            return _power(x, -1)
-        case "Pow":
-            need((exponent := scalar(op.operand(1))) is not None)
-            return _power(x, float(exponent))
-    return None
-
-
-def _power(x: Interval, exponent: float) -> Interval:
-    need(math.isfinite(exponent))
-    if x.low < 0:
-        need(exponent >= 1 and exponent.is_integer())
-        most = x.magnitude**exponent
-        return around_zero(most) if exponent % 2 else Interval(0, most)
-    need(x.low > 0 or exponent > 0)
-    return Interval(*sorted((x.low**exponent, x.high**exponent)))

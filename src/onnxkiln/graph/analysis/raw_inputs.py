@@ -72,7 +72,7 @@ class _Tracer:
             return _Origin.HIDDEN
         if min(read) is _Origin.RAW:
             return _Origin.RAW
-        joins = record.kind is Kind.MOVEMENT or node.op_type in ("Add", "Sub", "Sum")
+        joins = record.kind is Kind.MOVEMENT or Role.OFFSET in record.role(0)
         keeps = record.elementwise and min(read) > _Origin.HIDDEN
         return _Origin.MIXED if joins or keeps or subgraphs(node) else _Origin.HIDDEN
 

@@ -150,7 +150,7 @@ def _is_past(value: ir.Value) -> bool:
     for node, slot in _reach(value, _unstacks):
         if Role.PAST in operator(node).role(slot) and isinstance(shape[-1], int):
             return True
-        if (node.op_type, slot) == ("Concat", 0) and node.attributes.get_int("axis") in (2, -2):
+        if operator(node).concatenates and slot == 0 and node.attributes.get_int("axis") in (2, -2):
             return True
     return False
 

@@ -13,6 +13,6 @@ from onnxkiln.graph.operators import (  # noqa: F401
     reductions,
     windows,
 )
-from onnxkiln.graph.operators.record import Kind, Operator, Role, is_random, operator
+from onnxkiln.graph.operators.record import Float64, Kind, Operator, Role, is_random, operator
 
-__all__ = ["Kind", "Operator", "Role", "is_random", "operator"]
+__all__ = ["Float64", "Kind", "Operator", "Role", "is_random", "operator"]

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 
 from onnxkiln.graph.fact import Fact, need
+from onnxkiln.graph.intervals import Interval, around_zero, union
 from onnxkiln.graph.nodes import constant, is_used, optional
 from onnxkiln.graph.operators.products import keys_and_values
 from onnxkiln.graph.operators.record import AxisMap, Kind, Operator, Role, define, operator, record
@@ -23,10 +24,10 @@ _quantized("DynamicQuantizeLSTM", weight_levels=[(1, 9), (2, 11)])
 _quantized("DynamicQuantizeMatMul", weight_levels=[(1, 3)])
 _quantized("QAttention", weight_levels=[(1, 7)], caches={1: (8, 3)})
 _quantized("QGemm", weight_levels=[(3, 5)])
-_quantized("QuantizeLinear")
-_quantized("QLinearAdd QLinearAveragePool QLinearConcat QLinearGlobalAveragePool")
-_quantized("QLinearLeakyRelu QLinearMul QLinearSigmoid QLinearSoftmax QLinearWhere")
-_quantized("DequantizeLinear", dequantizes=True)
+_quantized("QuantizeLinear QLinearAdd QLinearAveragePool QLinearConcat", makes_levels=True)
+_quantized("QLinearGlobalAveragePool QLinearLeakyRelu QLinearMul QLinearSigmoid", makes_levels=True)
+_quantized("QLinearSoftmax QLinearWhere", makes_levels=True)
+_quantized("DequantizeLinear", dequantizes=True, keeps_relative_error=True)
 
 
 @record("BiasGelu FastGelu Gelu QuickGelu", _DOMAIN)
@@ -36,6 +37,9 @@ class Gelu(Operator):
 
     def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
         return self.map_except(axis, [-1])
+
+    def float_interval(self, *inputs: Interval) -> Interval:
+        return union((sum(inputs[1:], inputs[0]), Interval(0, 0)))
 
 
 class FusedAttention(Operator):
@@ -84,6 +88,8 @@ class ProjectedAttention(FusedAttention):
 
 @record("GroupQueryAttention", _DOMAIN, roles=_WITH_PAST, caches=keys_and_values(3))
 class GroupQueryAttention(Operator):
+    takes_padding = False  # It takes the sum of a row's mask for the row's length.
+
     def head_size(self, output: int) -> int | None:
         heads, shared = self.attribute("num_heads", 0), self.attribute("kv_num_heads", 0)
         # Without keys, the first input holds the queries, the keys and the values.
@@ -156,6 +162,12 @@ class MatMulNBits(Operator):
     def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
         need(axis < -1)
         return AxisMap({0: axis})
+
+    def float_interval(self, *inputs: Interval) -> Interval:
+        present = (at for at, value in enumerate(self.inputs) if value)
+        largest = {at: each.magnitude for at, each in zip(present, inputs, strict=True)}
+        weight = (2 ** self.attribute("bits", 4) + largest.get(3, 0)) * largest[2]
+        return around_zero(self.attribute("K") * largest[0] * weight + largest.get(5, 0))
 
     def quantizes(self) -> bool:
         return bool(self.attribute("accuracy_level") == 4)  # The level that means int8.

@@ -1,12 +1,20 @@
 """Branches, loops, sequences and optional values."""
 
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
 from onnxkiln.graph.fact import Fact, unknown_size
 from onnxkiln.graph.nodes import subgraphs
 from onnxkiln.graph.operators.record import Operator, Role, define, record
 
 
-@record("If", roles=[Role.SCALAR])
+@record("If", roles=[Role.SCALAR], has_branches=True)
 class If(Operator):
+    def has_fixed_branch(self) -> bool:
+        known = self.x.elements is not None and all(isinstance(x, int) for x in self.x.vector)
+        return known or self.x.constant is not None
+
     def results(self) -> list[Fact]:
         joined = []
         for pair in zip(*(branch.outputs for branch in subgraphs(self.node)), strict=True):
@@ -19,12 +27,20 @@ class If(Operator):
         return joined
 
 
-@record("Loop Scan")
-class Loop(Operator):
+@record("Scan", has_branches=True)
+class Scan(Operator):
+    conditions = 0  # How many of its body's outputs come before the results.
+
     def results(self) -> list[Fact]:
-        conditions = int(self.node.op_type == "Loop")
-        outputs = self.attribute("body").outputs[conditions:]
+        outputs = self.attribute("body").outputs[self.conditions :]
         return [Fact(self.facts[value].dtype) for value in outputs]
+
+
+@record("Loop", conditions=1)
+class Loop(Scan):
+    def deciding_inputs(self) -> Sequence[ir.Value]:
+        """The number of turns and the condition."""
+        return [value for value in self.node.inputs[:2] if value is not None]
 
 
 define("ConcatFromSequence SequenceAt SequenceErase SequenceInsert", takes_containers=True)

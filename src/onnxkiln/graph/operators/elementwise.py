@@ -15,6 +15,7 @@ from onnxkiln.graph.intervals import EVERYTHING, FLOAT32_INTEGERS, Interval, aro
 from onnxkiln.graph.nodes import operands, scalar
 from onnxkiln.graph.operators.record import (
     AxisMap,
+    Float64,
     IntervalOf,
     Kind,
     Operator,
@@ -32,7 +33,7 @@ _MARGIN = Interval(-1, 1)
 
 
 class Elementwise(Operator):
-    """What it does to one element is given as functions of the inputs, each of them optional."""
+    """The optional `on_` functions compute one element from sizes, floats or intervals."""
 
     elementwise = True
     on_sizes: ClassVar[Callable[..., Dim] | None] = None
@@ -58,23 +59,83 @@ class Unary(Elementwise):
     def shape(self) -> Shape:
         return self.x.dims
 
+    def is_approximated(self) -> bool:
+        return self.kind is Kind.OTHER
+
     def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
         return AxisMap({0: axis})
 
 
-define("Acos Acosh Asin Asinh Atan Atanh BitwiseNot Celu Cosh Elu Expm1 HardSwish IsInf", Unary)
-define("IsNaN LeakyRelu Log1p Mish Selu Shrink Sinh Softplus Swish ThresholdedRelu", Unary)
-define("Gelu", Unary, fused_since=20)
-define("HardSigmoid Sigmoid", Unary, on_intervals=lambda _: Interval(0, 1))
-define("Erf Sign Softsign Tanh", Unary, on_intervals=lambda _: Interval(-1, 1))
+def _between_zero_and_x(_: Operator, x: Interval) -> Interval:
+    return intervals.union((x, Interval(0, 0)))
+
+
+def _sloped(op: Operator, x: Interval) -> Interval:
+    alpha, gamma = (max(abs(op.attribute(name, 2)), 1) for name in ("alpha", "gamma"))
+    return around_zero(alpha * gamma * x.magnitude)
+
+
+def _logarithm(_: Operator, x: Interval) -> Interval:
+    need(x.low > 0)
+    return Interval(math.log(x.low), math.log(x.high))
+
+
+def _power(x: Interval, exponent: float) -> Interval:
+    need(math.isfinite(exponent))
+    if x.low < 0:
+        need(exponent >= 1 and exponent.is_integer())
+        most = x.magnitude**exponent
+        return around_zero(most) if exponent % 2 else Interval(0, most)
+    need(x.low > 0 or exponent > 0)
+    return Interval(*sorted((x.low**exponent, x.high**exponent)))
+
+
+define("Acos Acosh Asin Asinh Atan Atanh BitwiseNot Celu Cosh Expm1 IsInf IsNaN Log1p", Unary)
+define("Shrink Sinh", Unary)
+define("HardSwish Mish Swish ThresholdedRelu", Unary, float_interval=_between_zero_and_x)
+define("Gelu", Unary, fused_since=20, float_interval=_between_zero_and_x)
+define("Elu LeakyRelu Selu", Unary, float_interval=_sloped)
+define("Softplus", Unary, float_interval=lambda _, x: Interval(0, max(x.high, 0) + 1))
+define("HardSigmoid", Unary, on_intervals=lambda _: Interval(0, 1))
+define(
+    "Sigmoid",
+    Unary,
+    on_intervals=lambda _: Interval(0, 1),
+    float64=Float64.RUNTIME,
+    gives_probability=True,
+)
+define("Erf Sign Softsign", Unary, on_intervals=lambda _: Interval(-1, 1))
+define("Tanh", Unary, on_intervals=lambda _: Interval(-1, 1), float64=Float64.RUNTIME)
 define("Cos Sin", Unary, roles=[Role.EXACT], on_intervals=lambda _: Interval(-1, 1))
 define("Tan", Unary, roles=[Role.EXACT])
-define("Log Reciprocal", Unary, roles=[Role.DIVISOR])
-define("Sqrt", Unary, roles=[Role.DIVISOR], kind=Kind.ARITHMETIC, on_floats=np.sqrt)
-define("Exp", Unary, kind=Kind.ARITHMETIC, widens=True)
+define("Log", Unary, roles=[Role.DIVISOR], float_interval=_logarithm)
+define("Reciprocal", Unary, roles=[Role.DIVISOR], float_interval=lambda _, x: _power(x, -1))
+define(
+    "Sqrt",
+    Unary,
+    roles=[Role.DIVISOR],
+    kind=Kind.ARITHMETIC,
+    keeps_relative_error=True,
+    on_floats=np.sqrt,
+    float_interval=lambda _, x: _power(x, 0.5),
+)
+define(
+    "Exp",
+    Unary,
+    kind=Kind.ARITHMETIC,
+    widens=True,
+    float_interval=lambda _, x: Interval(0, math.exp(x.high)),
+)
 define("RegexFullMatch", Unary)
 define("Not", Unary, on_sizes=lambda x: 1 - x)
-define("Relu", Unary, kind=Kind.ARITHMETIC, rounds=False, on_intervals=intervals.positive_part)
+define(
+    "Relu",
+    Unary,
+    kind=Kind.ARITHMETIC,
+    rounds=False,
+    keeps_relative_error=True,
+    on_intervals=intervals.positive_part,
+)
 define("BitCast", stored_types=True)
 for _name, _whole in (("Ceil", math.ceil), ("Floor", math.floor), ("Round", round)):
     _rounded = functools.partial(Interval.rounded, to_integer=_whole)
@@ -87,6 +148,7 @@ class Neg(Unary):
     kind = Kind.ARITHMETIC
     carriers = (_INT32,)
     rounds = False
+    keeps_relative_error = True
 
     def spans(self, result: Interval, of: IntervalOf) -> Spans:
         return [(0, -result)] if self.x.dtype == _INT64 else ()
@@ -117,7 +179,7 @@ class Clip(Unary):
 
 @record("Identity", roles=[Role.DATA], kind=Kind.CONVERSION, rounds=False, on_intervals=lambda x: x)
 class Identity(Unary):
-    takes_containers = True
+    takes_containers = rearranges = keeps_relative_error = True
 
     def compute(self) -> Any:
         return self.x.array
@@ -136,6 +198,9 @@ class Cast(Unary):
 
     def dtype(self) -> ir.DataType:
         return ir.DataType(self.attribute("to"))
+
+    def amplifies_error(self) -> bool:
+        return self.dtype() != _FLOAT
 
     def compute(self) -> Any:
         if self.dtype() == _FLOAT and self.x.constant:
@@ -171,8 +236,21 @@ class Broadcasting(Elementwise):
 define("BitShift BitwiseAnd BitwiseOr BitwiseXor StringConcat Xor", Broadcasting)
 define("And", Broadcasting, on_sizes=minimum)
 define("Or", Broadcasting, on_sizes=maximum)
-define("Mean PRelu", Broadcasting, broadcasts_all=False)
-define("Sum", Broadcasting, kind=Kind.ARITHMETIC, broadcasts_all=False)
+define(
+    "PRelu",
+    Broadcasting,
+    broadcasts_all=False,
+    float_interval=lambda _, x, slope: intervals.union((x, x * slope)),
+)
+
+
+@record("Mean", broadcasts_all=False)
+class Mean(Broadcasting):
+    def float_interval(self, *inputs: Interval) -> Interval:
+        return intervals.union((sum(inputs[1:], inputs[0]), *inputs))
+
+
+define("Sum", Mean, roles=[Role.OFFSET], kind=Kind.ARITHMETIC, float64=Float64.RUNTIME)
 
 
 @record("Pow", kind=Kind.ARITHMETIC, widens=True)
@@ -180,6 +258,10 @@ class Pow(Broadcasting):
     def role(self, index: int) -> Role:
         power = scalar(self.operand(1))
         return Role.DIVISOR if index == 0 and (power is None or power < 1) else Role.OTHER
+
+    def float_interval(self, *inputs: Interval) -> Interval:
+        need((exponent := scalar(self.operand(1))) is not None)
+        return _power(inputs[0], float(exponent))
 
 
 @record("Where", kind=Kind.MOVEMENT, carriers=(_INT32, _FLOAT), rounds=False, on_sizes=choose)
@@ -211,26 +293,33 @@ class Arithmetic(Broadcasting):
 
 @record("Add", commutative=True, on_sizes=operator.add, on_floats=np.add, on_intervals=operator.add)
 class Add(Arithmetic):
+    roles = (Role.DATA | Role.OFFSET,)
+
     def span(self, index: int, other: Interval, result: Interval) -> Interval:
         return result - other
 
 
 @record("Sub", on_sizes=operator.sub, on_floats=np.subtract, on_intervals=operator.sub)
 class Sub(Arithmetic):
+    roles = (Role.DATA | Role.OFFSET,)
+
     def span(self, index: int, other: Interval, result: Interval) -> Interval:
         return result + other if index == 0 else other - result
 
 
 @record("Mul", on_sizes=operator.mul, on_floats=np.multiply, on_intervals=operator.mul)
 class Mul(Arithmetic):
-    commutative = True
+    roles = (Role.DATA | Role.FACTOR,)
+    commutative = keeps_relative_error = True
 
     def span(self, index: int, other: Interval, result: Interval) -> Interval:
         return around_zero(result.magnitude)  # The other factor is 0, or no less than 1 in size.
 
 
-@record("Div", roles=[Role.DATA, Role.DATA | Role.DIVISOR], on_floats=np.divide)
+@record("Div", keeps_relative_error=True, on_floats=np.divide)
 class Div(Arithmetic):
+    roles = (Role.DATA | Role.FACTOR, Role.DATA | Role.FACTOR | Role.DIVISOR)
+
     @staticmethod
     def on_sizes(a: Dim, b: Dim) -> Dim:
         """It rounds towards zero."""

@@ -12,6 +12,7 @@ from onnxkiln.graph.nodes import operands
 from onnxkiln.graph.operators.movement import Movement
 from onnxkiln.graph.operators.record import (
     AxisMap,
+    Float64,
     IntervalOf,
     Kind,
     Operator,
@@ -71,6 +72,9 @@ class Gather(Indexing):
         indices = self.integers(1)
         return [] if indices is None or any(indices) else [self.axis()]
 
+    def picked_columns(self, count: int) -> Sequence[int] | None:
+        return self.integers(1)
+
 
 @record("GatherElements")
 class GatherElements(Indexing):
@@ -101,7 +105,7 @@ class GatherND(Indexing):
         return (*leading, *self.x.dims[self.attribute("batch_dims", 0) + depth :])
 
 
-@record("Scatter ScatterElements")
+@record("Scatter ScatterElements", float64=Float64.RUNTIME)
 class Scatter(SameShape, Indexing):
     def replaces(self) -> bool:
         return bool(self.attribute("reduction", "none") == "none")
@@ -142,6 +146,10 @@ class NonZero(Operator):
 @record("TopK", roles=[Role.OTHER, Role.SIZE], former_attributes=["k"], sized_by_onnx=True)
 class TopK(Operator):
     chooses_from = 1
+    returns_scores = True
+
+    def is_unsorted(self) -> bool:
+        return not self.attribute("sorted", 1)
 
     def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
         return self.map_except(axis, [self.attribute("axis", -1)])
@@ -157,6 +165,7 @@ define(
     sized_by_onnx=True,
     chooses_from=2,
 )
-define("StringNormalizer StringSplit")
+define("StringNormalizer", passes_columns=True)
+define("StringSplit")
 define("ReverseSequence", SameShape)
 define("TensorScatter")

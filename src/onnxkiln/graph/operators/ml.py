@@ -18,6 +18,8 @@ _FLOAT, _INT64, _STRING = ir.DataType.FLOAT, ir.DataType.INT64, ir.DataType.STRI
 class Tabular(Operator):
     """It works on each row of a table by itself. A vector is one row."""
 
+    approximated = True
+
     def known_values(self) -> Mapping[int | None, Sequence[Any]]:
         """Values that it tells apart in its input, by column, or under None for all columns."""
         return {}
@@ -51,10 +53,13 @@ class Scaler(Tabular):
         return [Fact(_FLOAT, self.x.shape)]
 
 
-@record("Binarizer Imputer", DOMAIN)
-class Imputer(Tabular):
+@record("Binarizer", DOMAIN)
+class Binarizer(Tabular):
     def results(self) -> list[Fact]:
         return [Fact(self.x.dtype, self.x.shape)]
+
+
+define("Imputer", Binarizer, DOMAIN, passes_columns=True)
 
 
 @record("LinearRegressor SVMRegressor", DOMAIN)
@@ -78,7 +83,7 @@ class Classifier(Tabular):
         return [Fact(label, (self.row_count,)), Fact(None, (self.row_count, unknown_size()))]
 
 
-class _Trees(Tabular):
+class Trees(Tabular):
     def known_values(self) -> Mapping[int | None, Sequence[Any]]:
         """Each threshold, and the number after it."""
         features = np.array(self.listed("nodes_featureids"))
@@ -97,12 +102,12 @@ class _Trees(Tabular):
 
 
 @record("TreeEnsemble TreeEnsembleRegressor", DOMAIN)
-class TreeRegressor(_Trees, Regressor):
+class TreeRegressor(Trees, Regressor):
     pass
 
 
 @record("TreeEnsembleClassifier", DOMAIN)
-class TreeClassifier(_Trees, Classifier):
+class TreeClassifier(Trees, Classifier):
     pass
 
 
@@ -143,6 +148,9 @@ class ArrayFeatureExtractor(Tabular):
         need(axis < -1 or self.fact(1).rank)
         return AxisMap({0: axis} if axis < -1 else {1: -self.fact(1).rank})
 
+    def picked_columns(self, count: int) -> Sequence[int] | None:
+        return self.integers(1)
+
 
 @record("FeatureVectorizer", DOMAIN)
 class FeatureVectorizer(Tabular):
@@ -169,10 +177,10 @@ class MapReader(Tabular):
         return {None: self.listed("string_vocabulary", "int64_vocabulary")}
 
 
-@record("TfIdfVectorizer", sized_by_onnx=True)
+@record("TfIdfVectorizer", sized_by_onnx=True, approximated=False)
 class TfIdfVectorizer(Tabular):
     def known_values(self) -> Mapping[int | None, Sequence[Any]]:
         return {None: self.listed("pool_strings", "pool_int64s")}
 
 
-define("Tokenizer", domain="com.microsoft")
+define("Tokenizer", domain="com.microsoft", passes_columns=True, tokenizes=True)

@@ -48,7 +48,7 @@ class Movement(Operator):
 class Reshaping(Movement):
     """It changes the shape, and leaves the elements in their order."""
 
-    regroups = True
+    regroups = rearranges = True
 
     def compute(self) -> Any:
         return self.x.array
@@ -71,7 +71,7 @@ class Reshape(Reshaping):
             lowest = 0 if literal else 1
             return tuple(size if at_most(lowest, size) else unknown_size() for size in sizes)
         doubtful = [axis for axis, size in enumerate(sizes) if not at_most(1, size)]
-        if len(doubtful) == 1:  # Whatever it says, it has to take what the others leave.
+        if len(doubtful) == 1:  # Whether it is 0, -1 or a size, it gets what the other axes leave.
             (axis,) = doubtful
             left, rest = long_divide(product(x.shape), product(sizes[:axis] + sizes[axis + 1 :]))
             if rest == 0:
@@ -109,7 +109,7 @@ class Unsqueeze(Reshaping):
         return tuple(sizes)
 
 
-@record("Transpose")
+@record("Transpose", rearranges=True)
 class Transpose(Movement):
     def order(self) -> list[int]:
         order = list(self.attribute("perm") or range(self.x.rank)[::-1])
@@ -153,7 +153,7 @@ class Tile(Movement):
         return self.map_except(axis, [at for at, n in enumerate(self.numbers(1)) if n != 1])
 
 
-@record("Concat", roles=[Role.DATA])
+@record("Concat", roles=[Role.DATA], concatenates=True)
 class Concat(Movement):
     def shape(self) -> Shape:
         axis = normalize_axis(self.attribute("axis"), self.x.rank)
@@ -237,6 +237,12 @@ class Slice(Movement):
 
     def first_only_axes(self) -> Sequence[int]:
         return [axis for axis, taken in self.taken().items() if taken == (0, 1, 1)]
+
+    def picked_columns(self, count: int) -> Sequence[int] | None:
+        starts, ends = self.integers(1), self.integers(2)
+        if starts is None or ends is None:
+            return None
+        return range(count)[starts[-1] : ends[-1]] if starts and ends else ()
 
 
 @record("Pad", former_attributes=["pads", "value"])

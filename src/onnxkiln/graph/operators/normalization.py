@@ -1,11 +1,14 @@
 """Normalizations, softmaxes, and operators that scale values to and from integer levels."""
 
+import math
+
 import onnx_ir as ir
 
 from onnxkiln.graph.fact import need
 from onnxkiln.graph.intervals import Interval
 from onnxkiln.graph.operators.record import (
     AxisMap,
+    Float64,
     IntervalOf,
     Kind,
     Operator,
@@ -22,21 +25,25 @@ class Normalization(SameShape):
     kind = Kind.NORMALIZATION
 
 
-define("MeanVarianceNormalization SimplifiedLayerNormalization", Normalization)
+define("MeanVarianceNormalization", Normalization, float64=Float64.NUMPY)
+define("SimplifiedLayerNormalization", Normalization)
 
 
-@record("BatchNormalization GroupNormalization InstanceNormalization LRN")
+@record("BatchNormalization LRN")
 class ImageNormalization(Normalization, OnImages):
     pass
 
 
-@record("LpNormalization")
+define("GroupNormalization InstanceNormalization", ImageNormalization, float64=Float64.NUMPY)
+
+
+@record("LpNormalization", float64=Float64.RUNTIME)
 class LpNormalization(Normalization):
     def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
         return self.map_except(axis, [self.attribute("axis", -1)])
 
 
-@record("LayerNormalization", fused_since=17)
+@record("LayerNormalization", fused_since=17, float64=Float64.RUNTIME)
 class LayerNormalization(Normalization):
     def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
         first = self.attribute("axis", -1)
@@ -47,7 +54,7 @@ class LayerNormalization(Normalization):
 define("RMSNormalization", LayerNormalization, fused_since=23)
 
 
-@record("Softmax")
+@record("Softmax", approximated=True, float64=Float64.RUNTIME)
 class Softmax(SameShape):
     gives_weights = True  # Its results sum to 1, and a score far below the others gets exactly 0.
 
@@ -64,11 +71,16 @@ class Softmax(SameShape):
         return Interval(0, 1)
 
 
-define("Hardmax", Softmax, gives_weights=False)
-define("LogSoftmax", Softmax, gives_weights=False, interval=Operator.interval)
+define("Hardmax", Softmax, gives_weights=False, approximated=False, float64=None)
 
 
-@record("QuantizeLinear", kind=Kind.QUANTIZATION)
+@record("LogSoftmax", gives_weights=False, interval=Operator.interval)
+class LogSoftmax(Softmax):
+    def float_interval(self, *inputs: Interval) -> Interval:
+        return Interval(inputs[0].low - inputs[0].high - math.log(self.x.longest() + 1), 0)
+
+
+@record("QuantizeLinear", kind=Kind.QUANTIZATION, makes_levels=True)
 class QuantizeLinear(SameShape):
     def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
         scale = self.fact(1).dims
@@ -76,10 +88,16 @@ class QuantizeLinear(SameShape):
         return self.map_except(axis, [] if product(scale) == 1 else [self.attribute("axis", 1)])
 
 
-define("DequantizeLinear", QuantizeLinear, dequantizes=True)
+define(
+    "DequantizeLinear",
+    QuantizeLinear,
+    dequantizes=True,
+    makes_levels=False,
+    keeps_relative_error=True,
+)
 
 
-@record("DynamicQuantizeLinear", kind=Kind.QUANTIZATION)
+@record("DynamicQuantizeLinear", kind=Kind.QUANTIZATION, makes_levels=True)
 class DynamicQuantizeLinear(Operator):
     def shape(self) -> list[Shape]:
         return [self.x.dims, (), ()]

@@ -1,18 +1,29 @@
 """Matrix products, and the layers that are made of them."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
 from onnxkiln.graph.fact import need, unknown_shape
+from onnxkiln.graph.intervals import Interval, around_zero
 from onnxkiln.graph.nodes import constant, made_by, operands
-from onnxkiln.graph.operators.record import AxisMap, Kind, Operator, Role, SameShape, define, record
+from onnxkiln.graph.operators.record import (
+    AxisMap,
+    Float64,
+    Kind,
+    Operator,
+    Role,
+    SameShape,
+    define,
+    record,
+)
 from onnxkiln.graph.operators.shape_rules import broadcast_shapes
 from onnxkiln.sizes.dims import Shape, product
 from onnxkiln.sizes.guards import Guards
 
 
-@record("MatMul")
+@record("MatMul", float64=Float64.RUNTIME)
 class MatMul(Operator):
     right_input = 1
 
@@ -58,12 +69,13 @@ define(
     MatMul,
     kind=Kind.QUANTIZATION,
     right_input=3,
+    makes_levels=True,
     weight_levels=[(3, 5)],
     axis_map=Operator.axis_map,
 )
 
 
-@record("Gemm")
+@record("Gemm", float64=Float64.RUNTIME)
 class Gemm(Operator):
     def demanded_sizes(self, weight: Sequence[int]) -> Mapping[int, int]:
         return {} if self.attribute("transA") else {-1: weight[self.attribute("transB", 0)]}
@@ -78,8 +90,15 @@ class Gemm(Operator):
         left = {0: -1 if self.attribute("transA") else -2}
         return AxisMap(left | {2: -2} if self.optional(2) else left)
 
+    def float_interval(self, *inputs: Interval) -> Interval:
+        a, b, *bias = inputs
+        depth = self.x.longest([-2 if self.attribute("transA") else -1])
+        factor = depth * abs(self.attribute("alpha", 1))
+        offset = sum(each.magnitude for each in bias) * abs(self.attribute("beta", 1))
+        return around_zero((a * b).magnitude * factor + offset)
 
-@record("Einsum")
+
+@record("Einsum", float64=Float64.RUNTIME)
 class Einsum(Operator):
     def letters(self) -> tuple[list[str], str]:
         """Those of each input, and those of the result."""
@@ -100,6 +119,16 @@ class Einsum(Operator):
         letter = letters[axis]
         need(all(term.count(letter) <= 1 for term in terms))
         return AxisMap({at: t.index(letter) - len(t) for at, t in enumerate(terms) if letter in t})
+
+    def float_interval(self, *inputs: Interval) -> Interval:
+        terms, kept = self.letters()
+        sizes = {
+            letter: self.facts[value].longest([axis])
+            for term, value in zip(terms, operands(self.node), strict=True)
+            for axis, letter in enumerate(term)
+            if letter not in kept and self.facts[value].dims[axis] != 1
+        }
+        return math.prod(inputs[1:], start=inputs[0]) * Interval(0, math.prod(sizes.values()))
 
 
 define("Det", sized_by_onnx=True)

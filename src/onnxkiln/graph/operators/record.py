@@ -1,4 +1,4 @@
-"""What a record says about an operator. The defaults are the cautious answers."""
+"""The traits and rules that describe an operator. Each default is the cautious answer."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from onnxkiln.graph.fact import Fact, FactTable, Unknown, need
 from onnxkiln.graph.intervals import EVERYTHING, Interval
-from onnxkiln.graph.nodes import attribute, constant, subgraphs
+from onnxkiln.graph.nodes import attribute, constant, operands, subgraphs
 from onnxkiln.graph.operators.shape_rules import normalize_axes
 from onnxkiln.sizes.dims import Shape
 
@@ -21,17 +21,19 @@ class Role(enum.Flag):
     """What an input is to its operator."""
 
     OTHER = 0
-    DATA = enum.auto()  # Its values reach the result, and it has the type that the work is in.
+    DATA = enum.auto()  # Its values reach the result, and the operator computes in its dtype.
     SIZE = enum.auto()  # Sizes, axes, counts or scales.
-    EXTENT = enum.auto()  # A size that makes the result as large as it likes.
-    TARGET = enum.auto()  # A shape for the same elements.
+    EXTENT = enum.auto()  # A size that can make the result arbitrarily large.
+    TARGET = enum.auto()  # The target shape of a reshape.
     SCALAR = enum.auto()  # A bound, a fill or a condition, which a GPU kernel reads on the host.
-    INDEX = enum.auto()  # Places in a table.
+    INDEX = enum.auto()  # Indices into a table.
     LENGTH = enum.auto()  # It may say how much of a sequence is in use.
     DIVISOR = enum.auto()  # The result is steep or undefined where this is near 0.
     EXACT = enum.auto()  # A small error moves the result by a whole step, a pixel or a phase.
     SIGNAL = enum.auto()  # A window slides over it.
     PAST = enum.auto()  # It may hold earlier keys or values.
+    OFFSET = enum.auto()  # It is added or subtracted.
+    FACTOR = enum.auto()  # It multiplies or divides, element by element.
 
 
 class Kind(enum.Flag):
@@ -48,6 +50,13 @@ class Kind(enum.Flag):
     QUANTIZATION = enum.auto()  # It reads or makes levels, by a scale.
     MEASUREMENT = enum.auto()  # It reads only its input's shape.
     SELECTION = enum.auto()  # How much of its input it keeps depends on the values.
+
+
+class Float64(enum.Enum):
+    """What can compute an operator in float64, for the reference that `check/float64.py` builds."""
+
+    RUNTIME = enum.auto()  # ONNX Runtime has a float64 kernel.
+    NUMPY = enum.auto()  # Only `onnx.reference` has one.
 
 
 class AxisMap(NamedTuple):
@@ -71,30 +80,47 @@ Spans = Iterable[tuple[int, Interval]]
 class Operator:
     """A node, read by its operator's record. A rule raises Unknown where it has nothing to say."""
 
-    roles: ClassVar[Sequence[Role]] = (Role.OTHER,)  # The last stands for all further inputs.
+    # What it is.
+    roles: ClassVar[Sequence[Role]] = (Role.OTHER,)  # The last one applies to all further inputs.
     kind: ClassVar[Kind] = Kind.OTHER
-    # Attributes of old opsets, whose places the inputs from the second on have taken.
+    # Attributes of old opsets that later became inputs, in order from the second input.
     former_attributes: ClassVar[Sequence[str]] = ()
-    fused_since: ClassVar[int] = 0  # If fusions make it, the opset that introduced it.
+    fused_since: ClassVar[int] = 0  # If a fusion creates it, the opset that introduced it.
+    elementwise: ClassVar[bool] = False
+    commutative: ClassVar[bool] = False
+    takes_containers: ClassVar[bool] = False  # An input may be a sequence or an optional value.
+    has_branches: ClassVar[bool] = False  # Its inputs decide whether its subgraphs run.
+
+    # What it does to shapes and places.
     sized_by_onnx: ClassVar[bool] = False  # onnx infers its sizes exactly, and not just its ranks.
     length_input: ClassVar[int | None] = None  # The input that may give a mapped axis's length.
     # A mapped axis may be merged with later axes or split from them, so its length may change.
     regroups: ClassVar[bool] = False
-    # Types that it can work in instead, on whole numbers that they hold exactly.
-    carriers: ClassVar[Sequence[ir.DataType]] = ()
-    elementwise: ClassVar[bool] = False
-    widens: ClassVar[bool] = False  # It takes a power or an exponential.
-    commutative: ClassVar[bool] = False
-    rounds: ClassVar[bool] = True  # A float result may lie a rounding outside its `interval`.
-    chooses_from: ClassVar[int] = 0  # The leading inputs in which a near tie changes its result.
-    unstacks: ClassVar[bool] = False  # Exporters take one tensor out of a stack with it.
-    dequantizes: ClassVar[bool] = False
-    stored_types: ClassVar[bool] = False  # It depends on the very bits of its types.
-    takes_containers: ClassVar[bool] = False  # An input may be a sequence or an optional value.
-    # If it multiplies 8-bit levels: the position of each weight, and that of its zero point.
-    weight_levels: ClassVar[Sequence[tuple[int, int]]] = ()
+    rearranges: ClassVar[bool] = False  # Its result holds each element of its input exactly once.
+    concatenates: ClassVar[bool] = False
+    unstacks: ClassVar[bool] = False  # Exporters use it to take one tensor out of a stack.
+    passes_columns: ClassVar[bool] = False  # Most values of its input reach the same column.
+    tokenizes: ClassVar[bool] = False  # It splits text into words.
+    takes_padding: ClassVar[bool] = True  # If not, its result is undefined for a padded row.
     # For each output that continues a past: the position of that input, and the axis that grows.
     caches: ClassVar[Mapping[int, tuple[int, int]]] = {}
+
+    # What it does to numbers.
+    # Types that it can compute in instead, for whole numbers that those types hold exactly.
+    carriers: ClassVar[Sequence[ir.DataType]] = ()
+    widens: ClassVar[bool] = False  # It takes a power or an exponential, so it overflows easily.
+    rounds: ClassVar[bool] = True  # Rounding may put a float result just outside its `interval`.
+    stored_types: ClassVar[bool] = False  # Its result depends on the dtype, which must not change.
+    keeps_relative_error: ClassVar[bool] = False  # Its result is as accurate as its operands.
+    approximated: ClassVar[bool] = False  # Runtimes bound only the absolute error of its result.
+    gives_probability: ClassVar[bool] = False  # Each element is a probability of its own.
+    float64: ClassVar[Float64 | None] = None
+    chooses_from: ClassVar[int] = 0  # It chooses by so many leading inputs, where near ties matter.
+    returns_scores: ClassVar[bool] = False  # It gives the chosen scores, and then their indices.
+    dequantizes: ClassVar[bool] = False
+    makes_levels: ClassVar[bool] = False  # Its result is its first input's work, quantized.
+    # If it multiplies 8-bit levels: the position of each weight, and that of its zero point.
+    weight_levels: ClassVar[Sequence[tuple[int, int]]] = ()
 
     def __init__(self, node: ir.Node, facts: FactTable | None = None) -> None:
         self.node, self.facts = node, FactTable() if facts is None else facts
@@ -107,7 +133,7 @@ class Operator:
 
     @functools.cached_property
     def inputs(self) -> Sequence[ir.Value | None]:
-        """As the newest opset has them: a former attribute is a constant that has no name."""
+        """The inputs as the newest opset has them. A former attribute is a nameless constant."""
         inputs = list(self.node.inputs)
         for index, name in enumerate(self.former_attributes, 1):
             if name in self.node.attributes and index >= len(self.node.inputs):
@@ -119,7 +145,7 @@ class Operator:
 
     @property
     def attributes(self) -> Mapping[str, ir.Attr]:
-        """Those that are not among `inputs`."""
+        """The attributes, without those that `inputs` presents as inputs."""
         moved = self.former_attributes[len(self.node.inputs) - 1 :]
         return {name: entry for name, entry in self.node.attributes.items() if name not in moved}
 
@@ -174,8 +200,39 @@ class Operator:
         """The input that it divides by, if it can divide integers and so fail at run time."""
         return self.inputs_as(Role.DIVISOR).get(1)
 
+    def amplifies_error(self) -> bool:
+        """Whether a small relative error in an operand can become a large one in the result."""
+        is_exact = self.kind in Kind.MOVEMENT | Kind.EXTREMUM | Kind.MEASUREMENT
+        return not (is_exact or self.keeps_relative_error or subgraphs(self.node))
+
+    def is_approximated(self) -> bool:
+        return self.approximated
+
+    def is_unsorted(self) -> bool:
+        """Whether it may give its results in any order."""
+        return False
+
+    def window_terms(self) -> int | None:
+        """How many terms it sums for each result, if it sums over a sliding window."""
+        return None
+
+    def deciding_inputs(self) -> Sequence[ir.Value]:
+        """The inputs that decide whether its subgraphs run."""
+        return operands(self.node)
+
+    def has_fixed_branch(self) -> bool:
+        """Whether the facts show that every run takes the same one of its subgraphs."""
+        return False
+
+    def picked_columns(self, count: int) -> Sequence[int] | None:
+        """The columns that it takes from a first input of `count`, if constants name them.
+
+        This is a clue for drawing inputs, so it takes for granted that the axis is the last.
+        """
+        return None
+
     def table(self, index: int) -> tuple[ir.Value, int] | None:
-        """The table whose places the input `index` names, and the one axis that they lie along."""
+        """The table that the input `index` indexes, and the one axis that it indexes."""
         return None
 
     def demanded_sizes(self, weight: Sequence[int]) -> Mapping[int, int]:
@@ -245,8 +302,15 @@ class Operator:
         """Bounds on every element of one result, NaN aside."""
         return EVERYTHING
 
+    def float_interval(self, *inputs: Interval) -> Interval | None:
+        """Bounds on a float result in real arithmetic, where `interval` has none.
+
+        Raises Unknown if the result may be NaN or infinite.
+        """
+        return None
+
     def spans(self, result: Interval, of: IntervalOf) -> Spans:
-        """Bounds that inputs may be clamped to, by position, if the results may be to `result`."""
+        """If the results may be clamped to `result`: what each input may be clamped to."""
         return ()
 
 
@@ -262,7 +326,7 @@ _Record = TypeVar("_Record", bound=type[Operator])
 
 
 def record(names: str, domain: str = "", **traits: Any) -> Callable[[_Record], _Record]:
-    """Make a class, with these traits, the record of operators whose names are parted by spaces."""
+    """Register a class, with these traits, as the record of the space-separated operators."""
 
     def register(cls: _Record) -> _Record:
         for trait, value in traits.items():

@@ -1,7 +1,8 @@
 """Operators that combine the elements along axes."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import onnx_ir as ir
 
@@ -9,6 +10,7 @@ from onnxkiln.graph.fact import need
 from onnxkiln.graph.intervals import EVERYTHING, Interval
 from onnxkiln.graph.operators.record import (
     AxisMap,
+    Float64,
     IntervalOf,
     Kind,
     Operator,
@@ -23,10 +25,12 @@ from onnxkiln.sizes.dims import Shape, product
 _CARRIERS = (ir.DataType.INT32, ir.DataType.FLOAT)
 
 
-@record("ReduceLogSum ReduceMean", kind=Kind.SUMMATION, former_attributes=["axes"])
+@record("ReduceLogSum", kind=Kind.SUMMATION, former_attributes=["axes"], float64=Float64.RUNTIME)
 class Reduction(Operator):
     roles = (Role.DATA, Role.SIZE)
     ignores_zeros = False
+    # Bounds on its result, from those on its input and on the number of terms.
+    on_intervals: ClassVar[Callable[[Interval, Interval], Interval] | None] = None
 
     def axes(self) -> tuple[int, ...]:
         named, idle = self.numbers(1), self.attribute("noop_with_empty_axes")
@@ -56,9 +60,26 @@ class Reduction(Operator):
         kept = [at for at in range(self.x.rank) if at not in self.axes()]
         return AxisMap({0: kept[axis] - self.x.rank})
 
+    def float_interval(self, *inputs: Interval) -> Interval | None:
+        x, function = inputs[0], type(self).on_intervals
+        if function is None:
+            return None
+        terms = Interval(1, self.terms().high)  # It may reduce over no axis.
+        need(self.terms().low > 0)
+        need(x.magnitude ** (1 + self.widens) * terms.high < ir.DataType.FLOAT.max)
+        return function(x, terms)
 
-define("ReduceL1", Reduction, ignores_zeros=True)
-define("ReduceL2 ReduceSumSquare", Reduction, widens=True, ignores_zeros=True)
+
+define("ReduceMean", Reduction, on_intervals=lambda x, _: x)
+define("ReduceL1", Reduction, ignores_zeros=True, on_intervals=lambda x, n: abs(x) * n)
+define("ReduceL2", Reduction, widens=True, ignores_zeros=True, on_intervals=lambda x, n: abs(x) * n)
+define(
+    "ReduceSumSquare",
+    Reduction,
+    widens=True,
+    ignores_zeros=True,
+    on_intervals=lambda x, n: abs(x) * abs(x) * n,
+)
 define("ReduceLogSumExp", Reduction, widens=True)
 
 
@@ -69,7 +90,7 @@ class ReduceProd(Reduction):
         return [product(self.x.vector)]
 
 
-@record("ReduceSum", carriers=_CARRIERS, ignores_zeros=True)
+@record("ReduceSum", carriers=_CARRIERS, ignores_zeros=True, on_intervals=lambda x, n: x * n)
 class ReduceSum(Reduction):
     def compute(self) -> Any:
         need(product(self.result.dims) == 1)
@@ -81,7 +102,7 @@ class ReduceSum(Reduction):
         return of(self.operand(0)) * Interval(0, self.terms().high)
 
 
-@record("ReduceMax ReduceMin", kind=Kind.EXTREMUM, carriers=_CARRIERS)
+@record("ReduceMax ReduceMin", kind=Kind.EXTREMUM, carriers=_CARRIERS, float64=None)
 class Extremum(Reduction):
     def ignores(self, extra: Interval, others: Interval) -> bool:
         low, high = (extra, others) if self.node.op_type == "ReduceMax" else (others, extra)
@@ -103,6 +124,8 @@ class PlaceOfExtremum(Reduction):
 
 @record("CumSum", roles=[Role.DATA, Role.SIZE], kind=Kind.SUMMATION, carriers=[ir.DataType.INT32])
 class CumSum(SameShape):
+    float64 = Float64.RUNTIME
+
     def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
         summed = normalize_axes(self.numbers(1), self.x.rank)
         if summed == (self.x.rank + axis,) and not self.attribute("reverse"):
@@ -110,11 +133,13 @@ class CumSum(SameShape):
         return self.map_except(axis, summed)
 
     def interval(self, of: IntervalOf, result: ir.Value) -> Interval:
-        if not self.result.is_integral:
-            return EVERYTHING
-        return of(self.operand(0)) * Interval(0, self.x.longest(self.integers(1)))
+        return self.float_interval(of(self.operand(0))) if self.result.is_integral else EVERYTHING
+
+    def float_interval(self, *inputs: Interval) -> Interval:
+        return inputs[0] * Interval(0, self.x.longest(self.integers(1)))
 
 
-define("CumProd DFT LogCumSumExp", roles=[Role.OTHER, Role.SIZE], kind=Kind.SUMMATION)
-define("STFT", roles=[Role.SIGNAL], kind=Kind.SUMMATION)
+define("CumProd LogCumSumExp", roles=[Role.OTHER, Role.SIZE], kind=Kind.SUMMATION)
+define("DFT", roles=[Role.OTHER, Role.SIZE], kind=Kind.SUMMATION, float64=Float64.RUNTIME)
+define("STFT", roles=[Role.SIGNAL], kind=Kind.SUMMATION, float64=Float64.RUNTIME)
 define("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss")

@@ -1,12 +1,14 @@
 """Operators on images and signals: convolutions, pools, resizing and sampling."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxkiln.graph.fact import Unknown, need, unknown_shape, unknown_size
-from onnxkiln.graph.operators.record import AxisMap, Kind, Operator, Role, define, record
+from onnxkiln.graph.nodes import constant
+from onnxkiln.graph.operators.record import AxisMap, Float64, Kind, Operator, Role, define, record
 from onnxkiln.graph.operators.shape_rules import normalize_axes, windows
 from onnxkiln.sizes.dims import Dim, Shape, at_most
 from onnxkiln.sizes.guards import Guards
@@ -41,13 +43,20 @@ class Sliding(OnImages):
         )
         return tuple(window.count for window in found)
 
+    def window_terms(self) -> int:
+        return math.prod(self.attribute("kernel_shape", ()))
 
-@record("Conv", roles=[Role.SIGNAL])
+
+@record("Conv", roles=[Role.SIGNAL], float64=Float64.NUMPY)
 class Conv(Sliding):
     weight_input = 1
 
     def demanded_sizes(self, weight: Sequence[int]) -> Mapping[int, int]:
         return {1: weight[1] * self.attribute("group", 1)}
+
+    def window_terms(self) -> int:
+        weight = constant(self.optional(self.weight_input))
+        return super().window_terms() if weight is None else math.prod(weight.shape[1:])
 
     def shape(self) -> Shape:
         weight = self.fact(self.weight_input).dims
@@ -56,7 +65,14 @@ class Conv(Sliding):
 
 
 define("ConvInteger", Conv, weight_levels=[(1, 3)])
-define("QLinearConv", Conv, kind=Kind.QUANTIZATION, weight_input=3, weight_levels=[(3, 5)])
+define(
+    "QLinearConv",
+    Conv,
+    kind=Kind.QUANTIZATION,
+    weight_input=3,
+    makes_levels=True,
+    weight_levels=[(3, 5)],
+)
 
 
 @record("ConvTranspose")
@@ -76,7 +92,7 @@ class ConvTranspose(OnImages):
         )  # fmt: skip
 
 
-@record("AveragePool LpPool MaxPool")
+@record("MaxPool")
 class Pool(Sliding):
     def shape(self) -> Shape:
         counts = self.counts(self.x.dims[2:], self.attribute("kernel_shape"))
@@ -86,13 +102,16 @@ class Pool(Sliding):
         return (*self.x.dims[:2], *sure)
 
 
+define("AveragePool LpPool", Pool, float64=Float64.NUMPY)
+
+
 @record("GlobalMaxPool")
 class GlobalPool(OnImages):
     def shape(self) -> Shape:
         return (*self.x.dims[:2], *[1] * (self.x.rank - 2))
 
 
-define("GlobalAveragePool GlobalLpPool", GlobalPool, kind=Kind.SUMMATION)
+define("GlobalAveragePool GlobalLpPool", GlobalPool, kind=Kind.SUMMATION, float64=Float64.NUMPY)
 
 
 @record("Resize Upsample", roles=[Role.OTHER, Role.SIZE | Role.EXTENT], length_input=3)
