@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxkiln.check.compare import Rule
+from onnxkiln.check.divergence import values_read, with_nested
 from onnxkiln.graph.nodes import is_constant, subgraphs
 from onnxkiln.graph.operators import Kind, is_random, ml, operator
 
@@ -125,12 +126,14 @@ def _is_probability(value: ir.Value | None) -> bool:
 
 def _fed_by_floats(model: ir.Model) -> set[ir.Value]:
     """The values in which rounding could excuse a difference."""
-    sources = [*model.graph.inputs, *model.graph.initializers.values()]
+    weights = [value for graph in model.graphs() for value in graph.initializers.values()]
+    sources = [*model.graph.inputs, *weights]
     inexact = {value for value in sources if value.dtype is None or value.dtype.is_floating_point()}
     for node in model.graph:
         measures = operator(node).kind is Kind.MEASUREMENT
-        reads_floats = not measures and not inexact.isdisjoint(node.inputs)
-        if reads_floats or _may_make_floats(node):
+        returned = [value for graph in subgraphs(node) for value in graph.outputs]
+        reads_floats = not measures and not inexact.isdisjoint([*values_read(node), *returned])
+        if reads_floats or any(map(_may_make_floats, with_nested(node))):
             inexact.update(node.outputs)
     return inexact
 
@@ -152,7 +155,7 @@ def _named_dtypes(node: ir.Node) -> Iterator[ir.DataType]:
 def _may_make_floats(node: ir.Node) -> bool:
     kinds = {attribute.type for attribute in node.attributes.values()}
     return (
-        bool(kinds & {ir.AttributeType.FLOAT, ir.AttributeType.FLOATS, ir.AttributeType.GRAPH})
+        bool(kinds & {ir.AttributeType.FLOAT, ir.AttributeType.FLOATS})
         or is_random(node)
         or any(dtype.is_floating_point() for dtype in _named_dtypes(node))
     )
