@@ -160,7 +160,7 @@ class _Proof:
         return isinstance(value.type, ir.TensorType) and value.type.dtype.is_floating_point()
 
     def longest_supported(self) -> int:
-        """A table of positions cuts a size short, as in `min(length, 512)`, or is looked up."""
+        """The longest row that the model's position tables allow, when sliced or looked up."""
         sizes = {size for fact in self._facts.values() for size in fact.shape or ()}
         limits = [bounds(size)[1] for size in sizes if symbols(size) == self._length.symbols]
         limits += lengths_of_tables(self._model.graph, self._magnitudes, self._longest)
@@ -317,7 +317,7 @@ class _Proof:
         return self._map_positions(op, op.node.outputs[0], {0: [summed[a]], 1: [summed[b]]})
 
     def _require_no_weight(self, scores: ir.Value, axis: int) -> None:
-        """Every kept row must have a kept score that is far above all of its padding's."""
+        """Each query needs a score far above those of the padding, so that they underflow."""
         need(axis in self._positions.axes(scores))
         witness = Kept.FIRST if len(self._positions.axes(scores)) == 1 else Kept.DIAGONAL
         lows = [self._positions.interval(scores, Kept.ALL).low]
@@ -402,7 +402,7 @@ class _Proof:
             self._require_gap(op, seen.low, padded.high)
 
     def _require_gap(self, op: Attention | FusedAttention, seen: float, hidden: float) -> None:
-        """What a mask adds must outweigh any scores, and what it hides must be finite."""
+        """The mask's bias must outweigh any score, and the masked values must be finite."""
         scores, rounding = self._magnitudes.score_bound(op), abs(seen) * 2**-20
         need(seen - hidden > self._underflow(op.operand(0)) + 2 * scores + rounding)
         need(self._magnitudes.is_finite(op.node.outputs[0]))

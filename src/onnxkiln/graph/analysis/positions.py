@@ -32,7 +32,7 @@ class Kept(enum.Enum):
     FIRST = enum.auto()  # They are all at position 0.
 
 
-# An axis stands for the region that is padding along it, and along no other axis.
+# An int is an axis. Its region is in the padding along that axis, and along no other.
 Region = Kept | int
 Bound = Interval | Formula  # On the diagonal, a formula in the position may give the exact value.
 Sources = Mapping[ir.Value, Mapping[int, int]]  # For each input: result's axis -> its own axis.
@@ -80,7 +80,7 @@ class Positions:
     def _exact_bound(
         self, op: Operator, region: Region, bound_of: Callable[[ir.Value], Bound]
     ) -> Bound | None:
-        """What the records' intervals are too coarse for: truth values, and positions."""
+        """Bounds on truth values and positions, for which the records' are too coarse."""
         match op:
             case Range() if region in (Kept.DIAGONAL, Kept.FIRST):
                 (start,), (step,) = op.numbers(0), op.numbers(2)

@@ -93,7 +93,7 @@ def _carries(node: ir.Node, slot: int) -> bool:
 
 
 def _keeps_axes(node: ir.Node, _slot: int) -> bool:
-    """As the operators do that normalize an image."""
+    """Whether it keeps its input's axes, as the arithmetic that normalizes an image does."""
     op = operator(node)
     return op.elementwise and op.kind in Kind.ARITHMETIC | Kind.CONVERSION
 

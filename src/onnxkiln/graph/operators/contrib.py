@@ -43,7 +43,7 @@ class Gelu(Operator):
 
 
 class FusedAttention(Operator):
-    """The rules hold only without a past. Its mask holds flags, or the length of each row."""
+    """Its rules apply only without a past. Its mask is a padding mask or the rows' lengths."""
 
     roles = _WITH_PAST
     sequences: Sequence[int] = (0, 1, 2)  # The inputs that give the queries, keys and values.

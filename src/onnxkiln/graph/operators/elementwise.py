@@ -37,7 +37,7 @@ class Elementwise(Operator):
 
     elementwise = True
     on_sizes: ClassVar[Callable[..., Dim] | None] = None
-    on_floats: ClassVar[np.ufunc | None] = None  # Only where IEEE 754 leaves runtimes no freedom.
+    on_floats: ClassVar[np.ufunc | None] = None  # Only if IEEE 754 fixes the result.
     on_intervals: ClassVar[Callable[..., Interval] | None] = None
 
     def compute(self) -> Any:
@@ -278,10 +278,10 @@ class Where(Broadcasting):
 class Arithmetic(Broadcasting):
     roles: ClassVar[tuple[Role, ...]] = (Role.DATA,)
     kind = Kind.ARITHMETIC
-    carriers = (_INT32,)  # float32 neither truncates nor keeps 0 apart from -0.
+    carriers = (_INT32,)  # Not float32, whose division does not truncate and which has -0.
 
     def spans(self, result: Interval, of: IntervalOf) -> Spans:
-        """Only the wider operand gets one: clamping both would change `big - (big + 1)`."""
+        """Only the wider operand is clamped. Clamping both would change `big - (big + 1)`."""
         if [self.facts[value].dtype for value in operands(self.node)] == [_INT64, _INT64]:
             left, right = map(of, operands(self.node))
             wide, other = (0, right) if left.magnitude >= right.magnitude else (1, left)

@@ -1,4 +1,4 @@
-"""Operators that make a tensor out of attributes, sizes or chance."""
+"""Operators that make a tensor from attributes, sizes or random numbers."""
 
 from typing import Any
 

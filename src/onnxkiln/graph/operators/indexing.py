@@ -27,7 +27,7 @@ from onnxkiln.sizes.dims import Shape
 
 
 class Indexing(Movement):
-    """Its second input names places along one axis of its first."""
+    """Its second input holds indices into one axis of its first."""
 
     roles = (Role.DATA, Role.INDEX, Role.DATA)
 

@@ -21,7 +21,7 @@ class Tabular(Operator):
     approximated = True
 
     def known_values(self) -> Mapping[int | None, Sequence[Any]]:
-        """Values that it tells apart in its input, by column, or under None for all columns."""
+        """Its categories or thresholds, by column of its input. The key None means all."""
         return {}
 
     def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
@@ -34,7 +34,7 @@ class Tabular(Operator):
         return self.x.dims[0] if self.x.rank == 2 else 1
 
     def listed(self, *names: str) -> Sequence[Any]:
-        """The first of these attributes that is there, be it a list or a tensor."""
+        """The values of the first of these attributes that is present, as a list."""
         for name in names:
             if (entry := self.node.attributes.get(name)) is None:
                 continue
@@ -85,7 +85,7 @@ class Classifier(Tabular):
 
 class Trees(Tabular):
     def known_values(self) -> Mapping[int | None, Sequence[Any]]:
-        """Each threshold, and the number after it."""
+        """Each threshold, and the next larger float32."""
         features = np.array(self.listed("nodes_featureids"))
         values = np.array(self.listed("nodes_values", "nodes_values_as_tensor", "nodes_splits"))
         if features.shape != values.shape:

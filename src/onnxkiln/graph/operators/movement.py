@@ -1,4 +1,4 @@
-"""Operators that move elements to places that follow from sizes alone."""
+"""Operators that move elements in a way that depends only on shapes."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -250,7 +250,7 @@ class Pad(Movement):
     roles = (Role.DATA, Role.SIZE, Role.DATA | Role.SCALAR, Role.SIZE)
 
     def widths(self) -> list[tuple[Dim, Dim]]:
-        """What comes before and after each axis."""
+        """The padding before and after each axis."""
         pads, axes = self.fact(1).vector, self.numbers(3)
         rank = self.x.rank if self.optional(3) else len(pads) // 2
         named = normalize_axes(axes if self.optional(3) else range(rank), rank)

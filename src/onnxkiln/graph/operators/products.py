@@ -101,7 +101,7 @@ class Gemm(Operator):
 @record("Einsum", float64=Float64.RUNTIME)
 class Einsum(Operator):
     def letters(self) -> tuple[list[str], str]:
-        """Those of each input, and those of the result."""
+        """The subscripts of each input, and those of the result."""
         terms, result = self.attribute("equation").replace(" ", "").split("->")
         need("." not in terms)
         return terms.split(","), result

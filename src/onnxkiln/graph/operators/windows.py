@@ -15,7 +15,7 @@ from onnxkiln.sizes.guards import Guards
 
 
 class OnImages(Operator):
-    """It works on each place of its first axis alone."""
+    """It works on each image of the batch by itself."""
 
     def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
         # The indices of MaxPool, and the statistics of training, come from the whole batch.
@@ -25,7 +25,7 @@ class OnImages(Operator):
 
 class Sliding(OnImages):
     def counts(self, sizes: Shape, kernel: Sequence[Dim]) -> Shape:
-        """How many places its window takes along each axis."""
+        """The output size along each spatial axis."""
         auto_pad, dilations = self.attribute("auto_pad") or "NOTSET", self.attribute("dilations")
         ceil_mode = bool(self.attribute("ceil_mode"))
         # Runtimes differ from the standard, and from each other, in these corners.
@@ -96,7 +96,7 @@ class ConvTranspose(OnImages):
 class Pool(Sliding):
     def shape(self) -> Shape:
         counts = self.counts(self.x.dims[2:], self.attribute("kernel_shape"))
-        # A pool wider than its input yields 0 places or 1, by how the runtime rounds.
+        # A window wider than the input gives a size of 0 or 1, depending on the runtime.
         pairs = zip(counts, self.attribute("strides") or [1] * len(counts), strict=True)
         sure = (n if stride == 1 or at_most(1, n) else unknown_size() for n, stride in pairs)
         return (*self.x.dims[:2], *sure)

@@ -59,7 +59,7 @@ def compute_needed_rows(node: ir.Node, site: Site) -> Outcome:
             rows_of(value, sources[at]) if value and at in sources else value
             for at, value in enumerate(old.inputs)
         ]
-        if old.op_type == "Reshape":  # It keeps the axes up to the cut one, which a 0 says.
+        if old.op_type == "Reshape":  # A target size of 0 keeps the input's size.
             sizes = enumerate(site[old.outputs[0]].dims, -site[old.outputs[0]].rank)
             target = np.array([size if at > axis else 0 for at, size in sizes], np.int64)
             new = site.op("Reshape", inputs[0], site.constant(target))
