@@ -89,9 +89,25 @@ def test_macs_are_told_apart_without_llvm(become, monkeypatch):
         return cpu.host_cpu().name, ort.facts(Options())["cpu"]
 
     monkeypatch.setitem(sys.modules, "llvmlite.binding", None)
-    assert describe("arm64", brand_string="Apple M4") == ("armv8.2-a", "aarch64-darwin Apple M4")
+    assert describe("arm64", brand_string="Apple M1") == ("armv8.2-a", "aarch64-darwin Apple M1")
+    m4 = describe("arm64", brand_string="Apple M4", FEAT_BF16="\x01", FEAT_I8MM="\x01")
+    assert m4 == ("armv8.6-a", "aarch64-darwin Apple M4")
     intel = {"features": "FMA MOVBE POPCNT AVX1.0 F16C", "leaf7_features": "BMI1 AVX2 BMI2"}
     assert describe("x86_64", extfeatures="LZCNT", **intel)[0] == "x86-64-v3"
+
+
+@pytest.mark.parametrize(
+    ("flags", "level"),
+    [
+        ("fp asimd", "armv8-a"),
+        ("fp asimd atomics asimddp", "armv8.2-a"),
+        ("fp asimd atomics asimddp i8mm bf16", "armv8.6-a"),
+    ],
+)
+def test_linux_names_for_arm_features_are_understood(become, monkeypatch, flags, level):
+    monkeypatch.setattr(cpu, "_listed_features", lambda: flags)
+    become("linux", "aarch64")
+    assert cpu.host_cpu().name == level
 
 
 def test_only_the_system_module_asks_to_be_told_of_forks():

@@ -87,9 +87,10 @@ def test_one_program_links_two_models(tiny, tmp_path):
 
 
 def test_on_arm_linux(export_for, tmp_path):
-    made = export_for("linux", ["armv8-a", "armv8.2-a"])
+    made = export_for("linux", ["armv8-a", "armv8.2-a", "armv8.6-a"])
     program = compile_c(C_TESTS, tmp_path / "tests", made, target="aarch64-linux-gnu")
-    for core, best in (("cortex-a53", "armv8-a"), ("neoverse-n1", "armv8.2-a")):
+    cores = {"cortex-a53": "armv8-a", "neoverse-n1": "armv8.2-a", "max": "armv8.6-a"}
+    for core, best in cores.items():
         qemu = emulator("qemu-aarch64"), "-cpu", core, "-L", TOOLS / "arm/root"
         assert run(*qemu, program, made.weights, tmp_path / "spare").strip() == best
 

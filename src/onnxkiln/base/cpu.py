@@ -22,16 +22,17 @@ _LEVELS = {
     "x86-64-v4-vnni": ("x86_64", _V4 | {"avx512vnni"}),
     "x86-64-v4-bf16": ("x86_64", _V4 | {"avx512vnni", "avx512bf16"}),
     "armv8-a": ("aarch64", frozenset({"neon"})),
-    "armv8.2-a": ("aarch64", frozenset({"neon", "dotprod"})),
-    "armv8.6-a": ("aarch64", frozenset({"neon", "dotprod", "bf16"})),
+    "armv8.2-a": ("aarch64", frozenset({"neon", "dotprod", "lse"})),
+    "armv8.6-a": ("aarch64", frozenset({"neon", "dotprod", "lse", "bf16", "i8mm"})),
 }
 _BF16 = frozenset({"avx512bf16", "bf16"})
-EMULATED_BF16 = "emulated-bf16"  # No CPU's feature: bf16 products are spelled in float32 ones.
+EMULATED_BF16 = "emulated-bf16"  # Not a real feature: bf16 products are computed in float32.
 _LLVM_NAMES = {
     "bmi1": "bmi",
     "abm": "lzcnt",
     "asimd": "neon",
     "asimddp": "dotprod",
+    "atomics": "lse",
     "avx1.0": "avx",
 }
 
@@ -108,8 +109,8 @@ def host_cpu() -> Cpu:
     """The highest level that this machine reaches."""
     architecture = _architecture()
     present = host_features()
-    if architecture == "aarch64":  # Not every system lists them.
-        present |= {"neon", "dotprod"} if sys.platform == "darwin" else {"neon"}
+    if architecture == "aarch64":  # Not every system lists NEON, and macOS lists nothing.
+        present |= _apple_features() if sys.platform == "darwin" else {"neon"}
     triple = f"{architecture}-{sys.platform}"
     for name, (family, features) in reversed(_LEVELS.items()):
         if family == architecture and features <= present:
@@ -119,7 +120,7 @@ def host_cpu() -> Cpu:
 
 @functools.cache
 def host_features() -> frozenset[str]:
-    """All the features of this CPU that the system tells, by LLVM's names."""
+    """All the features of this CPU that the system lists, by LLVM's names."""
     names = _listed_features().lower().replace("_", "").split()
     return frozenset(_LLVM_NAMES.get(name, name) for name in names)
 
@@ -139,6 +140,12 @@ def host_model() -> str:
     if sys.platform == "darwin":
         return sysctl("machdep.cpu.brand_string")
     return os.environ.get("PROCESSOR_IDENTIFIER", "")
+
+
+def _apple_features() -> set[str]:
+    """Every Mac with an Arm CPU has the first three. The others came with the M2."""
+    asked = {name for name in ("bf16", "i8mm") if sysctl(f"hw.optional.arm.FEAT_{name.upper()}")}
+    return {"neon", "dotprod", "lse"} | asked
 
 
 def _architecture() -> str:
@@ -192,7 +199,7 @@ def resolve_cpu(name: str | None) -> Cpu:
 
 
 def stand_in_for(cpu: Cpu) -> Cpu:
-    """A CPU whose code runs on this machine, and rounds as nearly like that of `cpu` as can be."""
+    """A CPU whose code runs on this machine, and whose rounding is closest to that of `cpu`."""
     host = host_cpu()
     if cpu.features <= host.features:
         return cpu._replace(triple=host.triple)

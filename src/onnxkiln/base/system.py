@@ -283,7 +283,7 @@ def cgroups(controller: str, root: Path = Path("/")) -> Iterator[Path]:
 
 
 def sysctl(name: str) -> str:
-    """One of macOS's facts about the machine that are text, or "" if it has no such fact."""
+    """One of macOS's facts about the machine. It is "" if missing, or if it is a flag of 0."""
     text = ctypes.create_string_buffer(1024)
     size = ctypes.c_size_t(len(text))
     ctypes.CDLL(None).sysctlbyname(name.encode(), text, ctypes.byref(size), None, ctypes.c_size_t())

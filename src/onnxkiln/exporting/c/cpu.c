@@ -33,7 +33,8 @@ static bool is_set(const char *key) {
 bool cpu_has(const Feature *feature) {
     const char *name = feature->name;
     if (!strcmp(name, "bf16")) return is_set("hw.optional.arm.FEAT_BF16");
-    return !strcmp(name, "neon") || !strcmp(name, "dotprod");
+    if (!strcmp(name, "i8mm")) return is_set("hw.optional.arm.FEAT_I8MM");
+    return !strcmp(name, "neon") || !strcmp(name, "dotprod") || !strcmp(name, "lse");
 }
 
 #else
@@ -42,7 +43,9 @@ bool cpu_has(const Feature *feature) {
 bool cpu_has(const Feature *feature) {
     const char *name = feature->name;
     if (!strcmp(name, "bf16")) return getauxval(AT_HWCAP2) >> 14 & 1;
+    if (!strcmp(name, "i8mm")) return getauxval(AT_HWCAP2) >> 13 & 1;
     if (!strcmp(name, "dotprod")) return getauxval(AT_HWCAP) >> 20 & 1;
+    if (!strcmp(name, "lse")) return getauxval(AT_HWCAP) >> 8 & 1;
     return !strcmp(name, "neon");
 }
 #endif

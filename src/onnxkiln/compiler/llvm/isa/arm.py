@@ -45,7 +45,8 @@ class Arm(Isa):
         return NibbleProducts(_BLOCK_ROWS, _short_products, _lane_sums)
 
     def pause(self, code: Code) -> None:
-        code.invoke("llvm.aarch64.hint", code.constant(1, INT32))
+        # `yield` does nothing on most cores, while `isb` waits for the pipeline to drain.
+        code.invoke("llvm.aarch64.isb", code.constant(15, INT32))
 
     def relocated(self, kind: int, word: int, place: int, target: int) -> int:
         if kind == _PREL32:

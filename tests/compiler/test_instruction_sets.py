@@ -1,0 +1,52 @@
+"""What each instruction set emits, read from its assembly. `test_arm.py` runs Arm's code."""
+
+import pytest
+
+from onnxkiln.base.cpu import resolve_cpu
+from onnxkiln.base.errors import UnsupportedError
+from onnxkiln.compiler.llvm.code import Code, module_text
+from onnxkiln.compiler.llvm.isa import isa_for
+from onnxkiln.compiler.llvm.machine import assembly
+from onnxkiln.compiler.llvm.memory import SharedMemory
+from onnxkiln.compiler.tensor.operands import Operands
+
+
+def mnemonics(function, isa):
+    lines = assembly(module_text([("f", function)]), isa.cpu).replace("{vex}", "").splitlines()
+    return {line.split()[0] for line in lines if line.strip()}
+
+
+@pytest.mark.parametrize(
+    ("cpu", "wanted"),
+    [
+        ("x86-64-v3", {"pause", "lock"}),
+        ("armv8-a", {"isb", "ldaxr"}),
+        ("armv8.2-a", {"isb", "casal"}),
+    ],
+)
+def test_a_spin_loop_pauses_and_uses_the_best_atomics(cpu, wanted):
+    isa = isa_for(resolve_cpu(cpu))
+    code = Code(isa, 1)
+    with code.repeat() as leave_if:
+        leave_if(SharedMemory(code.parameters[0]).replace(0, 0, 1))
+        code.pause()
+    assert wanted <= mnemonics(code.finish(), isa)
+
+
+@pytest.mark.parametrize(
+    ("cpu", "operands", "instruction"),
+    [
+        ("x86-64-v3", Operands.INT8, "vpmaddwd"),
+        ("x86-64-v3-vnni", Operands.INT8, "vpdpbusd"),
+        ("x86-64-v4-bf16", Operands.BF16, "vdpbf16ps"),
+        ("armv8.2-a", Operands.INT8, "sdot"),
+    ],
+)
+def test_the_table_gives_the_fastest_instruction(cpu, operands, instruction):
+    isa = isa_for(resolve_cpu(cpu))
+    assert instruction in mnemonics(isa.microkernel(operands).tile(1).function(isa), isa)
+
+
+def test_operands_that_a_cpu_cannot_multiply_are_refused():
+    with pytest.raises(UnsupportedError, match="x86-64-v3 has no instructions for bfloat16"):
+        isa_for(resolve_cpu("x86-64-v3")).microkernel(Operands.BF16)
