@@ -214,14 +214,41 @@ def test_integer_sums_of_blocks_are_exact(on_arm, cpu):
 
 
 @pytest.mark.parametrize(
-    ("cpu", "precision", "instruction"),
-    [("armv8.2-a", "int8", "sdot"), ("armv8.6-a", "bf16", "bfdot")],
+    ("cpu", "precision", "instructions"),
+    [
+        ("armv8.2-a", "int8", ["sdot"]),
+        ("armv8.6-a", "int8", ["smmla"]),
+        ("armv8.6-a", "bf16", ["bfmmla", "bfdot"]),  # Attention takes the second.
+    ],
 )
-def test_lower_precision_uses_its_instruction_and_stays_close(on_arm, cpu, precision, instruction):
+def test_lower_precision_uses_its_instruction_and_stays_close(on_arm, cpu, precision, instructions):
     cases = {"mixed": Case(MIXED, noise((2, 33, 9, 8)), precision, tolerance=0.05)}
     answers, compilations = on_arm(cpu, cases)
     assert_all_agree(cases, answers)
-    assert f"neon.{instruction}" in "".join(compilations["mixed"].kernels.values())
+    code = "".join(compilations["mixed"].kernels.values())
+    assert all(f"neon.{instruction}" in code for instruction in instructions)
+
+
+@pytest.mark.parametrize(("precision", "instruction"), [("int8", "smmla"), ("bf16", "bfmmla")])
+def test_matrix_instructions_are_exact_in_every_tile(on_arm, precision, instruction):
+    """The columns take each width of tile, the rows each height, and one depth two segments."""
+    cases, wanted = {}, {}
+    for depth, columns in [(13, 3), (8, 7), (21, 23), (11_001, 12)]:
+        x, w = integers("int8", 9, depth), integers("int8", depth, columns)
+        if precision == "int8":
+            text = f"(int8[N,{depth}] x) => (int32[N,{columns}] y0) {{ y0 = MatMulInteger(x, w) }}"
+            model = build(text, {"w": w})
+        else:  # Small integers, whose products and sums are exact.
+            x, w = (x // 16).astype(np.float32), (w // 16).astype(np.float32)
+            model = layer("MatMul", ["N", depth], w)
+        feeds = [{"x": x[:rows]} for rows in range(1, 10)]
+        cases[f"d{depth}"] = Case(model, feeds, "f32" if precision == "int8" else precision)
+        wanted[f"d{depth}"] = x.astype(np.int64) @ w.astype(np.int64)
+    answers, compilations = on_arm("armv8.6-a", cases)
+    for name, product in wanted.items():
+        assert f"neon.{instruction}" in "".join(compilations[name].kernels.values())
+        for rows, answer in enumerate(answers[name], 1):
+            np.testing.assert_array_equal(answer["y0"], product[:rows], name)
 
 
 def test_an_index_outside_its_axis_is_an_error(on_arm):

@@ -1,11 +1,13 @@
 """64-bit Arm, with NEON."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from onnxkiln.base.cpu import EMULATED_BF16
-from onnxkiln.compiler.llvm.code import Code
+from onnxkiln.compiler.llvm.code import Code, Variable
 from onnxkiln.compiler.llvm.isa.base import Isa, LlvmTarget
+from onnxkiln.compiler.llvm.memory import Memory
 from onnxkiln.compiler.llvm.microkernels.blocks import BlockMicrokernel, ByteDots, NibbleProducts
 from onnxkiln.compiler.llvm.microkernels.dense import Microkernel
 from onnxkiln.compiler.llvm.microkernels.portable import bfloat16_call, float_microkernels
@@ -15,6 +17,7 @@ from onnxkiln.compiler.tensor.expr import FLOAT32, INT8, INT16, INT32, UINT16
 from onnxkiln.compiler.tensor.operands import Operands
 
 _SHAPES = tile_shapes(8, 8, 6, 6)
+_MMLA_SHAPES = tile_shapes(8, 8, 8)
 _BLOCK_ROWS = 6  # Each sum of a block takes an integer and a float register.
 
 _PREL32, _PAGE, _BRANCHES = 261, 275, (282, 283)
@@ -34,7 +37,10 @@ class Arm(Isa):
 
     def microkernels(self) -> Iterator[Microkernel]:
         yield from float_microkernels(_SHAPES)
+        if self.has("i8mm"):
+            yield _Mmla("int8_mmla", Operands.INT8, _MMLA_SHAPES, INT8, INT8, INT32, _smmla)
         if self.has("bf16"):
+            yield _Mmla("bf16_mmla", Operands.BF16, _MMLA_SHAPES, UINT16, UINT16, FLOAT32, _bfmmla)
             yield Microkernel("bf16", Operands.BF16, _SHAPES, UINT16, UINT16, FLOAT32, _bfdot)
         step = _sdot if self.has("dotprod") else _byte_by_byte
         yield Microkernel("int8", Operands.INT8, _SHAPES, INT8, INT8, INT32, step)
@@ -59,6 +65,48 @@ class Arm(Isa):
         if kind in _IN_PAGE:
             return word | (target & 0xFFF) >> _IN_PAGE[kind] << 10
         return super().relocated(kind, word, place, target)
+
+
+@dataclass(frozen=True)
+class _Mmla(Microkernel):
+    """A step multiplies 8 bytes of two rows by 8 bytes of two columns, into a 2×2 of sums."""
+
+    step_bytes: int = 8
+
+    def accumulator_count(self, height: int, vectors: int) -> int:
+        return (height + 1) // 2 * 2 * vectors
+
+    def load_columns(self, panel: Value, vectors: int) -> list[Value]:
+        return [Memory(panel, INT32).load(4 * pair, 4) for pair in range(2 * vectors)]
+
+    def accumulate(
+        self, totals: Sequence[Variable], rows: Sequence[Value], offset: Value, columns: list[Value]
+    ) -> None:
+        for pair, first in enumerate(range(0, len(rows), 2)):
+            # An odd last row is paired with itself.
+            halves = [Memory(start + offset, INT32).load(0, 2) for start in rows[first : first + 2]]
+            left = halves[0].shuffle(halves[-1], range(4))
+            for total, column in zip(totals[pair * len(columns) :], columns, strict=False):
+                total.set(self.step(total.get(), left, column))
+
+    def by_row(self, totals: list[Variable], height: int, vectors: int) -> list[Variable]:
+        results = []
+        for row in range(height):
+            for vector in range(vectors):
+                first = 2 * (row // 2 * vectors + vector)
+                picks = [lane + row % 2 * 2 for lane in (0, 1, 4, 5)]
+                sums = totals[first].get().shuffle(totals[first + 1].get(), picks)
+                results.append(sums.code.variable(sums))
+        return results
+
+
+def _smmla(total: Value, left: Value, right: Value) -> Value:
+    operands = total, left.bits_as(INT8), right.bits_as(INT8)
+    return total.code.call("llvm.aarch64.neon.smmla.v4i32.v16i8", *operands, returns=INT32, lanes=4)
+
+
+def _bfmmla(total: Value, left: Value, right: Value) -> Value:
+    return bfloat16_call("llvm.aarch64.neon.bfmmla", total, left, right)
 
 
 def _bfdot(total: Value, left: Value, right: Value) -> Value:
