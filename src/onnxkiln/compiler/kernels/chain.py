@@ -1,9 +1,9 @@
 """The chain kernel: a depthwise convolution with the products before and after it, line by line.
 
-The wide images between them exist only as the few lines that the next layer still needs, in a ring
-in scratch memory, and so never leave the L2 cache. A call first computes again the lines that its
-first window shares with the call before it. Lines too long for scratch memory go to their places
-in the whole tensors, where two threads may write the same values.
+The wide images between the layers are never stored whole. Only the few lines that the next layer
+still needs are kept, in a ring buffer in scratch memory, so they stay in the L2 cache. A call
+starts by recomputing the lines that its first window shares with the previous call. Lines too long
+for scratch memory are stored in the whole tensors, where two threads may write the same values.
 """
 
 import copy
@@ -76,7 +76,7 @@ def chain_kernel(isa: Isa, layers: Sequence[Layer]) -> Kernel:
         epilogue if after is None else _writing(epilogue, after),
     )
 
-    # With fewer lines in a unit, most of what a lone unit expands would be shared lines.
+    # A unit has enough lines that at most half of what it expands is recomputed.
     band = max((reach - window.stride) // window.stride, 1) if expand else 1
     lines, expanded = images * height, code.variable(0)
     with code.loop((code.end * band).min(code.size(lines)), code.first * band) as line:

@@ -40,7 +40,7 @@ class DepthwiseWriter:
         window, lanes = depthwise.window, code.isa.lanes
         # Enough sums to hide the latency of an FMA, with registers left for a row of the filter.
         self.length = 10 if code.isa.registers > 16 else 7
-        if isinstance(window.count, int) and window.count:  # Then no run needs to be part empty.
+        if isinstance(window.count, int) and window.count:  # Cut a line into runs of equal length.
             runs = math.ceil(window.count / (14 if code.isa.registers > 16 else 8))
             self.length = math.ceil(window.count / runs)
         self.units_a_line = dims.ceil_divide(window.count, self.length)

@@ -25,16 +25,16 @@ from onnxkiln.sizes.dims import Atom, Derived, Dim, Monomial, SizeOp, Symbol
 
 # A loop shorter than this is not worth masks and gathers.
 SHORTEST_VECTOR_LOOP = 4
-# A float32 total loses the digits of terms far smaller than itself, so longer sums go in stretches.
+# A float32 total loses the digits of much smaller terms, so longer sums are added up in parts.
 _LONGEST_RUNNING_SUM = 1024
-# Loops of a few turns are written out, as long as that makes no more copies of a body than this.
+# Short loops are unrolled, as long as that makes no more copies of a body than this.
 _MOST_COPIES = 9
 # Elements this close together are quicker to load all together and pick from than to gather.
 WIDEST_STRIDE = 4
 
 
 class Emitter:
-    """Knows the values of loop indices, and of all that was computed where this code can see it."""
+    """Holds the values of the loop indices, and of the expressions that are already in scope."""
 
     def __init__(self, code: KernelCode) -> None:
         self.code = code
@@ -45,7 +45,7 @@ class Emitter:
         self._spread = Rewriter({})
         self._spreading = functools.cache(_spreading)
         self._unroll = _MOST_COPIES
-        # Vector accesses that move with this index prefetch this many elements on.
+        # A vector access whose address depends on this index prefetches this many elements ahead.
         self.lookahead: tuple[Symbol, Dim] | None = None
 
     def nested(self, indices: dict[Symbol, Value] | None = None) -> Emitter:
@@ -166,7 +166,7 @@ class Emitter:
                 assert_never(node)
 
     def index(self, dim: Dim) -> Value:
-        """The value of a formula. Whatever in it is uniform comes from the plan."""
+        """The value of a formula. The plan computes the parts that depend on no loop index."""
         parts = [
             functools.reduce(Value.__mul__, map(self._atom, atoms), self.code.size(factor))
             for atoms, factor in _by_loop_atoms(dim).items()
@@ -206,7 +206,7 @@ class Emitter:
             memory, index = self.address(tensor, start)
             return memory.load_every(index, slope, self.lanes, self.mask)
         loaded = self.code.variable(self.code.constant(0, tensor.dtype), self.lanes)
-        # A slope that is 0 or 1 comes from sizes that might broadcast, and usually do not.
+        # A step that is either 0 or 1 comes from a size that might broadcast at run time.
         if slope is not None and dims.at_most(slope, 1) and dims.at_most(0, slope):
             memory, index = self.address(tensor, start)
             for step in self.code.cases(self.index(slope), (0, 1)):

@@ -1,4 +1,4 @@
-"""The kernel of tree ensembles. A unit is a block of rows, whose totals gather in scratch memory.
+"""The kernel of tree ensembles. A unit is a block of rows, whose totals are in scratch memory.
 
 Nothing branches on a row's data, except that deep walks stop once all their trees are done.
 """
@@ -24,7 +24,7 @@ from onnxkiln.sizes.dims import Dim
 # Scratch memory has two halves: a block's totals and, for masks, its keys by column.
 HALF_SCRATCH = SCRATCH_BYTES // 2
 MOST_TARGETS = HALF_SCRATCH // 8 // 2
-# A walk's block is long, so that it reuses the trees in the cache, but leaves units to share out.
+# Blocks are long enough to reuse the trees in the cache, and short enough to share among threads.
 _SHORTEST_BLOCK, _LONGEST_BLOCK, _UNITS = 8, 512, 8
 # In deeper trees, most walks end well before the deepest.
 _SHALLOW = 12
@@ -93,7 +93,7 @@ class _Writer:
             self.totals[at] = self.start
         with code.loop(code.size(walk.groups.shape[0] - 1)) as number:
             group = code.memory(walk.groups).at(number * (2 + GROUP))
-            # Many rows touch all of a group, so fetch the next, taking it to be as large.
+            # Many rows read all of a group, so prefetch the next. Assume that it is as large.
             nodes, (start, end) = code.memory(walk.nodes), (group[2 + n] for n in (0, 2 + GROUP))
             line = _LINE_BYTES // nodes.dtype.itemsize
             lines = (2 * (end - start) // line + count - 1) // count
@@ -165,7 +165,7 @@ class _Writer:
                 self.totals.at(target).store(numbers * self.pitch, total.get())
 
     def _transpose(self, keys: Memory, rows: list[Value]) -> Memory:
-        """The keys of these rows by column, and signed, as that is what vectors can compare."""
+        """Transpose the keys of these rows. They are made signed, as vector comparisons need."""
         code, lanes = self.code, self.code.isa.lanes
         by_column, columns = Memory(code.scratch + HALF_SCRATCH, INT32), code.size(self.columns)
         with code.loop(columns) as column:

@@ -44,10 +44,10 @@ class Kernel:
     arguments: tuple[Address | Dim, ...]
     units: Dim
     cost: Dim  # Roughly, in cycles of one core. It decides whether threads are worth waking.
-    faults: tuple[Subject, ...]  # What each index check is about.
+    faults: tuple[Subject, ...]  # For each index check, what its error message names.
     tiles: frozenset[Subroutine] = frozenset()
     flops: Dim = 0
-    panels: int = 0  # How many panels of constant weights the units go through, one by one.
+    panels: int = 0  # How many panels of constant weights there are, if units are ordered by them.
     joins_frames: bool = False  # Whether one call can serve frames that have one unit a panel.
 
 
@@ -65,7 +65,7 @@ class KernelCode(Code):
         self.relocated: dict[Tensor, Value] = {}  # Addresses that do not come from the plan.
 
     def size(self, dim: Dim) -> Value:
-        """A formula that is one number for the whole kernel."""
+        """The value of a formula that depends on no loop index."""
         return self.constant(dim) if isinstance(dim, int) else self._argument(dim)
 
     def memory(self, tensor: Tensor, offset: Dim = 0) -> Memory:
@@ -84,7 +84,7 @@ class KernelCode(Code):
 
     @contextlib.contextmanager
     def in_frame(self, frame: Value) -> Iterator[None]:
-        """Take arguments from another frame, where they are used."""
+        """Read arguments from another frame, at the point of use instead of at the entry."""
         outer = self._frame, self._loaded
         self._frame, self._loaded = Memory(frame), None
         yield

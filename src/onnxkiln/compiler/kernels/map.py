@@ -14,7 +14,7 @@ from onnxkiln.compiler.tensor.expr import Expr, Rewriter
 from onnxkiln.sizes import dims
 from onnxkiln.sizes.dims import Symbol
 
-# Elements in a unit: enough to hide the cost of starting one, few enough to share out evenly.
+# Elements in a unit: enough to hide its overhead, and few enough to balance the threads.
 _BLOCK = 2048
 _BLOCK_OF_FOLDS = 64
 _ROW_COST = 32  # In sixteenths of a cycle.
@@ -64,7 +64,7 @@ def map_kernel(isa: Isa, statement: Statement) -> Kernel:
 def _without_short_loop(statement: Statement) -> tuple[Statement, Symbol]:
     """Take out an innermost loop that is too short for vectors, such as one over three colours.
 
-    Its turns are written out one after another, each with vectors along the loop around it.
+    It is unrolled, and the loop around it is vectorized instead.
     """
     if len(statement.loops) > 1 and not statement.is_serial:
         *outer, short = statement.loops

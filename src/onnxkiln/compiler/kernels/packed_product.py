@@ -1,7 +1,7 @@
 """The product kernel for weights that stay quantized in blocks.
 
-A step of decoding has one row, and unpacking the weights costs as much as multiplying them. So when
-frames in lockstep have one tile each, the kernel is called once, with their rows as its own.
+A step of decoding has one row, and unpacking the weights then costs as much as multiplying them. So
+when frames in lockstep have one tile each, one call of the kernel multiplies the rows of them all.
 """
 
 import contextlib
@@ -87,7 +87,7 @@ class _IntegerWriter(_JoiningWriter):
     def __init__(self, code: KernelCode, product: PackedProduct, epilogue: Statement) -> None:
         isa, (blocks, words) = code.isa, static(product.sources[0].shape[-2:])
         tile = isa.block_microkernel().tile(product.form)
-        # These weights cost little to read again, and small blocks keep each row with one thread.
+        # Quantized weights are cheap to read again, and small blocks keep each row on one thread.
         rows = min(isa.l2_bytes // 2 // (blocks * words * WORD), SMALL_BLOCK_ROWS)
         blocking = Blocking(
             tile, max(rows // tile.rows, 1), 1, blocks, segmented=False, resident=False
@@ -103,7 +103,7 @@ class _IntegerWriter(_JoiningWriter):
     ) -> tuple[Value, Value]:
         pitch = self.form.block_bytes * self.product.width
         step = (pitch - 1 + tiles) // tiles
-        # A lone tile reads the weights as they stream in from memory.
+        # A single tile reads the weights straight from memory, so it prefetches just ahead.
         ahead = tiles.equals(1).select(PREFETCH_DISTANCE, depth * (pitch + tile * step))
         return segment + ahead, step
 

@@ -1,9 +1,9 @@
 """The product kernel: matrix products and convolutions, each with its epilogue.
 
-Rows are read where they lie, through a table of their addresses, so a convolution needs no
-unrolled copy of its input. A unit is one tile of one panel. Units run through a block of rows for
-one panel, then the next panel, then the next block: few rows are shared out by columns, so that
-each thread reads its own part of the weights, and many by rows.
+Rows are read in place, through a table of their addresses, so a convolution needs no im2col copy of
+its input. A unit is one tile of one panel. Units are numbered by block of rows, then by panel, then
+by tile. Threads therefore split a product with few rows by columns, so that each reads its own part
+of the weights, and one with many rows by rows.
 """
 
 import contextlib
@@ -30,7 +30,7 @@ _TABLE_START = SCRATCH_BYTES // 4
 _TABLE_BYTES = SCRATCH_BYTES // 2
 SPARE_START = _TABLE_START + _TABLE_BYTES
 MOST_TAPS = _TABLE_BYTES // 64
-# A block of this many rows stays in L2 while the panels go by.
+# A block of this many rows stays in L2 while it is multiplied by one panel after another.
 BLOCK_ROWS = 264
 SMALL_BLOCK_ROWS = 48
 # How far ahead rows are prefetched: those of the left operand, the result and any residual.
@@ -45,7 +45,7 @@ class Blocking:
     tap_step: int
     depth_step: int
     segmented: bool
-    resident: bool
+    resident: bool  # Whether all the weights stay in L2.
 
 
 class Share(NamedTuple):
@@ -62,13 +62,13 @@ def blocking_of(isa: Isa, product: Product) -> Blocking:
     microkernel = isa.microkernel(product.operands)
     taps, depth = math.prod(product.taps), layout.typical(product.depth)
     tile, step_bytes = microkernel.tile(product.width // isa.lanes), microkernel.step_bytes
-    # The segment in use and the one being prefetched leave half of L2 to the rows.
+    # Two segments, the one in use and the one being prefetched, take half of L2. Rows get the rest.
     longest = isa.usual_l2_bytes // 4 // (product.width * step_bytes)
     static = isinstance(product.depth, int)
     depth_step = _even_step(depth, longest) if static else longest
     tap_step = _even_step(taps, max(longest // depth, 1)) if static and depth <= longest else 1
-    # Weights that stay in L2 cost nothing to read again, and small blocks keep the rows in L1.
-    # Others are read once a block, so blocks are as large as the scratch memory allows.
+    # If the weights stay in L2, reading them again is cheap, and small blocks keep the rows in L1.
+    # Otherwise each block reads them from memory, so blocks are as large as scratch memory allows.
     resident = taps * depth * layout.typical(product.columns) * step_bytes <= isa.l2_bytes // 2
     rows = min(SMALL_BLOCK_ROWS if resident else BLOCK_ROWS, _TABLE_BYTES // (8 * taps))
     segmented = not static or tap_step < taps or depth_step < depth
@@ -99,7 +99,7 @@ class ProductWriter:
 
     @property
     def units_a_line(self) -> Dim:
-        """The units of one item of the batch."""
+        """How many units one item of the batch has."""
         return self.tiles * self.panels
 
     @property
@@ -162,7 +162,7 @@ class ProductWriter:
             expr.index_of(taps),
         )
         with code.loop(count) as tile, contextlib.ExitStack() as loops:
-            # A tile's rows go along the lanes. Those past the last row are never read.
+            # Each lane computes one row's address. Those past the last row are never read.
             emitter = emitter.vectors(self.row, height, top + tile)
             offset, exists = emitter.spread(offset), emitter.spread(exists)
             entry = code.variable(tile * (self.taps * height))
@@ -197,7 +197,7 @@ class ProductWriter:
             ahead, ahead_step = self._coming_weights(
                 segment, taps * words, number - first, end - first
             )
-            if blocking.resident:  # Then only the first block has to wait for weights.
+            if blocking.resident:  # After the first block, prefetch rows instead of weights.
                 rows, rows_step = self._coming_rows(number, taps * words)
                 ahead, ahead_step = (
                     (top > 0).select(rows, ahead),
@@ -221,14 +221,14 @@ class ProductWriter:
                 self._finish(emitter, Memory(sums, product.dtype), row, height, panel)
 
     def _segment(self, start: Value, panel: Value, tap: Value, word: Value, words: Value) -> Value:
-        """The address of a panel's `words` from this tap and word on."""
+        """The address of the segment of a panel that starts at this tap and depth."""
         depth = self.code.size(self.product.depth)
         return start + ((panel * self.taps + tap) * depth + word) * self.panel_pitch
 
     def _coming_weights(
         self, segment: Value, depth: Value, tile: Value, tiles: Value
     ) -> tuple[Value, Value]:
-        """An address and a step for one of the tiles that together prefetch the next segment."""
+        """The tiles share the prefetching of the next segment. Gives one's address and step."""
         pitch = self.panel_pitch
         step = ((pitch - 1 + tiles) // tiles).min(
             self.microkernel.prefetch_reach(self.product.width)
@@ -236,7 +236,7 @@ class ProductWriter:
         return segment + depth * (pitch + tile * step), step
 
     def _coming_rows(self, tile: Value, words: Value) -> tuple[Value, Value]:
-        """Where a later tile's rows probably start, and the step that covers them in `words`."""
+        """Where a later tile's rows probably start, and a step that prefetches all of them."""
         last_tap = self.table.at((tile * self.taps + self.taps - 1) * self.tile.rows)
         span = (last_tap[1] - last_tap[0]) * self.tile.rows
         return last_tap[0] + span * _TILES_AHEAD, span // words.max(1)

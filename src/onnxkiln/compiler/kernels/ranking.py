@@ -28,7 +28,7 @@ class _Ranking:
     largest: bool = True
 
     def key(self, value: Value) -> Value:
-        """A signed integer that is the greater for the better value."""
+        """A signed integer that is greater for a better value."""
         signed = INT64 if value.dtype.itemsize == 8 else INT32
         top = 8 * signed.itemsize - 1
         if value.dtype.kind == "f":
@@ -64,7 +64,7 @@ class _Ranking:
 
 @dataclass(frozen=True)
 class _Heap:
-    """No entry comes `before` its parent."""
+    """A binary heap, in which no entry sorts `before` its parent."""
 
     code: Code
     entries: Memory
@@ -121,7 +121,7 @@ def top_indices_kernel(isa: Isa, top: TopIndices) -> Kernel:
 
 
 def survivors_kernel(isa: Isa, found: Survivors) -> Kernel:
-    """A unit is a worker, which takes its turn at the rows. Boxes leave a heap, the best first."""
+    """A unit is a worker that takes a share of the rows. It pops boxes off a heap, best first."""
     code = KernelCode(isa)
     boxes, scores, most_overlap, *least_score = map(code.memory, found.sources)
     length, most, rows = code.size(found.boxes), code.size(found.most), found.images * found.classes

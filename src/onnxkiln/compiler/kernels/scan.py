@@ -1,4 +1,4 @@
-"""Kernels that go through their input in order: running totals, and the places of true elements."""
+"""Kernels that go through their input in order: CumSum's running totals, and NonZero."""
 
 import contextlib
 import math
@@ -83,7 +83,7 @@ def _joined(total: Total, a: Value, b: Value) -> Value:
 
 
 def true_indices_kernel(isa: Isa, found: TrueIndices) -> Kernel:
-    """A unit is a block of elements. An index is divided into axes once for each row with a hit."""
+    """A unit is a block of elements. An index is split into axes once for each row with a hit."""
     code = KernelCode(isa)
     mask, ends = map(code.memory, found.sources)
     result, count = code.memory(found), code.size(found.shape[1])

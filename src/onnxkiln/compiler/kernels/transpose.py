@@ -1,6 +1,6 @@
-"""A copy whose source and destination have neighbours along different loops.
+"""The transposing copy: its source and its destination are contiguous along different loops.
 
-It goes a square of vectors at a time, so that each cache line is read once and written once.
+It moves a square of vectors at a time, so that each cache line is read once and written once.
 """
 
 from onnxkiln.compiler.kernels.emitter import Emitter
@@ -62,6 +62,9 @@ def transpose_kernel(isa: Isa, statement: Statement) -> Kernel | None:
             for n, vector in enumerate(transposed(square)):
                 y.store((down + n) * store_step + along, vector)
         bottom = is_large.select(top, (top + lanes).min(height))
-        with code.loop(bottom, top) as down, code.loop(end, first) as along:  # Any thinner plane.
+        with (
+            code.loop(bottom, top) as down,
+            code.loop(end, first) as along,
+        ):  # For small planes.
             y[down * store_step + along] = x[along * load_step + down]
     return code.kernel("map", planes * bands * blocks, planes * rows * columns // 4)

@@ -91,7 +91,7 @@ class Code:
 
     @contextlib.contextmanager
     def at_entry(self) -> Iterator[None]:
-        """Write at the start of the function, where everything can see the result."""
+        """Write in the entry block, so that the result is in scope everywhere."""
         lines, self._lines = self._lines, self._entry
         yield
         self._lines = lines
@@ -123,7 +123,7 @@ class Code:
         return self.emit(f"call {result} @{name}({', '.join(map(str, operands))})", returns, lanes)
 
     def invoke(self, function: str | Value, *arguments: Number) -> None:
-        """Call a function by name or by address, for what it does."""
+        """Call a function that returns nothing, by name or by address."""
         self.line(self._call_text("void", function, arguments))
 
     def result_of(self, function: str | Value, *arguments: Number) -> Value:
@@ -195,7 +195,7 @@ class Code:
             counter.set(self.emit(f"add nsw {index}, {self.value(step).name}", INT64))
 
     def turns(self, stop: int, step: int) -> Iterator[Value]:
-        """Yields the index of a loop, or just 0 if the loop would have one turn."""
+        """Yields the index of a loop. A loop of one iteration is left out, and its index is 0."""
         with (
             contextlib.nullcontext(self.constant(0))
             if stop <= step

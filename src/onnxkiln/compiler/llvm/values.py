@@ -1,8 +1,8 @@
 """Scalars and vectors in a function being written, with Python's operators.
 
-A product and a sum of floats may be contracted into a multiply-add, and nothing else is assumed.
-A difference never is: `y - max(y)` must be 0 at the maximum, also where `y` is a product. An
-operand that is a scalar or a plain number is spread over the lanes of the other.
+A product and a sum of floats may be contracted into an FMA, and no other fast-math flag is set. A
+subtraction is never contracted, because `y - max(y)` must be 0 at the maximum even if `y` is a
+product. An operand that is a scalar or a plain number is broadcast to the lanes of the other.
 """
 
 from __future__ import annotations
@@ -243,7 +243,7 @@ class Value:
 
 
 def transposed(rows: Sequence[Value]) -> list[Value]:
-    """The columns of a square of vectors."""
+    """The transpose of a square matrix whose rows are these vectors."""
     count = len(rows)
     half = count // 2
     zipped = [lane // 2 + count * (lane % 2) for lane in range(count)]

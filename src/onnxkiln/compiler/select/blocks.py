@@ -153,7 +153,7 @@ def _zero_type(zeros: Array, bits: int) -> DType | None:
 
 
 def _halved(scales: Array) -> tuple[Array, Array]:
-    """A power of two for each column, and the scales over it, which then suit float16's range."""
+    """Split scales into a power of two for each column, and the rest, which fits in float16."""
     exponents = np.frexp(np.abs(scales).max(1, keepdims=True))[1]
     factors = np.ldexp(np.float32(1), np.maximum(exponents - 8, -126))
     with np.errstate(over="ignore"):

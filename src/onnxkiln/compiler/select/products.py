@@ -102,7 +102,7 @@ class Geometry:
 
 
 def product(left: Tensor, right: Tensor, geometry: Geometry, fill: Tensor | float = 0) -> Tensor:
-    """Places outside `left` count as `fill`.
+    """The product that `geometry` describes. Places outside `left` count as `fill`.
 
     Both operands are float32, float64 or bfloat16 (as uint16), or else `left` is of the instruction
     set's `left_bytes` and `right` is int8.
@@ -156,7 +156,7 @@ def product(left: Tensor, right: Tensor, geometry: Geometry, fill: Tensor | floa
 
 
 def is_bound_by_reading(right: Tensor, geometry: Geometry) -> bool:
-    """Whether these weights are too large for the cache, and a run may have few rows for them."""
+    """Whether memory may limit the product: its weights are large, and a run may have few rows."""
     if NARROW_WEIGHTS in scope.current().settings.skip or geometry.batch or geometry.tap_axes:
         return False
     rows = dims.product(geometry.rows)
@@ -168,7 +168,7 @@ def is_bound_by_reading(right: Tensor, geometry: Geometry) -> bool:
 def _in_16_bits(packed: Tensor) -> Tensor:
     """The same numbers as float16 or bfloat16, if one of those holds them all exactly.
 
-    Widening bfloat16 takes two instructions, which only a language model's single rows repay.
+    Widening bfloat16 takes two instructions, which pays off only in a language model's decoding.
     """
     floats, shape = value(packed), static(packed.shape)
     if not (floats.view(UINT32) & _BELOW_FLOAT16).any():
@@ -199,7 +199,7 @@ def target_isa() -> Isa:
 
 
 def panel_width(columns: Dim, microkernel: Microkernel) -> int:
-    """The width that wastes the least on padding, allowing for narrow tiles being slower."""
+    """The fastest width. Wide panels waste more on padding, and narrow tiles are slower."""
     isa = target_isa()
     count = layout.typical(columns)
 

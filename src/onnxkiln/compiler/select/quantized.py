@@ -56,15 +56,15 @@ def per_tensor(x: Tensor) -> Quantized | None:
 def on_levels(x: Tensor, rearrange: Callable[[Tensor, Tensor | float], Tensor]) -> Tensor:
     """Rearrange `x`, or its levels if it has them, so that it stays quantized.
 
-    `rearrange` also gets what stands for the value 0.
+    The second argument of `rearrange` is the level that stands for the value 0.
     """
     if (found := per_tensor(x)) is None:
         return rearrange(x, 0)
     return dequantized(rearrange(found.integers, found.zero), found.zero, found.scale)
 
 
-def in_whole_words(weights: Tensor) -> Tensor | None:
-    """Symmetric `[..., depth, column]` weights, with zeros up to a depth that needs no copy."""
+def in_whole_steps(weights: Tensor) -> Tensor | None:
+    """Pad symmetric `[..., depth, column]` weights to whole steps, so that rows need no padding."""
     found = _as_quantized(weights, INT8)
     found = found and _constant_along(found, [weights.rank - 2])
     if found is None or not found.zero.fixed or value(found.zero).any():
@@ -75,10 +75,10 @@ def in_whole_words(weights: Tensor) -> Tensor | None:
 
 
 def requantized(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor | None:
-    """The 8-bit levels of what a layer has computed, for a fixed scale and zero. Else None.
+    """The 8-bit levels of a layer's result, or None unless the scale and the zero are fixed.
 
-    Its sums are rounded otherwise than the reference's anyway, so a reciprocal serves as well as
-    a division. The levels are stored in the type that the next product reads.
+    Its sums already round differently from the reference's, so a reciprocal serves as well as a
+    division. The levels are stored in the type that the next product reads.
     """
     if zero.dtype.itemsize != 1 or not all(part.fixed and part.size == 1 for part in (scale, zero)):
         return None
@@ -107,7 +107,7 @@ def quantized_product(left: Tensor, right: Tensor, geometry: Geometry) -> Tensor
     a, b = _as_quantized(left, target_isa().left_bytes), _as_quantized(right, INT8)
     if a is None or b is None:
         return None
-    # What varies along a sum cannot be taken out of it.
+    # A zero or a scale that varies along the sum cannot be factored out of it.
     left_axes = range(0 if geometry.tap_axes else left.rank - 1, left.rank)
     a, b = _constant_along(a, left_axes), _constant_along(b, geometry.summed_axes(right))
     return None if a is None or b is None else integer_product(a, b, geometry)
@@ -194,6 +194,6 @@ def _constant_along(found: Quantized, axes: Iterable[int]) -> Quantized | None:
 
 
 def _single(x: Tensor) -> Tensor:
-    """`x`, or the one weight that it repeats. Unlike a broadcast to free sizes, that can fold."""
+    """The single constant that `x` broadcasts, which can be folded, or else `x` itself."""
     base = locate(x, [0] * x.rank)[0]
     return reshape(base, [1] * x.rank) if base.fixed and base.size == 1 else x

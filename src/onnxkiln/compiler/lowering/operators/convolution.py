@@ -8,7 +8,7 @@ from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.select.depthwise import depthwise, suits_depthwise
 from onnxkiln.compiler.select.precision import has_kernel, multiply
 from onnxkiln.compiler.select.products import Geometry
-from onnxkiln.compiler.select.quantized import in_whole_words, is_quantized, on_levels
+from onnxkiln.compiler.select.quantized import in_whole_steps, is_quantized, on_levels
 from onnxkiln.compiler.select.winograd import suits_winograd, winograd
 from onnxkiln.compiler.tensor.core import Computed, Tensor, View
 from onnxkiln.compiler.tensor.expr import FLOAT32, Expr, Op, constant, guarded
@@ -118,7 +118,7 @@ def convolve(x: Tensor, weights: Tensor, slides: Sequence[Window], group: int) -
     few = group == 1 and channels < _FEW_CHANNELS and x.dtype == FLOAT32
     if few and last.dilation == 1 and last.size > 1:
         weights = reshape(weights, [1, *kernel[:-1], 1, last.size * channels, filters])
-        if is_quantized(x) and (longer := in_whole_words(weights)) is not None:
+        if is_quantized(x) and (longer := in_whole_steps(weights)) is not None:
             weights = longer
         depth = static(weights.shape)[-2]
         x = on_levels(
