@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from onnxkiln.base.options import Options
-from onnxkiln.preparation.build import _build
+from onnxkiln.preparation.checker import build_into
 from onnxkiln.targets import native
 from onnxkiln.targets.job import Job
 from tests.support.models import build, normal, save
@@ -14,7 +14,7 @@ from tests.support.preparing import dense, output_of, start_python
 
 def test_building_lets_go_of_the_source(tmp_path):
     source = save(dense(), tmp_path)
-    built = _build(native, Job(source, Options(), lambda _: None), tmp_path)
+    built = build_into(native, Job(source, Options(), lambda _: None), tmp_path)
     assert built.interface.outputs[0].shape == ("N", 48)
     assert str(source) not in Path("/proc/self/maps").read_text()
 

@@ -15,6 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkiln.base.errors import Cancelled, InputError, KilnError, ModelError, UnsupportedError
+from onnxkiln.base.formats import Precision
 from onnxkiln.base.merged import stack_inputs
 from onnxkiln.base.report import Check
 from onnxkiln.base.specs import Array
@@ -80,7 +81,7 @@ class Baseline:
         *,
         samples: Sequence[Mapping[str, Array]] = (),
         shapes: Pins | None = None,
-        precision: str = "f32",
+        precision: Precision = Precision.F32,
     ) -> None:
         self._is_random = bool(random_nodes(source))
         self._model = derandomized(source)
@@ -158,7 +159,7 @@ class Baseline:
         self,
         run: Run,
         *,
-        precision: str = "f32",
+        precision: Precision = Precision.F32,
         tolerance: float | None = None,
         rebuild: Rebuild | None = None,
     ) -> Check:
@@ -168,7 +169,7 @@ class Baseline:
         self,
         run: Run,
         *,
-        precision: str = "f32",
+        precision: Precision = Precision.F32,
         tolerance: float | None = None,
         rebuild: Rebuild | None = None,
         same_engine: bool = False,
@@ -182,9 +183,9 @@ class Baseline:
         if not self.answers:
             return Check("not checked", tolerance=allowed, reason=self.obstacle), []
         # At a lower precision or with a named tolerance, a sensitive source excuses no error.
-        is_strict = precision != "f32" or tolerance is not None
+        is_strict = precision != Precision.F32 or tolerance is not None
         explainer = self._explainer
-        if tolerance is None and allowed > BY_PRECISION["f32"]:
+        if tolerance is None and allowed > BY_PRECISION[Precision.F32]:
             explainer = self._logits_explainer or explainer
         limits = limits_for(self._model, precision, tolerance, same_engine=same_engine)
         found: list[Findings] = []
@@ -209,7 +210,7 @@ class Baseline:
         if is_sensitive and rebuild is not None and self._is_explainable and not self._is_cut:
             explainer.release()  # Another build is coming, with its own peak of memory.
             check = self._in_parts(check, found, allowed, rebuild)
-        if check.status == "passed" and precision != "f32" and self._search is not None:
+        if check.status == "passed" and precision != Precision.F32 and self._search is not None:
             notes = filter(None, [check.reason, ONLY_GENERATED.format(precision)])
             check = replace(check, reason="; ".join(notes))
         return check, _differences(found)
@@ -264,7 +265,7 @@ class Baseline:
         except InputError as error:
             self.obstacle = str(error)
 
-    def _add_decoding(self, reference: Branches, precision: str) -> None:
+    def _add_decoding(self, reference: Branches, precision: Precision) -> None:
         """Give a decoder steps that have a real past, and a measure that suits logits."""
         decoding = find_decoding(self._model, self.answers[0], reference.answer)
         if decoding is None:
@@ -277,7 +278,9 @@ class Baseline:
         if self._search is not None and not any(map(any, self._shapes.values())):
             steps = [*decoding.steps(), *([chunk] if chunk else []), *decoding.crossings()]
             # At a lower precision, the error on a random past says nothing about real use.
-            self.answers = steps if steps and precision != "f32" else [*self.answers, *steps]
+            self.answers = (
+                steps if steps and precision != Precision.F32 else [*self.answers, *steps]
+            )
 
     def _cover(
         self, model: ir.Model, samples: list[Sample], answer: Callable[[Tensors, float], Sample]

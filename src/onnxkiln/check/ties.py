@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxkiln.base.formats import Precision
 from onnxkiln.base.specs import Array
 from onnxkiln.check.compare import Rule, difference, is_float
 from onnxkiln.check.divergence import values_read, with_nested
@@ -34,7 +35,7 @@ _ERROR_IF_ALL_ARE_FAR = 10
 
 # A quantized model's tolerance allows for values that cross to another level. With every quantizer
 # pinned none can, so errors count for more.
-_STRICTER_WITH_LEVELS_PINNED = BY_PRECISION["int8"] / QUANTIZED_LIMIT
+_STRICTER_WITH_LEVELS_PINNED = BY_PRECISION[Precision.INT8] / QUANTIZED_LIMIT
 
 
 @dataclass(frozen=True)

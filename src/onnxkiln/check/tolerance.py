@@ -5,13 +5,19 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from onnxkiln.base.formats import Precision
 from onnxkiln.check.compare import Rule
 from onnxkiln.check.divergence import values_read, with_nested
 from onnxkiln.graph.nodes import is_constant, subgraphs
 from onnxkiln.graph.operators import Kind, is_random, ml, operator
 
 # Shares of the largest reference value. docs/checking.md gives the reason for each.
-BY_PRECISION = {"f32": 1e-3, "f16": 2e-2, "bf16": 5e-2, "int8": 1e-1}
+BY_PRECISION = {
+    Precision.F32: 1e-3,
+    Precision.F16: 2e-2,
+    Precision.BF16: 5e-2,
+    Precision.INT8: 1e-1,
+}
 
 # The reference's Sigmoid is off by up to 2e-7 however small its result is. A detector that finds
 # nothing in noise gives only such results, and they must not fail a more accurate engine.
@@ -24,7 +30,7 @@ QUANTIZED_LIMIT = 2e-2
 
 _SMALLEST_NORMAL_FLOAT16 = 6.1e-5
 
-_STORED_PRECISIONS = {ir.DataType.FLOAT16: "f16", ir.DataType.BFLOAT16: "bf16"}
+_STORED_PRECISIONS = {ir.DataType.FLOAT16: Precision.F16, ir.DataType.BFLOAT16: Precision.BF16}
 
 
 @dataclass(frozen=True)
@@ -43,11 +49,11 @@ class Limits:
     @property
     def least_scale(self) -> float:
         """Smaller values may underflow, and are judged as if they were this large."""
-        return _SMALLEST_NORMAL_FLOAT16 if self.error > BY_PRECISION["f32"] else 1e-30
+        return _SMALLEST_NORMAL_FLOAT16 if self.error > BY_PRECISION[Precision.F32] else 1e-30
 
 
 def limits_for(
-    model: ir.Model, precision: str, tolerance: float | None, *, same_engine: bool = False
+    model: ir.Model, precision: Precision, tolerance: float | None, *, same_engine: bool = False
 ) -> Limits:
     if tolerance is not None:
         return Limits(tolerance, tolerance)
@@ -55,20 +61,20 @@ def limits_for(
     error = max(map(BY_PRECISION.__getitem__, [precision, *_stored_precisions(model)]))
     if quantizes_activations(model):
         error = max(error, QUANTIZED_LIMIT)
-    if error > BY_PRECISION["f32"]:
+    if error > BY_PRECISION[Precision.F32]:
         return Limits(tolerance, error, bias=error / 2)
     return Limits(tolerance, SAME_ENGINE_LIMIT if same_engine else error)
 
 
-def default_tolerance(model: ir.Model, precision: str = "f32") -> float:
+def default_tolerance(model: ir.Model, precision: Precision = Precision.F32) -> float:
     return BY_PRECISION[lowest_precision(model, precision)]
 
 
-def lowest_precision(model: ir.Model, precision: str = "f32") -> str:
+def lowest_precision(model: ir.Model, precision: Precision = Precision.F32) -> Precision:
     """The lowest of the precision asked for and those of the model's own arithmetic."""
     found = [precision, *_stored_precisions(model)]
     if quantizes_activations(model):
-        found.append("int8")
+        found.append(Precision.INT8)
     return max(found, key=BY_PRECISION.__getitem__)
 
 
@@ -89,8 +95,8 @@ def output_rules(model: ir.Model) -> dict[str, Rule]:
     }
 
 
-def _stored_precisions(model: ir.Model) -> set[str]:
-    return {_STORED_PRECISIONS.get(dtype, "f32") for dtype in _dtypes(model)}
+def _stored_precisions(model: ir.Model) -> set[Precision]:
+    return {_STORED_PRECISIONS.get(dtype, Precision.F32) for dtype in _dtypes(model)}
 
 
 def _is_rounded(output: ir.Value, inexact: set[ir.Value]) -> bool:

@@ -15,6 +15,7 @@ from onnxkiln.base.child.parent import Child, Died
 from onnxkiln.base.child.protocol import serve
 from onnxkiln.base.cpu import host_cpu
 from onnxkiln.base.errors import CheckError
+from onnxkiln.base.formats import Precision
 from onnxkiln.base.report import Check, Report
 from onnxkiln.base.runner import Watch
 from onnxkiln.base.system import become_expendable
@@ -58,7 +59,7 @@ def _in_child(job: Sequence[object], watch: Watch) -> list[Check]:
 
 
 def _compare(
-    source: Path, recipe: LibrarySpec, folder: Path, precision: str, spare: Path
+    source: Path, recipe: LibrarySpec, folder: Path, precision: Precision, spare: Path
 ) -> list[Check]:
     import onnx_ir as ir
 

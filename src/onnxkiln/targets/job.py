@@ -1,7 +1,7 @@
 """What a target is given to prepare a model, and what it gives back. Only the child imports it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,10 @@ class Job:
     plan: FormatPlan | None = None  # The formats to build in. If None, the target chooses them.
     exact_int8: bool = False  # Keep ONNX Runtime from the 8-bit kernels whose sums can saturate.
     stand_in: Cpu | None = None  # Build for this CPU in place of the one that the options name.
+
+    def between(self, start: float, end: float) -> "Job":
+        """The same job, whose progress from 0 to 1 is this job's from `start` to `end`."""
+        return replace(self, progress=lambda share: self.progress(start + (end - start) * share))
 
 
 @dataclass(frozen=True)

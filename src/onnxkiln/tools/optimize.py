@@ -13,6 +13,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxkiln.base.errors import CheckError, InputError
+from onnxkiln.base.formats import Precision
 from onnxkiln.base.merged import decode_mapping, stack_inputs, stack_shapes
 from onnxkiln.base.notices import warn
 from onnxkiln.base.options import Options, Samples, Shapes, checked_count, checked_options
@@ -156,8 +157,8 @@ class _Plan:
     fp16: bool
 
     @property
-    def precision(self) -> str:
-        return "f16" if self.fp16 else "f32"
+    def precision(self) -> Precision:
+        return Precision.F16 if self.fp16 else Precision.F32
 
     def apply(
         self, model: ir.Model, samples: Sequence[Mapping[str, Array]]
@@ -200,7 +201,7 @@ def _checked_output(output: str | os.PathLike[str]) -> Path:
     return path
 
 
-def _pin_and_measure(model: ir.Model, options: Options, precision: str) -> Baseline:
+def _pin_and_measure(model: ir.Model, options: Options, precision: Precision) -> Baseline:
     """The baseline is not pinned, as a runtime may refuse a branch that pinned sizes rule out."""
     free, metadata = model.clone(), model.metadata_props
     pin_shapes(model, options.shapes)

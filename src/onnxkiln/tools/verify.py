@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from onnxkiln.base.cpu import usable_cores
 from onnxkiln.base.errors import CheckError, InputError, KilnError
+from onnxkiln.base.formats import Precision
 from onnxkiln.base.merged import decode_mapping, stack_inputs
 from onnxkiln.base.options import Samples, Shapes, checked_options
 from onnxkiln.base.report import Check
@@ -83,9 +84,11 @@ def verify(
         precision=precision, samples=samples, shapes=shapes, tolerance=tolerance
     )
     precision = options.precision
-    first_target, second_target = _targets(targets, prepares=b is None or precision != "f32")
+    first_target, second_target = _targets(
+        targets, prepares=b is None or precision != Precision.F32
+    )
     with ExitStack() as stack:
-        first = _Side(a, first_target, "f32", stack)
+        first = _Side(a, first_target, Precision.F32, stack)
         second = _Side(a if b is None else b, second_target, precision, stack)
         _share_noise(first, second)
         if default_tolerance(second.model) > default_tolerance(first.model, precision):
@@ -103,7 +106,7 @@ def verify(
             baseline.cover_branches_of(
                 second.model, lambda inputs: _adapted(inputs, first.model, second.model)
             )
-        if precision == "f32":
+        if precision == Precision.F32:
             baseline.vary()
         baseline.answer_with(first.open(first.model))
         check, found = baseline.examine(
@@ -131,13 +134,15 @@ def inputs_of(model: Model) -> list[TensorSpec]:
 class _Side:
     """One of the two models, and where it runs."""
 
-    def __init__(self, given: Model, target: str | None, precision: str, stack: ExitStack) -> None:
+    def __init__(
+        self, given: Model, target: str | None, precision: Precision, stack: ExitStack
+    ) -> None:
         self._given, self._precision, self._stack = given, precision, stack
         self._source = source_of(given)  # Its files last as long as it does.
         self.model = read_model(self._source.path())
         is_kiln = isinstance(given, str | os.PathLike) and str(given).lower().endswith(".kiln")
         self.target = target or ("auto" if is_kiln else REFERENCE)
-        if self.target == REFERENCE and precision != "f32":
+        if self.target == REFERENCE and precision != Precision.F32:
             raise InputError(f'precision "{precision}" needs a target other than the reference')
         self._is_derandomized = False
 
