@@ -10,9 +10,17 @@ from onnxkiln.compiler.runtime import frames, memory, pool, walker
 from onnxkiln.engine.header import Linked
 
 _PARTS = (walker, pool, memory, frames)
+# These run for every step of a plan. Optimizing the others would add to every model's preparing.
+_HOT = {"advance", "walk", "run_parts", "take_parts"}
 
 
 @functools.cache
+def runtime_objects(isa: Isa) -> tuple[bytes, bytes]:
+    functions = dict(function for part in _PARTS for function in part.functions(isa))
+    hot = module_text((name, functions.pop(name)) for name in sorted(_HOT))
+    cold = module_text(functions.items())
+    return object_code(hot, isa.cpu), object_code(cold, isa.cpu, quick=True)
+
+
 def linked_runtime(isa: Isa) -> Linked:
-    text = module_text(function for part in _PARTS for function in part.functions(isa))
-    return link([object_code(text, isa.cpu)], isa.cpu)
+    return link(runtime_objects(isa), isa.cpu)
