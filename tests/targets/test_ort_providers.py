@@ -214,8 +214,9 @@ def test_a_cache_folder_of_the_users_own_is_left_alone(tmp_path):
 
 # It loads with the options given, runs at two shapes, and prints what happened.
 TRY_PROVIDER = """
-    import json, sys, warnings, onnxkiln
+    import gc, json, sys, warnings, onnxkiln
     from onnxkiln.runtime.session import executor_of
+    from onnxkiln.store.files import Scratch
     from tests.support.models import assert_close
     from tests.support.sessions import lookup_answer, lookup_inputs
 
@@ -231,11 +232,10 @@ TRY_PROVIDER = """
             tolerance = 2e-2 if "precision" in options else 1e-4
             assert_close(session.run(inputs), lookup_answer(inputs), tolerance)
         assert session.profile(inputs, runs=1).kernels
-        with executor_of(session).handle as model:
-            scratch = model.runner._scratch
+        copies = [each.path for each in gc.get_objects() if type(each) is Scratch]
         print(json.dumps({
-            "blobs": sorted(path.name for path in scratch.path.rglob("*.blob")) if scratch else [],
-            "providers": model.manifest.details["providers"],
+            "blobs": sorted(path.name for each in copies for path in each.rglob("*.blob")),
+            "providers": executor_of(session).manifest.details["providers"],
             "precision": session.report.precision,
             "check": session.report.check.status,
             "warnings": [str(each.message) for each in caught],
