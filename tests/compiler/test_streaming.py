@@ -6,11 +6,12 @@ import pytest
 from onnxkiln import InputError
 from onnxkiln.base.runner import Request
 from onnxkiln.base.signature import Signature
-from onnxkiln.engine.state import State
+from onnxkiln.base.specs import LONGEST_AXIS
 from onnxkiln.graph.analysis.appends import state_layout
 from onnxkiln.graph.conventions import usual_pairs
 from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.signature import input_specs, output_specs
+from onnxkiln.runtime.state import State
 from tests.support import decoders
 from tests.support.decoders import logits_of, step_inputs
 from tests.support.models import assert_close, build, normal, ort_answer
@@ -33,14 +34,14 @@ class Stepper:
             usual_pairs(inputs, outputs, layout.appends),
             self.native.compilation.in_place,
         )
-        self.state = State(Signature(inputs, outputs), pairs, layout, self.in_place)
+        stream = self.native.program.open_stream(inputs, outputs, pairs, layout, self.in_place)
+        self.state = State(Signature(inputs, outputs), pairs, layout, stream)
         self.outputs = [spec.name for spec in outputs if spec.name not in pairs]
 
-    def step(self, inputs, *rows, in_place=True):
+    def step(self, inputs, rows=LONGEST_AXIS, in_place=True):
         given = Request({name: np.array(x, order="C") for name, x in inputs.items()}, self.outputs)
-        request = (
-            self.state.request_in_place(given, *rows) if in_place else self.state.request(given)
-        )
+        request = self.state.request(given, rows, may_append=in_place)
+        assert request.in_place == in_place
         return self.state.commit(request, self.native.program.run(request, 2))
 
 
@@ -59,7 +60,7 @@ def test_a_step_computes_no_more_than_it_must_and_moves_nothing_old():
 
     def flops(rows):
         step = Request(step_inputs(TOKENS[:, 40:50], 40))
-        steps = stepper.native.program.profile(stepper.state.request_in_place(step, rows), 1)
+        steps = stepper.native.program.profile(stepper.state.request(step, rows), 1)
         return sum(step.flops for step in steps if step.operator == "MatMul")
 
     width = decoders.WIDTH  # The head, and the two products after the last attention.

@@ -11,6 +11,7 @@ import onnxkiln
 from onnxkiln import Cancelled, InputError, KilnError
 from onnxkiln.base.specs import TensorSpec
 from onnxkiln.graph.conventions import usual_pairs
+from onnxkiln.runtime.stream import can_rewind, fork_prefix, state_bytes
 from tests.support import decoders
 from tests.support.decoders import logits_of, step_inputs
 from tests.support.models import assert_close, build, normal, ort_answer
@@ -89,6 +90,28 @@ def test_rewind_fork_and_reset(session):
         stream.rewind(-1)
     stream.reset()
     assert_close(stream.run(step_inputs(TOKENS[0, :4])), {"logits": LOGITS[:1, :4]})
+
+
+def test_a_prefix_goes_on_by_itself_in_less_memory(session):
+    stream = session.stream()
+    advance(stream, 0, 80)
+    prefix = fork_prefix(stream, 5, 9)
+    assert can_rewind(stream) and (stream.length, prefix.length) == (80, 5)
+    prefix.run(step_inputs(TOKENS[:, 40:44], 5))
+    assert 0 < state_bytes(prefix) < state_bytes(stream) / 4
+    prefix.rewind(4)
+    advance(prefix, 5, 30)
+    advance(stream, 80, 82)
+
+
+def test_a_stream_may_keep_only_some_of_the_caches(session):
+    stream = session.stream({"present.0.key": "past_key_values.0.key"})
+    rest = {f"past_key_values.{slot}": normal(2, 2, 0, 16) for slot in decoders.SLOTS}
+    del rest["past_key_values.0.key"]
+    for start, stop in ((0, 3), (3, 4)):
+        answer = stream.run(step_inputs(TOKENS[:, start:stop], start) | rest)
+        assert_close({"logits": answer["logits"]}, {"logits": LOGITS[:, start:stop]})
+        rest = {name: answer[name.replace("past_key_values", "present")] for name in rest}
 
 
 def test_a_refused_or_cancelled_step_leaves_the_state(session):

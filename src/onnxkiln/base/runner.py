@@ -15,6 +15,19 @@ from onnxkiln.base.specs import Array
 Watch = Callable[[float], None]
 
 
+class HeldState(Protocol):
+    """A stream's state that lies in the native engine, ready for one step."""
+
+    def request_words(self, inputs: Sequence[int]) -> list[int]:
+        """The runtime's words for the inputs, with the state filled in, and for the outputs."""
+
+    def buffers(self) -> dict[str, Array]:
+        """The state as the step sees it, by the names of its inputs."""
+
+    def commit(self, frame: int) -> None:
+        """Take the next state from the frame of a step that has succeeded."""
+
+
 @dataclass(slots=True)
 class Request:
     """One run, already checked against the model's signature.
@@ -29,6 +42,7 @@ class Request:
     out: Mapping[str, Array] | None = None
     watch: Watch | None = None
     memory_limit: int | None = None  # In bytes. A run that needs more raises InputError.
+    state: HeldState | None = None  # The rest of the inputs and outputs, for a step of a stream.
     in_place: bool = False  # For the entry point that `Interface.in_place` describes, if any.
 
     @property

@@ -30,6 +30,11 @@ class StateLayout(NamedTuple):
     # outputs are empty placeholders, and the state stays as it is.
     placeholders: Sequence[str] = ()
 
+    def of_pairs(self, pairs: Mapping[str, str]) -> "StateLayout":
+        """The layout of a stream that feeds back only these outputs, each to its input."""
+        appends = [each for each in self.appends if pairs.get(each.output) == each.input]
+        return self._replace(appends=appends)
+
 
 class InPlace(NamedTuple):
     """A program's second entry point, which appends to caches where they lie.
@@ -40,6 +45,12 @@ class InPlace(NamedTuple):
 
     dtypes: Mapping[str, str]  # How each cache is stored, by the name of its input.
     growth: tuple[str, int]  # The input and axis whose size is the number of new positions.
+
+
+def irreversible_states(pairs: Mapping[str, str], layout: StateLayout) -> list[str]:
+    """The states that a step replaces, so that a stream cannot rewind them."""
+    kept = {*(each.output for each in layout.appends), *layout.placeholders}
+    return [name for output, name in pairs.items() if output not in kept]
 
 
 def mismatch(output: TensorSpec, input: TensorSpec) -> str | None:

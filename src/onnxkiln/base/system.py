@@ -198,7 +198,7 @@ def keep_for_ever(thing: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 
 
-def after_fork(callback: Callable[[], None]) -> None:
+def after_fork(callback: Callable[[], object]) -> None:
     """Call this in every forked child, where there is such a thing."""
     if sys.platform != "win32":
         os.register_at_fork(after_in_child=callback)

@@ -15,7 +15,7 @@ from onnxkiln.base.formats import FormatPlan, Formats, Precision
 from onnxkiln.base.options import IN_PLACE
 from onnxkiln.base.report import Rewrite
 from onnxkiln.base.specs import TensorSpec
-from onnxkiln.base.state import InPlace
+from onnxkiln.base.state import InPlace, StateLayout
 from onnxkiln.compiler.llvm.isa import isa_for
 from onnxkiln.compiler.lowering.model import lower_model
 from onnxkiln.compiler.lowering.streaming import lower_step
@@ -27,7 +27,10 @@ from onnxkiln.compiler.select.formats import is_language_model, plan_formats
 from onnxkiln.compiler.tensor.scope import Settings
 from onnxkiln.engine.image import ImageWriter
 from onnxkiln.engine.program import Program
-from onnxkiln.graph.analysis.appends import find_appends
+from onnxkiln.engine.stream_layout import describe_stream
+from onnxkiln.graph.analysis.appends import find_appends, state_layout
+from onnxkiln.graph.conventions import usual_pairs
+from onnxkiln.graph.signature import input_specs
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,7 @@ def compile_model(
     formats: FormatPlan | None = None,
     skip: frozenset[str] = frozenset(),
     delegates: bool = False,
+    state: StateLayout | None = None,
     progress: Callable[[float], None] | None = None,
 ) -> Compilation:
     if obstacle := native_obstacle(cpu):
@@ -76,7 +80,7 @@ def compile_model(
 
     image, library = ImageWriter(file), Library(isa)
     planner = Planner(library, image)
-    entry_points, caches = [plan_entry_point(planner, lowered)], None
+    entry_points = [plan_entry_point(planner, lowered)]
     rewrites, in_place = [*planner.rewrites, *lowered.scope.rewrites], None
     if IN_PLACE not in skip and (appends := find_appends(model)):
         report(0.3)
@@ -87,13 +91,15 @@ def compile_model(
         else:
             rewrites.append(Rewrite(IN_PLACE, ()))
             in_place = step.description
-            entry, caches = plan_in_place(planner, step, entry_points[0])
-            entry_points.append(entry)
+            entry_points.append(plan_in_place(planner, step, entry_points[0]))
+    inputs, state = input_specs(model), state or state_layout(model)
+    pairs = usual_pairs(inputs, lowered.specs, state.appends)
+    stream = describe_stream(entry_points[0], inputs, lowered.specs, pairs, state, in_place)
     report(0.5)
 
     weight_bytes = image.weight_bytes
     code = library.linked(lambda share: report(0.5 + share / 2)), linked_runtime(isa)
-    image.finish(header_of(planner, entry_points, caches, lowered.objects, *code))
+    image.finish(header_of(planner, entry_points, stream, lowered.objects, *code))
     report(1.0)
     delegated = tuple(dict.fromkeys(lowered.scope.delegated))
     return Compilation(

@@ -26,7 +26,9 @@ class GuardedRun(Run):
     def __init__(self, loaded: Loaded, request: Request, turns: Iterator[int]) -> None:
         super().__init__(loaded, request)
         self._tight_end = next(turns) % 2 == 0
-        self._inputs = {name: self._guarded_copy(x) for name, x in self._inputs.items()}
+        self._state = request.state.buffers() if request.state else {}
+        given = {**self._inputs, **self._state}
+        self._inputs = {name: self._guarded_copy(x) for name, x in given.items()}
 
     def _guarded_copy(self, array: Array) -> Array:
         copy = self._guarded(array.shape, array.dtype)
@@ -46,9 +48,8 @@ class GuardedRun(Run):
         return self._guarded(shape, dtype)
 
     def _end(self) -> None:
-        if self._request.in_place and (caches := self._loaded.header.caches):
-            for name in caches.dtypes:
-                self._request.inputs[name][...] = self._inputs[name]
+        for name, buffer in self._state.items() if self._request.in_place else ():
+            buffer[...] = self._inputs[name]
         super()._end()
 
     def serve(self) -> bool:

@@ -144,18 +144,38 @@ class ObjectTypes(Record):
     container_outputs: dict[str, Container]
 
 
-class Caches(Record):
-    """The inputs that a decoder's second entry point appends to where they lie."""
+class AxisSize(Record):
+    """The size of axis `number` of an input or, if `input` is -1, the size `number` itself."""
 
-    dtypes: dict[str, str]
-    growth_input: str  # A step appends as many positions as this input has on this axis.
-    growth_axis: int
+    input: int
+    number: int
+
+
+class StateTensor(Record):
+    """An output that a stream feeds back to an input."""
+
+    input: int
+    output: int
+    item_size: int
+    packed_item_size: int  # For a KV cache that the second entry point appends to, and else 0.
+    axis: int  # The axis that a step appends to, or -1.
+    has_default: bool
+    has_placeholder: bool  # An empty output leaves the state as it is.
+    first_shape: tuple[AxisSize, ...]  # Of the zeros that it starts from.
+
+
+class StreamLayout(Record):
+    states: tuple[StateTensor, ...]
+    input_count: int
+    highest_rank: int
+    growth: AxisSize | None  # How many positions a step appends, if it can do so in place.
+    irreversible: str  # A state that keeps the stream from rewinding, if there is one.
 
 
 class Header(Record):
     # The ordinary one and, for a decoder, the one that appends in place.
     entry_points: tuple[EntryPoint, ...]
-    caches: Caches | None
+    stream: StreamLayout | None  # For the pairs that have the usual names.
     table: memoryview  # int32: the instructions, and then the argument lists of the calls.
     instruction_count: int
     registers: memoryview  # int64: what a frame starts with.

@@ -58,9 +58,11 @@ class Runtime:
         after_fork(lambda: stop_workers(self.host, False))
         keep_for_ever(self)  # Workers outlive the interpreter.
 
-    def function(self, name: str, parameters: int) -> Callable[..., int]:
-        """It releases the GIL while it runs."""
-        kind = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * parameters)
+    def function(
+        self, name: str, parameters: int, *, holds_gil: bool = False
+    ) -> Callable[..., int]:
+        prototype = ctypes.PYFUNCTYPE if holds_gil else ctypes.CFUNCTYPE
+        kind = prototype(ctypes.c_int64, *[ctypes.c_void_p] * parameters)
         return kind(self._code.start + self._exports[name])
 
 

@@ -8,16 +8,21 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
 
 from onnxkiln.base.cpu import usable_cores
 from onnxkiln.base.errors import KilnError
 from onnxkiln.base.report import StepTime
 from onnxkiln.base.runner import Request
-from onnxkiln.base.specs import Array
+from onnxkiln.base.specs import Array, TensorSpec
+from onnxkiln.base.state import InPlace, StateLayout
 from onnxkiln.engine.image import Image
 from onnxkiln.engine.loaded import Loaded
 from onnxkiln.engine.plan import ALONE, BLOCK_NEEDED, COUNTER, STATUS, WORTH_THREADS
 from onnxkiln.engine.run import Run
+
+if TYPE_CHECKING:
+    from onnxkiln.engine.stream import NativeStream, StreamKind
 
 # How many cycles of work native code does before it returns to Python. Each return waits for the
 # GIL and only the main thread handles Ctrl-C, so other threads return at most once before the end.
@@ -40,6 +45,14 @@ def _is_over(run: Run, request: Request) -> bool:
     return run.serve()
 
 
+def _committed(run: Run, request: Request) -> dict[str, Array]:
+    """The answer of a run that is over. If it is a step of a stream, the step now counts."""
+    answer = run.answer()
+    if request.state:
+        request.state.commit(run.frame)
+    return answer
+
+
 class Program:
     """A `Runner` over the memory of an image, which must start on a multiple of 64 bytes."""
 
@@ -47,6 +60,7 @@ class Program:
         self._loaded = Loaded(Image(image))
         self._runtime = self._loaded.runtime
         self._new_run: Callable[[Loaded, Request], Run] = Run
+        self._stream_kinds: dict[frozenset[tuple[str, str]], StreamKind | None] = {}
         if os.environ.get("ONNXKILN_DEBUG") == "1":
             from onnxkiln.engine.debug import GuardedRun
 
@@ -56,7 +70,31 @@ class Program:
         if loaded := vars(self).pop("_loaded", None):
             loaded.close()
 
+    def open_stream(
+        self,
+        inputs: Sequence[TensorSpec],
+        outputs: Sequence[TensorSpec],
+        pairs: Mapping[str, str],
+        state: StateLayout,
+        in_place: InPlace | None,
+    ) -> "NativeStream | None":
+        """An empty stream in which `pairs` maps outputs to inputs, if the runtime can hold them."""
+        from onnxkiln.engine.stream import NativeStream, StreamKind  # Not on every warm start.
+        from onnxkiln.engine.stream_layout import describe_stream
+
+        if (key := frozenset(pairs.items())) not in self._stream_kinds:
+            point = self._loaded.header.entry_points[0]
+            layout = describe_stream(point, inputs, outputs, pairs, state, in_place)
+            kind = StreamKind(self._runtime, layout, point, inputs) if layout else None
+            self._stream_kinds[key] = kind
+        kind = self._stream_kinds[key]
+        return NativeStream(kind) if kind else None
+
     def run(self, request: Request, threads: int) -> dict[str, Array]:
+        if request.state:  # The runtime's `run` would free the next state along with the frame.
+            with self._started(request) as run:
+                self._walk_to_the_end(run, request, threads)
+                return _committed(run, request)
         loaded = self._loaded
         run = self._new_run(loaded, request)
         budget = _UP_TO_A_KERNEL if request.watch else _MAIN_THREAD_BUDGET
@@ -107,7 +145,7 @@ class Program:
                 for number, run in list(running.items()):
                     try:
                         if _is_over(run, requests[number]):
-                            answers[number] = run.answer()
+                            answers[number] = _committed(run, requests[number])
                     except KilnError as error:
                         answers[number] = error
                     if number in answers:

@@ -9,7 +9,7 @@ import numpy as np
 from onnxkiln.base.errors import InputError
 from onnxkiln.base.runner import Request
 from onnxkiln.base.specs import Array, DType
-from onnxkiln.engine.abi import ASK, Status
+from onnxkiln.engine.abi import ASK, RequestWord, Status
 from onnxkiln.engine.header import Message, Operand
 from onnxkiln.engine.loaded import Loaded
 from onnxkiln.engine.native import MACHINE_BYTES, Words, words_at
@@ -41,8 +41,11 @@ class Run:
         words = [request.in_place, threads, budget, limit, self.stops_at_places]
         for name in entry.inputs:
             words.append(id(inputs[name]) if name in inputs else 0)
-        self._outputs = outputs = {}
-        if request.out or not (expected := entry.expected):
+        outputs: dict[str, Array] = {}
+        self._outputs = outputs
+        if request.state:
+            words[len(RequestWord) :] = request.state.request_words(words[len(RequestWord) :])
+        elif request.out or not (expected := entry.expected):
             words += entry.all_asked
         else:
             for name, shape, dtype in expected:
@@ -146,7 +149,7 @@ class Run:
 
         loaded, registers = self._loaded, self.registers
         call = loaded.header.host_calls[number]
-        inputs = [given and self._view(given) for given in call.inputs]
+        inputs = [None if given is None else self._view(given) for given in call.inputs]
         try:
             results: list[Any] = host.call(call.function, inputs, loaded.call_attributes[number])
         except (ArithmeticError, LookupError, MemoryError, ValueError) as error:

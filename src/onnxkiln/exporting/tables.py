@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 from onnxkiln.base.cpu import CPUID_BITS, Cpu
 from onnxkiln.base.specs import TensorSpec
-from onnxkiln.engine.header import ONNX_TYPES, Caches, Linked
+from onnxkiln.engine.header import ONNX_TYPES, Linked
 from onnxkiln.engine.memory import STUB_BYTES
 from onnxkiln.engine.records import encode, replaced
-from onnxkiln.exporting.state import Size, State, find_states
 from onnxkiln.exporting.weights import Relocated, WeightsFile
 from onnxkiln.targets.manifest import Interface
 
@@ -30,7 +29,8 @@ class ModelSource:
     def text(self, name: str, builds: Sequence[Build], stamp: bytes, weights: WeightsFile) -> str:
         checksums = weights.checksums()
         inputs, outputs = self._interface.inputs, self._interface.outputs
-        states = find_states(self._interface)
+        stream = builds[0].plan.header.stream
+        states = stream.states if stream else ()
         fed, feeding = {state.input for state in states}, {state.output for state in states}
         input_specs = [self._spec(spec, n in fed) for n, spec in enumerate(inputs)]
         output_specs = [self._spec(spec, n in feeding) for n, spec in enumerate(outputs)]
@@ -43,8 +43,6 @@ class ModelSource:
             input_count=len(inputs),
             outputs=self._array("kiln_spec", output_specs),
             output_count=len(outputs),
-            states=self._array("State", map(self._state, states)),
-            state_count=len(states),
             builds=self._array("Build", (self._build(each, len(checksums)) for each in builds)),
             build_count=len(builds),
         )
@@ -91,20 +89,6 @@ class ModelSource:
     def _integers(self, numbers: Iterable[int]) -> str:
         return self._array("int64_t", (f"{n % 2**64}u" for n in numbers))
 
-    def _state(self, state: State) -> str:
-        sizes = self._array("Size", (_struct(**size._asdict()) for size in state.first_shape))
-        return _struct(**state._asdict() | {"first_shape": sizes})
-
-    def _in_place(self, caches: Caches) -> str:
-        names = [spec.name for spec in self._interface.inputs]
-        dtypes = {name: ONNX_TYPES[dtype] for name, dtype in caches.dtypes.items()}
-        growth = Size(names.index(caches.growth_input), caches.growth_axis)
-        in_place = _struct(
-            dtypes=self._array("int32_t", (dtypes.get(name, 0) for name in names)),
-            growth=_struct(**growth._asdict()),
-        )
-        return self._array("InPlace", [in_place])
-
     def _build(self, build: Build, block_count: int) -> str:
         cpu, (header, blocks) = build
         nothing = memoryview(b"")  # The code lies among the library's own.
@@ -120,7 +104,6 @@ class ModelSource:
             header=f"(const Header *){self._included(encode(without_code), 3)}",
             kernels=self._code(header.kernels, cpu),
             runtime=self._code(header.runtime, cpu),
-            in_place=self._in_place(header.caches) if header.caches else "NULL",
             is_block_used=self._array("uint8_t", (int(n in blocks) for n in range(block_count))),
         )
 

@@ -21,11 +21,11 @@ from onnxkiln.base.specs import Array
 from onnxkiln.base.system import return_freed_memory
 from onnxkiln.check.baseline import Baseline
 from onnxkiln.check.explain import Edit, Run
-from onnxkiln.engine.state import run_in_place
 from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.io.write import write_model
 from onnxkiln.preparation.delegation import require_minor_share
 from onnxkiln.preparation.padding import check_padded, settle_padding
+from onnxkiln.preparation.streaming import run_in_place
 from onnxkiln.scheduling.padding import RowSplitter
 from onnxkiln.store.files import FolderFiles
 from onnxkiln.targets.job import Built, Job
@@ -176,10 +176,7 @@ class Checker:
             runner = opened if padding is None else RowSplitter(opened, padding, zeroes=True)
             run = functools.partial(runner.run, threads=threads)
             if in_place:
-                interface = built.interface
-                run = functools.partial(
-                    run_in_place, run, signature, interface.state.appends, interface.in_place
-                )
+                run = functools.partial(run_in_place, opened, built.interface, threads=threads)
             yield lambda inputs: run(Request(signature.check_inputs(inputs)))
 
 

@@ -28,6 +28,7 @@ class LoadedModel:
     def __init__(self, prepared: Prepared, options: Options, runner: Runner) -> None:
         self.manifest, self.place, self.options = prepared.manifest, prepared.place, options
         self.capabilities = target_named(self.manifest.report.target).CAPABILITIES
+        self.target_runner = runner  # As the target opened it.
         if isinstance(padding := self.manifest.interface.padding, Padding):
             from onnxkiln.scheduling.padding import RowSplitter  # Not on every warm start.
 
@@ -48,7 +49,7 @@ class LoadedModel:
     def close(self) -> None:
         # Closed sessions may live on and refer to this object, so it must let go of the mappings.
         runner, release = self.runner, self.prepared.release
-        del self.runner, self.prepared
+        del self.runner, self.target_runner, self.prepared
         try:
             runner.close()
         finally:

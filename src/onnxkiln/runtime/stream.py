@@ -1,6 +1,5 @@
 """Runs of one session that hand their state on: a decoder's keys and values, an LSTM's memory."""
 
-import copy
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,9 +13,11 @@ from onnxkiln.base.signature import Signature, listed, unknown_name
 from onnxkiln.base.specs import LONGEST_AXIS, Array
 from onnxkiln.base.state import mismatch
 from onnxkiln.base.system import after_fork
-from onnxkiln.engine.state import State
+from onnxkiln.engine.program import Program
+from onnxkiln.engine.stream import NativeStream
 from onnxkiln.graph.conventions import usual_pairs
 from onnxkiln.runtime.executor import Executor
+from onnxkiln.runtime.state import State
 
 Answer = dict[str, Array]
 
@@ -45,8 +46,8 @@ class Stream:
             [spec for spec in inputs if spec.name not in self._names],
             [spec for spec in outputs if spec.name not in self._pairs],
         )
-        in_place = None if executor.packer else interface.in_place
-        self._state: State | None = State(whole, self._pairs, interface.state, in_place)
+        native = _native_stream(executor, self._pairs)
+        self._state: State | None = State(whole, self._pairs, interface.state, native)
         self._turn = threading.RLock()
         _streams.add(self)
 
@@ -89,12 +90,7 @@ class Stream:
 
     def fork(self) -> Self:
         """Return another stream that goes on from a copy of this state."""
-        other = object.__new__(type(self))
-        vars(other).update(vars(self))
-        with self._turn:
-            other._state, other._turn = self._open().fork(), threading.RLock()
-        _streams.add(other)
-        return other
+        return self._fork(None, 0)
 
     __copy__ = fork
 
@@ -132,6 +128,16 @@ class Stream:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _fork(self, length: int | None, room: int) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        with self._turn:
+            state = self._open()
+            other._state = state.fork(0 if length is None else max(state.length - length, 0), room)
+        other._turn = threading.RLock()
+        _streams.add(other)
+        return other
+
     def _open(self) -> State:
         if self._state is None:
             raise KilnError("the stream is closed")
@@ -158,16 +164,30 @@ class Stream:
 
 def reserve(stream: Stream, positions: int) -> None:
     """When the stream's caches next grow, make room for this many positions."""
-    stream._open().reserve(positions)
+    stream._open().room = positions
+
+
+def can_rewind(stream: Stream) -> bool:
+    return not stream._open().irreversible
+
+
+def state_bytes(stream: Stream) -> int:
+    """The memory that the stream holds, with the room that its KV caches have not used yet."""
+    return stream._open().nbytes
+
+
+def fork_prefix(stream: Stream, length: int, capacity: int) -> Stream:
+    """Another stream with a copy of the first `length` positions, and room for `capacity`."""
+    return stream._fork(length, capacity)
 
 
 def checkpoint(stream: Stream) -> State:
     """What `restore` needs to undo the stream's next step, however far that step gets."""
-    return copy.copy(stream._open())
+    return stream._open().checkpoint()
 
 
 def restore(stream: Stream, state: State) -> None:
-    stream._state = copy.copy(state)
+    stream._state = state.checkpoint()
 
 
 class Step(NamedTuple):
@@ -185,24 +205,19 @@ def step_together(steps: Sequence[Step]) -> list[Answer | KilnError]:
     """
     executor, answers = steps[0].stream._executor, dict[int, Answer | KilnError]()
     # What the in-place entry point refuses goes to the ordinary one, which runs it or says why not.
-    for in_place in (True, False):
+    for may_append in (True, False):
         requests = {}
         for number, (stream, request, rows) in enumerate(steps):
-            if number in answers:
-                continue
-            state = stream._open()
             try:
-                made = state.request_in_place(request, rows) if in_place else state.request(request)
+                if number not in answers:
+                    requests[number] = stream._open().request(request, rows, may_append=may_append)
             except InputError as error:
                 answers[number] = error
-                continue
-            if made is not None:
-                requests[number] = made
         results = _run_all(executor, [*requests.values()])
         for (number, request), result in zip(requests.items(), results, strict=True):
             if not isinstance(result, KilnError):
                 answers[number] = steps[number].stream._open().commit(request, result)
-            elif not (in_place and isinstance(result, InputError)):
+            elif not (request.in_place and isinstance(result, InputError)):
                 answers[number] = result
     return [answers[number] for number in range(len(steps))]
 
@@ -214,6 +229,17 @@ def _run_all(executor: Executor, requests: Sequence[Request]) -> Sequence[Answer
         return [executor.run(request) for request in requests]
     except KilnError as error:
         return [error]
+
+
+def _native_stream(executor: Executor, pairs: Mapping[str, str]) -> NativeStream | None:
+    if executor.packer:
+        return None
+    with executor.handle as model:
+        program, interface = model.target_runner, model.manifest.interface
+        if not isinstance(program, Program):
+            return None
+        specs = interface.inputs, interface.outputs
+        return program.open_stream(*specs, pairs, interface.state, interface.in_place)
 
 
 def _checked_pairs(pairs: Mapping[str, str], signature: Signature) -> dict[str, str]:

@@ -59,7 +59,7 @@ class RowSplitter:
         padding, inputs = self._padding, request.inputs
         wanted = request.outputs or padding.position_axes
         shows_padding = not set(wanted).isdisjoint(padding.padding_dependent_outputs)
-        if request.in_place or (shows_padding and not self._zeroes):
+        if request.state or (shows_padding and not self._zeroes):
             return None
         mask = inputs[padding.mask]
         count, length = mask.shape

@@ -65,6 +65,7 @@ def prepare(job: "Job", folder: Path) -> "Built":
             formats=plan,
             skip=options.skip,
             delegates=options.target == "auto" and cpu.runs_on(host_cpu()),  # They must be timed.
+            state=interface.state,
             progress=lambda share: job.progress(0.2 + 0.8 * share),
         )
     narrowed = [name for name, own in compilation.formats.items() if own is not Format.F32]

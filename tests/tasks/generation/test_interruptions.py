@@ -36,7 +36,7 @@ def interrupted_at(count):
     """Ctrl-C before the line of that number, of those that generation and its streams run."""
     lines, before = itertools.count(), sys.gettrace()
     watched = ("steps.py", "scheduler.py", "callers.py", "sampling.py", "stream.py")
-    watched += (f"engine{os.sep}state.py",)
+    watched += (f"runtime{os.sep}state.py",)
 
     def trace(frame, event, _):
         if event == "line" and next(lines) == count:

@@ -6,10 +6,10 @@ from onnxkiln.compiler.llvm.code import module_text
 from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.llvm.linker import link
 from onnxkiln.compiler.llvm.machine import object_code
-from onnxkiln.compiler.runtime import frames, memory, pool, walker
+from onnxkiln.compiler.runtime import frames, memory, pool, streams, walker
 from onnxkiln.engine.header import Linked
 
-_PARTS = (walker, pool, memory, frames)
+_PARTS = (walker, pool, memory, frames, streams)
 # These run for every step of a plan. Optimizing the others would add to every model's preparing.
 _HOT = {"advance", "walk", "run_parts", "take_parts"}
 

@@ -10,7 +10,7 @@ from onnxkiln.compiler.schedule.fusion import schedule
 from onnxkiln.compiler.schedule.messages import OVERFLOW
 from onnxkiln.compiler.schedule.planner import Planner
 from onnxkiln.compiler.tensor.core import Tensor
-from onnxkiln.engine.header import Caches, EntryPoint, Header, Linked, ObjectTypes
+from onnxkiln.engine.header import EntryPoint, Header, Linked, ObjectTypes, StreamLayout
 from onnxkiln.engine.plan import Opcode
 from onnxkiln.engine.records import replaced
 
@@ -26,21 +26,18 @@ def plan_entry_point(
     return EntryPoint(start, planner.code.here, inputs, outputs, names)
 
 
-def plan_in_place(
-    planner: Planner, step: LoweredStep, ordinary: EntryPoint
-) -> tuple[EntryPoint, Caches]:
+def plan_in_place(planner: Planner, step: LoweredStep, ordinary: EntryPoint) -> EntryPoint:
     """Its inputs and outputs are numbered as the ordinary one's, and the sizes come last."""
     entry = plan_entry_point(planner, step.lowered, step.appended)
     sizes, *inputs = entry.inputs
     outputs = (planner.outputs.get(x.name) or replaced(x, instruction=-1) for x in ordinary.outputs)
-    caches = Caches(dict(step.description.dtypes), *step.description.growth)
-    return replaced(entry, inputs=(*inputs, sizes), outputs=tuple(outputs)), caches
+    return replaced(entry, inputs=(*inputs, sizes), outputs=tuple(outputs))
 
 
 def header_of(
     planner: Planner,
     entry_points: Sequence[EntryPoint],
-    caches: Caches | None,
+    stream: StreamLayout | None,
     objects: ObjectTypes | None,
     kernels: Linked,
     runtime: Linked,
@@ -51,7 +48,7 @@ def header_of(
         registers[register] = kernels.exports[name]
     return Header(
         entry_points=tuple(entry_points),
-        caches=caches,
+        stream=stream,
         table=memoryview(code.table()),
         instruction_count=code.here,
         registers=memoryview(registers.tobytes()),

@@ -35,27 +35,6 @@
 
 /* The tables that tables.py writes. */
 
-/* Axis `number` of an input or, if `input` is -1, the size `number` itself. */
-typedef struct {
-    int32_t input;
-    int64_t number;
-} Size;
-
-/* An output that a stream feeds back to an input. */
-typedef struct {
-    int32_t input;
-    int32_t output;
-    int32_t axis; /* The axis that a step appends to, or -1. */
-    bool has_placeholder; /* An empty output leaves the state as it is. */
-    const Size *first_shape;
-} State;
-
-/* A decoder's second entry point, which appends to its caches where they lie: see base/state.py. */
-typedef struct {
-    const int32_t *dtypes; /* For each input, how it is stored if it is a cache, and else 0. */
-    Size growth;
-} InPlace;
-
 /* The numbers are those of a CpuidBit in base/cpu.py, and only x86 has them. */
 typedef struct {
     const char *name;
@@ -69,7 +48,6 @@ typedef struct {
     const Header *header;
     const char *kernels;
     const char *runtime;
-    const InPlace *in_place; /* Null if there is none. */
     const uint8_t *is_block_used; /* For each block of the weights file. */
 } Build;
 
@@ -82,8 +60,6 @@ typedef struct {
     int32_t input_count;
     const kiln_spec *outputs;
     int32_t output_count;
-    const State *states;
-    int32_t state_count;
     const Build *builds; /* The best comes first. */
     int32_t build_count;
 } Export;
@@ -156,9 +132,8 @@ typedef struct {
     const int64_t *shape;
 } Tensor;
 
-/* engine/abi.py says what each one does. */
+/* engine/abi.py and engine/stream_layout.py say what each one does. */
 typedef struct {
-    Tensor *(*new_tensor)(int64_t *host, int64_t item_size, int64_t rank, const int64_t *shape);
     void *(*open_model)(int64_t *host, const Header *, const char *weights, const char *kernels);
     void (*close_model)(void *model);
     int64_t *(*start)(void *model, const int64_t *request);
@@ -166,6 +141,14 @@ typedef struct {
     Tensor *(*take_output)(int64_t *frame, int64_t number);
     void (*finish)(int64_t *frame);
     void (*stop_workers)(int64_t *host, int64_t are_alive);
+    int64_t *(*open_stream)(int64_t *host, const Header *, const StreamLayout *);
+    void (*close_stream)(int64_t *stream);
+    int64_t (*begin_step)(int64_t *stream, int64_t *inputs, int64_t may_append, int64_t rows,
+                          int64_t room);
+    void (*commit_step)(int64_t *stream, int64_t *frame);
+    int64_t (*stream_length)(int64_t *stream);
+    int64_t (*rewind_stream)(int64_t *stream, int64_t positions);
+    int64_t (*copy_stream)(int64_t *target, int64_t *source, int64_t positions, int64_t room);
 } Runtime;
 
 int open_runtime(kiln_model *model);
@@ -178,12 +161,15 @@ void close_runtime(kiln_model *model);
 /* It is freed with `free`. */
 typedef struct {
     kiln_model *model;
-    Tensor inputs[]; /* The model's, and then the sizes of a step in place. */
+    Tensor inputs[];
 } Run;
 
 int begin_run(kiln_model *model, Run **run);
-int complete_run(Run *run, int32_t entry_point, const volatile int32_t *cancel,
-                 kiln_result **result);
+/* A request's word for each input, and a last one that is 0. */
+void list_inputs(const Run *run, int64_t *words);
+/* With a `stream` of the runtime's, the run is its step, and the result lacks the state. */
+int complete_run(kiln_model *model, int64_t entry_point, const int64_t *inputs, int64_t *stream,
+                 const volatile int32_t *cancel, kiln_result **result);
 /* Free a tensor that the runtime made, given its shape. It may outlive the model. */
 void free_tensor(const int64_t *shape);
 
@@ -194,8 +180,8 @@ int32_t item_size(int32_t dtype);
 int64_t tensor_bytes(int32_t dtype, const int64_t *shape, int32_t rank);
 /* Check the caller's tensors, and put them among the run's inputs. */
 int bind_inputs(Run *run, const kiln_tensor *inputs, int32_t count);
-/* Fill the gaps with defaults, or refuse them. A stream fills those of the state itself. */
-int bind_defaults(Run *run, bool is_stream);
+/* Refuse a run that lacks an input with no default. A stream feeds the state itself. */
+int require_inputs(const Run *run, bool is_stream);
 
 /* random.c */
 

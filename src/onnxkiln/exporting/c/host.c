@@ -12,8 +12,10 @@ static const void *runtime_function(const Build *build, const char *name) {
 int open_runtime(kiln_model *model) {
     const Build *build = model->build;
 #define FIND(name) model->runtime.name = runtime_function(build, #name)
-    FIND(new_tensor), FIND(open_model), FIND(close_model), FIND(start), FIND(walk);
+    FIND(open_model), FIND(close_model), FIND(start), FIND(walk);
     FIND(take_output), FIND(finish), FIND(stop_workers);
+    FIND(open_stream), FIND(close_stream), FIND(begin_step), FIND(commit_step);
+    FIND(stream_length), FIND(rewind_stream), FIND(copy_stream);
     int64_t *host = model->host;
     host[HOST_ALLOCATE] = (int64_t)malloc;
     host[HOST_FREE] = (int64_t)free;

@@ -102,18 +102,11 @@ int bind_inputs(Run *run, const kiln_tensor *inputs, int32_t count) {
     return KILN_OK;
 }
 
-int bind_defaults(Run *run, bool is_stream) {
+int require_inputs(const Run *run, bool is_stream) {
     for (int32_t number = 0; number < exported.input_count; number++) {
         const kiln_spec *spec = &exported.inputs[number];
-        if (run->inputs[number].data || (is_stream && spec->is_state && !spec->optional))
-            continue;
-        if (!spec->optional) return fail(KILN_BAD_INPUT, "input \"%s\" is missing", spec->name);
-        const Header *header = run->model->build->header;
-        const EntryPoint *entry = ITEM(header, header->entry_points, 0);
-        const PlanInput *input = ITEM(header, entry->inputs, number);
-        const Default *stored = AT(header, input->fallback);
-        run->inputs[number].data = (char *)run->model->weights + stored->offset;
-        run->inputs[number].shape = AT(header, stored->shape);
+        if (!run->inputs[number].data && !spec->optional && !(is_stream && spec->is_state))
+            return fail(KILN_BAD_INPUT, "input \"%s\" is missing", spec->name);
     }
     return KILN_OK;
 }

@@ -100,8 +100,10 @@ int kiln_run_cancellable(kiln_model *model, const kiln_tensor *inputs, int32_t c
     int status = begin_run(model, &run);
     if (!status) {
         status = bind_inputs(run, inputs, count);
-        if (!status) status = bind_defaults(run, false);
-        if (!status) status = complete_run(run, 0, cancel, result);
+        if (!status) status = require_inputs(run, false);
+        int64_t words[exported.input_count + 1];
+        list_inputs(run, words);
+        if (!status) status = complete_run(model, 0, words, NULL, cancel, result);
         free(run);
     }
     /* If the model was closed meanwhile, the pin stays: it may be all that keeps this code. */

@@ -5,10 +5,16 @@
 #define WATCHED_BUDGET 5000000
 
 int begin_run(kiln_model *model, Run **run) {
-    size_t bytes = sizeof(Run) + (exported.input_count + 1) * sizeof(Tensor);
+    size_t bytes = sizeof(Run) + exported.input_count * sizeof(Tensor);
     if (!(*run = calloc(1, bytes))) return fail_for_memory(bytes);
     (*run)->model = model;
     return KILN_OK;
+}
+
+void list_inputs(const Run *run, int64_t *words) {
+    for (int32_t number = 0; number < exported.input_count; number++)
+        words[number] = run->inputs[number].data ? (int64_t)&run->inputs[number] : 0;
+    words[exported.input_count] = 0;
 }
 
 void free_tensor(const int64_t *shape) {
@@ -63,40 +69,38 @@ static void look_up_strings(const Header *header, kiln_tensor *output) {
     }
 }
 
-static int take_outputs(kiln_model *model, int64_t *frame, kiln_result **taken) {
+static int take_outputs(kiln_model *model, int64_t *frame, int64_t *stream, kiln_result **taken) {
     size_t bytes = sizeof(kiln_result) + exported.output_count * sizeof(kiln_tensor);
     kiln_result *result = *taken = calloc(1, bytes);
     if (!result) return fail_for_memory(bytes);
     result->library = &exported;
-    result->count = exported.output_count;
-    for (int32_t number = 0; number < result->count; number++) {
+    if (stream) model->runtime.commit_step(stream, frame);
+    for (int32_t number = 0; number < exported.output_count; number++) {
         const kiln_spec *spec = &exported.outputs[number];
+        if (stream && spec->is_state) continue;
         const Tensor *made = model->runtime.take_output(frame, number);
-        if (!made) continue;
-        kiln_tensor *output = &result->outputs[number];
+        kiln_tensor *output = &result->outputs[result->count++];
         *output = (kiln_tensor){spec->name, spec->dtype, spec->rank, made->shape, made->data};
         if (spec->dtype == KILN_STRING) look_up_strings(model->build->header, output);
     }
     return KILN_OK;
 }
 
-int complete_run(Run *run, int32_t entry_point, const volatile int32_t *cancel,
-                 kiln_result **result) {
-    kiln_model *model = run->model;
+int complete_run(kiln_model *model, int64_t entry_point, const int64_t *inputs, int64_t *stream,
+                 const volatile int32_t *cancel, kiln_result **result) {
     const Header *header = model->build->header;
     const EntryPoint *entry = ITEM(header, header->entry_points, entry_point);
     int64_t request[REQUEST_WORDS + entry->inputs.count + entry->outputs.count];
     memset(request, 0, sizeof request);
     request[REQUEST_ENTRY_POINT] = entry_point;
     request[REQUEST_MEMORY_LIMIT] = LARGEST_SIZE;
-    for (uint32_t number = 0; number < entry->inputs.count; number++)
-        request[REQUEST_WORDS + number] = (int64_t)&run->inputs[number];
+    memcpy(request + REQUEST_WORDS, inputs, entry->inputs.count * sizeof *inputs);
 
     notice_fork(model);
     int64_t *frame = model->runtime.start(model->opened, request);
     if (!frame) return fail_for_memory(SCRATCH_BYTES);
     int status = walk_to_the_end(model, frame, cancel);
-    if (!status) status = take_outputs(model, frame, result);
+    if (!status) status = take_outputs(model, frame, stream, result);
     model->runtime.finish(frame);
     return status;
 }

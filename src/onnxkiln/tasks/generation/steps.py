@@ -19,7 +19,7 @@ import numpy as np
 from onnxkiln.base.errors import KilnError
 from onnxkiln.base.runner import Request, Watch
 from onnxkiln.base.specs import Array
-from onnxkiln.engine.state import State
+from onnxkiln.runtime.state import State
 from onnxkiln.runtime.stream import Step, Stream, checkpoint, reserve, restore, step_together
 from onnxkiln.scheduling.callers import Caller, SharedTurn
 from onnxkiln.scheduling.scheduler import Budget, Job, Scheduler
