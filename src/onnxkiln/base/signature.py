@@ -6,16 +6,12 @@ and are copied only when a kernel could not read them as they are.
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import filterfalse
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from onnxkiln.base.errors import InputError
 from onnxkiln.base.specs import LONGEST_AXIS, Array, TensorSpec
-
-# Everything that checking looks at in an array. Arrays that agree in this are equally valid.
-_traits = attrgetter("__class__", "dtype", "shape", "flags.num")
 
 _REMEMBERED_ARRAYS = 2048  # Bounds the memory that remembering valid calls takes.
 _LISTED_NAMES = 12
@@ -42,14 +38,16 @@ class Signature:
                 f"inputs must be a dict of name to array, not {type(given).__name__}. "
                 f"The model takes {listed(self.inputs)}"
             )
-        inputs = dict(given)
+        inputs = {**given}
         if self._has_objects:  # Strings are checked by their content, so no call is remembered.
             return self._with_valid_text(self._converted(inputs))
+        traits: list[object] = []  # All that checking looks at. Equal calls are equally valid.
         try:
-            call = (*inputs, *map(_traits, inputs.values()))
+            for name, x in inputs.items():
+                traits += name, type(x), x.dtype, x.shape, x.flags.num
         except AttributeError:  # Not everything is an array yet.
             return self._converted(inputs)
-        if call in self._valid_calls:
+        if (call := tuple(traits)) in self._valid_calls:
             return inputs
 
         arrays = self._converted(inputs)

@@ -15,7 +15,7 @@ from onnxkiln.engine.header import EntryPoint
 from onnxkiln.engine.image import Image
 from onnxkiln.engine.memory import Executable
 from onnxkiln.engine.native import Runtime, shared_runtime
-from onnxkiln.engine.objects import Objects
+from onnxkiln.engine.objects import Codec, Objects
 
 
 class Entry:
@@ -37,6 +37,10 @@ class Loaded:
         header = self.header = image.header
         runtime = self.runtime = shared_runtime(header.runtime)
         self.objects = header.objects and Objects(header.objects, header.entry_points[0])
+        # A codec that meets no new strings and no buffers has no state, so runs can share it.
+        self.shared_codec = None
+        if self.objects and not (self.objects.has_inputs or header.host_calls):
+            self.shared_codec = Codec(self.objects, {})
         kernels = Executable(header.kernels)
         places = image.header_address, image.weights.ctypes.data, kernels.start
         self.address = runtime.open_model(runtime.host, *places)

@@ -41,6 +41,9 @@ class Objects:
         self.container_outputs = stated.container_outputs
         self.dtypes = {spec.name: np.dtype(spec.dtype) for spec in entry.inputs}
         self.string_inputs = [name for name, dtype in self.dtypes.items() if dtype == STRING]
+        self.has_inputs = bool(self.string_inputs or self.map_inputs or self.container_inputs)
+        strings = (spec.name for spec in entry.outputs if spec.dtype == STRING)
+        self.outputs = {*strings, *stated.map_outputs, *stated.container_outputs}
         # Each key with its column, sorted as ONNX Runtime's maps are.
         self.map_outputs = {
             name: sorted({key: column for column, key in enumerate(each.keys)}.items())
@@ -69,7 +72,13 @@ class Codec:
                 inputs[name] = self.encode(inputs[name])
         return inputs
 
-    def decode_output(self, name: str, outputs: Mapping[str, Array]) -> Any:
+    def decode_outputs(self, names: Sequence[str], outputs: Mapping[str, Array]) -> dict[str, Any]:
+        answer, objects = {}, self._objects.outputs
+        for name in names:
+            answer[name] = self._decode_output(name, outputs) if name in objects else outputs[name]
+        return answer
+
+    def _decode_output(self, name: str, outputs: Mapping[str, Array]) -> Any:
         if kind := self._objects.container_outputs.get(name):
             if name in self._out:
                 raise InputError(f'output "{name}" is no tensor, so no buffer can take it')
@@ -79,8 +88,6 @@ class Codec:
             if name in self._out:
                 raise InputError(f'output "{name}" is a list of maps, which no buffer can take')
             return _maps(columns, array)
-        if array.dtype.kind != STRING.kind:
-            return array
         if (buffer := self._out.get(name)) is None:
             return self.decode(array)
         if buffer.shape != array.shape:
@@ -133,7 +140,12 @@ class Codec:
 
 def _maps(columns: Sequence[tuple[Any, int]], matrix: Array) -> list[dict[Any, float]]:
     if len(matrix) < _FEW_MAPS:
-        return [{key: row[column] for key, column in columns} for row in matrix.tolist()]
+        rows: list[Any] = matrix.tolist()
+        for number, row in enumerate(rows):  # For one row, comprehensions take twice as long.
+            rows[number] = found = {}
+            for key, column in columns:
+                found[key] = row[column]
+        return rows
     # Filled a column at a time by loops in C, which is several times as fast.
     maps = list(map(dict.copy, itertools.repeat(dict.fromkeys(dict(columns), 0.0), len(matrix))))
     for key, column in columns:

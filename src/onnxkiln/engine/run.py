@@ -25,12 +25,12 @@ class Run:
     """Raises InputError for objects that cannot be encoded."""
 
     stops_at_places = False
-    _codec: Codec | None = None
 
     def __init__(self, loaded: Loaded, request: Request) -> None:
         self._loaded, self._request, self._inputs = loaded, request, request.inputs
         self._entry = loaded.entries[request.in_place]
-        if loaded.objects:
+        self._codec = loaded.shared_codec
+        if loaded.objects and (request.out or not self._codec):
             self._codec = Codec(loaded.objects, request.out or _NO_BUFFERS)
             self._inputs = self._codec.encode_inputs(request.inputs)
 
@@ -57,7 +57,7 @@ class Run:
         outputs, names = self._outputs, self._request.outputs
         if codec := self._codec:
             names = self._entry.point.output_names if names is None else names
-            return {name: codec.decode_output(name, outputs) for name in names}
+            return codec.decode_outputs(names, outputs)
         return outputs if names is None else {name: outputs[name] for name in names}
 
     def attach(self, frame: int) -> None:

@@ -35,7 +35,7 @@ class LoadedModel:
             runner = RowSplitter(runner, padding, zeroes=options.padding == "skip")
         self.runner, self.prepared = runner, prepared
         self.handles: set[object] = set()  # A token for each open handle.
-        self.runs = 0  # Those in progress.
+        self.runs: list[None] = []  # An item for each one in progress. A list needs no lock.
         self.closed = False
 
     @contextmanager
@@ -79,15 +79,16 @@ class Handle:
             model.handles.add(self._token)
 
     def __enter__(self) -> LoadedModel:
-        with _lock:
-            if self.closed or self._model.closed:
-                raise KilnError("the session is closed")
-            self._model.runs += 1
-        return self._model
+        # A run counts itself before it looks, and a close marks the handle before it counts runs.
+        model = self._model
+        model.runs.append(None)
+        if self.closed or model.closed:
+            self.__exit__()
+            raise KilnError("the session is closed")
+        return model
 
     def __exit__(self, *_: object) -> None:
-        with _lock:
-            self._model.runs -= 1
+        self._model.runs.pop()
         if not self._model.handles:
             _release(self._model, None)
 
