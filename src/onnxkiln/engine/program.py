@@ -91,17 +91,18 @@ class Program:
         return NativeStream(kind) if kind else None
 
     def run(self, request: Request, threads: int) -> dict[str, Array]:
-        if request.state:  # The runtime's `run` would free the next state along with the frame.
-            with self._started(request) as run:
-                self._walk_to_the_end(run, request, threads)
-                return _committed(run, request)
         loaded = self._loaded
         run = self._new_run(loaded, request)
         budget = _UP_TO_A_KERNEL if request.watch else _MAIN_THREAD_BUDGET
-        if frame := self._runtime.run(loaded.address, run.words(threads, budget)):
+        if request.state:  # The runtime's `run` would free the next state along with the frame.
+            frame = self._runtime.start(loaded.address, run.words(threads, budget)) or -1
+        else:
+            frame = self._runtime.run(loaded.address, run.words(threads, budget))
+        if frame:
             run.attach(frame)
             try:
                 self._walk_to_the_end(run, request, threads)
+                return _committed(run, request)
             finally:
                 self._runtime.finish(frame)
         return run.answer()

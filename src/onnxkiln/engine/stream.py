@@ -5,7 +5,6 @@ or none of it.
 """
 
 import array
-import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -119,7 +118,8 @@ class NativeStream:
         words = array.array("q", [*ids, 0])
         in_place = self._call("begin_step", words.buffer_info()[0], may_append, rows, room)
         self._input_words = words
-        return dataclasses.replace(step, state=self, in_place=bool(in_place))
+        asked = step.inputs, step.outputs, step.out, step.watch, step.memory_limit
+        return Request(*asked, state=self, in_place=bool(in_place))
 
     def request_words(self, inputs: Sequence[int]) -> list[int]:
         merged = [own or held for own, held in zip(inputs, self._input_words, strict=False)]

@@ -219,6 +219,8 @@ def step_together(steps: Sequence[Step]) -> list[Answer | KilnError]:
                 answers[number] = steps[number].stream._open().commit(request, result)
             elif not (request.in_place and isinstance(result, InputError)):
                 answers[number] = result
+        if len(answers) == len(steps):
+            break
     return [answers[number] for number in range(len(steps))]
 
 
