@@ -19,6 +19,7 @@ from onnxkiln.engine.plan import COUNTER, DETAIL, FAULT, LARGEST_SIZE, STATUS
 # Outputs up to this size are made before the run, which then needs only one native call.
 _MOST_EXPECTED_BYTES = 64 << 10
 _NO_BUFFERS: Mapping[str, Array] = {}
+_empty = np.empty  # Looking it up in NumPy takes a fifth as long as the call.
 
 
 class Run:
@@ -49,7 +50,7 @@ class Run:
             words += entry.all_asked
         else:
             for name, shape, dtype in expected:
-                outputs[name] = array = np.empty(shape, dtype)
+                outputs[name] = array = _empty(shape, dtype)
                 words.append(id(array))
         return entry.pack_request(*words)
 
