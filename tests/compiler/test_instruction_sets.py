@@ -38,6 +38,9 @@ def test_a_spin_loop_pauses_and_uses_the_best_atomics(cpu, wanted):
     [
         ("x86-64-v3", Operands.INT8, "vpmaddwd"),
         ("x86-64-v3-vnni", Operands.INT8, "vpdpbusd"),
+        ("x86-64-v3", Operands.INT16, "vpmaddwd"),
+        ("x86-64-v3-vnni", Operands.INT16, "vpdpwssd"),
+        ("x86-64-v4-vnni", Operands.INT16, "vpdpwssd"),
         ("x86-64-v4-bf16", Operands.BF16, "vdpbf16ps"),
         ("armv8.2-a", Operands.INT8, "sdot"),
     ],

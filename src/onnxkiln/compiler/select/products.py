@@ -23,6 +23,7 @@ from onnxkiln.compiler.tensor.expr import (
     FLOAT32,
     FLOAT64,
     INT8,
+    INT16,
     UINT8,
     UINT16,
     UINT32,
@@ -51,6 +52,7 @@ _BY_LEFT_TYPE = {
     FLOAT32: Operands.F32,
     FLOAT64: Operands.F64,
     UINT16: Operands.BF16,
+    INT16: Operands.INT16,
     INT8: Operands.INT8,
     UINT8: Operands.INT8,
 }
@@ -104,8 +106,8 @@ class Geometry:
 def product(left: Tensor, right: Tensor, geometry: Geometry, fill: Tensor | float = 0) -> Tensor:
     """The product that `geometry` describes. Places outside `left` count as `fill`.
 
-    Both operands are float32, float64 or bfloat16 (as uint16), or else `left` is of the instruction
-    set's `left_bytes` and `right` is int8.
+    Both operands are float32, float64, int16 or bfloat16 (as uint16), or else `left` is of the
+    instruction set's `left_bytes` and `right` is int8.
     """
     batch, tap_axes = geometry.batch, geometry.tap_axes
     taps = static(right.shape[right.rank - 2 - tap_axes : -2])

@@ -10,4 +10,5 @@ class Operands(enum.Enum):
     F32_BY_BF16 = "float32 by bfloat16"
     F64 = "float64"
     BF16 = "bfloat16"  # NumPy has no such type, so its tensors are uint16. The sums are float32.
+    INT16 = "16-bit integer"  # The sums are int32, and wrap around.
     INT8 = "8-bit integer"  # `Isa.left_bytes` by int8. The sums are int32.

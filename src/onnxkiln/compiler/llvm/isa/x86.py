@@ -51,6 +51,8 @@ class X86(Isa):
             yield Microkernel("bf16", Operands.BF16, shapes, UINT16, UINT16, FLOAT32, _vdpbf16ps)
         if self._has_vnni:
             yield Microkernel("int8", Operands.INT8, shapes, UINT8, INT8, INT32, _vpdpbusd)
+        step = _vpdpwssd if self._has_vnni else _add_pairs
+        yield Microkernel("int16", Operands.INT16, shapes, INT16, INT16, INT32, step)
         # vpmaddubsw saturates on whole bytes, so without VNNI they are multiplied in 16 bits.
         yield Microkernel(
             "int8_widened", Operands.INT8, shapes, INT16, INT8, INT32, _add_pairs, _widened_bytes
@@ -79,6 +81,12 @@ def _vpdpbusd(total: Value, unsigned: Value, signed: Value) -> Value:
     # LLVM 20 takes the bytes as words, and later releases still accept that.
     operands = total, unsigned.bits_as(INT32), signed.bits_as(INT32)
     name = f"llvm.x86.avx512.vpdpbusd.{total.lanes * 32}"
+    return total.code.call(name, *operands, returns=INT32, lanes=total.lanes)
+
+
+def _vpdpwssd(total: Value, left: Value, right: Value) -> Value:
+    operands = total, left.bits_as(INT32), right.bits_as(INT32)
+    name = f"llvm.x86.avx512.vpdpwssd.{total.lanes * 32}"
     return total.code.call(name, *operands, returns=INT32, lanes=total.lanes)
 
 
