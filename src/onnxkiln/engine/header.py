@@ -172,10 +172,38 @@ class StreamLayout(Record):
     irreversible: str  # A state that keeps the stream from rewinding, if there is one.
 
 
+class PaddedInput(Record):
+    onnx_type: int
+    item_size: int
+    rank: int
+    has_rows: bool
+    has_positions: bool
+    limits: tuple[int, ...]  # None, or the bits of the lowest and the highest float64.
+
+
+class PaddedOutput(Record):
+    item_size: int
+    rank: int
+    position_axes: tuple[int, ...]
+    is_zeroed: bool  # It is set to 0 at the padding.
+    shows_padding: bool  # A run that must give it cannot skip padding.
+
+
+class RowLayout(Record):
+    """How a padded batch runs as its rows: `base.padding.Padding`, by numbers."""
+
+    mask: int
+    longest: int
+    highest_rank: int
+    inputs: tuple[PaddedInput, ...]
+    outputs: tuple[PaddedOutput, ...]
+
+
 class Header(Record):
     # The ordinary one and, for a decoder, the one that appends in place.
     entry_points: tuple[EntryPoint, ...]
     stream: StreamLayout | None  # For the pairs that have the usual names.
+    padding: RowLayout | None  # Only in an export.
     table: memoryview  # int32: the instructions, and then the argument lists of the calls.
     instruction_count: int
     registers: memoryview  # int64: what a frame starts with.

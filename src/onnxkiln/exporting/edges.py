@@ -5,9 +5,13 @@ from pathlib import Path
 import numpy as np
 
 from onnxkiln.base.errors import UnsupportedError
+from onnxkiln.base.options import Options
+from onnxkiln.base.padding import Padding
 from onnxkiln.base.specs import TensorSpec
-from onnxkiln.engine.header import ONNX_TYPES
+from onnxkiln.engine.header import ONNX_TYPES, Header
 from onnxkiln.engine.image import Image
+from onnxkiln.engine.records import replaced
+from onnxkiln.engine.row_layout import describe_rows
 from onnxkiln.targets.manifest import Interface
 
 
@@ -30,6 +34,15 @@ def library_interface(interface: Interface, image: Image, source: Path) -> Inter
         if spec.shape is None or spec.dtype.name not in ONNX_TYPES:
             raise _cannot_pass("output", spec, source)
     return interface._replace(outputs=tuple(outputs.values()), map_keys=map_keys)
+
+
+def exported_header(header: Header, interface: Interface, options: Options) -> Header:
+    """The header with what a host needs to skip padding. `interface` is the library's own."""
+    padding = interface.padding
+    if not isinstance(padding, Padding):
+        return header
+    rows = describe_rows(padding, interface.inputs, interface.outputs, options.padding == "skip")
+    return replaced(header, padding=rows)
 
 
 def _needs_python(cause: str) -> UnsupportedError:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from onnxkiln.base.cpu import CPUID_BITS, Cpu
 from onnxkiln.base.specs import TensorSpec
+from onnxkiln.compiler.llvm.isa import isa_for
+from onnxkiln.compiler.runtime.library import linked_runtime
 from onnxkiln.engine.header import ONNX_TYPES, Linked
 from onnxkiln.engine.memory import STUB_BYTES
 from onnxkiln.engine.records import encode, replaced
@@ -91,11 +93,12 @@ class ModelSource:
 
     def _build(self, build: Build, block_count: int) -> str:
         cpu, (header, blocks) = build
+        runtime = linked_runtime(isa_for(cpu), for_export=True)
         nothing = memoryview(b"")  # The code lies among the library's own.
         without_code = replaced(
             header,
             kernels=Linked(nothing, {}, {}),
-            runtime=Linked(nothing, header.runtime.exports, {}),
+            runtime=Linked(nothing, runtime.exports, {}),
             steps={},
         )
         return _struct(
@@ -103,7 +106,7 @@ class ModelSource:
             features=self._array("Feature", [*map(_feature, sorted(cpu.features)), "{0}"]),
             header=f"(const Header *){self._included(encode(without_code), 3)}",
             kernels=self._code(header.kernels, cpu),
-            runtime=self._code(header.runtime, cpu),
+            runtime=self._code(runtime, cpu),
             is_block_used=self._array("uint8_t", (int(n in blocks) for n in range(block_count))),
         )
 

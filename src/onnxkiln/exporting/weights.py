@@ -11,16 +11,13 @@ import xxhash
 
 from onnxkiln.base.options import dtype_named
 from onnxkiln.engine import plan
+from onnxkiln.engine.checksum import checksum
 from onnxkiln.engine.header import Header, PlanInput
 from onnxkiln.engine.image import Image, ImageWriter
 from onnxkiln.engine.records import replaced
 
 MAGIC = b"onnxkiln weights"
 BLOCK_BYTES = 256 << 10  # It stays in the L2 cache from being read until it is summed.
-CHECKSUM_LANES = 8
-CHECKSUM_FACTOR = (
-    0x5B1D_73E9_A4C2_6F35  # Odd, so that a change to any one sum changes the checksum.
-)
 
 
 class Relocated(NamedTuple):
@@ -86,16 +83,4 @@ class WeightsFile:
     def checksums(self) -> list[int]:
         """Read the finished file back, and return the checksum of each block."""
         self._file.seek(0)
-        return [_checksum(block) for block in iter(lambda: self._file.read(BLOCK_BYTES), b"")]
-
-
-def _checksum(block: bytes) -> int:
-    """Fletcher's two sums, for each lane of 32-bit words. c/weights.c computes the same.
-
-    The first sum notices a changed word, and the second one that has moved. Neither can overflow.
-    """
-    sums = np.frombuffer(block, "<u4").reshape(-1, CHECKSUM_LANES).cumsum(axis=0, dtype=np.uint64)
-    folded = 0
-    for total in np.column_stack([sums[-1], sums.sum(axis=0)]).ravel().tolist():
-        folded = (folded * CHECKSUM_FACTOR + total) % 2**64
-    return folded
+        return [checksum(block) for block in iter(lambda: self._file.read(BLOCK_BYTES), b"")]

@@ -107,6 +107,13 @@ class Memory:
         operands = f"{self._pointer(0)}, {source._pointer(0)}, {count * self.dtype.itemsize}"
         code.line(f"call void @llvm.memcpy.p0.p0.i64({operands}, i1 false)")
 
+    def clear(self, count: Value) -> None:
+        """Set the first `count` elements to zero."""
+        code = self.address.code
+        code.declare("void @llvm.memset.p0.i64(ptr, i8, i64, i1)")
+        operands = f"{self._pointer(0)}, i8 0, {count * self.dtype.itemsize}"
+        code.line(f"call void @llvm.memset.p0.i64({operands}, i1 false)")
+
 
 class SharedMemory(Memory):
     """int64 words that several threads use. All accesses are atomic."""

@@ -6,7 +6,7 @@ from onnxkiln.compiler.llvm.code import module_text
 from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.llvm.linker import link
 from onnxkiln.compiler.llvm.machine import object_code
-from onnxkiln.compiler.runtime import frames, memory, pool, streams, walker
+from onnxkiln.compiler.runtime import checksum, frames, memory, pool, rows, streams, walker
 from onnxkiln.engine.header import Linked
 
 _PARTS = (walker, pool, memory, frames, streams)
@@ -22,5 +22,12 @@ def runtime_objects(isa: Isa) -> tuple[bytes, bytes]:
     return object_code(hot, isa.cpu), object_code(cold, isa.cpu, quick=True)
 
 
-def linked_runtime(isa: Isa) -> Linked:
-    return link(runtime_objects(isa), isa.cpu)
+@functools.cache
+def export_objects(isa: Isa) -> tuple[bytes, ...]:
+    """The runtime with the parts that only an export's host needs."""
+    parts = (module_text(part.functions(isa)) for part in (checksum, rows))
+    return *runtime_objects(isa), *(object_code(text, isa.cpu) for text in parts)
+
+
+def linked_runtime(isa: Isa, *, for_export: bool = False) -> Linked:
+    return link(export_objects(isa) if for_export else runtime_objects(isa), isa.cpu)

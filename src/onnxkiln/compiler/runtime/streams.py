@@ -309,8 +309,7 @@ def _first_state(isa: Isa) -> Function:
                 if is_given:
                     data.copy_from(Memory(Memory(given)[TENSOR_DATA], UINT8), length)
                 else:
-                    with code.loop(length) as byte:
-                        data[byte] = 0
+                    data.clear(length)
             _adopt(stream, state, slot, tensor)
     return code.finish(0)
 

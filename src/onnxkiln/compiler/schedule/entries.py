@@ -49,6 +49,7 @@ def header_of(
     return Header(
         entry_points=tuple(entry_points),
         stream=stream,
+        padding=None,
         table=memoryview(code.table()),
         instruction_count=code.here,
         registers=memoryview(registers.tobytes()),

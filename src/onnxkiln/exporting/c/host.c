@@ -1,7 +1,7 @@
 /* Lends the runtime in a model's code this process's memory and threads: see engine/abi.py. */
 #include "engine.h"
 
-static const void *runtime_function(const Build *build, const char *name) {
+const void *runtime_function(const Build *build, const char *name) {
     const Header *header = build->header;
     const Linked *runtime = AT(header, header->runtime);
     const struct { Reference name; int64_t offset; } *symbol = AT(header, runtime->exports);

@@ -4,9 +4,12 @@
 #define MOST_READERS 8
 #define BLOCKS_WORTH_A_THREAD 16
 
+const void *runtime_function(const Build *build, const char *name);
+
 /* What the threads that read the file share. */
 typedef struct {
     File file;
+    uint64_t (*checksum)(const char *block, int64_t bytes);
     char *copy; /* Null if the blocks are only to be verified. */
     const uint8_t *is_used;
     _Atomic int64_t next;
@@ -15,21 +18,6 @@ typedef struct {
 
 static int64_t block_count(void) {
     return (exported.weights_bytes + BLOCK_BYTES - 1) / BLOCK_BYTES;
-}
-
-/* Fletcher's two sums, for each lane of 32-bit words. weights.py computes the same. */
-static uint64_t checksum(const uint32_t *words, int64_t bytes) {
-    typedef uint32_t Words __attribute__((vector_size(4 * CHECKSUM_LANES), aligned(4)));
-    typedef uint64_t Sums __attribute__((vector_size(8 * CHECKSUM_LANES)));
-    Sums sums = {0}, sums_of_sums = {0};
-    for (int64_t row = 0; row < bytes / (int64_t)sizeof(Words); row++) {
-        sums += __builtin_convertvector(((const Words *)words)[row], Sums);
-        sums_of_sums += sums;
-    }
-    uint64_t folded = 0;
-    for (int lane = 0; lane < CHECKSUM_LANES; lane++)
-        folded = (folded * CHECKSUM_FACTOR + sums[lane]) * CHECKSUM_FACTOR + sums_of_sums[lane];
-    return folded;
 }
 
 /* The file is read and not mapped, since a mapping of a file that is cut short ends the process. */
@@ -41,7 +29,7 @@ static void read_blocks(int64_t argument) {
         int64_t bytes = left < BLOCK_BYTES ? left : BLOCK_BYTES;
         char *place = reading->copy && reading->is_used[block] ? reading->copy + offset : spare;
         if (!read_file(reading->file, place, offset, bytes) ||
-            checksum((const uint32_t *)place, bytes) != exported.checksums[block])
+            reading->checksum(place, bytes) != exported.checksums[block])
             reading->damaged = block;
     }
     free(spare);
@@ -79,7 +67,8 @@ static int check_stamp_and_length(const char *path, File file, int64_t length) {
 
 static int fill(const char *path, File file, kiln_model *model) {
     Snapshot *snapshot = &model->snapshot;
-    Reading reading = {file, snapshot->is_filled ? NULL : snapshot->start,
+    Reading reading = {file, runtime_function(model->build, "checksum"),
+                       snapshot->is_filled ? NULL : snapshot->start,
                        model->build->is_block_used, .damaged = -1};
     int64_t copied = 0;
     for (int64_t block = 0; reading.copy && block < block_count(); block++)
