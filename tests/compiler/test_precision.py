@@ -12,7 +12,7 @@ from tests.support.native import ALL_CPUS, Native, has_format
 
 pytestmark = pytest.mark.usefixtures("guard_pages")
 
-PRECISIONS = [name for name in ("int8", "bf16") if has_format(name)]
+PRECISIONS = [name for name in ("int8", "int16", "bf16") if has_format(name)]
 
 MIXED = build(
     """(float[N,33,H,W] x) => (float[N,?,19] y) {
@@ -45,10 +45,10 @@ MIXED = build(
 def test_lower_precision_is_used_and_stays_close(precision):
     native, feed = Native(MIXED, precision=precision), {"x": normal(2, 33, 9, 8)}
     first = "f32" if precision == "int8" else precision  # It reads the model's input.
-    attention = "bf16" if "bf16" in PRECISIONS else "f32"
+    attention = "bf16" if "bf16" in PRECISIONS and precision != "int16" else "f32"
     assert list(native.compilation.formats.values()) == [first, precision, attention, precision]
     assert_close(native.run(feed), ort_answer(MIXED, feed), 0.05)
-    assert not np.allclose(native.run(feed)["y"], ort_answer(MIXED, feed)["y"], atol=1e-4)
+    assert not np.allclose(native.run(feed)["y"], ort_answer(MIXED, feed)["y"], atol=1e-5)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -65,7 +65,7 @@ def test_a_plan_gives_each_layer_its_own_format(format_):
     plan = FormatPlan(format_).with_layers([point], Format.F32)
     formats = compile_model(model, io.BytesIO(), cpu=cpu, formats=plan).formats
     assert list(formats.values())[1:] == ["f32", "bf16", format_]
-    assert formats[first] == ("int8" if format_ is Format.INT8 else "bf16")
+    assert formats[first] == "int8"
 
 
 @pytest.mark.parametrize("name", ALL_CPUS)

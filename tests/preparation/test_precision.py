@@ -9,7 +9,7 @@ from onnxkiln.base.formats import Format
 from onnxkiln.base.options import Options
 from onnxkiln.base.report import Check
 from onnxkiln.check.reference import Sample
-from onnxkiln.preparation.sensitivity import MOST_BUILDS, fewest_to_keep, rank_layers
+from onnxkiln.preparation.sensitivity import THOROUGH, fewest_to_keep, rank_layers
 from onnxkiln.targets.job import Job
 from tests.support.models import assert_close, build, normal, ort_answer, save
 from tests.support.native import has_format
@@ -52,7 +52,7 @@ def test_the_search_takes_few_builds_and_ends_on_a_choice_that_passes(needed):
         errors, Check("failed", 1.0, 0.5), lambda n: tried.append(n) or n >= needed
     )
     assert needed <= count <= needed + 4
-    assert len(tried) <= MOST_BUILDS
+    assert len(tried) <= THOROUGH.builds
 
 
 @pytest.mark.slow
@@ -104,7 +104,7 @@ def test_int8_survives_an_unscaled_column_that_the_check_never_saw():
 
 
 @pytest.mark.slow
-def test_int8_takes_blocks_where_outliers_spoil_a_scale_for_the_row(empty_cache):
+def test_int8_survives_an_outlying_channel_between_layers():
     first, second = normal(64, 256) / 8, normal(256, 64, seed=1) / 16
     first[:, 0] *= 60
     second[0] = 0
@@ -114,4 +114,3 @@ def test_int8_takes_blocks_where_outliers_spoil_a_scale_for_the_row(empty_cache)
     )
     report = onnxkiln.prepare(model, target="native", precision="int8")
     assert (report.precision, report.check.status) == ("int8", "passed")
-    assert "int8-blocks" in report.formats.values()

@@ -9,6 +9,7 @@ import pytest
 import onnxkiln
 from onnxkiln import ModelError
 from onnxkiln.base.options import Options, checked_options
+from onnxkiln.compiler.select.blocks import hadamard
 from onnxkiln.runtime.lookup.origin import Origin
 from onnxkiln.store.archive import Archive, write_archive
 from onnxkiln.store.cache import Cache
@@ -89,13 +90,12 @@ def test_preparing_again_keeps_the_sensitive_layer_in_float32(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("shift", ["within the default", "beyond the default"])
 def test_generated_inputs_may_give_more_error_than_the_samples(tmp_path, shift):
-    """Rows from 0 to 255 times columns whose largest weight is 127 are exact in int8."""
+    """Rows with one element are exact in int8, as are weights that rotate into whole levels."""
     last = "Identity" if shift == "within the default" else "Sin"
     weights = np.random.default_rng(0).integers(-127, 128, (64, 64)).astype(np.float32)
-    levels = np.random.default_rng(1).integers(0, 256, (16, 64)).astype(np.float32)
-    weights[0], levels[:, :2] = 127, (0, 255)
+    weights[0], rows = 127, np.eye(64, dtype=np.float32)
     text = f"(float[N,64] x) => (float[N,64] y) {{ p = MatMul(x, w)  y = {last}(p) }}"
-    model, sample = build(text, {"w": weights / 8}), {"x": levels / 2**17}
+    model, sample = build(text, {"w": hadamard(64) @ weights / 64}), {"x": rows / 2**10}
     path = tmp_path / "m.kiln"
     options = {"target": "native", "precision": "int8", "tolerance": 1e-5}
     assert onnxkiln.prepare(model, path, samples=[sample], **options).precision == "int8"

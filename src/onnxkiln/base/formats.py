@@ -5,7 +5,7 @@ enums, so none may change or go.
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 
@@ -18,9 +18,11 @@ class _Name(StrEnum):
 
 class Precision(_Name):
     F32 = "f32"
+    INT16 = "int16"
     BF16 = "bf16"
     INT8 = "int8"
     F16 = "f16"
+    AUTO = "auto"  # For each layer, the fastest format that holds the tolerance.
 
 
 class Format(_Name):
@@ -29,9 +31,9 @@ class Format(_Name):
     F32 = "f32"
     F16 = "f16"  # Only on a GPU.
     BF16 = "bf16"
-    INT16 = "int16"
-    INT8 = "int8"  # One scale for each row of activations, and one for each column of weights.
-    INT8_BLOCKS = "int8-blocks"  # One scale for each block of 32, which is slower and more exact.
+    INT16 = "int16"  # One scale for each group of up to 128.
+    INT8 = "int8"  # One scale for each group of 64.
+    INT8_BLOCKS = "int8-blocks"  # One for each block of 32, in kernels that are made for decoding.
 
 
 Formats = Mapping[str, Format]  # By the name of a node.
@@ -43,16 +45,16 @@ class FormatPlan:
 
     default: Format = Format.F32
     layers: Formats = field(default_factory=dict)  # Those that were given a format of their own.
+    # Whether a layer stays in float32 if its format would be slower, as it is for small ones.
+    only_where_faster: bool = False
+    # Whether the CPU has byte dot products. A build that stands in for it must choose alike.
+    has_fast_int8: bool = False
 
     def format_of(self, layer: str) -> Format:
         return self.layers.get(layer, self.default)
 
     def with_layers(self, layers: Iterable[str], format_: Format) -> "FormatPlan":
-        return FormatPlan(self.default, {**self.layers, **dict.fromkeys(layers, format_)})
-
-    def replacing(self, old: Format, new: Format) -> "FormatPlan":
-        layers = {name: new if own is old else own for name, own in self.layers.items()}
-        return FormatPlan(new if self.default is old else self.default, layers)
+        return replace(self, layers={**self.layers, **dict.fromkeys(layers, format_)})
 
     @property
     def kept_in_float32(self) -> tuple[str, ...]:

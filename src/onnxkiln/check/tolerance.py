@@ -14,10 +14,15 @@ from onnxkiln.graph.operators import Kind, is_random, ml, operator
 # Shares of the largest reference value. docs/checking.md gives the reason for each.
 BY_PRECISION = {
     Precision.F32: 1e-3,
+    Precision.AUTO: 1e-3,
+    Precision.INT16: 5e-3,
     Precision.F16: 2e-2,
     Precision.BF16: 5e-2,
     Precision.INT8: 1e-1,
 }
+# That for int8 is for language models and models that come quantized. Any other that we narrow to
+# int8 is held to this.
+NARROWED_TO_INT8 = 3e-2
 
 # The reference's Sigmoid is off by up to 2e-7 however small its result is. A detector that finds
 # nothing in noise gives only such results, and they must not fail a more accurate engine.

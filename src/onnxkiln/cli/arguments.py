@@ -46,8 +46,8 @@ Tolerance = Annotated[
 ]
 Skip = Annotated[list[str] | None, Option(metavar="PASS", help="A pass to leave out. Repeatable.")]
 Precision = Annotated[
-    Literal["f32", "bf16", "int8", "f16", "fp32", "fp16"],
-    Option(help="The precision to compute in."),
+    Literal["f32", "auto", "int16", "bf16", "int8", "f16", "fp32", "fp16"],
+    Option(help="The precision to compute in. With auto, the fastest that holds the tolerance."),
 ]
 Cpu = Annotated[
     str | None, Option(help="The CPU to prepare for, such as x86-64-v3. Also ONNXKILN_CPU.")

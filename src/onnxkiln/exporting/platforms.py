@@ -72,8 +72,8 @@ def default_cpus(system: System, precision: Precision, is_quantized: bool) -> li
         int8, bf16 = "armv8.2-a", "armv8.6-a"
     else:
         base, int8, bf16 = ["x86-64-v3", "x86-64-v4"], "x86-64-v4-vnni", "x86-64-v4-bf16"
-    uses_int8 = is_quantized or precision is Precision.INT8
-    return base + [int8] * uses_int8 + [bf16] * (precision is Precision.BF16)
+    uses_integers = is_quantized or precision in (Precision.INT8, Precision.INT16, Precision.AUTO)
+    return base + [int8] * uses_integers + [bf16] * (precision is Precision.BF16)
 
 
 def resolve_cpus(names: Sequence[str], system: System) -> list[Cpu]:

@@ -2,33 +2,38 @@
 
 import dataclasses
 
+from onnxkiln.base.cpu import resolve_cpu
 from onnxkiln.base.formats import Format, Precision
+from onnxkiln.base.options import Options
 from onnxkiln.preparation.checker import Attempt, Checker, free_memory
-from onnxkiln.preparation.sensitivity import fewest_to_keep, rank_layers
+from onnxkiln.preparation.sensitivity import QUICK, THOROUGH, fewest_to_keep, rank_layers
 from onnxkiln.targets.job import Built, Job
+
+_INT8 = (Format.INT8, Format.INT8_BLOCKS)
 
 
 def may_search(job: Job) -> bool:
-    options = job.options
-    is_narrow = options.precision is not Precision.F32
-    return is_narrow and options.tolerance is not None and bool(options.samples)
+    return job.options.precision is not Precision.F32
 
 
 def more_exact_until_passing(checker: Checker, job: Job, attempt: Attempt) -> Attempt:
-    """Try each remedy that applies, the cheapest at run time first. The result may still fail."""
+    """Try each remedy that applies. The result fails only if float32 throughout does."""
     if attempt.has_failed and _repeats_earlier_choices(job, attempt.built):
         attempt = checker.with_default_tolerance(attempt)
     if attempt.has_failed and attempt.built.may_saturate:
         attempt = checker.attempt_exact_int8()
-    if not attempt.built.narrowed:
+    first, start = attempt, 0.0
+    while attempt.has_failed and attempt.built.narrowed:
+        end = (1 + start) / 2
+        attempt, start = (
+            _with_sensitive_layers_moved(checker, job.between(start, end), attempt),
+            end,
+        )
+    if not first.built.narrowed or attempt.built.narrowed:
         return attempt
-    if attempt.has_failed:
-        attempt = _with_int8_in_blocks(checker, attempt)
-    if attempt.has_failed and may_search(job):
-        attempt = _with_sensitive_layers_in_float32(checker, job, attempt)
-    if attempt.has_failed and job.options.formats is not None:
-        attempt = _without_samples_in_float32(checker, attempt)
-    return attempt
+    if attempt.has_failed and _repeats_earlier_choices(job, attempt.built):
+        attempt = checker.with_default_tolerance(attempt)
+    return _with_warning(attempt, first, job.options)
 
 
 def _repeats_earlier_choices(job: Job, built: Built) -> bool:
@@ -39,43 +44,46 @@ def _repeats_earlier_choices(job: Job, built: Built) -> bool:
     return all(own in (Format.F32, chosen.get(name)) for name, own in built.source_formats.items())
 
 
-def _with_int8_in_blocks(checker: Checker, failed: Attempt) -> Attempt:
-    plan = failed.built.plan.replacing(Format.INT8, Format.INT8_BLOCKS)
-    return failed if plan == failed.built.plan else checker.attempt(plan)
-
-
-def _with_sensitive_layers_in_float32(checker: Checker, job: Job, failed: Attempt) -> Attempt:
-    """Keep the most sensitive layers in float32, and as few of them as a few builds can find."""
+def _with_sensitive_layers_moved(checker: Checker, job: Job, failed: Attempt) -> Attempt:
+    """Of the layers in the coarsest format, move those that err most to a more exact one."""
+    plan, narrowed, options = failed.built.plan, failed.built.narrowed, job.options
+    in_int8 = [name for name in narrowed if plan.format_of(name) in _INT8]
+    # Who names a precision and a tolerance gets just that precision and float32, and time is spent
+    # on keeping few layers in float32. Otherwise preparing should not take much longer than usual.
+    is_named = options.precision is not Precision.AUTO and options.tolerance is not None
+    effort = THOROUGH if is_named and options.samples else QUICK
+    better = _after_int8(options) if in_int8 and not is_named else Format.F32
     errors = rank_layers(
         checker.derandomized or job.source,
         job.between(0.0, 0.3),
-        {name: failed.built.formats[name] for name in failed.built.narrowed},
+        {name: failed.built.formats[name] for name in in_int8 or narrowed},
         checker.baseline.answers,
+        effort,
     )
     free_memory()
-    plan, layers, attempts = failed.built.plan, list(errors), dict[int, Attempt]()
+    layers, attempts = list(errors), dict[int, Attempt]()
 
     def passes(count: int) -> bool:
-        attempts[count] = checker.attempt(plan.with_layers(layers[:count], Format.F32))
+        attempts[count] = checker.attempt(plan.with_layers(layers[:count], better))
         job.progress(1 - 0.7 ** (len(attempts) + 1))
         return not attempts[count].has_failed
 
-    count = fewest_to_keep(list(errors.values()), failed.check, passes)
-    best = attempts.get(count) or checker.attempt(plan.with_layers(layers, Format.F32))
-    if best.built.narrowed:
-        return best
-    return _staying_in_float32(best, "no layer can drop within the tolerance")
+    count = fewest_to_keep(list(errors.values()), failed.check, passes, effort)
+    return attempts.get(count) or checker.attempt(plan.with_layers(layers, better))
 
 
-def _without_samples_in_float32(checker: Checker, failed: Attempt) -> Attempt:
-    """A .kiln file must open even if its formats fail on generated inputs, so use float32."""
-    attempt = checker.attempt(failed.built.plan.with_layers(failed.built.narrowed, Format.F32))
-    if attempt.has_failed and _repeats_earlier_choices(attempt.job, attempt.built):
-        attempt = checker.with_default_tolerance(attempt)
-    why = f"on generated inputs, {failed.check.reason}. Give samples of real ones"
-    return _staying_in_float32(attempt, why)
+def _after_int8(options: Options) -> Format:
+    from onnxkiln.compiler.select.formats import format_in_16_bits
+
+    return format_in_16_bits(resolve_cpu(options.cpu))
 
 
-def _staying_in_float32(attempt: Attempt, why: str) -> Attempt:
-    warning = f"staying in float32 instead of {attempt.job.options.precision}: {why}"
-    return attempt._replace(built=dataclasses.replace(attempt.built, warnings=(warning,)))
+def _with_warning(in_float32: Attempt, first: Attempt, options: Options) -> Attempt:
+    """Say why no layer has the precision that was asked. `auto` asks for none."""
+    if options.precision is Precision.AUTO:
+        return in_float32
+    why = "no layer can drop within the tolerance"
+    if not options.samples:
+        why = f"on generated inputs, {first.check.reason}. Give samples of real ones"
+    warning = f"staying in float32 instead of {options.precision}: {why}"
+    return in_float32._replace(built=dataclasses.replace(in_float32.built, warnings=(warning,)))

@@ -1,4 +1,4 @@
-"""Which layers a lower precision hurts most, and how many of them must stay in float32.
+"""Which layers a lower precision hurts most, and how many of them need a more exact format.
 
 Compiling once a layer would take too long. So the ranking comes from a simulation: the reference
 runs a graph in which each layer's operands can be rounded by a switch. It only orders the layers.
@@ -8,6 +8,7 @@ Whether a choice meets the tolerance is always measured on the real build.
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -24,12 +25,26 @@ from onnxkiln.graph.nodes import attribute, constant
 from onnxkiln.graph.passes.pipeline import clean_up
 from onnxkiln.targets.job import Job
 
-MOST_BUILDS = 4
-MOST_SAMPLES = 8  # For the ranking. The check uses them all.
+# The usual step between two levels, as a share of a row's root mean square.
+_STEPS = {Format.INT16: 1 / 4100, Format.INT8: 1 / 48, Format.INT8_BLOCKS: 1 / 54}
+
+
+class Effort(NamedTuple):
+    """How hard to look for the fewest layers."""
+
+    samples: int  # For the ranking. The check uses them all.
+    groups: float  # If there are more layers than this, neighbours are ranked together.
+    builds: int
+    refines: bool  # Whether to go on after a build has passed.
+    aim: float  # The share of the tolerance that the first build is meant to reach.
+
+
+THOROUGH = Effort(samples=8, groups=math.inf, builds=4, refines=True, aim=1.0)
+QUICK = Effort(samples=1, groups=16, builds=2, refines=False, aim=0.8)
 
 
 def rank_layers(
-    source: Path, job: Job, layers: Formats, answers: Sequence[Sample]
+    source: Path, job: Job, layers: Formats, answers: Sequence[Sample], effort: Effort = THOROUGH
 ) -> dict[str, float]:
     """Give the error that rounding each layer alone causes, the largest first."""
     model = read_model(source)
@@ -39,31 +54,39 @@ def rank_layers(
     for node in list(model.graph.all_nodes()):
         if node.name in errors and len(node.inputs) >= 2:
             switches[node.name] = _add_switch(model, node, layers[node.name], names)
-    chosen = answers[:: math.ceil(len(answers) / MOST_SAMPLES)]
-    off = {switch: np.array(False) for switch in switches.values()}
+    chosen = answers[:: -math.ceil(len(answers) / effort.samples)]
+    off, listed = {switch: np.array(False) for switch in switches.values()}, list(switches)
+    size = max(math.ceil(len(listed) / effort.groups), 1)
     try:
         reference = Reference(model)
-        for done, (layer, switch) in enumerate(switches.items(), 1):
-            feeds = off | {switch: np.array(True)}
-            errors[layer] = max(
+        for first in range(0, len(listed), size):
+            group = listed[first : first + size]
+            feeds = off | {switches[layer]: np.array(True) for layer in group}
+            error = max(
                 largest_error(reference.run({**answer.inputs, **feeds}), answer.outputs)
                 for answer in chosen
             )
-            job.progress(done / len(switches))
+            errors |= dict.fromkeys(group, error / math.sqrt(len(group)))
+            job.progress((first + len(group)) / len(listed))
     except (ModelError, InputError):
         pass  # A poor ranking only keeps more layers in float32 than necessary.
     return dict(sorted(errors.items(), key=lambda item: -item[1]))
 
 
-def fewest_to_keep(errors: Sequence[float], measured: Check, passes: Callable[[int], bool]) -> int:
+def fewest_to_keep(
+    errors: Sequence[float],
+    measured: Check,
+    passes: Callable[[int], bool],
+    effort: Effort = THOROUGH,
+) -> int:
     """Find how many of the ranked layers to keep, by bisection from an estimate.
 
     Keeping none has failed as `measured`. Keeping all is the answer if nothing tried passes.
     """
     failing, passing = 0, len(errors)
-    count = _estimate(errors, measured)
-    for _ in range(MOST_BUILDS):
-        if passing - failing < 2:
+    count = _estimate(errors, measured, effort.aim)
+    for _ in range(effort.builds):
+        if passing - failing < 2 or (passing < len(errors) and not effort.refines):
             break
         count = min(max(count, failing + 1), passing - 1)
         if passes(count):
@@ -74,13 +97,15 @@ def fewest_to_keep(errors: Sequence[float], measured: Check, passes: Callable[[i
     return passing
 
 
-def _estimate(errors: Sequence[float], measured: Check) -> int:
+def _estimate(errors: Sequence[float], measured: Check, aim: float) -> int:
     """Independent errors add as squares. Their sum is scaled to the error that was measured."""
     squares = np.square(np.nan_to_num(errors, nan=1e9, posinf=1e9))
     if not (measured.error and measured.tolerance is not None and squares.sum()):
         return len(errors) // 2
     remaining = np.cumsum(squares[::-1])[::-1] / squares.sum()
-    return int(np.count_nonzero(measured.error * np.sqrt(remaining) > measured.tolerance))
+    # A check may also fail on one small column, while the error as a whole is within the tolerance.
+    wanted = aim * min(measured.tolerance / measured.error, aim)
+    return int(np.count_nonzero(np.sqrt(remaining) > wanted))
 
 
 def _add_switch(model: ir.Model, node: ir.Node, format_: Format, names: Names) -> str:
@@ -94,7 +119,7 @@ def _add_switch(model: ir.Model, node: ir.Node, format_: Format, names: Names) -
         if format_ is Format.BF16:
             rounded.to_bfloat16(operand)
         else:
-            rounded.to_int8(operand, _summed_axes(node, index))
+            rounded.to_levels(operand, _summed_axes(node, index), _STEPS[format_])
         plain.op("Identity", operand)
         choice = ir.node(
             "If", [switch], {"then_branch": rounded.graph(names), "else_branch": plain.graph(names)}
@@ -132,9 +157,9 @@ class _Branch(Builder):
         scaled = self.op("Mul", x, self.number(2**16 + 1))
         self.op("Sub", scaled, self.op("Sub", scaled, x))
 
-    def to_int8(self, x: ir.Value, axes: list[int]) -> None:
-        largest = self.with_axes("ReduceMax", self.op("Abs", x), axes)
-        step = self.op("Div", self.op("Add", largest, self.number(1e-30)), self.number(127))
+    def to_levels(self, x: ir.Value, axes: list[int], share: float) -> None:
+        size = self.op("Sqrt", self.with_axes("ReduceMean", self.op("Mul", x, x), axes))
+        step = self.op("Add", self.op("Mul", size, self.number(share)), self.number(1e-30))
         levels = self.op("Floor", self.op("Add", self.op("Div", x, step), self.number(0.5)))
         self.op("Mul", levels, step)
 

@@ -48,6 +48,7 @@ class Built:
     plan: FormatPlan = field(default_factory=FormatPlan)  # What was asked of each layer.
     formats: Formats = field(default_factory=dict)  # What each layer got, where a plan controls it.
     source_formats: Formats = field(default_factory=dict)  # The plan, as a .kiln file stores it.
+    tolerance: float | None = None  # What its check allows by default, if not the usual.
     may_saturate: bool = False  # Whether `Job.exact_int8` could change its answers.
     delegated: tuple[Rewrite, ...] = ()
 

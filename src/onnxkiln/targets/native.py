@@ -4,9 +4,9 @@ import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onnxkiln.base.cpu import Cpu, host_cpu, native_obstacle, resolve_cpu
+from onnxkiln.base.cpu import host_cpu, native_obstacle, resolve_cpu
 from onnxkiln.base.errors import UnsupportedError
-from onnxkiln.base.formats import Format, FormatPlan, Precision
+from onnxkiln.base.formats import Format, Precision
 from onnxkiln.base.options import Options
 from onnxkiln.base.runner import Runner
 from onnxkiln.base.specs import TensorSpec
@@ -38,8 +38,9 @@ def prepare(job: "Job", folder: Path) -> "Built":
         importlib.import_module("llvmlite.binding")
     except (ImportError, OSError) as error:
         raise UnsupportedError(f"the native engine needs llvmlite, which fails: {error}") from error
+    from onnxkiln.check.tolerance import NARROWED_TO_INT8, default_tolerance
     from onnxkiln.compiler.build import compile_model
-    from onnxkiln.compiler.select.formats import plan_formats
+    from onnxkiln.compiler.select.formats import plan_formats, why_nothing_is_narrowed
     from onnxkiln.graph.io.read import read_model
     from onnxkiln.graph.passes.pipeline import check_skip, clean_up
     from onnxkiln.graph.signature import container_types
@@ -55,7 +56,9 @@ def prepare(job: "Job", folder: Path) -> "Built":
     rewrites = clean_up(model, shapes=options.shapes, skip=options.skip, portable=False)
     layers, interface = Layers(model), interface_of(model)
     earlier = layers.from_source(options.formats)
-    plan = job.plan or plan_formats(model, cpu, options.precision, options.samples, earlier)
+    plan = job.plan or plan_formats(
+        model, cpu, options.precision, options.samples, options.tolerance, earlier
+    )
     job.progress(0.2)
     with (folder / PROGRAM).open("wb") as file:
         compilation = compile_model(
@@ -70,7 +73,14 @@ def prepare(job: "Job", folder: Path) -> "Built":
         )
     narrowed = [name for name, own in compilation.formats.items() if own is not Format.F32]
     planned = {name: plan.format_of(name) for name in (*narrowed, *plan.kept_in_float32)}
-    is_unexpected = not (narrowed or job.plan or Format.F32 in earlier.values())
+    warnings = []
+    is_named = options.precision not in (Precision.F32, Precision.AUTO)
+    if is_named and not (narrowed or job.plan or Format.F32 in earlier.values()):
+        why = why_nothing_is_narrowed(options.precision, cpu, plan)
+        warnings.append(f"staying in float32 instead of {options.precision}: {why}")
+    tolerance = None
+    if narrowed and options.precision is Precision.INT8 and plan.default is Format.INT8:
+        tolerance = max(NARROWED_TO_INT8, default_tolerance(model))
     inferred = {spec.name: spec for spec in compilation.outputs}
     outputs = tuple(_with_axis_names(inferred[spec.name], spec) for spec in interface.outputs)
     return Built(
@@ -79,26 +89,12 @@ def prepare(job: "Job", folder: Path) -> "Built":
         precision=options.precision if narrowed else Precision.F32,
         details={"types": container_types(model), "delegates": bool(compilation.delegated)},
         plan=plan,
+        tolerance=tolerance,
         formats=compilation.formats,
         source_formats=layers.to_source(planned),
         delegated=compilation.delegated,
-        warnings=_staying_in_float32(options.precision, cpu, plan) if is_unexpected else (),
+        warnings=tuple(warnings),
     )
-
-
-def _staying_in_float32(precision: Precision, cpu: Cpu, plan: FormatPlan) -> tuple[str, ...]:
-    """The warning for a build in which no layer was narrowed, if a lower precision was asked."""
-    from onnxkiln.compiler.select.formats import why_unavailable
-
-    if precision is Precision.F32:
-        return ()
-    if plan.default is Format.F32:
-        why = why_unavailable(Format(precision), cpu)
-    else:
-        why = f"the model has no product that can run in {precision}"
-        if plan.kept_in_float32:
-            why += ", but for those that read inputs which may be unevenly scaled"
-    return (f"staying in float32 instead of {precision}: {why}",)
 
 
 def _with_axis_names(inferred: TensorSpec, declared: TensorSpec) -> TensorSpec:

@@ -17,6 +17,8 @@ from onnxkiln.compiler.kernels.kernel import Kernel, KernelCode
 from onnxkiln.compiler.kernels.statement import Statement, cost
 from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.llvm.memory import Memory
+from onnxkiln.compiler.llvm.microkernels.dense import Microkernel
+from onnxkiln.compiler.llvm.microkernels.scaled import scaled
 from onnxkiln.compiler.llvm.microkernels.tile import WORD, Tile, TileCall
 from onnxkiln.compiler.llvm.values import Value
 from onnxkiln.compiler.tensor import expr, layout
@@ -58,8 +60,13 @@ class Share(NamedTuple):
     end: Value
 
 
+def microkernel_of(isa: Isa, product: Product) -> Microkernel:
+    entry = isa.microkernel(product.operands)
+    return entry if product.group is None else scaled(entry, product.group)
+
+
 def blocking_of(isa: Isa, product: Product) -> Blocking:
-    microkernel = isa.microkernel(product.operands)
+    microkernel = microkernel_of(isa, product)
     taps, depth = math.prod(product.taps), layout.typical(product.depth)
     tile, step_bytes = microkernel.tile(product.width // isa.lanes), microkernel.step_bytes
     # Two segments, the one in use and the one being prefetched, take half of L2. Rows get the rest.
@@ -92,7 +99,7 @@ class ProductWriter:
         self.tiles = dims.ceil_divide(expr.extent(self.row), self.tile.rows)
         self.panels = dims.ceil_divide(product.columns, product.width)
         self.table = Memory(code.scratch + _TABLE_START)
-        self.microkernel = code.isa.microkernel(product.operands)
+        self.microkernel = microkernel_of(code.isa, product)
         self.panel_pitch = product.width * self.microkernel.column_bytes
         # How many 32-bit words of a row one unit of depth is, and how many elements.
         self.words, self.elements = self.microkernel.step_bytes // WORD, self.microkernel.per_step

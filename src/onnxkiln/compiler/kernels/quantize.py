@@ -42,7 +42,7 @@ def quantize_kernel(isa: Isa, quantized: QuantizedRows, element: Statement) -> K
                     inner = emitter.vectors(column, lanes, (first + block) * vectors + vector)
                     values.store(vector * lanes, inner.run(element.body).spread(lanes))
                 if quantized.rotated:
-                    _rotate(values, form.block)
+                    rotate(values, form.block)
                 for start in range(0, form.block, lanes):
                     peak = peak.max(abs(values.load(start, lanes)).bits_as(INT32))
                 partial.store(block * lanes, peak)
@@ -62,7 +62,7 @@ def quantize_kernel(isa: Isa, quantized: QuantizedRows, element: Statement) -> K
     return code.kernel("quantize", rows, rows * (depth * (each_element + 10) + each_row) // 16)
 
 
-def _rotate(floats: Memory, count: int) -> None:
+def rotate(floats: Memory, count: int) -> None:
     """The fast Walsh-Hadamard transform, in place."""
     code, lanes = floats.address.code, floats.address.code.isa.lanes
     vectors = [floats.load(first, lanes) for first in range(0, count, lanes)]

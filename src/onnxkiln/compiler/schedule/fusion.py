@@ -35,6 +35,7 @@ from onnxkiln.compiler.tensor.operations import (
     Template,
 )
 from onnxkiln.compiler.tensor.routines import Routine
+from onnxkiln.compiler.tensor.scaled import ScaledRows
 from onnxkiln.compiler.tensor.scope import Scope
 from onnxkiln.sizes import dims
 from onnxkiln.sizes.dims import Dim, Shape, Symbol
@@ -49,6 +50,8 @@ _FEWEST_EPILOGUE_COLUMNS = 5
 # Values known while preparing become weights unless that makes the weights much larger.
 _SMALL_WEIGHT_BYTES = 1 << 16
 
+Quantizer = QuantizedRows | ScaledRows
+
 
 class LoopMapping(NamedTuple):
     loops: tuple[Symbol, ...]  # Those of the template.
@@ -62,7 +65,7 @@ class FusedKernel:
     target: Tensor
     statement: Statement
     origins: list[Origin]
-    template: Template | Attention | AttentionChunks | QuantizedRows | Routine | None = None
+    template: Template | Attention | AttentionChunks | Quantizer | Routine | None = None
     mapping: LoopMapping | None = None
     inlined: dict[Expr, Expr] = field(default_factory=dict)
     declined: str | None = None
@@ -201,7 +204,7 @@ class _Fusion:
                 self._add_map(tensor, piece.value, piece.value.at, piece)
         elif isinstance(tensor, Attention | AttentionChunks):
             self._add_attention(tensor)
-        elif isinstance(tensor, QuantizedRows):
+        elif isinstance(tensor, Quantizer):
             self._add_quantizer(tensor)
         elif isinstance(tensor, Routine):
             nothing = Statement((), expr.Result(tensor.dtype))
@@ -257,7 +260,7 @@ class _Fusion:
             FusedKernel(tensor, statement, [tensor.origin], tensor, declined=declined)
         )
 
-    def _add_quantizer(self, tensor: QuantizedRows) -> None:
+    def _add_quantizer(self, tensor: Quantizer) -> None:
         (x,) = tensor.sources
         row, column = loops = expr.loops_over((dims.product(x.shape[:-1]), x.shape[-1]))
         element = x.at((*layout.unflatten(row.dim, x.shape[:-1]), column.dim))

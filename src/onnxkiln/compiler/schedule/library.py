@@ -16,6 +16,7 @@ from onnxkiln.compiler.kernels.product import product_kernel
 from onnxkiln.compiler.kernels.quantize import quantize_kernel
 from onnxkiln.compiler.kernels.ranking import survivors_kernel, top_indices_kernel
 from onnxkiln.compiler.kernels.regions import regions_kernel
+from onnxkiln.compiler.kernels.scaled import scaled_rows_kernel
 from onnxkiln.compiler.kernels.scan import scan_kernel, true_indices_kernel
 from onnxkiln.compiler.kernels.transform import transform_kernel
 from onnxkiln.compiler.llvm.code import Function, module_text
@@ -42,6 +43,7 @@ from onnxkiln.compiler.tensor.routines import (
     TopIndices,
     TrueIndices,
 )
+from onnxkiln.compiler.tensor.scaled import ScaledRows
 from onnxkiln.engine.header import Linked
 
 _TEMPLATES: dict[type, Callable[..., Kernel]] = {
@@ -51,6 +53,7 @@ _TEMPLATES: dict[type, Callable[..., Kernel]] = {
     Transform: transform_kernel,
     Forest: forest_kernel,
     QuantizedRows: quantize_kernel,
+    ScaledRows: scaled_rows_kernel,
     AttentionChunks: chunks_kernel,
     Attention: attention_kernel,
 }

@@ -23,7 +23,6 @@ from onnxkiln.sizes.dims import Dim
 
 # The block in which float weights are quantized. One outlying activation spoils no more than this.
 _BLOCK = 32
-_HADAMARD = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]], FLOAT32)] * 5)
 _INT8 = BlockFormat(8, _BLOCK, FLOAT16, None)
 
 
@@ -34,6 +33,12 @@ class BlockWeights(NamedTuple):
     levels: Tensor  # [column, block, byte], lowest bits first
     zeros: Tensor  # [column, block, 1], as floats
     scales: Tensor
+
+
+@functools.cache
+def hadamard(size: int) -> Array:
+    """The matrix of ones and minus ones by which `kernels.quantize.rotate` multiplies."""
+    return functools.reduce(np.kron, [np.array([[1, 1], [1, -1]], FLOAT32)] * int(math.log2(size)))
 
 
 def block_weights(levels: Array, zeros: Array, scales: Array) -> BlockWeights:
@@ -81,7 +86,7 @@ def int8_block_product(left: Tensor, right: Tensor, geometry: Geometry) -> Tenso
 
     The blocks of both are rotated first. That leaves the product as it is and evens out outliers.
     """
-    packed, rotation = _int8_panels(right), constant(_HADAMARD)
+    packed, rotation = _int8_panels(right), constant(hadamard(_BLOCK))
 
     def weight(column: Dim, depth: Dim) -> Expr:
         other = expr.loop(_BLOCK)
@@ -100,7 +105,9 @@ def _int8_panels(right: Tensor) -> Tensor:
 
     def quantize() -> tuple[Array, ...]:
         weights = np.pad(value(right), [(0, -depth % _BLOCK), (0, 0)]).T
-        weights = (weights.reshape(-1, _BLOCK) @ (_HADAMARD / _BLOCK)).reshape(columns, blocks, -1)
+        weights = (weights.reshape(-1, _BLOCK) @ (hadamard(_BLOCK) / _BLOCK)).reshape(
+            columns, blocks, -1
+        )
         scales = np.multiply(*_halved(np.abs(weights).max(-1, keepdims=True) / 127))
         with np.errstate(all="ignore"):
             weights /= np.where(scales == 0, 1, scales)

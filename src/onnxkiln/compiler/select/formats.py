@@ -5,27 +5,47 @@
 format means for each kind of work in it, since not every kind has a kernel in every format.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxkiln.base.cpu import EMULATED_BF16, Cpu
 from onnxkiln.base.formats import Format, FormatPlan, Formats, Precision
 from onnxkiln.base.specs import Array, DType
+from onnxkiln.compiler.select.products import Geometry, is_bound_by_reading
+from onnxkiln.compiler.select.quantized import as_blocks
 from onnxkiln.compiler.tensor import scope
+from onnxkiln.compiler.tensor.core import Tensor
+from onnxkiln.compiler.tensor.evaluate import value
 from onnxkiln.compiler.tensor.expr import FLOAT16, FLOAT32
+from onnxkiln.compiler.tensor.movement import static
 from onnxkiln.graph.analysis.decoder import scores_its_vocabulary
-from onnxkiln.graph.analysis.raw_inputs import layers_unfit_for_int8
+from onnxkiln.graph.analysis.raw_inputs import (
+    layer_weights,
+    layers_unfit_for_int8,
+    layers_unfit_for_int16,
+)
 
 # A format pays on a CPU that has any one of its features. int8 in blocks needs none, because the
-# models that use it wait for memory.
+# models that use it wait for memory. NEON multiplies 16-bit integers no faster than floats.
 _FEATURES = {
+    Format.INT16: {"avx2"},
     Format.BF16: {"avx512bf16", "bf16", EMULATED_BF16},
     Format.INT8: {"avx2", "dotprod"},
 }
+# With one of these, int8 runs at four times the rate of float32, and twice that of int16.
+_BYTE_DOT_PRODUCTS = {"avxvnni", "avx512vnni", "dotprod"}
 _INT8 = (Format.INT8, Format.INT8_BLOCKS)
+# One layer in int8 errs by about this much, so `auto` does not try it for a tighter tolerance.
+_LEAST_TOLERANCE_FOR_INT8 = 5e-3
 # A convolution over fewer channels than this is an image's first layer: cheap, and sensitive.
 _FEWEST_NARROW_CHANNELS = 32
+# Rounding an activation costs about what integers save on 40 products with it, so it must be used
+# more often than that. A layer with few weights is also better off chained to its neighbours.
+_FEWEST_USES, _MOST_SMALL_WEIGHTS = 64, 1 << 14
+_FEWEST_FEATURES_FOR_INT16 = 48  # Of a head of attention.
 
 
 def plan_formats(
@@ -33,19 +53,40 @@ def plan_formats(
     cpu: Cpu,
     precision: Precision,
     samples: Sequence[Mapping[str, Array]] = (),
+    tolerance: float | None = None,
     earlier: Formats | None = None,
 ) -> FormatPlan:
-    """`earlier` holds the formats that a .kiln file's samples chose. They take precedence."""
-    default, earlier = Format(precision), earlier or {}
-    if default is Format.INT8 and (
-        is_language_model(model) or Format.INT8_BLOCKS in earlier.values()
-    ):
+    """The fastest plan that may hold the tolerance. Only the check can tell whether it does.
+
+    `earlier` holds the formats that a .kiln file's samples chose. They take precedence.
+    """
+    earlier = earlier or {}
+    if precision is not Precision.AUTO:
+        default = Format(precision)
+    elif samples and (tolerance or 0) >= _LEAST_TOLERANCE_FOR_INT8 and _int8_is_faster(model, cpu):
+        default = Format.INT8
+    else:
+        default = format_in_16_bits(cpu)
+    if default is Format.INT8 and is_language_model(model):
         default = Format.INT8_BLOCKS
-    if why_unavailable(default, cpu):
+    if default is Format.F32 or why_unavailable(default, cpu):
         return FormatPlan()
-    unfit = layers_unfit_for_int8(model, samples) if default in _INT8 else ()
-    repeated = {name: own if own is Format.F32 else default for name, own in earlier.items()}
-    return FormatPlan(default, dict.fromkeys(unfit, Format.F32) | repeated)
+    layers: dict[str, Format] = {}
+    if default is not Format.BF16:
+        unfit = layers_unfit_for_int16 if default is Format.INT16 else layers_unfit_for_int8
+        layers = dict.fromkeys(unfit(model, samples), Format.F32)
+    layers |= {name: own for name, own in earlier.items() if not why_unavailable(own, cpu)}
+    # A model with only small layers is narrowed all the same, or the request would be ignored.
+    is_choosy = precision is Precision.AUTO or (
+        default is not Format.BF16 and _has_a_large_layer(model, FormatPlan(default, layers))
+    )
+    return FormatPlan(default, layers, is_choosy, bool(cpu.features & _BYTE_DOT_PRODUCTS))
+
+
+def format_in_16_bits(cpu: Cpu) -> Format:
+    """int16 is as fast as bf16 on the CPUs that have both, and more exact."""
+    available = (own for own in (Format.INT16, Format.BF16) if not why_unavailable(own, cpu))
+    return next(available, Format.F32)
 
 
 def why_unavailable(format_: Format, cpu: Cpu) -> str | None:
@@ -57,46 +98,105 @@ def why_unavailable(format_: Format, cpu: Cpu) -> str | None:
     return None
 
 
+def why_nothing_is_narrowed(precision: Precision, cpu: Cpu, plan: FormatPlan) -> str | None:
+    if plan.default is Format.F32:
+        return why_unavailable(Format(precision), cpu)
+    why = f"the model has no product that can run in {precision}"
+    if plan.kept_in_float32:
+        why += ", but for those that read inputs which may be unevenly scaled"
+    return why
+
+
+def _int8_is_faster(model: ir.Model, cpu: Cpu) -> bool:
+    """Without byte dot products, it beats int16 only where reading the weights is the cost."""
+    return bool(cpu.features & _BYTE_DOT_PRODUCTS) or is_language_model(model)
+
+
+def _has_a_large_layer(model: ir.Model, plan: FormatPlan) -> bool:
+    """Whether some layer surely gains. A 3×3 convolution may be faster by Winograd's method."""
+    return any(
+        plan.format_of(name) is not Format.F32
+        and weights.size > _MOST_SMALL_WEIGHTS
+        and min(weights.shape[:2]) >= _FEWEST_USES
+        and weights.shape[2:] != (3, 3)
+        for name, weights in layer_weights(model).items()
+    )
+
+
 def is_language_model(model: ir.Model) -> bool:
     """Whether a model has weights in blocks, or gives logits for the tokens that it takes.
 
-    Such a model has outlying activations, which one int8 scale for a whole row cannot serve.
+    Such a model has outlying activations, and its steps of decoding have single rows.
     """
     has_blocks = any(node.op_type == "MatMulNBits" for node in model.graph.all_nodes())
     return has_blocks or scores_its_vocabulary(model)
 
 
-def matrix_format(*, is_stacked: bool) -> Format:
-    """For a product with one matrix of weights, or with a stack of them."""
-    planned = _planned()
-    return Format.INT8 if planned is Format.INT8_BLOCKS and is_stacked else planned
-
-
-def convolution_format(channels: int) -> Format:
-    """For a convolution whose window has several pixels, each with this many channels."""
-    if channels < _FEWEST_NARROW_CHANNELS:
+def product_format(weights: Tensor, geometry: Geometry) -> Format:
+    """For a matrix product or a convolution."""
+    format_ = _planned()
+    if format_ is Format.F32 or (geometry.tap_axes and _is_first_layer(weights)):
         return Format.F32
-    # A convolution quantizes its input with one scale per image, which is too coarse for a model
-    # that needs blocks.
-    return _bf16_if_available() if _planned() is Format.INT8_BLOCKS else _planned()
+    if format_ is Format.INT8_BLOCKS and (weights.rank > 2 or geometry.batch):
+        format_ = Format.INT8  # Blocks serve only a single matrix.
+    if format_ is Format.INT8_BLOCKS:
+        return format_
+    if _is_choosy() and not _is_faster(format_, weights, geometry):
+        return Format.F32
+    return format_ if format_ is Format.BF16 or np.isfinite(value(weights)).all() else Format.F32
 
 
-def attention_format() -> Format:
-    """Attention has no int8 kernel. It takes bf16 instead, except in a language model."""
-    planned = _planned()
-    if planned in _INT8:
-        return Format.F32 if scope.current().settings.language_model else _bf16_if_available()
-    return planned
+def _is_first_layer(weights: Tensor) -> bool:
+    return static(weights.shape)[-2] < _FEWEST_NARROW_CHANNELS
+
+
+def _is_faster(format_: Format, weights: Tensor, geometry: Geometry) -> bool:
+    *taps, depth, columns = static(weights.shape)[geometry.summed_axes(weights).start :]
+    uses = math.prod(taps) * columns
+    if (
+        uses < _FEWEST_USES
+        or depth < _FEWEST_NARROW_CHANNELS
+        or uses * depth <= _MOST_SMALL_WEIGHTS
+    ):
+        return False
+    # In float32, weights that came quantized stay smaller than they would be in 16 bits.
+    return format_ in _INT8 or not (is_bound_by_reading(weights, geometry) and as_blocks(weights))
+
+
+def allows_winograd() -> bool:
+    """It saves three quarters of the products, but it is exact enough only in float32."""
+    format_ = _planned()
+    is_as_fast = format_ in _INT8 and scope.current().settings.formats.has_fast_int8
+    return format_ is Format.F32 or (_is_choosy() and not is_as_fast)
+
+
+def attention_format(features: int = 0, is_decoding: bool = True) -> Format:
+    """Attention has no int8 kernel, so a layer in int8 takes 16 bits, except in a language model.
+
+    In int16 the keys are rounded ahead, which a step of decoding would do again for its whole past.
+    """
+    format_, settings = _planned(), scope.current().settings
+    if format_ in _INT8:
+        has_bf16 = not why_unavailable(Format.BF16, settings.cpu)
+        format_ = Format.BF16 if has_bf16 else format_in_16_bits(settings.cpu)
+        format_ = Format.F32 if settings.language_model else format_
+    is_slower = _is_choosy() and features < _FEWEST_FEATURES_FOR_INT16
+    return Format.F32 if format_ is Format.INT16 and (is_decoding or is_slower) else format_
 
 
 def packed_format() -> Format:
-    """For a product with weights that the model has quantized in blocks."""
-    return Format.INT8_BLOCKS if _planned() in _INT8 else _planned()
+    """For a product with weights that the model has quantized in blocks.
+
+    In 16 bits they would have to be unpacked, so only a request for bf16 by name does that.
+    """
+    if (format_ := _planned()) in _INT8:
+        return Format.INT8_BLOCKS
+    return format_ if format_ is Format.BF16 and not _is_choosy() else Format.F32
 
 
 def kv_cache_type(lowered: Formats) -> DType:
     """The type in which a stream keeps float32 keys and values, given the model's formats."""
-    return FLOAT32 if set(lowered.values()) <= {Format.F32} else FLOAT16
+    return FLOAT32 if set(lowered.values()) <= {Format.F32, Format.INT16} else FLOAT16
 
 
 def record(format_: Format) -> Format:
@@ -111,9 +211,12 @@ def record(format_: Format) -> Format:
 
 
 def _planned() -> Format:
+    """The present layer's format. A stand-in for another CPU may lack int16, and uses float32."""
     here = scope.current()
-    return here.settings.formats.format_of(here.origin.name)
+    format_ = here.settings.formats.format_of(here.origin.name)
+    is_lacking = format_ is Format.INT16 and why_unavailable(format_, here.settings.cpu)
+    return Format.F32 if is_lacking else format_
 
 
-def _bf16_if_available() -> Format:
-    return Format.F32 if why_unavailable(Format.BF16, scope.current().settings.cpu) else Format.BF16
+def _is_choosy() -> bool:
+    return scope.current().settings.formats.only_where_faster

@@ -74,7 +74,7 @@ def suits_winograd(x: Tensor, weights: Tensor, slides: Sequence[Window], group: 
         return False
     if group != 1 or not weights.fixed or is_quantized(x):
         return False
-    if formats.convolution_format(channels) is not Format.F32:
+    if not formats.allows_winograd():
         return False
     if not _FEWEST_CHANNELS <= min(filters, channels) <= max(filters, channels) <= MOST_CHANNELS:
         return False

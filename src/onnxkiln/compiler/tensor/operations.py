@@ -12,6 +12,7 @@ from onnxkiln.compiler.tensor.core import Computed, Tensor, ZeroRows
 from onnxkiln.compiler.tensor.expr import BOOL, FLOAT32, INT32, Expr, Op, Origin
 from onnxkiln.compiler.tensor.layout import AxisOrder
 from onnxkiln.compiler.tensor.operands import Operands
+from onnxkiln.compiler.tensor.scaled import ScaleGroup
 from onnxkiln.graph.operators.shape_rules import Window
 from onnxkiln.sizes.dims import Dim, Shape, Symbol, product
 
@@ -146,6 +147,8 @@ class Product(Template):
     the row is padding. Padding is read from the third source. `right` takes a batch index, and
     gives where its panels start in the second source: `[panel, tap, depth, width, element]`.
     """
+
+    group: ScaleGroup | None = None  # If the rows are `ScaledRows`. A step is then a whole group.
 
     def __init__(
         self,

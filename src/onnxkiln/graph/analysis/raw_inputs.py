@@ -1,7 +1,7 @@
 """The layers that read a model's inputs before any other layer has mixed them.
 
 Real inputs may have one column that is thousands of times the rest, such as an income beside an
-age. In int8 a row shares one scale, so that column would leave no levels for the others.
+age. In integers neighbours share one scale, so that column would leave no levels for the others.
 """
 
 import enum
@@ -24,6 +24,21 @@ class _Origin(enum.IntEnum):
     HIDDEN = 0  # A layer made them.
     MIXED = 1  # Raw numbers were added to a layer's, or put beside them.
     RAW = 2
+
+
+def layer_weights(model: ir.Model) -> dict[str, Array]:
+    """The float weights of each layer that mixes its input, by the name of its node."""
+    found = {str(node.name): _weight_of(node) for node in model.graph.all_nodes()}
+    return {name: weight for name, weight in found.items() if weight is not None}
+
+
+def layers_unfit_for_int16(model: ir.Model, samples: Sequence[Mapping[str, Array]]) -> set[str]:
+    """Without samples, the layers whose weights show that a column of their raw input is odd.
+
+    With them, the check measures the harm. 16 bits leave enough levels for an ordinary spread.
+    """
+    layers = {} if samples else _Tracer(model).raw_layers
+    return {str(node.name) for node, weight in layers.items() if _is_uneven(weight)}
 
 
 def layers_unfit_for_int8(model: ir.Model, samples: Sequence[Mapping[str, Array]]) -> set[str]:

@@ -70,7 +70,7 @@ def build(job: Job, folder: Path, providers: Sequence[Provider], *, prepack: boo
         if (why := obstacle(name))
     ]
     halved = options.precision is Precision.F16 and bool(providers) and runs_on_gpu(providers[0])
-    if options.precision is not Precision.F32 and not halved:
+    if options.precision not in (Precision.F32, Precision.AUTO) and not halved:
         where = providers[0][0] if providers else "the CPU"
         warnings.append(
             f"staying in float32 instead of {options.precision}: on the ort target, only f16 on a "

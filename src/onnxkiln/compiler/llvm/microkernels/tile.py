@@ -59,8 +59,12 @@ class Tile(ABC):
     def multiply(self, code: Code, height: int) -> None:
         """Emit the loop for the first `height` rows. The code's parameters are a `TileCall`."""
 
+    def finish(self, code: Code) -> None:  # noqa: B027
+        """Emit whatever follows the loops, once for all heights."""
+
     def function(self, isa: Isa) -> Function:
         code = Code(isa, len(TileCall._fields))
         for height in code.cases(code.parameters[0], range(1, self.rows + 1)):
             self.multiply(code, height)
+        self.finish(code)
         return code.finish()
