@@ -1,5 +1,7 @@
 """What each instruction set emits, read from its assembly. `test_arm.py` runs Arm's code."""
 
+import re
+
 import pytest
 
 from onnxkiln.base.cpu import resolve_cpu
@@ -8,7 +10,10 @@ from onnxkiln.compiler.llvm.code import Code, module_text
 from onnxkiln.compiler.llvm.isa import isa_for
 from onnxkiln.compiler.llvm.machine import assembly
 from onnxkiln.compiler.llvm.memory import SharedMemory
+from onnxkiln.compiler.llvm.microkernels.tile import TileCall
+from onnxkiln.compiler.tensor.expr import FLOAT16
 from onnxkiln.compiler.tensor.operands import Operands
+from onnxkiln.compiler.tensor.operations import BlockFormat
 
 
 def mnemonics(function, isa):
@@ -48,6 +53,18 @@ def test_a_spin_loop_pauses_and_uses_the_best_atomics(cpu, wanted):
 def test_the_table_gives_the_fastest_instruction(cpu, operands, instruction):
     isa = isa_for(resolve_cpu(cpu))
     assert instruction in mnemonics(isa.microkernel(operands).tile(1).function(isa), isa)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("cpu", ["x86-64-v3", "x86-64-v4"])
+def test_a_tile_for_blocks_spills_few_vectors(cpu, bits):
+    """With its additions reordered, it spills each of its 40 or more broadcasts."""
+    isa = isa_for(resolve_cpu(cpu))
+    tile = isa.block_microkernel(bits).tile(BlockFormat(bits, 32, FLOAT16, None))
+    code = Code(isa, len(TileCall._fields))
+    tile.multiply(code, tile.rows)
+    text = assembly(module_text([("f", code.finish())]), isa.cpu)
+    assert "vpmadd" in text and len(re.findall(r"%[yz]mm\d+, \S*\(%rsp\)", text)) < 10
 
 
 def test_operands_that_a_cpu_cannot_multiply_are_refused():

@@ -86,7 +86,7 @@ class _JoiningWriter(ProductWriter):
 class _IntegerWriter(_JoiningWriter):
     def __init__(self, code: KernelCode, product: PackedProduct, epilogue: Statement) -> None:
         isa, (blocks, words) = code.isa, static(product.sources[0].shape[-2:])
-        tile = isa.block_microkernel().tile(product.form)
+        tile = isa.block_microkernel(product.form.bits).tile(product.form)
         # Quantized weights are cheap to read again, and small blocks keep each row on one thread.
         rows = min(isa.l2_bytes // 2 // (blocks * words * WORD), SMALL_BLOCK_ROWS)
         blocking = Blocking(

@@ -9,7 +9,7 @@ from onnxkiln.compiler.llvm.microkernels.blocks import UNROLLED
 from onnxkiln.compiler.llvm.microkernels.tile import WORD
 from onnxkiln.compiler.llvm.operators import across_each
 from onnxkiln.compiler.llvm.values import Value
-from onnxkiln.compiler.tensor.expr import FLOAT32, INT8, INT32, Op
+from onnxkiln.compiler.tensor.expr import FLOAT32, INT32, Op
 from onnxkiln.compiler.tensor.operations import BlockFormat, QuantizedRows
 
 # Keeps a block of zeros from dividing by zero.
@@ -21,6 +21,7 @@ def quantize_kernel(isa: Isa, quantized: QuantizedRows, element: Statement) -> K
     code, form, lanes = KernelCode(isa), quantized.form, isa.lanes
     (row, column), (rows, depth) = element.loops, element.extents
     blocks, vectors = code.size(quantized.shape[-2]), form.block // lanes
+    record_words = form.level_words(quantized.levels) + 2
     # Blocks are taken `lanes` at a time, so that their maxima, or their sums, fill one vector.
     partial, inverses = Memory(code.scratch, INT32), Memory(code.scratch, FLOAT32).at(lanes**2)
     floats = inverses.at(lanes)
@@ -33,7 +34,7 @@ def quantize_kernel(isa: Isa, quantized: QuantizedRows, element: Statement) -> K
         emitter.hoist(element.body, column)
         with code.loop(blocks, step=lanes) as first:
             count = (blocks - first).min(lanes)
-            records = code.memory(quantized).at((number * blocks + first) * form.activation_words)
+            records = code.memory(quantized).at((number * blocks + first) * record_words)
             with code.loop(count) as block:
                 # Compared as integers, magnitudes keep their order, and NaN is the greatest.
                 peak = code.constant(_SMALLEST_PEAK, FLOAT32).bits_as(INT32)
@@ -49,14 +50,14 @@ def quantize_kernel(isa: Isa, quantized: QuantizedRows, element: Statement) -> K
             peaks = reduced(Op.MAX).bits_as(FLOAT32)
             inverses.store(0, 127 / peaks)
             with code.loop(count) as block:
-                record = Memory(records.at(block * form.activation_words).address, INT8)
+                record = Memory(records.at(block * record_words).address, quantized.levels)
                 total = _round(form, floats.at(block * form.block), inverses[block], record)
                 partial.store(block * lanes, total)
             offsets = reduced(Op.ADD) * -form.middle
             partial.store(0, (peaks * (1 / 127)).bits_as(INT32))
             partial.store(lanes, offsets)
             with code.loop(count) as block:
-                tail = records.at(block * form.activation_words + form.block // WORD)
+                tail = records.at(block * record_words + (record_words - 2))
                 tail[0], tail[1] = partial[block], partial[block + lanes]
     each_element, each_row = cost(element.body, column)
     return code.kernel("quantize", rows, rows * (depth * (each_element + 10) + each_row) // 16)
@@ -83,12 +84,15 @@ def _round(form: BlockFormat, floats: Memory, inverse: Value, levels: Memory) ->
     """Write the levels of one block. The lanes of the result add up to their sum."""
     code, lanes = inverse.code, inverse.code.isa.lanes
     span = max(lanes, form.per_word)
-    # Masking a word of weights leaves one weight of each byte. Store their activations together.
+    # Shifting and masking a word of weights leaves one weight in each byte, or in each half.
+    # Their activations are stored together.
+    together = WORD // levels.dtype.itemsize
+    places = form.per_word // together
     order = [
-        word + byte * form.per_byte + place
+        word + member * places + place
         for word in range(0, span, form.per_word)
-        for place in range(form.per_byte)
-        for byte in range(WORD)
+        for place in range(places)
+        for member in range(together)
     ]
     total = code.variable(code.constant(0, INT32), lanes)
     for part in code.turns(form.block, UNROLLED):
@@ -96,6 +100,6 @@ def _round(form: BlockFormat, floats: Memory, inverse: Value, levels: Memory) ->
             whole = (floats.load(part + first, span) * inverse).intrinsic("rint").to(INT32)
             for lane in range(0, span, lanes):
                 total.set(total.get() + whole.shuffle(whole, range(lane, lane + lanes)))
-            narrow = whole.to(INT8)
+            narrow = whole.to(levels.dtype)
             levels.store(part + first, narrow.shuffle(narrow, order))
     return total.get()

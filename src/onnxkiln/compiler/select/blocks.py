@@ -150,7 +150,8 @@ def _float_rows(x: Tensor) -> Tensor:
 @scope.cached
 def _quantized_rows(x: Tensor, bits: int, block: int, rotated: bool) -> Tensor:
     widths = [*[(0, 0)] * (x.rank - 1), (0, -x.shape[-1] % block)]
-    return QuantizedRows(pad(x, widths), BlockFormat(bits, block, FLOAT32, None), rotated)
+    levels = target_isa().block_microkernel(bits).activations
+    return QuantizedRows(pad(x, widths), BlockFormat(bits, block, FLOAT32, None), levels, rotated)
 
 
 def _zero_type(zeros: Array, bits: int) -> DType | None:
@@ -178,7 +179,7 @@ def _packed(
     isa = target_isa()
     width = panel_width(columns, isa.microkernel(Operands.F32))
     if in_integers:
-        width = isa.block_microkernel().vectors * isa.lanes
+        width = isa.block_microkernel(form.bits).vectors * isa.lanes
     panels, length = math.ceil(columns / width), math.ceil(form.column_bytes(blocks) / WORD)
 
     def by_panel(array: Array) -> Array:

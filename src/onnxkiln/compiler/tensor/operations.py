@@ -105,22 +105,23 @@ class BlockFormat(NamedTuple):
     def column_bytes(self, blocks: int) -> int:
         return 4 + blocks * self.block_bytes
 
-    @property
-    def activation_words(self) -> int:
-        return self.block // 4 + 2
+    def level_words(self, activations: DType) -> int:
+        """How many words the levels of a block of `QuantizedRows` take, if stored in this type."""
+        return self.block * activations.itemsize // 4
 
 
 class QuantizedRows(Tensor):
     """`[..., block, word]`: the rows of `x` in 8 bits, to be multiplied by weights in `form`.
 
-    A block is its levels, its scale, and the sum of its levels times `-form.middle`. If `rotated`,
-    each block is first multiplied by a Hadamard matrix, which spreads an outlier over all of it.
+    A block is its levels, stored as `levels`, its scale, and the sum of its levels times
+    `-form.middle`. If `rotated`, each block is first multiplied by a Hadamard matrix, which spreads
+    an outlier over all of it.
     """
 
-    def __init__(self, x: Tensor, form: BlockFormat, rotated: bool) -> None:
-        shape = (*x.shape[:-1], x.shape[-1] // form.block, form.activation_words)
+    def __init__(self, x: Tensor, form: BlockFormat, levels: DType, rotated: bool) -> None:
+        shape = (*x.shape[:-1], x.shape[-1] // form.block, form.level_words(levels) + 2)
         super().__init__(INT32, shape, None, [x])
-        self.form, self.rotated = form, rotated
+        self.form, self.levels, self.rotated = form, levels, rotated
 
 
 class Embedding(Computed):

@@ -8,7 +8,7 @@ from onnxkiln.base.cpu import EMULATED_BF16
 from onnxkiln.compiler.llvm.code import Code, Variable
 from onnxkiln.compiler.llvm.isa.base import Isa, LlvmTarget
 from onnxkiln.compiler.llvm.memory import Memory
-from onnxkiln.compiler.llvm.microkernels.blocks import BlockMicrokernel, ByteDots, NibbleProducts
+from onnxkiln.compiler.llvm.microkernels.blocks import BlockMicrokernel, Dots, NibbleProducts
 from onnxkiln.compiler.llvm.microkernels.dense import Microkernel
 from onnxkiln.compiler.llvm.microkernels.portable import bfloat16_call, float_microkernels
 from onnxkiln.compiler.llvm.microkernels.tile import tile_shapes
@@ -45,10 +45,10 @@ class Arm(Isa):
         step = _sdot if self.has("dotprod") else _byte_by_byte
         yield Microkernel("int8", Operands.INT8, _SHAPES, INT8, INT8, INT32, step)
 
-    def block_microkernel(self) -> BlockMicrokernel:
+    def block_microkernel(self, bits: int) -> BlockMicrokernel:
         if self.has("dotprod"):
-            return ByteDots(_BLOCK_ROWS, _sdot, signed=True)
-        return NibbleProducts(_BLOCK_ROWS, _short_products, _lane_sums)
+            return Dots(_BLOCK_ROWS, INT8, _sdot, signed=True)
+        return NibbleProducts(_BLOCK_ROWS, INT8, _add_short_products, _lane_sums)
 
     def pause(self, code: Code) -> None:
         # `yield` does nothing on most cores, while `isb` waits for the pipeline to drain.
@@ -124,9 +124,9 @@ def _byte_by_byte(total: Value, left: Value, right: Value) -> Value:
     return total
 
 
-def _short_products(nibbles: Value, signed: Value) -> Value:
-    a, b = nibbles.bits_as(INT8), signed.bits_as(INT8)
-    return a.to(INT16) * b.to(INT16)
+def _add_short_products(total: Value | None, nibbles: Value, signed: Value) -> Value:
+    products = nibbles.bits_as(INT8).to(INT16) * signed.bits_as(INT8).to(INT16)
+    return products if total is None else total + products
 
 
 def _lane_sums(shorts: Value, factor: int) -> Value:

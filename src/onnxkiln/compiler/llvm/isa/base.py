@@ -52,8 +52,8 @@ class Isa(ABC):
         """This level's entries of the table. Of two for the same operands, the first is faster."""
 
     @abstractmethod
-    def block_microkernel(self) -> BlockMicrokernel:
-        """The entry for 8-bit rows times weights that are quantized in blocks."""
+    def block_microkernel(self, bits: int) -> BlockMicrokernel:
+        """The entry for 8-bit rows times weights of so many bits that are quantized in blocks."""
 
     @abstractmethod
     def pause(self, code: Code) -> None:

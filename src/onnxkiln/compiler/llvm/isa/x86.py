@@ -8,7 +8,7 @@ from onnxkiln.base.cpu import EMULATED_BF16, Cpu
 from onnxkiln.compiler.llvm.code import Code
 from onnxkiln.compiler.llvm.isa.base import Isa, LlvmTarget
 from onnxkiln.compiler.llvm.memory import Memory
-from onnxkiln.compiler.llvm.microkernels.blocks import BlockMicrokernel, ByteDots, NibbleProducts
+from onnxkiln.compiler.llvm.microkernels.blocks import BlockMicrokernel, Dots, NibbleProducts
 from onnxkiln.compiler.llvm.microkernels.dense import Microkernel
 from onnxkiln.compiler.llvm.microkernels.portable import bfloat16_call, float_microkernels
 from onnxkiln.compiler.llvm.microkernels.tile import tile_shapes
@@ -58,11 +58,14 @@ class X86(Isa):
             "int8_widened", Operands.INT8, shapes, INT16, INT8, INT32, _add_pairs, _widened_bytes
         )
 
-    def block_microkernel(self) -> BlockMicrokernel:
-        rows = 6 if self.registers > 16 else 3  # Each sum takes an integer and a float register.
-        if self._has_vnni:
-            return ByteDots(rows, _vpdpbusd, signed=False)
-        return NibbleProducts(rows, _vpmaddubsw, _lane_sums)
+    def block_microkernel(self, bits: int) -> BlockMicrokernel:
+        if self._has_vnni:  # Each sum takes an integer and a float register.
+            return Dots(6 if self.registers > 16 else 3, INT8, _vpdpbusd)
+        # These take so many instructions a block that its float sums may as well stay in memory.
+        rows = 6 if self.registers > 16 else 5
+        if bits == 8:
+            return Dots(rows, INT16, _add_pairs_in_order)
+        return NibbleProducts(rows, INT8, _add_short_products, _lane_sums)
 
     def pause(self, code: Code) -> None:
         code.invoke("llvm.x86.sse2.pause")
@@ -103,6 +106,24 @@ def _vpmaddubsw(unsigned: Value, signed: Value) -> Value:
 
 def _add_pairs(total: Value, left: Value, right: Value) -> Value:
     return total + _vpmaddwd(left.bits_as(INT16), right.bits_as(INT16))
+
+
+def _add_pairs_in_order(total: Value, left: Value, right: Value) -> Value:
+    return _pinned(_add_pairs(total, left, right))
+
+
+def _add_short_products(total: Value | None, nibbles: Value, signed: Value) -> Value:
+    products = _vpmaddubsw(nibbles, signed)
+    return _pinned(products if total is None else total + products)
+
+
+def _pinned(vector: Value) -> Value:
+    """The same vector, which LLVM must compute at this point.
+
+    It would otherwise reorder an unrolled run of integer additions, and spill their operands.
+    """
+    call = f'call {vector.type} asm sideeffect "", "=v,0"({vector})'
+    return vector.code.emit(call, vector.dtype, vector.lanes)
 
 
 def _widened_bytes(weights: Memory, lanes: int) -> Value:

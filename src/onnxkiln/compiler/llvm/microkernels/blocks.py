@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
+from onnxkiln.base.specs import DType
 from onnxkiln.compiler.llvm.code import Code, Variable
 from onnxkiln.compiler.llvm.memory import Memory
 from onnxkiln.compiler.llvm.microkernels.dense import Step
 from onnxkiln.compiler.llvm.microkernels.tile import CACHE_LINE, WORD, Tile
 from onnxkiln.compiler.llvm.values import Value
-from onnxkiln.compiler.tensor.expr import FLOAT32, INT32
+from onnxkiln.compiler.tensor.expr import FLOAT32, INT16, INT32, UINT16
 from onnxkiln.compiler.tensor.operands import Operands
 from onnxkiln.compiler.tensor.operations import BlockFormat
 
@@ -24,6 +25,10 @@ LONGEST_BLOCK = 512
 PREFETCH_DISTANCE = 64 * CACHE_LINE
 # Loops over a block are unrolled this far. So many products of nibbles still add up in 16 bits.
 UNROLLED = 32
+_SPARE_REGISTERS = 4  # For weights, activations and a mask.
+
+# Takes from words of weights the levels that are so many bits up.
+_Unpack = Callable[[Value, int], Value]
 
 
 class _Block(NamedTuple):
@@ -106,6 +111,7 @@ class BlockMicrokernel(ABC):
 
     vectors: ClassVar[int] = 2  # The width of its panels.
     rows: int
+    activations: DType  # The type in which the rows' 8-bit levels are stored.
 
     def tile(self, form: BlockFormat) -> Tile:
         return _BlockTile(self.rows, self.vectors, form, self)
@@ -114,27 +120,55 @@ class BlockMicrokernel(ABC):
     def block_sums(self, block: _Block, records: Sequence[Memory]) -> list[list[Variable]]:
         """For each row and vector of columns, the sum of `(level - middle) * activation`."""
 
+    def _offset(self, block: _Block, record: Memory) -> Value:
+        """The sum of a row's activations, times `-middle`."""
+        return record[block.form.level_words(self.activations) + 1]
+
+    def _terms(
+        self, block: _Block, records: Sequence[Memory], first: Value, unpack: _Unpack
+    ) -> Iterator[tuple[int, int, Value, Value]]:
+        """Yields a row, a vector of columns, a word of levels in each lane, and their activations.
+
+        These cover `UNROLLED` weights from `first` on.
+        """
+        form, lanes = block.form, block.address.code.isa.lanes
+        together = WORD // self.activations.itemsize
+        places, columns = form.per_word // together, range(0, block.width, lanes)
+        for word in range(min(form.block, UNROLLED) // form.per_word):
+            for place in range(places):
+                # Loading the words again costs less than the registers that would keep them.
+                packed = (block.levels(first // form.per_word + word, at) for at in columns)
+                levels = [unpack(words, place * form.bits) for words in packed]
+                for row, record in enumerate(records):
+                    activations = record[first // together + (word * places + place)].spread(lanes)
+                    for vector, each in enumerate(levels):
+                        yield row, vector, each, activations
+
 
 @dataclass(frozen=True)
-class ByteDots(BlockMicrokernel):
-    """Uses an instruction that adds four products of bytes to each lane."""
+class Dots(BlockMicrokernel):
+    """Uses a step that adds four products of bytes, or two of int16, to each lane."""
 
     step: Step  # Its left operand is the weights.
-    signed: bool  # Whether the instruction takes them as int8, and not as uint8.
+    signed: bool = False  # Whether it takes their bytes as int8, and not as uint8.
 
     def block_sums(self, block: _Block, records: Sequence[Memory]) -> list[list[Variable]]:
         form, code = block.form, block.address.code
         # Flipping the top bit of an 8-bit level subtracts the middle from it, and makes it int8.
         centred = self.signed and form.bits == 8
-        sums = _initial_sums(block, records, centred)
+        starts = [code.constant(0, INT32) if centred else self._offset(block, r) for r in records]
+        sums = [[code.variable(x, code.isa.lanes) for _ in range(self.vectors)] for x in starts]
 
-        def unpack(words: Value, place: int) -> Value:
+        def unpack(words: Value, shift: int) -> Value:
+            if self.activations == INT16:
+                halves = words.bits_as(UINT16) >> shift
+                return (halves & ((1 << form.bits) - 1)).bits_as(INT32)
             if form.bits < 8:
-                return _nibbles(form, words, place * form.bits)
+                return _nibbles(form, words, shift)
             return words ^ -0x7F7F7F80 if centred else words
 
         for first in code.turns(form.block, UNROLLED):
-            for row, vector, levels, activations in _terms(block, records, first, unpack):
+            for row, vector, levels, activations in self._terms(block, records, first, unpack):
                 sums[row][vector].set(self.step(sums[row][vector].get(), levels, activations))
         return sums
 
@@ -143,62 +177,37 @@ class ByteDots(BlockMicrokernel):
 class NibbleProducts(BlockMicrokernel):
     """Adds products in 16 bits. Whole bytes would overflow that, so they go a nibble at a time."""
 
-    # Multiplies the nibbles of one vector of words by the signed bytes of another, giving int16.
-    short_products: Callable[[Value, Value], Value]
+    # Multiplies the nibbles of one vector by the signed bytes of another, and adds to int16 sums.
+    step: Callable[[Value | None, Value, Value], Value]
     # Adds up the int16 values that came from each word, and multiplies that by a factor.
     lane_sums: Callable[[Value, int], Value]
 
     def block_sums(self, block: _Block, records: Sequence[Memory]) -> list[list[Variable]]:
         form, code = block.form, block.address.code
-        sums = _initial_sums(block, records, centred=False)
+        zero = code.constant(0, INT32)
+        sums = [[code.variable(zero, code.isa.lanes) for _ in range(self.vectors)] for _ in records]
         for first in code.turns(form.block, UNROLLED):
-            for shift in (0, 4) if form.bits == 8 else (0,):
+            for half in (0, 4) if form.bits == 8 else (0,):
 
-                def unpack(words: Value, place: int, shift: int = shift) -> Value:
-                    return _nibbles(form, words, shift + place * form.bits)
+                def unpack(words: Value, shift: int, half: int = half) -> Value:
+                    return _nibbles(form, words, half + shift)
 
                 partial: dict[tuple[int, int], Value] = {}
-                for row, vector, levels, activations in _terms(block, records, first, unpack):
-                    term = self.short_products(levels, activations)
-                    partial[row, vector] = term + partial.get((row, vector), 0)
+                for row, vector, levels, activations in self._terms(block, records, first, unpack):
+                    earlier = partial.get((row, vector))
+                    partial[row, vector] = self.step(earlier, levels, activations)
                 for (row, vector), shorts in partial.items():
                     total = sums[row][vector]
-                    total.set(total.get() + self.lane_sums(shorts, 1 << shift))
+                    total.set(total.get() + self.lane_sums(shorts, 1 << half))
+        for record, row_sums in zip(records, sums, strict=True):
+            for total in row_sums:
+                total.set(total.get() + self._offset(block, record))
         return sums
-
-
-def _initial_sums(block: _Block, records: Sequence[Memory], centred: bool) -> list[list[Variable]]:
-    """Unless the levels get centred, each row starts from its activations' sum times `-middle`."""
-    code, at = block.address.code, block.form.block // WORD + 1
-    offsets = [code.constant(0, INT32) if centred else record[at] for record in records]
-    vectors = range(block.width // code.isa.lanes)
-    return [[code.variable(offset, code.isa.lanes) for _ in vectors] for offset in offsets]
 
 
 def _nibbles(form: BlockFormat, words: Value, shift: int) -> Value:
     """One level of each byte, or half of an 8-bit one."""
     return (words >> shift) & (0x01010101 * ((1 << min(form.bits, 4)) - 1))
-
-
-def _terms(
-    block: _Block, records: Sequence[Memory], first: Value, unpack: Callable[[Value, int], Value]
-) -> Iterator[tuple[int, int, Value, Value]]:
-    """Yields a row, a vector of columns, four levels in each lane, and their four activations.
-
-    These cover `UNROLLED` weights from `first` on. `unpack` takes one place of every byte.
-    """
-    form, lanes = block.form, block.address.code.isa.lanes
-    for word in range(min(form.block, UNROLLED) // form.per_word):
-        packed = [
-            block.levels(first // form.per_word + word, column)
-            for column in range(0, block.width, lanes)
-        ]
-        for place in range(form.per_byte):
-            levels = [unpack(words, place) for words in packed]
-            for row, record in enumerate(records):
-                four = record[first // WORD + (word * form.per_byte + place)].spread(lanes)
-                for vector, each in enumerate(levels):
-                    yield row, vector, each, four
 
 
 @dataclass(frozen=True)
@@ -213,27 +222,47 @@ class _BlockTile(Tile):
     def multiply(self, code: Code, height: int) -> None:
         _, rows, _, _, blocks, _, panel, sums, _, ahead, ahead_step = code.parameters
         form, lanes = self.form, code.isa.lanes
-        width = self.vectors * lanes
+        width, tail = self.vectors * lanes, form.level_words(self.microkernel.activations)
         columns, starts = range(0, width, lanes), [Memory(rows)[row] for row in range(height)]
-        zero = code.constant(0, FLOAT32)
-        totals = [[code.variable(zero, lanes) for _ in columns] for _ in starts]
+        results, zeros = Memory(sums, FLOAT32), code.constant(0, FLOAT32).spread(lanes)
+        # Each sum needs an integer and a float register. If there are too few, floats stay in L1.
+        spills = 2 * height * self.vectors + _SPARE_REGISTERS > code.isa.registers
+        places = [[row * width + column for column in columns] for row in range(height)]
+        totals = [
+            [_Stored(results.at(at), zeros) if spills else code.variable(zeros) for at in row]
+            for row in places
+        ]
         with code.loop(blocks) as number:
             block = _block(form, width, panel, number)
             if height > 1:  # One row is faster with the hardware's prefetcher alone.
-                block.prefetch(ahead + number * ahead_step)
-            records = [Memory(start, INT32).at(number * form.activation_words) for start in starts]
+                with code.loop(ahead_step, step=CACHE_LINE) as line:
+                    Memory(ahead + number * ahead_step + line).prefetch()
+            records = [Memory(start, INT32).at(number * (tail + 2)) for start in starts]
             exact = self.microkernel.block_sums(block, records)
-            for vector, column in enumerate(columns):
-                scale = block.scales(column)
-                shift = block.zeros(column).fma(1 / form.middle, -1)
-                for record, found, total in zip(records, exact, totals, strict=True):
-                    step, offset = (record[form.block // WORD + n] for n in (0, 1))
-                    term = found[vector].get().to(FLOAT32)
+            scales = [block.scales(column) for column in columns]
+            shifts = [block.zeros(column).fma(1 / form.middle, -1) for column in columns]
+            for record, row_sums, row_totals in zip(records, exact, totals, strict=True):
+                step, offset = record[tail].bits_as(FLOAT32), record[tail + 1]
+                for vector, total in enumerate(row_totals):
+                    term = row_sums[vector].get().to(FLOAT32)
                     if form.zeros is not None:
-                        term = shift.fma(offset.to(FLOAT32), term)
-                    factor = scale * step.bits_as(FLOAT32)
-                    total[vector].set(term.fma(factor, total[vector].get()))
-        for row, total in enumerate(totals):
-            for column, variable in zip(columns, total, strict=True):
+                        term = shifts[vector].fma(offset.to(FLOAT32), term)
+                    total.set(term.fma(scales[vector] * step, total.get()))
+        for row, row_totals in enumerate(totals):
+            for column, total in zip(columns, row_totals, strict=True):
                 factor = Memory(panel, FLOAT32).load(column, lanes)
-                Memory(sums, FLOAT32).store(row * width + column, variable.get() * factor)
+                results.store(row * width + column, total.get() * factor)
+
+
+class _Stored:
+    """Like a `Variable`, but in memory."""
+
+    def __init__(self, memory: Memory, initial: Value) -> None:
+        self._memory, self._lanes = memory, initial.lanes
+        self.set(initial)
+
+    def get(self) -> Value:
+        return self._memory.load(0, self._lanes)
+
+    def set(self, value: Value) -> None:
+        self._memory.store(0, value)
