@@ -53,6 +53,25 @@ def test_steps_append_in_place_and_can_keep_the_last_logits_only(spelling):
         assert_close(answer, {"logits": LOGITS[:, start:stop][:, -rows:]})
 
 
+@pytest.mark.parametrize(("spelling", "precision"), [("concat", "int8"), ("grouped", "f32")])
+def test_a_position_gets_the_same_bits_however_the_text_is_cut_into_steps(spelling, precision):
+    stepper = Stepper(decoders.decoder(spelling), precision)
+    tokens = np.random.default_rng(2).integers(0, 256, (1, 230))
+
+    def logits(*sizes):
+        stepper.state.reset({})
+        ends = np.cumsum(sizes)
+        steps = (
+            step_inputs(tokens[:, end - n : end], end - n)
+            for n, end in zip(sizes, ends, strict=True)
+        )
+        return np.concatenate([stepper.step(step)["logits"] for step in steps], 1)
+
+    whole = logits(230)
+    for sizes in ([1] * 230, [2, 5, 8, 9, 70, 3, 1, 91, 7, 34]):
+        np.testing.assert_array_equal(logits(*sizes), whole)
+
+
 def test_a_step_computes_no_more_than_it_must_and_moves_nothing_old():
     stepper = Stepper(decoders.decoder("grouped"))
     stepper.step(step_inputs(TOKENS[:, :40]))

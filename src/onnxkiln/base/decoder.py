@@ -58,6 +58,8 @@ class DecoderSpec(NamedTuple):
     takes_one_token: bool = False  # Its tokens have a fixed length of 1.
     # The check sets this if several tokens after a past give what the whole text gives.
     takes_chunks: bool = False
+    # Preparing sets this if a position gets the very same bits however the text is cut into steps.
+    is_cut_invariant: bool = False
     # In a longer text, each position depends on the length of the step that computes it.
     longest_chunked: int = LONGEST_AXIS
     # A text that grows beyond one of these lengths needs its whole past computed again, as when
@@ -75,7 +77,11 @@ class DecoderSpec(NamedTuple):
         is_plausible = self.vocabulary >= _LEAST_VOCABULARY or "logit" in self.logits.lower()
         return is_plausible and logits_shape[-1] == self.vocabulary
 
-    def span(self, known: int, fed: int) -> range:
+    def last_limit(self, length: int) -> int:
+        """The greatest of the `length_limits` that a text of this length is beyond, or 0."""
+        return max((limit for limit in self.length_limits if limit < length), default=0)
+
+    def span(self, known: int, fed: int, chunk: int = CHUNK) -> range:
         """The positions of the next step, of `known` tokens of which the state holds `fed`.
 
         If it starts before `fed`, it starts at 0, and the state must be reset.
@@ -85,15 +91,18 @@ class DecoderSpec(NamedTuple):
         if self.takes_one_token:
             return range(fed, fed + 1)
         # Every step must end beyond the limits that the whole text is beyond.
-        limit = max((limit for limit in self.length_limits if limit < known), default=0)
+        limit = self.last_limit(known)
         start = fed if fed > limit else 0
         if self.takes_chunks and known <= self.longest_chunked:
-            return range(start, min(known, max(start + CHUNK, limit + 1)))
+            return range(start, min(known, max(start + chunk, limit + 1)))
         return range(start, start + 1 if start else known)
 
 
-def step_input(spec: TensorSpec, role: InputRole, tokens: Array, past: int) -> Array:
-    """The input's value in a step that takes `[batch, position]` tokens after `past` others."""
+def step_input(spec: TensorSpec, role: InputRole, tokens: Array, past: int, rows: int = 1) -> Array:
+    """The input's value in a step that takes `[batch, position]` tokens after `past` others.
+
+    The logits of the last `rows` positions are wanted.
+    """
     batch, total = len(tokens), past + tokens.shape[1]
     rank = role.ranks[0] if spec.shape is None else len(spec.shape)
     match role:
@@ -109,7 +118,7 @@ def step_input(spec: TensorSpec, role: InputRole, tokens: Array, past: int) -> A
         case InputRole.HAS_PAST:
             number = int(past > 0)
         case InputRole.LOGITS_TO_KEEP:
-            number = 1
+            number = rows
         case InputRole.PAST_LENGTH:
             number = past
         case InputRole.TOTAL_LENGTH:

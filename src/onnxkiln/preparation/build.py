@@ -79,7 +79,7 @@ def _settled(target: Target, job: Job, built: Built, folder: Path) -> Attempt:
             )
         if built.delegated:
             checker.require_mostly_native(built, folder)
-        built = checker.with_padding_settled(checker.with_prefill_settled(built), folder)
+        built = checker.with_padding_settled(checker.with_prefill_settled(built, folder), folder)
         return attempt._replace(built=built, folder=folder)
 
 

@@ -25,7 +25,7 @@ from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.io.write import write_model
 from onnxkiln.preparation.delegation import require_minor_share
 from onnxkiln.preparation.padding import check_padded, settle_padding
-from onnxkiln.preparation.streaming import run_in_place
+from onnxkiln.preparation.streaming import is_cut_invariant, run_in_place
 from onnxkiln.scheduling.padding import RowSplitter
 from onnxkiln.store.files import FolderFiles
 from onnxkiln.targets.job import Built, Job
@@ -93,10 +93,14 @@ class Checker:
             return dataclasses.replace(streamed, reason=f"in a stream, {streamed.reason}")
         return max(check, streamed, key=lambda each: each.error or 0)
 
-    def with_prefill_settled(self, built: Built) -> Built:
+    def with_prefill_settled(self, built: Built, folder: Path) -> Built:
         if (decoder := built.interface.decoder) is None:
             return built
         decoder = decoder._replace(takes_chunks=self.baseline.takes_chunks)
+        if decoder.takes_chunks and self._target.CAPABILITIES.machine_code:
+            with self._opened(built, folder, in_place=built.interface.in_place is not None) as run:
+                is_invariant = is_cut_invariant(run, built.interface, decoder)
+            decoder = decoder._replace(is_cut_invariant=is_invariant)
         return dataclasses.replace(built, interface=built.interface._replace(decoder=decoder))
 
     def with_padding_settled(self, built: Built, folder: Path) -> Built:

@@ -1,10 +1,21 @@
-"""Runs a decoder as its streams do, so that the check covers the entry point that they use."""
+"""Runs a decoder as its streams do, to check the entry point that they use."""
 
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from onnxkiln.base.decoder import DecoderSpec, step_input
 from onnxkiln.base.errors import InputError
 from onnxkiln.base.runner import Request, Runner
 from onnxkiln.base.specs import Array
+from onnxkiln.base.state import first_state
 from onnxkiln.engine.program import Program
 from onnxkiln.targets.manifest import Interface
+
+# The last step has enough tokens for the kernels of a prompt, and the others for those of decoding.
+_CUTS = (1, 3, 12)
+
+Tensors = Mapping[str, Array]
 
 
 def run_in_place(
@@ -32,3 +43,42 @@ def run_in_place(
         else answer[spec.name]
         for spec in outputs
     }
+
+
+def is_cut_invariant(
+    run: Callable[[Tensors], Tensors], interface: Interface, decoder: DecoderSpec
+) -> bool:
+    """Whether a text in several steps gets the very bits that it gets in one.
+
+    The kernels are written so. A model may still not be, as when it quantizes all of a step's
+    positions with one scale.
+    """
+    specs, layout = {spec.name: spec for spec in interface.inputs}, interface.state
+    tokens = np.random.default_rng(0).integers(0, decoder.vocabulary or 2, (1, _CUTS[-1]))
+
+    def steps(ends: Sequence[int]) -> list[dict[str, Array]]:
+        """The state and the last logits after each step."""
+        results: list[dict[str, Array]] = []
+        state: Tensors = {}
+        for start, end in zip([0, *ends], ends, strict=False):
+            roles, new = decoder.roles.items(), tokens[:, start:end]
+            given = {name: step_input(specs[name], role, new, start) for name, role in roles}
+            given |= state
+            given |= first_state(interface.inputs, interface.outputs, decoder.state, layout, given)
+            answer = run(given)
+            state = {name: answer[output] for output, name in decoder.state.items()}
+            logits = answer[str(decoder.logits)]
+            results.append({**state, "": logits.reshape(-1, logits.shape[-1])[-1]})
+        return results
+
+    try:
+        (first, *_, last), (whole,) = steps(_CUTS), steps(_CUTS[-1:])
+    except InputError:
+        return False
+    # A state that grows but is no plain append is a sliding window. Where its keys lie, and so the
+    # order of a sum, would depend on the cuts in a longer text than this one.
+    appended = {append.input for append in layout.appends}
+    return all(
+        np.array_equal(last[name], value) and (name in appended or first[name].shape == value.shape)
+        for name, value in whole.items()
+    )

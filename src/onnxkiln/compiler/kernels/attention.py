@@ -5,12 +5,22 @@ along the lanes. Keys and values are then read where they lie, and softmax needs
 lanes. Keys come a block at a time; each query keeps its greatest score so far, and rescales what
 it has summed when that grows. Keys that a mask hides from all of a unit's queries are skipped, but
 only if every operand is finite, since 0 times a NaN or an infinity is NaN.
+
+Where the decoding kernel serves steps with few queries, the two must give the same bits. Each block
+is then weighed by its own greatest score, as it is there, and merged into the sums afterwards.
 """
 
 import math
 from collections.abc import Callable, Iterator
 
-from onnxkiln.compiler.kernels.decoding import Rows, join_chunks, rows_of, softmax_base
+from onnxkiln.compiler.kernels.decoding import (
+    CHUNK,
+    Rows,
+    join_chunks,
+    merge_factors,
+    rows_of,
+    softmax_base,
+)
 from onnxkiln.compiler.kernels.emitter import Emitter
 from onnxkiln.compiler.kernels.kernel import Kernel, KernelCode
 from onnxkiln.compiler.kernels.statement import Statement
@@ -30,8 +40,6 @@ from onnxkiln.compiler.tensor.operands import Operands
 from onnxkiln.compiler.tensor.operations import Attention, AttentionChunks
 from onnxkiln.sizes import dims
 
-# The scores of a block take half of a 48 KiB L1 cache, and the queries or the sums the rest.
-_KEY_BLOCK = 96
 # Queries and sums of this many features fit in scratch memory.
 MOST_FEATURES = 1024
 # Up to this size, a sum of values times weights with their gain cannot overflow.
@@ -81,12 +89,16 @@ class _Writer:
         self.table = Memory(code.scratch)
         used = 16
         arrays = []
-        for rows in (self.features + self.lanes, self.outputs + self.lanes, _KEY_BLOCK, 1, 1, 1):
+        for rows in (self.features + self.lanes, self.outputs + self.lanes, CHUNK, 1, 1, 1):
             arrays.append(Memory(code.scratch, FLOAT32).at(used))
             used += rows * widest * self.lanes
         self.transposed_queries, self.sums, self.scores, self.peaks, self.totals, self.floors = (
             arrays
         )
+        self.block_sums = None
+        if attention.chunks is not None:
+            self.block_sums = Memory(code.scratch, FLOAT32).at(used)
+            used += (self.outputs + self.lanes) * widest * self.lanes
         self.converted = Memory(code.scratch, FLOAT32).at(used)
 
     def write(self) -> None:
@@ -120,8 +132,8 @@ class _Writer:
                 self.bound = query * largest_key.get() * (2 * self.features)
                 self.is_finite = (self.bound < math.inf) & (largest_value.get() < math.inf)
             self._start()
-            with code.loop(self.keys, step=_KEY_BLOCK) as block:
-                first_key, end_key = self._visible(block, (block + _KEY_BLOCK).min(self.keys))
+            with code.loop(self.keys, step=CHUNK) as block:
+                first_key, end_key = self._visible(block, (block + CHUNK).min(self.keys))
                 with code.when(first_key < end_key):
                     self._attend(first_key, end_key - first_key)
             with code.loop(self.count) as vector:
@@ -182,10 +194,38 @@ class _Writer:
         self._multiply(
             start, pitch, count, self.depth, WORD, self.transposed_queries, self.scores, 0
         )
+        if self.block_sums is not None:
+            self._attend_apart(values, first_key, count, self.block_sums)
+            return
         with self.code.loop(self.count) as vector:
             self._update_online_softmax(vector, first_key, count)
         start, pitch, depth = self._value_words(values, count)
         self._multiply(start, WORD, self.outputs, depth, pitch, self.scores, self.sums, 1)
+
+    def _attend_apart(self, values: Rows, first_key: Value, count: Value, sums: Memory) -> None:
+        """Sum a block under its own greatest score, and merge it in as `join_chunks` does."""
+        code, lanes = self.code, self.lanes
+        block_peaks, block_totals = (sums.at((self.outputs + n) * self.width) for n in (0, 1))
+        with code.loop(self.count) as vector:
+            column = vector * lanes
+            # Without the gain there are huge values, whose sum could overflow in a hidden block.
+            least = self.gain.equals(1).select(self.peaks.load(column, lanes), -math.inf)
+            peak = self._score(vector, first_key, count, least)
+            total = code.variable(code.constant(0, FLOAT32), lanes)
+            self._weigh(self.scores.at(column), count, softmax_base(peak), total)
+            block_peaks.store(column, peak)
+            block_totals.store(column, total.get())
+        start, pitch, depth = self._value_words(values, count)
+        self._multiply(start, WORD, self.outputs, depth, pitch, self.scores, sums, 0)
+        with code.loop(self.width, step=lanes) as column:
+            peaks = self.peaks.load(column, lanes), block_peaks.load(column, lanes)
+            greater, old, new = merge_factors(*peaks)
+            self.peaks.store(column, greater)
+            earlier = self.totals.load(column, lanes) * old
+            self.totals.store(column, block_totals.load(column, lanes).fma(new, earlier))
+            with code.loop(self.outputs * self.width, column, step=self.width) as place:
+                earlier = self.sums.load(place, lanes) * old
+                self.sums.store(place, sums.load(place, lanes).fma(new, earlier))
 
     def _words(self, row: Rows, first: Number) -> Value:
         """A vector of the words that a query or a key is multiplied as."""
@@ -307,13 +347,12 @@ class _Writer:
                 )
                 code.invoke(tile.name, *call)
 
-    def _update_online_softmax(self, vector: Value, first_key: Value, keys: Value) -> None:
-        """Turn one vector's products into weights, and bring its sums to the same scale."""
-        code, lanes, column = self.code, self.lanes, vector * self.lanes
-        scores, number = self.scores.at(column), self.first + vector
+    def _score(self, vector: Value, first_key: Value, keys: Value, least: Value) -> Value:
+        """Turn one vector's products into scores. Returns the greatest of them and `least`."""
+        code, lanes = self.code, self.lanes
+        scores, number = self.scores.at(vector * lanes), self.first + vector
         exists = self._exists(vector)
-        old_peak = self.peaks.load(column, lanes)
-        peak = code.variable(old_peak)
+        peak = code.variable(least)
         hoisted = self.emitter.nested()
         hoisted.hoist(self.score, self.query, self.key)
         with code.loop(keys) as key:
@@ -322,11 +361,18 @@ class _Writer:
             score = emitter.run(self.score, scores.load(key * self.width, lanes))
             scores.store(key * self.width, score.spread(lanes))
             peak.set(peak.get().max(score))
-        base = softmax_base(peak.get())
+        return peak.get()
+
+    def _update_online_softmax(self, vector: Value, first_key: Value, keys: Value) -> None:
+        """Turn one vector's products into weights, and bring its sums to the same scale."""
+        code, lanes, column = self.code, self.lanes, vector * self.lanes
+        scores, old_peak = self.scores.at(column), self.peaks.load(column, lanes)
+        peak = self._score(vector, first_key, keys, old_peak)
+        base = softmax_base(peak)
         rescale = maths.exp(old_peak - base)
         total = code.variable(self.totals.load(column, lanes) * rescale)
         self._weigh(scores, keys, base, total)
-        self.peaks.store(column, peak.get())
+        self.peaks.store(column, peak)
         self.totals.store(column, total.get())
         with code.when(first_key > 0), code.loop(self.outputs) as feature:
             place = feature * self.width + column

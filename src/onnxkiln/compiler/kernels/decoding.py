@@ -3,9 +3,14 @@
 A unit is one chunk of keys for all the heads that share them, so that keys and values are read
 once. It leaves each head's weighted sum with its greatest score and its total weight, and the
 attention kernel joins those. Chunks have a fixed length, whatever the number of threads.
+
+Every sum here adds its terms in the same order as in the attention kernel, which takes over when
+there are many queries. So a position gets the same bits however a text is cut into steps, and
+prefix caching and speculative decoding change no token.
 """
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from onnxkiln.compiler.kernels.emitter import Emitter
@@ -15,8 +20,8 @@ from onnxkiln.compiler.llvm import maths
 from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.llvm.memory import Memory
 from onnxkiln.compiler.llvm.microkernels.tile import CACHE_LINE
-from onnxkiln.compiler.llvm.operators import across_each, across_lanes
-from onnxkiln.compiler.llvm.values import Number, Value
+from onnxkiln.compiler.llvm.operators import across_lanes
+from onnxkiln.compiler.llvm.values import Number, Value, transposed
 from onnxkiln.compiler.tensor import expr, layout
 from onnxkiln.compiler.tensor.core import Tensor
 from onnxkiln.compiler.tensor.expr import FLOAT32, INT32, Op
@@ -25,7 +30,10 @@ from onnxkiln.compiler.tensor.operations import AttentionChunks
 from onnxkiln.sizes import dims
 from onnxkiln.sizes.dims import Symbol
 
-CHUNK = 128
+# In the attention kernel, the scores of a chunk take half of a 48 KiB L1 cache.
+CHUNK = 96
+MOST_QUERIES = 8  # With more, the attention kernel is faster.
+_KEY_VECTORS = 3  # Keys are transposed and multiplied this many vectors at a time.
 _MOST_HEADS_AT_ONCE = 4
 
 
@@ -50,9 +58,12 @@ class Rows(NamedTuple):
         """A vector of the first position's features, as float32."""
         return self.start.load(feature, self.pitch.code.isa.lanes, self.mask(feature)).to(FLOAT32)
 
-    def prefetch(self) -> None:
+    def prefetch(self, features: range | None = None) -> None:
+        """Fetch the cache lines of the first position that start among these features."""
+        features = range(self.features) if features is None else features
         for feature in range(0, self.features, CACHE_LINE // self.start.dtype.itemsize):
-            self.start.prefetch(feature)
+            if features.start <= feature < features.stop:
+                self.start.prefetch(feature)
 
 
 def rows_of(emitter: Emitter, tensor: Tensor, head: Symbol) -> Rows:
@@ -85,91 +96,118 @@ class _Writer:
         self.queries, self.count, self.record = map(code.size, chunks.shape[1:])
         self.together = max(n for n in range(1, _MOST_HEADS_AT_ONCE + 1) if chunks.group % n == 0)
         self.zeros = code.constant(0, FLOAT32).spread(self.lanes)
-        # For each of the heads that go together: its scores, and a vector of terms for each key.
-        self.scores = Memory(code.scratch, FLOAT32)
-        self.terms = self.scores.at(self.together * CHUNK)
+        self.width = _KEY_VECTORS * self.lanes
+        self.weights = Memory(code.scratch, FLOAT32)  # [head that goes together, key]
+        self.panel = self.weights.at(self.together * CHUNK)  # [feature, key]
+        (features,) = static(chunks.sources[1].shape[-1:])
+        self.products = self.panel.at((features + self.lanes) * self.width)  # [query, head, key]
 
     def write(self) -> None:
-        code, group, (queries, keys, values) = self.code, self.chunks.group, self.chunks.sources
+        code, group, (_, keys, values) = self.code, self.chunks.group, self.chunks.sources
         with code.loop(code.end, code.first) as unit:
             first_head, chunk = unit // self.count * group, unit % self.count
             length = (code.size(expr.extent(self.key)) - chunk * CHUNK).min(CHUNK)
             key_rows, value_rows = self._chunk(keys, unit), self._chunk(values, unit)
             coming = self._chunk(keys, unit + 1)
-            with code.loop(self.queries) as query, code.loop(group, step=self.together) as some:
-                heads = [first_head + some + number for number in range(self.together)]
-                emitters = [Emitter(code).nested({self.head: n, self.query: query}) for n in heads]
-                places = [(head * self.queries + query) * self.count + chunk for head in heads]
+            with code.loop(length, step=self.width) as first:
+                self._transpose(key_rows.at(first), length - first, coming=value_rows.at(first))
+                for emitters, _, products in self._heads(first_head):
+                    self._multiply(emitters, products.at(first))
+            for emitters, rows, products in self._heads(first_head):
+                places = [row * self.count + chunk for row in rows]
                 records = [code.memory(self.chunks).at(place * self.record) for place in places]
-                rows = [rows_of(emitter, queries, self.head).at(query) for emitter in emitters]
                 # The gain of the weights can make the sum of huge values overflow. Then the chunk
                 # is done again without it.
                 self.gain = code.variable(code.constant(maths.WEIGHT_GAIN, FLOAT32))
                 with code.repeat() as leave_if:
-                    self._multiply(rows, key_rows, length, coming=value_rows)
                     for n, (emitter, record) in enumerate(zip(emitters, records, strict=True)):
-                        self._softmax(emitter, self.scores.at(n * CHUNK), chunk, length, record)
+                        arrays = products.at(n * CHUNK), self.weights.at(n * CHUNK)
+                        record[self.record - 2] = self._softmax(emitter, *arrays, chunk, length)
                     is_finite = self._sum(value_rows, length, records, coming)
                     leave_if(is_finite | self.gain.get().equals(1))
                     self.gain.set(1)
+
+    def _heads(self, first: Value) -> Iterator[tuple[list[Emitter], list[Value], Memory]]:
+        """Loops over the queries, and over a group's heads a few at a time.
+
+        Yields their emitters, their numbers among all heads and queries, and their products.
+        """
+        code, group = self.code, self.chunks.group
+        with code.loop(self.queries) as query, code.loop(group, step=self.together) as some:
+            heads = [first + some + number for number in range(self.together)]
+            yield (
+                [Emitter(code).nested({self.head: head, self.query: query}) for head in heads],
+                [head * self.queries + query for head in heads],
+                self.products.at((query * group + some) * CHUNK),
+            )
 
     def _chunk(self, tensor: Tensor, unit: Value) -> Rows:
         emitter = Emitter(self.code).nested({self.head: unit // self.count * self.chunks.group})
         return rows_of(emitter, tensor, self.head).at(unit % self.count * CHUNK)
 
-    def _multiply(self, queries: list[Rows], keys: Rows, length: Value, coming: Rows) -> None:
+    def _transpose(self, keys: Rows, count: Value, coming: Rows) -> None:
+        """Fill the panel. Past the last of `count` keys, that key stands in."""
         code, lanes = self.code, self.lanes
         features = range(0, keys.features, lanes)
-        factors = [[query.load(feature) for query in queries] for feature in features]
-        with code.loop(length, step=lanes) as first:
-            # Past the end the last key stands in, so that every term is written.
-            with code.loop(lanes) as lane:
-                coming.at(first + lane).prefetch()
-                row = keys.at((first + lane).min(length - 1))
-                totals = [self.zeros] * len(queries)
-                for feature, by_head in zip(features, factors, strict=True):
-                    key = row.load(feature)
-                    totals = [*map(key.fma, by_head, totals)]
-                for number, total in enumerate(totals):
-                    self.terms.store((lane + number * lanes) * lanes, total)
-            for number in range(len(queries)):
-                terms = [self.terms.load((number * lanes + n) * lanes, lanes) for n in range(lanes)]
-                self.scores.store(first + number * CHUNK, across_each(Op.ADD, terms))
+        with code.loop(self.width, step=lanes) as first:
+            rows = [keys.at((first + lane).min(count - 1)) for lane in range(lanes)]
+            for number, feature in enumerate(features):
+                for lane in range(number, lanes, len(features)):
+                    coming.at(first + lane).prefetch()
+                for lane, column in enumerate(transposed([row.load(feature) for row in rows])):
+                    self.panel.store(first + (feature + lane) * self.width, column)
+
+    def _multiply(self, emitters: list[Emitter], products: Memory) -> None:
+        code, lanes, columns = self.code, self.lanes, range(0, self.width, self.lanes)
+        queries = [
+            rows_of(each, self.chunks.sources[0], self.head).at(each.index(self.query.dim))
+            for each in emitters
+        ]
+        totals = [[code.variable(self.zeros) for _ in columns] for _ in queries]
+        with code.loop(queries[0].features) as feature:
+            keys = [self.panel.load(feature * self.width + column, lanes) for column in columns]
+            for query, by_column in zip(queries, totals, strict=True):
+                factor = query.start[feature].to(FLOAT32)
+                for key, total in zip(keys, by_column, strict=True):
+                    total.set(key.fma(factor, total.get()))
+        for number, by_column in enumerate(totals):
+            for column, total in zip(columns, by_column, strict=True):
+                products.store(number * CHUNK + column, total.get())
 
     def _softmax(
-        self, emitter: Emitter, scores: Memory, chunk: Value, length: Value, record: Memory
-    ) -> None:
-        """Turn products into weights. The record ends with their peak and their total."""
+        self, emitter: Emitter, products: Memory, weights: Memory, chunk: Value, length: Value
+    ) -> Value:
+        """Turn products into weights, and return the greatest score."""
         code, lanes = self.code, self.lanes
         emitter.hoist(self.score, self.key)
-        peaks, totals = code.variable(self.zeros - math.inf), code.variable(self.zeros)
+        peaks = code.variable(self.zeros - math.inf)
         with code.loop(length, step=lanes) as first:
             exists = code.lane_numbers(lanes, INT32) < (length - first).to(INT32)
             inner = emitter.vectors(self.key, lanes, (chunk * CHUNK + first) // lanes, exists)
-            score = exists.select(inner.run(self.score, scores.load(first, lanes)), -math.inf)
-            scores.store(first, score)
+            score = exists.select(inner.run(self.score, products.load(first, lanes)), -math.inf)
+            weights.store(first, score)
             peaks.set(peaks.get().max(score))
         peak = across_lanes(Op.MAX, peaks.get())
         base, gain = softmax_base(peak), self.gain.get()
         with code.loop(length, step=lanes) as first:
-            weights = maths.attention_weight(scores.load(first, lanes) - base, gain)
-            scores.store(first, weights)
-            totals.set(totals.get() + weights)
-        record[self.record - 2] = peak
-        record[self.record - 1] = across_lanes(Op.ADD, totals.get()) / gain
+            weights.store(first, maths.attention_weight(weights.load(first, lanes) - base, gain))
+        return peak
 
     def _sum(self, values: Rows, length: Value, records: list[Memory], coming: Rows) -> Value:
-        """Write the weighted sums to the records, and say whether all are finite."""
+        """Write the weighted sums and total weights to the records. Say whether all are finite."""
         code, lanes = self.code, self.lanes
         without_gain, zero_or_nan = 1 / self.gain.get(), self.zeros
         widest = code.isa.registers * 2 // 3 // len(records) * lanes
+        totals = [code.variable(code.constant(0, FLOAT32)) for _ in records]
         for start in range(0, values.features, widest):
             features = range(start, min(start + widest, values.features), lanes)
             sums = [[code.variable(self.zeros) for _ in records] for _ in features]
             with code.loop(length) as key:
-                if start == 0:
-                    coming.at(key).prefetch()
-                weights = [self.scores[key + number * CHUNK] for number in range(len(records))]
+                is_last = features.stop == values.features
+                coming.at(key).prefetch(range(start, coming.features if is_last else features.stop))
+                weights = [self.weights[key + number * CHUNK] for number in range(len(records))]
+                for weight, total in zip(weights, totals, strict=True) if is_last else ():
+                    total.set(total.get() + weight)
                 row = values.at(key)
                 for feature, by_head in zip(features, sums, strict=True):
                     value = row.load(feature)
@@ -179,12 +217,21 @@ class _Writer:
                 for record, total in zip(records, by_head, strict=True):
                     record.store(feature, total.get() * without_gain, values.mask(feature))
                     zero_or_nan = total.get().fma(0, zero_or_nan)
+        for record, total in zip(records, totals, strict=True):
+            record[self.record - 1] = total.get() * without_gain
         return ~(~zero_or_nan.equals(0)).any()
 
 
 def softmax_base(peak: Value) -> Value:
     """While every key is masked out, the weights must be exp(-inf - 0), not exp(NaN)."""
     return peak.equals(-math.inf).select(0, peak)
+
+
+def merge_factors(peak: Value, chunk_peak: Value) -> tuple[Value, Value, Value]:
+    """The greater of two peaks, and the factor that brings the sums under each one to it."""
+    greater = peak.max(chunk_peak)
+    base = softmax_base(greater)
+    return greater, maths.exp(peak - base), maths.exp(chunk_peak - base)
 
 
 def join_chunks(
@@ -196,15 +243,13 @@ def join_chunks(
     first = code.memory(chunks).at((head * queries + query) * count * record)
     records = Rows(first, record, features, lanes)
     peak, total = code.variable(zero - math.inf), code.variable(zero)
-    with code.loop(count) as chunk:
-        peak.set(peak.get().max(records.at(chunk).start[features]))
     with code.loop(features, step=lanes) as feature:
         sums.store(feature, zero.spread(lanes))
-    base = softmax_base(peak.get())
     with code.loop(count) as chunk:
         row = records.at(chunk)
-        weight = maths.exp(row.start[features] - base)
-        total.set(weight.fma(row.start[features + 1], total.get()))
+        greater, old, new = merge_factors(peak.get(), row.start[features])
+        peak.set(greater)
+        total.set(row.start[features + 1].fma(new, total.get() * old))
         with code.loop(features, step=lanes) as feature:
-            sums.store(feature, row.load(feature).fma(weight, sums.load(feature, lanes)))
+            sums.store(feature, row.load(feature).fma(new, sums.load(feature, lanes) * old))
     return total.get()

@@ -243,17 +243,34 @@ class Value:
 
 
 def transposed(rows: Sequence[Value]) -> list[Value]:
-    """The transpose of a square matrix whose rows are these vectors."""
-    count = len(rows)
-    half = count // 2
-    zipped = [lane // 2 + count * (lane % 2) for lane in range(count)]
+    """The columns of a square of vectors.
+
+    It transposes squares of four lanes first, and then moves those whole, since shuffles that stay
+    within 128 bits are the cheapest.
+    """
+    side = min(len(rows), 4)
+    squares = [_zipped(rows[top : top + side], 1) for top in range(0, len(rows), side)]
+    columns = [_zipped(each, side) for each in zip(*squares, strict=True)]
+    return [column for each in zip(*columns, strict=True) for column in each]
+
+
+def _zipped(rows: Sequence[Value], size: int) -> Sequence[Value]:
+    """Transpose each square of elements that are `size` lanes wide, by perfect shuffles."""
+    count, lanes = len(rows), rows[0].lanes
+    half, span = count // 2, count * size
+    picks = [
+        first + element // 2 * size + lanes * (element % 2) + lane
+        for first in range(0, lanes, span)
+        for element in range(count)
+        for lane in range(size)
+    ]
     for _ in range(count.bit_length() - 1):
         rows = [
-            rows[row].shuffle(rows[row + half], [pick + part for pick in zipped])
+            rows[row].shuffle(rows[row + half], [pick + part * size for pick in picks])
             for row in range(half)
             for part in (0, half)
         ]
-    return list(rows)
+    return rows
 
 
 def aligned(*values: Value) -> list[Value]:

@@ -7,11 +7,13 @@ computed as well, and the match needs no rules to protect it.
 
 import math
 
+from onnxkiln.base.formats import Format
 from onnxkiln.compiler.kernels.attention import MOST_FEATURES
-from onnxkiln.compiler.kernels.decoding import CHUNK
+from onnxkiln.compiler.kernels.decoding import CHUNK, MOST_QUERIES
 from onnxkiln.compiler.select import formats
 from onnxkiln.compiler.select.products import target_isa
 from onnxkiln.compiler.tensor import expr, layout, scope
+from onnxkiln.compiler.tensor.cache import Appended
 from onnxkiln.compiler.tensor.core import (
     Computed,
     Elementwise,
@@ -30,6 +32,7 @@ from onnxkiln.compiler.tensor.movement import (
     locate,
     move_axis,
     replaced,
+    static,
     stride,
 )
 from onnxkiln.compiler.tensor.operations import Attention, AttentionChunks, Template
@@ -138,17 +141,21 @@ def _build(
     order = layout.with_fastest(q.order, q.rank - 1)
     chunks = _chunks((q, k, v), loops, score)
     score = expr.replace(score, lambda node: _along_queries(node, query, key))
-    format_ = formats.record(formats.attention_format())
+    # A stream's steps must give the same bits with few queries as with many, and few use float32.
+    is_streamed = isinstance(locate(k, [0] * k.rank)[0], Appended)
+    format_ = formats.record(Format.F32 if is_streamed else formats.attention_format())
     return Attention((q, k, v), loops, score, zero_rows, order, origins, chunks, format_)
 
 
 def _chunks(
     operands: tuple[Tensor, Tensor, Tensor], loops: tuple[Symbol, ...], score: Expr
 ) -> AttentionChunks | None:
-    """The work of a run whose queries are too few to fill the lanes, if there can be such a run."""
+    """The work of a run whose queries are too few to fill the tiles, if there can be such a run."""
     heads, queries, keys = map(expr.extent, loops)
-    few = dims.choose(queries - target_isa().lanes // 2, 0, queries)
-    if few == 0 or queries == keys:
+    few = dims.choose(queries - MOST_QUERIES, 0, queries)
+    # The sums of a chunk need room beside the others in the attention kernel's scratch memory.
+    features = sum(static([operand.shape[-1] for operand in operands[1:]]))
+    if few == 0 or queries == keys or features > MOST_FEATURES:
         return None
     shape = (heads, few, dims.ceil_divide(keys, CHUNK), operands[2].shape[-1] + 2)
     return AttentionChunks(operands, loops, score, shape, math.gcd(*map(_group, operands[1:])))
