@@ -24,6 +24,8 @@ _LEVELS = {
     "armv8-a": ("aarch64", frozenset({"neon"})),
     "armv8.2-a": ("aarch64", frozenset({"neon", "dotprod", "lse"})),
     "armv8.6-a": ("aarch64", frozenset({"neon", "dotprod", "lse", "bf16", "i8mm"})),
+    "simd128": ("wasm32", frozenset({"simd128"})),
+    "relaxed-simd": ("wasm32", frozenset({"simd128", "relaxed-simd"})),
 }
 _BF16 = frozenset({"avx512bf16", "bf16"})
 EMULATED_BF16 = "emulated-bf16"  # Not a real feature: bf16 products are computed in float32.
@@ -89,6 +91,10 @@ class Cpu(NamedTuple):
     @property
     def is_arm(self) -> bool:
         return self.architecture == "aarch64"
+
+    @property
+    def is_wasm(self) -> bool:
+        return self.architecture == "wasm32"
 
     @property
     def is_windows(self) -> bool:
@@ -195,7 +201,8 @@ def resolve_cpu(name: str | None) -> Cpu:
     if name not in _LEVELS:
         raise InputError(f'cpu "{name}" is not known. Choose from native, {", ".join(_LEVELS)}.')
     architecture, features = _LEVELS[name]
-    return Cpu(f"{architecture}-{platform or sys.platform}", name, features)
+    platform = "web" if architecture == "wasm32" else platform or sys.platform
+    return Cpu(f"{architecture}-{platform}", name, features)
 
 
 def stand_in_for(cpu: Cpu) -> Cpu:

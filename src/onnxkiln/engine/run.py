@@ -10,7 +10,7 @@ from onnxkiln.base.errors import InputError
 from onnxkiln.base.runner import Request
 from onnxkiln.base.specs import Array, DType
 from onnxkiln.engine.abi import ASK, RequestWord, Status
-from onnxkiln.engine.header import Message, Operand
+from onnxkiln.engine.header import Header, Message, Operand
 from onnxkiln.engine.loaded import Loaded
 from onnxkiln.engine.native import MACHINE_BYTES, Words, words_at
 from onnxkiln.engine.objects import STRING, Codec
@@ -20,6 +20,20 @@ from onnxkiln.engine.plan import COUNTER, DETAIL, FAULT, LARGEST_SIZE, STATUS
 _MOST_EXPECTED_BYTES = 64 << 10
 _NO_BUFFERS: Mapping[str, Array] = {}
 _empty = np.empty  # Looking it up in NumPy takes a fifth as long as the call.
+
+
+def describe_failure(header: Header, registers: Words | Array) -> str:
+    """Why a frame has the status FAILED."""
+    return next(
+        _filled_in(failure.message, registers)
+        for failure in header.failures
+        if failure.instruction in (-1, registers[COUNTER]) and failure.fault <= registers[FAULT]
+    )
+
+
+def _filled_in(message: Message, registers: Words | Array) -> str:
+    values = [*(registers[register] for register in message.registers), ""]
+    return "".join(f"{piece}{value}" for piece, value in zip(message.pieces, values, strict=True))
 
 
 class Run:
@@ -109,15 +123,7 @@ class Run:
             if limit is not None and limit < MACHINE_BYTES:
                 most = f"the limit is {limit:,}"
             return f"these inputs need at least {registers[DETAIL]:,} bytes of memory, and {most}"
-        return next(
-            self._text(failure.message)
-            for failure in self._loaded.header.failures
-            if failure.instruction in (-1, registers[COUNTER]) and failure.fault <= registers[FAULT]
-        )
-
-    def _text(self, message: Message) -> str:
-        values = [*self._values(message.registers), ""]
-        return "".join(f"{piece}{n}" for piece, n in zip(message.pieces, values, strict=True))
+        return describe_failure(self._loaded.header, registers)
 
     def _values(self, registers: Sequence[int]) -> tuple[int, ...]:
         return tuple(map(self.registers.__getitem__, registers))
@@ -154,7 +160,7 @@ class Run:
         try:
             results: list[Any] = host.call(call.function, inputs, loaded.call_attributes[number])
         except (ArithmeticError, LookupError, MemoryError, ValueError) as error:
-            raise InputError(str(error) + self._text(call.place)) from error
+            raise InputError(str(error) + _filled_in(call.place, registers)) from error
         undefined = set(call.defines)
         for result, wanted in zip(results, call.results, strict=False):
             if self._codec and wanted.dtype == STRING:
@@ -166,7 +172,7 @@ class Run:
                     registers[size] = length
             if array.shape != (shape := self._values(wanted.sizes)):
                 problem = f"it gave shape {array.shape} where {shape} was expected"
-                raise InputError(problem + self._text(call.place))
+                raise InputError(problem + _filled_in(call.place, registers))
             earlier = self._held.get(wanted.address)  # From the last turn of a loop.
             growth = array.nbytes - (0 if earlier is None else earlier.nbytes)
             if not loaded.runtime.count_memory(self.frame, growth):

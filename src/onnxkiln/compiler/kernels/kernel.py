@@ -20,6 +20,8 @@ from onnxkiln.compiler.tensor.expr import INT32, Subject
 from onnxkiln.engine import plan
 from onnxkiln.sizes.dims import Dim
 
+KERNEL_PARAMETERS = 7
+
 
 class Address(NamedTuple):
     """An element of a stored tensor."""
@@ -53,7 +55,7 @@ class Kernel:
 
 class KernelCode(Code):
     def __init__(self, isa: Isa) -> None:
-        super().__init__(isa, 7)
+        super().__init__(isa, KERNEL_PARAMETERS)
         frame, numbers, self.first, self.end, self.scratch, frames, self.frame_count = (
             self.parameters
         )

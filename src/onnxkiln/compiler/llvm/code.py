@@ -139,8 +139,9 @@ class Code:
             target = self.emit(f"inttoptr {function} to ptr", INT64).name
         return f"call {result} {target}({', '.join(map(str, values))})"
 
-    def address_of(self, function: str) -> Value:
-        """The address of a function of the same module."""
+    def address_of(self, function: str, parameters: int) -> Value:
+        """The address of a function that gives nothing. In ELF, it must be of the same module."""
+        self.declare(f"void @{function}({', '.join(['i64'] * parameters)})")
         return self.emit(f"ptrtoint ptr @{function} to i64", INT64)
 
     def _label(self) -> str:

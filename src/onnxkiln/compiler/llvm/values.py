@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 
 from onnxkiln.base.specs import DType
+from onnxkiln.compiler.llvm import halves
 from onnxkiln.compiler.tensor.expr import BOOL, FLOAT16, FLOAT32, INT32, INT64
 
 if TYPE_CHECKING:
@@ -182,8 +183,8 @@ class Value:
         return (self < other).select(other, self)
 
     def fma(self, factor: Number, addend: Number) -> Value:
-        """`self * factor + addend`, rounded once."""
-        return self.intrinsic("fma", factor, addend)
+        """`self * factor + addend`, rounded once if the instruction set can."""
+        return self.intrinsic(self.code.isa.multiply_add, factor, addend)
 
     def intrinsic(self, name: str, *others: Number) -> Value:
         """An LLVM intrinsic whose operands and result all have one type."""
@@ -221,10 +222,14 @@ class Value:
         source = self.dtype
         if source == dtype:
             return self
+        if source == FLOAT16 and not self.code.isa.converts_float16:
+            return halves.widened(self).to(dtype)
         if dtype == BOOL:
             return ~self.equals(0)
         if dtype == FLOAT16 and source != FLOAT32:  # The only conversion that CPUs have.
             return self.to(FLOAT32).to(dtype)
+        if dtype == FLOAT16 and not self.code.isa.converts_float16:
+            return halves.narrowed(self)
         if source.kind == "f" and dtype.kind == "f":
             return self._convert("fpext" if dtype.itemsize > source.itemsize else "fptrunc", dtype)
         if source.kind == "f":

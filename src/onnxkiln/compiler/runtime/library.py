@@ -6,6 +6,7 @@ from onnxkiln.compiler.llvm.code import module_text
 from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.llvm.linker import link
 from onnxkiln.compiler.llvm.machine import object_code
+from onnxkiln.compiler.llvm.wasm_objects import bundle
 from onnxkiln.compiler.runtime import checksum, frames, memory, pool, rows, streams, walker
 from onnxkiln.engine.header import Linked
 
@@ -19,7 +20,8 @@ def runtime_objects(isa: Isa) -> tuple[bytes, bytes]:
     functions = dict(function for part in _PARTS for function in part.functions(isa))
     hot = module_text((name, functions.pop(name)) for name in sorted(_HOT))
     cold = module_text(functions.items())
-    return object_code(hot, isa.cpu), object_code(cold, isa.cpu, quick=True)
+    # A browser must download the code, and unoptimized code is much larger.
+    return object_code(hot, isa.cpu), object_code(cold, isa.cpu, quick=not isa.cpu.is_wasm)
 
 
 @functools.cache
@@ -29,5 +31,12 @@ def export_objects(isa: Isa) -> tuple[bytes, ...]:
     return *runtime_objects(isa), *(object_code(text, isa.cpu) for text in parts)
 
 
+@functools.cache
+def _function_names(isa: Isa) -> list[str]:
+    return [name for part in (*_PARTS, checksum, rows) for name, _ in part.functions(isa)]
+
+
 def linked_runtime(isa: Isa, *, for_export: bool = False) -> Linked:
+    if isa.cpu.is_wasm:
+        return bundle(export_objects(isa), _function_names(isa))
     return link(export_objects(isa) if for_export else runtime_objects(isa), isa.cpu)

@@ -243,7 +243,7 @@ def _start_workers(isa: Isa) -> Function:
         failed = code.variable(lock.equals(0))
         with code.when(lock > 0):
             code.invoke(host[Host.SLEEP], lock, 1)
-            arguments = code.address_of("work"), worker.address
+            arguments = code.address_of("work", 1), worker.address
             worker[WORKER_THREAD] = thread = code.result_of(host[Host.START_THREAD], *arguments)
             failed.set(thread.to(INT32).equals(-1))  # CPython's is a `long`, 32 bits on Windows.
         with code.when(failed.get()):

@@ -1,7 +1,7 @@
 """The kernels of one model, each compiled once however many steps call it."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from onnxkiln.compiler.kernels.attention import attention_kernel
 from onnxkiln.compiler.kernels.chain import Layer, chain_kernel
@@ -9,7 +9,7 @@ from onnxkiln.compiler.kernels.decoding import chunks_kernel
 from onnxkiln.compiler.kernels.depthwise import depthwise_kernel
 from onnxkiln.compiler.kernels.forest import forest_kernel
 from onnxkiln.compiler.kernels.fourier import fourier_kernel
-from onnxkiln.compiler.kernels.kernel import Kernel, Subroutine
+from onnxkiln.compiler.kernels.kernel import KERNEL_PARAMETERS, Kernel, Subroutine
 from onnxkiln.compiler.kernels.map import map_kernel
 from onnxkiln.compiler.kernels.packed_product import packed_product_kernel
 from onnxkiln.compiler.kernels.product import product_kernel
@@ -19,10 +19,11 @@ from onnxkiln.compiler.kernels.regions import regions_kernel
 from onnxkiln.compiler.kernels.scaled import scaled_rows_kernel
 from onnxkiln.compiler.kernels.scan import scan_kernel, true_indices_kernel
 from onnxkiln.compiler.kernels.transform import transform_kernel
-from onnxkiln.compiler.llvm.code import Function, module_text
+from onnxkiln.compiler.llvm.code import Code, Function, module_text
 from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.llvm.linker import link
 from onnxkiln.compiler.llvm.machine import object_code
+from onnxkiln.compiler.llvm.wasm_objects import bundle
 from onnxkiln.compiler.schedule.fusion import FusedKernel
 from onnxkiln.compiler.tensor.forest import Forest
 from onnxkiln.compiler.tensor.operations import (
@@ -105,7 +106,19 @@ class Library:
             progress(first / len(named))
             text = module_text(named[first : first + _FUNCTIONS_A_MODULE])
             compiled.append(object_code(text, self._isa.cpu))
-        return link(compiled, self._isa.cpu)
+        if not self._isa.cpu.is_wasm:
+            return link(compiled, self._isa.cpu)
+        names = [name for name, _ in named]
+        text = module_text([("kernel_address", _kernel_address(self._isa, names))])
+        return bundle([*compiled, object_code(text, self._isa.cpu)], names)
+
+
+def _kernel_address(isa: Isa, names: Sequence[str]) -> Function:
+    """`kernel_address(number)`, for code in which a function has no address until it is linked."""
+    code = Code(isa, 1)
+    for number in code.cases(code.parameters[0], range(len(names))):
+        code.leave(code.address_of(names[number], KERNEL_PARAMETERS))
+    return code.finish(0)
 
 
 @functools.cache

@@ -31,9 +31,9 @@ from onnxkiln.graph.analysis.raw_inputs import (
 # A format pays on a CPU that has any one of its features. int8 in blocks needs none, because the
 # models that use it wait for memory. NEON multiplies 16-bit integers no faster than floats.
 _FEATURES = {
-    Format.INT16: {"avx2"},
+    Format.INT16: {"avx2", "simd128"},
     Format.BF16: {"avx512bf16", "bf16", EMULATED_BF16},
-    Format.INT8: {"avx2", "dotprod"},
+    Format.INT8: {"avx2", "dotprod", "simd128"},
 }
 # With one of these, int8 runs at four times the rate of float32, and twice that of int16.
 _BYTE_DOT_PRODUCTS = {"avxvnni", "avx512vnni", "dotprod"}

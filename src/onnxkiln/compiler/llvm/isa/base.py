@@ -33,6 +33,8 @@ class Isa(ABC):
     registers: int  # How many vector registers there are.
     left_bytes: DType  # The type of an 8-bit product's left operand. The right one is always int8.
     cheap_masks = False  # Whether a masked access costs no more than a plain one.
+    multiply_add = "fma"  # LLVM's intrinsic. "fmuladd" rounds twice where it must.
+    converts_float16 = True  # Whether it has instructions for that.
     # Whether LLVM miscompiles a masked store of truncated integers. See `Memory.store`.
     widens_masked_stores = False
     # The L2 cache of a typical core. Long sums are cut into segments by this size, and not by this

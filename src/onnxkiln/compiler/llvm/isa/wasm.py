@@ -1,0 +1,56 @@
+"""WebAssembly with 128-bit SIMD, with or without relaxed SIMD.
+
+The browser compiles it again for the real CPU, so tiles are sized for the poorest: x86 with sixteen
+registers, of which the browser keeps some. Relaxed SIMD adds a fused multiply-add. Both levels pack
+weights alike, so one weights file serves them.
+"""
+
+from collections.abc import Iterator
+
+from onnxkiln.compiler.llvm.code import Code
+from onnxkiln.compiler.llvm.isa.base import Isa, LlvmTarget
+from onnxkiln.compiler.llvm.memory import Memory
+from onnxkiln.compiler.llvm.microkernels.blocks import BlockMicrokernel, Dots
+from onnxkiln.compiler.llvm.microkernels.dense import Microkernel
+from onnxkiln.compiler.llvm.microkernels.portable import float_microkernels
+from onnxkiln.compiler.llvm.microkernels.tile import tile_shapes
+from onnxkiln.compiler.llvm.values import Value
+from onnxkiln.compiler.tensor.expr import INT8, INT16, INT32, UINT8
+from onnxkiln.compiler.tensor.operands import Operands
+
+# Every browser that has SIMD and shared memory has these too.
+_BASE_FEATURES = ("atomics", "bulk-memory", "mutable-globals", "nontrapping-fptoint", "sign-ext")
+_SHAPES = tile_shapes(8, 4)
+
+
+class Wasm(Isa):
+    lanes, registers = 4, 16
+    left_bytes = UINT8
+    multiply_add = "fmuladd"
+    converts_float16 = False
+
+    def llvm_target(self) -> LlvmTarget:
+        features = (*sorted(self.cpu.features), *_BASE_FEATURES)
+        return LlvmTarget("wasm32-unknown-unknown", "mvp", features, "static")
+
+    def microkernels(self) -> Iterator[Microkernel]:
+        yield from float_microkernels(_SHAPES)
+        yield Microkernel("int16", Operands.INT16, _SHAPES, INT16, INT16, INT32, _add_pairs)
+        yield Microkernel(
+            "int8_widened", Operands.INT8, _SHAPES, INT16, INT8, INT32, _add_pairs, _widened_bytes
+        )
+
+    def block_microkernel(self, bits: int) -> BlockMicrokernel:
+        return Dots(3, INT16, _add_pairs)
+
+    def pause(self, code: Code) -> None:
+        """WebAssembly has no such instruction."""
+
+
+def _add_pairs(total: Value, left: Value, right: Value) -> Value:
+    operands = left.bits_as(INT16), right.bits_as(INT16)
+    return total + total.code.call("llvm.wasm.dot", *operands, returns=INT32, lanes=4)
+
+
+def _widened_bytes(weights: Memory, lanes: int) -> Value:
+    return weights.load(0, 2 * lanes).to(INT16).bits_as(INT32)
