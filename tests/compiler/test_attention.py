@@ -143,6 +143,25 @@ def test_keys_on_both_sides_of_a_window_count_for_nothing(hidden):
     agrees(attention(8, 8, "Q,K", MASKED), operands(1, 700, 700) | {"mask": mask})
 
 
+@pytest.mark.parametrize("cpu", RUNNABLE_CPUS)
+@pytest.mark.parametrize(("features", "outputs"), [(64, 64), (5, 19), (200, 8)])
+def test_self_attention_in_int16_is_close_and_ignores_masked_keys(cpu, features, outputs):
+    model = attention(features, outputs, "Q,Q", MASKED)
+    for value in model.graph.input[1:3]:
+        value.type.tensor_type.shape.dim[2].dim_param = "Q"
+    native = Native(model, cpu, "int16")
+    assert bool(native.narrowed) == has_format("int16")
+    for length in (1, 17, 150):
+        causal = np.triu(np.full((length, length), -np.inf, np.float32), 1)
+        feed = operands(2, length, length, features, outputs) | {"mask": causal}
+        assert_close(answer := native.run(feed), ort_answer(model, feed), 1e-3)
+    feed["k"][:, :, 99:] *= 1000
+    feed["v"][:, :, 99:] *= 1000
+    np.testing.assert_array_equal(native.run(feed)["y"][:, :, :99], answer["y"][:, :, :99])
+    feed["q"][0, 0, 3, 0] = feed["k"][1, 1, 120, 2] = np.nan
+    assert (np.isnan(native.run(feed)["y"]) == np.isnan(ort_answer(model, feed)["y"])).all()
+
+
 @pytest.mark.parametrize(("features", "outputs"), [(64, 64), (48, 19), (5, 16)])
 def test_attention_in_bf16_stays_close(features, outputs):
     has_bf16 = has_format("bf16")

@@ -45,7 +45,8 @@ MIXED = build(
 def test_lower_precision_is_used_and_stays_close(precision):
     native, feed = Native(MIXED, precision=precision), {"x": normal(2, 33, 9, 8)}
     first = "f32" if precision == "int8" else precision  # It reads the model's input.
-    attention = "bf16" if "bf16" in PRECISIONS and precision != "int16" else "f32"
+    attention = next((name for name in ("bf16", "int16") if name in PRECISIONS), "f32")
+    attention = precision if precision == "int16" else attention
     assert list(native.compilation.formats.values()) == [first, precision, attention, precision]
     assert_close(native.run(feed), ort_answer(MIXED, feed), 0.05)
     assert not np.allclose(native.run(feed)["y"], ort_answer(MIXED, feed)["y"], atol=1e-5)

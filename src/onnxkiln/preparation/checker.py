@@ -79,9 +79,11 @@ class Checker:
             edited = self._build_aside(dataclasses.replace(job, source=source))
             return stack.enter_context(self._opened(*edited))
 
+        tolerance = built.tolerance if job.options.tolerance is None else job.options.tolerance
+
         def judge(run: Run) -> Check:
             return self.baseline.judge(
-                run, precision=built.precision, tolerance=job.options.tolerance, rebuild=rebuild
+                run, precision=built.precision, tolerance=tolerance, rebuild=rebuild
             )
 
         with ExitStack() as stack:

@@ -11,8 +11,9 @@ is then weighed by its own greatest score, as it is there, and merged into the s
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
+from onnxkiln.base.formats import Format
 from onnxkiln.compiler.kernels.decoding import (
     CHUNK,
     Rows,
@@ -29,7 +30,8 @@ from onnxkiln.compiler.llvm.code import Variable
 from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.llvm.memory import Memory
 from onnxkiln.compiler.llvm.microkernels.portable import bfloat16_pairs
-from onnxkiln.compiler.llvm.microkernels.tile import WORD, TileCall
+from onnxkiln.compiler.llvm.microkernels.scaled import scaled
+from onnxkiln.compiler.llvm.microkernels.tile import WORD, Tile, TileCall
 from onnxkiln.compiler.llvm.operators import across_lanes
 from onnxkiln.compiler.llvm.values import Number, Value, transposed
 from onnxkiln.compiler.tensor import expr
@@ -38,6 +40,7 @@ from onnxkiln.compiler.tensor.expr import FLOAT32, INT32, Expr, MathFunction, Op
 from onnxkiln.compiler.tensor.movement import static
 from onnxkiln.compiler.tensor.operands import Operands
 from onnxkiln.compiler.tensor.operations import Attention, AttentionChunks
+from onnxkiln.compiler.tensor.scaled import LARGEST_NORM, ScaledRows
 from onnxkiln.sizes import dims
 
 # Queries and sums of this many features fit in scratch memory.
@@ -49,9 +52,8 @@ _MONOTONIC = {Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.MIN, Op.MAX, Op.SELECT, MathFun
 
 def attention_kernel(isa: Isa, attention: Attention, score: Statement) -> Kernel:
     """`score` loops over the heads, the queries and the keys, and its body is a plain value."""
-    writer = (_Bfloat16Writer if attention.kind == "bf16" else _Writer)(
-        KernelCode(isa), attention, score
-    )
+    writers = {Format.F32: _Writer, Format.BF16: _Bfloat16Writer, Format.INT16: _Int16Writer}
+    writer = writers[attention.format](KernelCode(isa), attention, score)
     writer.write()
     heads, queries, keys = score.extents
     features = writer.features + writer.outputs
@@ -64,7 +66,7 @@ def attention_kernel(isa: Isa, attention: Attention, score: Statement) -> Kernel
         "attention",
         heads * writer.blocks,
         heads * cycles,
-        frozenset(writer.tiles.values()),
+        frozenset([*writer.tiles.values(), *writer.score_tiles.values()]),
         flops=2 * heads * queries * keys * features,
     )
 
@@ -81,6 +83,8 @@ class _Writer:
         self.lanes, widest = code.isa.lanes, microkernel.widest.vectors
         self.tiles = {vectors: microkernel.tile(vectors) for _, vectors in microkernel.shapes}
         self.depth = self.features  # In words.
+        # For the product of keys and queries: its tiles, its steps, and the bytes of one.
+        self.score_tiles, self.score_steps, self.step_bytes = self.tiles, self.depth, WORD
         self.skips = self.key in self.score.symbols and _is_monotonic(self.score)
         self.vectors = dims.ceil_divide(score.extents[1], self.lanes)
         self.blocks = dims.ceil_divide(self.vectors, widest)
@@ -191,8 +195,9 @@ class _Writer:
             for tensor in self.attention.sources[1:]
         )
         start, pitch = self._key_words(keys, count)
+        steps = self.score_steps, self.step_bytes
         self._multiply(
-            start, pitch, count, self.depth, WORD, self.transposed_queries, self.scores, 0
+            start, pitch, count, *steps, self.transposed_queries, self.scores, 0, self.score_tiles
         )
         if self.block_sums is not None:
             self._attend_apart(values, first_key, count, self.block_sums)
@@ -324,11 +329,12 @@ class _Writer:
         panel: Memory,
         sums: Memory,
         resume: int,
+        tiles: Mapping[int, Tile] | None = None,
     ) -> None:
         """Multiply a matrix whose rows are `pitch` bytes apart, and elements `step`, by a panel."""
-        code = self.code
-        for vectors in code.cases(self.count, self.tiles):
-            tile = self.tiles[vectors]
+        code, tiles = self.code, tiles or self.tiles
+        for vectors in code.cases(self.count, tiles):
+            tile = tiles[vectors]
             with code.loop(rows, step=tile.rows) as top:
                 for row in range(tile.rows):
                     self.table[row] = start + (top + row) * pitch
@@ -402,7 +408,7 @@ class _Bfloat16Writer(_Writer):
 
     def __init__(self, code: KernelCode, attention: Attention, score: Statement) -> None:
         super().__init__(code, attention, score)
-        self.depth = math.ceil(self.features / (2 * self.lanes)) * self.lanes
+        self.depth = self.score_steps = math.ceil(self.features / (2 * self.lanes)) * self.lanes
 
     def _words(self, row: Rows, first: Number) -> Value:
         row = row._replace(span=2 * self.lanes)
@@ -431,6 +437,41 @@ class _Bfloat16Writer(_Writer):
             )
             scores.store(place, bfloat16_pairs(first, second))
             total.set(total.get() + (first + second))
+
+
+class _Int16Writer(_Writer):
+    """Queries and keys are `ScaledRows`. Transposed, a query's words are a column of a panel.
+
+    The product with the values stays in float32. It sums over keys, so one scale would span many of
+    them, and a masked key would change how the others are rounded.
+    """
+
+    def __init__(self, code: KernelCode, attention: Attention, score: Statement) -> None:
+        super().__init__(code, attention, score)
+        queries = attention.sources[0]
+        assert isinstance(queries, ScaledRows)
+        self.group, (self.score_steps,) = queries.group, static([queries.count])
+        self.features = self.score_steps * self.group.length
+        microkernel = scaled(code.isa.microkernel(Operands.INT16), self.group)
+        self.score_tiles = {vectors: microkernel.tile(vectors) for vectors in self.tiles}
+        self.step_bytes = microkernel.step_bytes
+
+    def _largest(self, rows: Rows, count: Value) -> Value:
+        if rows.start.dtype != INT32:
+            return super()._largest(rows, count)
+        most = self.code.variable(self.code.constant(0, INT32))
+        with self.code.loop(count) as position:
+            for scale in range(self.group.words - 1, self.depth, self.group.words):
+                most.set(most.get().max(rows.at(position).start[scale] & 0x7FFFFFFF))
+        return most.get().bits_as(FLOAT32) * LARGEST_NORM
+
+    def _words(self, row: Rows, first: Number) -> Value:
+        return row._replace(start=Memory(row.start.address, FLOAT32)).load(first)
+
+    def _key_words(self, rows: Rows, count: Value) -> tuple[Value, Number]:
+        if rows.start.dtype != INT32:
+            return super()._key_words(rows, count)
+        return rows.start.address, rows.pitch * WORD
 
 
 def _is_monotonic(score: Expr) -> bool:

@@ -12,6 +12,7 @@ from onnxkiln.compiler.kernels.attention import MOST_FEATURES
 from onnxkiln.compiler.kernels.decoding import CHUNK, MOST_QUERIES
 from onnxkiln.compiler.select import formats
 from onnxkiln.compiler.select.products import target_isa
+from onnxkiln.compiler.select.scaled import scaled_rows
 from onnxkiln.compiler.tensor import expr, layout, scope
 from onnxkiln.compiler.tensor.cache import Appended
 from onnxkiln.compiler.tensor.core import (
@@ -35,6 +36,7 @@ from onnxkiln.compiler.tensor.movement import (
     static,
     stride,
 )
+from onnxkiln.compiler.tensor.operands import Operands
 from onnxkiln.compiler.tensor.operations import Attention, AttentionChunks, Template
 from onnxkiln.sizes import dims
 from onnxkiln.sizes.dims import Shape, Symbol
@@ -143,7 +145,10 @@ def _build(
     score = expr.replace(score, lambda node: _along_queries(node, query, key))
     # A stream's steps must give the same bits with few queries as with many, and few use float32.
     is_streamed = isinstance(locate(k, [0] * k.rank)[0], Appended)
-    format_ = formats.record(Format.F32 if is_streamed else formats.attention_format())
+    format_ = formats.attention_format(static(q.shape[-1:])[0], is_decoding=chunks is not None)
+    format_ = formats.record(Format.F32 if is_streamed else format_)
+    if format_ is Format.INT16:
+        q, k = (scaled_rows(operand, Operands.INT16) for operand in operands)
     return Attention((q, k, v), loops, score, zero_rows, order, origins, chunks, format_)
 
 

@@ -170,7 +170,7 @@ def allows_winograd() -> bool:
     return format_ is Format.F32 or (_is_choosy() and not is_as_fast)
 
 
-def attention_format(features: int = 0, is_decoding: bool = True) -> Format:
+def attention_format(features: int, is_decoding: bool) -> Format:
     """Attention has no int8 kernel, so a layer in int8 takes 16 bits, except in a language model.
 
     In int16 the keys are rounded ahead, which a step of decoding would do again for its whole past.

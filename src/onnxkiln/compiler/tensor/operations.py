@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from onnxkiln.base.formats import Format
 from onnxkiln.base.specs import DType
 from onnxkiln.compiler.tensor import scope
 from onnxkiln.compiler.tensor.core import Computed, Tensor, ZeroRows
@@ -276,8 +277,8 @@ class Attention(Tensor):
     Operands are `[..., position, feature]`, with neighbouring features and evenly spaced
     positions. `score` is in terms of the raw product and of `loops`: the leading axes as one, the
     query and the key. Keys and values may be float16. In a run in which `chunks` has queries, the
-    result is joined from it. Otherwise the operands of both products are rounded as `kind` says:
-    "f32" or "bf16".
+    result is joined from it. Otherwise the operands of both products are rounded as `format` says.
+    In int16 only the first product is, and queries and keys come as `ScaledRows`.
     """
 
     def __init__(
@@ -289,12 +290,12 @@ class Attention(Tensor):
         order: AxisOrder,
         origins: Sequence[Origin],
         chunks: AttentionChunks | None,
-        kind: str,
+        format_: Format,
     ) -> None:
         query, _, value = operands
         super().__init__(FLOAT32, (*query.shape[:-1], value.shape[-1]), order, operands)
         self.loops, self.score, self.zero_rows, self.origins = loops, score, zero_rows, origins
-        self.chunks, self.kind = chunks, kind
+        self.chunks, self.format = chunks, format_
 
 
 class Operation(Tensor):
