@@ -170,7 +170,7 @@ def test_a_folder_that_cannot_be_made_and_a_cancelled_export_are_errors(tmp_path
     assert not any((tmp_path / "out").glob("*"))
 
 
-@pytest.mark.parametrize("name", ["m.h", "m.weights", "libm.so"])
+@pytest.mark.parametrize("name", ["m.h", "m.onnx", "m.weights", "libm.so"])
 def test_a_file_that_no_export_wrote_is_not_replaced(tmp_path, name):
     (tmp_path / name).write_text("the user's own")
     with pytest.raises(onnxkiln.InputError, match=f"{name} is in the way"):
@@ -183,7 +183,7 @@ def test_a_private_model_replaces_an_earlier_export_with_private_files(tiny, tmp
     (path := save(NEGATE, tmp_path)).chmod(0o600)
     with opened(onnxkiln.export(path, folder, "tiny", **ONE_CPU)) as model:
         assert model.run({"x": np.float32([3])})["y"] == -3
-    assert [file.stat().st_mode & 0o077 for file in folder.iterdir()] == [0, 0, 0]
+    assert [file.stat().st_mode & 0o077 for file in folder.iterdir()] == [0] * 4
 
 
 def test_a_user_with_no_home_can_export(tmp_path, monkeypatch):

@@ -97,7 +97,12 @@ def test_on_arm_linux(export_for, tmp_path):
 
 def test_on_windows(export_for, tmp_path):
     made = export_for("windows", "x86-64-v3")
-    assert {file.name for file in tmp_path.iterdir()} == {"tiny.dll", "tiny.h", "tiny.weights"}
+    assert {file.name for file in tmp_path.iterdir()} == {
+        "tiny.dll",
+        "tiny.h",
+        "tiny.onnx",
+        "tiny.weights",
+    }
     program = compile_c(C_TESTS, tmp_path / "tests.exe", made, target="x86_64-windows-gnu")
     assert wine(program, "tiny.weights", "spare", cwd=tmp_path) == (0, "x86-64-v3\n")
     source = shutil.copy(HOST_TEST, tmp_path)

@@ -63,7 +63,7 @@ def command(
     if as_json:
         printing.print_json(made)
         return
-    files = (made.library, made.header, made.weights)
+    files = (made.library, made.header, made.weights, made.onnx)
     printing.print_sections(
         {
             "builds": [f"{', '.join(made.cpus)} on {made.system}, {made.precision}"],

@@ -34,6 +34,7 @@ class Export(Report):
     library: Path
     header: Path
     weights: Path
+    onnx: Path  # A model of one node, which runs the library as a custom operator.
     system: str
     cpus: tuple[str, ...]
 
@@ -101,7 +102,10 @@ def export(
     cache_folder = None if cache_dir is None else Path(cache_dir)
     recipe = LibrarySpec(name, chosen, resolve_cpus(names, chosen), options, cache_folder, prepare)
 
-    paths, sources = recipe.paths(Path(folder)), paths_of(model, cache)
+    sources, wrapper = paths_of(model, cache), recipe.paths(Path(folder)).onnx
+    if wrapper.exists() and any(map(wrapper.samefile, sources)):  # NAME.onnx is the source itself.
+        recipe = dataclasses.replace(recipe, onnx_suffix="op.onnx")
+    paths = recipe.paths(Path(folder))
     try:
         check_outputs(paths, sources)
         check_replaceable(paths)

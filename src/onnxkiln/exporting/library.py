@@ -1,4 +1,4 @@
-"""Prepares a model for each CPU, and writes the three files of an export."""
+"""Prepares a model for each CPU, and writes the files of an export."""
 
 import dataclasses
 import re
@@ -21,17 +21,24 @@ from onnxkiln.exporting.linking import header_text, link_library
 from onnxkiln.exporting.platforms import System
 from onnxkiln.exporting.tables import Build, ModelSource
 from onnxkiln.exporting.weights import MAGIC, WeightsFile
+from onnxkiln.exporting.wrapper import MARK, wrapper_model
 from onnxkiln.runtime.lookup.origin import Origin
 from onnxkiln.runtime.lookup.source import Model
 from onnxkiln.store.cache import Cache
 from onnxkiln.targets.native import PROGRAM
 
-# What the header, the weights and the library of every release's exports hold.
-_MARKS = (rb"\A/\* The C interface of a model that onnxkiln exported", rb"\A" + MAGIC, MAGIC)
+# What each file of every release's exports holds, in the order of `Paths`.
+_MARKS = (
+    rb"\A/\* The C interface of a model that onnxkiln exported",
+    MARK.encode(),
+    rb"\A" + MAGIC,
+    MAGIC,
+)
 
 
 class Paths(NamedTuple):
     header: Path
+    onnx: Path
     weights: Path
     library: Path
 
@@ -46,9 +53,11 @@ class LibrarySpec:
     options: Options
     cache_dir: Path | None
     may_prepare: bool
+    onnx_suffix: str = "onnx"
 
     def paths(self, folder: Path) -> Paths:
-        names = f"{self.name}.h", f"{self.name}.weights", self.system.file_name.format(self.name)
+        names = [f"{self.name}.{suffix}" for suffix in ("h", self.onnx_suffix, "weights")]
+        names.append(self.system.file_name.format(self.name))
         return Paths(*(folder / name for name in names))
 
 
@@ -89,5 +98,7 @@ def write_library(
         stamp = weights.finish()
         tables = ModelSource(interface, work).text(recipe.name, builds, stamp, weights)
         link_library(recipe.name, tables, recipe.system, recipe.cpus[0], work, paths.library)
+    digest = origin.query().source.digest
+    paths.onnx.write_bytes(wrapper_model(recipe.name, interface, source, digest))
     paths.header.write_text(header_text(recipe.name))
     return reports

@@ -102,6 +102,8 @@ void close_snapshot(Snapshot *snapshot);
 /* Keep this library in memory even if the program unloads it, until the pin is given back. */
 void *pin_library(void);
 void unpin_library(void *pin);
+/* The path of a file in this library's folder, to be freed with `free`. Null on a failure. */
+char *path_beside_library(const char *name, const char *suffix);
 /* The address of Linux's madvise, and else 0. */
 int64_t memory_adviser(void);
 Resources usable_resources(void);

@@ -42,6 +42,16 @@ void *pin_library(void) {
 
 void unpin_library(void *pin) { dlclose(pin); }
 
+char *path_beside_library(const char *name, const char *suffix) {
+    Dl_info self;
+    if (!dladdr(&exported, &self)) return NULL;
+    char *path = malloc(strlen(self.dli_fname) + strlen(name) + strlen(suffix) + 1);
+    if (!path) return NULL;
+    char *slash = strrchr(strcpy(path, self.dli_fname), '/');
+    strcat(strcpy(slash ? slash + 1 : path, name), suffix);
+    return path;
+}
+
 int64_t memory_adviser(void) {
 #ifdef __linux__
     return (int64_t)madvise;

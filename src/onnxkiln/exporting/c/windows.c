@@ -83,6 +83,21 @@ void *pin_library(void) {
 
 void unpin_library(void *pin) { FreeLibrary(pin); }
 
+char *path_beside_library(const char *name, const char *suffix) {
+    enum { MOST_BYTES = 3 * LONGEST_PATH };
+    wchar_t *wide = malloc(LONGEST_PATH * sizeof *wide);
+    char *path = malloc(MOST_BYTES + strlen(name) + strlen(suffix)), *slash = NULL;
+    HMODULE self = pin_library();
+    if (wide && path && GetModuleFileNameW(self, wide, LONGEST_PATH) &&
+        WideCharToMultiByte(CP_UTF8, 0, wide, -1, path, MOST_BYTES, NULL, NULL))
+        slash = strrchr(path, '\\');
+    unpin_library(self);
+    free(wide);
+    if (!slash) return free(path), NULL;
+    strcat(strcpy(slash + 1, name), suffix);
+    return path;
+}
+
 int64_t memory_adviser(void) { return 0; }
 
 static int64_t total_memory(void) {
