@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -73,10 +74,15 @@ def link_library(name: str, tables: str, system: System, cpu: Cpu, work: Path, p
     (work / "layout.h").write_text(layout_text())
     foreign = {file for each in SYSTEMS for file in each.sources} - {*system.sources}
     sources = [str(file) for file in sorted(SOURCES.glob("*.c")) if file.name not in foreign]
+    flags = [flag.format(name=name, zig=find_zig().parent) for flag in system.link_flags]
     target = f"{cpu.triple.partition('-')[0]}-{system.zig_target}"
+    compile_library([*sources, "tables.c", *flags], target, work, path)
+
+
+def compile_library(arguments: Sequence[str], target: str, work: Path, path: Path) -> None:
+    """Compile C files into the shared library `path`, in the temporary folder `work`."""
     command = [str(find_zig()), "cc", "-shared", "-target", target, *_FLAGS]
-    command += [f"-I{SOURCES}", "-I.", *sources, "tables.c", "-o", path.name]
-    command += [flag.format(name=name, zig=find_zig().parent) for flag in system.link_flags]
+    command += [f"-I{SOURCES}", "-I.", *arguments, "-o", path.name]
     # Zig's shared cache then keeps only its own libraries, and nothing of the model.
     environment = {"ZIG_GLOBAL_CACHE_DIR": str(_shared_zig_cache() or work / "cache")}
     environment |= os.environ | {"ZIG_LOCAL_CACHE_DIR": str(work / "cache")}

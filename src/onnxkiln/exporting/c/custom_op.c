@@ -176,8 +176,11 @@ static OrtStatus *compute(Kernel *kernel, OrtContext *context) {
 }
 
 /* Nothing tells us when the options and their sessions are gone, so the operator is never freed. */
-KILN_API OrtStatus *onnxkiln_register(void **api, OrtSessionOptions *options, int32_t threads,
-                                      const OperatorHooks *hooks) {
+#ifdef KILN_IN_CACHE
+KILN_API
+#endif
+OrtStatus *onnxkiln_register(void **api, OrtSessionOptions *options, int32_t threads,
+                             const OperatorHooks *hooks) {
     Operator *operator = malloc(sizeof *operator);
     if (!operator) return no_memory(api);
     *operator = (Operator){

@@ -101,7 +101,7 @@ typedef struct {
                                 const char *const *output_names, size_t, OrtValue **outputs);
 } OperatorHooks;
 
-/* Every exported library has this function as `onnxkiln_register`. `hooks` may be null. */
+/* A library that was built for the cache, with KILN_IN_CACHE, has this as `onnxkiln_register`. */
 typedef OrtStatus *RegisterOperator(void **api, OrtSessionOptions *, int32_t threads,
                                     const OperatorHooks *hooks);
 

@@ -54,7 +54,10 @@ static void await_turn(File file) {
 #endif
 
 bool open_snapshot(File file, const Build *build, Snapshot *snapshot) {
-#ifdef __linux__
+#ifdef KILN_IN_CACHE /* Nothing writes to an entry of the cache, so its file is mapped. */
+    snapshot->start = mmap(NULL, snapshot_bytes(), PROT_READ, MAP_SHARED, file, 0);
+    return snapshot->is_filled = snapshot->start != MAP_FAILED;
+#elif defined __linux__
     await_turn(file);
     snapshot->is_filled = snapshot->start = find_segment(build);
     if (snapshot->is_filled) flock(file, LOCK_UN);
