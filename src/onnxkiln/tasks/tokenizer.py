@@ -1,28 +1,30 @@
 """The tokenizer in a model's folder, and its special tokens."""
 
-import importlib
 import json
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from onnxkiln.base.errors import InputError, KilnError, ModelError
 from onnxkiln.base.notices import warn
+from onnxkiln.tasks.extras import library
 from onnxkiln.tasks.folder import ModelFolder
 
 # Inside a special token's text, this keeps it from being that token. Unicode reserves it for
 # a program's internal use, so no text needs it.
 ESCAPE = "\ufdd0"
+# A text of this many characters is encoded as a batch, since only that releases the GIL.
+_LONG_TEXT = 10_000
 
 
-def library(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise KilnError(f'text needs {name}: pip install "onnxkiln[generate]"') from error
+class Encoding(NamedTuple):
+    ids: list[int]
+    type_ids: list[int]  # Which text of a pair each token belongs to.
 
 
 class Tokenizer:
-    def __init__(self, folder: ModelFolder) -> None:
+    """With `truncate_to`, an encoding has at most that many tokens, its special ones included."""
+
+    def __init__(self, folder: ModelFolder, truncate_to: int | None = None) -> None:
         if not folder.has("tokenizer.json"):
             raise ModelError(
                 f"text needs a tokenizer, and {folder.label} has no tokenizer.json. "
@@ -30,18 +32,24 @@ class Tokenizer:
             )
         self._folder = folder
         described = folder.json("tokenizer.json")
+        self.config = folder.json("tokenizer_config.json")
+        self._truncation = truncate_to and {
+            "max_length": truncate_to,
+            "strategy": "LongestFirst",
+            "stride": 0,
+            "direction": "Left" if self.config.get("truncation_side") == "left" else "Right",
+        }
         self._tokenizer = self._built(described)
         self._escaping: Any = None
         added = described.get("added_tokens") or ()
         self.added_ids: dict[str, int] = {each["content"]: each["id"] for each in added}
         self.special_ids = {each["content"]: each["id"] for each in added if each.get("special")}
-        self.config = folder.json("tokenizer_config.json")
         self.named_tokens = _named_tokens(self.config, folder.json("special_tokens_map.json"))
 
     def _built(self, described: dict[str, Any]) -> Any:
         tokenizers = library("tokenizers")
         try:
-            text = json.dumps(described | {"truncation": None, "padding": None})
+            text = json.dumps(described | {"truncation": self._truncation, "padding": None})
             whole = tokenizers.Tokenizer.from_str(text)
             # transformers holds the library below version 1, which has nothing to compile.
             return whole.compile() if hasattr(whole, "compile") else whole
@@ -52,6 +60,10 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         return _encode(self._tokenizer, text, add_special_tokens)
+
+    def encode_batch(self, texts: Sequence[str | tuple[str, str]]) -> list[Encoding]:
+        """Encode texts or pairs of texts, without holding the GIL."""
+        return [Encoding(each.ids, each.type_ids) for each in self._tokenizer.encode_batch(texts)]
 
     def encode_escaped(self, text: str) -> list[int]:
         """Encode a text in which each `ESCAPE` counts for nothing but to break a special token."""
@@ -87,7 +99,9 @@ def _encode(tokenizer: Any, text: str, add_special_tokens: bool) -> list[int]:
         text.encode()
     except UnicodeError as error:
         raise InputError(f"the prompt is not valid Unicode: {error}") from None
-    return list(tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+    if len(text) < _LONG_TEXT:
+        return list(tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+    return list(tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids)
 
 
 def _dropping_escapes(described: dict[str, Any]) -> dict[str, Any]:

@@ -8,8 +8,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from onnxkiln.base.errors import InputError, KilnError, ModelError
+from onnxkiln.tasks.extras import library
 from onnxkiln.tasks.folder import ModelFolder
-from onnxkiln.tasks.tokenizer import ESCAPE, Tokenizer, library
+from onnxkiln.tasks.tokenizer import ESCAPE, Tokenizer
 
 Messages = Sequence[Mapping[str, Any]]
 
