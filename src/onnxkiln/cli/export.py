@@ -25,7 +25,7 @@ def command(
         str | None, Option(help="For the files and the functions. By default, the model file's.")
     ] = None,
     system: Annotated[
-        Literal["linux", "windows", "macos"] | None,
+        Literal["linux", "windows", "macos", "web"] | None,
         Option(help="Where the library will run. By default, on this machine's system."),
     ] = None,
     cpu: Annotated[
@@ -40,7 +40,7 @@ def command(
     cache_dir: CacheDir = None,
     as_json: Json = False,
 ) -> None:
-    """Write a shared library, a C header and a weights file, which run without Python."""
+    """Write a shared library, a C header and weights, or a module for the web."""
     from onnxkiln.cli import printing
     from onnxkiln.cli.input_files import read_inputs
     from onnxkiln.exporting.export import export
@@ -63,7 +63,7 @@ def command(
     if as_json:
         printing.print_json(made)
         return
-    files = (made.library, made.header, made.weights, made.onnx)
+    files = made.files[::-1]
     printing.print_sections(
         {
             "builds": [f"{', '.join(made.cpus)} on {made.system}, {made.precision}"],

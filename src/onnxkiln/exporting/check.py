@@ -21,6 +21,7 @@ from onnxkiln.base.runner import Watch
 from onnxkiln.base.system import become_expendable
 from onnxkiln.exporting.binding import ExportedModel
 from onnxkiln.exporting.library import LibrarySpec, Paths, write_library
+from onnxkiln.exporting.web.files import module_name
 
 
 def check_library(
@@ -30,7 +31,7 @@ def check_library(
 
     `reports` are those of the builds. For any other build, the check in its report stands.
     """
-    runnable = [cpu for cpu in recipe.cpus if cpu.runs_on(host_cpu())]
+    runnable = [cpu for cpu in recipe.cpus if cpu.is_wasm or cpu.runs_on(host_cpu())]
     others = [r.check for cpu, r in zip(recipe.cpus, reports, strict=True) if cpu not in runnable]
     if recipe.options.formats is not None and recipe.options.tolerance is not None:
         # That tolerance was for samples. The report has the one that generated inputs were held to.
@@ -74,6 +75,11 @@ def _compare(
     )
 
     def opened(paths: Paths) -> Run:
+        if cpu.is_wasm:
+            from onnxkiln.exporting.web.binding import WebModel
+
+            module = paths.library.with_name(module_name(paths.library.stem, cpu))
+            return stack.enter_context(WebModel(module.read_bytes(), paths.weights)).run_as_source
         return stack.enter_context(ExportedModel(paths.library, paths.weights)).run_as_source
 
     def export_aside(model: ir.Model) -> Paths:
@@ -86,7 +92,7 @@ def _compare(
     def rebuild(edit: Edit) -> Run:
         return opened(export_aside(edit(baseline.derandomized() or read_model(source))))
 
-    paths, checks = recipe.paths(folder), []
+    paths, checks, cpu = recipe.paths(folder), [], recipe.cpus[0]
     if (derandomized := baseline.derandomized()) is not None:
         run = opened(paths)  # Its answers are random, so it only has to give some.
         for sample in baseline.samples:

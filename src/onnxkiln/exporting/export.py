@@ -17,7 +17,8 @@ from onnxkiln.base.writing import check_outputs, drafts
 from onnxkiln.exporting.check import check_library
 from onnxkiln.exporting.library import LibrarySpec, check_replaceable, write_library
 from onnxkiln.exporting.linking import find_zig
-from onnxkiln.exporting.platforms import default_cpus, resolve_cpus, system_named
+from onnxkiln.exporting.platforms import WEB, default_cpus, resolve_cpus, system_named
+from onnxkiln.exporting.web.files import refuse_oversized_source, require_wasmtime
 from onnxkiln.runtime.loading import PathLike
 from onnxkiln.runtime.lookup.origin import Origin, paths_of, source_of
 from onnxkiln.runtime.lookup.source import Model, Source
@@ -31,10 +32,11 @@ _WRITING = 0.8  # The share of the progress that comes before the check.
 class Export(Report):
     """The files of an export, with the report of its best build. `check` is the library's own."""
 
-    library: Path
-    header: Path
+    library: Path  # For the web, the script.
+    header: Path  # For the web, its types.
     weights: Path
     onnx: Path  # A model of one node, which runs the library as a custom operator.
+    files: tuple[Path, ...]  # All that was written.
     system: str
     cpus: tuple[str, ...]
 
@@ -64,9 +66,11 @@ def export(
 ) -> Export:
     """Write a shared library, its C header and its weights into `folder`.
 
+    For the web, write a JavaScript module, its types, its WebAssembly and its weights.
+
     Args:
         name: A C identifier, for the files and the functions. By default, the model file's name.
-        system: "linux", "windows" or "macos". By default, this machine's.
+        system: "linux", "windows", "macos" or "web". By default, this machine's.
         cpu: One CPU or several. The library holds a build for each, and picks one when it opens.
 
     The other options are those of `load`, except that `threads` and `wait` have no effect. If
@@ -98,6 +102,9 @@ def export(
     source = source_of(model, cache)
     options = Origin(model, given, cache).options  # A .kiln file brings its own.
     name = _checked_name(name, source)
+    if chosen == WEB:
+        require_wasmtime()
+        refuse_oversized_source(source.path(), options.precision)
     names = names or default_cpus(chosen, options.precision, _is_quantized(source))
     cache_folder = None if cache_dir is None else Path(cache_dir)
     recipe = LibrarySpec(name, chosen, resolve_cpus(names, chosen), options, cache_folder, prepare)
@@ -105,19 +112,19 @@ def export(
     sources, wrapper = paths_of(model, cache), recipe.paths(Path(folder)).onnx
     if wrapper.exists() and any(map(wrapper.samefile, sources)):  # NAME.onnx is the source itself.
         recipe = dataclasses.replace(recipe, onnx_suffix="op.onnx")
-    paths = recipe.paths(Path(folder))
+    paths, files = recipe.paths(Path(folder)), recipe.files(Path(folder))
     try:
-        check_outputs(paths, sources)
-        check_replaceable(paths)
+        check_outputs(files, sources)
+        check_replaceable(files)
         Path(folder).mkdir(parents=True, exist_ok=True)
-        with drafts(paths, sources) as staging:
+        with drafts([*files], sources) as staging:
             reports = write_library(
                 model, source.path(), recipe, staging, lambda done: watch(_WRITING * done)
             )
             check = check_library(
                 source.path(), recipe, staging, reports, lambda _: watch(_WRITING)
             )
-            check_replaceable(paths)
+            check_replaceable(files)
     except OSError as error:
         raise KilnError(f"cannot write {os.fspath(folder)}: {error.strerror}") from error
 
@@ -130,7 +137,8 @@ def export(
         progress(1.0)
     rewrites = tuple(each for each in best.rewrites if each.name != SKIP_PADDING)
     fields = vars(dataclasses.replace(best, check=check, rewrites=rewrites)) | paths._asdict()
-    return Export(**fields, system=chosen.name, cpus=tuple(each.name for each in recipe.cpus))
+    cpus = tuple(each.name for each in recipe.cpus)
+    return Export(**fields, files=tuple(files), system=chosen.name, cpus=cpus)
 
 
 def _checked_cpu_names(cpu: str | Sequence[str] | None) -> list[str]:

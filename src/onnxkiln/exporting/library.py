@@ -3,7 +3,7 @@
 import dataclasses
 import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,10 +16,12 @@ from onnxkiln.base.report import Report
 from onnxkiln.base.runner import Watch
 from onnxkiln.base.system import map_file
 from onnxkiln.engine.image import Image
-from onnxkiln.exporting.edges import library_interface
+from onnxkiln.exporting.edges import exported_header, library_interface
 from onnxkiln.exporting.linking import header_text, link_library
-from onnxkiln.exporting.platforms import System
+from onnxkiln.exporting.platforms import WEB, System
 from onnxkiln.exporting.tables import Build, ModelSource
+from onnxkiln.exporting.web import files as web
+from onnxkiln.exporting.web.script import WeightsSummary
 from onnxkiln.exporting.weights import MAGIC, WeightsFile
 from onnxkiln.exporting.wrapper import MARK, wrapper_model
 from onnxkiln.runtime.lookup.origin import Origin
@@ -56,14 +58,24 @@ class LibrarySpec:
     onnx_suffix: str = "onnx"
 
     def paths(self, folder: Path) -> Paths:
-        names = [f"{self.name}.{suffix}" for suffix in ("h", self.onnx_suffix, "weights")]
+        suffixes = "d.ts" if self.system == WEB else "h", self.onnx_suffix, "weights"
+        names = [f"{self.name}.{suffix}" for suffix in suffixes]
         names.append(self.system.file_name.format(self.name))
         return Paths(*(folder / name for name in names))
 
+    def files(self, folder: Path) -> dict[Path, bytes]:
+        """Each file, with a pattern that only an export's own matches. The library comes last."""
+        paths = self.paths(folder)
+        marks = dict(zip(paths, _MARKS, strict=True))
+        if self.system != WEB:
+            return marks
+        own = {folder / name: mark for name, mark in web.marks(self.name, self.cpus).items()}
+        return {path: marks[path] for path in (paths.onnx, paths.weights)} | own
 
-def check_replaceable(paths: Paths) -> None:
+
+def check_replaceable(files: Mapping[Path, bytes]) -> None:
     """The user names only the folder, so a file that is there already may be anyone's."""
-    for path, mark in zip(paths, _MARKS, strict=True):
+    for path, mark in files.items():
         if not (path.exists() or path.is_symlink()):
             continue
         if not path.is_file() or ((data := map_file(path)) and not re.search(mark, data)):
@@ -93,12 +105,19 @@ def write_library(
             interface = library_interface(prepared.manifest.interface, image, source)
             builds.append(Build(cpu, weights.add(image)))
             reports.append(prepared.manifest.report)
+            if recipe.system == WEB:
+                web.refuse_oversized(weights.size)
         watch_build(0.0)
-        work = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxkiln-")))
+        wrapper = wrapper_model(recipe.name, interface, source, origin.query().source.digest)
+        paths.onnx.write_bytes(wrapper)
         stamp = weights.finish()
+        if recipe.system == WEB:
+            headers = {x.cpu: exported_header(x.plan.header, interface, options) for x in builds}
+            summary = WeightsSummary(stamp, weights.size, weights.checksums())
+            web.write_files(recipe.name, folder, interface, headers, summary, wrapper)
+            return reports
+        work = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxkiln-")))
         tables = ModelSource(interface, work).text(recipe.name, builds, stamp, weights)
         link_library(recipe.name, tables, recipe.system, recipe.cpus[0], work, paths.library)
-    digest = origin.query().source.digest
-    paths.onnx.write_bytes(wrapper_model(recipe.name, interface, source, digest))
     paths.header.write_text(header_text(recipe.name))
     return reports

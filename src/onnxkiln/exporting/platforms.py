@@ -13,11 +13,12 @@ class System(NamedTuple):
     name: str
     platform: str  # As `sys.platform` spells it.
     file_name: str
-    zig_target: str  # It names the oldest version that the library runs on.
-    sources: tuple[str, ...]  # The files in c/ that call this system.
-    link_flags: tuple[str, ...]
+    zig_target: str = ""  # It names the oldest version that the library runs on.
+    sources: tuple[str, ...] = ()  # The files in c/ that call this system.
+    link_flags: tuple[str, ...] = ()
 
 
+WEB = System("web", "web", "{}.mjs")
 _UCRT_PARTS = "convert", "environment", "heap", "math", "private", "stdio", "string", "time"
 SYSTEMS = (
     System(
@@ -52,6 +53,7 @@ SYSTEMS = (
         ("posix.c", "posix_snapshot.c"),
         ("-Wl,-install_name,@rpath/lib{name}.dylib",),
     ),
+    WEB,
 )
 
 
@@ -66,6 +68,8 @@ def system_named(name: str | None) -> System:
 
 def default_cpus(system: System, precision: Precision, is_quantized: bool) -> list[str]:
     """The two common levels, and the one with the dot products that the model can use."""
+    if system == WEB:
+        return ["relaxed-simd", "simd128"]
     is_here = system.platform == sys.platform
     if host_cpu().is_arm if is_here else system.name == "macos":
         base = ["armv8.2-a" if system.name == "macos" else "armv8-a"]
@@ -79,6 +83,11 @@ def default_cpus(system: System, precision: Precision, is_quantized: bool) -> li
 def resolve_cpus(names: Sequence[str], system: System) -> list[Cpu]:
     """Each CPU once, the best first."""
     cpus = {resolve_cpu(f"{resolve_cpu(name).name}@{system.platform}") for name in names}
+    for cpu in cpus:
+        if cpu.is_wasm and system != WEB:
+            raise InputError(f'cpu "{cpu.name}" is WebAssembly, so it needs system="web"')
+        if system == WEB and not cpu.is_wasm:
+            raise InputError(f'for the web, cpu must be relaxed-simd or simd128, not "{cpu.name}"')
     if len({cpu.triple for cpu in cpus}) > 1:
         raise InputError(
             f"one library serves one architecture, so export twice for {', '.join(names)}"

@@ -35,7 +35,7 @@ def module_name(name: str, cpu: Cpu) -> str:
     return f"{name}.{cpu.name}.wasm"
 
 
-def web_marks(name: str, cpus: Sequence[Cpu]) -> dict[str, bytes]:
+def marks(name: str, cpus: Sequence[Cpu]) -> dict[str, bytes]:
     """For each file, a pattern that only an export's own file matches."""
     module = rb"(?s)\A" + re.escape(MAGIC) + b".*" + weights.MAGIC
     text = rb"\A" + re.escape(script.MARK.encode())
@@ -64,7 +64,7 @@ def refuse_oversized(weight_bytes: int) -> None:
         )
 
 
-def write_web_files(
+def write_files(
     name: str,
     folder: Path,
     interface: Interface,
