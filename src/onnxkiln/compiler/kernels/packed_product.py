@@ -61,7 +61,8 @@ class _JoiningWriter(ProductWriter):
 
     def _list_rows(self, emitter: Emitter, top: Value, count: Value) -> None:
         code, product, entry = self.code, self.product, self.code.variable(0)
-        offset, _ = product.left((), layout.unflatten(self.row.dim, product.rows), ())
+        batch = layout.unflatten(self.batch.dim, product.batch)
+        offset, _ = product.left(batch, layout.unflatten(self.row.dim, product.rows), ())
         self.top_row.set(top * self.tile.rows)
         with code.loop(code.frame_count) as number, code.in_frame(frame := code.frames[number]):
             end = ((top + count) * self.tile.rows).min(code.size(expr.extent(self.row)))
@@ -138,7 +139,7 @@ class _FloatWriter(_JoiningWriter):
         """Storing dequantized weights for one row would take longer than using them."""
         code, form, width, lanes = self.code, self.form, self.product.width, self.code.isa.lanes
         blocks, step = code.size(self.product.depth // form.block), self.blocking.depth_step
-        start, sums = self._panel(panel), Memory(code.scratch, FLOAT32)
+        start, sums = self._panel(self._stored(panel)), Memory(code.scratch, FLOAT32)
         with code.loop(blocks, step=step // form.block) as first:
             row = Memory(self.table[0], FLOAT32).at(first * form.block)
             count = (blocks - first).min(step // form.block)

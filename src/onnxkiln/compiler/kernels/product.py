@@ -123,7 +123,7 @@ class ProductWriter:
     def kernel(self) -> Kernel:
         batches = self.epilogue.extents[0]
         self.write(self.code.first, self.code.end)
-        shares_weights = self.product.sources[1].fixed and batches == 1
+        shares_weights = self.product.sources[1].fixed and batches == 1 and not self.product.choices
         return self.code.kernel(
             "conv" if self.product.taps else "matmul",
             batches * self.units_a_line,
@@ -153,11 +153,27 @@ class ProductWriter:
             first = in_block % height
             end = (first + (end_unit - unit)).min(height)
             emitter = Emitter(code).nested({self.batch: batch})
-            with code.when(~listed.get().equals(unit - in_block)):
-                self._list_rows(emitter, top, height)
-                listed.set(unit - in_block)
-            self._multiply(emitter, in_block // height, top, first, end)
+            with self._choosing(batch):
+                with code.when(~listed.get().equals(unit - in_block)):
+                    self._list_rows(emitter, top, height)
+                    listed.set(unit - in_block)
+                self._multiply(emitter, in_block // height, top, first, end)
             cursor.set(unit + (end - first))
+
+    @contextlib.contextmanager
+    def _choosing(self, batch: Value) -> Iterator[None]:
+        """Find the matrix of one item of the batch, and skip the body if it has none."""
+        if (choices := self.product.choices) is None:
+            yield
+            return
+        number = self.code.memory(choices.numbers)[batch]
+        with self.code.when(number < choices.count):
+            self.panels_before = number * self.code.size(self.panels)
+            yield
+
+    def _stored(self, panel: Value) -> Value:
+        """The number of a panel among those of all the matrices."""
+        return panel if self.product.choices is None else panel + self.panels_before
 
     def _list_rows(self, emitter: Emitter, top: Value, count: Value) -> None:
         """Fill the table with `[tile, tap, tile row]` addresses."""
@@ -196,7 +212,7 @@ class ProductWriter:
             word = loops.enter_context(code.loop(depth.max(1), step=blocking.depth_step))
             taps = (self.taps - tap).min(blocking.tap_step)
             words = (depth - word).min(blocking.depth_step)
-            segment = self._segment(memory.at(index).address, panel, tap, word, words)
+            segment = self._segment(memory.at(index).address, self._stored(panel), tap, word, words)
             number = loops.enter_context(code.loop(end, first))
             row = (top + number) * tile.rows
             height = (self.rows - row).min(tile.rows)

@@ -15,6 +15,7 @@ from onnxkiln.compiler.kernels.packed_product import packed_product_kernel
 from onnxkiln.compiler.kernels.product import product_kernel
 from onnxkiln.compiler.kernels.quantize import quantize_kernel
 from onnxkiln.compiler.kernels.ranking import survivors_kernel, top_indices_kernel
+from onnxkiln.compiler.kernels.recurrence import recurrence_kernel
 from onnxkiln.compiler.kernels.regions import regions_kernel
 from onnxkiln.compiler.kernels.scaled import scaled_rows_kernel
 from onnxkiln.compiler.kernels.scan import scan_kernel, true_indices_kernel
@@ -38,6 +39,7 @@ from onnxkiln.compiler.tensor.operations import (
 from onnxkiln.compiler.tensor.routines import (
     Fourier,
     PooledRegions,
+    Recurrence,
     Routine,
     Scan,
     Survivors,
@@ -65,6 +67,7 @@ _ROUTINES: dict[type, Callable[..., Kernel]] = {
     Survivors: survivors_kernel,
     PooledRegions: regions_kernel,
     Fourier: fourier_kernel,
+    Recurrence: recurrence_kernel,
 }
 
 # LLVM's memory grows with the size of a module.

@@ -4,7 +4,7 @@ A stage ends after each operation that defines a size. At the start of one, all 
 known: its guards are checked, and its tensors get one block of memory.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from onnxkiln.base.report import Rewrite
 from onnxkiln.compiler.kernels.kernel import Address, Kernel
@@ -16,7 +16,7 @@ from onnxkiln.compiler.schedule.fusion import ControlStep, FusedKernel, Schedule
 from onnxkiln.compiler.schedule.library import Library
 from onnxkiln.compiler.schedule.messages import message
 from onnxkiln.compiler.tensor.cache import Appended
-from onnxkiln.compiler.tensor.core import BitsOf, Input, Tensor
+from onnxkiln.compiler.tensor.core import BitsOf, Constant, Input, Tensor
 from onnxkiln.compiler.tensor.evaluate import value
 from onnxkiln.compiler.tensor.expr import STRING, Origin
 from onnxkiln.engine import abi, plan
@@ -55,7 +55,7 @@ class Planner:
         self.outputs: dict[str, PlanOutput] = {}  # Those of the current entry point.
         self._library, self._image = library, image
         self._givers: dict[Symbol, str] = {}  # The input that each free size is read from.
-        self._weights: dict[Tensor, int] = {}
+        self._weights: dict[Hashable, int] = {}
 
     def take_inputs(self, inputs: Sequence[Input]) -> tuple[PlanInput, ...]:
         """Read each input's address and sizes from its tensor.
@@ -184,17 +184,19 @@ class Planner:
         """The register with the address of an element of a stored tensor."""
         code = self.code
         if tensor not in code.known:
-            if tensor not in self._weights:
-                self._weights[tensor] = self._image.add_weight(
-                    value(tensor).transpose(tensor.order)
-                )
-            place = code.register(self._weights[tensor])
+            place = code.register(self._weight_offset(tensor))
             code.known[tensor] = self._place(plan.WEIGHTS, place, tensor.nbytes)
         if offset == 0:
             return code.known[tensor]
         return code.compute(
             Opcode.ADD, code.known[tensor], code.register(offset * tensor.dtype.itemsize)
         )
+
+    def _weight_offset(self, tensor: Tensor) -> int:
+        key = tensor.identify() if isinstance(tensor, Constant) and tensor.identify else tensor
+        if key not in self._weights:
+            self._weights[key] = self._image.add_weight(value(tensor).transpose(tensor.order))
+        return self._weights[key]
 
     def _call(self, fused: FusedKernel, name: str, kernel: Kernel) -> None:
         code = self.code

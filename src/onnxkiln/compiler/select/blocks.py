@@ -1,11 +1,13 @@
 """Builds products with weights that stay quantized in blocks, and packs those weights."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import numpy as np
+import xxhash
 
 from onnxkiln.base.specs import Array, DType
 from onnxkiln.compiler.llvm.microkernels.blocks import LONGEST_BLOCK
@@ -23,6 +25,8 @@ from onnxkiln.sizes.dims import Dim
 
 # The block in which float weights are quantized. One outlying activation spoils no more than this.
 _BLOCK = 32
+# Weights are packed this many bytes at a time, which keeps the temporary arrays in the cache.
+_PIECE_BYTES = 1 << 18
 _INT8 = BlockFormat(8, _BLOCK, FLOAT16, None)
 
 
@@ -65,8 +69,13 @@ def suits_blocks(left: Tensor, weights: BlockWeights) -> bool:
 def block_product(
     left: Tensor, weights: BlockWeights, geometry: Geometry, in_integers: bool
 ) -> Tensor:
-    """Rows of float32 times the weights. `in_integers` allows 8-bit rows and 16-bit scales."""
-    columns, blocks, length = static(weights.levels.shape)
+    """Rows of float32 times the weights. `in_integers` allows 8-bit rows and 16-bit scales.
+
+    If the geometry has choices, the weights hold the columns of one matrix after another.
+    """
+    matrices = geometry.choices.count if geometry.choices else 1
+    all_columns, blocks, length = static(weights.levels.shape)
+    columns = all_columns // matrices
     zeros, scales = value(weights.zeros), value(weights.scales)
     short_scales = in_integers or np.array_equal(np.multiply(*_halved(scales)), scales)
     form = BlockFormat(
@@ -75,14 +84,24 @@ def block_product(
         FLOAT16 if short_scales else FLOAT32,
         _zero_type(zeros, weights.bits),
     )
-    packed = _packed(form, columns, blocks, in_integers, lambda: tuple(map(value, weights[1:])))
-    tie(weights[1:], functools.partial(_weight, form, packed))
+
+    def parts() -> tuple[Array, ...]:
+        return tuple(map(value, weights[1:]))
+
+    def identify() -> Hashable:
+        levels, zeros, scales = parts()
+        stored = (levels, scales) if form.zeros is None else (levels, zeros, scales)
+        return tuple(xxhash.xxh3_128_digest(np.ascontiguousarray(x).data) for x in stored)
+
+    packed = _packed(form, (matrices, columns, blocks), in_integers, parts, identify)
+    if matrices == 1:
+        tie(weights[1:], functools.partial(_weight, form, packed))
     rows = _quantized_rows(left, form.bits, form.block, False) if in_integers else _float_rows(left)
     return _product(rows, form, packed, columns, geometry)
 
 
 def int8_block_product(left: Tensor, right: Tensor, geometry: Geometry) -> Tensor:
-    """`products.product` in 8-bit blocks, for one fixed matrix of floats on the right.
+    """`products.product` in 8-bit blocks, for fixed floats: one matrix, or those to choose from.
 
     The blocks of both are rotated first. That leaves the product as it is and evens out outliers.
     """
@@ -94,19 +113,23 @@ def int8_block_product(left: Tensor, right: Tensor, geometry: Geometry) -> Tenso
         sign = rotation.at((other.dim, depth % _BLOCK))
         return expr.Fold(Op.ADD, other, expr.apply(Op.MUL, rotated, sign))
 
-    tie((right,), weight, transposed=True)
-    return _product(_quantized_rows(left, 8, _BLOCK, True), _INT8, packed, right.shape[1], geometry)
+    if right.rank == 2:
+        tie((right,), weight, transposed=True)
+    return _product(
+        _quantized_rows(left, 8, _BLOCK, True), _INT8, packed, right.shape[-1], geometry
+    )
 
 
 @scope.cached
 def _int8_panels(right: Tensor) -> Tensor:
-    depth, columns = static(right.shape)
+    *stack, depth, columns = static(right.shape)
     blocks = math.ceil(depth / _BLOCK)
 
     def quantize() -> tuple[Array, ...]:
-        weights = np.pad(value(right), [(0, -depth % _BLOCK), (0, 0)]).T
+        weights = value(right).reshape(-1, depth, columns)
+        weights = np.pad(weights, [(0, 0), (0, -depth % _BLOCK), (0, 0)]).swapaxes(1, 2)
         weights = (weights.reshape(-1, _BLOCK) @ (hadamard(_BLOCK) / _BLOCK)).reshape(
-            columns, blocks, -1
+            -1, blocks, _BLOCK
         )
         scales = np.multiply(*_halved(np.abs(weights).max(-1, keepdims=True) / 127))
         with np.errstate(all="ignore"):
@@ -116,7 +139,7 @@ def _int8_panels(right: Tensor) -> Tensor:
             )
         return levels, np.empty(0), scales
 
-    return _packed(_INT8, columns, blocks, True, quantize)
+    return _packed(_INT8, (math.prod(stack), columns, blocks), True, quantize)
 
 
 def _product(
@@ -127,7 +150,7 @@ def _product(
     product = PackedProduct(
         Operands.F32,
         FLOAT32,
-        batch=(),
+        batch=geometry.batch,
         rows=geometry.rows,
         columns=columns,
         taps=(),
@@ -139,7 +162,7 @@ def _product(
         order=geometry.order,
     )
     product.form = form
-    return product
+    return product.choosing(geometry.choices)
 
 
 @scope.cached
@@ -155,7 +178,7 @@ def _quantized_rows(x: Tensor, bits: int, block: int, rotated: bool) -> Tensor:
 
 
 def _zero_type(zeros: Array, bits: int) -> DType | None:
-    if (zeros == 2 ** (bits - 1)).all():
+    if zeros.min() == zeros.max() == 2 ** (bits - 1):
         return None
     return UINT8 if (zeros == np.rint(zeros).clip(0, 255)).all() else FLOAT32
 
@@ -170,37 +193,59 @@ def _halved(scales: Array) -> tuple[Array, Array]:
 
 def _packed(
     form: BlockFormat,
-    columns: int,
-    blocks: int,
+    shape: tuple[int, int, int],
     in_integers: bool,
     parts: Callable[[], tuple[Array, ...]],
+    identify: Callable[[], Hashable] | None = None,
 ) -> Tensor:
-    """Words as `BlockFormat` lays them out. Their shape is `[panel, width, bytes a column / 4]`."""
-    isa = target_isa()
+    """Words as `BlockFormat` lays them out. Their shape is `[panel, width, bytes a column / 4]`.
+
+    `shape` counts the matrices, the columns of each, and the blocks of a column.
+    """
+    (matrices, columns, blocks), isa = shape, target_isa()
     width = panel_width(columns, isa.microkernel(Operands.F32))
     if in_integers:
         width = isa.block_microkernel(form.bits).vectors * isa.lanes
     panels, length = math.ceil(columns / width), math.ceil(form.column_bytes(blocks) / WORD)
 
-    def by_panel(array: Array) -> Array:
-        """From `[column, block, element]` to the bytes of `[panel, block, element, width]`."""
-        array = np.pad(array, [(0, -columns % width), (0, 0), (0, 0)])
-        array = np.moveaxis(array.reshape(panels, width, *array.shape[1:]), 1, -1)
-        return np.ascontiguousarray(array).view(UINT8).reshape(panels, array.shape[1], -1)
-
     def load() -> Array:
-        levels, zeros, scales = parts()
-        factors = np.ones((columns, 1, 1), FLOAT32)
-        if form.scales == FLOAT16:
-            factors, scales = _halved(scales)
-        fields = [np.ascontiguousarray(levels).view(UINT32), scales]
-        fields += [] if form.zeros is None else [zeros.astype(form.zeros)]
-        body = np.concatenate([*map(by_panel, fields)], -1).reshape(panels, -1)
-        padding = np.zeros((panels, -form.column_bytes(blocks) % WORD * width), UINT8)
-        whole = np.concatenate([by_panel(factors)[:, 0], body, padding], 1)
-        return whole.view(UINT32).reshape(panels, width, length)
+        whole = np.zeros((matrices, panels, width * length * WORD), UINT8)
+        fields, step = parts(), max(_PIECE_BYTES // whole.shape[-1], 1)
+        for matrix, first in itertools.product(range(matrices), range(0, panels, step)):
+            start = matrix * columns + first * width
+            own = slice(start, min(start + step * width, (matrix + 1) * columns))
+            _fill_panels(
+                whole[matrix, first : first + step], form, width, *(x[own] for x in fields)
+            )
+        return whole.view(UINT32).reshape(-1, width, length)
 
-    return Constant(UINT32, (panels, width, length), load)
+    key = identify and (lambda: (form, shape, width, identify()))
+    return Constant(UINT32, (matrices * panels, width, length), load, key)
+
+
+def _fill_panels(
+    panels: Array, form: BlockFormat, width: int, levels: Array, zeros: Array, scales: Array
+) -> None:
+    """Write `[column, block, element]` arrays into the bytes of their panels."""
+    columns, blocks, _ = levels.shape
+
+    def write(target: Array, field: Array) -> None:
+        """`target` holds the bytes of `[panel, block, element, column of the panel]`."""
+        if columns % width:
+            field = np.pad(field, [(0, -columns % width), (0, 0), (0, 0)])
+        by_panel = np.moveaxis(field.reshape(-1, width, *field.shape[1:]), 1, -1)
+        target.view(field.dtype).reshape(by_panel.shape)[...] = by_panel
+
+    factors = np.ones((columns, 1, 1), FLOAT32)
+    if form.scales == FLOAT16:
+        factors, scales = _halved(scales)
+    write(panels[:, : WORD * width], factors)
+    body = panels[:, WORD * width : form.column_bytes(blocks) * width]
+    body = body.reshape(len(panels), blocks, form.block_bytes * width)
+    write(body[..., : form.scales_at * width], np.ascontiguousarray(levels).view(UINT32))
+    write(body[..., form.scales_at * width : form.zeros_at * width], scales)
+    if form.zeros is not None:
+        write(body[..., form.zeros_at * width :], zeros.astype(form.zeros))
 
 
 def _weight(form: BlockFormat, packed: Tensor, column: Dim, depth: Dim) -> Expr:

@@ -128,7 +128,7 @@ def is_language_model(model: ir.Model) -> bool:
 
     Such a model has outlying activations, and its steps of decoding have single rows.
     """
-    has_blocks = any(node.op_type == "MatMulNBits" for node in model.graph.all_nodes())
+    has_blocks = any(node.op_type in ("MatMulNBits", "QMoE") for node in model.graph.all_nodes())
     return has_blocks or scores_its_vocabulary(model)
 
 
@@ -192,6 +192,11 @@ def packed_format() -> Format:
     if (format_ := _planned()) in _INT8:
         return Format.INT8_BLOCKS
     return format_ if format_ is Format.BF16 and not _is_choosy() else Format.F32
+
+
+def expert_format() -> Format:
+    """For a product in which each row chooses its matrix. Only blocks have a kernel in integers."""
+    return Format.INT8_BLOCKS if _planned() in _INT8 else Format.F32
 
 
 def kv_cache_type(lowered: Formats) -> DType:

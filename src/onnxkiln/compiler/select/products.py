@@ -44,7 +44,7 @@ from onnxkiln.compiler.tensor.movement import (
     static,
 )
 from onnxkiln.compiler.tensor.operands import Operands
-from onnxkiln.compiler.tensor.operations import Product
+from onnxkiln.compiler.tensor.operations import Choices, Product
 from onnxkiln.sizes import dims
 from onnxkiln.sizes.dims import Dim, Shape
 
@@ -66,6 +66,7 @@ class Geometry:
     """`out[batch, row, n]` sums `left[*place(batch, row, tap), k] * right[batch, tap, k, n]`.
 
     `right` broadcasts over the batch. Only a product with taps may have places outside `left`.
+    With `choices`, the first axis of `right` holds the matrices that the batch chooses from.
     """
 
     batch: Shape
@@ -73,6 +74,7 @@ class Geometry:
     place: Callable[[Shape, Shape, Shape], Sequence[Dim]]
     tap_axes: int = 0
     order: AxisOrder | None = None
+    choices: Choices | None = None
 
     @staticmethod
     def of_rows(rows: Shape) -> "Geometry":
@@ -127,7 +129,10 @@ def product(left: Tensor, right: Tensor, geometry: Geometry, fill: Tensor | floa
         packed = _in_16_bits(packed) if is_bound_by_reading(right, geometry) else packed
         operands = _BY_NARROW_WEIGHTS.get(packed.dtype, operands)
         tie([right], functools.partial(_weight, packed), transposed=True)
-    starts = expand(packed, (*batch, *packed.shape[-5:]))
+    elif right.fixed and right.dtype == FLOAT32 and geometry.choices:
+        packed = _in_16_bits(packed)
+        operands = _BY_NARROW_WEIGHTS.get(packed.dtype, operands)
+    starts = packed if geometry.choices else expand(packed, (*batch, *packed.shape[-5:]))
     filler = fill if isinstance(fill, Tensor) else constant(fill, left.dtype)
     padding = copy(expand(filler, [depth * per_step]))
 
@@ -137,7 +142,7 @@ def product(left: Tensor, right: Tensor, geometry: Geometry, fill: Tensor | floa
         return locate(rows_in_memory, (*index, 0))[1], exists
 
     def locate_right(at_batch: Shape) -> Dim:
-        return locate(starts, (*at_batch, 0, 0, 0, 0, 0))[1]
+        return 0 if geometry.choices else locate(starts, (*at_batch, 0, 0, 0, 0, 0))[1]
 
     base = locate(rows_in_memory, [0] * left.rank)[0]
     sources = (base, packed, padding if taps else base)
@@ -154,7 +159,7 @@ def product(left: Tensor, right: Tensor, geometry: Geometry, fill: Tensor | floa
         locate_right,
         sources,
         geometry.order,
-    )
+    ).choosing(geometry.choices)
 
 
 def is_bound_by_reading(right: Tensor, geometry: Geometry) -> bool:

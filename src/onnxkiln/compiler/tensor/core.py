@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -197,11 +197,21 @@ class Input(Tensor):
 
 
 class Constant(Tensor):
-    """A weight. `load` is called whenever it is needed, so that big ones do not pile up."""
+    """A weight. `load` is called whenever it is needed, so that big ones do not pile up.
 
-    def __init__(self, dtype: DType, shape: Sequence[int], load: Callable[[], Array]) -> None:
+    If loading is slow, `identify` gives a key that only constants with the same contents share.
+    Then the entry points of a model, which are lowered apart, load such a weight only once.
+    """
+
+    def __init__(
+        self,
+        dtype: DType,
+        shape: Sequence[int],
+        load: Callable[[], Array],
+        identify: Callable[[], Hashable] | None = None,
+    ) -> None:
         super().__init__(dtype, shape)
-        self.load = load
+        self.load, self.identify = load, identify
         self.fixed, self.fixed_bytes = True, math.prod(shape) * dtype.itemsize
 
     def at(self, index: Sequence[Dim]) -> Expr:

@@ -141,6 +141,17 @@ class Embedding(Computed):
         super().__init__(rows.dtype, rows.shape, define, [rows], rows.order)
 
 
+class Choices(NamedTuple):
+    """Which of `count` matrices each item of a product's batch is multiplied by.
+
+    `numbers` is a row-major int64 vector. An item whose number is `count` or more is skipped, and
+    its part of the result is undefined.
+    """
+
+    numbers: Tensor
+    count: int
+
+
 class Product(Template):
     """`out[batch, row, column]`, summed over taps and depth: a matrix product or a convolution.
 
@@ -148,9 +159,11 @@ class Product(Template):
     index. It gives where that row starts in the first source, and a formula that is positive unless
     the row is padding. Padding is read from the third source. `right` takes a batch index, and
     gives where its panels start in the second source: `[panel, tap, depth, width, element]`.
+    With `choices`, the panels of all the matrices follow one another there.
     """
 
     group: ScaleGroup | None = None  # If the rows are `ScaledRows`. A step is then a whole group.
+    choices: Choices | None = None
 
     def __init__(
         self,
@@ -171,6 +184,11 @@ class Product(Template):
         self.epilogue_extents = (product(batch), product(rows), columns)
         self.operands, self.batch, self.rows, self.columns = operands, batch, rows, columns
         self.taps, self.depth, self.width, self.left, self.right = taps, depth, width, left, right
+
+    def choosing(self, choices: Choices | None) -> Product:
+        if choices is not None:
+            self.choices, self.sources = choices, (*self.sources, choices.numbers)
+        return self
 
 
 class PackedProduct(Product):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from onnxkiln.base.specs import DType
 from onnxkiln.compiler.tensor.core import Tensor
 from onnxkiln.compiler.tensor.expr import FLOAT64, INT64
-from onnxkiln.compiler.tensor.movement import row_major
+from onnxkiln.compiler.tensor.movement import row_major, static
 from onnxkiln.sizes import dims
 from onnxkiln.sizes.dims import Dim
 
@@ -132,3 +132,37 @@ class Fourier(Routine):
         self.result_size = self.signals * 2 * kept
         size = self.result_size + self.workers * 4 * self.padded
         super().__init__(FLOAT64, [size], [x, roots, chirp, response])
+
+
+class Recurrence(Routine):
+    """Linear attention: a matrix of state for each head, which each position updates and reads.
+
+        state = decay * state
+        state += outer(key, rate * (value - key @ state))    With no rates: outer(key, value).
+        result = query @ state
+
+    `query`, `key`, `value` and `decays` are `[batch, position, head, feature]`, where the decays
+    have one feature or those of a key. `rates` are `[batch, position, head]`, and `state` is
+    `[batch, head, key feature, value feature]`. Heads are those of the values. The queries and the
+    keys may have fewer, which neighbours then share, and the queries may have more.
+
+    The result is `[batch, position, head, value feature]`, and after it comes the last state.
+    """
+
+    def __init__(
+        self,
+        operands: tuple[Tensor, Tensor, Tensor],
+        state: Tensor,
+        decays: Tensor,
+        rates: Tensor | None,
+    ) -> None:
+        query, key, value = operands
+        self.batch, self.length = query.shape[:2]
+        self.query_heads, self.key_heads, self.heads = static([x.shape[2] for x in operands])
+        self.depth, self.width = static([key.shape[3], value.shape[3]])
+        self.decay_depth, self.has_rates = decays.shape[3], rates is not None
+        self.result_shape = (*query.shape[:2], max(self.query_heads, self.heads), self.width)
+        size = dims.product(self.result_shape) + state.size
+        super().__init__(
+            value.dtype, [size], [*operands, state, decays, *([] if rates is None else [rates])]
+        )

@@ -30,11 +30,13 @@ _quantized("QLinearSoftmax QLinearWhere", makes_levels=True)
 _quantized("DequantizeLinear", dequantizes=True, keeps_relative_error=True)
 
 
-@record("BiasGelu FastGelu Gelu QuickGelu", _DOMAIN)
-class Gelu(Operator):
+class LikeFirstInput(Operator):
     def results(self) -> list[Fact]:
         return [Fact(self.x.dtype, self.x.dims)]
 
+
+@record("BiasGelu FastGelu Gelu QuickGelu", _DOMAIN)
+class Gelu(LikeFirstInput):
     def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
         return self.map_except(axis, [-1])
 
@@ -171,3 +173,29 @@ class MatMulNBits(Operator):
 
     def quantizes(self) -> bool:
         return bool(self.attribute("accuracy_level") == 4)  # The level that means int8.
+
+
+define("MRotaryEmbedding", LikeFirstInput, _DOMAIN)
+_plain("LinearAttention LinearAttentionGate")
+
+
+@record("GatedAdd GatedRMSNorm", _DOMAIN)
+class Gated(LikeFirstInput):
+    def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
+        need(axis < -1)
+        return self.map_broadcast(axis)
+
+
+@record("MoE", _DOMAIN, chooses_from=2)
+class Experts(LikeFirstInput):
+    """Each token goes through the few experts that its row of the second input scores highest."""
+
+
+@record("QMoE", _DOMAIN)
+class QuantizedExperts(Experts):
+    def quantizes(self) -> bool:
+        """ONNX Runtime multiplies blocks of 8-bit weights as integers at every level."""
+        is_wide = self.attribute("expert_weight_bits") == 8
+        return bool(
+            self.attribute("block_size") and (is_wide or self.attribute("accuracy_level") == 4)
+        )

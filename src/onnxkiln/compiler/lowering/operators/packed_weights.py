@@ -28,14 +28,14 @@ from onnxkiln.sizes import dims
 from onnxkiln.sizes.dims import Dim
 
 
-def _check_format(bits: int, block_size: int) -> None:
+def check_format(bits: int, block_size: int) -> None:
     if bits not in (2, 4, 8):
         raise UnsupportedError(f"weights of {bits} bits are not supported")
     if block_size < 1 or block_size * bits % 8:
         raise ModelError(f"a block of {block_size} weights does not fill whole bytes")
 
 
-def _unpacked(packed: Tensor, bits: int, count: Dim) -> Tensor:
+def unpacked(packed: Tensor, bits: int, count: Dim) -> Tensor:
     """The `count` numbers in each row of bytes, lowest bits first."""
     if packed.dtype != UINT8 or not packed.rank:
         raise ModelError("packed numbers must be rows of uint8")
@@ -64,14 +64,14 @@ def matmul_n_bits(
     weight_prepacked: int = 0,
 ) -> Tensor:
     """An `accuracy_level` of 4 allows 8-bit activations. Float32 meets any other."""
-    _check_format(bits, block_size)
+    check_format(bits, block_size)
     if weight_prepacked or min(K, N) < 1 or packed.size == 0:
         raise UnsupportedError("weights that are empty or packed for a GPU are not supported")
     blocks, dtype = dims.ceil_divide(K, block_size), of_kind(scales, "f").dtype
     width, result = blocks * block_size, None
     packed = reshape(packed, [N, blocks, block_size * bits // 8])
-    levels = cast(_unpacked(packed, bits, block_size), dtype)
-    zeros, scales = _block_parameters(zeros, scales, bits, N, blocks)
+    levels = cast(unpacked(packed, bits, block_size), dtype)
+    zeros, scales = block_parameters(zeros, scales, bits, N, blocks)
 
     if groups is not None:
         order = take(_long_enough(groups, K), 0, 0, K)
@@ -87,14 +87,14 @@ def matmul_n_bits(
     return result if bias is None else result + reshape(bias, [N])
 
 
-def _block_parameters(
+def block_parameters(
     zeros: Tensor | None, scales: Tensor, bits: int, rows: Dim, blocks: Dim
 ) -> list[Tensor]:
     """The zero points and the scales, as `[row, block, 1]` floats."""
     if zeros is None:
         zeros = full([rows, blocks], 2 ** (bits - 1), scales.dtype)
     elif zeros.dtype.kind != "f":
-        zeros = _unpacked(reshape(zeros, [rows, dims.ceil_divide(blocks * bits, 8)]), bits, blocks)
+        zeros = unpacked(reshape(zeros, [rows, dims.ceil_divide(blocks * bits, 8)]), bits, blocks)
     return [reshape(cast(part, scales.dtype), [rows, blocks, 1]) for part in (zeros, scales)]
 
 
@@ -119,7 +119,7 @@ def gather_block_quantized(
 
     A uint8 table is packed along its last axis. A table of 4-bit integers arrives as int8.
     """
-    _check_format(bits, block_size)
+    check_format(bits, block_size)
     if table.dtype.kind == "f":
         raise UnsupportedError("tables of 8- and 4-bit floats are not supported")
     axis, blocked = (normalize_axis(own, table.rank) for own in (gather_axis, quantize_axis))
@@ -141,13 +141,13 @@ def gather_block_quantized(
     levels = gather(table, indices, axis=axis)
     zero: Operand = 0
     if packed:
-        levels = levels if bits == 8 else _unpacked(levels, bits, shape[-1])
+        levels = levels if bits == 8 else unpacked(levels, bits, shape[-1])
         zero = 2 ** (bits - 1)
     if zeros is not None:
-        zero = looked_up(_unpacked(zeros, bits, blocks[-1]) if packed else zeros, "the zero points")
+        zero = looked_up(unpacked(zeros, bits, blocks[-1]) if packed else zeros, "the zero points")
     result = (cast(levels, scales.dtype) - zero) * looked_up(of_kind(scales, "f"), "the scales")
     if packed and (table.rank, axis, blocked) == (2, 0, 1) and shape[1] % block_size == 0:
         by_block = reshape(table, [*blocks, block_size * bits // 8])
-        parameters = _block_parameters(zeros, scales, bits, *blocks)
+        parameters = block_parameters(zeros, scales, bits, *blocks)
         result = embedding(result, indices, [by_block, *parameters])
     return where(reshape(valid, [*valid.shape, *[1] * (table.rank - 1 - axis)]), result, 0)

@@ -1,14 +1,26 @@
 """Rotary position embeddings."""
 
-from onnxkiln.base.errors import UnsupportedError
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnxkiln.base.errors import ModelError, UnsupportedError
 from onnxkiln.compiler.lowering.operators.heads import merge_heads, split_heads
 from onnxkiln.compiler.lowering.operators.indexing import gather
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.tensor import scope
-from onnxkiln.compiler.tensor.core import Tensor
+from onnxkiln.compiler.tensor.core import Tensor, constant
 from onnxkiln.compiler.tensor.expr import INT64
-from onnxkiln.compiler.tensor.maths import cast, generate, positions
-from onnxkiln.compiler.tensor.movement import concat, expand, remap, reshape, take, unsqueeze
+from onnxkiln.compiler.tensor.maths import cast, generate, positions, where
+from onnxkiln.compiler.tensor.movement import (
+    concat,
+    expand,
+    remap,
+    reshape,
+    squeeze,
+    take,
+    unsqueeze,
+)
 from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.sizes.dims import Dim
 from onnxkiln.sizes.guards import ShapeError
@@ -82,6 +94,50 @@ def ort_rotary_embedding(
     if rotary_embedding_dim:
         cos, sin = (_in_rows_of(table, rotary_embedding_dim // 2) for table in (cos, sin))
     return _embedding(x, cos, sin, places, interleaved, heads, rotary_embedding_dim)
+
+
+@lowers("MRotaryEmbedding", domain="com.microsoft")
+def multimodal_rotary_embedding(
+    x: Tensor,
+    places: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    mrope_section: Sequence[int],
+    interleaved: int = 0,
+    is_packed_batching: int = 0,
+    mrope_layout: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+) -> Tensor:
+    """Each pair of features turns by one of three positions: in time, in height or in width."""
+    if is_packed_batching or mrope_layout not in (0, 1):
+        raise UnsupportedError("is_packed_batching and an mrope_layout over 1 are not supported")
+    if x.rank not in (3, 4) or (places.rank, cos.rank, sin.rank) != (3, 2, 2):
+        raise ShapeError("the input must have rank 3 or 4, the positions 3, and the tables 2")
+    if len(mrope_section) != 3 or min(mrope_section) < 0:
+        raise ModelError("mrope_section must be three sizes")
+    guards().equal(places.shape[0], 3, "position_ids must have {1} sets of positions, not {0}")
+    heads = num_heads or x.shape[-1] // (2 * cos.shape[1])
+    sections = tuple(mrope_section)
+    cos, sin = (_by_section(table, places, sections, mrope_layout) for table in (cos, sin))
+    if scale != 1:
+        cos, sin = cos * scale, sin * scale
+    return _embedding(x, cos, sin, None, interleaved, heads, rotary_embedding_dim)
+
+
+@scope.cached
+def _by_section(table: Tensor, places: Tensor, sections: tuple[int, ...], layout: int) -> Tensor:
+    """`[batch, position, pair]`. The sections follow one another, or in layout 1 take turns."""
+    pairs = np.arange(sum(sections))
+    guards().equal(table.shape[1], len(pairs), "the tables have {} pairs, but the sections {}")
+    sets = np.repeat(range(3), sections)
+    if layout == 1:
+        sets = np.where(pairs < 3 * np.take(sections, pairs % 3), pairs % 3, 0)
+    rows = gather(table, places)
+    time, height, width = (squeeze(take(rows, 0, number, 1), 0) for number in range(3))
+    return where(constant(sets == 0), time, where(constant(sets == 1), height, width))
 
 
 def _in_rows_of(table: Tensor, pairs: int) -> Tensor:
