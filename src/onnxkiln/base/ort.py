@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from onnxkiln.base.errors import DeviceError
+from onnxkiln.base.specs import Array
 from onnxkiln.base.system import after_fork, keep_for_ever, utf8_path
 
 CPU = "CPUExecutionProvider"
@@ -97,15 +98,35 @@ def new_session(model: Path | bytes, options: Any, providers: Sequence[Provider]
     return session_class()(source, options, [*providers, CPU], must_start=True)
 
 
-def unoptimized_session(model: Path | bytes, threads: int) -> Any:
-    """A session that runs each node as it is written, in as little memory as it can."""
+def unoptimized_session(
+    model: Path | bytes, threads: int, to_pack: Mapping[str, Array] | None = None
+) -> Any:
+    """A session that runs each node as it is written, in as little memory as it can.
+
+    `to_pack` holds the model's external data, by location. Only if there is any does ONNX Runtime
+    keep packed copies of weights. The arrays must outlive the session.
+    """
     options = session_options(threads, optimize=False)
     options.enable_cpu_mem_arena = False
     options.enable_mem_pattern = False
     options.enable_mem_reuse = False  # A buffer that waits for reuse adds to the peak.
-    options.add_session_config_entry("session.disable_prepacking", "1")
+    options.add_session_config_entry("session.disable_prepacking", "0" if to_pack else "1")
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if to_pack:
+        files = [array.reshape(-1).view("u1") for array in to_pack.values()]
+        options.add_external_initializers_from_files_in_memory(
+            [*to_pack], files, [*map(len, files)]
+        )
+        options.add_session_config_entry(
+            "session.use_external_initializer_file_buffers_directly", "1"
+        )
+        options.add_session_config_entry("session.prepack.enable_parallel", "1")
     return new_session(model, options)
+
+
+def takes_files_in_memory() -> bool:
+    """Whether this release lets `unoptimized_session` take `to_pack`."""
+    return hasattr(runtime().SessionOptions, "add_external_initializers_from_files_in_memory")
 
 
 def is_error(error: Exception, *kinds: str) -> bool:

@@ -5,6 +5,7 @@ import mmap
 import os
 import stat
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -79,12 +80,45 @@ def owned_by_stranger(status: os.stat_result) -> bool:
     return sys.platform != "win32" and status.st_uid not in (0, os.geteuid())
 
 
+_mappings: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictionary()
+_RELEASE_SECONDS = 0.1
+
+
 def map_file(path: Path) -> memoryview:
     """Map a file read-only. The mapping ends when the last view of it is dropped."""
     with open(path, "rb", opener=open_renamable) as file:
         if os.fstat(file.fileno()).st_size == 0:
             return memoryview(b"")
-        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    _mappings[id(mapping)] = mapping
+    return memoryview(mapping)
+
+
+def release_mapped_pages() -> None:
+    """Take the pages of all mapped files out of this process. They stay in the system's cache."""
+    if sys.platform != "win32":
+        for reference in _mappings.valuerefs():
+            if (mapping := reference()) is not None:
+                mapping.madvise(mmap.MADV_DONTNEED)
+
+
+@contextmanager
+def reading_files_once() -> Iterator[None]:
+    """For work that goes through mapped files once, and so should not hold them whole."""
+    done = threading.Event()
+
+    def release() -> None:
+        while not done.wait(_RELEASE_SECONDS):
+            release_mapped_pages()
+
+    thread = threading.Thread(target=release, name="onnxkiln-release", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        release_mapped_pages()
 
 
 def open_renamable(path: str | Path, flags: int = os.O_RDONLY) -> int:

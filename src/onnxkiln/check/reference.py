@@ -3,8 +3,12 @@
 ORT never opens the model's files. It gets the graph as bytes and the large weights as extra
 inputs, which it reads in place. So symbolic links and the 2 GB limit of protobuf do not matter,
 and mapped weights are not copied.
+
+Weights that are quantized in blocks are the exception: ORT packs a copy of them. Otherwise it would
+turn them all into floats in every run, which takes 20 times as long and ignores `accuracy_level`.
 """
 
+import contextlib
 import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -15,12 +19,21 @@ import onnx_ir as ir
 
 from onnxkiln.base.cpu import usable_cores
 from onnxkiln.base.errors import DeviceError, InputError, ModelError
-from onnxkiln.base.ort import IR_VERSION, plain_message, run_options, unoptimized_session
+from onnxkiln.base.ort import (
+    IR_VERSION,
+    plain_message,
+    run_options,
+    takes_files_in_memory,
+    unoptimized_session,
+)
 from onnxkiln.base.specs import Array
+from onnxkiln.base.system import reading_files_once
 from onnxkiln.check.division import guard_divisions
 from onnxkiln.check.widen import widen_narrow_types
 from onnxkiln.check.windows import UnusedRows
 from onnxkiln.graph.io.read import restore_map_types
+from onnxkiln.graph.nodes import is_constant
+from onnxkiln.graph.operators import operator
 
 # Smaller tensors stay in the graph, where ORT's shape inference can read them.
 LARGE_WEIGHT_BYTES = 4096
@@ -46,11 +59,13 @@ class Reference:
         self._unused_rows = UnusedRows(model)
         self._narrow = widen_narrow_types(model)
         guard_divisions(model)
+        self._to_pack = to_pack = _detach_block_weights(model) if takes_files_in_memory() else {}
         self._weights = _turn_weights_into_inputs(model)
         self._outputs = list(dict.fromkeys(str(value.name) for value in model.graph.outputs))
         try:
             proto = restore_map_types(model, ir.to_proto(model)).SerializeToString()
-            self._session = unoptimized_session(proto, usable_cores())
+            with reading_files_once() if to_pack else contextlib.nullcontext():
+                self._session = unoptimized_session(proto, usable_cores(), to_pack)
         except DeviceError:
             raise
         except Exception as error:  # ORT's errors have no base class of their own.
@@ -87,6 +102,21 @@ def with_outputs(model: ir.Model, names: Iterable[str]) -> ir.Model:
     return model
 
 
+def _detach_block_weights(model: ir.Model) -> dict[str, Array]:
+    """Make the main graph's weights in blocks external data, and return that by location."""
+    files: dict[str, Array] = {}
+    for op in map(operator, model.graph):
+        for value in filter(None, map(op.optional, op.block_weights)):
+            tensor, location = value.const_value, f"weight-{len(files)}"
+            if tensor is not None and is_constant(value) and _can_be_fed(tensor, least_bytes=1):
+                files[location] = np.require(tensor.numpy(), requirements=["C", "A"])
+                shape, name = ir.Shape(tensor.shape.numpy()), str(value.name)
+                value.const_value = ir.ExternalTensor(
+                    location, 0, tensor.nbytes, tensor.dtype, shape=shape, name=name
+                )
+    return files
+
+
 def _turn_weights_into_inputs(model: ir.Model) -> dict[str, Array]:
     weights: dict[str, Array] = {}
     for graph in list(model.graphs()):
@@ -105,7 +135,8 @@ def _turn_weights_into_inputs(model: ir.Model) -> dict[str, Array]:
     return weights
 
 
-def _can_be_fed(tensor: ir.TensorProtocol) -> bool:
+def _can_be_fed(tensor: ir.TensorProtocol, least_bytes: int = LARGE_WEIGHT_BYTES) -> bool:
     # ORT takes only NumPy's own types from Python, not those that ml_dtypes adds.
     dtype = tensor.dtype.numpy()
-    return dtype.isbuiltin == 1 and dtype.kind != "O" and tensor.nbytes >= LARGE_WEIGHT_BYTES
+    is_plain = dtype.isbuiltin == 1 and dtype.kind != "O"
+    return is_plain and tensor.nbytes >= least_bytes and not isinstance(tensor, ir.ExternalTensor)

@@ -27,6 +27,7 @@ from onnxkiln.graph.analysis.raw_inputs import (
     layers_unfit_for_int8,
     layers_unfit_for_int16,
 )
+from onnxkiln.graph.operators import operator
 
 # A format pays on a CPU that has any one of its features. int8 in blocks needs none, because the
 # models that use it wait for memory. NEON multiplies 16-bit integers no faster than floats.
@@ -128,7 +129,7 @@ def is_language_model(model: ir.Model) -> bool:
 
     Such a model has outlying activations, and its steps of decoding have single rows.
     """
-    has_blocks = any(node.op_type in ("MatMulNBits", "QMoE") for node in model.graph.all_nodes())
+    has_blocks = any(operator(node).block_weights for node in model.graph.all_nodes())
     return has_blocks or scores_its_vocabulary(model)
 
 

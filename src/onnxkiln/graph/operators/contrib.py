@@ -149,7 +149,7 @@ class GatherBlockQuantized(Operator):
         return (self.operand(0), self.attribute("gather_axis", 0)) if index == 1 else None
 
 
-@record("MatMulNBits", _DOMAIN)
+@record("MatMulNBits", _DOMAIN, block_weights=(1, 2, 3))
 class MatMulNBits(Operator):
     def demanded_sizes(self, weight: Sequence[int]) -> Mapping[int, int]:
         return {-1: self.attribute("K", 0)}
@@ -191,7 +191,7 @@ class Experts(LikeFirstInput):
     """Each token goes through the few experts that its row of the second input scores highest."""
 
 
-@record("QMoE", _DOMAIN)
+@record("QMoE", _DOMAIN, block_weights=(2, 3, 5, 6, 11, 12))
 class QuantizedExperts(Experts):
     def quantizes(self) -> bool:
         """ONNX Runtime multiplies blocks of 8-bit weights as integers at every level."""

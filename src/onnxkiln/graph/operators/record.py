@@ -119,6 +119,8 @@ class Operator:
     returns_scores: ClassVar[bool] = False  # It gives the chosen scores, and then their indices.
     dequantizes: ClassVar[bool] = False
     makes_levels: ClassVar[bool] = False  # Its result is its first input's work, quantized.
+    # The inputs that hold its weights in blocks, with their scales and zero points.
+    block_weights: ClassVar[Sequence[int]] = ()
     # If it multiplies 8-bit levels: the position of each weight, and that of its zero point.
     weight_levels: ClassVar[Sequence[tuple[int, int]]] = ()
 
