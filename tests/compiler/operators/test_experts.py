@@ -49,7 +49,7 @@ def test_float_experts(attributes):
     agrees(float_model(attributes, hidden=37), *feeds())
 
 
-def quantized_model(bits, block, zeros, more=""):
+def quantized_model(bits, block, zeros, more="", shares=False):
     weights = {}
     for name, columns, depth in (("up", 2 * HIDDEN, WIDTH), ("down", WIDTH, HIDDEN)):
         shape = (EXPERTS, columns, depth // block) if block else (EXPERTS, columns)
@@ -59,10 +59,12 @@ def quantized_model(bits, block, zeros, more=""):
         weights[f"{name}_bias"] = normal(EXPERTS, columns)
     operands = "x, scores, up, up_scales, up_bias, down, down_scales, down_bias"
     operands += ', "", "", "", up_zeros, down_zeros' if zeros else ""
+    operands += ', "", shares' if shares else ""
     attributes = f"k = 2, expert_weight_bits = {bits}, {SWIGLU}{more}"
     attributes += f", block_size = {block}" if block else ""
     used = {name: x for name, x in weights.items() if name in operands.split(", ")}
-    return ort_graph(INPUTS, f"y0 = ms.QMoE<{attributes}>({operands})", used)
+    inputs = f"{INPUTS}, float[T,{EXPERTS}] shares" if shares else INPUTS
+    return ort_graph(inputs, f"y0 = ms.QMoE<{attributes}>({operands})", used)
 
 
 @pytest.mark.parametrize(
@@ -79,6 +81,12 @@ def quantized_model(bits, block, zeros, more=""):
 )
 def test_quantized_experts(bits, block, zeros, more, tolerance):
     agrees(quantized_model(bits, block, zeros, more), *feeds(), tolerance=tolerance)
+
+
+@pytest.mark.parametrize("normalizes", [0, 1])
+def test_the_shares_may_be_given_apart_from_the_scores(normalizes):
+    model = quantized_model(4, 32, True, f", normalize_routing_weights = {normalizes}", shares=True)
+    agrees(model, feeds()[1] | {"shares": np.abs(normal(6, EXPERTS, seed=3))})
 
 
 def test_float_experts_can_run_in_int8():

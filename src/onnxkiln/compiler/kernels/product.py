@@ -167,7 +167,7 @@ class ProductWriter:
             yield
             return
         number = self.code.memory(choices.numbers)[batch]
-        with self.code.when(number < choices.count):
+        with self.code.when(number < choices.matrices):
             self.panels_before = number * self.code.size(self.panels)
             yield
 

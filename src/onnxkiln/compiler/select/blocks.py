@@ -73,7 +73,7 @@ def block_product(
 
     If the geometry has choices, the weights hold the columns of one matrix after another.
     """
-    matrices = geometry.choices.count if geometry.choices else 1
+    matrices = geometry.choices.matrices if geometry.choices else 1
     all_columns, blocks, length = static(weights.levels.shape)
     columns = all_columns // matrices
     zeros, scales = value(weights.zeros), value(weights.scales)

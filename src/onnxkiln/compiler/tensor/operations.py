@@ -142,14 +142,14 @@ class Embedding(Computed):
 
 
 class Choices(NamedTuple):
-    """Which of `count` matrices each item of a product's batch is multiplied by.
+    """Which of the `matrices` each item of a product's batch is multiplied by.
 
-    `numbers` is a row-major int64 vector. An item whose number is `count` or more is skipped, and
-    its part of the result is undefined.
+    `numbers` is a row-major int64 vector. An item whose number is too high is skipped, and its part
+    of the result is undefined.
     """
 
     numbers: Tensor
-    count: int
+    matrices: int
 
 
 class Product(Template):
