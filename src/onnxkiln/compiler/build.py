@@ -16,11 +16,11 @@ from onnxkiln.base.options import IN_PLACE
 from onnxkiln.base.report import Rewrite
 from onnxkiln.base.specs import TensorSpec
 from onnxkiln.base.state import InPlace, StateLayout
+from onnxkiln.compiler.entries import header_of, plan_entry_point, plan_in_place
 from onnxkiln.compiler.llvm.isa import isa_for
 from onnxkiln.compiler.lowering.model import lower_model
 from onnxkiln.compiler.lowering.streaming import lower_step
 from onnxkiln.compiler.runtime.library import linked_runtime
-from onnxkiln.compiler.schedule.entries import header_of, plan_entry_point, plan_in_place
 from onnxkiln.compiler.schedule.library import Library
 from onnxkiln.compiler.schedule.planner import Planner
 from onnxkiln.compiler.select.formats import is_language_model, plan_formats

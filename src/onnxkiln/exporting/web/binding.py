@@ -52,7 +52,8 @@ class _Heap:
         limits = wasmtime.Limits(_FIRST_PAGES, MEMORY_BYTES // _PAGE)
         self.memory = _SharedMemory(_engine(), wasmtime.MemoryType(limits, shared=True))
         start = ctypes.addressof(self.memory.data_ptr().contents)  # A shared memory never moves.
-        self.bytes = np.frombuffer((ctypes.c_char * MEMORY_BYTES).from_address(start), np.uint8)
+        whole = memoryview((ctypes.c_char * MEMORY_BYTES).from_address(start))
+        self.bytes: Array = np.frombuffer(whole, np.uint8)
         self._end = _FIRST_PAGES * _PAGE
         self._lengths: dict[int, int] = {}
         self._freed = collections.defaultdict[int, list[int]](list)

@@ -31,7 +31,7 @@ _LINKER_FLAGS = (
 
 def link_module(header: Header, stamp: bytes) -> bytes:
     """`header` finds its weights in the file that has this stamp."""
-    objects = [_glue_object(), *objects_in(header.runtime), *objects_in(header.kernels)]
+    objects = [memoryview(_glue_object()), *objects_in(header.runtime), *objects_in(header.kernels)]
     with tempfile.TemporaryDirectory(prefix="onnxkiln-") as work:
         names = [f"{number}.o" for number in range(len(objects))]
         for name, data in zip(names, objects, strict=True):
