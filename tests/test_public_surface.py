@@ -15,6 +15,9 @@ from onnxkiln.exporting.export import Export
 from onnxkiln.runtime.profile import Profile, Timing
 from onnxkiln.runtime.stream import Stream
 from onnxkiln.runtime.trace import TracedNode
+from onnxkiln.tasks.generation.answer import Answer, Usage
+from onnxkiln.tasks.generation.text import Token
+from onnxkiln.tasks.generation.tools import ToolCall
 from onnxkiln.tools.doctor import Diagnosis
 from onnxkiln.tools.inspect import Inspection
 
@@ -29,6 +32,9 @@ RESULTS = (
     Inspection,
     Diagnosis,
     Export,
+    Token,
+    ToolCall,
+    Usage,
 )
 BACKEND = ("prepare", "run_model", "run_node", "supports_device")
 
@@ -46,7 +52,7 @@ def python_surface(name, thing):
         yield f"{name}: {thing.__base__.__name__}"
     else:
         fields = dataclasses.fields(thing) if dataclasses.is_dataclass(thing) else ()
-        if not fields and thing not in (onnxkiln.Session, Stream):  # Users do not make these.
+        if not fields and thing not in (onnxkiln.Session, Stream, Answer):  # Not made by users.
             yield name + signature(thing)
         members = {field.name: None for field in fields}
         for member, value in sorted((vars(thing) | members).items()):
@@ -72,6 +78,7 @@ def surface():
     for result in RESULTS:
         yield from python_surface(result.__name__, result)
     yield from python_surface("Stream", Stream)
+    yield from python_surface("Answer", Answer)
     for name in COMMANDS:
         yield from command_surface(f"onnxkiln {name}", load_command(name))
 

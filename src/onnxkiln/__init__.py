@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from onnxkiln.runtime.batching.batcher import Batcher
     from onnxkiln.runtime.loading import load, prepare
     from onnxkiln.runtime.session import Session
+    from onnxkiln.scheduling.scheduler import QueueFull
     from onnxkiln.tasks.generation.generator import Generator
     from onnxkiln.tools.audit import audit
     from onnxkiln.tools.doctor import doctor
@@ -48,6 +49,7 @@ __all__ = [
     "InputError",
     "KilnError",
     "ModelError",
+    "QueueFull",
     "Session",
     "UnsupportedError",
     "audit",
@@ -67,6 +69,7 @@ _HOMES = {
     "Batcher": "runtime.batching.batcher",
     "Generator": "tasks.generation.generator",
     "InferenceSession": "compat.inference_session",
+    "QueueFull": "scheduling.scheduler",
     "Session": "runtime.session",
     "audit": "tools.audit",
     "doctor": "tools.doctor",

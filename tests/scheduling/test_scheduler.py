@@ -9,6 +9,7 @@ class Text(Job):
     """A sequential job, which takes as many of its tokens as there is room for."""
 
     is_sequential = True
+    memory = 0
 
     def __init__(self, tokens, memory=0):
         self.tokens, self.memory = tokens, memory

@@ -77,6 +77,28 @@ class DecoderSpec(NamedTuple):
         is_plausible = self.vocabulary >= _LEAST_VOCABULARY or "logit" in self.logits.lower()
         return is_plausible and logits_shape[-1] == self.vocabulary
 
+    @property
+    def resumes_anywhere(self) -> bool:
+        """Whether the state after any number of tokens is the same, whichever call computed it."""
+        return self.is_cut_invariant or self.takes_one_token
+
+    def resume_point(self, length: int, at_most: int) -> int:
+        """How many of a prompt's first `at_most` tokens it may take from another call's state.
+
+        The prompt has `length` tokens, and must get the same bits as if it were read whole. Unless
+        the decoder `resumes_anywhere`, that holds only at the end of one of its own steps.
+        """
+        at_most, point = min(at_most, length - 1), 0
+        if self.resumes_anywhere:
+            return (
+                at_most
+                if self.last_limit(length) < at_most and length <= self.longest_chunked
+                else 0
+            )
+        while (stop := self.span(length, point).stop) <= at_most:
+            point = stop
+        return point
+
     def last_limit(self, length: int) -> int:
         """The greatest of the `length_limits` that a text of this length is beyond, or 0."""
         return max((limit for limit in self.length_limits if limit < length), default=0)

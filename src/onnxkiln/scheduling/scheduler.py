@@ -32,10 +32,14 @@ class Budget(NamedTuple):
 class Job(Generic[Piece]):
     """Work that runs a piece at a time."""
 
-    memory = 0  # The bytes that it holds while it is admitted.
     # Each piece of a sequential job needs the result of the last. Such a job has at most one piece
     # in a batch, and stays until it is removed. Any other job leaves with its last piece.
     is_sequential = False
+
+    @property
+    def memory(self) -> int:
+        """The bytes that it holds while it is admitted."""
+        return 0
 
     @property
     def backlog(self) -> int:
@@ -78,12 +82,21 @@ class Scheduler(Generic[SomeJob, Piece]):
 
     def put(self, job: SomeJob, *, may_wait: bool = True) -> None:
         """Queue a job for admission, or raise QueueFull."""
+        self.require_room(job, may_wait=may_wait)
+        self.waiting.append(job)
+
+    def require_room(self, *jobs: SomeJob, may_wait: bool = True) -> None:
+        """Raise QueueFull if these would have to wait, and may not."""
         if not may_wait or len(self.waiting) >= self.budget.waiting:
             ahead = list(self.waiting)
-            if not self.has_room_for(*ahead, job):
-                count = len(self.admitted) + len(ahead)
+            if not self.has_room_for(*ahead, *jobs):
+                count = len(ahead) if may_wait else len(self.admitted) + len(ahead)
                 raise QueueFull(f"the queue is full: {count} requests are waiting")
-        self.waiting.append(job)
+
+    def preempt(self, job: SomeJob) -> None:
+        """Put an admitted job back at the head of the queue."""
+        self.waiting.appendleft(job)
+        del self.admitted[job]
 
     def remove(self, job: SomeJob) -> None:
         if job in self.waiting:

@@ -1,38 +1,19 @@
 """Chat templates, and where a text ends."""
 
-import numpy as np
 import pytest
 
 from onnxkiln import Generator, ModelError
 from onnxkiln.tasks.folder import ModelFolder
 from onnxkiln.tasks.generation.chat import ChatTemplate
 from onnxkiln.tasks.tokenizer import Tokenizer
-from tests.support.decoders import END, START, byte_tokenizer, export_folder, tokenizer_json
-from tests.support.models import build
+from tests.support.chats import echo_folder
+from tests.support.decoders import END, START, export_folder, tokenizer_json
 
 HELLO = [{"role": "user", "content": "hello"}]
-TURN, MARK = 258, 259
-# Says its prompt again from the start. The prompt ends with <mark>.
-ECHO = """(int64[1,N] input_ids) => (float[1,1,260] logits) {
-    is_mark = Equal(input_ids, mark)
-    marks = Cast <to = 7> (is_mark)
-    at = ArgMax <axis = 1, keepdims = 0> (marks)
-    count = Shape <start = 1> (input_ids)
-    since = Sub(count, at)
-    place = Sub(since, one)
-    token = Gather <axis = 1> (input_ids, place)
-    logits = Gather(eye, token)
-}"""
 
 
 def said(folder, prompt, files=None, **options):
-    tokenizer = byte_tokenizer()
-    for number, text in ((TURN, "<turn>"), (MARK, "<mark>")):
-        tokenizer["added_tokens"] += [
-            tokenizer["added_tokens"][0] | {"id": number, "content": text}
-        ]
-    model = build(ECHO, {"mark": MARK, "one": [1], "eye": np.eye(260, dtype=np.float32)})
-    export_folder(folder, {"model.onnx": model, "tokenizer.json": tokenizer} | (files or {}))
+    echo_folder(folder, files)
     with Generator(folder, target="ort") as generator:
         return "".join(token.text for token in generator.generate(prompt, 13, **options))
 

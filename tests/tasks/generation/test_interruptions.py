@@ -35,7 +35,15 @@ def generator(request, tmp_path_factory):
 def interrupted_at(count):
     """Ctrl-C before the line of that number, of those that generation and its streams run."""
     lines, before = itertools.count(), sys.gettrace()
-    watched = ("steps.py", "scheduler.py", "callers.py", "sampling.py", "stream.py")
+    watched = (
+        "steps.py",
+        "scheduler.py",
+        "callers.py",
+        "sampling.py",
+        "stream.py",
+        "sequence.py",
+        "prefix_cache.py",
+    )
     watched += (f"runtime{os.sep}state.py",)
 
     def trace(frame, event, _):

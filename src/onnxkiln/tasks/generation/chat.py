@@ -10,49 +10,88 @@ from typing import Any, NoReturn
 from onnxkiln.base.errors import InputError, KilnError, ModelError
 from onnxkiln.tasks.extras import library
 from onnxkiln.tasks.folder import ModelFolder
+from onnxkiln.tasks.generation.messages import Message, plain, with_instructions
+from onnxkiln.tasks.generation.tools import OPENING, PYTHON_TAG
 from onnxkiln.tasks.tokenizer import ESCAPE, Tokenizer
 
-Messages = Sequence[Mapping[str, Any]]
+Messages = Sequence[Message]
+
+_GREETING = {"messages": [{"role": "user", "content": "Hello"}]}
 
 
 class ChatTemplate:
     def __init__(self, folder: ModelFolder, tokenizer: Tokenizer) -> None:
         self._label, self._tokenizer = folder.label, tokenizer
-        self._template = _compiled(_source(folder, tokenizer), folder.label)
+        usual, for_tools = _sources(folder, tokenizer)
+        self._template = self._for_tools = _compiled(usual, folder.label)
+        if for_tools != usual:
+            self._for_tools = _compiled(for_tools, folder.label)
+        self._takes_tools = bool(re.search(r"\btools\b", for_tools))
+        self._takes_calls = "tool_calls" in for_tools
+        is_llama = PYTHON_TAG in for_tools or "ipython" in for_tools
+        self.calls_as_llama = is_llama and OPENING not in for_tools
         # A special token of one character cannot be broken in two, and one of spaces is only text.
         texts = [text for text in tokenizer.special_ids if len(text.strip()) > 1]
         self._special = re.compile("|".join(map(re.escape, texts)) or "(?!)")
         self._beginnings = {text[:end] for text in texts for end in range(1, len(text))}
         self._longest = max(map(len, texts), default=0)
         self.end_tokens = (*tokenizer.end_tokens(), *self._end_of_turn())
+        self._takes_parts = self._reads_parts()
 
-    def encode(self, messages: Messages) -> list[int]:
-        for message in messages:
-            if "role" not in message or not {"content", "tool_calls"} & message.keys():
-                raise InputError(
-                    f'a message needs a "role" and a "content", unlike {message!r:.80}'
-                )
-        text = self._render(messages, add_generation_prompt=True)
-        if (escaped := self._escaped(messages)) != messages:
-            safe = self._render(escaped, add_generation_prompt=True)
+    def encode(
+        self,
+        messages: Messages,
+        tools: Messages | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """`options` are further variables of the template, such as Qwen's `enable_thinking`."""
+        options = {} if options is None else options
+        if not (isinstance(options, Mapping) and all(isinstance(key, str) for key in options)):
+            raise InputError(f"template_options must be a dict by name, not {options!r:.80}")
+        if taken := options.keys() & {"messages", "tools"}:
+            raise InputError(f'template_options cannot set "{min(taken)}", which is an argument')
+        traits = {"takes_parts": self._takes_parts, "takes_calls": self._takes_calls}
+        messages = [plain(message, **traits) for message in messages]
+        if tools and not self._takes_tools:
+            messages, tools = with_instructions(messages, tools), None
+        variables = {"messages": messages, "tools": tools, **options}
+        text = self._render(variables)
+        if (escaped := self._escaped(variables)) != variables:
+            safe = self._render(escaped)
             if self._special.findall(safe) != self._special.findall(text):
                 return self._tokenizer.encode_escaped(safe)
         return self._tokenizer.encode(text, add_special_tokens=False)
 
-    def _render(self, messages: Messages, *, add_generation_prompt: bool) -> str:
+    def _render(self, variables: Mapping[str, Any]) -> str:
+        has_tools = variables.get("tools") or any("tool_calls" in m for m in variables["messages"])
+        template = self._for_tools if has_tools else self._template
+        usual = {"tools": None, "documents": None, "add_generation_prompt": True}
         try:
-            text: str = self._template.render(
-                self._tokenizer.named_tokens,
-                messages=messages,
-                tools=None,
-                documents=None,
-                add_generation_prompt=add_generation_prompt,
-            )
+            text: str = template.render({**self._tokenizer.named_tokens, **usual, **variables})
         except InputError:
             raise
         except Exception as error:  # A template is a program, and can fail in any way.
+            if variables is not _GREETING and self._renders_a_greeting():
+                raise InputError(
+                    f"the chat template cannot take these messages: {error}"
+                ) from error
             raise ModelError(f"the chat template of {self._label} failed: {error}") from error
         return text
+
+    def _renders_a_greeting(self) -> bool:
+        try:
+            self._render(_GREETING)
+        except KilnError:
+            return False
+        return True
+
+    def _reads_parts(self) -> bool:
+        """Whether a message's content may be a list. Other templates fail on one, or print it."""
+        parts = [{"type": "text", "text": "Is it so?"}]
+        with contextlib.suppress(KilnError):
+            text = self._render({"messages": [{"role": "user", "content": parts}]})
+            return "Is it so?" in text and not re.search(r"""['"]text['"]:""", text)
+        return False
 
     def _escaped(self, value: Any) -> Any:
         """A copy in which no string holds a special token, nor ends with the beginning of one."""
@@ -75,14 +114,16 @@ class ChatTemplate:
         question, answer = "Is it so?", "It is so."
         messages = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
         with contextlib.suppress(KilnError):
-            after = self._render(messages, add_generation_prompt=False).partition(answer)[2]
+            after = self._render({"messages": messages, "add_generation_prompt": False})
+            after = after.partition(answer)[2]
             for token in self._tokenizer.encode(after.lstrip(), add_special_tokens=False)[:1]:
                 if token in self._tokenizer.added_ids.values():
                     return (token,)
         return ()
 
 
-def _source(folder: ModelFolder, tokenizer: Tokenizer) -> str:
+def _sources(folder: ModelFolder, tokenizer: Tokenizer) -> tuple[str, str]:
+    """The usual template, and the one for chats with tools. Most models have one for both."""
     source = (
         folder.text("chat_template.jinja")
         or tokenizer.config.get("chat_template")
@@ -90,11 +131,11 @@ def _source(folder: ModelFolder, tokenizer: Tokenizer) -> str:
     )
     if isinstance(source, list):
         source = {e.get("name"): e.get("template") for e in source if isinstance(e, dict)}
-    if isinstance(source, dict):
-        source = source.get("default")
+    named = source if isinstance(source, dict) else {"default": source}
+    source, for_tools = named.get("default"), named.get("tool_use")
     if not isinstance(source, str):
         raise ModelError(f"{folder.label} has no chat template. Give the prompt as a string.")
-    return source
+    return source, for_tools if isinstance(for_tools, str) else source
 
 
 def _compiled(source: str, label: str) -> Any:

@@ -1,7 +1,8 @@
 """A decoder's sessions, and what each of their inputs is for."""
 
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,9 +10,11 @@ from onnxkiln.base.decoder import DecoderSpec, InputRole, step_input
 from onnxkiln.base.errors import InputError, ModelError
 from onnxkiln.base.runner import Request, Watch
 from onnxkiln.base.signature import Signature, listed
-from onnxkiln.base.specs import Array, TensorSpec
+from onnxkiln.base.specs import LONGEST_AXIS, Array, TensorSpec
+from onnxkiln.base.state import first_shape
 from onnxkiln.graph.conventions import role_named, usual_pairs
 from onnxkiln.runtime.session import Session, executor_of
+from onnxkiln.runtime.stream import Stream, can_rewind
 
 _ENCODED, _ENCODER_MASK = "encoder_hidden_states", "encoder_attention_mask"
 
@@ -31,8 +34,8 @@ class Decoder:
     ) -> None:
         self.session = session
         described = executor_of(session).interface.decoder
-        self._spec = described or DecoderSpec(roles={}, logits=None, vocabulary=None, state={})
-        self.pairs = self._spec.state
+        self.spec = described or DecoderSpec(roles={}, logits=None, vocabulary=None, state={})
+        self.pairs = self.spec.state
         rest = [spec for spec in session.inputs if spec.name not in self.pairs.values()]
         # The earlier output that gives a state its first value, or an input its constant value.
         sources = {name: output for output, name in usual_pairs(session.inputs, earlier).items()}
@@ -41,9 +44,9 @@ class Decoder:
         self._constants = {spec: sources[spec.name] for spec in rest if spec.name in sources}
         declared = {name: role for name, x in usual_names.items() if (role := role_named(x))}
         fed = [each for each in rest if each not in self._constants]
-        self._fed = _roles_of(fed, {**self._spec.roles, **declared}, label)
+        self._fed = _roles_of(fed, {**self.spec.roles, **declared}, label)
 
-        logits = next((each for each in session.outputs if each.name == self._spec.logits), None)
+        logits = next((each for each in session.outputs if each.name == self.spec.logits), None)
         if logits is None:
             names = listed([each.name for each in session.outputs if each.name not in self.pairs])
             raise ModelError(
@@ -52,6 +55,24 @@ class Decoder:
         self.logits = logits.name
         size = logits.shape[-1] if logits.shape else None
         self.vocabulary = size if isinstance(size, int) else None
+        with self.stream() as stream:
+            self.can_rewind = can_rewind(stream)
+        self._fixed_bytes, self._position_bytes = _state_sizes(session, self.pairs)
+
+    @property
+    def can_speculate(self) -> bool:
+        return self.spec.is_cut_invariant and self.can_rewind
+
+    def stream(self) -> Stream:
+        return self.session.stream(self.pairs)
+
+    def state_bytes(self, positions: int) -> int:
+        return self._fixed_bytes + positions * self._position_bytes
+
+    def positions_within(self, memory: int) -> int:
+        """The longest text whose state fits in this many bytes."""
+        left = max(memory - self._fixed_bytes, 0)
+        return left // self._position_bytes if self._position_bytes else left and LONGEST_AXIS
 
     def first_state(self, earlier: Mapping[str, Array]) -> dict[str, Array]:
         return {name: earlier[source] for name, source in self._states.items()}
@@ -63,13 +84,26 @@ class Decoder:
         }
         return Signature([*self._constants], ()).check_inputs(values)
 
-    def span(self, known: int, fed: int) -> range:
-        """See `DecoderSpec.span`."""
-        return self._spec.span(known, fed)
+    def inputs(self, new: Sequence[int], past: int, rows: int = 1) -> dict[str, Array]:
+        tokens, fed = np.array([new]), self._fed.items()
+        return {spec.name: step_input(spec, role, tokens, past, rows) for spec, role in fed}
 
-    def inputs(self, new: Sequence[int], past: int) -> dict[str, Array]:
-        tokens = np.array([new])
-        return {spec.name: step_input(spec, role, tokens, past) for spec, role in self._fed.items()}
+
+def _state_sizes(session: Session, pairs: Mapping[str, str]) -> tuple[int, int]:
+    """The bytes of the fixed part of the state, and of each position of the part that grows."""
+    interface = executor_of(session).interface
+    specs = {spec.name: spec for spec in (*interface.outputs, *interface.inputs)}
+    stored = interface.in_place.dtypes if interface.in_place else {}
+    fixed = growing = 0
+    for output, name in pairs.items():
+        if specs[name].shape is None or output in interface.state.placeholders:
+            continue
+        shape = first_shape(specs[name], specs[output], interface.state, {}, batch=1)
+        size = (
+            math.prod(filter(None, shape)) * np.dtype(stored.get(name, specs[name].dtype)).itemsize
+        )
+        fixed, growing = (fixed, growing + size) if 0 in shape else (fixed + size, growing)
+    return fixed, growing
 
 
 def _roles_of(
@@ -99,6 +133,13 @@ def _roles_of(
     return roles
 
 
+class Encoded(NamedTuple):
+    """What an encoder gave. Several calls may start from it."""
+
+    outputs: Mapping[str, Array]
+    inputs: Mapping[str, Array]
+
+
 class Encoder:
     def __init__(self, session: Session) -> None:
         self.session = session
@@ -126,9 +167,9 @@ class Encoder:
                 )
         return request
 
-    def run(self, request: Request, watch: Watch | None) -> dict[str, Array]:
+    def run(self, request: Request, watch: Watch | None) -> Encoded:
         request.watch = watch
         outputs = executor_of(self.session).run(request)
         hidden = next(iter(outputs.values()))
         mask = request.inputs.get("attention_mask", np.ones(hidden.shape[:2], np.int64))
-        return {_ENCODED: hidden, _ENCODER_MASK: mask, **outputs}
+        return Encoded({_ENCODED: hidden, _ENCODER_MASK: mask, **outputs}, request.inputs)

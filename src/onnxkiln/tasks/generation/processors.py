@@ -65,6 +65,28 @@ def repetition_penalty(penalty: float, source: Sequence[int] | None = None) -> L
     return process
 
 
+def occurrence_penalties(presence: float, frequency: float, start: int) -> LogitsProcessor:
+    """OpenAI's: lower a logit once if its token occurs from `start` on, and once for each time."""
+
+    def process(tokens: Sequence[int], logits: Array) -> None:
+        seen, counts = np.unique(
+            _known(np.array(tokens[start:], np.int64), logits), return_counts=True
+        )
+        logits[seen] -= presence + frequency * counts
+
+    return process
+
+
+def token_bias(biases: Mapping[int, float]) -> LogitsProcessor:
+    ids, values = np.fromiter(biases, np.int64), np.fromiter(biases.values(), np.float32)
+
+    def process(tokens: Sequence[int], logits: Array) -> None:
+        known = ids < len(logits)
+        logits[ids[known]] += values[known]
+
+    return process
+
+
 def no_repeated_ngram(size: int, source: Sequence[int] | None = None) -> LogitsProcessor:
     """Ban each token that would complete an n-gram of `source`, or else of the text so far."""
 

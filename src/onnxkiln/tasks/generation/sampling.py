@@ -1,6 +1,8 @@
 """Chooses a token from logits. It avoids sorting the whole vocabulary, which is slow."""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,27 +19,35 @@ _LEAST_EXPONENT = -80.0
 class Sampler:
     """Greedy at temperature 0. Otherwise it draws one random number for each token.
 
-    `top_k` applies first, and `top_p` to what it leaves. Setting `drawn` back repeats the draws.
+    `top_k`, `top_p` and `min_p` apply in that order. Setting `drawn` back repeats the draws.
     """
 
     def __init__(
-        self, temperature: float, top_k: int | None, top_p: float | None, seed: int | None
+        self,
+        temperature: float,
+        top_k: int | None,
+        top_p: float | None,
+        seed: int | None,
+        min_p: float | None = None,
     ) -> None:
         if not (isinstance(temperature, _NUMBER) and 0 <= temperature < math.inf):
             raise InputError(f"temperature must be a number, 0 or more, not {temperature!r}")
         if top_p is not None and not (isinstance(top_p, _NUMBER) and 0 < top_p <= 1):
             raise InputError(f"top_p must be above 0 and at most 1, not {top_p!r}")
+        if min_p is not None and not (isinstance(min_p, _NUMBER) and 0 <= min_p <= 1):
+            raise InputError(f"min_p must be from 0 to 1, not {min_p!r}")
         if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
             raise InputError(f"seed must be a whole number, 0 or more, not {seed!r}")
         self._top_k: int | None = None if top_k is None else checked_count("top_k", top_k)
         self._top_p: float | None = None if top_p in (None, 1) else top_p
+        self._min_p = min_p
         self._scale: float | None = min(1 / float(temperature), 1e30) if temperature else None
         self._seed = np.random.SeedSequence(seed)
         self._uniforms: Array = np.empty(0)
         self.drawn = 0
 
     def choose(self, logits: Array) -> int:
-        logits = logits.astype(np.float32, copy=False)
+        logits = scores = logits.astype(np.float32, copy=False)
         best = int(logits.argmax())
         if not math.isfinite(peak := logits[best]):
             raise ModelError(f"the model's greatest logit is {peak}, so no token can be chosen")
@@ -54,14 +64,37 @@ class Sampler:
         if self._top_p is not None:
             kept = _nucleus(weights, self._top_p)
             tokens, weights = kept if tokens is None else tokens[kept], weights[kept]
+        if self._min_p:  # The greatest weight is 1.
+            kept = np.flatnonzero(weights >= self._min_p)
+            tokens, weights = kept if tokens is None else tokens[kept], weights[kept]
         index = _draw(weights, self._next_uniform())
-        return index if tokens is None else int(tokens[index])
+        token = index if tokens is None else int(tokens[index])
+        return (
+            token if scores[token] > -math.inf else best
+        )  # A banned token still has a tiny weight.
 
     def _next_uniform(self) -> float:
         if self.drawn >= len(self._uniforms):
             self._uniforms = np.random.default_rng(self._seed).random(2 * self.drawn + 256)
         self.drawn += 1
         return float(self._uniforms[self.drawn - 1])
+
+
+class Logprobs(NamedTuple):
+    chosen: float
+    top: Sequence[tuple[int, float]]  # The likeliest tokens, the likeliest first.
+
+
+def logprobs_of(logits: Array, token: int, count: int) -> Logprobs:
+    """Natural logarithms of probabilities, in the softmax of these logits."""
+    logits = logits.astype(np.float32, copy=False)
+    peak = float(logits.max())
+    log_total = peak + math.log(np.exp(np.maximum(logits - peak, _LEAST_EXPONENT)).sum())
+    top = _greatest(logits, min(count, len(logits))).tolist() if count else []
+    top.sort(key=lambda other: -logits[other])
+    return Logprobs(
+        float(logits[token]) - log_total, [(n, float(logits[n]) - log_total) for n in top]
+    )
 
 
 def _greatest(values: Array, count: int) -> Array:

@@ -7,128 +7,177 @@ A caller may vanish in the middle of a step, by Ctrl-C or because another thread
 counts only once a single assignment has recorded it. Otherwise it is undone and taken again.
 """
 
-import collections
+import contextlib
+import itertools
 import os
-import sys
-from collections.abc import Collection, Generator, Mapping, Sequence
-from dataclasses import dataclass, field
+import time
+from collections.abc import Generator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from onnxkiln.base.decoder import CHUNK
 from onnxkiln.base.errors import KilnError
-from onnxkiln.base.runner import Request, Watch
+from onnxkiln.base.runner import Request
 from onnxkiln.base.specs import Array
 from onnxkiln.runtime.state import State
 from onnxkiln.runtime.stream import Step, Stream, checkpoint, reserve, restore, step_together
 from onnxkiln.scheduling.callers import Caller, SharedTurn
 from onnxkiln.scheduling.scheduler import Budget, Job, Scheduler
 from onnxkiln.tasks.generation.decoder import Decoder
-from onnxkiln.tasks.generation.processors import LogitsProcessor
-from onnxkiln.tasks.generation.sampling import Sampler
+from onnxkiln.tasks.generation.pace import Pace
+from onnxkiln.tasks.generation.prefix_cache import Entry, PrefixCache, common_length
+from onnxkiln.tasks.generation.sequence import Generation, Progress
+from onnxkiln.tasks.generation.speculation import MOST_GUESSES, Draft, Guesser
 
-# A sequence stays in the batch until this many of its tokens wait for their caller.
+# A generation pauses when this many of its tokens wait for its caller.
 _MOST_AHEAD = 8
-# Room is made at once for the prompt and this many new tokens, and doubles from there.
+# A KV cache starts with room for the prompt and this many new tokens, and grows by half.
 _RESERVED_TOKENS = 256
+# A call waits for another that is reading the same prompt, if that saves it this many tokens.
+_WORTH_WAITING_FOR = 32
 _WATCH_SECONDS = 0.01
 
-
-class Progress(NamedTuple):
-    known: int  # How many tokens the text has, with its prompt.
-    fed: int = 0  # How many of them the decoder has seen.
-    finished: bool = False
-    error: KilnError | None = None
+_arrivals = itertools.count()
 
 
-@dataclass(eq=False)
-class Generation:
-    """One call's tokens, from the prompt to the one that stops it."""
-
-    tokens: list[int]
-    longest: int
-    processors: Sequence[LogitsProcessor]
-    sampler: Sampler
-    stop: Collection[int]
-    watch: Watch | None
-    constants: Mapping[str, Array] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        self.prompt_length = len(self.tokens)
-        self.progress = Progress(self.prompt_length)
-
-    def accept(self, logits: Array, fed: int) -> None:
-        known = self.progress.known
-        if fed < known:
-            self.progress = Progress(known, fed)
-            return
-        del self.tokens[known:]  # An interrupted step may have left one.
-        last = logits.reshape(-1, logits.shape[-1])[-1]
-        if self.processors:
-            last = last.astype(np.float32)
-            for processor in self.processors:
-                processor(self.tokens, last)
-        self.sampler.drawn = known - self.prompt_length
-        self.tokens.append(token := self.sampler.choose(last))
-        self.progress = Progress(known + 1, fed, token in self.stop or known + 1 >= self.longest)
+class _Piece(NamedTuple):
+    member: "_Member"
+    span: range  # The positions to read.
+    stream: Stream
 
 
-class _Member(Job["_Member"]):
-    """A generation's place in the batch."""
+class _Member(Job[_Piece]):
+    """A generation's place in the batch. It has a stream only while it runs."""
 
     is_sequential = True
 
-    def __init__(self, generation: Generation, stream: Stream, state: Mapping[str, Array]) -> None:
-        self.generation, self.stream = generation, stream
-        # The state before any token. One from a decoder of prompts already holds the prompt.
-        self.blank_state = {} if generation.progress.fed else state
+    def __init__(
+        self, generation: Generation, decoder: Decoder, state: Mapping[str, Array], budget: Budget
+    ) -> None:
+        self.generation, self._decoder, self.arrival = generation, decoder, next(_arrivals)
+        self.prompt = np.array(generation.tokens[: generation.prompt_length], np.int64)
+        # A first state that comes from a decoder of prompts already holds the prompt.
+        self.first_state, self.first_fed = state, generation.progress.fed
+        self._given_bytes = sum(x.nbytes for x in (*state.values(), *generation.constants.values()))
+        self._most_bytes = budget.memory  # A lone call must always fit.
+        self.capacity = min(generation.longest, generation.progress.known + _RESERVED_TOKENS)
         self.taken = generation.prompt_length  # The tokens before this have reached the caller.
         self.caller, self.has_left = Caller(), False
+        self.stream: Stream | None = None
+        self.snapshots: Sequence[int] = ()
+        self.guesser: Guesser | None = None
+        self.has_guessed = False
         self.before_step: tuple[Progress, State] | None = None
 
     @property
+    def unread(self) -> int:
+        """How many tokens it has for the decoder. It has none while it is paused."""
+        known, fed, finished, _ = self.generation.progress
+        is_paused = known - self.taken >= _MOST_AHEAD or self.caller.process != os.getpid()
+        return 0 if finished or is_paused or self.has_left else known - fed
+
+    @property
     def backlog(self) -> int:
-        progress = self.generation.progress
-        has_room = progress.known - self.taken < _MOST_AHEAD
-        return has_room and not progress.finished and self.caller.process == os.getpid()
+        return self.unread if self.stream else 0
 
-    def take(self, room: int) -> tuple["_Member", int]:
-        return self, 1
+    @property
+    def memory(self) -> int:
+        if not (self.stream or self.unread):
+            return 0
+        return int(
+            min(self._given_bytes + self._decoder.state_bytes(self.capacity), self._most_bytes)
+        )
 
-    def restart(self, state: Mapping[str, Array]) -> None:
-        generation = self.generation
-        self.stream.reset(state)
-        reserve(self.stream, min(generation.longest, len(generation.tokens) + _RESERVED_TOKENS))
+    def take(self, room: int) -> tuple[_Piece, int]:
+        assert self.stream is not None
+        spec, (known, fed, *_) = self._decoder.spec, self.generation.progress
+        if spec.is_cut_invariant:
+            to_snapshot = (position - fed for position in self.snapshots if position > fed)
+            span = spec.span(known, fed, min(room, CHUNK, *to_snapshot))
+        elif spec.state:  # After a preemption, it must take the very steps that it took before.
+            span = spec.span(max(self.generation.prompt_length, fed + 1), fed)
+        else:
+            span = spec.span(known, fed)
+        return _Piece(self, span, self.stream), span.stop - fed
 
-    def begin_step(self) -> None:
-        """Undo a step that was begun and never recorded, and prepare to undo the next."""
+    def grow(self) -> None:
+        """Ask for the memory that the next step may need."""
+        longest, needed = self.generation.longest, self.generation.progress.known + MOST_GUESSES
+        if needed > self.capacity:
+            self.capacity = min(longest, max(self.capacity * 3 // 2, needed))
+
+    def settle(self, stream: Stream) -> None:
+        """Make the stream hold what `progress` says: no unrecorded step, and no wrong guess."""
         progress = self.generation.progress
         if self.before_step and self.before_step[0] is progress:
-            restore(self.stream, self.before_step[1])
-        self.before_step = progress, checkpoint(self.stream)
+            restore(stream, self.before_step[1])
+        self.before_step = None
+        if self.has_guessed:
+            stream.rewind(max(stream.length - progress.fed, 0))
+            self.has_guessed = False
+
+    def begin_step(self, stream: Stream, span: range) -> None:
+        generation = self.generation
+        self.settle(stream)
+        if (
+            span.start == 0 and self._decoder.pairs
+        ):  # It is new, or its past must be computed again.
+            generation.progress = generation.progress._replace(fed=0)
+            stream.reset({} if self.first_fed else self.first_state)
+        reserve(stream, self.capacity)
+        self.before_step = generation.progress, checkpoint(stream)
+
+    def fail(self, error: Exception) -> None:
+        if self.stream:
+            self.settle(self.stream)
+        self.generation.progress = self.generation.progress._replace(finished=True, error=error)
 
 
 class Steps:
-    def __init__(self, decoder: Decoder) -> None:
-        self._decoder = decoder
-        self._scheduler = scheduler = Scheduler[_Member, _Member](Budget(sys.maxsize))
+    """Runs one decoder's generations. The methods from `_step` on run only in a caller's turn."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        budget: Budget,
+        prefix_cache: int,
+        speculate: bool = False,
+        draft: Draft | None = None,
+    ) -> None:
+        self._decoder, self._draft, self._pace = decoder, draft, Pace()
+        self._speculates = speculate and decoder.can_speculate
+        self._cache = PrefixCache(decoder, prefix_cache)
+        self._scheduler = scheduler = Scheduler[_Member, _Piece](budget)
         self._turn = SharedTurn(lambda: (member.caller for member in scheduler.jobs))
-        # The memory of a finished stream saves the next prompt some page faults.
-        self._spare = collections.deque[Stream](maxlen=1)
 
     def close(self) -> None:
-        self._spare.clear()
+        self._cache.close()
+
+    def require_room(self) -> None:
+        """Raise QueueFull if a new generation would be refused now."""
+        self._scheduler.require_room()
+
+    def continuation(self, other: Generation, count: int) -> list[int]:
+        """As a draft, guess the next tokens of another decoder's generation.
+
+        It draws the same random numbers, and so chooses the same tokens more often.
+        """
+        known = other.progress.known
+        first_draw = known - other.prompt_length
+        own = Generation(other.tokens[:known], known + count, (), other.sampler, (), other.watch)
+        own.first_draw = first_draw
+        with contextlib.suppress(KilnError):  # Its context or its vocabulary may be smaller.
+            return list(self.tokens(own, {}))
+        return []
 
     def tokens(
         self, generation: Generation, state: Mapping[str, Array]
     ) -> Generator[int, None, None]:
         """Join the batch from a first state, and leave it when the iterator ends or is closed."""
-        try:
-            stream = self._spare.pop()
-        except IndexError:
-            stream = self._decoder.session.stream(self._decoder.pairs)
-        member = _Member(generation, stream, state)
-        member.restart(state)
+        member = _Member(generation, self._decoder, state, self._scheduler.budget)
+        if self._speculates:
+            member.guesser = Guesser(generation, self._draft)
         try:
             try:
                 self._scheduler.put(member)
@@ -142,7 +191,7 @@ class Steps:
 
     def _leave(self, member: _Member) -> None:
         member.has_left = True
-        self._turn.run(member.caller, self._remove_those_who_left)
+        self._turn.run(member.caller, self._release_ended)
 
     def _next(self, member: _Member) -> int | None:
         generation = member.generation
@@ -160,35 +209,145 @@ class Steps:
             if not self._turn.run(member.caller, self._step):
                 member.caller.sleep(_WATCH_SECONDS if generation.watch else None)
 
-    def _remove_those_who_left(self) -> None:
+    def _step(self) -> None:
+        self._release_ended()
+        self._admit()
+        members = list(self._scheduler.admitted)
+        decoding = sum(member.backlog == 1 for member in members)
+        prefill = self._pace.prefill_tokens(decoding)
+        self._start_some(members, prefill)
+        is_reading = any(member.backlog > 1 for member in members)
+        for member in members:
+            if member.backlog > 1:  # Prefill gets the room that decoding leaves.
+                self._scheduler.admitted.move_to_end(member)
+        if pieces := self._scheduler.next_batch(decoding + prefill):
+            self._run(pieces, may_guess=not is_reading)
+
+    def _release_ended(self) -> None:
         for member in self._scheduler.jobs:
             if member.has_left:
+                self._release(member)
                 self._scheduler.remove(member)
-                self._spare.append(member.stream)
 
-    def _step(self) -> None:
-        self._remove_those_who_left()
-        self._scheduler.admit()
-        decoder, batch, steps, ends = self._decoder, self._scheduler.next_batch(), [], []
-        if not batch:
+    def _admit(self) -> None:
+        """Fit the running calls into the budget, and admit those that wait if there is room."""
+        scheduler = self._scheduler
+        for member in scheduler.admitted:
+            member.grow()
+        scheduler.admit()
+        if scheduler.has_room_for() and not scheduler.waiting:
             return
-        for member in batch:
-            member.begin_step()
+        for member in scheduler.admitted:  # A call that nobody reads must not hold up the others.
+            if not member.unread:
+                self._release(member)
+        while not scheduler.has_room_for():
+            running = [member for member in scheduler.admitted if member.memory]
+            if len(running) < 2:
+                break
+            last = max(running, key=lambda member: (member.stream is None, member.arrival))
+            self._release(last)
+            scheduler.preempt(last)
+        scheduler.admit()
+
+    def _release(self, member: _Member) -> None:
+        """Give its stream to the prefix cache. If the call goes on, it starts again from there."""
+        if stream := member.stream:
+            member.settle(stream)
+            member.stream = None
+            self._cache.keep(self._entry(member, stream))
+
+    def _entry(self, member: _Member, stream: Stream) -> Entry:
+        generation = member.generation
+        fed = generation.progress.fed
+        return self._cache.entry(generation.tokens, fed, generation.prompt_length, stream)
+
+    def _start_some(self, members: Sequence[_Member], prefill: int) -> None:
+        """Start calls while the step has room. Short prompts go in order, and pass long ones."""
+        for member in members:
+            if member.stream is None and member.unread:
+                readers = [other for other in members if other.backlog > 1]
+                if sum(other.backlog for other in readers if other.backlog <= CHUNK) >= prefill:
+                    return
+                if not any(self._will_serve(other, member) for other in readers):
+                    try:
+                        self._start(member, members)
+                    except KilnError as error:
+                        member.fail(error)
+
+    def _will_serve(self, reader: _Member, member: _Member) -> bool:
+        """Whether a call is about to read much of the other's prompt, which it can then copy."""
+        if not self._cache.limit:
+            return False
+        shared = common_length(reader.prompt, member.prompt)
+        usable = self._decoder.spec.resume_point(len(member.prompt), shared)
+        return (
+            self._decoder.can_rewind
+            and usable >= reader.generation.progress.fed + _WORTH_WAITING_FOR
+        )
+
+    def _start(self, member: _Member, members: Sequence[_Member]) -> None:
+        generation, known = member.generation, member.generation.progress.known
+        running = []
+        for other in members if self._cache.limit else ():
+            if other.stream:
+                other.settle(other.stream)
+                running.append(self._entry(other, other.stream))
+        resumes_anywhere = self._decoder.spec.resumes_anywhere
+        text = np.array(generation.tokens[:known]) if resumes_anywhere else member.prompt
+        stream, fed, member.snapshots = self._cache.start(text, member.capacity, running)
+        if known == generation.prompt_length:
+            generation.cached_tokens = fed
+        if member.first_fed:
+            stream.reset(member.first_state)
+        generation.progress = generation.progress._replace(fed=member.first_fed or fed)
+        member.stream = stream
+        self._pace.begin_prompt()
+
+    def _run(self, pieces: Sequence[_Piece], may_guess: bool) -> None:
+        decoder, steps, guessed = self._decoder, [], []
+        calls = sum(len(span) == member.unread == 1 for member, span, _ in pieces)
+        prefill = sum(len(piece.span) for piece in pieces) - calls
+        for member, span, stream in pieces:
             generation = member.generation
-            span = decoder.span(generation.progress.known, generation.progress.fed)
-            if span.start < generation.progress.fed and decoder.pairs:
-                member.restart(member.blank_state)  # The model's past must be computed again.
-            inputs = decoder.inputs(generation.tokens[span.start : span.stop], span.start)
-            inputs.update(generation.constants)
-            request = Request(inputs, [decoder.logits], watch=generation.watch)
-            steps.append(Step(member.stream, request, 1))
-            ends.append(span.stop)
-        for member, answer, end in zip(batch, step_together(steps), ends, strict=True):
-            generation = member.generation
+            member.begin_step(stream, span)
+            guessed.append(guesses := self._guesses(member, span, calls) if may_guess else [])
+            tokens, rows = generation.tokens[span.start : span.stop] + guesses, 1 + len(guesses)
+            inputs = {**decoder.inputs(tokens, span.start, rows), **generation.constants}
+            steps.append(
+                Step(stream, Request(inputs, [decoder.logits], watch=generation.watch), rows)
+            )
+        start = time.perf_counter()
+        for piece, guesses, answer in zip(pieces, guessed, step_together(steps), strict=True):
             try:
-                if isinstance(answer, KilnError):
-                    raise answer
-                generation.accept(answer[decoder.logits], end)
-            except KilnError as error:
-                generation.progress = generation.progress._replace(finished=True, error=error)
-            member.before_step = None
+                self._finish_step(piece, guesses, answer)
+            except Exception as error:  # It belongs to that call, not to the one that has the turn.
+                piece.member.fail(error)
+        rows = calls + sum(map(len, guessed))
+        self._pace.record(time.perf_counter() - start, calls, rows, prefill)
+
+    def _guesses(self, member: _Member, span: range, calls: int) -> list[int]:
+        generation, spec, known = member.generation, self._decoder.spec, span.stop
+        if member.guesser is None or len(span) > 1 or known < generation.progress.known:
+            return []
+        limits = (limit for limit in (*spec.length_limits, spec.longest_chunked) if limit >= known)
+        end = min(generation.longest - 1, *limits) if known <= spec.longest_chunked else known
+        guesses = member.guesser.guess(end - known, calls, self._pace)
+        member.has_guessed = bool(guesses)
+        return guesses
+
+    def _finish_step(
+        self, piece: _Piece, guesses: Sequence[int], answer: dict[str, Array] | KilnError
+    ) -> None:
+        member, span, stream = piece
+        logits = None if isinstance(answer, KilnError) else answer[self._decoder.logits]
+        rows = 0 if logits is None else logits.size // max(logits.shape[-1], 1)
+        if guesses and rows <= len(guesses):
+            # The model gives only its last logits, or failed on a guess. Redo the step without.
+            member.guesser = None
+            return
+        if isinstance(answer, KilnError):
+            raise answer
+        member.generation.accept(answer[self._decoder.logits], span.stop, guesses)
+        member.before_step = None
+        if span.stop in member.snapshots:
+            self._cache.keep(self._entry(member, stream.fork()))

@@ -1,9 +1,13 @@
 """Generated text: tokens as whole characters, and stop strings."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from onnxkiln.base.errors import InputError
+from onnxkiln.tasks.settings import is_integer
 from onnxkiln.tasks.tokenizer import Tokenizer
 
 _BROKEN = "\ufffd"  # What the bytes of an unfinished character decode to.
@@ -15,6 +19,8 @@ class Token(NamedTuple):
 
     id: int
     text: str
+    logprob: float | None = None  # These two are there if the call asked for `logprobs`.
+    top_logprobs: "tuple[Token, ...]" = ()
 
 
 def with_text(ids: Iterable[int], tokenizer: Tokenizer, before: Sequence[int]) -> Iterator[Token]:
@@ -36,6 +42,20 @@ def with_text(ids: Iterable[int], tokenizer: Tokenizer, before: Sequence[int]) -
             )
             context, given = len(window), len(tokenizer.decode(window))
         yield Token(token, new)
+
+
+def text_after(before: int, token: int, tokenizer: Tokenizer) -> str:
+    """A token's text by itself. Without one before it, it could lose its leading space."""
+    context = tokenizer.decode([before])
+    if not context or _BROKEN in context:
+        return tokenizer.decode([token])
+    return tokenizer.decode([before, token])[len(context) :]
+
+
+def speller(special_ids: Mapping[str, int]) -> Callable[[Token], str]:
+    """A function that gives a token's text, and spells out a special token, which has none."""
+    spellings = {token: text for text, token in special_ids.items()}
+    return lambda token: token.text + spellings.get(token.id, "")
 
 
 def until(
@@ -71,7 +91,24 @@ class Stops(NamedTuple):
     def cut(self, tokens: Iterable[Token], special_ids: Mapping[str, int]) -> Iterator[Token]:
         """A special token has no text, but a stop string that spells one out does match it."""
         if spelled := [stop for stop in self.texts if any(text in stop for text in special_ids)]:
-            spellings = {token: text for text, token in special_ids.items()}
-            tokens = until(tokens, spelled, lambda token: token.text + spellings.get(token.id, ""))
+            tokens = until(tokens, spelled, speller(special_ids))
         tokens = itertools.takewhile(lambda token: token.id not in self.ids, tokens)
         return until(tokens, self.texts) if self.texts else tokens
+
+
+def stops_of(stop: object, end_tokens: Set[int], stop_strings: Sequence[str]) -> Stops:
+    """A call's `stop` adds to the model's own ends, unless it is empty: then nothing is left."""
+    if stop is None:
+        return Stops(frozenset(end_tokens), stop_strings)
+    if isinstance(stop, np.ndarray):
+        stop = stop.tolist()
+    given: list[Any] = [stop]
+    if isinstance(stop, Iterable) and not isinstance(stop, str | bytes):
+        given = [*stop]
+    texts = [each for each in given if isinstance(each, str) and each]
+    ids = {int(each) for each in given if is_integer(each)}
+    if not all(each in texts or is_integer(each) for each in given):
+        raise InputError(f"stop must hold token ids or strings that are not empty: {stop!r:.80}")
+    if not given:
+        return Stops(frozenset(), ())
+    return Stops(frozenset(ids | end_tokens), [*texts, *stop_strings])

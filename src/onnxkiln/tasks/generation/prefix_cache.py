@@ -1,0 +1,120 @@
+"""The prefix cache: the states of recent calls, from which a later call goes on.
+
+A call resumes only where that gives the same bits as reading its whole prompt: see
+`DecoderSpec.resume_point`. A state that can rewind serves any prefix of its text. One that cannot,
+such as a hybrid model's, serves only texts that begin with all of its own.
+
+One thread at a time uses the cache. An interruption can lose an entry, but not damage one.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxkiln.base.specs import Array
+from onnxkiln.runtime.stream import Stream, fork_prefix, state_bytes
+from onnxkiln.tasks.generation.decoder import Decoder
+
+_MOST_ENTRIES = 256  # Each call compares its prompt with all of them.
+# A call takes an entry over if that loses at most this many positions. Otherwise it makes a copy.
+_MOST_LOST = 24
+# A template often ends a prompt with a few tokens that the next turn's prompt does not have there.
+_TEMPLATE_TAIL = 8
+
+
+class Entry(NamedTuple):
+    tokens: Array  # Those that may be reused. A stream that can rewind may hold more.
+    fed: int  # How many the stream holds.
+    stream: Stream
+    nbytes: int = 0
+
+
+class Start(NamedTuple):
+    stream: Stream
+    fed: int
+    snapshots: Sequence[int] = ()  # Positions at which the call should `keep` a copy of its state.
+
+
+def common_length(a: Array, b: Array) -> int:
+    shorter = min(len(a), len(b))
+    different = np.flatnonzero(a[:shorter] != b[:shorter])
+    return int(different[0]) if len(different) else shorter
+
+
+class PrefixCache:
+    def __init__(self, decoder: Decoder, limit: int) -> None:
+        self._decoder, self.limit = decoder, limit
+        self._entries: list[Entry] = []  # The least recently used is first.
+        # A stream that is no longer needed. Reusing its memory saves a new call some page faults.
+        self._spare: list[Stream] = []
+
+    @property
+    def nbytes(self) -> int:
+        return sum(entry.nbytes for entry in self._entries)
+
+    def close(self) -> None:
+        self.limit, self._entries, self._spare = 0, [], []
+
+    def entry(self, tokens: Sequence[int], fed: int, prompt_length: int, stream: Stream) -> Entry:
+        """Describe a call's state."""
+        reusable = fed if self._decoder.spec.resumes_anywhere else min(fed, prompt_length)
+        return Entry(np.array(tokens[:reusable], np.int64), fed, stream)
+
+    def start(self, text: Array, capacity: int, running: Iterable[Entry]) -> Start:
+        """A stream that holds as much of `text` as any cached or running call has read."""
+        decoder, length = self._decoder, len(text)
+        if not self.limit:
+            return Start(self._blank(), 0)
+        # Cached entries are first, and so win a tie: only they can be taken over.
+        entries = [*reversed(self._entries), *(running if decoder.can_rewind else ())]
+        shared = [common_length(entry.tokens, text) for entry in entries]
+        usable = [self._usable(each, n, length) for each, n in zip(entries, shared, strict=True)]
+        fed = max(usable, default=0)
+        best = entries[usable.index(fed)] if fed else None
+        others = [entry for entry in self._entries if entry is not best]
+        is_cached = len(others) < len(self._entries)
+        if best and decoder.can_rewind and is_cached and len(best.tokens) - fed <= _MOST_LOST:
+            self._entries = others
+            best.stream.rewind(best.fed - fed)
+            return Start(best.stream, fed)
+        if best and is_cached:
+            self._entries = [*others, best]
+        if decoder.can_rewind:
+            return Start(fork_prefix(best.stream, fed, capacity) if best else self._blank(), fed)
+        # Where this text parts from an earlier one, as after a system prompt, the next may too.
+        wanted = (max(shared, default=0), length - _TEMPLATE_TAIL)
+        points = {decoder.spec.resume_point(length, at_most) for at_most in wanted}
+        stream = best.stream.fork() if best else self._blank()
+        return Start(stream, fed, sorted(point for point in points if point > fed))
+
+    def keep(self, entry: Entry) -> None:
+        """Take a stream that no call uses any more, and evict what is then over the limit."""
+        decoder, entry = self._decoder, entry._replace(nbytes=state_bytes(entry.stream))
+        is_whole = entry.fed == (entry.stream.length if decoder.can_rewind else len(entry.tokens))
+        if not (is_whole and entry.fed and entry.nbytes <= self.limit):
+            self._spare = [entry.stream]
+            return
+        entries = [*(each for each in self._entries if not self._covers(entry, each)), entry]
+        while len(entries) > _MOST_ENTRIES or sum(each.nbytes for each in entries) > self.limit:
+            del entries[0]
+        self._entries = entries
+
+    def _blank(self) -> Stream:
+        return self._spare.pop() if self._spare else self._decoder.stream()
+
+    def _usable(self, entry: Entry, shared: int, length: int) -> int:
+        spec = self._decoder.spec
+        is_alike = spec.last_limit(entry.fed) == spec.last_limit(length)
+        if not (shared and is_alike and entry.fed <= spec.longest_chunked):
+            return 0
+        point = spec.resume_point(length, shared)
+        return point if self._decoder.can_rewind or point == entry.fed else 0
+
+    def _covers(self, new: Entry, old: Entry) -> bool:
+        """Whether the new entry serves every text that the old one serves."""
+        spec = self._decoder.spec
+        if not self._decoder.can_rewind and old.fed != new.fed:
+            return False
+        is_alike = spec.last_limit(old.fed) == spec.last_limit(new.fed)
+        return is_alike and common_length(old.tokens, new.tokens) == len(old.tokens)
