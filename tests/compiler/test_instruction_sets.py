@@ -43,6 +43,7 @@ def test_a_spin_loop_pauses_and_uses_the_best_atomics(cpu, wanted):
     [
         ("x86-64-v3", Operands.INT8, "vpmaddwd"),
         ("x86-64-v3-vnni", Operands.INT8, "vpdpbusd"),
+        ("x86-64-v3", Operands.INT8_SMALL_PAIRS, "vpmaddubsw"),
         ("x86-64-v3", Operands.INT16, "vpmaddwd"),
         ("x86-64-v3-vnni", Operands.INT16, "vpdpwssd"),
         ("x86-64-v4-vnni", Operands.INT16, "vpdpwssd"),

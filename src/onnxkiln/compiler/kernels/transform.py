@@ -12,6 +12,7 @@ from onnxkiln.compiler.kernels.kernel import Kernel, KernelCode
 from onnxkiln.compiler.kernels.statement import Statement, cost
 from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.llvm.memory import Memory
+from onnxkiln.compiler.llvm.microkernels.tile import WORD
 from onnxkiln.compiler.llvm.values import Value
 from onnxkiln.compiler.tensor import expr, layout
 from onnxkiln.compiler.tensor.core import Tensor
@@ -28,13 +29,14 @@ MOST_CHANNELS = 2048
 
 def transform_kernel(isa: Isa, transform: Transform, epilogue: Statement) -> Kernel:
     """`epilogue` loops over the images, the rows, the pixels of a row and the channels."""
-    code, lanes, matrix = KernelCode(isa), isa.lanes, transform.matrix
+    code, dtype, matrix = KernelCode(isa), transform.dtype, transform.matrix
+    lanes, stored = isa.lanes * WORD // dtype.itemsize, transform.patches.source.dtype
     (image, row, pixel, channel), store = epilogue.loops, epilogue.body
     images, height, width, channels = epilogue.extents
     side, reach = len(matrix), len(matrix[0])
     counts = (images, dims.ceil_divide(height, side), dims.ceil_divide(width, side))
     pitch = code.size(dims.ceil_divide(channels, lanes) * lanes)
-    results, table = Memory(code.scratch, FLOAT32), Memory(code.scratch + _TABLE_START)
+    results, table = Memory(code.scratch, dtype), Memory(code.scratch + _TABLE_START)
     patch = expr.loop(dims.product(counts))
     place = layout.unflatten(patch.dim, counts)
 
@@ -51,7 +53,8 @@ def transform_kernel(isa: Isa, transform: Transform, epilogue: Statement) -> Ker
             _list_pixels(emitter, transform.patches, place, reach, table)
             for inner, at in emitter.sweep(channel, lanes, 0, code.size(channels)):
                 pixels = (
-                    Memory(table[n], FLOAT32).load(at, lanes, inner.mask) for n in range(reach**2)
+                    Memory(table[n], stored).load(at, lanes, inner.mask).to(dtype)
+                    for n in range(reach**2)
                 )
                 lines = [_times(matrix, [next(pixels) for _ in range(reach)]) for _ in range(reach)]
                 for x, column in enumerate(zip(*lines, strict=True)):

@@ -116,6 +116,8 @@ def product(left: Tensor, right: Tensor, geometry: Geometry, fill: Tensor | floa
     if math.prod(taps) > MOST_TAPS:
         raise UnsupportedError(f"a window of more than {MOST_TAPS} taps is not supported")
     operands = _BY_LEFT_TYPE[left.dtype]
+    if operands is Operands.INT8 and _has_small_pairs(right):
+        operands = Operands.INT8_SMALL_PAIRS
     microkernel = target_isa().microkernel(operands)
     if left.dtype != microkernel.left:
         left = _widened(left, microkernel.left)
@@ -160,6 +162,18 @@ def product(left: Tensor, right: Tensor, geometry: Geometry, fill: Tensor | floa
         sources,
         geometry.order,
     ).choosing(geometry.choices)
+
+
+def _has_small_pairs(right: Tensor) -> bool:
+    """Whether the CPU has a faster step for such weights, and these prove that it cannot saturate.
+
+    That holds for all weights of 7 bits, which is what a quantizer's `reduce_range` gives.
+    """
+    if not (right.fixed and target_isa().supports(Operands.INT8_SMALL_PAIRS)):
+        return False
+    weights = value(right)
+    pairs = weights[..., :-1:2, :].astype(INT16) + weights[..., 1::2, :]
+    return bool((np.abs(pairs) <= 128).all())
 
 
 def is_bound_by_reading(right: Tensor, geometry: Geometry) -> bool:

@@ -53,6 +53,12 @@ def per_tensor(x: Tensor) -> Quantized | None:
     return Quantized(found.integers, *(reshape(part, ()) for part in found[1:] if part is not None))
 
 
+def per_filter(weights: Tensor) -> Quantized | None:
+    """The levels of a convolution's weights, if each filter has one zero and one scale."""
+    found = _as_quantized(weights, INT8)
+    return found and _constant_along(found, range(1, weights.rank))
+
+
 def on_levels(x: Tensor, rearrange: Callable[[Tensor, Tensor | float], Tensor]) -> Tensor:
     """Rearrange `x`, or its levels if it has them, so that it stays quantized.
 

@@ -9,6 +9,7 @@ patch with an outlier, a NaN or a window of zeros is computed directly, which ea
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots, polyvander
@@ -20,14 +21,15 @@ from onnxkiln.compiler.kernels.transform import MOST_CHANNELS
 from onnxkiln.compiler.select import formats
 from onnxkiln.compiler.select.products import Geometry, product, target_isa
 from onnxkiln.compiler.select.quantized import is_quantized
-from onnxkiln.compiler.tensor import scope
-from onnxkiln.compiler.tensor.core import Constant, Tensor
+from onnxkiln.compiler.tensor import expr, scope
+from onnxkiln.compiler.tensor.core import Constant, Tensor, constant
 from onnxkiln.compiler.tensor.evaluate import value
-from onnxkiln.compiler.tensor.expr import FLOAT32, Expr, Op, constant, guarded
+from onnxkiln.compiler.tensor.expr import FLOAT32, Expr, Op, guarded
 from onnxkiln.compiler.tensor.maths import Reduction, reduce
 from onnxkiln.compiler.tensor.movement import (
     contiguous_along,
-    full,
+    copy,
+    expand,
     inside_all,
     locate,
     reshape,
@@ -43,44 +45,65 @@ from onnxkiln.sizes.dims import Dim, Shape
 # With infinity as the sixth. Points near 1 in size keep the error to about 2e-6 of the largest
 # output, a quarter of what the usual 0, ±1, ±2 give.
 _POINTS = (0.0, 0.625, -0.625, 1.5, -1.5)
-_OUT, _IN = 4, 6
+_OUT = 4
 
 # With fewer channels than this, the transforms take most of what the products save.
 _FEWEST_CHANNELS = 48
 # The weights grow fourfold, so reading them outweighs the saving unless there are enough patches
 # or, where the image's size is free, they stay small.
-_FEWEST_PATCHES = 16
+FEWEST_PATCHES = 16
 _MOST_WEIGHTS_AT_ANY_SIZE = 256 * 256
 # An output's error is 2e-6 of its patch's largest window, so at most this many times its own share.
 _WIDEST_RATIO = 32
 _DEAD_FILTER = 1e-6  # Training leaves some filters with no larger weight. They count nothing.
 
 
-def _matrices() -> tuple[Array, Array, Array]:
-    """Those for the input, the filter and the output."""
-    others = [[q for q in _POINTS if q != p] for p in _POINTS]
-    for_input = [np.append(polyfromroots(roots), 0) for roots in others] + [polyfromroots(_POINTS)]
-    scales = [np.prod(np.subtract(p, roots)) for p, roots in zip(_POINTS, others, strict=True)]
-    for_filter = np.vstack([polyvander(_POINTS, 2) / np.c_[scales], np.eye(3)[-1]])
-    for_output = np.vstack([polyvander(_POINTS, _OUT - 1), np.eye(_OUT)[-1]]).T
-    return np.array(for_input).round(12), for_filter, for_output
+class Matrices(NamedTuple):
+    """Each transforms one axis."""
+
+    for_input: Array
+    for_filter: Array
+    for_output: Array
+
+
+def matrices_at(points: Sequence[float]) -> Matrices:
+    """Those that evaluate at these points and infinity. A patch has one output fewer a side."""
+    others = [[q for q in points if q != p] for p in points]
+    for_input = [np.append(polyfromroots(roots), 0) for roots in others] + [polyfromroots(points)]
+    scales = [np.prod(np.subtract(p, roots)) for p, roots in zip(points, others, strict=True)]
+    for_filter = np.vstack([polyvander(points, 2) / np.c_[scales], np.eye(3)[-1]])
+    outputs = len(points) - 1
+    for_output = np.vstack([polyvander(points, outputs - 1), np.eye(outputs)[-1]]).T
+    return Matrices(np.array(for_input).round(12), for_filter, for_output)
+
+
+def is_wide_3x3(weights: Tensor, slides: Sequence[Window], group: int) -> bool:
+    """Whether a convolution has the shape that Winograd's algorithm needs."""
+    filters, channels, *_ = static(weights.shape)
+    return (
+        WINOGRAD not in scope.current().settings.skip
+        and [(slide.size, slide.stride, slide.dilation) for slide in slides] == [(3, 1, 1)] * 2
+        and group == 1
+        and weights.fixed
+        and _FEWEST_CHANNELS <= min(filters, channels) <= max(filters, channels) <= MOST_CHANNELS
+    )
+
+
+def has_patches(weights: Tensor, slides: Sequence[Window], side: int, fewest: int) -> bool:
+    """Whether an image has enough patches of this many outputs a side to repay larger weights."""
+    filters, channels, *_ = static(weights.shape)
+    patches = dims.product(dims.ceil_divide(slide.count, side) for slide in slides)
+    if isinstance(patches, int):
+        return patches >= fewest
+    return filters * channels <= _MOST_WEIGHTS_AT_ANY_SIZE
 
 
 def suits_winograd(x: Tensor, weights: Tensor, slides: Sequence[Window], group: int) -> bool:
-    filters, channels, *_ = static(weights.shape)
-    if WINOGRAD in scope.current().settings.skip:
-        return False
-    if [(slide.size, slide.stride, slide.dilation) for slide in slides] != [(3, 1, 1)] * 2:
-        return False
-    if group != 1 or not weights.fixed or is_quantized(x):
+    if not is_wide_3x3(weights, slides, group) or is_quantized(x):
         return False
     if not formats.allows_winograd():
         return False
-    if not _FEWEST_CHANNELS <= min(filters, channels) <= max(filters, channels) <= MOST_CHANNELS:
-        return False
-    patches = dims.product(dims.ceil_divide(slide.count, _OUT) for slide in slides)
-    small = filters * channels <= _MOST_WEIGHTS_AT_ANY_SIZE
-    if not (patches >= _FEWEST_PATCHES if isinstance(patches, int) else small):
+    if not has_patches(weights, slides, _OUT, FEWEST_PATCHES):
         return False
     if reason := _needs_plain_sums(value(weights)):
         scope.current().report(WINOGRAD, reason)
@@ -100,35 +123,47 @@ def _needs_plain_sums(weights: Array) -> str | None:
 
 def winograd(x: Tensor, weights: Tensor, slides: Sequence[Window]) -> Tensor:
     """From channels-last to channels-last, with weights as ONNX has them."""
-    filters, channels, *_ = static(weights.shape)
     formats.record(Format.F32)
-    for_input, for_filter, for_output = _matrices()
-    down, across = (dims.ceil_divide(slide.count, _OUT) for slide in slides)
-    images, padded = x.shape[0], (down * _IN, across * _IN)
     x = contiguous_along(x, -1)
-    pixels = _patches(x, _OUT, [slide.before for slide in slides])
+    pixels = patches_of(x, _OUT, [slide.before for slide in slides], constant(0, FLOAT32))
     direct = DirectPatches(_uneven_patches(x, slides), pixels, _by_vector(weights))
-    patches = Transform((images, *padded, channels), for_input.tolist(), pixels)
+    return convolve_patches(matrices_at(_POINTS), pixels, x.shape[0], weights, slides, direct)
+
+
+def convolve_patches(
+    matrices: Matrices,
+    pixels: Patches,
+    images: Dim,
+    weights: Tensor,
+    slides: Sequence[Window],
+    direct: DirectPatches | None = None,
+) -> Tensor:
+    """Transform, multiply and transform back. The products' operands have the weights' type."""
+    filters, channels, *_ = static(weights.shape)
+    side, size = matrices.for_output.shape
+    down, across = (dims.ceil_divide(slide.count, side) for slide in slides)
+    padded = (images, down * size, across * size)
+    patches = Transform(weights.dtype, (*padded, channels), matrices.for_input.tolist(), pixels)
 
     def transformed_weights() -> Array:
-        both = np.kron(for_filter, for_filter).astype(FLOAT32)
+        both = np.kron(matrices.for_filter, matrices.for_filter).astype(FLOAT32)
         by_tap = value(weights).reshape(filters, channels, 9).T.reshape(9, -1)
-        return np.reshape(both @ by_tap, (_IN, _IN, channels, filters))
+        transformed: Array = (both @ by_tap).astype(weights.dtype, copy=False)
+        return transformed.reshape(size, size, channels, filters)
 
     def place(point: Shape, row: Shape, _: Shape) -> Shape:
-        return row[0], row[1] * _IN + point[0], row[2] * _IN + point[1]
+        return row[0], row[1] * size + point[0], row[2] * size + point[1]
 
     order = (2, 3, 0, 4, 1, 5)
-    geometry = Geometry((_IN, _IN), (images, down, across), place, order=order)
-    sums = product(
-        patches, Constant(FLOAT32, (_IN, _IN, channels, filters), transformed_weights), geometry
-    )
-    sums = reshape(transpose(sums, order), (images, *padded, filters))
+    geometry = Geometry((size, size), (images, down, across), place, order=order)
+    right = Constant(weights.dtype, (size, size, channels, filters), transformed_weights)
+    sums = reshape(transpose(product(patches, right, geometry), order), (*padded, filters))
     shape = (images, *(slide.count for slide in slides), filters)
-    return Transform(shape, for_output.tolist(), _patches(sums, _IN, (0, 0)), direct)
+    results = patches_of(sums, size, (0, 0), constant(0, sums.dtype))
+    return Transform(sums.dtype, shape, matrices.for_output.tolist(), results, direct)
 
 
-def _patches(x: Tensor, step: int, before: Sequence[Dim]) -> Patches:
+def patches_of(x: Tensor, step: int, before: Sequence[Dim], fill: Tensor) -> Patches:
     """The patches that start every `step` pixels, from `before` outside the image."""
     x = contiguous_along(x, -1)
 
@@ -136,7 +171,7 @@ def _patches(x: Tensor, step: int, before: Sequence[Dim]) -> Patches:
         index = [at * step + d - pad for at, d, pad in zip(patch[1:], within, before, strict=True)]
         return locate(x, (patch[0], *index, 0))[1], inside_all(index, x.shape[1:])
 
-    return Patches(locate(x, [0] * 4)[0], full(x.shape[-1:], 0, FLOAT32), pixel)
+    return Patches(locate(x, [0] * 4)[0], copy(expand(fill, x.shape[-1:])), pixel)
 
 
 def _uneven_patches(x: Tensor, slides: Sequence[Window]) -> Tensor:
@@ -149,7 +184,7 @@ def _uneven_patches(x: Tensor, slides: Sequence[Window]) -> Tensor:
     def in_window(index: Shape, tap: Shape) -> Expr:
         place = list(map(Window.position, slides, index[1:], tap))
         term = by_pixel.at((index[0], *place, 0))
-        return guarded(inside_all(place, x.shape[1:3]), term, constant(0, FLOAT32))
+        return guarded(inside_all(place, x.shape[1:3]), term, expr.constant(0, FLOAT32))
 
     counts = [slide.count for slide in slides]
     by_window = Reduction(Op.ADD, FLOAT32, (x.shape[0], *counts), (3, 3), in_window, [by_pixel])

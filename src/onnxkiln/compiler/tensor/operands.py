@@ -12,3 +12,5 @@ class Operands(enum.Enum):
     BF16 = "bfloat16"  # NumPy has no such type, so its tensors are uint16. The sums are float32.
     INT16 = "16-bit integer"  # The sums are int32, and wrap around.
     INT8 = "8-bit integer"  # `Isa.left_bytes` by int8. The sums are int32.
+    # The same, with weights whose neighbouring pairs keep the sum of two products within int16.
+    INT8_SMALL_PAIRS = "8-bit integer with small pairs"

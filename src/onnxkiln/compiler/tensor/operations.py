@@ -253,10 +253,14 @@ class DirectPatches(NamedTuple):
 
 
 class Transform(Template):
-    """`[image, row, pixel, channel]` in square patches, each `matrix @ patch @ matrix.T`."""
+    """`[image, row, pixel, channel]` in square patches, each `matrix @ patch @ matrix.T`.
+
+    The source is converted to `dtype` first. Integers wrap around.
+    """
 
     def __init__(
         self,
+        dtype: DType,
         shape: Shape,
         matrix: Sequence[Sequence[float]],
         patches: Patches,
@@ -265,7 +269,7 @@ class Transform(Template):
         sources = [patches.source, patches.zeros]
         if direct:
             sources += [direct.chosen, direct.patches.source, direct.patches.zeros, direct.weights]
-        super().__init__(FLOAT32, shape, None, sources)
+        super().__init__(dtype, shape, None, sources)
         self.epilogue_extents, self.matrix = shape, matrix
         self.patches, self.direct = patches, direct
 

@@ -32,6 +32,8 @@ class Isa(ABC):
     lanes: int  # How many 32-bit values a vector register holds.
     registers: int  # How many vector registers there are.
     left_bytes: DType  # The type of an 8-bit product's left operand. The right one is always int8.
+    # How many vectors an epilogue computes side by side, to hide the latency of a long formula.
+    interleaved_vectors = 1
     cheap_masks = False  # Whether a masked access costs no more than a plain one.
     multiply_add = "fma"  # LLVM's intrinsic. "fmuladd" rounds twice where it must.
     converts_float16 = True  # Whether it has instructions for that.

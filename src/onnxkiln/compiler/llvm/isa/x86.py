@@ -34,6 +34,8 @@ class X86(Isa):
             self.lanes, self.registers, self._shapes = 16, 32, _AVX512_SHAPES
             self.cheap_masks = self.widens_masked_stores = True
             self.usual_l2_bytes = 1 << 20
+        else:
+            self.interleaved_vectors = 4
         self._has_vnni = self.has("avx512vnni") or self.has("avxvnni")
 
     def llvm_target(self) -> LlvmTarget:
@@ -53,7 +55,11 @@ class X86(Isa):
             yield Microkernel("int8", Operands.INT8, shapes, UINT8, INT8, INT32, _vpdpbusd)
         step = _vpdpwssd if self._has_vnni else _add_pairs
         yield Microkernel("int16", Operands.INT16, shapes, INT16, INT16, INT32, step)
-        # vpmaddubsw saturates on whole bytes, so without VNNI they are multiplied in 16 bits.
+        if not self._has_vnni:  # Its step needs one more register, for a vector of ones.
+            small = (*shapes[:-1], shapes[-1]._replace(rows=5))
+            operands = Operands.INT8_SMALL_PAIRS
+            yield Microkernel("int8_small_pairs", operands, small, UINT8, INT8, INT32, _add_quads)
+        # vpmaddubsw saturates on other weights, so without VNNI they are multiplied in 16 bits.
         yield Microkernel(
             "int8_widened", Operands.INT8, shapes, INT16, INT8, INT32, _add_pairs, _widened_bytes
         )
@@ -106,6 +112,10 @@ def _vpmaddubsw(unsigned: Value, signed: Value) -> Value:
 
 def _add_pairs(total: Value, left: Value, right: Value) -> Value:
     return total + _vpmaddwd(left.bits_as(INT16), right.bits_as(INT16))
+
+
+def _add_quads(total: Value, unsigned: Value, signed: Value) -> Value:
+    return total + _lane_sums(_vpmaddubsw(unsigned, signed), 1)
 
 
 def _add_pairs_in_order(total: Value, left: Value, right: Value) -> Value:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from onnxkiln.compiler.lowering.operators.matmul import matmul
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.select.depthwise import depthwise, suits_depthwise
+from onnxkiln.compiler.select.integer_winograd import integer_winograd
 from onnxkiln.compiler.select.precision import has_kernel, multiply
 from onnxkiln.compiler.select.products import Geometry
 from onnxkiln.compiler.select.quantized import in_whole_steps, is_quantized, on_levels
@@ -107,6 +108,8 @@ def convolve(x: Tensor, weights: Tensor, slides: Sequence[Window], group: int) -
         return cast(depthwise(x, cast(weights, FLOAT32), slides, group), x.dtype)
     if suits_winograd(x, weights, slides, group):
         return winograd(x, weights, slides)
+    if (exact := integer_winograd(x, weights, slides, group)) is not None:
+        return exact
     filters, channels, *kernel = static(weights.shape)
     if group == 1 and x.dtype == FLOAT32 and _has_few_filters(filters, channels, slides):
         return _with_taps_as_filters(x, weights, slides)
