@@ -41,6 +41,16 @@ def test_vector_functions_stay_within_their_error_bound(name, cpu):
 
 
 @pytest.mark.parametrize("cpu", RUNNABLE_CPUS)
+def test_sigmoid_is_within_its_bound_wherever_it_is_a_normal_number(cpu):
+    special = [0, np.inf, -np.inf, np.nan, 1e-45, 3e38, -3e38]
+    x = np.concatenate([np.linspace(-110, 110, 200_001), special], dtype=np.float32)
+    y = Native(build("(float[N] x) => (float[N] y) { y = Sigmoid(x) }"), cpu).run({"x": x})["y"]
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(y, 1 / (1 + np.exp(-x.astype(np.float64))), 4e-7, 5e-39)
+    assert (y[x > 20] == 1).all() and (y[x < -90] == 0).all()
+
+
+@pytest.mark.parametrize("cpu", RUNNABLE_CPUS)
 def test_powers_and_remainders_are_those_of_c(cpu):
     body = "power = Pow(a, b)  rest = Mod <fmod = 1> (a, b)"
     native = Native(

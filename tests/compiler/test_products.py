@@ -8,7 +8,7 @@ pytestmark = pytest.mark.usefixtures("guard_pages")
 
 
 @pytest.mark.parametrize("cpu", RUNNABLE_CPUS)
-@pytest.mark.parametrize(("depth", "columns"), [(1, 5), (7, 17), (64, 48), (1100, 130)])
+@pytest.mark.parametrize(("depth", "columns"), [(1, 5), (7, 17), (64, 48), (16, 384), (1100, 130)])
 def test_a_product_with_bias_activation_and_residual_is_one_kernel(cpu, depth, columns):
     model = build(
         f"""(float[B,N,{depth}] x, float[B,N,{columns}] skip) => (float[B,N,{columns}] y) {{

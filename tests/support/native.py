@@ -6,9 +6,7 @@ from onnxkiln.base.cpu import host_cpu, resolve_cpu
 from onnxkiln.base.formats import Format, Precision
 from onnxkiln.base.runner import Request
 from onnxkiln.compiler.build import compile_and_open
-from onnxkiln.compiler.llvm.isa import isa_for
 from onnxkiln.compiler.select.formats import why_unavailable
-from onnxkiln.compiler.tensor.operands import Operands
 from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.passes.pipeline import clean_up
 from tests.support.models import assert_close, ort_answer
@@ -24,8 +22,6 @@ ALL_CPUS = [
 _RUNNABLE = [name for name in ALL_CPUS if resolve_cpu(name).runs_on(host_cpu())]
 # The least and the best that this machine can execute.
 RUNNABLE_CPUS = list(dict.fromkeys([_RUNNABLE[0], _RUNNABLE[-1]]))
-# x86 without VNNI multiplies 8-bit levels as 16-bit integers.
-WIDENS_LEVELS = isa_for(host_cpu()).microkernel(Operands.INT8).left.itemsize > 1
 INTEGER_TILE = "tile_int8"
 
 

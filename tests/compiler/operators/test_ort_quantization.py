@@ -3,7 +3,7 @@ import pytest
 from onnxruntime import quantization
 
 from tests.support.models import build, normal, ort_answer, save
-from tests.support.native import INTEGER_TILE, WIDENS_LEVELS, Native, agrees
+from tests.support.native import INTEGER_TILE, Native, agrees
 from tests.support.ort_operators import levels, ort_graph
 
 pytestmark = pytest.mark.usefixtures("guard_pages")
@@ -137,7 +137,4 @@ def test_a_statically_quantized_network_stays_channels_last(form, tmp_path):
     )
     steps = agrees(path, given, tolerance=2e-2).kernels(given)
     first = steps.index("conv")
-    if WIDENS_LEVELS:  # In a step of its own, where an Add reads them too.
-        assert steps[first : first + 6] == ["conv", "map", "matmul", "map", "matmul", "matmul"]
-    else:
-        assert steps[first : first + 4] == ["conv", "matmul", "matmul", "matmul"]
+    assert steps[first : first + 4] == ["conv", "matmul", "matmul", "matmul"]

@@ -33,7 +33,7 @@ from onnxkiln.compiler.llvm.microkernels.portable import bfloat16_pairs
 from onnxkiln.compiler.llvm.microkernels.scaled import scaled
 from onnxkiln.compiler.llvm.microkernels.tile import WORD, Tile, TileCall
 from onnxkiln.compiler.llvm.operators import across_lanes
-from onnxkiln.compiler.llvm.values import Number, Value, transposed
+from onnxkiln.compiler.llvm.values import Number, Value, joined, transposed
 from onnxkiln.compiler.tensor import expr
 from onnxkiln.compiler.tensor.core import ZeroRows
 from onnxkiln.compiler.tensor.expr import FLOAT32, INT32, Expr, MathFunction, Op
@@ -257,10 +257,17 @@ class _Writer:
 
     def _weigh(self, scores: Memory, keys: Value, base: Value, total: Variable) -> None:
         """Replace one vector's scores by the words of their weights."""
-        with self.code.loop(keys * self.width, step=self.width) as place:
-            weight = maths.attention_weight(scores.load(place, self.lanes) - base, self.gain)
-            scores.store(place, weight)
-            total.set(total.get() + weight)
+        code, lanes, done = self.code, self.lanes, self.code.constant(0)
+        for together in dict.fromkeys([code.isa.interleaved_vectors, 1]):
+            start, done = done, keys // together * together
+            with code.loop(done * self.width, start * self.width, self.width * together) as first:
+                places = [first + self.width * key for key in range(together)]
+                exponents = joined([scores.load(place, lanes) - base for place in places])
+                weights = maths.attention_weight(exponents, self.gain)
+                for key, place in enumerate(places):
+                    weight = weights.shuffle(weights, range(key * lanes, (key + 1) * lanes))
+                    scores.store(place, weight)
+                    total.set(total.get() + weight)
 
     def _visible(self, first: Value, end: Value) -> tuple[Value, Value]:
         """A block of keys, without those at either end that no query of the unit can see."""

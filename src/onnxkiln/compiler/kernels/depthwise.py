@@ -7,7 +7,7 @@ the windows that it lies in, through a table of addresses in which padding point
 import contextlib
 import math
 
-from onnxkiln.compiler.kernels.emitter import Emitter
+from onnxkiln.compiler.kernels.emitter import Emitter, interleaved_lanes
 from onnxkiln.compiler.kernels.kernel import Kernel, KernelCode
 from onnxkiln.compiler.kernels.statement import Statement, cost
 from onnxkiln.compiler.llvm.isa import Isa
@@ -60,6 +60,7 @@ class DepthwiseWriter:
         code, lanes, store = self.code, self.code.isa.lanes, self.epilogue.body
         row, pixel, channel = self.epilogue.loops
         channels = code.size(self.depthwise.channels)
+        wide = interleaved_lanes(code.isa, self.depthwise.channels)
         with code.loop(stop, start) as unit:
             emitter = Emitter(code).nested({row: unit // code.size(self.units_a_line)})
             first = unit % code.size(self.units_a_line) * self.length
@@ -71,8 +72,8 @@ class DepthwiseWriter:
             with code.loop(count) as number:
                 at_pixel = emitter.nested({pixel: first + number})
                 at_pixel.hoist(store, channel)
-                for inner, at in at_pixel.sweep(channel, lanes):
-                    inner.run(store, self.sums.load(number * self.pitch + at, lanes))
+                for inner, at in at_pixel.sweep(channel, wide):
+                    inner.run(store, self.sums.load(number * self.pitch + at, wide))
 
     def _list_pixels(self, emitter: Emitter, first: Value) -> Value:
         """Fill the table with `[line of the window, input pixel]` addresses. Gives the lines."""

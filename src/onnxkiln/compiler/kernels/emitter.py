@@ -10,13 +10,15 @@ import collections
 import copy
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import assert_never
 
 from onnxkiln.compiler.kernels.kernel import KernelCode
 from onnxkiln.compiler.llvm import operators
+from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.llvm.memory import Memory
-from onnxkiln.compiler.llvm.values import Number, Value
+from onnxkiln.compiler.llvm.microkernels.tile import CACHE_LINE
+from onnxkiln.compiler.llvm.values import Number, Value, joined
 from onnxkiln.compiler.tensor import expr
 from onnxkiln.compiler.tensor.core import Tensor
 from onnxkiln.compiler.tensor.expr import Expr, Lookup, Op, Rewriter, Subject
@@ -31,6 +33,11 @@ _LONGEST_RUNNING_SUM = 1024
 _MOST_COPIES = 9
 # Elements this close together are quicker to load all together and pick from than to gather.
 WIDEST_STRIDE = 4
+
+
+def interleaved_lanes(isa: Isa, count: int) -> int:
+    """How many of `count` elements an epilogue takes at a time. LLVM splits them into vectors."""
+    return max(math.gcd(isa.interleaved_vectors * isa.lanes, count), isa.lanes)
 
 
 class Emitter:
@@ -137,6 +144,19 @@ class Emitter:
             self._known[expr.Result(result_value.dtype)] = result_value
         return self.value(self._spread(root))
 
+    def run_interleaved(self, stores: Sequence[expr.Store]) -> None:
+        """Emit stores whose lanes take turns in memory, as one store that needs no gaps."""
+        count, lanes = len(stores), self.lanes
+        values = [self.run(store.value).spread(lanes) for store in stores]
+        whole = joined(values + values[: (1 << (count - 1).bit_length()) - count])
+        picks = [turn * lanes + lane for lane in range(lanes) for turn in range(count)]
+        mask = self.mask
+        if mask is not None:
+            mask = mask.shuffle(mask, [pick % lanes for pick in picks])
+        _, start = self._along_lanes(self.spread(stores[0].offset))
+        memory, index = self.address(stores[0].tensor, start)
+        memory.store(index, whole.shuffle(whole, picks), mask)
+
     def value(self, node: Expr) -> Value:
         if node not in self._known:
             self._known[node] = self._compute(node)
@@ -188,7 +208,8 @@ class Emitter:
 
     def _prefetch(self, memory: Memory, index: Value, start: Dim, slope: Dim | None) -> None:
         if self.lookahead and slope == 1 and self.lookahead[0] in dims.symbols(start):
-            memory.prefetch(index + self.code.size(self.lookahead[1]))
+            for lane in range(0, self.lanes, CACHE_LINE // memory.dtype.itemsize):
+                memory.prefetch(index + self.code.size(self.lookahead[1]) + lane)
 
     def _along_lanes(self, offset: Dim) -> tuple[Dim | None, Dim]:
         """An offset's step from lane to lane, if it has one, and where it starts."""

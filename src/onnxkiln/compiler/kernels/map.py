@@ -35,6 +35,7 @@ def map_kernel(isa: Isa, statement: Statement) -> Kernel:
     lanes = isa.lanes if _is_worth_vectors(statement, folds) else 1
 
     copies = [Rewriter({short: turn})(store) for turn in range(layout.typical(expr.extent(short)))]
+    interleaved = len(copies) > 1 and lanes > 1 and _slope(store, short) == 1
 
     code = KernelCode(isa)
     units, per_plane = planes * rows * blocks, code.size(rows * blocks)
@@ -52,8 +53,11 @@ def map_kernel(isa: Isa, statement: Statement) -> Kernel:
             start = 0 if blocks == 1 else unit % code.size(blocks) * block
             stop = None if blocks == 1 else (code.value(start) + block).min(code.size(columns))
             for inner, _ in in_row.sweep(column, lanes, start, stop):
-                for copy in copies:
-                    inner.run(copy)
+                if interleaved:
+                    inner.run_interleaved([c for c in copies if isinstance(c, expr.Store)])
+                else:
+                    for copy in copies:
+                        inner.run(copy)
 
     units = dims.choose(planes * rows * columns, 1 if statement.is_serial else units, 0)
     each_element, each_row = cost(store, column)

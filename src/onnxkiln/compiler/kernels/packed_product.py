@@ -99,21 +99,20 @@ class _IntegerWriter(_JoiningWriter):
     def _segment(self, start: Value, panel: Value, tap: Value, word: Value, words: Value) -> Value:
         return self._panel(panel)
 
-    def _coming_weights(
-        self, segment: Value, depth: Value, tile: Value, tiles: Value
-    ) -> tuple[Value, Value]:
+    def _weights_step(self, tiles: Value) -> Value:
+        return (self.form.block_bytes * self.product.width - 1 + tiles) // tiles
+
+    def _coming_weights(self, segment: Value, depth: Value, tile: Value, step: Value) -> Value:
         pitch = self.form.block_bytes * self.product.width
-        step = (pitch - 1 + tiles) // tiles
         # A single tile reads the weights straight from memory, so it prefetches just ahead.
-        ahead = tiles.equals(1).select(PREFETCH_DISTANCE, depth * (pitch + tile * step))
-        return segment + ahead, step
+        return segment + step.equals(pitch).select(PREFETCH_DISTANCE, depth * (pitch + tile * step))
 
 
 class _FloatWriter(_JoiningWriter):
     def __init__(self, code: KernelCode, product: PackedProduct, epilogue: Statement) -> None:
         step = max(_DEQUANTIZED_DEPTH, product.form.block)
         blocks = dataclasses.replace(
-            blocking_of(code.isa, product), depth_step=step, segmented=True
+            blocking_of(code.isa, product), depth_step=step, segmented=True, panels=1
         )
         super().__init__(code, product, epilogue, blocks)
 

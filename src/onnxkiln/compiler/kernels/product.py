@@ -1,9 +1,10 @@
 """The product kernel: matrix products and convolutions, each with its epilogue.
 
 Rows are read in place, through a table of their addresses, so a convolution needs no im2col copy of
-its input. A unit is one tile of one panel. Units are numbered by block of rows, then by panel, then
-by tile. Threads therefore split a product with few rows by columns, so that each reads its own part
-of the weights, and one with many rows by rows.
+its input. A unit is one tile of rows times one strip of columns, which is a panel or a few shallow
+ones. Units are numbered by block of rows, then by strip, then by tile. Threads therefore split a
+product with few rows by columns, so that each reads its own part of the weights, and one with many
+rows by rows.
 """
 
 import contextlib
@@ -12,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from onnxkiln.compiler.kernels.emitter import Emitter
+from onnxkiln.compiler.kernels.emitter import Emitter, interleaved_lanes
 from onnxkiln.compiler.kernels.kernel import Kernel, KernelCode
 from onnxkiln.compiler.kernels.statement import Statement, cost
 from onnxkiln.compiler.llvm.isa import Isa
@@ -20,7 +21,7 @@ from onnxkiln.compiler.llvm.memory import Memory
 from onnxkiln.compiler.llvm.microkernels.dense import Microkernel
 from onnxkiln.compiler.llvm.microkernels.scaled import scaled
 from onnxkiln.compiler.llvm.microkernels.tile import WORD, Tile, TileCall
-from onnxkiln.compiler.llvm.values import Value
+from onnxkiln.compiler.llvm.values import Value, joined
 from onnxkiln.compiler.tensor import expr, layout
 from onnxkiln.compiler.tensor.operations import Product
 from onnxkiln.engine.plan import SCRATCH_BYTES
@@ -37,6 +38,8 @@ BLOCK_ROWS = 264
 SMALL_BLOCK_ROWS = 48
 # How far ahead rows are prefetched: those of the left operand, the result and any residual.
 _TILES_AHEAD = 2
+# The weights and the sums of a unit with several panels stay in L1.
+_UNIT_BYTES, _UNIT_COLUMNS = 16 << 10, 256
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class Blocking:
     depth_step: int
     segmented: bool
     resident: bool  # Whether all the weights stay in L2.
+    panels: int = 1  # How many a unit multiplies its rows by, before one epilogue for them all.
 
 
 class Share(NamedTuple):
@@ -79,7 +83,21 @@ def blocking_of(isa: Isa, product: Product) -> Blocking:
     resident = taps * depth * layout.typical(product.columns) * step_bytes <= isa.l2_bytes // 2
     rows = min(SMALL_BLOCK_ROWS if resident else BLOCK_ROWS, _TABLE_BYTES // (8 * taps))
     segmented = not static or tap_step < taps or depth_step < depth
-    return Blocking(tile, rows // tile.rows, tap_step, depth_step, segmented, resident)
+    panel_bytes = taps * depth * product.width * microkernel.column_bytes
+    panels = 1 if segmented else _panels_a_unit(isa, product, panel_bytes)
+    return Blocking(tile, rows // tile.rows, tap_step, depth_step, segmented, resident, panels)
+
+
+def _panels_a_unit(isa: Isa, product: Product, panel_bytes: int) -> int:
+    """A shallow product spends much of its time in the epilogue, which is faster on longer rows."""
+    if not isinstance(product.columns, int) or product.columns % product.width:
+        return 1
+    panels = product.columns // product.width
+    least = min(isa.interleaved_vectors * isa.lanes // product.width, 2)
+    most = min(_UNIT_BYTES // max(panel_bytes, 1), _UNIT_COLUMNS // product.width)
+    # An even number gives the epilogue more vectors to interleave, which pays at any depth.
+    even = [n for n in range(2, max(most, least) + 1, 2) if panels % n == 0]
+    return max(even or [n for n in range(1, most + 1) if panels % n == 0], default=1)
 
 
 def _even_step(total: int, most: int) -> int:
@@ -97,7 +115,7 @@ class ProductWriter:
         self.tile, self.taps = blocks.tile, math.prod(product.taps)
         self.batch, self.row, self.column = epilogue.loops
         self.tiles = dims.ceil_divide(expr.extent(self.row), self.tile.rows)
-        self.panels = dims.ceil_divide(product.columns, product.width)
+        self.strips = dims.ceil_divide(product.columns, product.width * blocks.panels)
         self.table = Memory(code.scratch + _TABLE_START)
         self.microkernel = microkernel_of(code.isa, product)
         self.panel_pitch = product.width * self.microkernel.column_bytes
@@ -107,13 +125,13 @@ class ProductWriter:
     @property
     def units_a_line(self) -> Dim:
         """How many units one item of the batch has."""
-        return self.tiles * self.panels
+        return self.tiles * self.strips
 
     @property
     def cost(self) -> Dim:
         batches, rows, _ = self.epilogue.extents
         words = self.taps * self.product.depth * self.words
-        vectors = batches * self.panels * self.tile.vectors
+        vectors = batches * self.strips * self.blocking.panels * self.tile.vectors
         return vectors * ((rows + 8) * words // 2 + rows * cost(self.epilogue.body)[0])
 
     @property
@@ -130,7 +148,7 @@ class ProductWriter:
             self.cost,
             frozenset([self.tile]),
             flops=self.flops,
-            panels=self.panels if shares_weights and isinstance(self.panels, int) else 0,
+            panels=self.strips if shares_weights and isinstance(self.strips, int) else 0,
         )
 
     def _share(self, first: Value, end: Value) -> Share:
@@ -140,16 +158,16 @@ class ProductWriter:
         return Share(rows, tiles, block_tiles, first, end)
 
     def write(self, start: Value, stop: Value) -> None:
-        code, panels = self.code, self.code.size(self.panels)
+        code, strips = self.code, self.code.size(self.strips)
         self.rows, tiles, block_tiles, first_unit, end_unit = self._share(start, stop)
         cursor, listed = code.variable(first_unit), code.variable(-1)
         with code.repeat() as leave_if:
             unit = cursor.get()
             leave_if(unit >= end_unit)
-            batch, in_batch = unit // (tiles * panels), unit % (tiles * panels)
-            top = in_batch // (block_tiles * panels) * block_tiles
+            batch, in_batch = unit // (tiles * strips), unit % (tiles * strips)
+            top = in_batch // (block_tiles * strips) * block_tiles
             height = (tiles - top).min(block_tiles)
-            in_block = in_batch - top * panels
+            in_block = in_batch - top * strips
             first = in_block % height
             end = (first + (end_unit - unit)).min(height)
             emitter = Emitter(code).nested({self.batch: batch})
@@ -168,7 +186,7 @@ class ProductWriter:
             return
         number = self.code.memory(choices.numbers)[batch]
         with self.code.when(number < choices.matrices):
-            self.panels_before = number * self.code.size(self.panels)
+            self.panels_before = number * self.code.size(self.strips * self.blocking.panels)
             yield
 
     def _stored(self, panel: Value) -> Value:
@@ -201,62 +219,64 @@ class ProductWriter:
             entry.set(entry.get() + height)
 
     def _multiply(
-        self, emitter: Emitter, panel: Value, top: Value, first: Value, end: Value
+        self, emitter: Emitter, strip: Value, top: Value, first: Value, end: Value
     ) -> None:
         code, product, tile, blocking = self.code, self.product, self.tile, self.blocking
         depth, pitch = code.size(product.depth), product.width * product.dtype.itemsize
         batch = layout.unflatten(self.batch.dim, product.batch)
         memory, index = emitter.address(product.sources[1], product.right(batch))
         with contextlib.ExitStack() as loops:
-            tap = loops.enter_context(code.loop(self.taps, step=blocking.tap_step))
-            word = loops.enter_context(code.loop(depth.max(1), step=blocking.depth_step))
+            tap = word = code.constant(0)
+            if blocking.segmented:
+                tap = loops.enter_context(code.loop(self.taps, step=blocking.tap_step))
+                word = loops.enter_context(code.loop(depth.max(1), step=blocking.depth_step))
             taps = (self.taps - tap).min(blocking.tap_step)
             words = (depth - word).min(blocking.depth_step)
-            segment = self._segment(memory.at(index).address, self._stored(panel), tap, word, words)
+            first_panel = self._stored(strip * blocking.panels)
+            segment = self._segment(memory.at(index).address, first_panel, tap, word, words)
+            weights_step = self._weights_step(end - first)
             number = loops.enter_context(code.loop(end, first))
             row = (top + number) * tile.rows
             height = (self.rows - row).min(tile.rows)
             sums = code.scratch + number * (tile.rows * pitch * blocking.segmented)
-            ahead, ahead_step = self._coming_weights(
-                segment, taps * words, number - first, end - first
-            )
+            ahead = self._coming_weights(segment, taps * words, number - first, weights_step)
+            ahead_step, panel_bytes = weights_step, taps * words * self.panel_pitch
+            ahead_pitch = panel_bytes
             if blocking.resident:  # After the first block, prefetch rows instead of weights.
-                rows, rows_step = self._coming_rows(number, taps * words)
-                ahead, ahead_step = (
-                    (top > 0).select(rows, ahead),
-                    (top > 0).select(rows_step, ahead_step),
+                rows = (*self._coming_rows(number, taps * words), code.constant(0))
+                weights = ahead, ahead_step, ahead_pitch
+                ahead, ahead_step, ahead_pitch = map((top > 0).select, rows, weights)
+            for panel in code.turns(blocking.panels, 1):
+                call = TileCall(
+                    height=height,
+                    rows=self.table.at((number * self.taps + tap) * tile.rows).address,
+                    taps=taps,
+                    skip=word * self.microkernel.step_bytes,
+                    depth=words,
+                    stride=self.microkernel.step_bytes,
+                    panel=segment + panel * panel_bytes,
+                    sums=sums + panel * (tile.rows * pitch),
+                    resume=(tap + word).min(1),
+                    ahead=ahead + panel * ahead_pitch,
+                    ahead_step=ahead_step,
                 )
-            call = TileCall(
-                height=height,
-                rows=self.table.at((number * self.taps + tap) * tile.rows).address,
-                taps=taps,
-                skip=word * self.microkernel.step_bytes,
-                depth=words,
-                stride=self.microkernel.step_bytes,
-                panel=segment,
-                sums=sums,
-                resume=(tap + word).min(1),
-                ahead=ahead,
-                ahead_step=ahead_step,
-            )
-            code.invoke(tile.name, *call)
+                code.invoke(tile.name, *call)
             with code.when((tap + taps).equals(self.taps) & (word + words).equals(depth)):
-                self._finish(emitter, Memory(sums, product.dtype), row, height, panel)
+                self._finish(emitter, Memory(sums, product.dtype), row, height, strip)
 
     def _segment(self, start: Value, panel: Value, tap: Value, word: Value, words: Value) -> Value:
         """The address of the segment of a panel that starts at this tap and depth."""
         depth = self.code.size(self.product.depth)
         return start + ((panel * self.taps + tap) * depth + word) * self.panel_pitch
 
-    def _coming_weights(
-        self, segment: Value, depth: Value, tile: Value, tiles: Value
-    ) -> tuple[Value, Value]:
-        """The tiles share the prefetching of the next segment. Gives one's address and step."""
-        pitch = self.panel_pitch
-        step = ((pitch - 1 + tiles) // tiles).min(
-            self.microkernel.prefetch_reach(self.product.width)
-        )
-        return segment + depth * (pitch + tile * step), step
+    def _weights_step(self, tiles: Value) -> Value:
+        """These tiles share the prefetching of the next weights. Each takes this much a step."""
+        reach = self.microkernel.prefetch_reach(self.product.width)
+        return ((self.panel_pitch - 1 + tiles) // tiles).min(reach)
+
+    def _coming_weights(self, segment: Value, depth: Value, tile: Value, step: Value) -> Value:
+        """Where one tile's share of the next weights starts."""
+        return segment + depth * (self.panel_pitch * self.blocking.panels + tile * step)
 
     def _coming_rows(self, tile: Value, words: Value) -> tuple[Value, Value]:
         """Where a later tile's rows probably start, and a step that prefetches all of them."""
@@ -269,23 +289,35 @@ class ProductWriter:
         yield emitter.nested({self.row: row})
 
     def _finish(
-        self, outer: Emitter, sums: Memory, top: Value, height: Value, panel: Value
+        self, outer: Emitter, sums: Memory, top: Value, height: Value, strip: Value
     ) -> None:
-        """Apply the epilogue to one tile, while it is in L1."""
+        """Apply the epilogue to a unit's `[panel, row, column]` sums, while they are in L1."""
         code, width, lanes = self.code, self.product.width, self.code.isa.lanes
         store, start, stop = self.epilogue.body, code.constant(0), None
-        if self.panels != 1:
-            start = panel * width
+        if self.strips != 1:
+            start = strip * width
             stop = (start + width).min(code.size(self.product.columns))
         with code.loop(height) as row, self._at_row(outer, top + row) as emitter:
             emitter.lookahead = (self.row, _TILES_AHEAD * self.tile.rows * self.product.columns)
             emitter.hoist(store, self.column)
             line = sums.at(row * width)
             if self.product.columns % width == 0:
-                for vector in range(self.tile.vectors):
-                    inner = emitter.vectors(self.column, lanes, panel * self.tile.vectors + vector)
-                    inner.run(store, line.load(vector * lanes, lanes))
+                self._finish_whole_panels(emitter, line, strip)
             else:
                 used = 1 if self.product.columns == 1 else lanes
                 for inner, column in emitter.sweep(self.column, used, start, stop):
                     inner.run(store, line.load(column - start, used))
+
+    def _finish_whole_panels(self, emitter: Emitter, line: Memory, strip: Value) -> None:
+        """Several vectors go at once, and they may come from neighbouring panels."""
+        width, columns = self.product.width, self.product.width * self.blocking.panels
+        lanes, pitch = interleaved_lanes(self.code.isa, columns), self.tile.rows * width
+        piece, stretch = math.gcd(lanes, width), math.lcm(lanes, width)
+        for first in self.code.turns(columns, stretch):
+            sums = line.at(first // width * pitch)
+            for start in range(0, stretch, lanes):
+                places = (divmod(at, width) for at in range(start, start + lanes, piece))
+                parts = [sums.load(panel * pitch + column, piece) for panel, column in places]
+                number = strip * (columns // lanes) + first // lanes + start // lanes
+                inner = emitter.vectors(self.column, lanes, number)
+                inner.run(self.epilogue.body, joined(parts))

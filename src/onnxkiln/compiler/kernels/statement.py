@@ -12,7 +12,7 @@ from onnxkiln.sizes.dims import Derived, Dim, Shape, SizeOp, Symbol
 
 # Rough cycles for 16 elements. Anything else counts as 1.
 _FUNCTION_COSTS = {"sqrt": 6, "exp": 8, "log": 12, "erf": 10, "tanh": 10, "sin": 20, "cos": 20}
-_FUNCTION_COSTS |= {"acos": 20, "asin": 20, "atan": 14, "expm1": 14, "pow": 60}
+_FUNCTION_COSTS |= {"acos": 20, "asin": 20, "atan": 14, "expm1": 14, "pow": 60, "sigmoid": 12}
 _FUNCTION_COSTS |= dict.fromkeys(["acosh", "asinh", "atanh", "cosh", "sinh", "tan"], 400)
 _COSTS: dict[ScalarOp, int] = {MathFunction(name): n for name, n in _FUNCTION_COSTS.items()}
 _COSTS[Op.DIV] = 4

@@ -59,6 +59,12 @@ def exp(x: Value) -> Value:
     return factor * (half << 23).bits_as(FLOAT32) * ((word - half) << 23).bits_as(FLOAT32)
 
 
+def sigmoid(x: Value) -> Value:
+    """Beside the 1, a tiny exponential needs no denormals, and a huge one may be infinite."""
+    rest, word = _split_exp(-x.min(87.0).max(-89.0), bias=127)
+    return 1 / _polynomial(rest, (1.0, *_EXPM1_OVER_X)).fma((word << 23).bits_as(FLOAT32), 1)
+
+
 def attention_weight(x: Value, gain: Value) -> Value:
     """`exp(x) * gain` for `x <= 0`. The gain is 1 or `WEIGHT_GAIN`."""
     bias = 127 + round(math.log2(WEIGHT_GAIN))
@@ -200,6 +206,7 @@ _OWN: dict[str, Callable[..., Value]] = {
     "log": log,
     "erf": erf,
     "tanh": tanh,
+    "sigmoid": sigmoid,
     "sin": lambda x: _wave("sin", x, 0.0),
     "cos": lambda x: _wave("cos", x, 0.5),
 }

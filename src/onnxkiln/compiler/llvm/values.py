@@ -278,6 +278,14 @@ def _zipped(rows: Sequence[Value], size: int) -> Sequence[Value]:
     return rows
 
 
+def joined(parts: Sequence[Value]) -> Value:
+    """One vector with the lanes of all these. Their number is a power of two."""
+    while len(parts) > 1:
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        parts = [low.shuffle(high, range(2 * low.lanes)) for low, high in pairs]
+    return parts[0]
+
+
 def aligned(*values: Value) -> list[Value]:
     lanes = max(value.lanes for value in values)
     return [value.spread(lanes) for value in values]

@@ -21,6 +21,8 @@ def _numpy_function(op: ScalarOp, dtype: DType) -> Callable[..., Any]:
     match op:
         case MathFunction("erf"):
             return np.vectorize(math.erf, otypes=[float])
+        case MathFunction("sigmoid"):
+            return lambda x: 1 / (1 + np.exp(-x))
         case MathFunction(name):
             function: Callable[..., Any] = getattr(np, name)
             return function

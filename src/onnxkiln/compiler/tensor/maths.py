@@ -14,7 +14,7 @@ from onnxkiln.compiler.tensor.core import (
     constant,
     elementwise,
 )
-from onnxkiln.compiler.tensor.expr import BOOL, Expr, Op
+from onnxkiln.compiler.tensor.expr import BOOL, FLOAT32, Expr, Op
 from onnxkiln.compiler.tensor.layout import AxisOrder
 from onnxkiln.sizes import dims
 from onnxkiln.sizes.dims import Dim, Shape
@@ -65,7 +65,7 @@ def remainder(a: Tensor, b: Operand) -> Tensor:
 
 
 def real(name: str, x: Tensor, *others: Operand) -> Tensor:
-    """A function of floats, by its name in C's maths library."""
+    """A function of floats, by its name in C's maths library, or else "sigmoid"."""
     if x.dtype.kind != "f":
         raise ModelError(f"{name} needs floats, not {x.dtype}")
     return elementwise(expr.MathFunction(name), x, *others)
@@ -103,7 +103,7 @@ def rint(x: Tensor) -> Tensor:
 
 
 def sigmoid(x: Tensor) -> Tensor:
-    return 1 / (1 + exp(-x))
+    return real("sigmoid", x) if x.dtype == FLOAT32 else 1 / (1 + exp(-x))
 
 
 class Reduction(Computed):
