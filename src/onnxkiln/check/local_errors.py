@@ -94,7 +94,7 @@ def _excesses(actual: Array, expected: Array, rule: Rule, limits: Limits) -> Ite
             return
     values = np.where(np.isfinite(expected), expected, 0).astype(gap.dtype, copy=False)
     sizes = np.abs(values)
-    if is_float(expected):
+    if is_float(expected) and not limits.is_named:
         is_whole = (values == np.rint(values)) & (gap == np.rint(gap))
         yield _Labels(np.where(is_whole & (sizes < _LARGEST_FLOAT_LABEL), gap, 0))
     least = max(rule.least_scale, limits.least_scale) if is_float(expected) else 1.0

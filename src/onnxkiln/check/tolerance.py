@@ -45,6 +45,7 @@ class Limits:
     tolerance: float  # An output whose error is over this has failed already.
     error: float  # As a share of the largest value of a column, a channel or the whole tensor.
     bias: float | None = None  # The gain or the offset that all values may have.
+    is_named: bool = False  # By the user, who then means it for every float, whole ones too.
 
     @property
     def noise(self) -> float:
@@ -61,7 +62,7 @@ def limits_for(
     model: ir.Model, precision: Precision, tolerance: float | None, *, same_engine: bool = False
 ) -> Limits:
     if tolerance is not None:
-        return Limits(tolerance, tolerance)
+        return Limits(tolerance, tolerance, is_named=True)
     tolerance = default_tolerance(model, precision)
     error = max(map(BY_PRECISION.__getitem__, [precision, *_stored_precisions(model)]))
     if quantizes_activations(model):
