@@ -28,7 +28,7 @@ class Signature:
         self.inputs = {spec.name: spec for spec in inputs}
         self.outputs = {spec.name: spec for spec in outputs}
         self._required = {spec.name for spec in inputs if not spec.optional}
-        self._has_objects = any(spec.dtype.hasobject for spec in inputs)
+        self._object_inputs = [spec.name for spec in inputs if spec.dtype.hasobject]
         self._valid_calls: set[tuple[object, ...]] = set()
 
     def check_inputs(self, given: Mapping[str, Any]) -> dict[str, Array]:
@@ -38,9 +38,17 @@ class Signature:
                 f"inputs must be a dict of name to array, not {type(given).__name__}. "
                 f"The model takes {listed(self.inputs)}"
             )
-        inputs = {**given}
-        if self._has_objects:  # Strings are checked by their content, so no call is remembered.
-            return self._with_valid_text(self._converted(inputs))
+        inputs = self._as_arrays({**given})
+        for name in self._object_inputs:
+            try:
+                _encode_strings(inputs.get(name))
+            except UnicodeEncodeError as error:
+                raise InputError(f'input "{name}" {describe_surrogate(error)}') from None
+            except UnicodeDecodeError:
+                raise InputError(f'input "{name}" holds bytes that are not UTF-8') from None
+        return inputs
+
+    def _as_arrays(self, inputs: dict[str, Any]) -> dict[str, Array]:
         traits: list[object] = []  # All that checking looks at. Equal calls are equally valid.
         try:
             for name, x in inputs.items():
@@ -112,16 +120,6 @@ class Signature:
             is_plain = array.dtype == spec.dtype and flags.c_contiguous and flags.aligned
             arrays[name] = array if is_plain else np.array(array, spec.dtype, order="C")
         return arrays
-
-    def _with_valid_text(self, inputs: dict[str, Array]) -> dict[str, Array]:
-        for name, value in inputs.items():
-            try:
-                _encode_strings(value)
-            except UnicodeEncodeError as error:
-                raise InputError(f'input "{name}" {describe_surrogate(error)}') from None
-            except UnicodeDecodeError:
-                raise InputError(f'input "{name}" holds bytes that are not UTF-8') from None
-        return inputs
 
     def _wrong_names(self, inputs: Collection[str]) -> str:
         absent = [name for name in self.inputs if name not in inputs]

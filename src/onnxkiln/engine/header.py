@@ -134,6 +134,14 @@ class MapKeys(Record):
         return [*self.strings, *self.integers]
 
 
+class Tokens(Record):
+    """An input of the plan that the host makes, by tokenizing one of the model's inputs."""
+
+    source: str
+    settings: str  # Those of `host.strings.Tokenizer`, as JSON.
+    node: str
+
+
 class ObjectTypes(Record):
     """A model's strings, maps and containers: see `objects.py` and `containers.py`."""
 
@@ -142,6 +150,7 @@ class ObjectTypes(Record):
     map_outputs: dict[str, MapKeys]
     container_inputs: dict[str, Container]
     container_outputs: dict[str, Container]
+    token_inputs: dict[str, Tokens]
 
 
 class AxisSize(Record):

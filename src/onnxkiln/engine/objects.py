@@ -3,12 +3,15 @@
 A string is its number in a table, so equal strings are equal numbers. The table starts with the
 model's own strings, and each run adds those that it meets. A map input is a tensor of keys and one
 of values. A list of maps that all have the same keys is a matrix, with a column for each key.
+An input that the model tokenizes is tokenized here, before the run, which so needs no host call.
 """
 
+import array
 import collections
 import itertools
+import json
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,7 +43,15 @@ class Objects:
         self.container_inputs = stated.container_inputs
         self.container_outputs = stated.container_outputs
         self.dtypes = {spec.name: np.dtype(spec.dtype) for spec in entry.inputs}
-        self.string_inputs = [name for name, dtype in self.dtypes.items() if dtype == STRING]
+        self.token_inputs = [
+            (name, each.source, _tokenizer(each.settings))
+            for name, each in stated.token_inputs.items()
+        ]
+        self.string_inputs = [
+            name
+            for name, dtype in self.dtypes.items()
+            if dtype == STRING and name not in stated.token_inputs
+        ]
         self.has_inputs = bool(self.string_inputs or self.map_inputs or self.container_inputs)
         strings = (spec.name for spec in entry.outputs if spec.dtype == STRING)
         self.outputs = {*strings, *stated.map_outputs, *stated.container_outputs}
@@ -67,6 +78,10 @@ class Codec:
             dtype = self._objects.dtypes[container_parts(name)[0]]
             value = inputs.pop(name, None)
             inputs.update(pack(name, value, dtype, kind.is_sequence, kind.is_optional))
+        for name, source, tokenize in self._objects.token_inputs:
+            texts = inputs[source].ravel().tolist()
+            tokens, width = tokenize([*map(str, texts)])
+            inputs[name] = self._numbered(tokens, (len(texts), width))
         for name in self._objects.string_inputs:
             if name in inputs and inputs[name].dtype != STRING:
                 inputs[name] = self.encode(inputs[name])
@@ -83,32 +98,32 @@ class Codec:
             if name in self._out:
                 raise InputError(f'output "{name}" is no tensor, so no buffer can take it')
             return unpack(name, outputs, kind.is_sequence)
-        array = outputs[name]
+        found = outputs[name]
         if (columns := self._objects.map_outputs.get(name)) is not None:
             if name in self._out:
                 raise InputError(f'output "{name}" is a list of maps, which no buffer can take')
-            return _maps(columns, array)
+            return _maps(columns, found)
         if (buffer := self._out.get(name)) is None:
-            return self.decode(array)
-        if buffer.shape != array.shape:
-            shapes = f"has shape {buffer.shape}, but the output has shape {array.shape}"
+            return self.decode(found)
+        if buffer.shape != found.shape:
+            shapes = f"has shape {buffer.shape}, but the output has shape {found.shape}"
             raise InputError(f'the buffer for output "{name}" {shapes}')
-        buffer[...] = self.decode(array)
+        buffer[...] = self.decode(found)
         return buffer
 
     def encode(self, strings: Array) -> Array:
         """Whatever is no string counts as its `str`, as on ONNX Runtime."""
-        texts = strings.ravel().tolist()
-        if not set(map(type, texts)) <= {str}:
-            texts = list(map(str, texts))
+        return self._numbered([*map(str, strings.ravel().tolist())], strings.shape)
+
+    def _numbered(self, texts: list[str], shape: tuple[int, ...]) -> Array:
         known, added = self._objects.numbers, self._added
-        numbers = list(map(known.get, texts))
+        numbers: list[Any] = [*map(known.get, texts)]
         if None in numbers:
             numbers = [
                 added.setdefault(text, len(known) + len(added)) if number is None else number
                 for number, text in zip(numbers, texts, strict=True)
             ]
-        return np.array(numbers, np.int64).view(STRING).reshape(strings.shape)
+        return np.ndarray(shape, STRING, array.array("q", numbers or [0]))
 
     def decode(self, numbers: Array) -> Array:
         strings, places = self._objects.strings, numbers.view(np.int64).reshape(-1)
@@ -136,6 +151,12 @@ class Codec:
             except OverflowError:
                 raise InputError(f'input "{part}" holds a number too large for {dtype}') from None
         return parts
+
+
+def _tokenizer(settings: str) -> Callable[[Sequence[str]], tuple[list[str], int]]:
+    from onnxkiln.engine.host.strings import Tokenizer  # Few models need it.
+
+    return Tokenizer(**json.loads(settings))
 
 
 def _maps(columns: Sequence[tuple[Any, int]], matrix: Array) -> list[dict[Any, float]]:

@@ -55,6 +55,7 @@ def describe_objects(
             for name, x in results.items()
             if isinstance(x, Container)
         },
+        token_inputs={x.name: tokens for x, tokens in scope.current().token_inputs.items()},
     )
     return described if any(vars(described).values()) else None
 

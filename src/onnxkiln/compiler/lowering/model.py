@@ -95,6 +95,7 @@ def finished(
         shaped[tensor] = name, result.shape
         if isinstance(result, Narrow):
             tensor.known_as = BitsOf(result.dtype)
+    inputs = [*inputs, *scope.token_inputs]
     return Lowered(scope, inputs, shaped, specs, describe_objects(walk.tensors, outputs))
 
 

@@ -73,6 +73,13 @@ class ShiftOf(NamedTuple):
     levels: Tensor
 
 
+class CaseOf(NamedTuple):
+    """These strings, with their case changed as StringNormalizer's `case_change_action` says."""
+
+    texts: Tensor
+    case: str
+
+
 class Tensor:
     # Keeps NumPy from treating a tensor as a sequence in `numpy_number * tensor`.
     __array_ufunc__ = None
@@ -97,7 +104,7 @@ class Tensor:
         # Whether the value is known while preparing, and how many bytes of weights it comes from.
         self.fixed, self.fixed_bytes = False, 0
         # What its lowering says that it is, where the choice of a later kernel depends on that.
-        self.known_as: SoftmaxOf | ProductOf | Quantized | ShiftOf | BitsOf | None = None
+        self.known_as: SoftmaxOf | ProductOf | Quantized | ShiftOf | BitsOf | CaseOf | None = None
 
     @property
     def rank(self) -> int:

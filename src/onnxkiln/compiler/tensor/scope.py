@@ -19,7 +19,9 @@ from onnxkiln.sizes.dims import Dim
 from onnxkiln.sizes.guards import Guard, Guards
 
 if TYPE_CHECKING:
+    from onnxkiln.compiler.tensor.core import Input
     from onnxkiln.compiler.tensor.operations import Embedding, Operation
+    from onnxkiln.engine.header import Tokens
 
 _Arguments = TypeVarTuple("_Arguments")
 _Result = TypeVar("_Result")
@@ -57,6 +59,8 @@ class Scope:
         self.embeddings: list[Embedding] = outer.embeddings if outer else []
         # The number of each string that the model names. Empty if it has no tensor of strings.
         self.strings: dict[str, int] = outer.strings if outer else {}
+        # The inputs of the plan that hold the tokens of one of the model's inputs.
+        self.token_inputs: dict[Input, Tokens] = outer.token_inputs if outer else {}
         # The integer elements that have been worked out as formulas of the sizes.
         self.formulas: dict[Expr, Dim] = dict(outer.formulas) if outer else {}
         self._cache: collections.ChainMap[Hashable, object] = (

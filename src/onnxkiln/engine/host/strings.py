@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from onnxkiln.base.specs import Array
 _START, _END = "\x02", "\x03"
 UNICODE_FLAG = "(?u)"
 
+_CASES: dict[str, Callable[[str], str]] = {"LOWER": str.lower, "UPPER": str.upper}
 _SPECIAL = {"nan": "NaN", "inf": "INF", "-inf": "-INF"}
 
 
@@ -34,8 +36,8 @@ def normalize(texts: Array, *, case: str, stopwords: Sequence[str], exact: bool)
     kept, dropped = list(texts.flat), set(map(key, stopwords))
     if dropped:
         kept = [text for text in kept if key(text) not in dropped] or [""]
-    if case != "NONE":
-        kept = [_each_letter(text, str.lower if case == "LOWER" else str.upper) for text in kept]
+    if change := _CASES.get(case):
+        kept = [_each_letter(text, change) for text in kept]
     return np.array(kept, object).reshape(*texts.shape[:-1], len(kept))
 
 
@@ -83,25 +85,51 @@ def token_expression(pattern: str) -> re.Pattern[str]:
     return re.compile(pattern, 0 if pattern.startswith(UNICODE_FLAG) else re.ASCII)
 
 
-def tokenize(
-    texts: Array, *, pattern: str, separators: Sequence[str], shortest: int, mark: bool, pad: str
-) -> Array:
-    """Each text's tokens along a new last axis: matches of `pattern`, or what separators leave."""
-    if separators:
-        expressions = list(map(token_expression, separators))
-        rows = [_split(text, expressions, shortest) for text in texts.ravel().tolist()]
-    else:
-        find = token_expression(pattern).findall
-        rows = [[t for t in find(text) if len(t) >= shortest] for text in texts.ravel().tolist()]
-    if mark and any(rows):
-        rows = [[_START, *row, _END] for row in rows]
-    width = max(map(len, rows), default=0)
-    tokens = [token for row in rows for token in row + [pad] * (width - len(row))]
+class Tokenizer:
+    """Splits texts into the matches of `pattern`, or into what the separators leave of them."""
+
+    def __init__(
+        self,
+        *,
+        case: str,
+        pattern: str,
+        separators: Sequence[str],
+        shortest: int,
+        mark: bool,
+        pad: str,
+    ) -> None:
+        self._change = _CASES.get(case)
+        self._separators = list(map(token_expression, separators))
+        self._find = self._between_separators if separators else token_expression(pattern).findall
+        self._shortest, self._mark, self._pad = shortest, mark, pad
+
+    def __call__(self, texts: Sequence[str]) -> tuple[list[str], int]:
+        """The tokens of all the texts, each text's padded to one width, and that width."""
+        rows = list(map(self._tokens_of, texts))
+        if self._mark and any(rows):
+            rows = [[_START, *row, _END] for row in rows]
+        if len(rows) == 1:
+            return rows[0], len(rows[0])
+        width, tokens = max(map(len, rows), default=0), list[str]()
+        for row in rows:
+            tokens += row
+            tokens += [self._pad] * (width - len(row))
+        return tokens, width
+
+    def _tokens_of(self, text: str) -> list[str]:
+        tokens = self._find(_each_letter(text, self._change) if self._change else text)
+        if self._shortest == 1:  # No expression matches an empty text.
+            return tokens
+        return [token for token in tokens if len(token) >= self._shortest]
+
+    def _between_separators(self, text: str) -> list[str]:
+        tokens, shortest = [text], self._shortest
+        for separator in self._separators:
+            tokens = [t for token in tokens for t in separator.split(token) if len(t) >= shortest]
+        return tokens
+
+
+def tokenize(texts: Array, **settings: Any) -> Array:
+    """Each text's tokens along a new last axis."""
+    tokens, width = Tokenizer(**settings)(texts.ravel().tolist())
     return np.array(tokens, object).reshape(*texts.shape, width)
-
-
-def _split(text: str, separators: Sequence[re.Pattern[str]], shortest: int) -> list[str]:
-    tokens = [text]
-    for separator in separators:
-        tokens = [t for token in tokens for t in separator.split(token) if len(t) >= shortest]
-    return tokens

@@ -130,6 +130,30 @@ def test_tokenizer(attributes):
     same_as_ort(model, inputs, {"x": texts("", "")})
 
 
+@pytest.mark.parametrize(
+    ("source", "host_steps"),
+    [("Identity(x)", []), ("Transpose(x)", ["host_strings.tokenize"])],
+    ids=["an input", "a computed tensor"],
+)
+def test_changing_case_and_tokenizing_take_one_host_step_or_none(source, host_steps):
+    settings = 'tokenexp = "[a-z]+", mincharnum = 1, mark = 0, pad_value = "#"'
+    model = build(
+        f"""(string[N,M] x) => (string[A,B] y, string[A,C] z) {{
+            moved = {source}
+            flat = Reshape(moved, rest)
+            lower = StringNormalizer <case_change_action = "LOWER", locale = "C.UTF-8"> (flat)
+            y = com.microsoft.Tokenizer <{settings}> (lower)
+            z = com.microsoft.Tokenizer <{settings}> (flat)
+        }}""",
+        {"rest": [-1]},
+    )
+    model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    inputs = {"x": texts(["A Cat, a DOG", ""], ["one\nTwo", "Größe #"])}
+    same_as_ort(model, inputs, {"x": texts(["Alone"])})
+    steps = Native(model).program.profile(request(inputs), 1)
+    assert [step.kernel for step in steps if step.kernel.startswith("host")] == host_steps * 2
+
+
 def test_an_expression_that_engines_read_differently_is_refused():
     settings = {"tokenexp": "a|ab", "mincharnum": 1, "mark": 0, "pad_value": "#"}
     with pytest.raises(UnsupportedError, match="more than one way"):

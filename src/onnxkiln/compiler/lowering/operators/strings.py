@@ -8,7 +8,7 @@ from onnxkiln.base.errors import ModelError, UnsupportedError
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.lowering.types import of_kind
 from onnxkiln.compiler.tensor.control import host
-from onnxkiln.compiler.tensor.core import Tensor
+from onnxkiln.compiler.tensor.core import CaseOf, Tensor
 from onnxkiln.compiler.tensor.expr import BOOL, INT64, STRING
 from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.graph.operators.shape_rules import broadcast_shapes
@@ -33,7 +33,7 @@ def string_normalizer(
     is_case_sensitive: int = 0,
     locale: str = "",
     stopwords: Sequence[str] = (),
-) -> list[Tensor]:
+) -> Tensor:
     if case_change_action not in ("LOWER", "UPPER", "NONE"):
         raise ModelError(f"case_change_action={case_change_action!r} is not valid")
     if locale and not locale.startswith(("en", "C.")):
@@ -44,7 +44,10 @@ def string_normalizer(
         guards().equal(texts.shape[0], 1, "the texts must be one row, not {}")
     results = [(STRING, [*texts.shape[:-1], "kept" if stopwords else texts.shape[-1]])]
     settings = {"case": case_change_action, "stopwords": stopwords, "exact": is_case_sensitive}
-    return host("strings.normalize", [of_kind(texts, STRING.kind)], results, **settings)
+    (normalized,) = host("strings.normalize", [of_kind(texts, STRING.kind)], results, **settings)
+    if not stopwords:
+        normalized.known_as = CaseOf(texts, case_change_action)
+    return normalized
 
 
 @lowers("StringConcat", since=20)

@@ -1,5 +1,6 @@
 """Splitting texts into tokens, and counting their n-grams."""
 
+import json
 import re
 import warnings
 from collections.abc import Sequence
@@ -10,14 +11,16 @@ from onnxkiln.base.errors import ModelError, UnsupportedError
 from onnxkiln.base.specs import Array
 from onnxkiln.compiler.lowering.operators.strings import PATTERN_ERRORS
 from onnxkiln.compiler.lowering.registry import lowers
+from onnxkiln.compiler.tensor import scope
 from onnxkiln.compiler.tensor.control import host
-from onnxkiln.compiler.tensor.core import Tensor, constant
+from onnxkiln.compiler.tensor.core import CaseOf, Input, Tensor, constant
 from onnxkiln.compiler.tensor.expr import FLOAT32, INT64, STRING, Op
 from onnxkiln.compiler.tensor.maths import minimum
-from onnxkiln.compiler.tensor.movement import full, take
+from onnxkiln.compiler.tensor.movement import full, reshape, row_major, take
 from onnxkiln.compiler.tensor.operations import Assembly, Piece
 from onnxkiln.compiler.tensor.strings import string_numbers
 from onnxkiln.compiler.tensor.tables import find, pick
+from onnxkiln.engine.header import Tokens
 from onnxkiln.engine.host.strings import UNICODE_FLAG, token_expression
 from onnxkiln.sizes import dims
 from onnxkiln.sizes.guards import ShapeError
@@ -44,9 +47,25 @@ def tokenizer(
     else:
         for expression in separators or [tokenexp]:
             _check_expression(expression)
-    settings = {"pattern": tokenexp, "separators": separators, "shortest": mincharnum}
-    results = [(STRING, (*texts.shape, "tokens"))]
-    return host("strings.tokenize", [texts], results, **settings, mark=bool(mark), pad=pad_value)[0]
+    texts, case = texts.known_as if isinstance(texts.known_as, CaseOf) else (texts, "NONE")
+    settings = {
+        "case": case,
+        "pattern": tokenexp,
+        "separators": separators,
+        "shortest": mincharnum,
+        "mark": bool(mark),
+        "pad": pad_value,
+    }
+    string_numbers(pad_value)  # A run finds the numbers of the model's own strings fastest.
+    if not isinstance(source := row_major(texts), Input) or source.default is not None:
+        return host("strings.tokenize", [texts], [(STRING, (*texts.shape, "tokens"))], **settings)[
+            0
+        ]
+    current = scope.current()
+    name = f"{source.name}[tokens {len(current.token_inputs)}]"
+    tokens = Input(name, STRING, (texts.size, dims.symbol(name)), None)
+    current.token_inputs[tokens] = Tokens(source.name, json.dumps(settings), current.origin.name)
+    return reshape(tokens, (*texts.shape, tokens.shape[1]))
 
 
 def _check_expression(expression: str) -> None:
