@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 
+from onnxkiln import InputError
 from onnxkiln.serving.http import tensors
 from onnxkiln.serving.http.messages import Inference, response_bytes, write_inference
 
@@ -35,3 +36,12 @@ def test_an_id_comes_back_as_it_was(text):
     parts = [part for part, _ in parts_of(Inference(text, {}, {"y": False}, None), np.zeros(1))]
     assert max(map(len, parts)) < 2 * MIB
     assert json.loads(b"".join(parts))["id"] == text
+
+
+def test_null_is_a_missing_float_and_no_other_value():
+    for dtype in (np.float16, np.float32, np.float64):
+        found = tensors.from_json([[1, None]], [1, 2], np.dtype(dtype))
+        assert np.array_equal(found, [[1, np.nan]], equal_nan=True)
+    for dtype in (np.int64, bool, object):
+        with pytest.raises(InputError, match="cannot hold null"):
+            tensors.from_json([None], [1], np.dtype(dtype))

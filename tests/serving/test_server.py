@@ -237,7 +237,6 @@ def test_a_path_that_is_not_utf8_gets_400(server):
         (request_for(data=[[1], [2], [3]]), "not nested as"),
         (request_for(data=[1, [2], 3]), "cannot hold a list"),
         (request_for(data=[1, "2", 3]), 'cannot hold "2"'),
-        (request_for(data=[1, None, 3]), "cannot hold null"),
         (request_for(data=[1, 1e39, 3]), "out of the range"),
         (request_for(data=[1, 10**400, 3]), "out of the range"),
         (request_for(data=None), "either"),

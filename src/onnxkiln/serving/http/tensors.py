@@ -7,6 +7,7 @@ import json
 import math
 from collections.abc import Iterator
 from itertools import chain
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,10 @@ def datatype_of(dtype: DType) -> str:
 
 
 def from_json(data: object, shape: list[int], dtype: DType) -> Array:
-    """Read a flat list, or lists nested as `shape` says. No value may change but by rounding."""
+    """Read a flat list, or lists nested as `shape` says. No value may change but by rounding.
+
+    Among floats, null is a missing value, and becomes NaN.
+    """
     if type(data) is not list:
         raise InputError('"data" must be a list')
     values = _flattened(data, shape) if data and type(data[0]) is list else data
@@ -57,6 +61,9 @@ def from_json(data: object, shape: list[int], dtype: DType) -> Array:
         raise InputError(f"shape {shape} needs {math.prod(shape)} values, but has {len(values)}")
 
     types, allowed = set(map(type, values)), _JSON_TYPES.get(dtype.kind, _NUMBERS)
+    if "float" in dtype.name and NoneType in types:
+        types.remove(NoneType)
+        values = [math.nan if value is None else value for value in values]
     if not types <= allowed:
         raise _cannot_hold(dtype, next(value for value in values if type(value) not in allowed))
     if dtype.kind == "b" and int in types and not set(values) <= {0, 1}:
