@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -16,9 +17,22 @@ from benchmarks.suite import export_python, from_optimum, made_once
 
 SMOLLM2, WHISPER = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai/whisper-tiny"
 
-# The billion-parameter decoder has Llama's architecture, and its embeddings are tied.
-LAYERS, WIDTH, HIDDEN, VOCABULARY, CONTEXT = 16, 2048, 8192, 32768, 2048
-HEADS, KV_HEADS, HEAD_SIZE, BLOCK = 32, 8, 64, 32
+BLOCK, CONTEXT = 32, 2048
+
+
+class Llama(NamedTuple):
+    layers: int
+    width: int
+    hidden: int
+    vocabulary: int
+    head_size: int
+    is_tied: bool  # Whether the embeddings are also the last product's weights.
+    heads: int = 32
+    kv_heads: int = 8
+
+
+BILLION = Llama(16, 2048, 8192, 32768, 64, is_tied=True)
+LLAMA_3_8B = Llama(32, 4096, 14336, 128256, 128, is_tied=False)
 
 
 def from_genai(repository: str, path: Path) -> None:
@@ -30,9 +44,11 @@ def from_genai(repository: str, path: Path) -> None:
     subprocess.run([*builder, "-m", repository, *folders, *options], check=True, env=environment)
 
 
-def random_billion(path: Path) -> None:
+def random_llama(shape: Llama, path: Path) -> None:
     """The graph that onnxruntime-genai's builder would make, with random weights."""
-    rng, nodes, weights = np.random.default_rng(0), [], {}
+    rng, nodes, weights = np.random.default_rng(0), [], []
+    data = path.with_name("model.onnx.data")
+    data.write_bytes(b"")
 
     def op(
         op_type: str, inputs: list[str], outputs: int | list[str] = 1, **attributes
@@ -43,13 +59,29 @@ def random_billion(path: Path) -> None:
         return outputs
 
     def weight(array: np.ndarray) -> str:
-        weights[name := f"weight_{len(weights)}"] = array
+        """A large one goes straight to the data file, so that the model is never in memory."""
+        name = f"weight_{len(weights)}"
+        if array.nbytes < 1024:
+            weights.append(numpy_helper.from_array(array, name))
+            return name
+        dtype = helper.np_dtype_to_tensor_dtype(array.dtype)
+        tensor = TensorProto(name=name, data_type=dtype, dims=array.shape)
+        tensor.data_location = TensorProto.EXTERNAL
+        place = {"location": data.name, "offset": data.stat().st_size, "length": array.nbytes}
+        for key, entry in place.items():
+            tensor.external_data.add(key=key, value=str(entry))
+        with data.open("ab") as file:
+            file.write(array.data)
+        weights.append(tensor)
         return name
 
     def matrix(rows: int, columns: int) -> list[str]:
-        levels = rng.integers(1, 16, (2, columns, rows // BLOCK, BLOCK // 2), np.uint8)
+        levels = rng.bit_generator.random_raw(columns * rows // 16).view(np.uint8)
+        for half in (0x0F, 0xF0):  # A level of 0 becomes 8, so that the weights' mean is 0.
+            levels |= (levels & half == 0).view(np.uint8) * np.uint8(half & 0x88)
+        levels = levels.reshape(columns, rows // BLOCK, BLOCK // 2)
         scales = rng.uniform(0.1, 0.2, (columns, rows // BLOCK)) / rows**0.5
-        return [weight(levels[0] << 4 | levels[1]), weight(scales.astype("f2").astype("f4"))]
+        return [weight(levels), weight(scales.astype("f2").astype("f4"))]
 
     def linear(x: str, rows: int, columns: int, stored=None, outputs: int | list[str] = 1) -> str:
         form = {"K": rows, "N": columns, "bits": 4, "block_size": BLOCK, "accuracy_level": 4}
@@ -60,36 +92,38 @@ def random_billion(path: Path) -> None:
         return contrib("SkipSimplifiedLayerNormalization", [residual, x, gain], outputs)[::3]
 
     contrib = partial(op, domain="com.microsoft")
-    gain, one = weight(np.ones(WIDTH, np.float32)), weight(np.array([1]))
-    angles = np.outer(np.arange(CONTEXT), 1e4 ** -np.linspace(0, 1, HEAD_SIZE // 2, endpoint=False))
+    gain, one = weight(np.ones(shape.width, np.float32)), weight(np.array([1]))
+    angles = np.outer(
+        np.arange(CONTEXT), 1e4 ** -np.linspace(0, 1, shape.head_size // 2, endpoint=False)
+    )
     rotary = [weight(function(angles).astype(np.float32)) for function in (np.cos, np.sin)]
     last = op("Sub", [*op("ReduceSum", ["attention_mask", one]), one])
     total = op("Gather", [*op("Shape", ["attention_mask"]), weight(np.array(1))])
     lengths = [op("Cast", length, to=TensorProto.INT32)[0] for length in (last, total)]
-    table = matrix(WIDTH, VOCABULARY)
-    (rows,) = op("Reshape", [table[0], weight(np.array([VOCABULARY, WIDTH // 2]))])
+    table = matrix(shape.width, shape.vocabulary)
+    (rows,) = op("Reshape", [table[0], weight(np.array([shape.vocabulary, shape.width // 2]))])
     (residual,) = contrib("GatherBlockQuantized", [rows, "input_ids", table[1]], block_size=BLOCK)
     (x,) = op("SimplifiedLayerNormalization", [residual, gain], axis=-1)
-    slots = [[f"{layer}.key", f"{layer}.value"] for layer in range(LAYERS)]
+    slots = [[f"{layer}.key", f"{layer}.value"] for layer in range(shape.layers)]
     for layer, pair in enumerate(slots):
-        packed = linear(x, WIDTH, (HEADS + 2 * KV_HEADS) * HEAD_SIZE)
+        packed = linear(x, shape.width, (shape.heads + 2 * shape.kv_heads) * shape.head_size)
         x, *_ = contrib(
             "GroupQueryAttention",
             [packed, "", "", *(f"past_key_values.{slot}" for slot in pair), *lengths, *rotary],
             [f"attended_{layer}", *(f"present.{slot}" for slot in pair)],
-            num_heads=HEADS,
-            kv_num_heads=KV_HEADS,
+            num_heads=shape.heads,
+            kv_num_heads=shape.kv_heads,
             do_rotary=1,
         )
-        x, residual = normalized_sum(residual, linear(x, WIDTH, WIDTH))
-        gate, up = linear(x, WIDTH, HIDDEN), linear(x, WIDTH, HIDDEN)
+        x, residual = normalized_sum(residual, linear(x, shape.width, shape.width))
+        gate, up = linear(x, shape.width, shape.hidden), linear(x, shape.width, shape.hidden)
         (x,) = op("Mul", [*op("Mul", [gate, *op("Sigmoid", [gate])]), up])
-        x, residual = normalized_sum(residual, linear(x, HIDDEN, WIDTH))
-    linear(x, WIDTH, VOCABULARY, table, ["logits"])
+        x, residual = normalized_sum(residual, linear(x, shape.hidden, shape.width))
+    linear(x, shape.width, shape.vocabulary, table if shape.is_tied else None, ["logits"])
 
     def caches(prefix: str, length: str) -> list[onnx.ValueInfoProto]:
-        shape = ["batch", KV_HEADS, length, HEAD_SIZE]
-        return [value(f"{prefix}.{s}", TensorProto.FLOAT, shape) for pair in slots for s in pair]
+        sizes = ["batch", shape.kv_heads, length, shape.head_size]
+        return [value(f"{prefix}.{s}", TensorProto.FLOAT, sizes) for pair in slots for s in pair]
 
     value = helper.make_tensor_value_info
     inputs = [
@@ -97,14 +131,13 @@ def random_billion(path: Path) -> None:
         value("attention_mask", TensorProto.INT64, ["batch", "total"]),
         *caches("past_key_values", "past"),
     ]
-    logits = value("logits", TensorProto.FLOAT, ["batch", "length", VOCABULARY])
-    stored = [numpy_helper.from_array(weights.pop(name), name) for name in list(weights)]
+    logits = value("logits", TensorProto.FLOAT, ["batch", "length", shape.vocabulary])
     graph = helper.make_graph(
-        nodes, "billion", inputs, [logits, *caches("present", "total")], stored
+        nodes, "llama", inputs, [logits, *caches("present", "total")], weights
     )
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
-    onnx.save(model, path, save_as_external_data=True, location="model.onnx.data")
+    onnx.save(model, path)
     path.with_name("config.json").write_text(json.dumps({"max_position_embeddings": CONTEXT}))
 
 
@@ -112,7 +145,8 @@ FOLDERS: dict[str, Callable[[Path], None]] = {
     "smollm2-optimum": partial(from_optimum, SMOLLM2, "text-generation-with-past"),
     "smollm2-q4": partial(from_genai, SMOLLM2),
     "whisper-optimum": partial(from_optimum, WHISPER, "automatic-speech-recognition-with-past"),
-    "billion-q4": random_billion,
+    "billion-q4": partial(random_llama, BILLION),
+    "8b-q4": partial(random_llama, LLAMA_3_8B),
 }
 
 
@@ -121,5 +155,5 @@ def export_folder(name: str) -> Path:
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or FOLDERS:
+    for name in sys.argv[1:] or [name for name in FOLDERS if name != "8b-q4"]:
         print(export_folder(name))

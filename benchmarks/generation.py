@@ -245,10 +245,11 @@ def _sampling(quick: bool) -> list[Figure]:
 def _billion(quick: bool) -> list[Figure]:
     """A token reads 4.5 bits for each weight, and the keys and values of its past."""
     title, prompt = "A billion parameters at 4 bits", prompt_of(32)
-    kv_width = 2 * decoders.KV_HEADS * decoders.HEAD_SIZE
-    layer = decoders.WIDTH * (2 * decoders.WIDTH + kv_width + 3 * decoders.HIDDEN)
-    weights = decoders.LAYERS * layer + decoders.VOCABULARY * decoders.WIDTH
-    past = (len(prompt) + NEW_TOKENS / 2) * decoders.LAYERS * kv_width * 4
+    shape = decoders.BILLION
+    kv_width = 2 * shape.kv_heads * shape.head_size
+    layer = shape.width * (2 * shape.width + kv_width + 3 * shape.hidden)
+    weights = shape.layers * layer + shape.vocabulary * shape.width
+    past = (len(prompt) + NEW_TOKENS / 2) * shape.layers * kv_width * 4
     size = weights * 4.5 / 8 + past
     with open_generator("billion-q4") as generator, memory_reader(int(size), THREADS) as read:
         times = race({OURS: partial(ours, generator, prompt), "memory": read}, 1 if quick else 5)

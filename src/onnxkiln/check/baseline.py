@@ -82,6 +82,7 @@ class Baseline:
         samples: Sequence[Mapping[str, Array]] = (),
         shapes: Pins | None = None,
         precision: Precision = Precision.F32,
+        after_run: Callable[[], None] = lambda: None,
     ) -> None:
         self._is_random = bool(random_nodes(source))
         self._model = derandomized(source)
@@ -98,7 +99,7 @@ class Baseline:
         self.is_loadable = False  # Whether the reference can open the model.
         self.takes_chunks = False  # See `DecoderSpec`.
         try:
-            reference = Branches(self._model)
+            reference = Branches(self._model, after_run)
             self.is_loadable = True
             if samples:
                 stacked = [stack_inputs(source.metadata_props, sample) for sample in samples]

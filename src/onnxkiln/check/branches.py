@@ -3,7 +3,7 @@
 A branch is any subgraph: either side of an If, or the body of a Loop or a Scan.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -35,8 +35,8 @@ class Dependencies:
 class Branches:
     """A model on the reference, which also says which branches each run took."""
 
-    def __init__(self, model: ir.Model) -> None:
-        self._model = model
+    def __init__(self, model: ir.Model, after_run: Callable[[], None] = lambda: None) -> None:
+        self._model, self._after_run = model, after_run
         self._names = [name for node in model.graph.all_nodes() for name, _ in _own_branches(node)]
         self._flags = None
         if self._names:
@@ -48,6 +48,7 @@ class Branches:
 
     def answer(self, inputs: Mapping[str, Array], timeout: float | None = None) -> Sample:
         outputs = self._reference.run(inputs, timeout)
+        self._after_run()
         if not self._flags:
             return Sample(dict(inputs), outputs)
         taken = np.flatnonzero(outputs.pop(self._flags)).tolist()

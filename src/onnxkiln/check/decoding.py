@@ -15,12 +15,14 @@ from onnxkiln.base.errors import InputError
 from onnxkiln.base.specs import Array
 from onnxkiln.base.state import first_state
 from onnxkiln.check.compare import Measure, Rule, is_informative
-from onnxkiln.check.reference import Sample, Tensors
+from onnxkiln.check.reference import Sample, Tensors, is_large_and_quantized
 from onnxkiln.graph.analysis.appends import state_layout
 from onnxkiln.graph.analysis.decoder import describe_decoder
 from onnxkiln.graph.signature import input_specs, output_specs
 
 PROMPT_LENGTH = 24
+# A large model pays for each token. This many still reach the kernels of a prompt.
+SHORT_PROMPT_LENGTH = 12
 STEPS = 3
 # The shorter the past, the more a wrong mask changes the chunk that follows it.
 CHUNK_PAST, CHUNK_LENGTH = 3, 9
@@ -45,6 +47,7 @@ class Decoding:
         answer: Callable[[Tensors], Sample],
     ) -> None:
         self._decoder, self._first, self._answer = decoder, first, answer
+        self._prompt = SHORT_PROMPT_LENGTH if is_large_and_quantized(model) else PROMPT_LENGTH
         self._logits = str(decoder.logits)
         self._specs = {spec.name: spec for spec in input_specs(model)}
         self._outputs, self._layout = output_specs(model), state_layout(model)
@@ -64,7 +67,7 @@ class Decoding:
 
     def steps(self) -> list[Sample]:
         """A prompt, and steps that feed the likeliest tokens. Empty if the model takes none."""
-        tokens = self._tokens(self._batch, PROMPT_LENGTH if self._has_free_length else self._length)
+        tokens = self._tokens(self._batch, self._prompt if self._has_free_length else self._length)
         inputs, past = self._start(self._batch), 0
         steps: list[Sample] = []
         for _ in range(1 + STEPS if self._decoder.state else 0):

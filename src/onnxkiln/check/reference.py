@@ -38,6 +38,9 @@ from onnxkiln.graph.operators import operator
 # Smaller tensors stay in the graph, where ORT's shape inference can read them.
 LARGE_WEIGHT_BYTES = 4096
 
+# From this size, the time that the check takes is the reference's and the engine's products.
+LARGE_MODEL_BYTES = 1 << 27
+
 Tensors = dict[str, Array]
 
 
@@ -100,6 +103,12 @@ def with_outputs(model: ir.Model, names: Iterable[str]) -> ir.Model:
     made = [value for node in graph for value in node.outputs]
     graph.outputs.extend([v for v in made if v.name in wanted and not v.is_graph_output()])
     return model
+
+
+def is_large_and_quantized(model: ir.Model) -> bool:
+    stored = {op.optional(at) for op in map(operator, model.graph) for at in op.block_weights}
+    tensors = (value.const_value for value in stored if value)
+    return sum(tensor.nbytes for tensor in tensors if tensor) >= LARGE_MODEL_BYTES
 
 
 def _detach_block_weights(model: ir.Model) -> dict[str, Array]:

@@ -13,6 +13,7 @@ from onnxkiln.base.cpu import Cpu, native_obstacle
 from onnxkiln.base.errors import ModelError, UnsupportedError
 from onnxkiln.base.formats import FormatPlan, Formats, Precision
 from onnxkiln.base.options import IN_PLACE
+from onnxkiln.base.progress import counting
 from onnxkiln.base.report import Rewrite
 from onnxkiln.base.specs import TensorSpec
 from onnxkiln.base.state import InPlace, StateLayout
@@ -30,6 +31,7 @@ from onnxkiln.engine.program import Program
 from onnxkiln.engine.stream_layout import describe_stream
 from onnxkiln.graph.analysis.appends import find_appends, state_layout
 from onnxkiln.graph.conventions import usual_pairs
+from onnxkiln.graph.nodes import count_nodes
 from onnxkiln.graph.signature import input_specs
 
 
@@ -76,14 +78,15 @@ def compile_model(
     report = progress or (lambda _: None)
     settings = Settings(cpu, formats or FormatPlan(), skip, is_language_model(model), delegates)
     isa, lowered = isa_for(cpu), lower_model(model, settings)
-    report(0.15)
+    report(0.1)
 
     image, library = ImageWriter(file), Library(isa)
-    planner = Planner(library, image)
+    appends = [] if IN_PLACE in skip else find_appends(model)
+    steps = 2 * count_nodes(model) * (2 if appends else 1)  # About one kernel for each node.
+    planner = Planner(library, image, counting(lambda share: report(0.1 + 0.6 * share), steps))
     entry_points = [plan_entry_point(planner, lowered)]
     rewrites, in_place = [*planner.rewrites, *lowered.scope.rewrites], None
-    if IN_PLACE not in skip and (appends := find_appends(model)):
-        report(0.3)
+    if appends:
         try:
             step = lower_step(model, settings, appends, lowered)
         except (ModelError, UnsupportedError) as error:
@@ -95,10 +98,10 @@ def compile_model(
     inputs, state = input_specs(model), state or state_layout(model)
     pairs = usual_pairs(inputs, lowered.specs, state.appends)
     stream = describe_stream(entry_points[0], inputs, lowered.specs, pairs, state, in_place)
-    report(0.5)
+    report(0.7)
 
     weight_bytes = image.weight_bytes
-    code = library.linked(lambda share: report(0.5 + share / 2)), linked_runtime(isa)
+    code = library.linked(lambda share: report(0.7 + 0.3 * share)), linked_runtime(isa)
     image.finish(header_of(planner, entry_points, stream, lowered.objects, *code))
     report(1.0)
     delegated = tuple(dict.fromkeys(lowered.scope.delegated))

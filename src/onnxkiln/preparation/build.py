@@ -13,6 +13,7 @@ from onnxkiln.base.padding import SKIP_PADDING
 from onnxkiln.base.report import Check, Report
 from onnxkiln.graph.io.read import read_model
 from onnxkiln.preparation.checker import Attempt, Checker, build_into
+from onnxkiln.preparation.head_start import HeadStart
 from onnxkiln.preparation.padding import settle_padding
 from onnxkiln.preparation.search import may_search, more_exact_until_passing
 from onnxkiln.preparation.supervisor import Unchecked, Unreadable
@@ -28,8 +29,9 @@ def prepare_and_check(name: str, job: Job, folder: Path) -> Manifest:
     """
     target, cpu = target_named(name), resolve_cpu(job.options.cpu)
     is_foreign = target.CAPABILITIES.machine_code and not cpu.runs_on(host_cpu())
-    built_at = 0.25 if may_search(job) or is_foreign else 0.75
+    built_at = 0.25 if may_search(job) or is_foreign else 0.65
     job.progress(0.05)
+    head_start = HeadStart(job) if target.CAPABILITIES.machine_code else None
     try:
         built = build_into(target, job.between(0.05, built_at), folder)
     except ModelError:
@@ -37,7 +39,7 @@ def prepare_and_check(name: str, job: Job, folder: Path) -> Manifest:
         raise
     job.progress(built_at)
     settle = _settled_by_stand_in if is_foreign else _settled
-    attempt = settle(target, job.between(built_at, 0.95), built, folder)
+    attempt = settle(target, job.between(built_at, 0.95), built, folder, head_start)
     if attempt.has_failed:
         hint = ""
         if attempt.built.narrowed:
@@ -57,11 +59,13 @@ def _decided_from_samples(options: Options, attempt: Attempt) -> Formats | None:
     return {name: own for name, own in formats.items() if own is Format.F32}
 
 
-def _settled(target: Target, job: Job, built: Built, folder: Path) -> Attempt:
+def _settled(
+    target: Target, job: Job, built: Built, folder: Path, head_start: HeadStart | None
+) -> Attempt:
     """Check what is in `folder`, and leave there a more exact build if the check calls for one."""
     checked_at = 0.15 if may_search(job) else 1.0
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        checker = Checker(target, job, built, Path(scratch))
+        checker = Checker(target, job.between(0.0, checked_at), built, Path(scratch), head_start)
         attempt = Attempt(job, built, checker.check(built, folder), folder)
         job.progress(checked_at)
         attempt = more_exact_until_passing(checker, job.between(checked_at, 1.0), attempt)
@@ -83,7 +87,9 @@ def _settled(target: Target, job: Job, built: Built, folder: Path) -> Attempt:
         return attempt._replace(built=built, folder=folder)
 
 
-def _settled_by_stand_in(target: Target, job: Job, built: Built, folder: Path) -> Attempt:
+def _settled_by_stand_in(
+    target: Target, job: Job, built: Built, folder: Path, head_start: HeadStart | None
+) -> Attempt:
     """For code that this machine cannot run, check a build that it can, and use its formats."""
     cpu = resolve_cpu(job.options.cpu)
     cannot, stand_in = f"this machine cannot run code for {cpu.full_name}", stand_in_for(cpu)
@@ -95,7 +101,7 @@ def _settled_by_stand_in(target: Target, job: Job, built: Built, folder: Path) -
         aside = Path(scratch, "built")
         aside.mkdir()
         first = build_into(target, ours.between(0.0, 0.4), aside)
-        checked = _settled(target, ours.between(0.4, 1.0), first, aside)
+        checked = _settled(target, ours.between(0.4, 1.0), first, aside, head_start)
     decided, check = checked.built, checked.check
     if check.status != "failed" and decided.plan != built.plan:
         shutil.rmtree(folder)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import gc
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -14,16 +14,18 @@ from onnxkiln.base.errors import InputError, KilnError
 from onnxkiln.base.formats import FormatPlan
 from onnxkiln.base.merged import stack_inputs
 from onnxkiln.base.padding import Padding
+from onnxkiln.base.progress import counting
 from onnxkiln.base.report import Check
 from onnxkiln.base.runner import Request, Runner, start_watch
 from onnxkiln.base.signature import Signature
 from onnxkiln.base.specs import Array
-from onnxkiln.base.system import return_freed_memory
+from onnxkiln.base.system import reading_files_once, release_mapped_pages, return_freed_memory
 from onnxkiln.check.baseline import Baseline
 from onnxkiln.check.explain import Edit, Run
 from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.io.write import write_model
 from onnxkiln.preparation.delegation import require_minor_share
+from onnxkiln.preparation.head_start import HeadStart
 from onnxkiln.preparation.padding import check_padded, settle_padding
 from onnxkiln.preparation.streaming import is_cut_invariant, run_in_place
 from onnxkiln.scheduling.padding import RowSplitter
@@ -33,6 +35,8 @@ from onnxkiln.targets.target import Target
 
 # A run on inputs that the reference rejects may never end.
 _TRIAL_SECONDS = 5.0
+# About how often the reference and a decoder run in one check. Other models take fewer runs.
+_USUAL_RUNS = 20
 
 
 class Attempt(NamedTuple):
@@ -49,14 +53,20 @@ class Attempt(NamedTuple):
 class Checker:
     """Compares any number of builds with the source's answers, which it computes only once."""
 
-    def __init__(self, target: Target, job: Job, first: Built, scratch: Path) -> None:
+    def __init__(
+        self, target: Target, job: Job, first: Built, scratch: Path, head_start: HeadStart | None
+    ) -> None:
+        """`job.progress` follows the runs of the first check, and no later ones."""
         self._target, self._scratch = target, scratch
         self._job = dataclasses.replace(job, progress=lambda _: None)
-        self.baseline = Baseline(
+        self._after_run = counting(job.progress, _USUAL_RUNS)
+        early = head_start.baseline(self._after_run) if head_start else None
+        self.baseline = early or Baseline(
             read_model(job.source),
             samples=_checked_samples(job, first),
             shapes=job.options.shapes,
             precision=first.precision,
+            after_run=self._after_run,
         )
         self.derandomized: Path | None = None
         if (model := self.baseline.derandomized()) is not None:
@@ -65,6 +75,11 @@ class Checker:
         free_memory()
 
     def check(self, built: Built, folder: Path) -> Check:
+        verdict = self._check(built, folder)
+        self._after_run = lambda: None
+        return verdict
+
+    def _check(self, built: Built, folder: Path) -> Check:
         job = dataclasses.replace(self._job, plan=built.plan)
         if self.derandomized is not None:
             with self._opened(built, folder):
@@ -183,11 +198,18 @@ class Checker:
             run = functools.partial(runner.run, threads=threads)
             if in_place:
                 run = functools.partial(run_in_place, opened, built.interface, threads=threads)
-            yield lambda inputs: run(Request(signature.check_inputs(inputs)))
+
+            def answer(inputs: Mapping[str, Array]) -> Mapping[str, Array]:
+                outputs = run(Request(signature.check_inputs(inputs)))
+                self._after_run()
+                return outputs
+
+            yield answer
 
 
 def build_into(target: Target, job: Job, folder: Path) -> Built:
-    built = target.prepare(job, folder)
+    with reading_files_once():
+        built = target.prepare(job, folder)
     free_memory()
     return built
 
@@ -198,6 +220,7 @@ def free_memory() -> None:
     while gc.collect():
         pass
     return_freed_memory()
+    release_mapped_pages()
 
 
 def _signature(built: Built) -> Signature:

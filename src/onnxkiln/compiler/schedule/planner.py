@@ -4,7 +4,7 @@ A stage ends after each operation that defines a size. At the start of one, all 
 known: its guards are checked, and its tensors get one block of memory.
 """
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 from onnxkiln.base.report import Rewrite
 from onnxkiln.compiler.kernels.kernel import Address, Kernel
@@ -45,7 +45,10 @@ _FUSIONS = {
 
 
 class Planner:
-    def __init__(self, library: Library, image: ImageWriter) -> None:
+    def __init__(
+        self, library: Library, image: ImageWriter, after_step: Callable[[], None]
+    ) -> None:
+        """`after_step` is called when a kernel has been written, and again when it is planned."""
         self.code = Assembler()
         self.rewrites: list[Rewrite] = []
         self.kernel_registers: dict[str, int] = {}
@@ -53,7 +56,7 @@ class Planner:
         self.failures: list[Failure] = []
         self.steps: dict[int, ProfileStep] = {}
         self.outputs: dict[str, PlanOutput] = {}  # Those of the current entry point.
-        self._library, self._image = library, image
+        self._library, self._image, self._after_step = library, image, after_step
         self._givers: dict[Symbol, str] = {}  # The input that each free size is read from.
         self._weights: dict[Hashable, int] = {}
 
@@ -94,7 +97,11 @@ class Planner:
     def write(self, schedule: Schedule, outputs: Mapping[Tensor, tuple[str, Shape]]) -> None:
         """Plan one scope. Tensors among `outputs` are written straight into the caller's arrays."""
         steps = with_chains(schedule)
-        kernels = {step: self._library.add(step) for step in steps if isinstance(step, FusedKernel)}
+        kernels: dict[FusedKernel, tuple[str, Kernel]] = {}
+        for step in steps:
+            if isinstance(step, FusedKernel):
+                kernels[step] = self._library.add(step)
+                self._after_step()
         last_use = {
             tensor: position
             for position, step in enumerate(steps)
@@ -124,6 +131,7 @@ class Planner:
                 for target in filter(places.__contains__, _targets(step)):
                     self.code.known[target] = self._place(*places.pop(target), target.nbytes)
                 self._call(step, *kernels.pop(step))
+                self._after_step()
         assert not checks
 
     def _check(self, guard: Guard, origin: Origin) -> bool:
