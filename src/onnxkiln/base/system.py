@@ -81,7 +81,7 @@ def owned_by_stranger(status: os.stat_result) -> bool:
 
 
 _mappings: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictionary()
-_RELEASE_SECONDS = 0.1
+_RELEASE_SECONDS = 0.05
 
 
 def map_file(path: Path) -> memoryview:

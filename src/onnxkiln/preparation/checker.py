@@ -105,6 +105,7 @@ class Checker:
             check = judge(stack.enter_context(self._opened(built, folder)))
             if check.status != "passed" or built.interface.in_place is None:
                 return check
+            release_mapped_pages()  # The second runner maps the same weights again.
             streamed = judge(stack.enter_context(self._opened(built, folder, in_place=True)))
         if streamed.status != "passed":
             return dataclasses.replace(streamed, reason=f"in a stream, {streamed.reason}")

@@ -19,6 +19,7 @@ from onnxkiln.compiler.kernels.recurrence import recurrence_kernel
 from onnxkiln.compiler.kernels.regions import regions_kernel
 from onnxkiln.compiler.kernels.scaled import scaled_rows_kernel
 from onnxkiln.compiler.kernels.scan import scan_kernel, true_indices_kernel
+from onnxkiln.compiler.kernels.statement import Statement
 from onnxkiln.compiler.kernels.transform import transform_kernel
 from onnxkiln.compiler.llvm.code import Code, Function, module_text
 from onnxkiln.compiler.llvm.isa import Isa
@@ -26,6 +27,8 @@ from onnxkiln.compiler.llvm.linker import link
 from onnxkiln.compiler.llvm.machine import object_code
 from onnxkiln.compiler.llvm.wasm_objects import bundle
 from onnxkiln.compiler.schedule.fusion import FusedKernel
+from onnxkiln.compiler.schedule.repeats import Repeats
+from onnxkiln.compiler.tensor.core import Tensor
 from onnxkiln.compiler.tensor.forest import Forest
 from onnxkiln.compiler.tensor.operations import (
     Attention,
@@ -79,6 +82,7 @@ class Library:
         self._isa = isa
         self._names: dict[Function, str] = {}
         self._tiles: dict[str, Subroutine] = {}
+        self._repeats = Repeats()
 
     def add(self, fused: FusedKernel) -> tuple[str, Kernel]:
         if fused.chained:
@@ -86,15 +90,20 @@ class Library:
             kernel = chain_kernel(
                 self._isa, [Layer(x.template, x.finished(), x.target) for x in layers]
             )
-        elif fused.template is None:
-            kernel = map_kernel(self._isa, fused.finished())
-        elif isinstance(fused.template, Routine):
-            kernel = _ROUTINES[type(fused.template)](self._isa, fused.template)
         else:
-            kernel = _TEMPLATES[type(fused.template)](self._isa, fused.template, fused.finished())
+            statement = None if isinstance(fused.template, Routine) else fused.finished()
+            write = functools.partial(self._write, fused.template, statement)
+            kernel = self._repeats.kernel(fused.template, statement, write)
         self._tiles |= {tile.name: tile for tile in kernel.tiles}
         name = self._names.setdefault(kernel.function, f"{kernel.template}_{len(self._names)}")
         return name, kernel
+
+    def _write(self, template: Tensor | None, statement: Statement | None) -> Kernel:
+        if statement is None:
+            return _ROUTINES[type(template)](self._isa, template)
+        if template is None:
+            return map_kernel(self._isa, statement)
+        return _TEMPLATES[type(template)](self._isa, template, statement)
 
     def sources(self) -> dict[str, str]:
         """The LLVM IR of each function."""

@@ -39,6 +39,19 @@ class BlockWeights(NamedTuple):
     scales: Tensor
 
 
+class _SameMemory:
+    """Compares arrays by where they lie. It holds its array, so that no other can lie there."""
+
+    def __init__(self, array: Array) -> None:
+        self._array, self._place = array, (array.ctypes.data, array.shape, array.strides)
+
+    def __hash__(self) -> int:
+        return hash(self._place)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _SameMemory) and self._place == other._place
+
+
 @functools.cache
 def hadamard(size: int) -> Array:
     """The matrix of ones and minus ones by which `kernels.quantize.rotate` multiplies."""
@@ -90,8 +103,9 @@ def block_product(
 
     def identify() -> Hashable:
         levels, zeros, scales = parts()
-        stored = (levels, scales) if form.zeros is None else (levels, zeros, scales)
-        return tuple(xxhash.xxh3_128_digest(np.ascontiguousarray(x).data) for x in stored)
+        small = [scales] if form.zeros is None else [scales, zeros]
+        digests = (xxhash.xxh3_128_digest(np.ascontiguousarray(x).data) for x in small)
+        return _SameMemory(levels), *digests
 
     packed = _packed(form, (matrices, columns, blocks), in_integers, parts, identify)
     if matrices == 1:

@@ -1,11 +1,13 @@
 """Recognise, within one graph, what has been computed or stored before."""
 
+import functools
 from collections.abc import Hashable, Sequence
 
 import numpy as np
 import onnx_ir as ir
 import xxhash
 
+from onnxkiln.base.specs import Array
 from onnxkiln.graph.analysis.facts import Facts
 from onnxkiln.graph.operators import is_random, operator
 from onnxkiln.graph.operators.schemas import schema
@@ -13,6 +15,7 @@ from onnxkiln.graph.operators.schemas import schema
 _PLAIN = frozenset(
     ir.AttributeType[name] for name in ("INT", "INTS", "FLOAT", "FLOATS", "STRING", "STRINGS")
 )
+_FIRST_ELEMENTS = 1024
 
 
 class Duplicates:
@@ -67,5 +70,26 @@ class Duplicates:
 def _digest(tensor: ir.TensorProtocol) -> Hashable:
     if tensor.dtype == ir.DataType.STRING:
         return object()
-    content = np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8)
-    return tensor.dtype, tensor.shape.numpy(), xxhash.xxh3_128_digest(content.data)
+    return tensor.dtype, tensor.shape.numpy(), _Content(tensor)
+
+
+class _Content:
+    """A tensor's bytes as a key. A large weight is read whole only if another starts as it does."""
+
+    def __init__(self, tensor: ir.TensorProtocol) -> None:
+        self._tensor = tensor
+        self._start = xxhash.xxh3_64_intdigest(self._bytes(tensor.numpy().flat[:_FIRST_ELEMENTS]))
+
+    @staticmethod
+    def _bytes(array: Array) -> memoryview:
+        return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+    @functools.cached_property
+    def _whole(self) -> bytes:
+        return xxhash.xxh3_128_digest(self._bytes(self._tensor.numpy()))
+
+    def __hash__(self) -> int:
+        return self._start
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Content) and self._whole == other._whole
