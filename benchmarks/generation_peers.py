@@ -78,7 +78,7 @@ class OrtDecoder:
 
 
 @contextmanager
-def _process(*arguments: object) -> Iterator[Contender]:
+def process(*arguments: object) -> Iterator[Contender]:
     _set_up_libraries()
     command = [*_PEER_PROCESS, *map(json.dumps, arguments)]
     with subprocess.Popen(
@@ -97,20 +97,24 @@ def _set_up_libraries() -> None:
 
 
 def genai(folder: Path, prompt: list[int], count: int):
-    return _process("genai", THREADS, str(folder), prompt, count)
+    return process("genai", THREADS, str(folder), prompt, count)
 
 
-def ctranslate2(precision: str, features: Path, prompt: list[int], count: int):
-    """Its seconds for the prompt are those of the whole transcription."""
-
+def converted_whisper() -> Path:
     def convert(path: Path) -> None:
         _set_up_libraries()
         converter = LIBRARIES_PYTHON.with_name("ct2-transformers-converter")
         options = ["--model", WHISPER, "--output_dir", path.parent, "--force"]
+        options += ["--copy_files", "tokenizer.json"]
         subprocess.run([converter, *options], check=True)
 
-    folder = made_once("whisper-ct2", convert).parent
-    return _process("ctranslate2", THREADS, str(folder), precision, str(features), prompt, count)
+    return made_once("whisper-ct2", convert).parent
+
+
+def ctranslate2(precision: str, features: Path, prompt: list[int], count: int):
+    """Its seconds for the prompt are those of the whole transcription."""
+    folder = converted_whisper()
+    return process("ctranslate2", THREADS, str(folder), precision, str(features), prompt, count)
 
 
 def llama_cpp(form: str, prompt: int, count: int) -> Contender:

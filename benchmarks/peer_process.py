@@ -9,6 +9,7 @@ import os
 import sys
 import time
 import timeit
+from pathlib import Path
 
 import numpy as np
 
@@ -51,6 +52,47 @@ def ctranslate2(threads, folder, precision, features, prompt, count):
         seconds = time.perf_counter() - start
         assert len(result.sequences_ids[0]) == count, (len(result.sequences_ids[0]), array.shape)
         print(json.dumps([seconds, 0]), flush=True)
+
+
+def embedding(library, threads, name, folder, path):
+    """Save the vectors beside the texts. Sorting by length spares fastembed its padding."""
+    texts = json.loads(Path(path).read_text())
+    if library == "fastembed":
+        from fastembed import TextEmbedding
+
+        model = TextEmbedding(name, folder, threads, specific_model_path=_flat(Path(folder), path))
+        texts.sort(key=len)
+        embed = lambda size: np.stack([*model.embed(texts, batch_size=size)])  # noqa: E731
+    else:
+        import torch
+        from sentence_transformers import SentenceTransformer
+
+        torch.set_num_threads(threads)
+        model = SentenceTransformer(name, device="cpu")
+        embed = lambda size: model.encode(texts, batch_size=size)  # noqa: E731
+    best = min((32, 16, 64), key=lambda size: timeit.timeit(lambda: embed(size), number=1))
+    for _ in sys.stdin:
+        np.save(Path(path).with_name(f"{library}.npy"), embed(best))
+        print(json.dumps([0, 0]), flush=True)
+
+
+def _flat(folder, beside):
+    """fastembed wants the model beside its tokenizer."""
+    (flat := Path(beside).with_name("flat")).mkdir()
+    for file in (*folder.glob("*.json"), folder / "onnx/model.onnx"):
+        (flat / file.name).symlink_to(file)
+    return str(flat)
+
+
+def faster_whisper(threads, folder, path):
+    """Save the text beside the recording."""
+    from faster_whisper import WhisperModel
+
+    model = WhisperModel(folder, compute_type="float32", cpu_threads=threads)
+    for _ in sys.stdin:
+        segments, _ = model.transcribe(path, beam_size=1, best_of=1)
+        Path(path).with_suffix(".txt").write_text("".join(s.text for s in segments), "utf-8")
+        print(json.dumps([0, 0]), flush=True)
 
 
 def gguf(path):
@@ -102,4 +144,5 @@ def lleaves(threads, folder, shape):
 if __name__ == "__main__":
     name, *arguments = map(json.loads, sys.argv[1:])
     peers = {"genai": genai, "ctranslate2": ctranslate2, "gguf": gguf, "lleaves": lleaves}
+    peers |= {"embedding": embedding, "faster_whisper": faster_whisper}
     peers[name](*arguments)

@@ -1,25 +1,24 @@
 """An embedding service whose workers share one copy of the weights.
 
-    pip install gunicorn 'tokenizers>=1'
+    pip install gunicorn ".[embed]"
     gunicorn --chdir examples --preload --workers 2 --threads 8 gunicorn_service:application
     curl --data-binary 'A cat sleeps most of the day.' http://127.0.0.1:8000/
 
-The session and the Batcher are made before gunicorn forks, and work in every worker. Requests
-that a worker's threads submit at about the same time run as one batch.
+The Embedder is made before gunicorn forks, and works in every worker. Texts that a worker's
+threads embed at about the same time run as one batch.
 """
 
 import json
 from wsgiref.types import StartResponse, WSGIEnvironment
 
-from sentence_embeddings import MODEL, embed, load_tokenizer
+import numpy as np
 
 import onnxkiln
 
 MAX_BODY = 1 << 16
 
-tokenizer = load_tokenizer()
-session = onnxkiln.load(MODEL, threads=1)  # Workers times threads should not exceed the cores.
-batcher = onnxkiln.Batcher(session, max_wait=0)
+# Workers times threads should not exceed the cores.
+embedder = onnxkiln.Embedder("Xenova/all-MiniLM-L6-v2", pooling="mean", threads=1)
 
 
 def respond(body: bytes) -> tuple[str, object]:
@@ -29,8 +28,8 @@ def respond(body: bytes) -> tuple[str, object]:
         text = body.decode()
     except UnicodeDecodeError:
         return "400 Bad Request", {"error": "the text is not UTF-8"}
-    (vector,) = embed(batcher, tokenizer, [text])
-    return "200 OK", {"embedding": vector.tolist()}
+    vector = embedder.embed(text)
+    return "200 OK", {"embedding": (vector / np.linalg.norm(vector)).tolist()}
 
 
 def application(environ: WSGIEnvironment, start_response: StartResponse) -> list[bytes]:

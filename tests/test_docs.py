@@ -13,7 +13,7 @@ from tests.support.webgpu import software_gpu
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-NEED_MORE_INSTALLED = {"ray", "webgpu"}
+NEED_MORE_INSTALLED = {"ray", "tables", "webgpu"}
 FENCED = re.compile(r"^```(\w*)[^\n]*\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 

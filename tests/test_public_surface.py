@@ -15,9 +15,11 @@ from onnxkiln.exporting.export import Export
 from onnxkiln.runtime.profile import Profile, Timing
 from onnxkiln.runtime.stream import Stream
 from onnxkiln.runtime.trace import TracedNode
+from onnxkiln.tasks.embedding.encoder import TextEncoder
 from onnxkiln.tasks.generation.answer import Answer, Usage
 from onnxkiln.tasks.generation.text import Token
 from onnxkiln.tasks.generation.tools import ToolCall
+from onnxkiln.tasks.speech.transcript import Segment
 from onnxkiln.tools.doctor import Diagnosis
 from onnxkiln.tools.inspect import Inspection
 
@@ -32,6 +34,7 @@ RESULTS = (
     Inspection,
     Diagnosis,
     Export,
+    Segment,
     Token,
     ToolCall,
     Usage,
@@ -55,7 +58,8 @@ def python_surface(name, thing):
         if not fields and thing not in (onnxkiln.Session, Stream, Answer):  # Not made by users.
             yield name + signature(thing)
         members = {field.name: None for field in fields}
-        for member, value in sorted((vars(thing) | members).items()):
+        inherited = vars(TextEncoder) if issubclass(thing, TextEncoder) else {}
+        for member, value in sorted({**inherited, **vars(thing), **members}.items()):
             if not member.startswith("_"):
                 yield from python_surface(f"{name}.{member}", value)
 

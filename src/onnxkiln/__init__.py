@@ -28,7 +28,10 @@ if TYPE_CHECKING:
     from onnxkiln.runtime.loading import load, prepare
     from onnxkiln.runtime.session import Session
     from onnxkiln.scheduling.scheduler import QueueFull
+    from onnxkiln.tasks.embedding.embedder import Embedder
+    from onnxkiln.tasks.embedding.reranker import Reranker
     from onnxkiln.tasks.generation.generator import Generator
+    from onnxkiln.tasks.speech.transcriber import Transcriber
     from onnxkiln.tools.audit import audit
     from onnxkiln.tools.doctor import doctor
     from onnxkiln.tools.inspect import inspect
@@ -44,13 +47,16 @@ __all__ = [
     "Cancelled",
     "CheckError",
     "DeviceError",
+    "Embedder",
     "Generator",
     "InferenceSession",
     "InputError",
     "KilnError",
     "ModelError",
     "QueueFull",
+    "Reranker",
     "Session",
+    "Transcriber",
     "UnsupportedError",
     "audit",
     "backend",
@@ -67,10 +73,13 @@ __all__ = [
 # Names are imported at first use, so that a warm start pays only for what it runs.
 _HOMES = {
     "Batcher": "runtime.batching.batcher",
+    "Embedder": "tasks.embedding.embedder",
     "Generator": "tasks.generation.generator",
     "InferenceSession": "compat.inference_session",
     "QueueFull": "scheduling.scheduler",
+    "Reranker": "tasks.embedding.reranker",
     "Session": "runtime.session",
+    "Transcriber": "tasks.speech.transcriber",
     "audit": "tools.audit",
     "doctor": "tools.doctor",
     "export": "exporting.export",

@@ -61,7 +61,7 @@ def test_a_bare_json_array_is_for_the_only_input(folder):
         ("a.json", '{"ids": [[1e30]]}', "cannot hold 1e"),
         ("a.json", '{"ids": [[NaN]]}', "cannot hold NaN"),
         ("a.json", '{"ids": [["1"]]}', 'cannot hold "1"'),
-        ("a.json", '{"mask": [[null]]}', "cannot hold null"),
+        ("a.json", '{"ids": [[null]]}', "cannot hold null"),
         ("a.json", '{"mask": [[1e39]]}', "cannot hold 1e"),
         ("a.json", '{"ids": [[1, 2], [3]]}', "rows of different lengths"),
         ("a.json", '{"ids": [1], "ids": [2]}', 'gives "ids" twice'),

@@ -107,7 +107,7 @@ def test_outputs_with_awkward_names_are_all_saved(tmp_path):
     assert onnx.numpy_helper.to_array(onnx.load_tensor(tmp_path / "y.pb")).tolist() == [0, 1, 2, 3]
 
 
-@pytest.mark.parametrize("name", ["three.npy", "three.csv", "absent/three.npz"])
+@pytest.mark.parametrize("name", ["three.npy", "three.xlsx", "absent/three.npz"])
 def test_a_destination_that_cannot_work_is_refused_before_the_run(tmp_path, name):
     with pytest.raises(InputError):
         check_destination(tmp_path / name, 3)

@@ -10,7 +10,7 @@ from pathlib import Path
 import onnx
 
 import onnxkiln
-from tests.support import decoders
+from tests.support import decoders, encoders, speech
 from tests.support.models import MINILM, build, normal
 
 STAND_INS: dict[str, Callable[[Path], object]] = {}
@@ -40,16 +40,18 @@ def chat_model(path):
     decoders.export_folder(path, files)
 
 
-@stands_in_for("whisper-tiny")
-def speech_model(path):
-    graph = f"""(float[B,80,3000] input_features) => (float[B,80,{decoders.WIDTH}] hidden) {{
-        hidden = MatMul(input_features, weights)
-    }}"""
-    files = {
-        "encoder_model.onnx": build(graph, {"weights": normal(3000, decoders.WIDTH) / 50}),
-        "decoder_model_merged.onnx": decoders.merged_decoder(),
-    }
-    decoders.export_folder(path, files)
+stands_in_for("whisper-tiny")(speech.whisper_folder)
+stands_in_for("ms-marco-MiniLM-L6-v2-onnx")(encoders.reranking_folder)
+
+
+@stands_in_for("talk.wav")
+def recording(path):
+    speech.write_wav(path, speech.beeps(3))
+
+
+@stands_in_for("churn.onnx")
+def tabular_model(path):
+    onnx.save(build("(float[N,2] x) => (float[N,2] p) { p = Sigmoid(x) }"), path)
 
 
 @stands_in_for("silero_vad.onnx")

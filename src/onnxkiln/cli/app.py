@@ -22,8 +22,10 @@ DONE, FAILED, WRONG_USAGE, INTERRUPTED = 0, 1, 2, 130
 
 COMMANDS = {
     "exec": "Run a Python program, with its ONNX Runtime sessions on onnxkiln.",
-    "run": "Run a model on your inputs, or on generated ones.",
+    "run": "Run a model on your inputs, on a table, or on generated inputs.",
     "generate": "Generate text with a decoder.",
+    "embed": "Turn each line or row of a file into a vector.",
+    "transcribe": "Turn a recording into text or subtitles, with Whisper.",
     "prepare": "Prepare a model ahead of time, into the cache or a .kiln file.",
     "export": "Write a library with a C interface, which runs a model without Python.",
     "bench": "Measure a model beside ONNX Runtime and OpenVINO.",
@@ -116,7 +118,7 @@ def _run_command(name: str, arguments: list[str]) -> int:
 
 
 def _overview() -> str:
-    commands = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
+    commands = "\n".join(f"  {name:<12}{summary}" for name, summary in COMMANDS.items())
     return (
         "Usage: onnxkiln COMMAND [ARGUMENTS]...\n\n"
         "  Prepare an ONNX model once for the place where it will run.\n\n"

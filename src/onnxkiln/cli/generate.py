@@ -1,27 +1,31 @@
 """`onnxkiln generate`."""
 
+import functools
+import json
 import sys
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from onnxkiln.base.errors import InputError
 from onnxkiln.cli.arguments import Inputs, Json, LoadOptions, takes_load_options
-from onnxkiln.cli.printing import print_json, progress_bar
+from onnxkiln.cli.chat import chat as run_chat
+from onnxkiln.cli.chat import print_answer
+from onnxkiln.cli.folders import Folder, open_folder
+from onnxkiln.cli.printing import print_json
 
 
 @takes_load_options
 def command(
-    model: Annotated[
-        str,
-        Argument(
-            metavar="MODEL",
-            help="An export folder, hf://owner/repo[/folder], or an .onnx or .kiln file in one.",
-        ),
-    ],
+    model: Folder,
     options: LoadOptions,
     prompt: Annotated[
-        str | None, Argument(metavar="PROMPT", help="The text to continue; - reads standard input.")
+        str | None,
+        Argument(
+            metavar="PROMPT",
+            help="The text to continue; - reads standard input. With none, a chat starts.",
+        ),
     ] = None,
     chat: Annotated[
         bool, Option("--chat", help="Send the prompt as a user's message, by the chat template.")
@@ -37,29 +41,59 @@ def command(
     ] = None,
     inputs: Inputs = None,
     as_json: Json = False,
+    min_p: Annotated[
+        float | None, Option(help="Sample among tokens with this share of the best probability.")
+    ] = None,
+    repetition_penalty: Annotated[
+        float | None, Option(help="Above 1, tokens that were used become less likely.")
+    ] = None,
+    schema: Annotated[
+        Path | None, Option(metavar="FILE", help="A JSON Schema that the text must follow.")
+    ] = None,
+    speculate: Annotated[
+        bool, Option(help="Guess the next tokens, and verify them in one step.")
+    ] = True,
+    draft: Annotated[
+        str | None, Option(metavar="MODEL", help="A smaller model that makes such guesses.")
+    ] = None,
 ) -> None:
-    """Generate text with a decoder, and print it as it comes."""
+    """Generate text with a decoder, and print it as it comes. With no prompt, chat."""
     from onnxkiln.cli.input_files import read_inputs
     from onnxkiln.tasks.generation.generator import Generator, Prompt, encoder_inputs
 
-    if prompt is None and not inputs:
-        raise InputError("give a PROMPT, or the encoder's inputs with --input")
+    is_interactive = prompt is None and not inputs
+    if is_interactive and as_json:
+        raise InputError("--json needs a PROMPT, or the encoder's inputs with --input")
     text = sys.stdin.read().removeprefix("\ufeff") if prompt == "-" else prompt or ""
     given: Prompt = text
     if chat or system is not None:
         turns = (("system", system), ("user", text))
         given = [{"role": role, "content": said} for role, said in turns if said is not None]
-    with progress_bar("Preparing") as progress:
-        generator = Generator(model, progress=progress, **options)
-    with generator:
-        arrays = read_inputs(inputs, encoder_inputs(generator)) if inputs else None
-        tokens = generator.generate(
-            given, max_new_tokens, temperature, top_k, top_p, seed, stop or None, arrays
+    try:
+        form = json.loads(schema.read_bytes()) if schema else None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{schema} is not valid JSON: {error}") from None
+    opener = functools.partial(Generator, speculate=speculate, draft=draft)
+    with open_folder(model, options, lambda folder: folder.models(), opener) as generator:
+        generate = functools.partial(
+            generator.generate,
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=seed,
+            stop=stop or None,
+            inputs=read_inputs(inputs, encoder_inputs(generator)) if inputs else None,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            schema=form,
         )
-        if as_json:
-            made = list(tokens)
-            print_json({"text": "".join(t.text for t in made), "ids": [t.id for t in made]})
-            return
-        for token in tokens:
-            print(token.text, end="", flush=True)
-        print()
+        if is_interactive:
+            generate([{"role": "user", "content": "Hello"}]).close()  # Is it a model for chats?
+            run_chat(generate, system)
+        elif as_json:
+            made = list(answer := generate(given))
+            whole = {"text": "".join(t.text for t in made), "ids": [t.id for t in made]}
+            print_json(whole | {"finish_reason": answer.finish_reason})
+        else:
+            print_answer(generate(given))

@@ -142,6 +142,8 @@ def _read_json(content: bytes, source: str) -> dict[str, Any]:
 
 def _from_json(name: str, value: object, dtype: DType | None) -> Array:
     cells = np.array(value, dtype=object)
+    if dtype is None or dtype.kind == "f":
+        cells[np.equal(cells, np.array(None))] = np.nan  # null is a missing float.
     items = cells.ravel().tolist()
     if any(isinstance(item, list) for item in items):
         raise InputError(f'input "{name}" has rows of different lengths')

@@ -1,11 +1,13 @@
-"""Writes a model's outputs as .npz, JSON, .npy or .pb, or as a folder of .npy files."""
+"""Writes a model's outputs as .npz, JSON, .npy or .pb, as a folder of .npy files, or as a table."""
 
 import json
 import re
+import sys
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -14,6 +16,9 @@ from onnxkiln.base.specs import Array
 from onnxkiln.base.system import local_name
 from onnxkiln.base.writing import check_outputs, draft, drafts, link_target
 from onnxkiln.cli.printing import plain
+from onnxkiln.runtime.columns import Columns
+from onnxkiln.tasks.tables.reading import SUFFIXES
+from onnxkiln.tasks.tables.writing import as_columns, write_batches
 
 _FOR_ONE = (".npy", ".pb")
 
@@ -21,8 +26,11 @@ _FOR_ONE = (".npy", ".pb")
 def check_destination(path: Path, outputs: int) -> None:
     """Refuse before the run what could not be written after it."""
     suffix = _format(path)
-    if suffix not in ("", ".npz", ".json", *_FOR_ONE):
-        raise InputError(f"cannot save as {suffix}. Name a .npz, .json, .npy or .pb, or a folder")
+    if suffix not in ("", ".npz", *_FOR_ONE, *SUFFIXES):
+        raise InputError(
+            f"cannot save as {suffix}. Name a .npz, .json, .npy, .pb, .csv, .jsonl or .parquet "
+            "file, or a folder"
+        )
     if suffix in _FOR_ONE and outputs > 1:
         raise InputError(f"a {suffix} file holds one array, and there are {outputs}. Name a .npz")
     if suffix and not path.parent.is_dir():
@@ -36,9 +44,13 @@ def write_outputs(outputs: Mapping[str, Any], path: Path) -> None:
     if not suffix:
         _write_folder(outputs, path)
         return
-    with draft(link_target(path), ()) as new, new.open("wb") as file:
+    with output_file(path) as file:
         if suffix == ".json":
             file.write(json.dumps(plain(outputs)).encode())
+        elif suffix in SUFFIXES:
+            first = next(iter(outputs.values()))
+            count = len(first) if isinstance(first, list) or np.ndim(first) else 1
+            write_batches([as_columns(outputs, count)], file, suffix)
         elif suffix == ".npz":
             # numpy.savez takes names as keywords, and so cannot save an output called "file".
             with zipfile.ZipFile(file, "w") as archive:
@@ -52,6 +64,22 @@ def write_outputs(outputs: Mapping[str, Any], path: Path) -> None:
 
             [name] = _arrays(outputs)
             file.write(numpy_helper.from_array(outputs[name], name).SerializeToString())
+
+
+def write_table(batches: Iterable[Columns], path: Path | None, default_suffix: str) -> None:
+    with output_file(path) as file:
+        write_batches(batches, file, path.suffix.lower() if path else default_suffix)
+
+
+@contextmanager
+def output_file(path: Path | None) -> Iterator[IO[bytes]]:
+    """A file that appears whole or not at all. With no path, standard output."""
+    if path is None:
+        sys.stdout.flush()
+        yield sys.stdout.buffer
+        return
+    with draft(link_target(path), ()) as new, new.open("wb") as file:
+        yield file
 
 
 def _write_folder(outputs: Mapping[str, Any], folder: Path) -> None:

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Argument, Option
 
+from onnxkiln.base.errors import InputError
 from onnxkiln.cli.arguments import (
     Inputs,
     Json,
@@ -16,10 +17,13 @@ from onnxkiln.cli.arguments import (
     parse_shapes,
     takes_load_options,
 )
-from onnxkiln.cli.output_files import check_destination, write_outputs
+from onnxkiln.cli.output_files import check_destination, write_outputs, write_table
 from onnxkiln.cli.printing import describe_shape, print_json, print_table
+from onnxkiln.tasks.tables.reading import SUFFIXES, is_table
 
 _SHOWN_VALUES = 6
+
+NoHeader = Annotated[bool, Option("--no-header", help="A CSV file's first line is data.")]
 
 
 @takes_load_options
@@ -27,7 +31,7 @@ def command(
     model: Model,
     options: LoadOptions,
     files: Annotated[
-        list[str] | None, Argument(metavar="[NAME=]FILE", help="The same as --input.")
+        list[str] | None, Argument(metavar="[NAME=]FILE", help="The same as --input, or a table.")
     ] = None,
     inputs: Inputs = None,
     shape: Shapes = None,
@@ -38,20 +42,50 @@ def command(
             "--save",
             "-o",
             metavar="PATH",
-            help="Save the outputs as .npz, .json, .npy or .pb, or in a folder.",
+            help="Save as .npz, .json, .npy, .pb, .csv, .jsonl or .parquet, or in a folder.",
         ),
     ] = None,
     timeout: Annotated[float | None, Option(min=0, help="Stop after this many seconds.")] = None,
     as_json: Json = False,
+    keep: Annotated[
+        list[str] | None,
+        Option(
+            metavar="COLUMN",
+            help="A table's column to pass through. Repeatable. By default, all but the inputs.",
+        ),
+    ] = None,
+    no_header: NoHeader = False,
+    decimal_comma: Annotated[
+        bool, Option("--decimal-comma", help="A table's numbers are written as 12,5.")
+    ] = False,
 ) -> None:
-    """Run a model once, and summarize its outputs. Without input files, inputs are generated."""
+    """Run a model once, and summarize its outputs. Without input files, inputs are generated.
+
+    Given a table (CSV, Parquet or JSON records), run the model on each row, and write a table.
+    """
     from onnxkiln.cli.feeding import gather_inputs, load_showing_progress
 
-    shapes = parse_shapes(shape)
+    shapes, given = parse_shapes(shape), [*(files or ()), *(inputs or ())]
+    tables = [path for each in given if is_table(path := Path(each).expanduser())]
+    if tables and (len(given) > 1 or shapes):
+        raise InputError(f"{tables[0]} is a table, which must hold all the inputs by itself")
+    if not tables and (keep or no_header or decimal_comma):
+        raise InputError("--keep, --no-header and --decimal-comma are for a table")
     with load_showing_progress(model, options) as session:
-        feed = gather_inputs(session, [*(files or ()), *(inputs or ())], shapes)
         if output:
             check_destination(output, len(session.outputs))
+        if tables:
+            from onnxkiln.tasks.tables import scoring
+
+            table = scoring.TableFile(tables[0], keep or (), not no_header, decimal_comma)
+            if output is None or output.suffix.lower() in SUFFIXES:
+                write_table(
+                    scoring.score(session, table, timeout), output, ".json" if as_json else ".csv"
+                )
+                return
+            feed = scoring.all_inputs(session, table)
+        else:
+            feed = gather_inputs(session, given, shapes)
         start = time.perf_counter()
         results = session.run(feed, timeout=timeout)
         seconds = time.perf_counter() - start

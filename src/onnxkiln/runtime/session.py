@@ -18,6 +18,7 @@ from onnxkiln.runtime.sharing import Handle
 from onnxkiln.store.cache import Cache
 
 if TYPE_CHECKING:
+    from onnxkiln.runtime.columns import Table
     from onnxkiln.runtime.interim import Pending
     from onnxkiln.runtime.profile import Profile
     from onnxkiln.runtime.stream import Stream
@@ -84,7 +85,7 @@ class Session:
 
     def run(
         self,
-        inputs: Mapping[str, Any],
+        inputs: "Mapping[str, Any] | Table",
         outputs: Iterable[str] | None = None,
         *,
         out: Mapping[str, Array] | None = None,
@@ -94,10 +95,17 @@ class Session:
     ) -> dict[str, Array]:
         """Return the outputs by name, in the model's order or in the order of `outputs`.
 
+        `inputs` are arrays by name, or a pandas, Polars or Arrow table. A table's columns go to the
+        inputs of the same name or, in order, to the model's only input.
+
         `out` names arrays to write outputs into. The run raises Cancelled, between two kernels,
         once `timeout` seconds have passed or `cancel` is set. `progress` is called with the share
         that is done, which ends at 1.0.
         """
+        if type(inputs) is not dict:
+            from onnxkiln.runtime.columns import inputs_if_table
+
+            inputs = inputs_if_table(inputs, self.inputs)
         request = self._executor.request(inputs, outputs, out)
         if timeout is not None or cancel is not None or progress is not None:
             request.watch = start_watch("the run", timeout, cancel, progress)

@@ -1,50 +1,44 @@
-"""The layouts of export folders: which files are the encoder and the decoders, and the settings."""
+"""A model's folder, on disk or on the hub: its configs, its tokenizer, and the models to use."""
 
 import json
 import os
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from onnxkiln.base.errors import InputError, ModelError
-from onnxkiln.base.signature import listed
+from onnxkiln.base.notices import warn
+from onnxkiln.base.system import total_memory
 from onnxkiln.runtime.lookup.hub import SCHEME, HubPath
 from onnxkiln.store.cache import Cache
+from onnxkiln.tasks import variants
+from onnxkiln.tasks.purpose import Purpose, export_advice, purpose_of
 from onnxkiln.tasks.settings import CONFIGS, Settings
+from onnxkiln.tasks.variants import EXTENSIONS, Models
 
-_EXTENSIONS = (".onnx", ".kiln")
-# optimum's names. transformers.js adds a variant, as in "decoder_model_merged_q4.onnx".
-_ENCODER, _MERGED, _FIRST, _WITH_PAST, _PLAIN = _STEMS = (
-    "encoder_model",
-    "decoder_model_merged",
-    "decoder_model",
-    "decoder_with_past_model",
-    "model",
-)
-_NAME = re.compile(rf"({'|'.join(_STEMS)})(.*)\.(?:onnx|kiln)")
-# The model as it was trained comes first, and then what a CPU runs best.
-_VARIANTS = ("", "_q4", "_quantized", "_int8", "_q4f16", "_fp16")
 _TEXT_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "preprocessor_config.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
 )
+_GENAI_CONFIG = "genai_config.json"
+# The modules of sentence-transformers have folders such as "1_Pooling".
+_LOCAL_PATTERNS = ("*", "onnx/*", "[0-9]*_*/*")
+_REPOSITORY = re.compile(r"(\w[\w.-]*)/[\w.-]+(@[^/]+)?(/.+)?")
+# Loading a model takes more memory than its weights, and the machine has other work to do.
+_MOST_OF_MEMORY = 1 / 3
 
 
 class _File(NamedTuple):
     path: Path
     data: bytes
-
-
-class Models(NamedTuple):
-    """What to give to `load`."""
-
-    decoder: str
-    first_decoder: str | None = None  # Takes the prompt, if `decoder` needs a past.
-    encoder: str | None = None
 
 
 class ModelFolder:
@@ -61,47 +55,71 @@ class ModelFolder:
                 "the model must be an export folder, an .onnx or .kiln file, or "
                 f"hf://owner/repo[/folder], not {type(model).__name__}"
             )
-        self.label = os.fspath(model)
+        self.label = self._source = os.fspath(model)
         self._fetch: Callable[[str], Path]
         self._address: Callable[[str], str]
-        if self.label.startswith(SCHEME):
-            notes = Cache(cache_dir).stat_cache
-            remote, self._names = HubPath.parse(self.label, notes, may_be_folder=True).listed()
-            self._fetch = lambda name: remote._replace(name=name).fetch()
-            self._address = lambda name: remote._replace(name=name).address
-            inside = remote.name
-        else:
-            root, inside = _local_root(Path(self.label))
-            found = (*root.glob("*"), *root.glob("onnx/*"))
-            files = (
-                path for path in found if path.is_file() or not path.exists()
-            )  # Or dead links.
-            self._names = {path.relative_to(root).as_posix() for path in files}
-            self._fetch, self._address = root.joinpath, lambda name: os.fspath(root / name)
+        address = hub_address(model)
+        inside = self._list_hub(address, Cache(cache_dir)) if address else self._list_local()
         path = PurePosixPath(inside)
         self._named = path.name if inside in self._names else None
-        if self._named is None and path.suffix in _EXTENSIONS and not self._files_in(path):
+        if self._named is None and inside not in ("", ".") and not self._has_folder(path):
             raise ModelError(f"{self.label} does not exist")
-        self._folder = path.parent if self._named else path
-        if not self._named and not any(n.endswith(_EXTENSIONS) for n in self._files_in(path)):
-            self._folder = path / "onnx"
-        paths = {name: self._find(name) for name in (*CONFIGS, *_TEXT_FILES)}
+        self._folder = path.parent if self._named else self._folder_of_models(path)
+        paths = {name: self.find(name) for name in (*CONFIGS, *_TEXT_FILES)}
         self._files = {name: _read(found) for name, found in paths.items() if found}
         configs = {name: self.json(name) for name in CONFIGS if self.has(name)}
         self.settings = Settings.of_model(self.label, configs)
         self.generation_settings = Settings.of_generation(self.label, configs)
 
-    def _files_in(self, folder: PurePosixPath) -> list[str]:
-        return sorted(
-            path.name for path in map(PurePosixPath, self._names) if path.parent == folder
-        )
+    def _list_hub(self, address: str, cache: Cache) -> str:
+        try:
+            hub = HubPath.parse(address, cache.stat_cache, may_be_folder=True)
+            remote, self._names = hub.listed()
+        except ModelError as error:
+            if address == self.label:
+                raise
+            raise ModelError(f"{self.label} does not exist on this machine, and {error}") from error
+        self._source = remote.repository
+        self._fetch = lambda name: remote._replace(name=name).fetch()
+        self._address = lambda name: remote._replace(name=name).address
+        return remote.name
 
-    def _find(self, name: str) -> Path | None:
-        """A file beside the models, or in a folder above them."""
+    def _list_local(self) -> str:
+        root, inside = _local_root(Path(self.label))
+        exports = [p.parent for up in ("*", "*/*") for p in root.glob(f"{up}/{_GENAI_CONFIG}")]
+        found = [path for pattern in _LOCAL_PATTERNS for path in root.glob(pattern)]
+        found += [path for folder in exports for path in folder.glob("*")]
+        files = (path for path in found if path.is_file() or not path.exists())  # Or dead links.
+        self._names = {path.relative_to(root).as_posix() for path in files}
+        self._fetch, self._address = root.joinpath, lambda name: os.fspath(root / name)
+        return inside
+
+    def _has_folder(self, folder: PurePosixPath) -> bool:
+        return any(PurePosixPath(name).is_relative_to(folder) for name in self._names)
+
+    def _folder_of_models(self, top: PurePosixPath) -> PurePosixPath:
+        for folder in (top, top / "onnx"):
+            if self._models_in(folder):
+                return folder
+        paths = (path for path in map(PurePosixPath, self._names) if path.is_relative_to(top))
+        exports = [str(path) for path in paths if path.name == _GENAI_CONFIG]
+        return variants.best_subfolder(exports, self.label) or top
+
+    def _models_in(self, folder: PurePosixPath) -> list[str]:
+        paths = map(PurePosixPath, self._names)
+        return sorted(p.name for p in paths if p.parent == folder and p.suffix in EXTENSIONS)
+
+    def find(self, name: str) -> Path | None:
+        """A file beside the models, or in a folder above them. It is downloaded if need be."""
         for folder in (self._folder, *self._folder.parents):
             if (folder / name).as_posix() in self._names:
                 return self._fetch((folder / name).as_posix())
         return None
+
+    def add(self, name: str) -> None:
+        """Read a further file for `text` and `json`, if there is one."""
+        if path := self.find(name):
+            self._files[name] = _read(path)
 
     def has(self, name: str) -> bool:
         return name in self._files
@@ -122,13 +140,24 @@ class ModelFolder:
 
     def json(self, name: str) -> dict[str, Any]:
         """The content of a JSON file, or nothing if there is no such file."""
-        try:
-            content = json.loads(self.text(name) or "{}")
-        except (ValueError, RecursionError) as error:
-            raise ModelError(f"{self._files[name].path} is not valid JSON: {error}") from None
-        if not isinstance(content, dict):
+        if not isinstance(content := self._parsed(name, "{}"), dict):
             raise ModelError(f"{self._files[name].path} must hold a JSON object")
         return content
+
+    def json_list(self, name: str) -> list[dict[str, Any]]:
+        content = self._parsed(name, "[]")
+        if not (isinstance(content, list) and all(isinstance(each, dict) for each in content)):
+            raise ModelError(f"{self._files[name].path} must hold a list of JSON objects")
+        return content
+
+    def _parsed(self, name: str, default: str) -> object:
+        try:
+            return json.loads(self.text(name) or default)
+        except (ValueError, RecursionError) as error:
+            raise ModelError(f"{self._files[name].path} is not valid JSON: {error}") from None
+
+    def settings_in(self, *names: str) -> Settings:
+        return Settings(self.label, [(name, self.json(name)) for name in names])
 
     def added_tokens(self) -> dict[str, int]:
         """The ids of the tokenizer's special and other added tokens, by their text."""
@@ -138,31 +167,96 @@ class ModelFolder:
         except (KeyError, TypeError, ValueError):
             raise ModelError(f"tokenizer.json of {self.label} has bad added_tokens") from None
 
+    @classmethod
+    def of(cls, model: "FolderSource", load_options: Mapping[str, Any]) -> "ModelFolder":
+        return (
+            model if isinstance(model, ModelFolder) else cls(model, load_options.get("cache_dir"))
+        )
+
+    @property
+    def paths(self) -> list[Path]:
+        """The files that were read."""
+        return [file.path for file in self._files.values()]
+
+    @property
+    def has_alternatives(self) -> bool:
+        """Whether the folder has several ONNX files, and the user named none of them."""
+        return not self._named and sum(name.endswith(EXTENSIONS) for name in self._names) > 1
+
+    @property
+    def purpose(self) -> Purpose | None:
+        """What the configs say that the model is for. None if it is none of our tasks."""
+        return purpose_of(self.settings, self.has)
+
+    def model(self, purpose: Purpose) -> str:
+        """What to give to `load`, for a task that needs one model."""
+        names = self._models_in(self._folder)
+        name = self._named or variants.best_file(
+            names, variants.ENCODERS, variants.EXACT_FIRST, self.label
+        )
+        if name is None:
+            raise self._lacks("model", purpose)
+        return self._address((self._folder / name).as_posix())
+
     def models(self) -> Models:
-        names = [name for name in self._files_in(self._folder) if name.endswith(_EXTENSIONS)]
+        """What to give to `load`, for generating."""
+        names = self._models_in(self._folder)
         declared = self.settings.read("decoder.filename", str, "")
         encoder = self.settings.read("encoder.filename", str, "")
         if declared in names and self._named in (None, declared):
             chosen = Models(declared, None, encoder if encoder in names else None)
         else:
-            chosen = _by_their_names(self._named or self._default(names), names, self.label)
+            chosen = variants.with_companions(
+                self._named or self._decoder(names), names, self.label
+            )
         addresses = (name and self._address((self._folder / name).as_posix()) for name in chosen)
         return Models._make(addresses)
 
-    def _default(self, names: Collection[str]) -> str:
-        for variant in _VARIANTS:
-            for stem in (_MERGED, _PLAIN, _WITH_PAST, _FIRST):
-                if name := _sibling(stem, [variant], _EXTENSIONS, names):
-                    return name
-        decoders = [name for name in names if not name.startswith(_ENCODER)]
-        if len(decoders) == 1:
-            return decoders[0]
-        if decoders:
-            raise ModelError(f"{self.label} holds {listed(decoders)}. Name the one to use.")
-        raise ModelError(
-            f"{self.label} holds no decoder as an .onnx or .kiln file. Export one with "
-            "`optimum-cli export onnx --model NAME FOLDER`."
-        )
+    def _decoder(self, names: list[str]) -> str:
+        exact = variants.best_file(names, variants.DECODERS, variants.EXACT_FIRST, self.label)
+        if exact is None:
+            is_speech = self.purpose is Purpose.TRANSCRIBE
+            raise self._lacks("decoder", Purpose.TRANSCRIBE if is_speech else Purpose.GENERATE)
+        size, memory = _float32_bytes(self.settings), total_memory()
+        if not memory or size <= _MOST_OF_MEMORY * memory:
+            return exact
+        small = variants.best_file(names, variants.DECODERS, variants.SMALL_FIRST, self.label)
+        if small != exact:
+            warn(
+                f"{self.label} has about {size / 1e9:.0f} GB of weights in float32, too much for "
+                f"this machine, so {small} is used. Name {exact} to use that instead.",
+                once_for=self.label,
+            )
+        return small or exact
+
+    def _lacks(self, part: str, purpose: Purpose) -> ModelError:
+        advice = export_advice(self._source, purpose, self.settings, self.has)
+        return ModelError(f"{self.label} holds no {part} as an .onnx or .kiln file. {advice}")
+
+
+FolderSource = str | os.PathLike[str] | ModelFolder
+
+
+def hub_address(model: str | os.PathLike[str]) -> str | None:
+    """A string `owner/repo` is on the hub, unless it could be a path from the current folder."""
+    if not isinstance(model, str):
+        return None
+    if model.startswith(SCHEME):
+        return model
+    match = _REPOSITORY.fullmatch(model)
+    is_local = (
+        not match or os.path.lexists(match[1]) or (not match[3] and model.endswith(EXTENSIONS))
+    )
+    return None if is_local else SCHEME + model
+
+
+def _float32_bytes(settings: Settings) -> int:
+    """An estimate of a transformer's size, or 0 if its config does not give the sizes."""
+    keys = "hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size"
+    width, inner, layers, words = (settings.first_integer(key) or 0 for key in keys)
+    experts = settings.first_integer("num_local_experts", "num_experts") or 1
+    inner = settings.first_integer("moe_intermediate_size") or inner
+    return 4 * width * (words + layers * 3 * (width + inner * experts))
 
 
 def _read(path: Path) -> _File:
@@ -180,29 +274,3 @@ def _local_root(path: Path) -> tuple[Path, str]:
     folder = path if path.is_dir() else path.parent
     root = folder.parent if folder.name == "onnx" else folder
     return root, path.relative_to(root).as_posix()
-
-
-def _sibling(
-    stem: str, variants: Collection[str], extensions: Collection[str], names: Collection[str]
-) -> str | None:
-    wanted = (f"{stem}{variant}{extension}" for variant in variants for extension in extensions)
-    return next((name for name in wanted if name in names), None)
-
-
-def _by_their_names(name: str, names: Collection[str], label: str) -> Models:
-    """The models that go with one of them: of the same variant, or else of any usual one."""
-    match = _NAME.fullmatch(name)
-    stem, variant = match.groups() if match else (_PLAIN, "")
-
-    def sibling(stem: str) -> str | None:
-        extensions = (PurePosixPath(name).suffix, *_EXTENSIONS)
-        return _sibling(stem, (variant, *_VARIANTS), extensions, names)
-
-    if stem == _ENCODER:
-        decoder = sibling(_MERGED) or sibling(_WITH_PAST) or sibling(_FIRST)
-        if decoder is None:
-            raise ModelError(f"{label} is an encoder, and there is no decoder beside it")
-        return _by_their_names(decoder, names, label)._replace(encoder=name)
-    if stem == _FIRST and (with_past := sibling(_WITH_PAST)):
-        return Models(with_past, name, sibling(_ENCODER))
-    return Models(name, sibling(_FIRST) if stem == _WITH_PAST else None, sibling(_ENCODER))

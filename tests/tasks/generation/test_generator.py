@@ -261,4 +261,4 @@ def test_the_command_prints_the_text(folder, capsys):
     assert printed["ids"] == expected
     assert status_of(arguments) == 0
     assert capsys.readouterr().out == printed["text"] + "\n"
-    assert status_of(["generate", str(folder)]) == 2
+    assert status_of(["generate", str(folder), "--json"]) == 2

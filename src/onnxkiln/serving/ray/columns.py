@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from onnxkiln.base.errors import InputError, UnsupportedError
 from onnxkiln.base.specs import Array, DType, TensorSpec
+from onnxkiln.runtime.columns import changed_by_cast
 
 Cell = Array | InputError
 
@@ -138,9 +139,7 @@ def _converted(cell: Cell, dtype: DType) -> Array:
         raise cell
     if cell.dtype == dtype:
         return cell
-    with np.errstate(all="ignore"):
-        converted = cell.astype(dtype)
-    changed = np.isinf(converted) & ~np.isinf(cell) if dtype.kind == "f" else converted != cell
+    converted, changed = changed_by_cast(cell, dtype)
     if changed.any():
         raise InputError(f"holds {cell[changed].flat[0]}, which {dtype} cannot")
     return converted

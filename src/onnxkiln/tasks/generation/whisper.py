@@ -6,6 +6,7 @@ from typing import Any
 
 from onnxkiln.tasks.folder import ModelFolder
 from onnxkiln.tasks.generation.rules import Opening, opening
+from onnxkiln.tasks.purpose import Purpose
 from onnxkiln.tasks.settings import integer
 
 _TASKS = ("transcribe", "translate")
@@ -30,10 +31,7 @@ _LANGUAGE_NAMES = """
 
 
 def is_whisper(folder: ModelFolder) -> bool:
-    read = folder.settings.read
-    kinds = read("model_type", str, None), read("type", str, None)
-    keys = ("lang_to_id", "task_to_id", "no_timestamps_token_id")
-    return "whisper" in kinds or any(read(key, bool, False) for key in keys)
+    return folder.purpose is Purpose.TRANSCRIBE
 
 
 class Whisper:
@@ -42,16 +40,16 @@ class Whisper:
     def __init__(self, folder: ModelFolder) -> None:
         read = folder.settings.read
         self.start = read("decoder_start_token_id", integer, None)
-        self._languages = read("lang_to_id", _ids, {})
+        self.languages = read("lang_to_id", _ids, {})
         self._tasks = read("task_to_id", _ids, {})
         no_timestamps = read("no_timestamps_token_id", integer, None)
         is_multilingual = read("is_multilingual", bool, None)
         if is_multilingual is None:
             is_multilingual = read("vocab_size", integer, None) != _ENGLISH_ONLY_VOCABULARY
-        if self.start is None or not (self._languages or no_timestamps):
+        if self.start is None or not (self.languages or no_timestamps):
             tokens = folder.added_tokens()
             self.start = tokens.get("<|startoftranscript|>") if self.start is None else self.start
-            self._languages |= {k: v for k, v in tokens.items() if re.fullmatch(_LANGUAGE_TOKEN, k)}
+            self.languages |= {k: v for k, v in tokens.items() if re.fullmatch(_LANGUAGE_TOKEN, k)}
             self._tasks |= {
                 name: tokens[f"<|{name}|>"] for name in _TASKS if f"<|{name}|>" in tokens
             }
@@ -59,32 +57,33 @@ class Whisper:
 
         language = task = None
         if is_multilingual:
-            language = read("language", self._language_token, None)
-            task = read("task", self._task_token, None)
+            language = read("language", self.language_token, None)
+            task = read("task", self.task_token, None)
         # A language or a task outranks the forced ids, which fine-tuning leaves as they were.
         forced = {} if language or task else read("forced_decoder_ids", opening, {})
-        if is_multilingual and self._languages:
+        if is_multilingual and self.languages:
             if not forced:
                 forced = {1: language or ()}
                 if task or "transcribe" in self._tasks:
-                    forced[2] = task or self._task_token("transcribe")
+                    forced[2] = task or self.task_token("transcribe")
             # On quiet audio the likeliest token is "no speech", so only languages may compete.
-            forced[1] = forced.get(1) or tuple(self._languages.values())
+            forced[1] = forced.get(1) or tuple(self.languages.values())
         if no_timestamps is not None and (no_timestamps,) not in forced.values():
             forced[max(forced, default=0) + 1] = (no_timestamps,)
         self.opening: Opening = forced
+        self.no_timestamps, self.is_multilingual = no_timestamps, is_multilingual
 
-    def _language_token(self, language: object) -> Sequence[int]:
+    def language_token(self, language: object) -> Sequence[int]:
         """A language goes by its code, its English name or its token: hi, Hindi or <|hi|>."""
         [spelled] = language if isinstance(language, list) else [language]
         name = str(spelled).strip().lower().replace(" ", "_")
         codes = dict(pair.split(":") for pair in _LANGUAGE_NAMES.split())
         for token in (name, f"<|{codes.get(name, name)}|>"):
-            if token in self._languages:
-                return (self._languages[token],)
+            if token in self.languages:
+                return (self.languages[token],)
         raise ValueError("the model has no token for such a language")
 
-    def _task_token(self, task: object) -> Sequence[int]:
+    def task_token(self, task: object) -> Sequence[int]:
         if task not in self._tasks:
             raise ValueError(f"the model's tasks are {list(self._tasks)}")
         return (self._tasks[str(task)],)

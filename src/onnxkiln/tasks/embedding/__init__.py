@@ -1,0 +1,1 @@
+"""`Embedder` and `Reranker`: texts through an encoder, as sentence-transformers runs them."""

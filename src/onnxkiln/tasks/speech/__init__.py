@@ -1,0 +1,1 @@
+"""`Transcriber`: from a recording to timed text, with Whisper."""

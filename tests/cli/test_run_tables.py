@@ -1,0 +1,171 @@
+"""`onnxkiln run` on CSV, JSON records and Parquet."""
+
+import csv
+import io
+import json
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+from onnxkiln.cli.app import status_of
+from tests.support.models import build
+
+PEOPLE = build(
+    """(float[N,1] income, int64[N,1] age, string[N,1] city)
+        => (float[N,1] half, int64[N,2] label) {
+        half = Mul(income, share)
+        code = ai.onnx.ml.LabelEncoder
+            <keys_strings = ["Köln", " Oslo"], values_int64s = [1, 2]>(city)
+        label = Concat<axis = 1>(age, code)
+    }""",
+    {"share": 0.5},
+    domains={"ai.onnx.ml": 3},
+)
+MATRIX = build("(float[N,2] x) => (float[N,2] y) { y = Neg(x) }")
+CLEAN = "id,city,age,income\n007,Köln,30,1234.5\n008, Oslo,41,\n"
+SCORED = [
+    ["id", "half", "label_0", "label_1"],
+    ["007", "617.25", "30", "1"],
+    ["008", "", "41", "2"],
+]
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsysbinary):
+    monkeypatch.chdir(tmp_path)
+
+    def run(content, *arguments, model=PEOPLE, name="in.csv", status=0):
+        onnx.save(model, "model.onnx")
+        if content is not None:
+            Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        found = status_of(["run", "model.onnx", name, "--target", "ort", *arguments])
+        out, err = capsysbinary.readouterr()
+        assert found == status, err
+        return err.decode() if status else list(csv.reader(io.StringIO(out.decode())))
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.replace(",", "\t").encode("utf-16"),
+        CLEAN.replace(",", ";").replace("\n", ";\r") + ";;;;\r",
+        CLEAN.replace("age,", "AGE , ").replace("Köln", " Ko\u0308ln ").replace("41,", "41.0,N/A"),
+        f"\n{CLEAN}  \n\n",
+    ],
+)
+def test_a_file_as_spreadsheets_save_it_gives_the_same_result(run, content):
+    assert run(content) == SCORED
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN.replace("1234.5", '"1,234"'), "line 2 of in.csv: column \"income\" holds '1,234'"),
+        (CLEAN.replace("1234.5", "#DIV/0!"), "holds '#DIV/0!', but the model takes a number"),
+        (CLEAN.replace("41", ""), 'line 3 of in.csv: column "age" has no value'),
+        (CLEAN.replace("1234.5", "1,234.5"), "line 2 of in.csv has 5 values"),
+        (f"Report,,,\n,,,\n{CLEAN}", "no title above them"),
+        (CLEAN.replace("Köln", '"Köln'), "line 2 of in.csv has a stray or unclosed quote"),
+        (CLEAN.replace("id", "age"), 'two columns named "age"'),
+        (CLEAN.encode("cp1252"), "CSV UTF-8"),
+        ("", "in.csv is empty"),
+    ],
+)
+def test_a_file_that_could_be_misread_is_refused_and_nothing_is_written(run, content, message):
+    assert message in run(content, "-o", "out.csv", status=2)
+    assert not Path("out.csv").exists()
+
+
+def test_a_decimal_comma_takes_a_flag(run):
+    content = CLEAN.replace(",", ";").replace(".", ",")
+    assert "--decimal-comma" in run(content, status=2)
+    assert run(content, "--decimal-comma") == SCORED
+    assert "has a point" in run(content.replace("1234,5", "1.234"), "--decimal-comma", status=2)
+
+
+def test_a_matrix_takes_the_columns_in_order_but_for_those_to_keep(run):
+    content = "b,y,a\n1,yes,2\n"
+    assert "--keep" in run(content, model=MATRIX, status=2)
+    expected = [["y_input", "y_0", "y_1"], ["yes", "-1.0", "-2.0"]]
+    assert run(content, "--keep", "y", model=MATRIX) == expected
+    assert "--no-header" in run("1,2\n3,4\n", model=MATRIX, status=2)
+    assert len(run("1,2\n3,4\n", "--no-header", model=MATRIX)) == 3
+    assert run("a,b\n", model=MATRIX) == [["y"]]
+
+
+def test_text_that_a_spreadsheet_would_run_stays_text(run):
+    notes = ["=1+1", "@SUM(A1)", "-2+3", "+cmd", "-1.5", "plain"]
+    content = "=note,a,b\n" + "".join(f"{note},1,2\n" for note in notes)
+    written = [row[0] for row in run(content, "--keep", "=note", model=MATRIX)]
+    assert written == ["'=note", "'=1+1", "'@SUM(A1)", "'-2+3", "'+cmd", "-1.5", "plain"]
+
+
+def test_rows_that_would_affect_each_other_run_one_by_one(run):
+    graph = "(float[N,2] x) => (float[N,2] y) { most = ReduceMax(x) y = Div(x, most) }"
+    found = run("a,b\n1,2\n1,4\n", model=build(graph))
+    assert found[1:] == [["0.5", "1.0"], ["0.25", "1.0"]]
+
+
+def test_a_map_gets_a_column_for_each_key(run):
+    model = build(
+        """(float[N,2] x) => (seq(map(string, float)) p) {
+            p = ai.onnx.ml.ZipMap<classlabels_strings = ["no", "yes"]>(x)
+        }""",
+        domains={"ai.onnx.ml": 3},
+    )
+    assert run("a,b\n0.1,0.9\n", model=model) == [["p_no", "p_yes"], ["0.1", "0.9"]]
+
+
+@pytest.mark.parametrize("name", ["in.json", "in.jsonl"])
+def test_in_json_records_null_and_an_absent_key_are_missing(run, name):
+    records = [{"b": 1}, {"a": 2, "b": None}]
+    content = json.dumps(records) if name == "in.json" else "\n".join(map(json.dumps, records))
+    run(content.encode("utf-8-sig"), "-o", "out.json", model=MATRIX, name=name)
+    assert json.loads(Path("out.json").read_text()) == [{"y": [None, -1]}, {"y": [-2, None]}]
+
+
+def test_null_is_missing_in_tensors_too_and_either_form_saves_as_the_other(run):
+    run('{"x": [[1, null]]}', "-o", "out.csv", model=MATRIX, name="in.json")
+    assert Path("out.csv").read_text().split() == ["y_0,y_1", "-1.0,"]
+    run("a,b\n1,2\n", "-o", "out.npy", model=MATRIX)
+    assert np.load("out.npy").tolist() == [[-1, -2]]
+
+
+def test_the_output_does_not_replace_the_table(run):
+    assert "would replace the input" in run(CLEAN, "-o", "in.csv", status=2)
+    assert Path("in.csv").read_text("utf-8") == CLEAN
+
+
+@pytest.mark.slow
+def test_memory_does_not_grow_with_the_rows(run):
+    def peak(count):
+        Path("in.csv").write_text("a,b\n" + "1.25,2.5\n" * count)
+        tracemalloc.start()
+        run(None, "-o", "out.csv", model=MATRIX)
+        _, most = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        assert Path("out.csv").read_text().count("\n") == count + 1
+        return most
+
+    peak(1)
+    assert peak(30_000) < 1.5 * peak(6_000)
+
+
+@pytest.mark.system
+def test_parquet_keeps_the_types_of_its_columns(run):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    ids = pa.array(range(5000), pa.int16())
+    pq.write_table(pa.table({"id": ids, "x": [[n, None] for n in range(5000)]}), "in.parquet")
+    run(None, "-o", "out.parquet", model=MATRIX, name="in.parquet")
+    found = pq.read_table("out.parquet")
+    assert found["id"].combine_chunks() == ids
+    np.testing.assert_array_equal(found["y"].to_pylist(), [[-n, np.nan] for n in range(5000)])
