@@ -13,11 +13,14 @@ from onnx.backend.test.case.node import collect_testcases
 
 from onnxkiln import InputError, UnsupportedError
 from tests.backend.test_conformance import REFUSED, as_array, assert_same
+from tests.compiler.test_arm import TEMPLATES, integers, noise
+from tests.compiler.test_blocks import FORMATS, block_product, exact_rows
+from tests.compiler.test_precision import MIXED
 from tests.differential.cases import seeded_case
 from tests.differential.oracle import flattened
 from tests.differential.trial import ROUTES, try_case
 from tests.support.exports import MATHS, TINY, maths_inputs, tiny_inputs
-from tests.support.models import build
+from tests.support.models import assert_close, build, ort_answer
 from tests.support.native import Native
 from tests.support.wasm import LEVELS, NeedsPython, in_wasm
 
@@ -65,6 +68,43 @@ def test_random_graphs_give_onnx_runtimes_answers(level, monkeypatch):
     assert {seed: each for seed, each in verdicts.items() if each.outcome == "failed"} == {}
     tally = collections.Counter(each.outcome for each in verdicts.values())
     assert tally["agreed"] > 0.8 * len(seeds), tally
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_every_template_agrees_with_ort(name):
+    case = TEMPLATES[name]
+    with in_wasm(case.model, LEVELS[[*TEMPLATES].index(name) % 2]) as model:
+        for feed in case.feeds:
+            assert_close(model.run_as_source(feed), ort_answer(case.model, feed), case.tolerance)
+
+
+def test_integer_products_are_exact_in_every_tile():
+    """The rows take each height, and the depth leaves steps after the unrolled ones."""
+    x, w = integers("uint8", 9, 77), integers("int8", 77, 21)
+    graph = build("(uint8[N,77] x) => (int32[N,21] y) { y = MatMulInteger(x, w) }", {"w": w})
+    with in_wasm(graph, "simd128") as model:
+        for rows in range(1, 10):
+            y = model.run_as_source({"x": x[:rows]})["y"]
+            np.testing.assert_array_equal(y, x[:rows].astype(np.int32) @ w)
+
+
+def test_integer_sums_of_blocks_are_exact():
+    x = exact_rows(7)
+    for number, form in enumerate(FORMATS):
+        graph, weights = block_product(*form)
+        with in_wasm(graph, LEVELS[number % 2]) as model:
+            wanted = {"y": (x @ weights).astype(np.float32)}
+            assert_close(model.run_as_source({"x": x}), wanted, 2e-6)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("int16", 2e-3), ("int8", 0.05)])
+def test_a_lower_precision_is_used_and_stays_close(precision, tolerance):
+    (feed,) = noise((2, 33, 9, 8))
+    with in_wasm(MIXED, "relaxed-simd", precision) as model:
+        answer = model.run_as_source(feed)
+    assert_close(answer, ort_answer(MIXED, feed), tolerance)
+    with pytest.raises(AssertionError):
+        assert_close(answer, ort_answer(MIXED, feed), 1e-5)
 
 
 def test_the_maths_library_agrees_with_cs():

@@ -22,11 +22,12 @@ class Memory:
 
     def _pointer(self, index: Number) -> str:
         code = self.address.code
+        # WebAssembly can add a constant inside a load or a store, but only if that cannot wrap.
+        is_offset = isinstance(index, int) and index > 0 and code.isa.cpu.is_wasm
         index = code.value(index)
         base = code.emit(f"inttoptr {self.address} to ptr", INT64).name
-        name = code.emit(
-            f"getelementptr {type_name(self._stored)}, ptr {base}, {index}", INT64
-        ).name
+        opcode = "getelementptr inbounds nuw" if is_offset else "getelementptr"
+        name = code.emit(f"{opcode} {type_name(self._stored)}, ptr {base}, {index}", INT64).name
         return f"ptr {name}" if index.lanes == 1 else f"<{index.lanes} x ptr> {name}"
 
     def at(self, index: Number) -> Memory:

@@ -12,6 +12,7 @@ from onnxkiln.compiler.llvm.code import Code
 from onnxkiln.compiler.llvm.microkernels.blocks import BlockMicrokernel
 from onnxkiln.compiler.llvm.microkernels.dense import Microkernel
 from onnxkiln.compiler.llvm.microkernels.portable import emulated_bfloat16
+from onnxkiln.compiler.llvm.values import Value
 from onnxkiln.compiler.tensor.operands import Operands
 
 _LARGEST_L2 = 2 << 20  # A larger one is shared between cores.
@@ -62,6 +63,13 @@ class Isa(ABC):
     @abstractmethod
     def pause(self, code: Code) -> None:
         """Emit a short delay for a spin loop."""
+
+    def pinned(self, vector: Value) -> Value:
+        """The same vector, which LLVM must compute at this point.
+
+        It may otherwise reorder an unrolled run of steps, and spill their operands.
+        """
+        return vector
 
     def relocated(self, kind: int, word: int, place: int, target: int) -> int:
         """The 32-bit `word` at `place`, after an ELF relocation that points it at `target`."""

@@ -5,6 +5,7 @@ registers, of which the browser keeps some. Relaxed SIMD adds a fused multiply-a
 weights alike, so one weights file serves them.
 """
 
+import dataclasses
 from collections.abc import Iterator
 
 from onnxkiln.compiler.llvm.code import Code
@@ -13,7 +14,7 @@ from onnxkiln.compiler.llvm.memory import Memory
 from onnxkiln.compiler.llvm.microkernels.blocks import BlockMicrokernel, Dots
 from onnxkiln.compiler.llvm.microkernels.dense import Microkernel
 from onnxkiln.compiler.llvm.microkernels.portable import float_microkernels
-from onnxkiln.compiler.llvm.microkernels.tile import tile_shapes
+from onnxkiln.compiler.llvm.microkernels.tile import WORD, tile_shapes
 from onnxkiln.compiler.llvm.values import Value
 from onnxkiln.compiler.tensor.expr import INT8, INT16, INT32, UINT8
 from onnxkiln.compiler.tensor.operands import Operands
@@ -34,14 +35,21 @@ class Wasm(Isa):
         return LlvmTarget("wasm32-unknown-unknown", "mvp", features, "static")
 
     def microkernels(self) -> Iterator[Microkernel]:
-        yield from float_microkernels(_SHAPES)
-        yield Microkernel("int16", Operands.INT16, _SHAPES, INT16, INT16, INT32, _add_pairs)
-        yield Microkernel(
-            "int8_widened", Operands.INT8, _SHAPES, INT16, INT8, INT32, _add_pairs, _widened_bytes
-        )
+        int8 = Operands.INT8, _SHAPES, INT16, INT8, INT32, _add_pairs, _widened_bytes
+        for entry in (
+            *float_microkernels(_SHAPES),
+            Microkernel("int16", Operands.INT16, _SHAPES, INT16, INT16, INT32, _add_pairs),
+            Microkernel("int8_widened", *int8),
+        ):
+            # An address takes several instructions here, and every loop checks for interrupts.
+            yield dataclasses.replace(entry, unrolled=4) if entry.step_bytes == WORD else entry
 
     def block_microkernel(self, bits: int) -> BlockMicrokernel:
-        return Dots(3, INT16, _add_pairs)
+        return Dots(3, INT16, lambda *operands: self.pinned(_add_pairs(*operands)))
+
+    def pinned(self, vector: Value) -> Value:
+        call = f'call {vector.type} asm sideeffect "", "=r,0"({vector})'
+        return vector.code.emit(call, vector.dtype, vector.lanes)
 
     def pause(self, code: Code) -> None:
         """WebAssembly has no such instruction."""
@@ -52,5 +60,5 @@ def _add_pairs(total: Value, left: Value, right: Value) -> Value:
     return total + total.code.call("llvm.wasm.dot", *operands, returns=INT32, lanes=4)
 
 
-def _widened_bytes(weights: Memory, lanes: int) -> Value:
-    return weights.load(0, 2 * lanes).to(INT16).bits_as(INT32)
+def _widened_bytes(weights: Memory, index: int, lanes: int) -> Value:
+    return weights.load(index, 2 * lanes).to(INT16).bits_as(INT32)

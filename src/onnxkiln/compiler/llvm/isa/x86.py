@@ -136,8 +136,8 @@ def _pinned(vector: Value) -> Value:
     return vector.code.emit(call, vector.dtype, vector.lanes)
 
 
-def _widened_bytes(weights: Memory, lanes: int) -> Value:
-    return weights.load(0, 2 * lanes).to(INT16).bits_as(INT32)
+def _widened_bytes(weights: Memory, index: int, lanes: int) -> Value:
+    return weights.load(index, 2 * lanes).to(INT16).bits_as(INT32)
 
 
 def _lane_sums(shorts: Value, factor: int) -> Value:

@@ -34,9 +34,10 @@ class Microkernel:
     right: DType
     sums: DType
     step: Step
-    # Loads one step of so many columns, if the weights must be widened for `step`.
-    widen: Callable[[Memory, int], Value] | None = None
+    # Loads one step of so many columns from an index on, if the weights must be widened for `step`.
+    widen: Callable[[Memory, int, int], Value] | None = None
     step_bytes: int = WORD  # How much of a row one step takes.
+    unrolled: int = 1  # How many steps a turn of the loop takes, where rows are contiguous.
 
     @property
     def per_step(self) -> int:
@@ -60,7 +61,7 @@ class Microkernel:
         return max(CACHE_LINE, width * self.step_bytes // 2)
 
     @property
-    def _lane_type(self) -> DType:
+    def lane_type(self) -> DType:
         return self.left if self.left.kind == "f" else INT32
 
     def accumulator_count(self, height: int, vectors: int) -> int:
@@ -68,18 +69,21 @@ class Microkernel:
 
     def load_columns(self, panel: Value, vectors: int) -> list[Value]:
         """The step of the panel that starts at this address."""
+        return [self.column(panel, vector) for vector in range(vectors)]
+
+    def column(self, panel: Value, vector: int) -> Value:
+        """One vector of columns, counted from this address."""
         lanes = panel.code.isa.lanes
-        starts = (panel + vector * lanes * self.column_bytes for vector in range(vectors))
         if self.widen is None:
-            return [Memory(start, self._lane_type).load(0, lanes) for start in starts]
-        return [self.widen(Memory(start, self.right), lanes) for start in starts]
+            return Memory(panel, self.lane_type).load(vector * lanes, lanes)
+        return self.widen(Memory(panel, self.right), vector * lanes * self.per_step, lanes)
 
     def accumulate(
         self, totals: Sequence[Variable], rows: Sequence[Value], offset: Value, columns: list[Value]
     ) -> None:
         """Take one step, whose elements lie `offset` bytes after the address of each row."""
         for row, start in enumerate(rows):
-            left = Memory(start + offset, self._lane_type)[0].spread(offset.code.isa.lanes)
+            left = Memory(start + offset, self.lane_type)[0].spread(offset.code.isa.lanes)
             for total, column in zip(totals[row * len(columns) :], columns, strict=False):
                 total.set(self.step(total.get(), left, column))
 
@@ -106,7 +110,14 @@ class _DenseTile(Tile):
         right, coming = code.variable(panel), code.variable(ahead)
         with code.loop(taps) as tap:
             starts = [Memory(rows).at(tap * self.rows)[row] + skip for row in range(height)]
-            with code.loop(depth * stride, step=stride) as offset:
+            done = code.constant(0)
+            if microkernel.unrolled > 1 and height in (1, self.rows):
+                done = (
+                    stride.equals(microkernel.step_bytes).select(depth, 0) & -microkernel.unrolled
+                )
+                self._unrolled_steps(totals, starts, right, done)
+                done *= stride
+            with code.loop(depth * stride, done, step=stride) as offset:
                 columns = microkernel.load_columns(right.get(), self.vectors)
                 if height > 1:  # One row is faster with the hardware's prefetcher alone.
                     for line in range(0, microkernel.prefetch_reach(width), CACHE_LINE):
@@ -122,3 +133,21 @@ class _DenseTile(Tile):
                 total.set(total.get() + results.load(place * lanes, lanes))
         for place, total in enumerate(totals):
             results.store(place * lanes, total.get())
+
+    def _unrolled_steps(
+        self, totals: Sequence[Variable], rows: Sequence[Value], panel: Variable, count: Value
+    ) -> None:
+        """Within a turn, every load is at a constant offset from an address that is at hand."""
+        code, microkernel = count.code, self.microkernel
+        lanes, steps = code.isa.lanes, microkernel.unrolled
+        with code.loop(count * WORD, step=steps * WORD) as offset:
+            lefts = [Memory(start + offset, microkernel.lane_type) for start in rows]
+            right = panel.get()
+            for step in range(steps):
+                first = step * self.vectors
+                columns = [microkernel.column(right, first + n) for n in range(self.vectors)]
+                for row, left in enumerate(lefts):
+                    element = left[step].spread(lanes)
+                    for total, column in zip(totals[row * self.vectors :], columns, strict=False):
+                        total.set(code.isa.pinned(microkernel.step(total.get(), element, column)))
+            panel.set(right + steps * self.vectors * lanes * microkernel.column_bytes)

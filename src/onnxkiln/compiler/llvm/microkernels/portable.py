@@ -47,12 +47,12 @@ def _fma(total: Value, left: Value, right: Value) -> Value:
     return left.fma(right, total)
 
 
-def _widened_float16(weights: Memory, lanes: int) -> Value:
-    return weights.load(0, lanes).to(FLOAT32)
+def _widened_float16(weights: Memory, index: int, lanes: int) -> Value:
+    return weights.load(index, lanes).to(FLOAT32)
 
 
-def _widened_bfloat16(weights: Memory, lanes: int) -> Value:
-    return (weights.load(0, lanes).to(UINT32) << 16).bits_as(FLOAT32)
+def _widened_bfloat16(weights: Memory, index: int, lanes: int) -> Value:
+    return (weights.load(index, lanes).to(UINT32) << 16).bits_as(FLOAT32)
 
 
 def _bfloat16_by_fma(total: Value, left: Value, right: Value) -> Value:
