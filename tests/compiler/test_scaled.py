@@ -125,3 +125,22 @@ def test_weights_take_their_share_of_the_memory(name, format_, share):
     compilation = compile_model(model, io.BytesIO(), cpu=cpu, formats=plan)
     assert compilation.weight_bytes <= share * weights.nbytes
     assert ("vpdp" in "".join(compilation.kernels.values())) == name.endswith("vnni")
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_the_kernel_that_makes_activations_rounds_them_even_if_others_read_them(precision):
+    model = build(
+        """(float[B,N,64] x) => (float[B,N,64] y, float[B,N,64] normal) {
+            sums = MatMul(x, w)  normal = LayerNormalization(sums, gain)
+            early = Sin(normal)  p = MatMul(normal, u)
+            h = Erf(p)  q = MatMul(h, v)  both = Add(q, normal)  y = Add(both, early) }""",
+        {
+            "gain": 1 + normal(64) / 9,
+            "w": normal(64, 64),
+            "u": normal(64, 128) / 8,
+            "v": normal(128, 64, seed=1) / 8,
+        },
+    )
+    native, feed = Native(model, precision=precision), {"x": normal(2, 9, 64, seed=2)}
+    assert_close(native.run(feed), ort_answer(model, feed), ERRORS[precision])
+    assert native.kernels(feed)[-5:] == ["matmul", "quantize", "matmul", "quantize", "matmul"]

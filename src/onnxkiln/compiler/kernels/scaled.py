@@ -1,4 +1,4 @@
-"""The kernel that makes `ScaledRows`. It also computes the floats, if nothing else reads them."""
+"""The kernel that makes `ScaledRows`. It also computes the floats, unless a product stored them."""
 
 import functools
 import math

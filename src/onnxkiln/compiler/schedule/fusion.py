@@ -71,6 +71,7 @@ class FusedKernel:
     declined: str | None = None
     reduction: Origin | None = None  # Of the first reduction that is computed inside it.
     chained: tuple[FusedKernel, ...] = ()  # The layers before it that the same kernel runs.
+    floats: Tensor | None = None  # What a quantizer also stores before it rounds it.
 
     @property
     def operator(self) -> str:
@@ -198,7 +199,8 @@ class _Fusion:
         elif isinstance(tensor, Template):
             self._add_template(tensor, reads if free else {})
         elif isinstance(tensor, Computed) and not _is_worth_pieces(tensor):
-            self._add_map(tensor, tensor, tensor.define)
+            if not self._store_in_quantizer(tensor, reads):
+                self._add_map(tensor, tensor, tensor.define)
         elif isinstance(tensor, Assembly | Joined):
             for piece in reversed(tensor.pieces):
                 self._add_map(tensor, piece.value, piece.value.at, piece)
@@ -267,6 +269,30 @@ class _Fusion:
         fused = FusedKernel(tensor, Statement(loops, element), [tensor.origin], tensor)
         self._schedule.steps.append(fused)
         self._note_reads(fused, element, _Place(loops, 1))
+
+    def _store_in_quantizer(self, tensor: Computed, reads: _Reads) -> bool:
+        """Have a kernel that rounds all of `tensor` also compute and store it, for other readers.
+
+        A product's epilogue stores a tensor more cheaply, so that is left as it is.
+        """
+        if isinstance(tensor.anchor, Template) or isinstance(tensor, View):
+            return False
+        for (fused, read), place in reads.items():
+            if not isinstance(fused.template, ScaledRows):
+                continue
+            (x,), statement = fused.template.sources, fused.statement
+            position = layout.flatten(expr.index_of(statement.loops), statement.extents)
+            is_whole = locate(x, [0] * x.rank)[0] is tensor and x.size == tensor.size
+            if is_whole and tensor.offset(read.index) == position:
+                formula = tensor.define(read.index)
+                fused.inlined[read] = expr.Store(tensor, position, formula, None)
+                fused.floats = tensor
+                fused.origins.append(tensor.origin)
+                self._note_reads(fused, formula, place)
+                self._schedule.steps.remove(fused)
+                self._schedule.steps.append(fused)  # It must run before the other readers.
+                return True
+        return False
 
     def _add_attention(self, tensor: Attention | AttentionChunks) -> None:
         origins = [tensor.origin]

@@ -237,7 +237,8 @@ def _defines_sizes(step: FusedKernel | ControlStep) -> bool:
 
 
 def _targets(step: FusedKernel) -> list[Tensor]:
-    return [layer.target for layer in (*step.chained, step)]
+    targets = [layer.target for layer in (*step.chained, step)]
+    return targets if step.floats is None else [*targets, step.floats]
 
 
 def _touched(kernel: Kernel) -> Iterable[Tensor]:
