@@ -7,6 +7,7 @@ import pytest
 from onnxkiln.cli.app import status_of
 from onnxkiln.tools.bench import race, rounds
 from tests.support.models import build, normal, save
+from tests.support.native import has_format
 
 PRODUCT = "(float[N,64] x) => (float[N,64] y) { y = MatMul(x, w) }"
 
@@ -49,6 +50,22 @@ def test_reports_every_figure_beside_onnx_runtime(tmp_path, capsys):
         assert min(each["latency"], each["warm_start"], each["private_memory"]) > 0
         assert each["difference"] < 1e-5
     assert "not installed" in result["absent"]["openvino"]
+    assert result["auto"] is None  # The product is too small to gain.
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not has_format("int16"), reason="int16 is for x86")
+@pytest.mark.usefixtures("without_openvino")
+def test_shows_what_auto_precision_would_gain(tmp_path, capsys):
+    path = save(build(PRODUCT.replace("64", "256"), {"w": normal(256, 256)}), tmp_path)
+    assert status_of(["bench", str(path), "--rounds", "1"]) == 0
+    output = capsys.readouterr().out
+    plain, auto = (
+        line.split() for line in output.splitlines()[3:] if line.startswith("onnxkiln  ")
+    )
+    assert (plain[1], auto[1]) == ("f32", "auto")
+    assert float(plain[-1]) < 1e-5 < float(auto[-1]) < 1e-3
+    assert "With --precision auto it runs" in output
 
 
 @pytest.mark.slow

@@ -114,3 +114,4 @@ def test_int8_survives_an_outlying_channel_between_layers():
     )
     report = onnxkiln.prepare(model, target="native", precision="int8")
     assert (report.precision, report.check.status) == ("int8", "passed")
+    assert report.check.error <= report.check.tolerance == 0.03

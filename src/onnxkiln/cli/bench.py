@@ -32,7 +32,8 @@ def command(
     """Measure a model beside ONNX Runtime, and OpenVINO if it is installed.
 
     Inputs that are not given are generated. The peers run on the CPU, with all their own
-    optimizations and the same number of threads.
+    optimizations and the same number of threads. A float32 model is also measured with
+    --precision auto.
     """
     from onnxkiln.cli.input_files import read_inputs
     from onnxkiln.cli.printing import print_json, progress_bar
@@ -69,13 +70,18 @@ def _print(result: "Bench") -> None:
         }
     )
     print()
-    header = ["", "precision", ">latency", ">spread", ">warm start", ">private memory"]
-    print_table([*header, ">largest difference"], map(_row, result.standings))
-    print()
     ours, *peers = result.standings
+    header = ["", "precision", ">latency", ">spread", ">warm start", ">private memory"]
+    print_table(
+        [*header, ">largest difference"], map(_row, filter(None, [ours, result.auto, *peers]))
+    )
+    print()
     for peer in peers:
         speed = peer.latency / ours.latency
         print(f"onnxkiln runs {speed:.2f} times as fast as {NAMES[peer.runtime]}.")
+    if result.auto:
+        gain = ours.latency / result.auto.latency
+        print(f"With --precision auto it runs {gain:.2f} times as fast as in float32.")
     for runtime, reason in result.absent.items():
         print(f"{NAMES[runtime]} took no part ({reason}).")
 

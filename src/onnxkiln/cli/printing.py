@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from onnxkiln.base.formats import Precision
 from onnxkiln.base.report import Check, Report, Rewrite
 
 _MOST_UNSEEN = 8  # In a line of text. JSON names them all.
@@ -60,6 +61,11 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
         print("  ".join(cells).rstrip())
 
 
+def _describe_formats(report: Report) -> str:
+    counts = Counter(report.formats.values()).most_common()
+    return ", ".join(f"{count} in {format_}" for format_, count in counts)
+
+
 def print_report(report: Report) -> None:
     """Print the target, the rewrites made and declined, and how the check went."""
     sections = {
@@ -68,6 +74,9 @@ def print_report(report: Report) -> None:
         "on ort": [f"{step.reason} ({', '.join(step.nodes)})" for step in report.delegated],
         "rewrites": describe_rewrites(report.rewrites),
         "declined": describe_rewrites(report.declined),
+        "formats": [_describe_formats(report)]
+        if report.precision is not Precision.F32 and report.formats
+        else [],
         "in float32": [f"{len(report.kept_in_float32)} nodes"] if report.kept_in_float32 else [],
         "check": [describe_check(report.check)],
     }

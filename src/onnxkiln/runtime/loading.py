@@ -52,7 +52,8 @@ def load(
             `hf://owner/repo[@revision]/path/model.onnx`.
         target: "native", "ort", "webgpu", or "auto" for native if it can and ort otherwise.
         threads: The most threads that one run may use. By default, all usable cores.
-        precision: "f32", "bf16", "int8" or "f16". A target that cannot stays in float32 and warns.
+        precision: "f32", "int16", "bf16", "int8" or "f16". A target that cannot stays in float32
+            and warns. "auto" gives each layer the fastest format that holds `tolerance`.
         shapes: Input name to sizes, with None for one that stays free.
         providers: ONNX Runtime's providers, each a name or (name, options).
         require_device: Whether to raise DeviceError instead of falling back to the CPU.

@@ -4,6 +4,7 @@ import importlib.util
 import statistics
 import tempfile
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxkiln.base.errors import KilnError, ModelError
+from onnxkiln.base.formats import Precision
 from onnxkiln.base.padding import Padding, zero_hidden
 from onnxkiln.base.report import Check
 from onnxkiln.base.specs import Array
@@ -22,6 +24,7 @@ from onnxkiln.check.reference import Reference
 from onnxkiln.check.sizes import Pins
 from onnxkiln.graph.io.read import EXTERNAL_FILES, read_model
 from onnxkiln.graph.io.write import write_model
+from onnxkiln.runtime.loading import load
 from onnxkiln.runtime.session import Session, executor_of
 from onnxkiln.tools.bench.contenders import Run, open_onnxruntime, open_openvino
 from onnxkiln.tools.bench.processes import time_start
@@ -45,7 +48,10 @@ class Standing:
 
 @dataclass(frozen=True)
 class Bench:
-    """`standings` has onnxkiln first. `absent` says why each other peer took no part."""
+    """`standings` has onnxkiln first. `absent` says why each other peer took no part.
+
+    `auto` is a float32 model's result with `precision="auto"`, if that narrows any layer.
+    """
 
     target: str
     fallback: str | None
@@ -54,6 +60,7 @@ class Bench:
     shapes: dict[str, tuple[int, ...]]
     standings: tuple[Standing, ...]
     absent: dict[str, str] = field(default_factory=dict)
+    auto: Standing | None = None
 
 
 @dataclass(frozen=True)
@@ -83,6 +90,7 @@ def bench(
         executor_of(session).handle as opened,
         opened.source() as path,
         tempfile.TemporaryDirectory() as scratch,
+        ExitStack() as stack,
     ):
         source = read_model(path)
         (inputs,) = generate_inputs(source, shapes=shapes, given=given or {}, count=1)
@@ -94,7 +102,10 @@ def bench(
             write_model(source, path, external=True)
         peers, absent = open_peers(path, inputs, session.threads, report.precision, scratch)
         contenders = [Contender("onnxkiln", report.precision, session.run, model, options), *peers]
-        times = alternate({c.runtime: partial(c.run, inputs) for c in contenders}, rounds, progress)
+        if auto := _with_auto_precision(session, model, options, stack):
+            contenders.append(auto)
+        runs = {str(at): partial(c.run, inputs) for at, c in enumerate(contenders)}
+        times = alternate(runs, rounds, progress)
         padding = opened.manifest.interface.padding if opened.options.padding == "skip" else None
 
         def difference(contender: Contender) -> float | None:
@@ -106,7 +117,10 @@ def bench(
                     zero_hidden(answer, inputs[padding.mask], padding)
             return largest_error(actual, expected)
 
-        standings = [_standing(c, times[c.runtime], inputs, difference(c)) for c in contenders]
+        standings = [
+            _standing(c, times[at], inputs, difference(c))
+            for at, c in zip(runs, contenders, strict=True)
+        ]
     input_shapes = {name: array.shape for name, array in inputs.items()}
     return Bench(
         report.target,
@@ -114,9 +128,23 @@ def bench(
         report.check,
         session.threads,
         input_shapes,
-        tuple(standings),
+        tuple(standings[:-1] if auto else standings),
         absent,
+        standings[-1] if auto else None,
     )
+
+
+def _with_auto_precision(
+    session: Session, model: str, options: Mapping[str, Any], stack: ExitStack
+) -> Contender | None:
+    """The same model with `precision="auto"`, if it is in float32 now and would not stay so."""
+    if session.report.precision is not Precision.F32 or not session.report.formats:
+        return None
+    options = {**options, "precision": Precision.AUTO}
+    auto = stack.enter_context(load(model, **options))
+    if auto.report.precision is not Precision.AUTO:
+        return None
+    return Contender("onnxkiln", Precision.AUTO, auto.run, model, options)
 
 
 def deterministic_answer(source: ir.Model, inputs: Mapping[str, Array]) -> dict[str, Array] | None:
