@@ -7,7 +7,7 @@ import pytest
 
 import onnxkiln
 from tests.support.models import assert_close, build, normal, ort_answer, save
-from tests.support.native import RUNNABLE_CPUS, Native, agrees, request
+from tests.support.native import RUNNABLE_CPUS, Native, agrees, has_format, request
 from tests.support.ort_operators import levels, ort_graph
 
 pytestmark = pytest.mark.usefixtures("guard_pages")
@@ -121,7 +121,8 @@ def language_model(table, head, middle="Tanh"):
 
 
 @pytest.mark.parametrize(
-    ("precision", "share", "tolerance"), [("f32", 1, 1e-5), ("int8", 0.35, 0.03)]
+    ("precision", "share", "tolerance"),
+    [("f32", 1, 1e-5), ("int8", 0.35, 0.03)] + [("int16", 0.57, 3e-4)] * has_format("int16"),
 )
 def test_a_float_table_that_is_also_the_last_product_is_stored_once(precision, share, tolerance):
     table = normal(2048, 88)

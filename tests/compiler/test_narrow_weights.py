@@ -49,8 +49,8 @@ def test_tied_embeddings_trained_in_16_bits_are_stored_once_in_16_bits(cpu, dtyp
     table = normal(COLUMNS, DEPTH).astype(dtype).astype(np.float32)
     table[0, 0] = 2.0**-40 if dtype != np.float16 else 0
     model = build(
-        f"""(int64[N] ids) => (float[N,{DEPTH}] x, float[N,{COLUMNS}] y) {{
-            x = Gather(table, ids) w = Transpose(table) y = MatMul(x, w)
+        f"""(int64[N] ids) => (float[N,{DEPTH}] x, float[N,{COLUMNS}] logits) {{
+            x = Gather(table, ids) w = Transpose(table) logits = MatMul(x, w)
         }}""",
         {"table": table},
     )
