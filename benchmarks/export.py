@@ -73,6 +73,21 @@ def modernbert(path: str) -> None:
     export(model, lambda model, *given: model(*given).last_hidden_state, inputs, ["hidden"], path)
 
 
+def text_encoder(repository: str, path: str) -> None:
+    model = transformers.AutoModel.from_pretrained(repository)
+    inputs = {
+        "input_ids": (torch.randint(1000, (2, 20)), TOKENS),
+        "attention_mask": (torch.ones(2, 20, dtype=torch.int64), TOKENS),
+    }
+    export(model, lambda model, *given: model(*given).last_hidden_state, inputs, ["hidden"], path)
+
+
+def image_encoder(repository: str, path: str) -> None:
+    model = transformers.AutoModel.from_pretrained(repository)
+    inputs = {"pixel_values": (torch.randn(2, 3, 224, 224), BATCH)}
+    export(model, lambda model, pixels: model(pixels).last_hidden_state, inputs, ["hidden"], path)
+
+
 def whisper_encoder(path: str) -> None:
     model = transformers.WhisperModel.from_pretrained("openai/whisper-tiny").encoder
     inputs = {"input_features": (torch.randn(2, 80, 3000), BATCH)}
@@ -131,6 +146,8 @@ EXPORTS = {
     "modernbert": modernbert,
     "resnet50": lambda path: classifier("microsoft/resnet-50", path),
     "vit": lambda path: classifier("google/vit-base-patch16-224", path),
+    "mpnet": partial(text_encoder, "sentence-transformers/all-mpnet-base-v2"),
+    "dinov2": partial(image_encoder, "facebook/dinov2-small"),
     "whisper": whisper_encoder,
     "smollm2": smollm2,
     "smollm2-kv": smollm2_with_cache,

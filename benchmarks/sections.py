@@ -45,6 +45,7 @@ def _rows_of(*models: str) -> list[str]:
 BF16_ROWS = _rows_of(
     "minilm", "modernbert", "resnet50", "vit", "whisper", "smollm2", "ppocr", "silero"
 )
+INT16_ROWS = [key for key, row in ROWS.items() if row.in_mean]
 LONG_ROWS = _rows_of("minilm", "resnet50", "vit", "whisper", "smollm2", "piper", "ppocr")[1:]
 SHARED_ROWS = ["minilm-1x16", "minilm-1x128", "vit"]
 
@@ -79,6 +80,15 @@ SECTIONS = {
         "Share of the FMA peak",
         "peak.measure",
         [f"{row}{cpu}" for cpu in ("", "@x86-64-v3") for row in ("minilm-8x128", "vit")],
+    ),
+    "int16": Section("int16", "precision.measure_int16", INT16_ROWS, "precision.summarize_int16"),
+    "formats": Section(
+        "auto and int8 against float32",
+        "precision.measure_formats",
+        ["minilm-1x16", "minilm-1x128", "mpnet", "dinov2", "convnext", "mobilenet", "smollm2"],
+    ),
+    "auto": Section(
+        "Preparing with auto", "precision.measure_preparing", ["minilm-1x128", "dinov2", "smollm2"]
     ),
     "bf16": Section(
         "bf16",

@@ -105,7 +105,7 @@ MODELS: dict[str, Callable[[Path], None]] = {
         name: partial(from_torch, name)
         for name in (
             *("resnet18", "resnet50", "mobilenet", "efficientnet", "mobilevit", "convnext", "vit"),
-            *("modernbert", "whisper", "smollm2", "smollm2-kv"),
+            *("modernbert", "whisper", "smollm2", "smollm2-kv", "mpnet", "dinov2"),
         )
     },
     **{f"{name}-qdq": partial(quantized, name) for name in ("resnet18", "mobilenet")},
@@ -151,8 +151,8 @@ def image(size: int = 224) -> Inputs:
     return {"pixel_values": noise(1, 3, size, size)}
 
 
-def document() -> Inputs:
-    return {name: x for name, x in sentences(1, 1024).items() if name != "token_type_ids"}
+def document(length: int = 1024) -> Inputs:
+    return {name: x for name, x in sentences(1, length).items() if name != "token_type_ids"}
 
 
 def phonemes() -> Inputs:
@@ -260,6 +260,12 @@ ROWS = {
     "ppocr": Row("ppocr", "PP-OCR detector", lambda: {"x": noise(1, 3, 640, 640)}),
     # So small that it times the cost of a call.
     "silero": Row("silero", "Silero VAD", audio_frame, AUDIO, flatters=True),
+}
+
+# Their activations have outlying channels, so they are hard for integers. No mean counts them.
+OUTLIER_ROWS = {
+    "mpnet": Row("mpnet", "mpnet 1×128", partial(document, 128)),
+    "dinov2": Row("dinov2", "DINOv2 small", image),
 }
 
 
