@@ -5,6 +5,7 @@ import shutil
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -98,6 +99,16 @@ def test_it_answers_at_once_and_switches_under_running_threads(gate, tmp_path, e
     wait_until(lambda: not gate.running())
     with onnxkiln.load(model, wait=False) as warm:
         assert warm.target == "native" and len(gate.started()) == 1
+
+
+def test_one_process_prepares_all_the_models_of_a_program(gate):
+    with ExitStack() as stack:
+        sessions = [stack.enter_context(onnxkiln.load(dense(n), wait=False)) for n in range(8)]
+        wait_until(gate.started)
+        gate.open()
+        wait_until(lambda: sessions[1].target == "native")  # They are prepared in order.
+        assert sessions[0].target == "native" and len(gate.started()) == 1
+        assert_dense(sessions[1], seed=1)
 
 
 def test_until_then_it_takes_what_the_prepared_model_will(gate):

@@ -1,6 +1,5 @@
 """Starts a child process, calls it, and reports how it ended."""
 
-import mmap
 import os
 import queue
 import re
@@ -15,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-from onnxkiln.base.child.protocol import decode, receive, send
+from onnxkiln.base.child.protocol import decode, receive, receive_at, send
 from onnxkiln.base.errors import KilnError
 from onnxkiln.base.system import python_executable
 
@@ -130,37 +129,57 @@ class Child:
 
 
 class Detached:
-    """One call in a process of low priority, which outlives this one and ignores its terminal.
+    """A process of low priority, which outlives this one and ignores its terminal.
 
-    The call and its answer pass through unnamed files in `folder`. So neither side waits for the
-    other, nothing is left behind, and a fork of this process can read the answer too.
+    It answers calls in order, and exits when none is left. Calls and answers pass through unnamed
+    files in `folder`. So neither side waits for the other, nothing is left behind, and a fork of
+    this process can read the answers too.
     """
 
-    def __init__(self, module: str, *arguments: object, folder: Path) -> None:
-        self._answer = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-        weakref.finalize(self, self._answer.close)
-        with tempfile.TemporaryFile(dir=folder) as call:
-            send(call, arguments)
-            call.seek(0)
-            self._process = _start_at_low_priority(module, stdin=call, stdout=self._answer)
-        threading.Thread(target=self._process.wait, name="onnxkiln-reaper", daemon=True).start()
+    def __init__(self, module: str, folder: Path) -> None:
+        self._module, self._count, self._lock = module, 0, threading.Lock()
+        self._calls, self._answers = (tempfile.TemporaryFile(dir=folder) for _ in range(2))  # noqa: SIM115
+        for file in (self._calls, self._answers):
+            weakref.finalize(self, file.close)
+        self._process: subprocess.Popen[bytes] | None = None
+        self._received: tuple[list[list[bytes]], int] = [], 0  # With the offset after them.
 
-    def is_over(self) -> bool:
-        return self._process.returncode is not None or self._reply() is not None
+    @property
+    def status(self) -> int | None:
+        """Its exit status, once it has ended. A call that came as it ended has no answer."""
+        return self._process.returncode if self._process else None
 
-    def result(self) -> Any:
-        """Once it is over, return or raise as `Child.call` does."""
-        if (reply := self._reply()) is None:
-            raise Died(self._process.returncode)
-        return _result(*decode(reply))
+    def call(self, *arguments: object) -> int:
+        """Add a call, and return its number. The first call starts the process."""
+        with self._lock:
+            send(self._calls, arguments)
+            if self._process is None:
+                streams = {"stdin": self._calls, "stdout": self._answers}
+                self._process = _start_at_low_priority(self._module, **streams)
+                threading.Thread(target=self._reap, daemon=True).start()
+            self._count += 1
+            return self._count - 1
 
-    def _reply(self) -> list[bytes] | None:
-        if size := os.fstat(self._answer.fileno()).st_size:
-            # It is mapped, because reading would move the file position that forks share.
-            view = mmap.mmap(self._answer.fileno(), size, access=mmap.ACCESS_READ)
-            with view, suppress(EOFError):
-                return receive(view)
-        return None
+    def has_answered(self, number: int) -> bool:
+        return len(self._answers_up_to(number)) > number
+
+    def result(self, number: int) -> Any:
+        """Once the call is answered or the process has ended, do as `Child.call` does."""
+        if len(answers := self._answers_up_to(number)) <= number:
+            raise Died(self.status or 0)
+        return _result(*decode(answers[number]))
+
+    def _reap(self) -> None:
+        assert self._process is not None
+        self._process.wait()
+        with self._lock, suppress(OSError, ValueError):
+            self._calls.truncate(0)  # They may hold whole models.
+
+    def _answers_up_to(self, number: int) -> list[list[bytes]]:
+        answers, offset = self._received
+        while len(answers) <= number and (found := receive_at(self._answers.fileno(), offset)):
+            answers, offset = self._received = [*answers, found[0]], found[1]
+        return answers
 
 
 def _result(kind: str, value: Any) -> Any:

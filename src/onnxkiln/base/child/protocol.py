@@ -5,6 +5,7 @@ times, and then with ("result", value) or ("error", exception). A message is a m
 lengths of its blocks, a pickle, and the pickle's large buffers, which are not copied into it.
 """
 
+import mmap
 import os
 import pickle
 import queue
@@ -14,6 +15,7 @@ import struct
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import IO, Any, NoReturn, Protocol
 
 from onnxkiln.base.errors import KilnError
@@ -55,6 +57,18 @@ def receive(stream: Readable) -> list[bytes]:
     return [read(size) for (size,) in _LENGTH.iter_unpack(read(count * _LENGTH.size))]
 
 
+def receive_at(descriptor: int, offset: int) -> tuple[list[bytes], int] | None:
+    """The message at an offset of a file, and where it ends. None if it is not whole yet.
+
+    The file is mapped, because reading would move the position that other processes share.
+    """
+    if (size := os.fstat(descriptor).st_size) > offset:
+        with mmap.mmap(descriptor, size, access=mmap.ACCESS_READ) as view, suppress(EOFError):
+            view.seek(offset)
+            return receive(view), view.tell()
+    return None
+
+
 def decode(blocks: list[bytes]) -> Any:
     """Arrays in the message are read-only views of its blocks."""
     return pickle.loads(blocks[0], buffers=blocks[1:])
@@ -74,8 +88,11 @@ def serve(
     requests, _replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    if stat.S_ISREG(os.fstat(requests.fileno()).st_mode):  # A detached child has a single call.
-        _answer(function, receive(requests))
+    if stat.S_ISREG(os.fstat(requests.fileno()).st_mode):  # It is detached.
+        offset = 0
+        while found := receive_at(requests.fileno(), offset):
+            _answer(function, found[0])
+            offset = found[1]
         sys.exit()
     calls: queue.SimpleQueue[list[bytes]] = queue.SimpleQueue()
     threading.Thread(target=_read_calls, args=(requests, calls), daemon=True).start()
