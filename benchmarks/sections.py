@@ -76,6 +76,13 @@ SECTIONS = {
         "libraries.summarize",
         shown_columns=["ORT", "onnxkiln", "speed over ORT", 'with padding="skip"'],
     ),
+    "exec": Section(
+        "Other languages, under exec",
+        "commands.measure",
+        ["node", "transformers", "sherpa"],
+        shown_columns=["ORT", "onnxkiln", "speed over ORT", "opens sooner", "of Python's speed"],
+    ),
+    "short": Section("A short script, under exec", "commands.measure_short_script"),
     "peak": Section(
         "Share of the FMA peak",
         "peak.measure",

@@ -1,10 +1,12 @@
 import os
-import subprocess
+import signal
 import sys
+from pathlib import Path
 
 import pytest
 
 import onnxkiln
+from tests.support.launching import execute, table_of
 from tests.support.models import save
 from tests.support.sessions import lookup_model
 
@@ -29,13 +31,6 @@ if __name__ == "__main__":
 """
 
 
-def execute(folder, *arguments, **environment):
-    command = [sys.executable, "-m", "onnxkiln", "exec", *arguments]
-    return subprocess.run(
-        command, cwd=folder, env=os.environ | environment, capture_output=True, text=True
-    )
-
-
 @pytest.mark.parametrize(
     "program", [["app.py"], pytest.param(["-m", "app"], marks=pytest.mark.slow)]
 )
@@ -45,14 +40,15 @@ def test_it_runs_the_program_and_ends_with_a_table(tmp_path, program):
     onnxkiln.prepare(save(lookup_model(), tmp_path), target="native")
     result = execute(tmp_path, "--target", "native", "--wait", *program, "--help", "-m", "x")
     assert (result.returncode, result.stdout) == (7, "3.0 ['--help', '-m', 'x']\n")
-    assert [line.split(None, 2) for line in result.stderr.splitlines()[2:]] == [
-        ["model.onnx", "native"],
-        [
+    assert table_of(result) == [
+        ("model.onnx", "native", 1, ""),
+        (
             "model.onnx",
             "ort",
+            0,
             "only ONNX Runtime can honour add_free_dimension_override_by_denotation",
-        ],
-        ["worker.onnx", "native"],
+        ),
+        ("worker.onnx", "native", 0, ""),
     ]
 
 
@@ -70,3 +66,32 @@ def test_a_failing_program_keeps_its_traceback_and_its_own_sitecustomize(tmp_pat
 def test_a_missing_script_is_wrong_usage(tmp_path):
     result = execute(tmp_path, "absent.py")
     assert result.returncode == 2 and "absent.py does not exist" in result.stderr
+
+
+def test_a_file_that_needs_an_interpreter_is_wrong_usage(tmp_path):
+    (tmp_path / "app.js").touch()
+    result = execute(tmp_path, "app.js")
+    assert result.returncode == 2 and "app.js is not executable" in result.stderr
+
+
+def test_a_command_on_the_path_keeps_its_output_and_its_signals(tmp_path):
+    # Python ignores SIGPIPE, and `yes` complains if it inherits that.
+    result = execute(tmp_path, "sh", "-c", "yes | head -1; kill -TERM $$", TMPDIR=str(tmp_path))
+    assert (result.returncode, result.stdout) == (-signal.SIGTERM, "y\n")
+    assert "pipe" not in result.stderr
+
+
+def test_python_on_the_path_counts_the_runs_of_a_worker_that_is_killed(tmp_path):
+    onnxkiln.prepare(save(lookup_model(), tmp_path), target="native")
+    code = """if True:
+        import os, onnxruntime
+        session = onnxruntime.InferenceSession("model.onnx")
+        if not os.fork():
+            for _ in range(3):
+                session.run(None, {"ids": [[1]], "mask": [[3]]})
+            os.kill(os.getpid(), 9)
+        os.wait()
+    """
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    result = execute(tmp_path, "--target", "native", "python", "-c", code, PATH=path)
+    assert table_of(result) == [("model.onnx", "native", 3, "")]

@@ -21,7 +21,7 @@ from onnxkiln.base.writing import recording_inputs
 DONE, FAILED, WRONG_USAGE, INTERRUPTED = 0, 1, 2, 130
 
 COMMANDS = {
-    "exec": "Run a Python program, with its ONNX Runtime sessions on onnxkiln.",
+    "exec": "Run a program, with its ONNX Runtime sessions on onnxkiln.",
     "run": "Run a model on your inputs, on a table, or on generated inputs.",
     "generate": "Generate text with a decoder.",
     "embed": "Turn each line or row of a file into a vector.",
@@ -86,6 +86,10 @@ def _dispatch(arguments: Sequence[str]) -> int:
             return DONE
         case ["help", name]:
             return _dispatch([name, "--help"])
+        case ["exec", *program] if program and not program[0].startswith("-"):
+            from onnxkiln.launching.launch import launch  # Typer would slow a short program.
+
+            launch(program, {"wait": False}, is_module=False)
         case [name, *rest] if name in COMMANDS:
             return _run_command(name, rest)
     close = difflib.get_close_matches(arguments[0], COMMANDS, n=1)

@@ -1,6 +1,5 @@
 """`onnxkiln exec`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -17,27 +16,27 @@ command = typer.Typer(add_completion=False)
 def execute(
     program: Annotated[
         list[str],
-        Argument(metavar="SCRIPT [ARGS]...", help="A Python script, and its own arguments."),
+        Argument(
+            metavar="COMMAND [ARGS]...", help="A command or a Python script, and its own arguments."
+        ),
     ],
     options: LoadOptions,
-    is_module: Annotated[bool, Option("-m", help="SCRIPT is a module, as in python -m.")] = False,
+    is_module: Annotated[bool, Option("-m", help="COMMAND is a module, as in python -m.")] = False,
     wait: Annotated[
         bool,
         Option("--wait", help="Prepare each model before its first run, not in the background."),
     ] = False,
 ) -> None:
-    """Run a Python program with its ONNX Runtime sessions on onnxkiln.
+    """Run a program with its ONNX Runtime sessions on onnxkiln.
 
-    Flags for onnxkiln come before the script. At the end, a table on standard error shows each
-    model and what ran it.
+    Flags for onnxkiln come before the command. At the end, a table on standard error shows each
+    model, what ran it, and its runs and their time.
     """
-    from onnxkiln.compat.launching import launch
+    from onnxkiln.launching.launch import launch
 
-    if not is_module and not Path(program[0]).exists():
-        raise InputError(f"{program[0]} does not exist. Name a Python script, or -m MODULE.")
     if options["samples"]:
         raise InputError("--sample belongs to one model, and a program may load several")
     if options["cache_dir"] is not None:
         options["cache_dir"] = str(options["cache_dir"].absolute())
     given = {name: value for name, value in options.items() if value is not None}
-    launch(["-m", *program] if is_module else program, given | {"wait": wait})
+    launch(program, given | {"wait": wait}, is_module=is_module)

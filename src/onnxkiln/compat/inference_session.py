@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import filterfalse
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from onnxkiln.base.errors import InputError
 from onnxkiln.base.formats import Precision
@@ -38,6 +38,8 @@ from onnxkiln.runtime.session import Session, executor_of
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
+
+T = TypeVar("T")
 
 # A session of ONNX Runtime's class that `patch` has taken over holds its stand-in under this name.
 STAND_IN = "_onnxkiln_stand_in"
@@ -123,7 +125,7 @@ class InferenceSession(metaclass=_CountsPatchedSessions):
     ) -> list[Any]:
         """Return the outputs as a list. Setting `run_options.terminate` cancels the run."""
         output_names = _listed(output_names)
-        return self._engines.attempt(
+        return self._attempt(
             lambda: self._run(output_names, input_feed, run_options),
             lambda original: original.run(output_names, input_feed, run_options),
         )
@@ -136,7 +138,7 @@ class InferenceSession(metaclass=_CountsPatchedSessions):
     ) -> list[Any]:
         """Like `run`, but gives OrtValues."""
         arguments = _listed(output_names), input_dict_ort_values, run_options
-        return self._engines.attempt(
+        return self._attempt(
             lambda: list(map(io_binding.as_ort_value, self._run(*arguments))),
             lambda original: original.run_with_ort_values(*arguments),
         )
@@ -174,7 +176,7 @@ class InferenceSession(metaclass=_CountsPatchedSessions):
         def run(names: list[str], feed: dict[str, Any], out: dict[str, Array]) -> list[Any]:
             return self._run(names, feed, run_options, out)
 
-        self._engines.attempt(
+        self._attempt(
             lambda: io_binding.run_bound(iobinding, self, run),
             lambda original: original.run_with_iobinding(
                 io_binding.handed_over(iobinding), run_options
@@ -275,6 +277,9 @@ class InferenceSession(metaclass=_CountsPatchedSessions):
         self._close_engines = weakref.finalize(self, engines.close)
         if close_previous:
             close_previous()
+
+    def _attempt(self, ours: Callable[[], T], theirs: Callable[[Any], T]) -> T:
+        return self._engines.attempt(ours, theirs)
 
     def _run(
         self,

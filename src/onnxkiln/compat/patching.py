@@ -7,10 +7,10 @@ pass their calls on. For any other session they do what they always did.
 
 import dataclasses
 import functools
-import multiprocessing
+import time
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar
 
 from onnxkiln.base.errors import InputError
 from onnxkiln.base.options import Options, checked_count, checked_options
@@ -20,6 +20,8 @@ from onnxkiln.base.signature import listed
 from onnxkiln.compat.arguments import LOAD_OPTIONS
 from onnxkiln.compat.inference_session import STAND_IN, InferenceSession
 from onnxkiln.runtime.session import executor_of
+
+T = TypeVar("T")
 
 _active: list["Patch"] = []  # The last one's options apply.
 
@@ -33,13 +35,20 @@ class Outcome(NamedTuple):
     runs_handed_over: int
 
 
+class Observer(Protocol):
+    """Is told of every patched session and every run that succeeds."""
+
+    def opened(self, model: str, report: Report) -> None: ...
+
+    def ran(self, model: str, report: Report | None, nanoseconds: int) -> None:
+        """There is no report for a run that onnxkiln handed over to ONNX Runtime."""
+
+
 class Patch:
     """What `patch` returns. Leaving a `with` block calls `undo`."""
 
-    def __init__(
-        self, options: Mapping[str, Any], on_session: Callable[[Outcome], None] | None = None
-    ) -> None:
-        self._options, self._on_session = {"wait": False, **options}, on_session
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self._options = {"wait": False, **options}
         self._made: list[tuple[weakref.ref[Any], PatchedSession] | Outcome] = []
         self._outcomes: list[Outcome] = []  # Distinct ones, so that dropped sessions can share.
         _take_over_class()
@@ -71,11 +80,6 @@ class Patch:
         made = weakref.ref(session), stand_in
         self._made.append(made)
         weakref.finalize(session, self._keep_outcome, made).atexit = False
-        if self._on_session:
-            self._on_session(stand_in._outcome())
-
-    def _outcomes_now(self) -> list[Outcome]:
-        return [made if isinstance(made, Outcome) else made[1]._outcome() for made in self._made]
 
     def _keep_outcome(self, made: tuple[weakref.ref[Any], "PatchedSession"]) -> None:
         outcome = made[1]._outcome()
@@ -97,6 +101,8 @@ def patch(**options: Any) -> Patch:
     checked = checked_options(**{name: options[name] for name in names})
     if options.get("threads") is not None:
         checked_count("threads", options["threads"])
+    import multiprocessing
+
     # A new process gets a copy of this dict before its target and arguments are unpickled.
     multiprocessing.current_process()._config["onnxkiln"] = _Inherited()  # type: ignore[attr-defined]
     return Patch(options | {name: getattr(checked, name) for name in names})
@@ -105,9 +111,14 @@ def patch(**options: Any) -> Patch:
 class PatchedSession(InferenceSession):
     """The stand-in for a session of a program that does not know about onnxkiln."""
 
+    observer: ClassVar[Observer | None] = None
+
     def __init__(self, options: Mapping[str, Any], /, *arguments: Any, **keywords: Any) -> None:
         self._patch_options = options
         super().__init__(*arguments, **keywords)
+        if self.observer:
+            outcome = self._outcome()
+            self.observer.opened(outcome.model, outcome.report)
 
     def __getstate__(self) -> dict[str, Any]:
         options = _portable(self._patch_options or {})
@@ -117,6 +128,16 @@ class PatchedSession(InferenceSession):
     def __setstate__(self, state: dict[str, Any]) -> None:
         _take_over_class()  # The session that holds this one needs the patched methods.
         super().__setstate__(state)
+
+    def _attempt(self, ours: Callable[[], T], theirs: Callable[[Any], T]) -> T:
+        if self.observer is None:
+            return super()._attempt(ours, theirs)
+        before, start = self._engines.runs_handed_over, time.perf_counter_ns()
+        answer = super()._attempt(ours, theirs)
+        elapsed, outcome = time.perf_counter_ns() - start, self._outcome()
+        report = outcome.report if outcome.runs_handed_over == before else None
+        self.observer.ran(outcome.model, report, elapsed)
+        return answer
 
     def _outcome(self) -> Outcome:
         model = self._model_path or f"a model of {len(self._arguments.model):,} bytes"

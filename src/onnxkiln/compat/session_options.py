@@ -25,7 +25,7 @@ _USUAL_CHOICES = {
 }
 
 # These change only how fast ONNX Runtime is.
-_TUNING_ENTRIES = (
+TUNING_ENTRIES = (
     "mlas.enable_gemm_fastmath_arm64_bfloat16",
     "optimization.enable_gelu_approximation",
     "session.disable_prepacking",
@@ -128,7 +128,7 @@ class HonouredOptions(NamedTuple):
                 yield Unhonoured(f"{name}={chosen}", is_tuning=name.startswith("execution_"))
         for method, given, _ in self.calls:
             if method == _ADD_ENTRY:
-                is_tuning = given[0] in _TUNING_ENTRIES
+                is_tuning = given[0] in TUNING_ENTRIES
                 is_needed = not is_tuning and given[0] not in _METHOD_ENTRIES
                 yield Unhonoured("=".join(given), is_tuning, is_needed)
             elif method != _OVERRIDE_SIZE:

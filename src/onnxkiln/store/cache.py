@@ -5,6 +5,8 @@
     building/KEY-RANDOM/   private, and renamed into one of those when it is whole
     locks/KEY              held while an entry for that key is built
     notes/                 the stat cache: digests of files that have not changed
+    exec/                  the library that `onnxkiln exec` preloads
+    queue/                 the models that this library has asked for
 
 A key may have several entries, such as one for each kind of CPU. Reading needs no write access.
 """
@@ -30,6 +32,7 @@ class Cache:
         self.building = self.root / "building"
         self.locks = self.root / "locks"
         self.notes = self.root / "notes"
+        self.queue = self.root / "queue"
         self.trusted = not any(map(_belongs_to_another_user, (self.root, *self._parts())))
         self.stat_cache = StatCache(self.notes if self.trusted else None)
 

@@ -123,7 +123,7 @@ class StatCache:
             if remembered["stamp"] == stamp:
                 fact: T = remembered["fact"]
                 return fact
-        reliable = _is_reliable(stamp)
+        reliable = is_reliable(stamp)
         fact = compute()
         if reliable and stamp == stamp_of(path):
             _write_note(note, path, {"stamp": stamp, "fact": fact})
@@ -155,7 +155,7 @@ def _write_note(note: Path, path: Path, fields: dict[str, Any]) -> None:
         file.write(seal({"path": str(path), **fields}))
 
 
-def _is_reliable(stamp: list[int]) -> bool:
+def is_reliable(stamp: list[int]) -> bool:
     """A write within the same tick of the file system's clock would leave the stamp as it is."""
     changed = stamp[-1]
     if changed < 10**18:  # Before 2001: a reproducible build, which gives all files one time.

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
@@ -87,6 +88,7 @@ def remove_entries(entries: Sequence[Listed]) -> list[Listed]:
 
 def clear(cache: Cache) -> list[Listed]:
     removed = remove_entries(_list(_published(cache)))
+    shutil.rmtree(cache.queue, ignore_errors=True)
     sweep(cache)
     _remove_notes(cache)
     _remove_locks(cache, older_than=0)

@@ -11,7 +11,7 @@ import xxhash
 _PACKAGE = Path(__file__).parents[1]
 _LIBRARIES = ("llvmlite", "onnxruntime")
 _NO_PART_IN_PREPARING = frozenset(
-    ["__pycache__", "cli", "compat", "exporting", "serving", "tasks", "tools"]
+    ["__pycache__", "cli", "compat", "exporting", "launching", "serving", "tasks", "tools"]
 )
 _READING, _CHUNK = os.O_RDONLY | getattr(os, "O_BINARY", 0), 2**16
 
@@ -26,6 +26,11 @@ def code_digest() -> str:
     for part in _sources(str(_PACKAGE)) if _has_sources() else ():
         state.update(part)
     return state.hexdigest()
+
+
+def digest_of_sources(*folders: Path) -> str:
+    """A digest of some of this package's folders, such as those that `code_digest` leaves out."""
+    return xxhash.xxh3_128_hexdigest(b"".join(part for it in folders for part in _sources(str(it))))
 
 
 def other_release() -> str:

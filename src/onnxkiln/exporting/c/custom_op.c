@@ -7,7 +7,7 @@
 typedef struct Operator Operator;
 
 typedef struct {
-    const Operator *operator;
+    const Operator *op;
     kiln_model *model;
 } Kernel;
 
@@ -35,12 +35,12 @@ struct Operator {
     const OperatorHooks *hooks;
 };
 
-static const char *name(const Operator *operator) { return "Model"; }
-static const char *provider(const Operator *operator) { return NULL; /* The CPU. */ }
-static size_t input_count(const Operator *operator) { return exported.input_count; }
-static size_t output_count(const Operator *operator) { return exported.output_count; }
-static int32_t input_type(const Operator *operator, size_t n) { return exported.inputs[n].dtype; }
-static int32_t output_type(const Operator *operator, size_t n) { return exported.outputs[n].dtype; }
+static const char *name(const Operator *op) { return "Model"; }
+static const char *provider(const Operator *op) { return NULL; /* The CPU. */ }
+static size_t input_count(const Operator *op) { return exported.input_count; }
+static size_t output_count(const Operator *op) { return exported.output_count; }
+static int32_t input_type(const Operator *op, size_t n) { return exported.inputs[n].dtype; }
+static int32_t output_type(const Operator *op, size_t n) { return exported.outputs[n].dtype; }
 static int32_t zero(void) { return 0; }
 
 static OrtStatus *as_status(void **api, int code) {
@@ -49,16 +49,18 @@ static OrtStatus *as_status(void **api, int code) {
                                   kiln_error());
 }
 
-static OrtStatus *no_memory(void **api) { return ORT(api, CreateStatus)(ORT_FAIL, "out of memory"); }
+static OrtStatus *no_memory(void **api) {
+    return ORT(api, CreateStatus)(ORT_FAIL, "out of memory");
+}
 
-static OrtStatus *create(const Operator *operator, void **api, const void *node, Kernel **made) {
+static OrtStatus *create(const Operator *op, void **api, const void *node, Kernel **made) {
     char *weights = path_beside_library(exported.name, ".weights");
     Kernel *kernel = weights ? calloc(1, sizeof *kernel) : NULL;
-    OrtStatus *status = kernel ? as_status(api, kiln_open(weights, operator->threads, &kernel->model))
-                               : no_memory(api);
+    OrtStatus *status =
+        kernel ? as_status(api, kiln_open(weights, op->threads, &kernel->model)) : no_memory(api);
     free(weights);
     if (status) return free(kernel), status;
-    kernel->operator = operator;
+    kernel->op = op;
     *made = kernel;
     return NULL;
 }
@@ -106,7 +108,8 @@ static void forget(kiln_tensor *tensor) {
     if (tensor->dtype == KILN_STRING) free(tensor->data);
 }
 
-static OrtStatus *set_output(void **api, OrtContext *context, size_t number, const kiln_tensor *from) {
+static OrtStatus *set_output(void **api, OrtContext *context, size_t number,
+                             const kiln_tensor *from) {
     OrtValue *value;
     void *data;
     ORT_TRY(ORT(api, KernelContext_GetOutput)(context, number, from->shape, from->rank, &value));
@@ -118,8 +121,8 @@ static OrtStatus *set_output(void **api, OrtContext *context, size_t number, con
     return NULL;
 }
 
-static OrtStatus *run_elsewhere(const Operator *operator, OrtContext *context) {
-    void **api = operator->api;
+static OrtStatus *run_elsewhere(const Operator *op, OrtContext *context, const char *cause) {
+    void **api = op->api;
     size_t inputs = exported.input_count, outputs = exported.output_count;
     const char **names = calloc(2 * (inputs + outputs), sizeof(void *));
     if (!names) return no_memory(api);
@@ -130,8 +133,8 @@ static OrtStatus *run_elsewhere(const Operator *operator, OrtContext *context) {
     }
     for (size_t number = 0; number < outputs; number++)
         names[inputs + number] = exported.outputs[number].name;
-    OrtStatus *status = operator->hooks->run_elsewhere(names, values, inputs, names + inputs,
-                                                       outputs, values + inputs);
+    OrtStatus *status = op->hooks->run_elsewhere(cause, names, values, inputs, names + inputs,
+                                                 outputs, values + inputs);
     for (size_t number = 0; number < outputs && values[inputs + number]; number++) {
         kiln_tensor output = {0};
         if (!status) status = describe(api, values[inputs + number], &output);
@@ -143,14 +146,20 @@ static OrtStatus *run_elsewhere(const Operator *operator, OrtContext *context) {
     return status;
 }
 
-static OrtStatus *run(Kernel *kernel, OrtContext *context, kiln_tensor *inputs, kiln_result **result) {
-    void **api = kernel->operator->api;
-    const OperatorHooks *hooks = kernel->operator->hooks;
+static OrtStatus *run(Kernel *kernel, OrtContext *context, kiln_tensor *inputs,
+                      kiln_result **result) {
+    void **api = kernel->op->api;
+    const OperatorHooks *hooks = kernel->op->hooks;
     for (int32_t number = 0; number < exported.input_count; number++) {
         OrtValue *value;
         inputs[number].name = exported.inputs[number].name;
         ORT_TRY(ORT(api, KernelContext_GetInput)(context, number, &value));
-        ORT_TRY(describe(api, value, &inputs[number]));
+        kiln_tensor *input = &inputs[number];
+        ORT_TRY(describe(api, value, input));
+        /* ONNX Runtime takes a single element of any rank for a scalar. */
+        if (!exported.inputs[number].rank &&
+            tensor_bytes(KILN_UINT8, input->shape, input->rank) == 1)
+            input->rank = 0;
     }
     const volatile int32_t *cancel = hooks ? hooks->cancel_flag() : NULL;
     return as_status(
@@ -158,14 +167,15 @@ static OrtStatus *run(Kernel *kernel, OrtContext *context, kiln_tensor *inputs, 
 }
 
 static OrtStatus *compute(Kernel *kernel, OrtContext *context) {
-    void **api = kernel->operator->api;
+    void **api = kernel->op->api;
     kiln_tensor *inputs = calloc(exported.input_count + 1, sizeof *inputs);
     if (!inputs) return no_memory(api);
     kiln_result *result = NULL;
     OrtStatus *status = run(kernel, context, inputs, &result);
-    if (status && kernel->operator->hooks) {
-        ORT(api, ReleaseStatus)(status);
-        status = run_elsewhere(kernel->operator, context);
+    if (status && kernel->op->hooks) {
+        OrtStatus *refusal = status;
+        status = run_elsewhere(kernel->op, context, MESSAGE_OF(api, refusal));
+        ORT(api, ReleaseStatus)(refusal);
     }
     for (int32_t number = 0; result && !status && number < exported.output_count; number++)
         status = set_output(api, context, number, &kiln_outputs(result, NULL)[number]);
@@ -181,9 +191,9 @@ KILN_API
 #endif
 OrtStatus *onnxkiln_register(void **api, OrtSessionOptions *options, int32_t threads,
                              const OperatorHooks *hooks) {
-    Operator *operator = malloc(sizeof *operator);
-    if (!operator) return no_memory(api);
-    *operator = (Operator){
+    Operator *op = malloc(sizeof *op);
+    if (!op) return no_memory(api);
+    *op = (Operator){
         .version = ORT_VERSION,
         .name = name,
         .provider = provider,
@@ -202,7 +212,7 @@ OrtStatus *onnxkiln_register(void **api, OrtSessionOptions *options, int32_t thr
     char title[128] = "onnxkiln.";
     OrtDomain *domain;
     ORT_TRY(ORT(api, CreateCustomOpDomain)(strcat(title, exported.name), &domain));
-    ORT_TRY(ORT(api, CustomOpDomain_Add)(domain, operator));
+    ORT_TRY(ORT(api, CustomOpDomain_Add)(domain, op));
     return ORT(api, AddCustomOpDomain)(options, domain);
 }
 

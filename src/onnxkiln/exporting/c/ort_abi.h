@@ -86,6 +86,7 @@ typedef void OrtCallback(void *user_data, OrtValue **outputs, size_t count, OrtS
 ORT_FUNCTIONS(ORT_DECLARE)
 
 #define ORT(api, name) ((Ort##name *)(api)[ORT_PLACE_##name])
+#define MESSAGE_OF(api, status) ((const char *(*)(OrtStatus *))(api)[2])(status)
 
 #define ORT_TRY(call)                                                                              \
     do {                                                                                           \
@@ -97,8 +98,9 @@ ORT_FUNCTIONS(ORT_DECLARE)
 typedef struct {
     const volatile int32_t *(*cancel_flag)(void);
     /* Called if the library refuses a run. It may set `outputs` from `inputs` in another way. */
-    OrtStatus *(*run_elsewhere)(const char *const *input_names, OrtValue *const *inputs, size_t,
-                                const char *const *output_names, size_t, OrtValue **outputs);
+    OrtStatus *(*run_elsewhere)(const char *cause, const char *const *input_names,
+                                OrtValue *const *inputs, size_t, const char *const *output_names,
+                                size_t, OrtValue **outputs);
 } OperatorHooks;
 
 /* A library that was built for the cache, with KILN_IN_CACHE, has this as `onnxkiln_register`. */

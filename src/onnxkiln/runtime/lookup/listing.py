@@ -43,6 +43,7 @@ def copies_of(cache: Cache, label: str, digest: str | None) -> list[Listed]:
 def describe_miss(cache: Cache, query: Query, obstacle: str) -> str:
     """Say what differs from the nearest entry. `obstacle` is why the model is not prepared now."""
     label, entries = query.source.label, entries_of(cache, query.source.label, query.source.digest)
+    entries = [each for each in entries if "code" in each.content]  # Others are for `exec`.
     if not cache.trusted:
         cause = "That cache belongs to another user, and so is not trusted."
     elif has_closed_entry(cache, query.key):

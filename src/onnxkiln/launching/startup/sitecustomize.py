@@ -8,7 +8,7 @@ _folder = os.path.dirname(__file__)  # noqa: PTH120 - pathlib would slow every s
 sys.path[:] = [entry for entry in sys.path if entry != _folder]
 
 with contextlib.suppress(ImportError):  # The program may start a Python that has no onnxkiln.
-    from onnxkiln.compat.launching import join
+    from onnxkiln.launching.joining import join
 
     join()
 
