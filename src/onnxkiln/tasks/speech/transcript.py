@@ -72,15 +72,18 @@ def as_vtt(transcript: Transcript) -> Iterator[str]:
 
 
 def as_json(transcript: Transcript) -> Iterator[str]:
+    yield json.dumps(as_dict(transcript), ensure_ascii=False) + "\n"
+
+
+def as_dict(transcript: Transcript) -> dict[str, object]:
     """The fields are those of OpenAI's "verbose_json"."""
     segments = [{"id": number, **asdict(each)} for number, each in enumerate(transcript)]
-    whole = {
+    return {
         "language": transcript.language,
         "duration": transcript.duration,
         "text": "".join(str(each["text"]) for each in segments).strip(),
         "segments": segments,
     }
-    yield json.dumps(whole, ensure_ascii=False) + "\n"
 
 
 WRITERS = {"text": as_text, "srt": as_srt, "vtt": as_vtt, "json": as_json}
