@@ -13,10 +13,12 @@ import onnx
 from onnx import helper, numpy_helper
 
 from benchmarks import contest
+from benchmarks.decoders import export_folder
 from benchmarks.figures import Figure
 from benchmarks.suite import model_path
 
 MEGABYTE = 10**6
+DECODERS = {"billion-q4": ("A billion parameters", 10), "8b-q4": ("Llama 3 8B's shape", 60)}
 
 
 def measure(model: str, quick: bool) -> list[Figure]:
@@ -31,6 +33,23 @@ def measure(model: str, quick: bool) -> list[Figure]:
         Figure(model, "weights", weights / MEGABYTE, "MB"),
         Figure(model, "peak memory", peak / MEGABYTE, "MB"),
         Figure(model, "of 3 × weights + 500 MB", 100 * peak / allowed, "%", goal="at most 100"),
+    ]
+
+
+def measure_decoder(name: str, quick: bool) -> list[Figure]:
+    """A 4-bit decoder with random weights. The larger needs 10 GB of disk and 7 GB of memory."""
+    if quick and name != "billion-q4":
+        return []
+    folder = export_folder(name)
+    size = sum(file.stat().st_size for file in folder.iterdir())
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as cache:
+        seconds, peak = prepare(folder / "model.onnx", Path(cache))
+    title, most_seconds = DECODERS[name]
+    return [
+        Figure(title, "file", size / MEGABYTE, "MB"),
+        Figure(title, "time", seconds, "s", goal=f"at most {most_seconds}"),
+        Figure(title, "peak memory", peak / MEGABYTE, "MB"),
+        Figure(title, "over the file", peak / size, "×", goal="at most 1.5"),
     ]
 
 

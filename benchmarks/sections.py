@@ -51,6 +51,9 @@ SHARED_ROWS = ["minilm-1x16", "minilm-1x128", "vit"]
 
 SECTIONS = {
     "preparing": Section("First preparation", "preparing.measure", list(MODELS)),
+    "first-load": Section(
+        "First load of a 4-bit decoder", "preparing.measure_decoder", ["billion-q4", "8b-q4"]
+    ),
     "growth": Section("Preparing ten times the nodes", "preparing.measure_growth"),
     "latency": Section(
         "Latency and error",

@@ -137,6 +137,23 @@ def test_a_sliding_window_cache_evicts_as_onnx_runtime_does(capacity):
         native.run(feed(model, {"B": 1, "S": 1, "P": 3}, last=[0], total=1))
 
 
+def test_a_sliding_window_cache_gives_the_same_bits_however_a_text_is_cut():
+    native = Native(grouped(", local_window_size=50, sliding_window_cache=1"))
+    text = {"q": normal(1, 260, 96), "k": normal(1, 260, 32), "v": normal(1, 260, 32, seed=1)}
+
+    def in_steps(*ends):
+        state, rows = dict.fromkeys(("pk", "pv"), np.zeros((1, 2, 50, 16), np.float32)), []
+        for start, end in zip((0, *ends), ends, strict=False):
+            new = {name: x[:, start:end] for name, x in text.items()}
+            sizes = {"last": np.int32([end - 1]), "total": np.int32(end)}
+            answer = native.run(new | state | sizes)
+            state = {"pk": answer["y1"], "pv": answer["y2"]}
+            rows.append(answer["y"])
+        return np.concatenate(rows, 1)
+
+    assert np.array_equal(in_steps(260), in_steps(70, 71, 200, 203, 259, 260))
+
+
 @pytest.mark.parametrize(("attributes", "held"), [("", 2), ('<activation="silu", dilation=2>', 4)])
 def test_a_causal_convolution_carries_its_last_inputs(attributes, held):
     model = ort_graph(

@@ -26,7 +26,7 @@ from onnxkiln.sizes.dims import Dim
 # The block in which float weights are quantized. One outlying activation spoils no more than this.
 _BLOCK = 32
 # Weights are packed this many bytes at a time, which keeps the temporary arrays in the cache.
-_PIECE_BYTES = 1 << 18
+_PIECE_BYTES = 1 << 20
 _INT8 = BlockFormat(8, _BLOCK, FLOAT16, None)
 
 

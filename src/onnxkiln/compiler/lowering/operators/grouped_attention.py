@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from onnxkiln.base.errors import ModelError, UnsupportedError
+from onnxkiln.compiler.kernels.decoding import CHUNK
 from onnxkiln.compiler.lowering.operators.heads import (
     attend,
     capped,
@@ -92,11 +93,20 @@ def _step_in_place(
     return _Step(total, past, starts, places, unsqueeze(places, 1, 3), ends)
 
 
-@scope.cached
-def _in_window(step: _Step, capacity: Dim, window: int) -> tuple[_Step, Tensor, Tensor]:
-    """The step, counted from the first position that a sliding-window cache still holds.
+class _Window(NamedTuple):
+    """Where the rows of a sliding-window cache lie among the keys of a step, for each item."""
 
-    Also gives, for each item, the first row that the cache keeps afterwards, and how many it keeps.
+    step: _Step  # Counted from the step's first key.
+    lead: Tensor  # How many keys of zeros come before the past.
+    first_kept: Tensor
+    kept: Tensor  # How many rows the cache holds afterwards.
+
+
+@scope.cached
+def _in_window(step: _Step, capacity: Dim, window: int) -> _Window:
+    """The keys start at a whole chunk of positions, however many the cache has evicted.
+
+    So each sum has the order that it has in a full cache, and does not depend on earlier steps.
     """
     guards().ordered(window, capacity, "a window of {} does not fit in a cache of {} positions")
 
@@ -105,17 +115,34 @@ def _in_window(step: _Step, capacity: Dim, window: int) -> tuple[_Step, Tensor, 
         slack = scalar(dims.maximum(capacity - window, 0) + 1)
         return minimum(total, remainder(maximum(total - window, 0), slack) + window)
 
-    starts, totals = held(step.starts), reshape(step.ends, step.starts.shape) + 1
-    evicted = step.starts - starts
+    totals = reshape(step.ends, step.starts.shape) + 1
+    evicted = step.starts - held(step.starts)
+    lead = remainder(evicted, CHUNK)
+    origin = evicted - lead
     shifted = _Step(
-        dims.minimum(step.total, capacity + step.places.shape[1]),
+        dims.minimum(step.total, capacity + CHUNK - 1 + step.places.shape[1]),
         0,
-        starts,
-        step.places - unsqueeze(evicted, 1),
-        step.last_seen - unsqueeze(evicted, 1, 2, 3),
-        step.ends - unsqueeze(evicted, 1, 2, 3),
+        step.starts - origin,
+        step.places - unsqueeze(origin, 1),
+        step.last_seen - unsqueeze(origin, 1, 2, 3),
+        step.ends - unsqueeze(origin, 1, 2, 3),
     )
-    return shifted, totals - held(totals) - evicted, held(totals)
+    return _Window(shifted, lead, totals - held(totals) - origin, held(totals))
+
+
+def _after_window(past: Tensor, new: Tensor, window: _Window) -> Tensor:
+    """For each item: zeros, the rows that the cache holds, the new positions, and zeros."""
+    old = with_shape(cast(past, new.dtype), replaced(new.shape, 2, past.shape[2]), "the past")
+    lead, starts, zero = window.lead, window.step.starts, expr.constant(0, new.dtype)
+
+    def define(index: Shape) -> Expr:
+        row, since = (index[2] - each.at(index[:1]).lookup for each in (lead, starts))
+        earlier = expr.guarded(row + 1, old.at(replaced(index, 2, row)), zero)
+        fresh = expr.guarded(new.shape[2] - since, new.at(replaced(index, 2, since)), zero)
+        return expr.guarded(-since, earlier, fresh)
+
+    shape = replaced(new.shape, 2, window.step.total)
+    return Computed(new.dtype, shape, define, [old, new, lead, starts])
 
 
 def _rows_from(x: Tensor, first: Tensor, count: Tensor, capacity: Dim) -> Tensor:
@@ -189,11 +216,13 @@ def group_query_attention(
         guards().equal(key.shape[2], query.shape[2], "there are {} new keys for {} queries")
         capacity = past_key.shape[2]
         guards().equal(past_value.shape[2], capacity, "the past has {} values, but {} keys")
-        step, first, count = _in_window(step, capacity, local_window_size)
-    present = [_appended(past_key, key, step), _appended(past_value, value, step)]
-    key, value = (take(x, 2, 0, step.total) for x in present)
-    if sliding_window_cache:
-        present = [_rows_from(x, first, count, capacity) for x in (key, value)]
+        window = _in_window(step, capacity, local_window_size)
+        step = window.step
+        key, value = _after_window(past_key, key, window), _after_window(past_value, value, window)
+        present = [_rows_from(x, window.first_kept, window.kept, capacity) for x in (key, value)]
+    else:
+        present = [_appended(past_key, key, step), _appended(past_value, value, step)]
+        key, value = (take(x, 2, 0, step.total) for x in present)
 
     if sinks is None and smooth_softmax == 1:
         sinks = constant([0] * num_heads, query.dtype)
