@@ -174,6 +174,12 @@ static void test_cancelling(kiln_model *model) {
     r.turns = 1ll << 50;
     start(other, cancel_soon, &cancel);
     FAILS(kiln_run_cancellable(model, r.inputs, 4, &cancel, &result), KILN_CANCELLED, "cancelled");
+    char message[12];
+    kiln_model *unopened;
+    CHECK(kiln_run_with_message(model, r.inputs, 4, &cancel, &result, message, sizeof message) ==
+          KILN_CANCELLED);
+    CHECK(!strcmp(message, "the run was"));
+    CHECK(kiln_open_with_message(NULL, 0, &unopened, message, 9) && !strcmp(message, "the path"));
     join(other);
     CHECK(try_run(model, 3) == KILN_OK);
 }

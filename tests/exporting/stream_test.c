@@ -40,6 +40,7 @@ int main(int argc, char **argv) {
     CHECK(!kiln_stream_fork(stream, &copy) && !feed(copy, 3, 40, 0, &expected));
     CHECK(kiln_stream_length(stream) == 3 && kiln_stream_length(copy) == 40);
     FAILS(kiln_stream_rewind(copy, 41), KILN_BAD_INPUT, "holds 40");
+    CHECK(strstr(kiln_stream_error(copy), "holds 40") && strstr(kiln_stream_error(stream), "cancel"));
     FAILS(kiln_stream_rewind(copy, -1), KILN_BAD_INPUT, "cannot rewind");
     CHECK(!kiln_stream_rewind(copy, 37) && !feed(copy, 3, 40, 0, &logit) && logit == expected);
     kiln_stream_close(copy);

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.system
 
 EXAMPLES = ROOT / "examples/export"
 LANGUAGES = TOOLS / "languages"
+JNA = "/usr/share/java/jna.jar"
 ASCII = (
     "Kilns harden embeddings, mostly! a_b $5^2 [SEP] [sep]x[MASK]\tco\x01nt\x0brol\x7f\r\n"
     f"{'ab' * 50} {'ab' * 51}"
@@ -64,9 +65,9 @@ def test_c(check, tokenizer, minilm, tmp_path):
     assert "512 tokens" in refusal(*embed, "a " * 511)
 
 
-def test_java(check, minilm):
-    java = LANGUAGES / "bin/java", "--enable-native-access=ALL-UNNAMED"
-    embed = *java, EXAMPLES / "java/Embed.java", minilm.library.parent
+def test_java(check, minilm, tmp_path):
+    run("javac", "--release", "17", "-cp", JNA, "-d", tmp_path, *EXAMPLES.glob("java/*.java"))
+    embed = "java", "-cp", f"{JNA}:{tmp_path}", "Embed", minilm.library.parent
     plain = os.environ | {"LC_ALL": "C"}
     check(ASCII + UNICODE, *embed, ASCII + UNICODE, env=UTF8)
     check(UNICODE, *embed, input=UNICODE, env=plain)

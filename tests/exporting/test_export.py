@@ -151,7 +151,7 @@ def test_a_faulty_library_fails_its_check_and_replaces_nothing(tmp_path, monkeyp
         ({"cpu": ["x86-64-v3", "armv8-a"]}, "one architecture"),
         ({"system": "windows", "cpu": "armv8-a"}, "Windows for Arm"),
         ({"target": "ort"}, "native engine"),
-        ({"padding": "skip"}, "own length"),
+        ({"padding": "trim"}, "keep"),
         ({"prepare": False}, "not prepared"),
     ],
 )

@@ -100,6 +100,7 @@ def test_on_windows(export_for, tmp_path):
     assert {file.name for file in tmp_path.iterdir()} == {
         "tiny.dll",
         "tiny.h",
+        "tiny.lib",
         "tiny.onnx",
         "tiny.weights",
     }

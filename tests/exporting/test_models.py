@@ -7,6 +7,7 @@ import pytest
 
 import onnxkiln
 from onnxkiln.exporting.binding import CallFailed, ExportedModel
+from tests.support import padded
 from tests.support.exports import MATHS, assert_identical, maths_inputs, opened
 from tests.support.models import build, normal
 from tests.support.tabular import one_node, texts
@@ -33,6 +34,70 @@ def test_division_by_zero_is_an_error_that_names_the_node(tmp_path):
     made = answers_as_python(source, tmp_path, inputs)
     with opened(made) as model, pytest.raises(CallFailed, match='divided by 0, in node "ratio"'):
         model.run(inputs | {"b": np.array([0])})
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_pipeline_takes_its_columns_of_strings(tmp_path):
+    import pandas as pd
+    from skl2onnx import to_onnx
+    from sklearn.compose import make_column_transformer
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import OneHotEncoder
+
+    towns = np.resize(texts("Köln", "", "Oslo", "a b"), 40)
+    rows = pd.DataFrame({"town": pd.Series(towns, dtype=object), "age": normal(40)})
+    columns = make_column_transformer(
+        (OneHotEncoder(handle_unknown="ignore"), ["town"]), remainder="passthrough"
+    )
+    pipeline = make_pipeline(columns, LogisticRegression()).fit(rows, towns == "Köln")
+    made = onnxkiln.export(to_onnx(pipeline, rows[:1]), tmp_path, **ONE_CPU)
+    rows.loc[2, "town"] = "unseen"
+    with opened(made) as model:
+        _, chances = model.run({name: rows[[name]].to_numpy() for name in rows}).values()
+    np.testing.assert_allclose(chances, pipeline.predict_proba(rows), atol=1e-6)
+    assert made.check.reason == "compared x86-64-v3 with the source"
+
+
+def test_an_output_may_repeat_strings_that_the_model_does_not_know(tmp_path):
+    source = build(
+        """(string[N] a, string[N] b) => (string[N] y, bool[N] same) {
+            y = Identity(b)
+            same = Equal(a, b)
+        }""",
+        opset=19,
+    )
+    many = np.arange(300).astype(str).astype(object)
+    with opened(onnxkiln.export(source, tmp_path, **ONE_CPU)) as model:
+        for a, b in (
+            (texts("é", "", "x"), texts("é", "x", "x")),
+            (many, many[::-1]),
+            (many[:0],) * 2,
+        ):
+            answer = model.run({"a": a, "b": b})
+            assert (answer["y"].tolist(), answer["same"].tolist()) == (
+                b.tolist(),
+                (a == b).tolist(),
+            )
+
+
+@pytest.mark.parametrize(
+    ("head", "padding"),
+    [(padded.MEAN, "keep"), ("y = Identity(shares)", "skip")],
+    ids=["pooled", "two axes of positions"],
+)
+def test_padding_is_skipped_as_in_python(tmp_path, head, padding):
+    source, options = padded.encoder(head=head), {"padding": padding, **ONE_CPU}
+    made = onnxkiln.export(source, tmp_path, **options)
+    session = onnxkiln.load(source, target="native", **options)
+    assert any(each.name == "skip_padding" and not each.reason for each in made.rewrites)
+    many = padded.batch(*("1" * n + "0" * (40 - n) for n in range(41)), "10" * 20)
+    with opened(made) as model:
+        for case in (many, padded.batch("1010"), padded.batch("111", "111"), padded.batch("10")):
+            assert_identical(model.run(case), session.run(case))
+        many["ids"][35, 39] = 777  # The source refuses this even in the padding.
+        with pytest.raises(CallFailed, match="outside an axis"):
+            model.run(many)
 
 
 @pytest.mark.parametrize("labels", [[-7, 3, 2**40], ["", 'a "b" ??/', "größer"]], ids=str)
@@ -128,10 +193,6 @@ def test_outputs_that_repeat_or_are_no_results(tmp_path):
     [
         (build("(float[N,3,3] x) => (float[N] y) { y = Det(x) }"), r"\(Det\) needs Python"),
         (
-            one_node("LabelEncoder", {"x": texts("a")}, keys_strings=["a"], values_int64s=[1]),
-            'input "x" of LabelEncoder is a tensor of strings',
-        ),
-        (
             one_node("DictVectorizer", {"x": {1: 2.0}}, int64_vocabulary=[1]),
             r'input "x" of DictVectorizer is map\(int64',
         ),
@@ -144,7 +205,7 @@ def test_outputs_that_repeat_or_are_no_results(tmp_path):
             "Own",
         ),
     ],
-    ids=["host step", "strings", "map", "sequence", "unknown"],
+    ids=["host step", "map", "sequence", "unknown"],
 )
 def test_what_needs_python_is_refused_by_its_operator(tmp_path, source, words):
     with pytest.raises(onnxkiln.UnsupportedError, match=words):

@@ -106,7 +106,10 @@ def under_valgrind(*command):
 def compile_c(source, program, *exports, target=None):
     """Link a C program with libraries: by the system's compiler, or by zig for `target`."""
     compiler = [find_zig(), "cc", "-target", target] if target else ["cc"]
-    flags = [flag for each in exports for flag in (f"-I{each.header.parent}", each.library)]
+    linked = [
+        x.library.with_suffix(".lib") if x.system == "windows" else x.library for x in exports
+    ]
+    flags = [*(f"-I{each.header.parent}" for each in exports), *linked]
     if "windows" in (target or ""):
         flags += [flag.format(zig=find_zig().parent) for flag in system_named("windows").link_flags]
         flags += ["-lapi-ms-win-crt-runtime-l1-1-0", "-lapi-ms-win-crt-filesystem-l1-1-0"]

@@ -1,26 +1,22 @@
-import static java.lang.foreign.MemoryLayout.PathElement.groupElement;
-import static java.lang.foreign.ValueLayout.ADDRESS;
-import static java.lang.foreign.ValueLayout.JAVA_FLOAT;
-import static java.lang.foreign.ValueLayout.JAVA_INT;
-import static java.lang.foreign.ValueLayout.JAVA_LONG;
-
-import java.lang.foreign.Arena;
-import java.lang.foreign.FunctionDescriptor;
-import java.lang.foreign.Linker;
-import java.lang.foreign.MemoryLayout;
-import java.lang.foreign.MemorySegment;
-import java.lang.foreign.SymbolLookup;
-import java.lang.invoke.MethodHandle;
+import com.sun.jna.Library;
+import com.sun.jna.Memory;
+import com.sun.jna.Native;
+import com.sun.jna.Pointer;
+import com.sun.jna.ptr.IntByReference;
+import com.sun.jna.ptr.PointerByReference;
+import java.nio.charset.StandardCharsets;
 import java.nio.file.Path;
+import java.util.ArrayList;
 import java.util.Arrays;
 import java.util.LinkedHashMap;
+import java.util.List;
 import java.util.Map;
 import java.util.concurrent.locks.ReadWriteLock;
 import java.util.concurrent.locks.ReentrantReadWriteLock;
 
-/** A model that onnxkiln exported. Safe from many threads. Needs Java 22 or later. */
+/** A model that onnxkiln exported. Safe from many threads. Needs Java 17 or later, and JNA. */
 public final class KilnModel implements AutoCloseable {
-    /** The values are a float[], an int[] or a long[], in row-major order. An output's may be a String[]. */
+    /** The values are a float[], an int[], a long[] or a String[], in row-major order. */
     public record Tensor(Object values, long... shape) {}
 
     /** A call failed. The status is one of the header's kiln_status. */
@@ -33,54 +29,64 @@ public final class KilnModel implements AutoCloseable {
         }
     }
 
-    private static final int ABI_VERSION = 1, FLOAT32 = 1, INT32 = 6, INT64 = 7, STRING = 8;
-    private static final MemoryLayout TENSOR = MemoryLayout.structLayout(
-            ADDRESS.withName("name"), JAVA_INT.withName("dtype"), JAVA_INT.withName("rank"),
-            ADDRESS.withName("shape"), ADDRESS.withName("data"));
-    private static final long NAME = offset("name"), DTYPE = offset("dtype"), RANK = offset("rank"),
-            SHAPE = offset("shape"), DATA = offset("data");
+    /** The functions of the header. A virtual thread may move between calls, so each gives its own message. */
+    private interface Functions extends Library {
+        int kiln_abi_version();
 
-    private final SymbolLookup library;
-    private final MethodHandle run, outputs, release, close, error;
+        int kiln_open_with_message(String weights, int threads, PointerByReference model, byte[] message, long size);
+
+        int kiln_run_with_message(Pointer model, Pointer inputs, int count, Pointer cancel,
+                PointerByReference result, byte[] message, long size);
+
+        Pointer kiln_outputs(Pointer result, IntByReference count);
+
+        void kiln_release(Pointer result);
+
+        void kiln_close(Pointer model);
+    }
+
+    private static final int ABI_VERSION = 1, FLOAT32 = 1, INT32 = 6, INT64 = 7, STRING = 8;
+    // Where the fields of a kiln_tensor are.
+    private static final int NAME = 0, DTYPE = 8, RANK = 12, SHAPE = 16, DATA = 24, TENSOR_BYTES = 32;
+    private static final int MESSAGE_BYTES = 2048;
+    private static final String UTF8 = "UTF-8";
+
+    private final Functions library;
     private final ReadWriteLock lock = new ReentrantReadWriteLock();
-    private MemorySegment model;
+    private Pointer model;
 
     /** Open NAME's library and weights in a folder. 0 threads means all usable cores. */
     public KilnModel(Path folder, String name, int threads) {
-        library = SymbolLookup.libraryLookup(folder.resolve(System.mapLibraryName(name)), Arena.global());
-        if ((int) call(find("kiln_abi_version", JAVA_INT)) != ABI_VERSION) {
+        String file = folder.resolve(System.mapLibraryName(name)).toAbsolutePath().toString();
+        library = Native.load(file, Functions.class, Map.of(Library.OPTION_STRING_ENCODING, UTF8));
+        if (library.kiln_abi_version() != ABI_VERSION) {
             throw new UnsupportedOperationException(name + " has another version of the C interface");
         }
-        run = find("kiln_run", JAVA_INT, ADDRESS, ADDRESS, JAVA_INT, ADDRESS);
-        outputs = find("kiln_outputs", ADDRESS, ADDRESS, ADDRESS);
-        release = find("kiln_release", null, ADDRESS);
-        close = find("kiln_close", null, ADDRESS);
-        error = find("kiln_error", ADDRESS);
-        try (Arena arena = Arena.ofConfined()) {
-            MemorySegment path = arena.allocateFrom(folder.resolve(name + ".weights").toString());
-            MemorySegment opened = arena.allocate(ADDRESS);
-            check(call(find("kiln_open", JAVA_INT, ADDRESS, JAVA_INT, ADDRESS), path, threads, opened));
-            model = opened.get(ADDRESS, 0);
-        }
+        var opened = new PointerByReference();
+        byte[] message = new byte[MESSAGE_BYTES];
+        String weights = folder.resolve(name + ".weights").toString();
+        check(library.kiln_open_with_message(weights, threads, opened, message, message.length), message);
+        model = opened.getValue();
     }
 
     /** The outputs by name, in the model's order. */
     public Map<String, Tensor> run(Map<String, Tensor> inputs) {
         lock.readLock().lock();
-        try (Arena arena = Arena.ofConfined()) {
+        try (var arena = new Arena()) {
             if (model == null) throw new IllegalStateException("the model is closed");
-            MemorySegment tensors = arena.allocate(TENSOR, inputs.size());
+            Pointer tensors = arena.allocate((long) TENSOR_BYTES * inputs.size());
             long at = 0;
             for (var input : inputs.entrySet()) {
-                write(tensors.asSlice(at++ * TENSOR.byteSize()), input.getKey(), input.getValue(), arena);
+                write(tensors.share(at++ * TENSOR_BYTES), input.getKey(), input.getValue(), arena);
             }
-            MemorySegment place = arena.allocate(ADDRESS);
-            check(call(run, model, tensors, inputs.size(), place));
-            MemorySegment result = place.get(ADDRESS, 0);
+            var result = new PointerByReference();
+            byte[] message = new byte[MESSAGE_BYTES];
+            check(library.kiln_run_with_message(model, tensors, inputs.size(), null, result, message, message.length),
+                    message);
             try {
-                return readOutputs(result, arena);
+                return readOutputs(result.getValue());
             } finally {
-                call(release, result);
+                library.kiln_release(result.getValue());
             }
         } finally {
             lock.readLock().unlock();
@@ -91,78 +97,85 @@ public final class KilnModel implements AutoCloseable {
     public void close() {
         lock.writeLock().lock();
         try {
-            if (model != null) call(close, model);
+            if (model != null) library.kiln_close(model);
             model = null;
         } finally {
             lock.writeLock().unlock();
         }
     }
 
-    private static void write(MemorySegment to, String name, Tensor tensor, Arena arena) {
-        MemorySegment data = switch (tensor.values()) {
-            case float[] values -> arena.allocateFrom(JAVA_FLOAT, values);
-            case int[] values -> arena.allocateFrom(JAVA_INT, values);
-            case long[] values -> arena.allocateFrom(JAVA_LONG, values);
-            default -> throw new IllegalArgumentException(name + " is not a float[], int[] or long[]");
-        };
-        int dtype = tensor.values() instanceof float[] ? FLOAT32 : tensor.values() instanceof int[] ? INT32 : INT64;
-        if (data.byteSize() != bytes(dtype, tensor.shape())) {
-            throw new IllegalArgumentException("the values of " + name + " do not fill its shape");
+    /** Native memory that lasts for one call. */
+    private static final class Arena implements AutoCloseable {
+        private final List<Memory> blocks = new ArrayList<>();
+
+        Pointer allocate(long bytes) {
+            blocks.add(new Memory(bytes + 1));
+            return blocks.get(blocks.size() - 1);
         }
-        to.set(ADDRESS, NAME, arena.allocateFrom(name));
-        to.set(JAVA_INT, DTYPE, dtype);
-        to.set(JAVA_INT, RANK, tensor.shape().length);
-        to.set(ADDRESS, SHAPE, arena.allocateFrom(JAVA_LONG, tensor.shape()));
-        to.set(ADDRESS, DATA, data);
+
+        Pointer copy(String text) {
+            if (text.indexOf(0) >= 0) throw new IllegalArgumentException("a string holds the character U+0000");
+            Pointer copy = allocate(text.getBytes(StandardCharsets.UTF_8).length);
+            copy.setString(0, text, UTF8);
+            return copy;
+        }
+
+        @Override
+        public void close() {
+            blocks.forEach(Memory::close);
+        }
     }
 
-    private Map<String, Tensor> readOutputs(MemorySegment result, Arena arena) {
-        MemorySegment count = arena.allocate(JAVA_INT);
-        MemorySegment first = (MemorySegment) call(outputs, result, count);
+    private static void write(Pointer to, String name, Tensor tensor, Arena arena) {
+        Object given = tensor.values();
+        int dtype = given instanceof float[] ? FLOAT32 : given instanceof int[] ? INT32
+                : given instanceof long[] ? INT64 : given instanceof String[] ? STRING : 0;
+        if (dtype == 0) throw new IllegalArgumentException(name + " is not a float[], int[], long[] or String[]");
+        int count = count(tensor.shape());
+        if (java.lang.reflect.Array.getLength(given) != count) {
+            throw new IllegalArgumentException("the values of " + name + " do not fill its shape");
+        }
+        Pointer data = arena.allocate((dtype == INT64 || dtype == STRING ? 8L : 4L) * count);
+        switch (dtype) {
+            case FLOAT32 -> data.write(0, (float[]) given, 0, count);
+            case INT32 -> data.write(0, (int[]) given, 0, count);
+            case INT64 -> data.write(0, (long[]) given, 0, count);
+            default -> data.write(0, Arrays.stream((String[]) given).map(arena::copy).toArray(Pointer[]::new), 0, count);
+        }
+        Pointer shape = arena.allocate(8L * tensor.shape().length);
+        shape.write(0, tensor.shape(), 0, tensor.shape().length);
+        to.setPointer(NAME, arena.copy(name));
+        to.setInt(DTYPE, dtype);
+        to.setInt(RANK, tensor.shape().length);
+        to.setPointer(SHAPE, shape);
+        to.setPointer(DATA, data);
+    }
+
+    private Map<String, Tensor> readOutputs(Pointer result) {
+        var outputs = new IntByReference();
+        Pointer first = library.kiln_outputs(result, outputs);
         Map<String, Tensor> answer = new LinkedHashMap<>();
-        first.reinterpret(count.get(JAVA_INT, 0) * TENSOR.byteSize()).elements(TENSOR).forEach(from -> {
-            String name = string(from.get(ADDRESS, NAME));
-            long[] shape = from.get(ADDRESS, SHAPE).reinterpret(8L * from.get(JAVA_INT, RANK)).toArray(JAVA_LONG);
-            int dtype = from.get(JAVA_INT, DTYPE);
-            MemorySegment data = from.get(ADDRESS, DATA).reinterpret(bytes(dtype, shape));
-            Object values = switch (dtype) {
-                case FLOAT32 -> data.toArray(JAVA_FLOAT);
-                case INT32 -> data.toArray(JAVA_INT);
-                case INT64 -> data.toArray(JAVA_LONG);
-                case STRING -> data.elements(ADDRESS).map(at -> string(at.get(ADDRESS, 0))).toArray(String[]::new);
-                default -> throw new UnsupportedOperationException(name + " has dtype " + dtype);
+        for (long at = 0; at < outputs.getValue(); at++) {
+            Pointer from = first.share(at * TENSOR_BYTES), data = from.getPointer(DATA);
+            String name = from.getPointer(NAME).getString(0, UTF8);
+            long[] shape = from.getPointer(SHAPE).getLongArray(0, from.getInt(RANK));
+            Object values = switch (from.getInt(DTYPE)) {
+                case FLOAT32 -> data.getFloatArray(0, count(shape));
+                case INT32 -> data.getIntArray(0, count(shape));
+                case INT64 -> data.getLongArray(0, count(shape));
+                case STRING -> data.getStringArray(0, count(shape), UTF8);
+                default -> throw new UnsupportedOperationException(name + " has dtype " + from.getInt(DTYPE));
             };
             answer.put(name, new Tensor(values, shape));
-        });
+        }
         return answer;
     }
 
-    private static long bytes(int dtype, long[] shape) {
-        return Arrays.stream(shape).reduce(dtype == INT64 || dtype == STRING ? 8 : 4, Math::multiplyExact);
+    private static int count(long[] shape) {
+        return Math.toIntExact(Arrays.stream(shape).reduce(1, Math::multiplyExact));
     }
 
-    private static long offset(String field) {
-        return TENSOR.byteOffset(groupElement(field));
-    }
-
-    private static String string(MemorySegment address) {
-        return address.reinterpret(Long.MAX_VALUE).getString(0);
-    }
-
-    private void check(Object status) {
-        if ((int) status != 0) throw new KilnException((int) status, string((MemorySegment) call(error)));
-    }
-
-    private MethodHandle find(String function, MemoryLayout returns, MemoryLayout... takes) {
-        var signature = returns == null ? FunctionDescriptor.ofVoid(takes) : FunctionDescriptor.of(returns, takes);
-        return Linker.nativeLinker().downcallHandle(library.find(function).orElseThrow(), signature);
-    }
-
-    private static Object call(MethodHandle function, Object... arguments) {
-        try {
-            return function.invokeWithArguments(arguments);
-        } catch (Throwable cause) {
-            throw new IllegalStateException(cause);
-        }
+    private static void check(int status, byte[] message) {
+        if (status != 0) throw new KilnException(status, Native.toString(message, UTF8));
     }
 }

@@ -9,6 +9,7 @@ import java.util.regex.Pattern;
 final class WordPiece {
     private static final int LONGEST_WORD = 100;
     private static final Pattern SPECIAL = Pattern.compile("\\[(?:PAD|UNK|CLS|SEP|MASK)]");
+    private static final Pattern BESIDE_SPECIAL = Pattern.compile("(?=" + SPECIAL + ")|(?<=" + SPECIAL + ")");
     private static final Pattern INVISIBLE = Pattern.compile("[\\p{Cc}\\p{Cf}\\p{Co}&&[^\t\n\r]]");
     // Each punctuation mark is a word of its own, and so is each character in BERT's Chinese ranges.
     private static final String ALONE = "\\p{Punct}\\p{P}\\x{3400}-\\x{4DBF}\\x{4E00}-\\x{9FFF}\\x{F900}-\\x{FAFF}"
@@ -23,7 +24,7 @@ final class WordPiece {
 
     long[] encode(String text) {
         List<String> pieces = new ArrayList<>();
-        for (String part : SPECIAL.splitWithDelimiters("[CLS]" + text + "[SEP]", 0)) {
+        for (String part : BESIDE_SPECIAL.split("[CLS]" + text + "[SEP]")) {
             if (SPECIAL.matcher(part).matches()) pieces.add(part);
             else WORD.matcher(normalize(part)).results().forEach(word -> pieces.addAll(split(word.group())));
         }

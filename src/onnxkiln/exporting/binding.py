@@ -51,6 +51,12 @@ class CallFailed(KilnError):
         self.status = status
 
 
+def _pointers(texts: Array) -> ctypes.c_void_p:
+    """An array of C strings, which lives as long as the result does."""
+    encoded = [text.encode() for text in texts.ravel().tolist()]
+    return ctypes.cast((ctypes.c_char_p * len(encoded))(*encoded), ctypes.c_void_p)
+
+
 def tensors_of(arrays: Mapping[str, Array]) -> "ctypes.Array[Tensor]":
     """The tensors point into the arrays, which must be contiguous and outlive them."""
     tensors = [
@@ -59,7 +65,7 @@ def tensors_of(arrays: Mapping[str, Array]) -> "ctypes.Array[Tensor]":
             ONNX_TYPES[array.dtype.name],
             array.ndim,
             (ctypes.c_int64 * array.ndim)(*array.shape),
-            array.ctypes.data,
+            _pointers(array) if array.dtype.hasobject else array.ctypes.data,
         )
         for name, array in arrays.items()
     ]

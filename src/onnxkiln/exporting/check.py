@@ -13,9 +13,10 @@ from pathlib import Path
 
 from onnxkiln.base.child.parent import Child, Died
 from onnxkiln.base.child.protocol import serve
-from onnxkiln.base.cpu import host_cpu
+from onnxkiln.base.cpu import Cpu, host_cpu
 from onnxkiln.base.errors import CheckError
 from onnxkiln.base.formats import Precision
+from onnxkiln.base.padding import Padding, zero_hidden
 from onnxkiln.base.report import Check, Report
 from onnxkiln.base.runner import Watch
 from onnxkiln.base.system import become_expendable
@@ -23,13 +24,21 @@ from onnxkiln.exporting.binding import ExportedModel
 from onnxkiln.exporting.library import LibrarySpec, Paths, write_library
 from onnxkiln.exporting.web.files import module_name
 
+_CANNOT_RUN = "this machine cannot run"  # How preparing starts its note on a build for another CPU.
+
 
 def check_library(
-    source: Path, recipe: LibrarySpec, folder: Path, reports: Sequence[Report], watch: Watch
+    source: Path,
+    recipe: LibrarySpec,
+    folder: Path,
+    reports: Sequence[Report],
+    zeroed: Padding | None,
+    watch: Watch,
 ) -> Check:
     """Check each build that this machine runs. Raises CheckError if one disagrees.
 
     `reports` are those of the builds. For any other build, the check in its report stands.
+    With `zeroed`, the library gives 0 at the padding.
     """
     runnable = [cpu for cpu in recipe.cpus if cpu.is_wasm or cpu.runs_on(host_cpu())]
     others = [r.check for cpu, r in zip(recipe.cpus, reports, strict=True) if cpu not in runnable]
@@ -37,15 +46,26 @@ def check_library(
         # That tolerance was for samples. The report has the one that generated inputs were held to.
         options = dataclasses.replace(recipe.options, tolerance=reports[0].check.tolerance)
         recipe = dataclasses.replace(recipe, options=options)
-    job = source, dataclasses.replace(recipe, cpus=runnable), folder, reports[0].precision
+    job = source, dataclasses.replace(recipe, cpus=runnable), folder, reports[0].precision, zeroed
     checks = _in_child(job, watch) if runnable else []
     for cpu, check in zip(runnable, checks, strict=True):
         if check.status == "failed":
             raise CheckError(f"the library failed its check on {cpu.name}: {check.reason}")
     worst = max([*checks, *others], key=lambda check: (check.status != "passed", check.error or 0))
-    notes = [note for check in (worst, *others) for note in (check.reason or "").split("; ")]
-    notes += [] if runnable else ["the library itself was not loaded"]
-    return dataclasses.replace(worst, reason="; ".join(filter(None, dict.fromkeys(notes))) or None)
+    own = [note for check in (worst, *others) for note in (check.reason or "").split("; ")]
+    notes = [_builds_compared(recipe.cpus, runnable, others)]
+    notes += [note for note in own if not note.startswith(_CANNOT_RUN)]
+    return dataclasses.replace(worst, reason="; ".join(filter(None, dict.fromkeys(notes))))
+
+
+def _builds_compared(cpus: Sequence[Cpu], runnable: Sequence[Cpu], others: Sequence[Check]) -> str:
+    ran = " and ".join(cpu.name for cpu in runnable)
+    rest = " or ".join(cpu.full_name for cpu in cpus if cpu not in runnable)
+    parts = [f"compared {ran} with the source" if ran else "the library itself was not loaded"]
+    parts += [f"this machine cannot run {rest}"] if rest else []
+    if any(check.status == "passed" for check in others):
+        parts[-1] += ", so the same model built for this machine was compared instead"
+    return "; ".join(parts)
 
 
 def _in_child(job: Sequence[object], watch: Watch) -> list[Check]:
@@ -60,7 +80,12 @@ def _in_child(job: Sequence[object], watch: Watch) -> list[Check]:
 
 
 def _compare(
-    source: Path, recipe: LibrarySpec, folder: Path, precision: Precision, spare: Path
+    source: Path,
+    recipe: LibrarySpec,
+    folder: Path,
+    precision: Precision,
+    zeroed: Padding | None,
+    spare: Path,
 ) -> list[Check]:
     import onnx_ir as ir
 
@@ -73,6 +98,10 @@ def _compare(
     baseline = Baseline(
         read_model(source), samples=options.samples, shapes=options.shapes, precision=precision
     )
+
+    if zeroed:
+        for answer in baseline.answers:
+            zero_hidden(answer.outputs, answer.inputs[zeroed.mask], zeroed)
 
     def opened(paths: Paths) -> Run:
         if cpu.is_wasm:

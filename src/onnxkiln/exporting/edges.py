@@ -21,6 +21,8 @@ def library_interface(interface: Interface, image: Image, source: Path) -> Inter
     for call in header.host_calls:
         if call.function != "random.key":
             raise _needs_python(f'node "{call.node}" ({call.op_type}) needs Python to run')
+    for tokens in header.objects.token_inputs.values() if header.objects else ():
+        raise _needs_python(f'node "{tokens.node}" (Tokenizer) needs Python to run')
     dtypes = {output.name: output.dtype for output in header.entry_points[0].outputs}
     maps = header.objects.map_outputs if header.objects else {}
     map_keys = {name: each.keys for name, each in maps.items()}
@@ -28,7 +30,7 @@ def library_interface(interface: Interface, image: Image, source: Path) -> Inter
     for name, keys in map_keys.items():
         outputs[name] = TensorSpec(name, np.dtype(dtypes[name]), (None, len(keys)))
     for spec in interface.inputs:
-        if spec.dtype.hasobject or spec.dtype.name not in ONNX_TYPES:
+        if spec.shape is None or spec.dtype.name not in ONNX_TYPES:
             raise _cannot_pass("input", spec, source)
     for spec in outputs.values():
         if spec.shape is None or spec.dtype.name not in ONNX_TYPES:

@@ -7,15 +7,14 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnxkiln.base.errors import InputError, KilnError, UnsupportedError
+from onnxkiln.base.errors import InputError, KilnError
 from onnxkiln.base.notices import warn
 from onnxkiln.base.options import Providers, Samples, Shapes, checked_count, checked_options
-from onnxkiln.base.padding import SKIP_PADDING
 from onnxkiln.base.report import Report
 from onnxkiln.base.runner import Event, start_watch
 from onnxkiln.base.writing import check_outputs, drafts
 from onnxkiln.exporting.check import check_library
-from onnxkiln.exporting.library import LibrarySpec, check_replaceable, write_library
+from onnxkiln.exporting.library import LibrarySpec, check_replaceable, write_library, zeroed_padding
 from onnxkiln.exporting.linking import find_zig
 from onnxkiln.exporting.platforms import WEB, default_cpus, resolve_cpus, system_named
 from onnxkiln.exporting.web.files import refuse_oversized_source, require_wasmtime
@@ -80,11 +79,6 @@ def export(
         raise InputError(
             "an export runs the native engine, so it takes no other target or provider"
         )
-    if padding != "keep":
-        raise UnsupportedError(
-            f"an export computes every position that it is given, and padding={padding!r} needs "
-            "Python. Run each text at its own length instead."
-        )
     if threads is not None:
         checked_count("threads", threads)
     given = checked_options(
@@ -94,6 +88,7 @@ def export(
         samples=samples,
         tolerance=tolerance,
         skip=skip,
+        padding=padding,
     )
     chosen, names = system_named(system), _checked_cpu_names(cpu)
     watch = start_watch("exporting", None, cancel, progress)
@@ -121,8 +116,9 @@ def export(
             reports = write_library(
                 model, source.path(), recipe, staging, lambda done: watch(_WRITING * done)
             )
+            zeroed = zeroed_padding(model, recipe)
             check = check_library(
-                source.path(), recipe, staging, reports, lambda _: watch(_WRITING)
+                source.path(), recipe, staging, reports, zeroed, lambda _: watch(_WRITING)
             )
             check_replaceable(files)
     except OSError as error:
@@ -135,8 +131,8 @@ def export(
         warn(f"the library was not checked against its source: {check.reason}")
     if progress is not None:
         progress(1.0)
-    rewrites = tuple(each for each in best.rewrites if each.name != SKIP_PADDING)
-    fields = vars(dataclasses.replace(best, check=check, rewrites=rewrites)) | paths._asdict()
+
+    fields = vars(dataclasses.replace(best, check=check)) | paths._asdict()
     cpus = tuple(each.name for each in recipe.cpus)
     return Export(**fields, files=tuple(files), system=chosen.name, cpus=cpus)
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from onnxkiln.base.cpu import Cpu
 from onnxkiln.base.errors import InputError
 from onnxkiln.base.options import Options
+from onnxkiln.base.padding import Padding
 from onnxkiln.base.report import Report
 from onnxkiln.base.runner import Watch
 from onnxkiln.base.system import map_file
@@ -22,7 +23,7 @@ from onnxkiln.exporting.platforms import WEB, System
 from onnxkiln.exporting.tables import Build, ModelSource
 from onnxkiln.exporting.web import files as web
 from onnxkiln.exporting.web.script import WeightsSummary
-from onnxkiln.exporting.weights import MAGIC, WeightsFile
+from onnxkiln.exporting.weights import MAGIC, Relocated, WeightsFile
 from onnxkiln.exporting.wrapper import MARK, wrapper_model
 from onnxkiln.runtime.lookup.origin import Origin
 from onnxkiln.runtime.lookup.source import Model
@@ -36,6 +37,7 @@ _MARKS = (
     rb"\A" + MAGIC,
     MAGIC,
 )
+_IMPORT_LIBRARY_MARK = rb"(?s)\A!<arch>.*kiln_abi_version"
 
 
 class Paths(NamedTuple):
@@ -57,6 +59,10 @@ class LibrarySpec:
     may_prepare: bool
     onnx_suffix: str = "onnx"
 
+    def origin(self, model: Model, cpu: Cpu) -> Origin:
+        options = dataclasses.replace(self.options, cpu=cpu.full_name)
+        return Origin(model, options, Cache(self.cache_dir))
+
     def paths(self, folder: Path) -> Paths:
         suffixes = "d.ts" if self.system == WEB else "h", self.onnx_suffix, "weights"
         names = [f"{self.name}.{suffix}" for suffix in suffixes]
@@ -67,6 +73,8 @@ class LibrarySpec:
         """Each file, with a pattern that only an export's own matches. The library comes last."""
         paths = self.paths(folder)
         marks = dict(zip(paths, _MARKS, strict=True))
+        if self.system.name == "windows":
+            return {paths.library.with_suffix(".lib"): _IMPORT_LIBRARY_MARK} | marks
         if self.system != WEB:
             return marks
         own = {folder / name: mark for name, mark in web.marks(self.name, self.cpus).items()}
@@ -85,6 +93,17 @@ def check_replaceable(files: Mapping[Path, bytes]) -> None:
             )
 
 
+def zeroed_padding(model: Model, recipe: LibrarySpec) -> Padding | None:
+    """How the library's batches are padded, if its outputs are 0 at the padding."""
+    if recipe.options.padding != "skip":
+        return None
+    origin = recipe.origin(model, recipe.cpus[0])
+    prepared = origin.obtain(lambda _: None, may_prepare=recipe.may_prepare, exact=True)
+    prepared.release()
+    padding = prepared.manifest.interface.padding
+    return padding if isinstance(padding, Padding) else None
+
+
 def write_library(
     model: Model, source: Path, recipe: LibrarySpec, folder: Path, watch: Watch
 ) -> list[Report]:
@@ -97,13 +116,14 @@ def write_library(
     with ExitStack() as stack:
         weights = WeightsFile(stack.enter_context(paths.weights.open("w+b")))
         for cpu in recipe.cpus:
-            options = dataclasses.replace(recipe.options, cpu=cpu.full_name)
-            origin = Origin(model, options, Cache(recipe.cache_dir))
+            origin = recipe.origin(model, cpu)
             prepared = origin.obtain(watch_build, may_prepare=recipe.may_prepare, exact=True)
             stack.callback(prepared.release)
             image = Image(prepared.files.view(PROGRAM))
             interface = library_interface(prepared.manifest.interface, image, source)
-            builds.append(Build(cpu, weights.add(image)))
+            header, blocks = weights.add(image)
+            header = exported_header(header, interface, recipe.options)
+            builds.append(Build(cpu, Relocated(header, blocks)))
             reports.append(prepared.manifest.report)
             if recipe.system == WEB:
                 web.refuse_oversized(weights.size)
@@ -112,7 +132,7 @@ def write_library(
         paths.onnx.write_bytes(wrapper)
         stamp = weights.finish()
         if recipe.system == WEB:
-            headers = {x.cpu: exported_header(x.plan.header, interface, options) for x in builds}
+            headers = {x.cpu: x.plan.header for x in builds}
             summary = WeightsSummary(stamp, weights.size, weights.checksums())
             web.write_files(recipe.name, folder, interface, headers, summary, wrapper)
             return reports

@@ -76,7 +76,11 @@ def link_library(name: str, tables: str, system: System, cpu: Cpu, work: Path, p
     sources = [str(file) for file in sorted(SOURCES.glob("*.c")) if file.name not in foreign]
     flags = [flag.format(name=name, zig=find_zig().parent) for flag in system.link_flags]
     target = f"{cpu.triple.partition('-')[0]}-{system.zig_target}"
+    import_library = path.with_suffix(".lib") if system.name == "windows" else None
+    flags += [f"-Wl,--out-implib,{import_library.name}"] if import_library else []
     compile_library([*sources, "tables.c", *flags], target, work, path)
+    if import_library:
+        shutil.move(work / import_library.name, import_library)
 
 
 def compile_library(arguments: Sequence[str], target: str, work: Path, path: Path) -> None:

@@ -68,11 +68,15 @@ extern const Export exported;
 
 /* errors.c */
 
+#define MESSAGE_BYTES 2048
+
 /* Set this thread's message, and return `status`. */
 int fail(int status, const char *format, ...) __attribute__((format(__printf__, 2, 3)));
 void add_to_message(const char *format, ...) __attribute__((format(__printf__, 1, 2)));
 void add_shape_to_message(const int64_t *shape, int32_t rank);
 int fail_for_memory(int64_t bytes);
+/* Copy this thread's message if the status is a failure, and return the status. */
+int copy_message(int status, char *message, size_t size);
 
 /* posix.c and posix_snapshot.c, or windows.c, and cpu.c */
 
@@ -134,7 +138,7 @@ typedef struct {
     const int64_t *shape;
 } Tensor;
 
-/* engine/abi.py and engine/stream_layout.py say what each one does. */
+/* abi.py, stream_layout.py and row_layout.py in engine/ say what each one does. */
 typedef struct {
     void *(*open_model)(int64_t *host, const Header *, const char *weights, const char *kernels);
     void (*close_model)(void *model);
@@ -151,8 +155,14 @@ typedef struct {
     int64_t (*stream_length)(int64_t *stream);
     int64_t (*rewind_stream)(int64_t *stream, int64_t positions);
     int64_t (*copy_stream)(int64_t *target, int64_t *source, int64_t positions, int64_t room);
+    void *(*start_rows)(void *model, const int64_t *inputs);
+    int64_t (*walk_rows)(void *batch, int64_t threads, int64_t budget);
+    Tensor *(*take_joined)(void *batch, int64_t number);
+    void (*finish_rows)(void *batch);
+    void (*zero_hidden)(void *model, const int64_t *inputs, int64_t number, const Tensor *);
 } Runtime;
 
+const void *runtime_function(const Build *build, const char *name);
 int open_runtime(kiln_model *model);
 /* In a forked child, drop the workers that the fork left behind. */
 void notice_fork(kiln_model *model);
@@ -160,18 +170,31 @@ void close_runtime(kiln_model *model);
 
 /* run.c */
 
-/* It is freed with `free`. */
+/* A hash table of strings. `texts` starts the one allocation that it lies in. */
+typedef struct {
+    const char **texts;
+    int64_t *slots;
+    int64_t count, slot_count;
+} StringTable;
+
 typedef struct {
     kiln_model *model;
+    const volatile int32_t *cancel;
+    StringTable added; /* The strings of the inputs that the model does not know. */
     Tensor inputs[];
 } Run;
 
-int begin_run(kiln_model *model, Run **run);
+/* Check the caller's inputs. Even if that fails, the run must be ended. */
+int begin_run(kiln_model *model, const kiln_tensor *inputs, int32_t count, bool is_stream,
+              const volatile int32_t *cancel, Run **run);
+void end_run(Run *run);
 /* A request's word for each input, and a last one that is 0. */
 void list_inputs(const Run *run, int64_t *words);
+/* Run the ordinary entry point. A padded batch runs as its rows if it can. */
+int run_batch(Run *run, kiln_result **result);
 /* With a `stream` of the runtime's, the run is its step, and the result lacks the state. */
-int complete_run(kiln_model *model, int64_t entry_point, const int64_t *inputs, int64_t *stream,
-                 const volatile int32_t *cancel, kiln_result **result);
+int run_frame(Run *run, int64_t entry_point, const int64_t *inputs, int64_t *stream,
+              kiln_result **result);
 /* Free a tensor that the runtime made, given its shape. It may outlive the model. */
 void free_tensor(const int64_t *shape);
 
@@ -184,6 +207,13 @@ int64_t tensor_bytes(int32_t dtype, const int64_t *shape, int32_t rank);
 int bind_inputs(Run *run, const kiln_tensor *inputs, int32_t count);
 /* Refuse a run that lacks an input with no default. A stream feeds the state itself. */
 int require_inputs(const Run *run, bool is_stream);
+
+/* strings.c */
+
+int index_strings(kiln_model *model);
+/* Replace the pointers in the run's inputs with numbers, and the numbers in an output likewise. */
+int encode_strings(Run *run);
+void decode_strings(const Run *run, kiln_tensor *output);
 
 /* random.c */
 
@@ -211,6 +241,7 @@ struct kiln_model {
     void *pin; /* The workers run this library's code for as long as the model is open. */
     int32_t threads;
     atomic_int references;
+    StringTable strings; /* Only if an input is of strings. */
     Runtime runtime;
     void *opened;            /* The runtime's model. */
     _Atomic int64_t process; /* The one in which the workers live. */
@@ -220,6 +251,7 @@ struct kiln_model {
 
 struct kiln_result {
     const Export *library;
+    void *strings; /* What the outputs repeat of the inputs' text. */
     int32_t count;
     kiln_tensor outputs[]; /* Each is freed with `free_tensor`. */
 };

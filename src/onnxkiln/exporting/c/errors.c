@@ -4,8 +4,6 @@
 
 #include "engine.h"
 
-#define MESSAGE_BYTES 2048
-
 static void append(const char *format, va_list arguments) {
     char *message = thread_memory(MESSAGE_BYTES);
     if (!message) return;
@@ -39,6 +37,16 @@ void add_shape_to_message(const int64_t *shape, int32_t rank) {
 
 int fail_for_memory(int64_t bytes) {
     return fail(KILN_NO_MEMORY, "there is no memory for %lld more bytes", (long long)bytes);
+}
+
+int copy_message(int status, char *message, size_t size) {
+    if (!message || !size) return status;
+    const char *text = status ? kiln_error() : "";
+    size_t length = strlen(text) < size ? strlen(text) : size - 1;
+    while (length && (text[length] & 0xC0) == 0x80) length--; /* Keep whole characters. */
+    memcpy(message, text, length);
+    message[length] = 0;
+    return status;
 }
 
 const char *kiln_error(void) {

@@ -16,6 +16,7 @@ int open_runtime(kiln_model *model) {
     FIND(take_output), FIND(finish), FIND(stop_workers);
     FIND(open_stream), FIND(close_stream), FIND(begin_step), FIND(commit_step);
     FIND(stream_length), FIND(rewind_stream), FIND(copy_stream);
+    FIND(start_rows), FIND(walk_rows), FIND(take_joined), FIND(finish_rows), FIND(zero_hidden);
     int64_t *host = model->host;
     host[HOST_ALLOCATE] = (int64_t)malloc;
     host[HOST_FREE] = (int64_t)free;

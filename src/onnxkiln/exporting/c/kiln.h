@@ -6,6 +6,7 @@
 #ifndef KILN_H_1
 #define KILN_H_1
 
+#include <stddef.h>
 #include <stdint.h>
 
 #ifndef KILN_API
@@ -93,6 +94,14 @@ KILN_API int kiln_run(kiln_model *model, const kiln_tensor *inputs, int32_t coun
 KILN_API int kiln_run_cancellable(kiln_model *model, const kiln_tensor *inputs, int32_t count,
                                   const volatile int32_t *cancel, kiln_result **result);
 
+/* As kiln_open and kiln_run_cancellable, for a caller whose next call may be on another thread, as
+ * in Go. They write the message of a failure into `message`, which has room for `size` bytes. */
+KILN_API int kiln_open_with_message(const char *weights_path, int32_t threads, kiln_model **model,
+                                    char *message, size_t size);
+KILN_API int kiln_run_with_message(kiln_model *model, const kiln_tensor *inputs, int32_t count,
+                                   const volatile int32_t *cancel, kiln_result **result,
+                                   char *message, size_t size);
+
 /* The outputs, in the model's order. They last until the result is released. */
 KILN_API const kiln_tensor *kiln_outputs(const kiln_result *result, int32_t *count);
 
@@ -108,6 +117,9 @@ KILN_API int kiln_stream_open(kiln_model *model, kiln_stream **stream);
  * it was. `cancel` may be null. */
 KILN_API int kiln_stream_run(kiln_stream *stream, const kiln_tensor *inputs, int32_t count,
                              const volatile int32_t *cancel, kiln_result **result);
+
+/* The message of the stream's last failed call, on any thread. It lasts until the next one. */
+KILN_API const char *kiln_stream_error(const kiln_stream *stream);
 
 /* How many positions the keys and values hold, or -1 on an error. */
 KILN_API int64_t kiln_stream_length(kiln_stream *stream);

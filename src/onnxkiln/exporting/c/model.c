@@ -48,9 +48,11 @@ int kiln_open(const char *weights_path, int32_t threads, kiln_model **opened) {
     model->threads = threads < MOST_THREADS ? threads : MOST_THREADS;
     model->host[HOST_MEMORY] = usable.memory;
     model->references = 1;
-    int status = load_weights(weights_path, model);
+    int status = index_strings(model);
+    if (!status) status = load_weights(weights_path, model);
     if (!status && (status = open_runtime(model))) close_snapshot(&model->snapshot);
     if (status) {
+        free(model->strings.texts);
         free(model);
         return status;
     }
@@ -59,12 +61,18 @@ int kiln_open(const char *weights_path, int32_t threads, kiln_model **opened) {
     return KILN_OK;
 }
 
+int kiln_open_with_message(const char *weights_path, int32_t threads, kiln_model **model,
+                           char *message, size_t size) {
+    return copy_message(kiln_open(weights_path, threads, model), message, size);
+}
+
 /* Drop a reference. The last one frees the model, and gets its pin. */
 static void *release(kiln_model *model) {
     if (--model->references) return NULL;
     void *pin = model->pin;
     close_runtime(model);
     close_snapshot(&model->snapshot);
+    free(model->strings.texts);
     free(model);
     return pin;
 }
@@ -97,15 +105,9 @@ int kiln_run_cancellable(kiln_model *model, const kiln_tensor *inputs, int32_t c
     TRY(check_handle(model, "model"));
     model->references++;
     Run *run;
-    int status = begin_run(model, &run);
-    if (!status) {
-        status = bind_inputs(run, inputs, count);
-        if (!status) status = require_inputs(run, false);
-        int64_t words[exported.input_count + 1];
-        list_inputs(run, words);
-        if (!status) status = complete_run(model, 0, words, NULL, cancel, result);
-        free(run);
-    }
+    int status = begin_run(model, inputs, count, false, cancel, &run);
+    if (!status) status = run_batch(run, result);
+    end_run(run);
     /* If the model was closed meanwhile, the pin stays: it may be all that keeps this code. */
     release(model);
     return status;
@@ -113,6 +115,12 @@ int kiln_run_cancellable(kiln_model *model, const kiln_tensor *inputs, int32_t c
 
 int kiln_run(kiln_model *model, const kiln_tensor *inputs, int32_t count, kiln_result **result) {
     return kiln_run_cancellable(model, inputs, count, NULL, result);
+}
+
+int kiln_run_with_message(kiln_model *model, const kiln_tensor *inputs, int32_t count,
+                          const volatile int32_t *cancel, kiln_result **result, char *message,
+                          size_t size) {
+    return copy_message(kiln_run_cancellable(model, inputs, count, cancel, result), message, size);
 }
 
 const kiln_tensor *kiln_outputs(const kiln_result *result, int32_t *count) {
@@ -125,5 +133,6 @@ void kiln_release(kiln_result *result) {
     if (!result || check_handle(result, "result")) return;
     for (int32_t number = 0; number < result->count; number++)
         free_tensor(result->outputs[number].shape);
+    free(result->strings);
     free(result);
 }

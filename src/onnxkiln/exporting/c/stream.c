@@ -6,6 +6,7 @@ struct kiln_stream {
     kiln_model *model;
     _Atomic int64_t user; /* The process in which a thread is using it, or 0. */
     int64_t *state;       /* The runtime's stream. */
+    char message[MESSAGE_BYTES];
 };
 
 static int take_turn(kiln_stream *stream) {
@@ -18,6 +19,7 @@ static int take_turn(kiln_stream *stream) {
 }
 
 static int end_turn(kiln_stream *stream, int status) {
+    if (status) copy_message(status, stream->message, sizeof stream->message);
     stream->user = 0;
     return status;
 }
@@ -46,15 +48,14 @@ static int status_of(kiln_stream *stream, int64_t result, int64_t positions) {
     }
 }
 
-static int step(kiln_stream *stream, Run *run, const volatile int32_t *cancel,
-                kiln_result **result) {
+static int step(kiln_stream *stream, Run *run, kiln_result **result) {
     for (bool may_append = true;; may_append = false) {
         int64_t inputs[exported.input_count + 1];
         list_inputs(run, inputs);
         int64_t entry_point =
             stream->model->runtime.begin_step(stream->state, inputs, may_append, LONGEST_AXIS, 0);
         TRY(status_of(stream, entry_point, 0));
-        int status = complete_run(run->model, entry_point, inputs, stream->state, cancel, result);
+        int status = run_frame(run, entry_point, inputs, stream->state, result);
         if (status != KILN_BAD_INPUT || !entry_point) return status;
     }
 }
@@ -88,14 +89,14 @@ int kiln_stream_run(kiln_stream *stream, const kiln_tensor *inputs, int32_t coun
     *result = NULL;
     TRY(take_turn(stream));
     Run *run;
-    int status = begin_run(stream->model, &run);
-    if (!status) {
-        status = bind_inputs(run, inputs, count);
-        if (!status) status = require_inputs(run, true);
-        if (!status) status = step(stream, run, cancel, result);
-        free(run);
-    }
+    int status = begin_run(stream->model, inputs, count, true, cancel, &run);
+    if (!status) status = step(stream, run, result);
+    end_run(run);
     return end_turn(stream, status);
+}
+
+const char *kiln_stream_error(const kiln_stream *stream) {
+    return check_handle(stream, "stream") ? kiln_error() : stream->message;
 }
 
 int64_t kiln_stream_length(kiln_stream *stream) {

@@ -4,8 +4,6 @@
 #define MOST_READERS 8
 #define BLOCKS_WORTH_A_THREAD 16
 
-const void *runtime_function(const Build *build, const char *name);
-
 /* What the threads that read the file share. */
 typedef struct {
     File file;

@@ -1,6 +1,6 @@
 """Runs an exported module in wasmtime, so that it can be checked with no browser or Node.
 
-This is a host like the one in JavaScript, but with one thread and no streams.
+This is a host like the one in JavaScript, but with one thread, no streams and no splitting of rows.
 """
 
 import collections
@@ -128,7 +128,8 @@ class WebModel:
         arrays = codec.encode_inputs(inputs) if codec else inputs
         request = [0] * len(abi.RequestWord)
         request[abi.RequestWord.MEMORY_LIMIT] = MEMORY_BYTES
-        request += [self._tensor(arrays[x.name]) if x.name in arrays else 0 for x in entry.inputs]
+        tensors = [self._tensor(arrays[x.name]) if x.name in arrays else 0 for x in entry.inputs]
+        request += tensors
         frame = self._call(
             "start", self._model, self._copy_words(request + [0] * len(entry.outputs))
         )
@@ -136,6 +137,9 @@ class WebModel:
             raise InputError("there is no memory for a run in WebAssembly's 4 GiB")
         try:
             registers = self._walk_to_the_end(frame)
+            for number, spec in enumerate(entry.outputs) if self._header.padding else ():
+                hidden = self._copy_words(tensors), number, int(registers[spec.tensor])
+                self._call("zero_hidden", self._model, *hidden)
             outputs = {spec.name: self._output(spec, registers) for spec in entry.outputs}
         finally:
             self._call("finish", frame)

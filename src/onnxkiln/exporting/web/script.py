@@ -34,6 +34,8 @@ _MODULES = (
     "session",
 )
 _IMPORT_OR_EXPORT = re.compile(r'^import [^;]* from "\./\w+\.js";\n|^export ', re.MULTILINE)
+# Without them, the script is a third smaller.
+_COMMENT_OR_INDENT = re.compile(r"^ *(?:(?://|/\*\*|\*[ /]).*)?\n|^ +", re.MULTILINE)
 _EXPORTS = """
 export { InferenceSession, Tensor, env };
 export default { InferenceSession, Tensor, env };
@@ -73,6 +75,7 @@ def script_files(
     """The text of each file, by name. The best build comes first, and `wrapper` is NAME.onnx."""
     modules = "\n".join((_SOURCES / f"{each}.js").read_text("utf-8") for each in _MODULES)
     host = re.sub(r"(?<=\./)NAME|(?<=onnxkiln )NAME", name, _IMPORT_OR_EXPORT.sub("", modules))
+    host = _COMMENT_OR_INDENT.sub("", host)
     model = _model(name, interface, header, builds, summary, wrapper)
     outputs = "".join(
         f'  readonly {json.dumps(spec.name)}: Tensor<"{_type(spec)}">;\n'

@@ -31,18 +31,24 @@ function browserWorker() {
 /** A port with `stop`, and `hold`, which says whether the worker keeps Node running. */
 export async function startWorker(onError) {
   let worker;
+  let isStopped = false;
   if (IS_NODE) {
     const threads = await importAtRunTime("node:worker_threads");
-    worker = new threads.Worker(new URL(import.meta.url.split("?")[0] + NODE_MARK), {
-      execArgv: [],
-    });
-    worker.on("error", onError).unref();
+    const script = JSON.stringify(import.meta.url.split("?")[0] + NODE_MARK);
+    worker = new threads.Worker(`import(${script})`, { eval: true, execArgv: [] });
+    worker.on("error", onError).on("exit", () => isStopped || onError(new Error("it ended")));
+    worker.unref();
   } else {
     worker = browserWorker();
     worker.onerror = (event) => onError(new Error(event.message ?? "its script did not load"));
   }
   const hold = (isHeld) => (isHeld ? worker.ref?.() : worker.unref?.());
-  return { ...portOf(worker), hold, stop: () => worker.terminate() };
+  const stop = () => {
+    isStopped = true;
+    hold(true);
+    return worker.terminate();
+  };
+  return { ...portOf(worker), hold, stop };
 }
 
 /** If this script runs as one of its own workers, pass each message and the parent's port on. */
