@@ -16,10 +16,11 @@ from onnx import helper
 from onnx.defs import OpSchema
 from onnxruntime.capi import _pybind_state
 
-from tests.support.webgpu import EXAMPLE, WebRuntime, plugin_device, web_runtime
+from tests.support.browsers import PACKAGES
+from tests.support.webgpu import WebRuntime, plugin_device, web_runtime
 
 TABLE = Path(__file__).parents[1] / "src" / "onnxkiln" / "graph" / "webgpu" / "kernels.txt"
-PACKAGE = EXAMPLE / "node_modules" / "onnxruntime-web"
+PACKAGE = PACKAGES / "onnxruntime-web"
 DOMAINS = {"": "", "ai.onnx": "", "com.microsoft": "com.microsoft."}
 TYPES = ["float", "float16", "int32", "uint32", "int64", "int16", "int8", "uint8", "bool", "double"]
 REQUIRED = {"axis": 0, "blocksize": 2, "equation": "i->i", "kernel_shape": [2, 2]}

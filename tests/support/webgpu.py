@@ -5,12 +5,9 @@
 
 import functools
 import os
-import shutil
-import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
 
@@ -19,18 +16,9 @@ import onnx
 import onnxruntime
 
 from onnxkiln.base.specs import Array
+from tests.support.browsers import Site, chromium, serving
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "browser"
 BUILDS = ("native", "jsep")
-CHROMIUM_FLAGS = [
-    "--enable-unsafe-webgpu",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-quic",
-    "--disable-sync",
-    "--no-first-run",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-]
 
 
 def software_gpu() -> None:
@@ -84,58 +72,15 @@ def run_on_plugin(model: onnx.ModelProto, inputs: Mapping[str, Array] | None = N
     return Outcome(on_cpu, [], dict(zip(names, session.run(names, dict(inputs)), strict=True)))
 
 
-class _Handler(SimpleHTTPRequestHandler):
-    """Serves the example's folder, and at /model.onnx the model under test."""
-
-    model = b""
-
-    def do_GET(self) -> None:
-        if self.path != "/model.onnx":
-            return super().do_GET()
-        self.send_response(200)
-        self.send_header("Content-Length", str(len(self.model)))
-        self.send_header("Cache-Control", "no-store")
-        self.end_headers()
-        self.wfile.write(self.model)
-        return None
-
-    def log_message(self, *_: object) -> None:
-        pass
-
-
-@contextmanager
-def chromium_page() -> Iterator[tuple[Any, str]]:
-    """Yield a Playwright page, and the address at which the example's folder is served."""
-    from playwright.sync_api import sync_playwright
-
-    executable = shutil.which("chromium")
-    assert executable, "chromium is missing: run .ci/webgpu-setup"
-    # The browser brings its own software adapter.
-    environment = {name: value for name, value in os.environ.items() if name != "VK_ICD_FILENAMES"}
-    server = ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(_Handler, directory=EXAMPLE))
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    try:
-        with sync_playwright() as playwright:
-            browser = playwright.chromium.launch(
-                executable_path=executable, args=CHROMIUM_FLAGS, env=environment
-            )
-            page = browser.new_page()
-            page.set_default_timeout(500_000)
-            yield page, f"http://127.0.0.1:{server.server_port}"
-            browser.close()
-    finally:
-        server.shutdown()
-        server.server_close()
-
-
 class WebRuntime:
-    """One build of onnxruntime-web, driven through the example's own runner.js."""
+    """One build of onnxruntime-web, driven through webgpu_runner.js."""
 
-    def __init__(self, page: Any, address: str, build: str) -> None:
-        self._page = page
-        page.goto(f"{address}/package.json")
+    def __init__(self, page: Any, site: Site, build: str) -> None:
+        self._page, self._site = page, site
+        page.goto(f"{site.address}/blank.html")
         page.evaluate(
-            "async b => { window.run = await (await import('/runner.js')).openRuntime(b) }", build
+            "async b => { window.run = await (await import('/webgpu_runner.js')).openRuntime(b) }",
+            build,
         )
 
     def run(self, model: onnx.ModelProto, inputs: Mapping[str, Array] | None = None) -> Outcome:
@@ -144,7 +89,7 @@ class WebRuntime:
             name: {"type": array.dtype.name, "dims": array.shape, "data": array.ravel().tolist()}
             for name, array in inputs.items()
         }
-        _Handler.model = model.SerializeToString()
+        self._site.files["/model.onnx"] = model.SerializeToString()
         result = self._page.evaluate("inputs => run('/model.onnx', inputs)", tensors)
         outputs = {
             name: np.array(tensor["data"]).astype(tensor["type"]).reshape(tensor["dims"])
@@ -156,5 +101,10 @@ class WebRuntime:
 
 @contextmanager
 def web_runtime(build: str) -> Iterator[WebRuntime]:
-    with chromium_page() as (page, address):
-        yield WebRuntime(page, address, build)
+    with (
+        serving({"/": Path(__file__).parent}) as site,
+        chromium("--enable-unsafe-webgpu") as browser,
+    ):
+        page = browser.new_page()
+        page.set_default_timeout(500_000)
+        yield WebRuntime(page, site, build)

@@ -10,9 +10,9 @@ import onnx
 import pytest
 
 import onnxkiln
-from examples.browser.graphs import deformable_block, wide_split
 from tests.support import traps, webgpu
 from tests.support.models import assert_close, minilm_inputs, minilm_path, normal, ort_answer, save
+from tests.support.webgpu_graphs import deformable_block, wide_split
 
 
 def test_another_provider_is_refused() -> None:

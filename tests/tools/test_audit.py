@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 import onnxkiln
-from examples.browser.graphs import deformable_block, wide_split
 from onnxkiln.cli.app import status_of
 from tests.support.models import build, save
+from tests.support.webgpu_graphs import deformable_block, wide_split
 
 
 def test_shapes_sizes_and_bounds_take_no_buffer() -> None:

@@ -6,7 +6,6 @@ import onnx_ir as ir
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from examples.browser.graphs import deformable_block, wide_split
 from onnxkiln import InputError, audit, optimize
 from onnxkiln.base.specs import Array
 from onnxkiln.graph.half.rounding import with_real_rounding
@@ -15,6 +14,7 @@ from onnxkiln.graph.operators.indexing import Scatter
 from tests.support import traps
 from tests.support.fitting import fitted, halved
 from tests.support.models import assert_close, build, normal, ort_answer
+from tests.support.webgpu_graphs import deformable_block, wide_split
 
 
 def in_float16(model: onnx.ModelProto, inputs: dict[str, Array]) -> dict[str, Array]:

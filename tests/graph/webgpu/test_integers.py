@@ -8,9 +8,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import onnxkiln
-from examples.browser.graphs import deformable_block
 from tests.support.fitting import assert_same_answers, fitted, operators
 from tests.support.models import assert_close, build, normal, ort_answer
+from tests.support.webgpu_graphs import deformable_block
 
 # Around zero, around the ends of float32's integers and of int32, and far beyond.
 EDGES = [0, 0.5, 0.99, 1, 2.5, 6.9, 7, 8, 100.5, 2**24, 2**24 + 2, 2**31, 2**32 + 512, 1e12]

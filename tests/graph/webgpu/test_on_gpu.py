@@ -3,8 +3,6 @@
 They are ORT's plugin on lavapipe, and both builds of onnxruntime-web in headless Chromium.
 """
 
-import subprocess
-import sys
 from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
@@ -12,12 +10,12 @@ import onnx
 import pytest
 
 import onnxkiln
-from examples.browser.graphs import deformable_block, wide_split
 from onnxkiln.base.specs import Array
 from scripts import webgpu_kernels
 from tests.support import webgpu
 from tests.support.fitting import fitted
 from tests.support.models import assert_close, build, minilm_path, normal, ort_answer
+from tests.support.webgpu_graphs import deformable_block, wide_split
 
 pytestmark = pytest.mark.system
 
@@ -174,21 +172,3 @@ def test_the_table_is_what_the_runtimes_report() -> None:
     with webgpu.web_runtime("jsep") as web:
         rows = [*webgpu_kernels.native_rows(), *webgpu_kernels.jsep_rows(web)]
     assert webgpu_kernels.TABLE.read_text().splitlines()[1:] == rows
-
-
-def test_the_example_page_shows_failure_before_and_success_after() -> None:
-    subprocess.run([sys.executable, webgpu.EXAMPLE / "make_models.py"], check=True)
-    for build_name in webgpu.BUILDS:
-        with webgpu.chromium_page() as (page, address):
-            page.goto(f"{address}/index.html?build={build_name}")
-            page.wait_for_selector("#status.finished")
-            rows = page.evaluate(
-                """[...document.querySelectorAll("tbody tr")].map(
-                    row => [row.cells[0].textContent, row.cells[1].textContent, row.className])"""
-            )
-        assert rows == [
-            ["split.onnx", "8", "bad"],
-            ["split.webgpu.onnx", "8", "good"],
-            ["deformable.onnx", "8", "bad"],
-            ["deformable.webgpu.onnx", "8", "good"],
-        ]

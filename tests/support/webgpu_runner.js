@@ -1,7 +1,7 @@
 // Runs a model on WebGPU, and reports what onnxruntime-web keeps quiet about:
 // the nodes that it placed on the CPU, and errors from the GPU.
 
-const DIST = "./node_modules/onnxruntime-web/dist/";
+const DIST = "/node_modules/onnxruntime-web/dist/";
 // What `import "onnxruntime-web"` and `import "onnxruntime-web/webgpu"` resolve to.
 const BUILDS = { jsep: "ort.min.mjs", native: "ort.webgpu.min.mjs" };
 
