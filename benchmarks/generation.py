@@ -47,7 +47,8 @@ WHISPER_PROMPT = [50258, 50259, 50359, 50363]  # Transcribe English, with no tim
 
 
 def open_generator(model: str, precision: str = "f32") -> onnxkiln.Generator:
-    options = contest.options_for(model, precision=precision)
+    """Speculation and the prefix cache are off. `chat.py` measures what they gain."""
+    options = contest.options_for(model, precision=precision, speculate=False, prefix_cache=0)
     generator = onnxkiln.Generator(export_folder(model), **options)
     assert generator.report.precision == precision, generator.report.warnings
     return generator

@@ -122,16 +122,7 @@ def llama_cpp(form: str, prompt: int, count: int) -> Contender:
 
     Its first run tries with and without flash attention, and later ones take the faster.
     """
-    programs = made_once("llama.cpp", _build_llama_cpp).parent
-
-    def write(path: Path) -> None:
-        _set_up_libraries()
-        plain = path.parent.with_name("plain.gguf")
-        subprocess.run([*_PEER_PROCESS, '"gguf"', json.dumps(str(plain))], check=True)
-        quantize = [programs / "llama-quantize", plain, path.with_name("model.gguf"), form]
-        subprocess.run(quantize, check=True, capture_output=True)
-
-    model = made_once(f"smollm2-{form}-gguf", write).with_name("model.gguf")
+    programs, model = _llama_cpp_files(form)
     bench = [programs / "llama-bench", "-m", model, "-t", THREADS, "-o", "json", "--offline"]
     # A short prompt is repeated after a warm-up. A long one is its own.
     repeats = ["-r", 3] if prompt < 512 else ["-r", 1, "--no-warmup"]
@@ -150,6 +141,34 @@ def llama_cpp(form: str, prompt: int, count: int) -> Contender:
     )
 
 
+def llama_cpp_batched(form: str, calls: int, prompt: int, count: int) -> Callable[[], float]:
+    """The seconds for several prompts and their new tokens at once, with the faster attention."""
+    programs, model = _llama_cpp_files(form)
+    sizes = ["-npl", calls, "-npp", prompt, "-ntg", count, "-c", 2 * calls * (prompt + count)]
+    bench = [programs / "llama-batched-bench", "-m", model, "-t", THREADS, "-tb", THREADS, *sizes]
+
+    def seconds(flash: str) -> float:
+        command = [*map(str, bench), "-fa", flash, "--output-format", "jsonl", "--offline"]
+        lines = subprocess.run(command, check=True, capture_output=True).stdout.splitlines()
+        return next(json.loads(line)["t"] for line in lines if line.startswith(b"{"))
+
+    return lambda: min(seconds("on"), seconds("off"))
+
+
+def _llama_cpp_files(form: str) -> tuple[Path, Path]:
+    """The folder of its programs, and the model."""
+    programs = made_once("llama.cpp", _build_llama_cpp).parent
+
+    def write(path: Path) -> None:
+        _set_up_libraries()
+        plain = path.parent.with_name("plain.gguf")
+        subprocess.run([*_PEER_PROCESS, '"gguf"', json.dumps(str(plain))], check=True)
+        quantize = [programs / "llama-quantize", plain, path.with_name("model.gguf"), form]
+        subprocess.run(quantize, check=True, capture_output=True)
+
+    return programs, made_once(f"smollm2-{form}-gguf", write).with_name("model.gguf")
+
+
 def _build_llama_cpp(path: Path) -> None:
     """It needs cmake and a C++ compiler, and takes 5 to 10 minutes."""
     work = path.parent.with_name("source")
@@ -161,7 +180,7 @@ def _build_llama_cpp(path: Path) -> None:
     options += ["-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=OFF", "-DGGML_NATIVE=ON"]
     source, build = next(work.glob("*/vendor/llama.cpp")), work / "build"
     subprocess.run(["cmake", "-S", source, "-B", build, *options], check=True)
-    programs = ["llama-bench", "llama-quantize"]
+    programs = ["llama-bench", "llama-batched-bench", "llama-quantize"]
     subprocess.run(["cmake", "--build", build, f"-j{THREADS}", "--target", *programs], check=True)
     for program in programs:
         (build / "bin" / program).rename(path.with_name(program))

@@ -12,6 +12,7 @@ import pytest
 from onnxkiln import Generator
 from onnxkiln.tasks.generation import steps as batching
 from tests.support import decoders
+from tests.support.chats import chat_folder
 from tests.support.decoders import export_folder, greedy
 
 PROMPT = [40, 3, 200, 17, 5]
@@ -43,6 +44,8 @@ def interrupted_at(count):
         "stream.py",
         "sequence.py",
         "prefix_cache.py",
+        "speculation.py",
+        "grammar.py",
     )
     watched += (f"runtime{os.sep}state.py",)
 
@@ -59,20 +62,31 @@ def interrupted_at(count):
         sys.settrace(before)
 
 
-def test_ctrl_c_at_any_line_of_a_shared_step_leaves_the_other_call_alone(generator):
-    wanted = ids(generator.generate(PROMPT, **SAMPLED))
+def survives_ctrl_c(generator, prompt, options):
+    """Interrupt another call at each line in turn, while it takes steps for this one too."""
+    wanted = list(generator.generate(prompt, **options))
 
     def lines_run(count):
-        other = generator.generate(PROMPT, **SAMPLED)
+        other = generator.generate(prompt, **options)
         first, interrupted = next(other), generator.generate([5], 1, stop=())
         with contextlib.suppress(KeyboardInterrupt), interrupted_at(count) as lines:
             ids(interrupted)
-        assert ids([first, *other]) == wanted, f"after line {count}"
+        assert [first, *other] == wanted, f"after line {count}"
         return next(lines)
 
     # Go on until a call ends before the line at which it was to be interrupted.
-    total = next(count for count in itertools.count() if lines_run(count) <= count)
-    assert total > 100
+    return next(count for count in itertools.count() if lines_run(count) <= count) > 100
+
+
+def test_ctrl_c_at_any_line_of_a_shared_step_leaves_the_other_call_alone(generator):
+    assert survives_ctrl_c(generator, PROMPT, SAMPLED)
+
+
+@pytest.mark.slow
+def test_so_it_does_while_that_call_verifies_guesses_under_a_schema(tmp_path):
+    options = {"schema": {"const": "AAAAB"}, "logprobs": 0, "timeout": 60}
+    with Generator(chat_folder(tmp_path), target="native", threads=1) as generator:
+        assert survives_ctrl_c(generator, [*b'"AAAAA' * 5], options)
 
 
 def holds_in_a_child(condition):

@@ -197,7 +197,7 @@ def test_pieces_settle_at_a_few_steps_time(token_seconds):
     for _ in range(60):
         tokens = pace.prefill_tokens(1)
         pauses.append(1 + tokens * token_seconds)
-        pace.record(pauses[-1], 1, 1, tokens)
+        pace.record(pauses[-1], 1, 0, tokens)
     assert 2.5 < max(pauses[3:]) < 4
 
 

@@ -92,7 +92,7 @@ class _Member(Job[_Piece]):
     def take(self, room: int) -> tuple[_Piece, int]:
         assert self.stream is not None
         spec, (known, fed, *_) = self._decoder.spec, self.generation.progress
-        if spec.is_cut_invariant:
+        if spec.is_cut_invariant and known <= spec.longest_chunked:
             to_snapshot = (position - fed for position in self.snapshots if position > fed)
             span = spec.span(known, fed, min(room, CHUNK, *to_snapshot))
         elif spec.state:  # After a preemption, it must take the very steps that it took before.
@@ -221,7 +221,8 @@ class Steps:
             if member.backlog > 1:  # Prefill gets the room that decoding leaves.
                 self._scheduler.admitted.move_to_end(member)
         if pieces := self._scheduler.next_batch(decoding + prefill):
-            self._run(pieces, may_guess=not is_reading)
+            # A step that is to be timed, and so has no room for prefill, must have no guesses.
+            self._run(pieces, may_guess=prefill > 0 and not is_reading)
 
     def _release_ended(self) -> None:
         for member in self._scheduler.jobs:
@@ -305,8 +306,8 @@ class Steps:
 
     def _run(self, pieces: Sequence[_Piece], may_guess: bool) -> None:
         decoder, steps, guessed = self._decoder, [], []
-        calls = sum(len(span) == member.unread == 1 for member, span, _ in pieces)
-        prefill = sum(len(piece.span) for piece in pieces) - calls
+        reading = [len(span) for member, span, _ in pieces if member.unread > 1]
+        calls, prefill = len(pieces) - len(reading), sum(reading)
         for member, span, stream in pieces:
             generation = member.generation
             member.begin_step(stream, span)
@@ -322,8 +323,7 @@ class Steps:
                 self._finish_step(piece, guesses, answer)
             except Exception as error:  # It belongs to that call, not to the one that has the turn.
                 piece.member.fail(error)
-        rows = calls + sum(map(len, guessed))
-        self._pace.record(time.perf_counter() - start, calls, rows, prefill)
+        self._pace.record(time.perf_counter() - start, calls, sum(map(len, guessed)), prefill)
 
     def _guesses(self, member: _Member, span: range, calls: int) -> list[int]:
         generation, spec, known = member.generation, self._decoder.spec, span.stop

@@ -5,8 +5,8 @@ anywhere in an answer. Llama 3 answers with nothing but `{"name": ..., "paramete
 """
 
 import json
+import os
 import re
-import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -153,4 +153,4 @@ def _call_at(text: str, start: int, tools: Tools) -> tuple[ToolCall | None, int]
         is_call = name in tools.functions and isinstance(arguments, dict)
     except (ValueError, LookupError, TypeError, RecursionError):
         return None, start
-    return ToolCall(f"call_{secrets.token_hex(12)}", name, arguments) if is_call else None, end
+    return ToolCall(f"call_{os.urandom(12).hex()}", name, arguments) if is_call else None, end
