@@ -6,11 +6,16 @@ import numpy as np
 import pytest
 
 from onnxkiln.base.cpu import host_cpu, resolve_cpu
-from onnxkiln.base.formats import Format, FormatPlan
-from onnxkiln.compiler.build import compile_model
+from onnxkiln.base.formats import Format, FormatPlan, Precision
+from onnxkiln.compiler.build import compile_and_open, compile_model
+from onnxkiln.compiler.llvm.isa import isa_for
+from onnxkiln.compiler.llvm.microkernels.dense import Microkernel
+from onnxkiln.compiler.llvm.microkernels.tile import tile_shapes
+from onnxkiln.compiler.tensor.expr import INT8, INT16, INT32, UINT8
+from onnxkiln.compiler.tensor.operands import Operands
 from onnxkiln.graph.io.read import read_model
 from tests.support.models import assert_close, build, normal, ort_answer
-from tests.support.native import RUNNABLE_CPUS, Native, has_format
+from tests.support.native import RUNNABLE_CPUS, Native, has_format, request
 
 pytestmark = pytest.mark.usefixtures("guard_pages")
 
@@ -62,6 +67,39 @@ def test_a_convolution_is_close_in_faint_and_in_bright_parts(precision, attribut
     actual, expected = narrowed(model, precision).run({"x": x}), ort_answer(model, {"x": x})
     assert_close(actual, expected, ERRORS[precision])
     assert_close({"y": actual["y"][..., :4]}, {"y": expected["y"][..., :4]}, ERRORS[precision])
+
+
+def emulated_dot(bits, is_signed):
+    """What vpdpwssd or vpdpbusd computes, in plain 32-bit arithmetic."""
+
+    def step(total, left, right):
+        for shift in range(0, 32, bits):
+            a = (left << shift) >> (32 - bits)
+            total = total + (a if is_signed else a & 255) * ((right << shift) >> (32 - bits))
+        return total
+
+    return step
+
+
+@only_on_x86
+@pytest.mark.parametrize("precision", ERRORS)
+def test_the_layout_for_avx_512_with_vnni_gives_the_same_answers(monkeypatch, precision):
+    """Few machines can run those instructions, so their 16 lanes and unsigned rows are emulated."""
+    model, feed = conv(normal(40, 96, 2, 2)), {"x": normal(1, 96, 3, 4)}
+    expected = narrowed(model, precision, "x86-64-v3").run(feed)
+    cpu = resolve_cpu("x86-64-v3")._replace(name="emulated")
+    isa, shapes = isa_for(cpu), tile_shapes(2, 2, 2)
+    entries = [
+        Microkernel(
+            "vpdpwssd", Operands.INT16, shapes, INT16, INT16, INT32, emulated_dot(16, True)
+        ),
+        Microkernel("vpdpbusd", Operands.INT8, shapes, UINT8, INT8, INT32, emulated_dot(8, False)),
+    ]
+    monkeypatch.setitem(vars(isa), "_table", (*entries, *isa.microkernels()))
+    monkeypatch.setattr(isa, "lanes", 16)
+    program, compilation = compile_and_open(read_model(model), cpu, Precision(precision))
+    assert any(name.startswith("tile_vpdp") for name in compilation.kernels)
+    assert_close(program.run(request(feed), 2), expected, ERRORS[precision] / 2)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)

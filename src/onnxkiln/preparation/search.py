@@ -10,6 +10,8 @@ from onnxkiln.preparation.sensitivity import QUICK, THOROUGH, fewest_to_keep, ra
 from onnxkiln.targets.job import Built, Job
 
 _INT8 = (Format.INT8, Format.INT8_BLOCKS)
+# Errors vary with the input, so on generated inputs `auto` uses only this much of the tolerance.
+_SHARE_WITHOUT_SAMPLES = 0.8
 
 
 def may_search(job: Job) -> bool:
@@ -23,7 +25,7 @@ def more_exact_until_passing(checker: Checker, job: Job, attempt: Attempt) -> At
     if attempt.has_failed and attempt.built.may_saturate:
         attempt = checker.attempt_exact_int8()
     first, start = attempt, 0.0
-    while attempt.has_failed and attempt.built.narrowed:
+    while attempt.built.narrowed and not _is_exact_enough(attempt, job.options):
         end = (1 + start) / 2
         attempt, start = (
             _with_sensitive_layers_moved(checker, job.between(start, end), attempt),
@@ -34,6 +36,13 @@ def more_exact_until_passing(checker: Checker, job: Job, attempt: Attempt) -> At
     if attempt.has_failed and _repeats_earlier_choices(job, attempt.built):
         attempt = checker.with_default_tolerance(attempt)
     return _with_warning(attempt, first, job.options)
+
+
+def _is_exact_enough(attempt: Attempt, options: Options) -> bool:
+    check, had_samples = attempt.check, options.samples or options.formats is not None
+    if attempt.has_failed or options.precision is not Precision.AUTO or had_samples:
+        return not attempt.has_failed
+    return not check.error or check.error <= _SHARE_WITHOUT_SAMPLES * (check.tolerance or 0)
 
 
 def _repeats_earlier_choices(job: Job, built: Built) -> bool:
@@ -66,7 +75,7 @@ def _with_sensitive_layers_moved(checker: Checker, job: Job, failed: Attempt) ->
     def passes(count: int) -> bool:
         attempts[count] = checker.attempt(plan.with_layers(layers[:count], better))
         job.progress(1 - 0.7 ** (len(attempts) + 1))
-        return not attempts[count].has_failed
+        return _is_exact_enough(attempts[count], options)
 
     count = fewest_to_keep(list(errors.values()), failed.check, passes, effort)
     return attempts.get(count) or checker.attempt(plan.with_layers(layers, better))
