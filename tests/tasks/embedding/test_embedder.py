@@ -49,11 +49,11 @@ def test_a_shortened_unit_vector_is_a_unit_vector(embedder):
     assert_close(embedder.embed(TEXTS, dimensions=4), unit(embedder.embed(TEXTS)[:, :4]))
 
 
-def test_a_stream_of_texts_is_read_only_a_little_ahead(embedder):
+def test_a_stream_of_texts_is_read_only_a_bounded_way_ahead(embedder):
     numbers = itertools.count()
     vectors = embedder.embed_each(f"text {number}" for number in numbers)
     assert_close(next(vectors), embedder.embed("text 0"))
-    assert next(numbers) < 1000
+    assert next(numbers) < 10_000
 
 
 def test_concurrent_calls_get_the_same_bits_as_one_call(embedder):

@@ -41,14 +41,13 @@ class Embedder(TextEncoder):
         super().__init__(folder, Purpose.EMBED, load_options)
 
     def _inspect(self, folder: ModelFolder) -> None:
-        """A first run shows the ranks and the width, which many exports leave open."""
-        [probe] = self._encoded(["a"], lambda _: None)
+        probe = self._probe("a")
         ranks = {name: np.ndim(output) for name, output in probe.outputs.items()}
         named = [name for name in _OF_TOKENS if name in ranks]
-        of_tokens = named or [n for n, rank in ranks.items() if rank == 3 and n != "logits"]
+        of_tokens = named or [n for n, rank in ranks.items() if rank == 2 and n != "logits"]
         if self._pooling and of_tokens:
             self._output = of_tokens[0]
-        elif _OF_TEXT in ranks or ([*ranks.values()] == [2] and "logits" not in ranks):
+        elif _OF_TEXT in ranks or ([*ranks.values()] == [1] and "logits" not in ranks):
             self._output = _OF_TEXT if _OF_TEXT in ranks else next(iter(ranks))
             self._pooling, self._steps = None, ()
         elif of_tokens:
@@ -112,7 +111,7 @@ class Embedder(TextEncoder):
         prompt, watch = self._prompt(prompt_name), start_watch("embedding", timeout, cancel, None)
         prompted = (prompt + text for text in checked_texts(texts, "texts"))
         prompt_length = self._prompt_length(prompt)
-        vectors = (self._vector(each, prompt_length) for each in self._encoded(prompted, watch))
+        vectors = self._encoded(prompted, watch, lambda each: self._vector(each, prompt_length))
         if dimensions in (None, self._dimensions):
             return vectors
         shortened = (vector[:dimensions] for vector in vectors)
@@ -140,9 +139,9 @@ class Embedder(TextEncoder):
         return len(ids) - bool(ids and ids[-1] in self._tokenizer.special_ids.values())
 
     def _vector(self, encoded: Encoded, prompt_length: int) -> Array:
-        vector: Array = encoded.outputs[self._output][0]
+        vector: Array = encoded.outputs[self._output]
         if self._pooling:
             vector = self._pooling(vector[: encoded.length], prompt_length)
         for step in self._steps:
             vector = step(vector)
-        return vector.astype(np.float32, copy=False)
+        return vector.astype(np.float32)  # A copy, which does not keep its stack's outputs alive.

@@ -1,15 +1,15 @@
 """Runs texts through an encoder: tokenized, truncated, and each at its own length.
 
-Every text is a request to a Batcher, so texts from concurrent calls share batches, no padding is
-computed, and a text's result does not depend on its neighbours.
+Texts of equal length are stacked into one request to a Batcher. So no padding is computed, and
+concurrent calls share batches. Where rows could affect each other, each text is a request.
 """
 
 import collections
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, wait
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -19,11 +19,14 @@ from onnxkiln.base.runner import Watch
 from onnxkiln.base.signature import describe_surrogate, listed
 from onnxkiln.base.specs import Array, TensorSpec
 from onnxkiln.runtime.batching.batcher import Batcher
+from onnxkiln.runtime.batching.rows import row_dependence
 from onnxkiln.runtime.loading import load
 from onnxkiln.tasks.folder import ModelFolder
 from onnxkiln.tasks.purpose import Purpose
 from onnxkiln.tasks.settings import integer
 from onnxkiln.tasks.tokenizer import Encoding, Tokenizer
+
+T = TypeVar("T")
 
 Text = str | tuple[str, str]
 Answer = dict[str, Array]
@@ -31,13 +34,15 @@ Answer = dict[str, Array]
 _FED = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 _PAST = "past_key_values"  # Of a decoder that embeds. It stays empty.
 _TEXTS_TOKENIZED_AT_ONCE = 64
-_MOST_TOKENS_IN_FLIGHT = 4096  # For each call. It bounds the memory, and still fills two batches.
+_TOKENS_IN_A_WINDOW = 1 << 15  # A call reads this far ahead, to find texts of equal length.
+_TOKENS_IN_A_STACK = 512  # A matrix product is no faster for each row beyond this.
+_MOST_TOKENS_IN_FLIGHT = 4096  # For each call. It bounds the memory.
 _WATCH_SECONDS = 0.02
 _NO_LIMIT = 10**9  # transformers writes 1e30 for a tokenizer that has no longest length.
 
 
 class Encoded(NamedTuple):
-    """The model's outputs for one text, with a batch axis of 1."""
+    """The model's outputs for one text, without their batch axis."""
 
     outputs: Answer
     length: int  # In tokens.
@@ -62,6 +67,7 @@ class TextEncoder:
             self._limit = min(filter(None, [_longest(folder), self._fixed_length]), default=None)
             self._tokenizer = Tokenizer(folder, truncate_to=self._limit)
             self._batcher = Batcher(self._session, max_wait=0)
+            self._has_independent_rows = row_dependence(self._session, None) is None
             opened.callback(self._batcher.close, drain=False)
             self._inspect(folder)
             self._opened = opened.pop_all()
@@ -103,45 +109,83 @@ class TextEncoder:
                 some = [t.lower() if isinstance(t, str) else _lowered(t) for t in some]
             yield from self._tokenizer.encode_batch(some)
 
-    def _encoded(self, texts: Iterable[Text], watch: Watch) -> Iterator[Encoded]:
+    def _encoded(
+        self, texts: Iterable[Text], watch: Watch, finish: Callable[[Encoded], T]
+    ) -> Iterator[T]:
+        """What `finish` makes of each text's outputs, in the order of the texts."""
         if self._closed:
             raise KilnError(f"{self._label} is closed")
-        pending, in_flight = collections.deque[tuple[Future[Answer], int]](), 0
-
-        def oldest() -> Encoded:
+        window, tokens = list[Encoding](), 0
+        for encoding in self._tokenized(texts):
             watch(0.0)
-            while not pending[0][0].done():
-                wait([pending[0][0]], _WATCH_SECONDS)
+            window.append(encoding)
+            tokens += len(encoding.ids) + 1
+            if tokens >= _TOKENS_IN_A_WINDOW:
+                yield from self._run(window, watch, finish)
+                window, tokens = [], 0
+        yield from self._run(window, watch, finish)
+
+    def _run(self, window: list[Encoding], watch: Watch, finish: Callable[[Encoded], T]) -> list[T]:
+        results: dict[int, T] = {}
+        pending, in_flight = collections.deque[tuple[Future[Answer], list[int]]](), 0
+
+        def finish_oldest() -> None:
+            future, members = pending[0]
+            watch(0.0)
+            while not wait([future], _WATCH_SECONDS).done:
                 watch(0.0)
-            future, length = pending.popleft()
-            return Encoded(future.result(), length)
+            for row, member in enumerate(members):
+                outputs = {name: x[row] for name, x in future.result().items() if np.ndim(x)}
+                results[member] = finish(Encoded(outputs, len(window[member].ids)))
+            pending.popleft()
+
+        def size(members: list[int]) -> int:
+            return len(members) * (self._fixed_length or len(window[members[0]].ids) + 1)
 
         try:
-            for encoding in self._tokenized(texts):
-                feed = self._feed(encoding)
-                pending.append((self._batcher.submit(feed), len(encoding.ids)))
-                in_flight += pending[-1][1] + 1
-                while in_flight > _MOST_TOKENS_IN_FLIGHT:
-                    in_flight -= pending[0][1] + 1
-                    yield oldest()
+            for members in self._stacks(window):
+                feed = self._feed([window[member] for member in members])
+                pending.append((self._batcher.submit(feed), members))
+                in_flight += size(members)
+                while in_flight > _MOST_TOKENS_IN_FLIGHT and len(pending) > 1:
+                    in_flight -= size(pending[0][1])
+                    finish_oldest()
             while pending:
-                yield oldest()
+                finish_oldest()
         finally:
             for future, _ in pending:
                 future.cancel()
+        return [results[member] for member in range(len(window))]
 
-    def _feed(self, encoding: Encoding) -> Answer:
+    def _stacks(self, window: list[Encoding]) -> Iterator[list[int]]:
+        """The texts that share each request. Those of one length need no padding to be stacked."""
+        by_length = collections.defaultdict(list)
+        for member, encoding in enumerate(window):
+            by_length[len(encoding.ids)].append(member)
+        for length, members in by_length.items():
+            rows = _TOKENS_IN_A_STACK // (self._fixed_length or length or 1)
+            step = max(rows, 1) if self._has_independent_rows else 1
+            yield from (members[start : start + step] for start in range(0, len(members), step))
+
+    def _feed(self, stack: list[Encoding]) -> Answer:
         """A text with no tokens at all gets one, since few models take an empty sequence."""
-        count = len(encoding.ids)
-        rows = np.zeros((len(_FED), 1, self._fixed_length or count or 1), np.int64)
-        rows[0, 0, :count], rows[1, 0, : count or 1] = encoding.ids, 1
-        rows[2, 0, :count], rows[3, 0] = encoding.type_ids, np.arange(rows.shape[-1])
+        count = len(stack[0].ids)
+        fed = np.zeros((len(_FED), len(stack), self._fixed_length or count or 1), np.int64)
+        ids, mask, type_ids, positions = fed
+        ids[:, :count] = [each.ids for each in stack]
+        type_ids[:, :count] = [each.type_ids for each in stack]
+        mask[:, : count or 1], positions[:] = 1, np.arange(fed.shape[-1])
         return {
-            name: rows[_FED.index(name)].astype(spec.dtype, copy=False)
+            name: fed[_FED.index(name)].astype(spec.dtype, copy=False)
             if name in _FED
-            else _empty_past(spec)
+            else _empty_past(spec, len(stack))
             for name, spec in self._inputs.items()
         }
+
+    def _probe(self, text: Text) -> Encoded:
+        """A first run shows the ranks and widths of the outputs, which many exports leave open."""
+        [encoded] = self._encoded([text], lambda _: None, lambda each: each)
+        return encoded
 
 
 def checked_text(text: object, name: str) -> str:
@@ -179,9 +223,9 @@ def _fed_inputs(specs: Iterable[TensorSpec], label: str) -> dict[str, TensorSpec
     return fed
 
 
-def _empty_past(spec: TensorSpec) -> Array:
+def _empty_past(spec: TensorSpec, rows: int) -> Array:
     sizes = [size if isinstance(size, int) else 0 for size in spec.shape or ()]
-    return np.zeros([1, *sizes[1:]], spec.dtype)
+    return np.zeros([rows, *sizes[1:]], spec.dtype)
 
 
 def _longest(folder: ModelFolder) -> int | None:

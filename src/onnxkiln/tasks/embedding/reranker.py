@@ -1,5 +1,6 @@
 """`Reranker`: how well each document answers a query."""
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -34,15 +35,15 @@ class Reranker(TextEncoder):
         super().__init__(folder, Purpose.RERANK, load_options)
 
     def _inspect(self, folder: ModelFolder) -> None:
-        [probe] = self._encoded([("a", "b")], lambda _: None)
+        probe = self._probe(("a", "b"))
         self._output = "logits" if "logits" in probe.outputs else next(iter(probe.outputs))
         shape = np.shape(probe.outputs[self._output])
-        if len(shape) not in (1, 2) or (self._output != "logits" and shape[-1] > 2):
+        if len(shape) > 1 or (self._output != "logits" and math.prod(shape) > 2):
             raise ModelError(
                 f'{folder.label} is not a cross-encoder: it gives "{self._output}" of shape '
                 f"{shape} for a pair of texts, and no score. Use an Embedder for embeddings."
             )
-        self._shape = shape[1:] if shape[-1] > 1 else ()
+        self._shape = shape if math.prod(shape) > 1 else ()
         settings = folder.settings_in("config_sentence_transformers.json", "config.json")
         stored = (settings.read(key, activation, None) for key in _ACTIVATION_KEYS)
         usual = activation("torch.nn.Identity" if self._shape else "torch.nn.Sigmoid")
@@ -66,8 +67,9 @@ class Reranker(TextEncoder):
         `cancel` is set or `timeout` seconds have passed.
         """
         watch = start_watch("reranking", timeout, cancel, None)
-        answers = self._encoded(self._pairs(query, documents), watch)
-        logits = np.array([each.outputs[self._output] for each in answers], np.float32)
+        pairs = self._pairs(query, documents)
+        scores = self._encoded(pairs, watch, lambda each: each.outputs[self._output])
+        logits = np.array([*scores], np.float32)
         return self._activation(logits.reshape(-1, *self._shape))
 
     def count_tokens(self, query: str, documents: Iterable[str]) -> int:
