@@ -157,6 +157,13 @@ SECTIONS = {
         "overload.measure",
         ["hang-up", "stall", "abandon", "stop", "json"],
     ),
+    "web": Section(
+        "In Chromium, beside onnxruntime-web",
+        "web.measure",
+        [*(key for key, row in ROWS.items() if row.in_mean), "minilm-int8", "decoding", "start"],
+        "web.summarize",
+        shown_columns=["onnxkiln", "onnxruntime-web", "speed over it", "with no relaxed SIMD"],
+    ),
     "nodes": Section("Nodes after clean-up", "nodes.measure"),
     "webgpu": Section("WebGPU and float16", "webgpu.measure"),
 }

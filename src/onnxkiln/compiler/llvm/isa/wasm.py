@@ -21,7 +21,8 @@ from onnxkiln.compiler.tensor.operands import Operands
 
 # Every browser that has SIMD and shared memory has these too.
 _BASE_FEATURES = ("atomics", "bulk-memory", "mutable-globals", "nontrapping-fptoint", "sign-ext")
-_SHAPES = tile_shapes(8, 4)
+# A tile of over ten sums spills some, and is up to twice as slow.
+_SHAPES = tile_shapes(8, 4, 3)
 
 
 class Wasm(Isa):
