@@ -131,6 +131,11 @@ SECTIONS = {
         "generation.measure",
         [f"{weights}-{n}" for weights in ("4-bit", "8-bit", "float32") for n in (128, 1920)],
     ),
+    "chat": Section(
+        "Chats with SmolLM2 in 4 bits",
+        "chat.measure",
+        ["second-turn", "edit", "prose", "schema", "pause", "sixteen", "sixteen-llama"],
+    ),
     "quality": Section("Agreement with float32", "generation.measure_quality"),
     "speech": Section("Transcribing 30 s into 100 tokens", "generation.measure_whisper"),
     "steps": Section(

@@ -8,6 +8,7 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
+from onnxruntime.quantization import quantize_dynamic
 
 from benchmarks.decoders import export_folder as real_export
 from benchmarks.suite import LIBRARIES_PYTHON
@@ -20,7 +21,7 @@ from tests.support import decoders
 from tests.support.chats import chat_folder
 from tests.support.decoders import LAYERS, WIDTH, export_folder
 from tests.support.long_decoders import BY_IF, greedy_without_a_cache, prompt_of, rotary_decoder
-from tests.support.models import build, normal
+from tests.support.models import build, normal, save
 
 TEXT = np.random.default_rng(0).integers(0, 256, 500).tolist()
 POSITION_BYTES = 2 * LAYERS * WIDTH * 4
@@ -114,6 +115,16 @@ def test_onnx_runtime_reuses_only_whole_chunks_since_its_rounding_depends_on_the
     with Generator(folder, target="ort") as generator, plainly(folder, target="ort") as plain:
         found = [cached_tokens(generator, plain, TEXT[:n]) for n in (300, 400, 200)]
     assert found == [0, CHUNK, 0]
+
+
+@pytest.mark.slow
+def test_a_model_that_quantizes_a_whole_step_with_one_scale_saves_no_work(tmp_path, fed):
+    folder, source = chat_folder(tmp_path / "quantized"), save(decoders.decoder(), tmp_path)
+    quantize_dynamic(source, folder / "model.onnx", op_types_to_quantize=["MatMul"])
+    with Generator(folder, target="native") as generator, plainly(folder) as plain:
+        for length in (40, 50):
+            assert cached_tokens(generator, plain, [65] * length, logit_bias={65: 99}) == 0
+    assert {size for (size,) in fed} == {1, 40, 50}
 
 
 def test_a_state_that_cannot_rewind_is_reused_from_its_snapshots(tmp_path):

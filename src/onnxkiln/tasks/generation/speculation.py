@@ -112,6 +112,7 @@ class Guesser:
             if self._rested < self._rest:
                 return []
             count, self._rest, self._rested = min(most, 2), 2 * self._rest, 0
+            self._draft_cost /= 2  # It may have been timed at a bad moment.
         elif speedup <= to_beat:
             return []
         start = time.perf_counter()
