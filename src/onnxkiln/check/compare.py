@@ -182,8 +182,8 @@ def _tensor_difference(actual: Array, expected: Array, rule: Rule) -> Difference
     share = wrong / expected.size
     if is_rounded(expected, rule):
         # Rounding moves many of these by one step.
-        largest = np.abs(expected.astype(np.float64)).max() or 1.0
-        share = min(share, float(np.abs(gaps(actual, expected)).max() / largest))
+        scale = np.abs(expected.astype(np.float64)).max() or 1.0
+        share = min(share, float(np.abs(gaps(actual, expected)).max() / scale))
     return Difference(share)
 
 
