@@ -56,14 +56,14 @@ def _server(batcher: onnxkiln.Batcher, quick: bool) -> list[Figure]:
     messages = [_message(request) for request in requests]
     direct, served = [], []
     with serving(model_path("minilm"), "--threads", contest.THREADS, *_flags()) as server:
-        asyncio.run(_over_http(server.port, messages, CLIENTS))
+        asyncio.run(exchange(server.port, messages, CLIENTS))
         for _ in range(1 if quick else 5):
             direct.append(asyncio.run(_in_process(batcher, requests)))
-            served.append(asyncio.run(_over_http(server.port, messages, CLIENTS)))
+            served.append(asyncio.run(exchange(server.port, messages, CLIENTS)))
         peaks, statuses = [], Counter[int]()
         for clients, repeats in ((CLIENTS, 1), (4 * CLIENTS, 1), (4 * CLIENTS, 4)):
             with _peak_memory(server.process.pid) as peak:
-                load = asyncio.run(_over_http(server.port, messages * repeats, clients))
+                load = asyncio.run(exchange(server.port, messages * repeats, clients))
             peaks.append(peak[0])
             statuses += load.statuses
     assert all(load.statuses == {200: len(requests)} for load in served)
@@ -138,7 +138,7 @@ async def _in_process(batcher: onnxkiln.Batcher, requests: Sequence[Inputs]) -> 
     return await _together(client, CLIENTS)
 
 
-async def _over_http(port: int, messages: Sequence[bytes], clients: int) -> Load:
+async def exchange(port: int, messages: Sequence[bytes], clients: int) -> Load:
     waiting = iter(messages)
 
     async def client(load: Load) -> None:
@@ -147,7 +147,10 @@ async def _over_http(port: int, messages: Sequence[bytes], clients: int) -> Load
             start = time.perf_counter()
             writer.write(message)
             head = await reader.readuntil(b"\r\n\r\n")
-            await reader.readexactly(int(re.search(rb"\ncontent-length: (\d+)", head)[1]))
+            if length := re.search(rb"\ncontent-length: (\d+)", head):
+                await reader.readexactly(int(length[1]))
+            else:
+                await reader.readuntil(b"\r\n0\r\n\r\n")  # The last chunk of a stream.
             load.latencies.append(time.perf_counter() - start)
             load.statuses[int(head[9:12])] += 1
         writer.close()
@@ -175,10 +178,12 @@ def _message(request: Inputs) -> bytes:
     ]
     head = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}}).encode()
     body = head + b"".join(array.tobytes() for array in request.values())
-    return (
-        f"POST /v2/models/model/infer HTTP/1.1\r\nHost: 127.0.0.1\r\n"
-        f"Inference-Header-Content-Length: {len(head)}\r\nContent-Length: {len(body)}\r\n\r\n"
-    ).encode() + body
+    return post("/v2/models/model/infer", body, f"Inference-Header-Content-Length: {len(head)}")
+
+
+def post(path: str, body: bytes, *headers: str) -> bytes:
+    lines = f"POST {path} HTTP/1.1", "Host: 127.0.0.1", f"Content-Length: {len(body)}", *headers
+    return "\r\n".join([*lines, "", ""]).encode() + body
 
 
 def _rate(row: str, count: int, seconds: Sequence[float]) -> Figure:

@@ -23,11 +23,18 @@ IndependentRows = Annotated[
 
 @takes_load_options
 def command(
-    source: Annotated[str, Argument(metavar="DIR", help="A folder of models, or one model.")],
+    source: Annotated[
+        str,
+        Argument(metavar="MODEL", help="A model's folder, file or address, or a folder of models."),
+    ],
     options: LoadOptions,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="The port. 0 takes a free one.")] = 8000,
     name: Annotated[str | None, Option(help="The name of a model that is given directly.")] = None,
+    pooling: Annotated[
+        str | None,
+        Option(metavar="mean|cls|last", help="How an embedder pools, if its folder does not say."),
+    ] = None,
     workers: Annotated[int, Option(min=1, help="Processes. They share the weights.")] = 1,
     preload: Annotated[bool, Option("--preload", help="Load every model at the start.")] = False,
     idle_timeout: Annotated[
@@ -48,6 +55,9 @@ def command(
     max_answers: Annotated[
         str, Option(metavar="SIZE", help="The most memory for answers that are being sent.")
     ] = "256MiB",
+    max_audio: Annotated[
+        float, Option(min=1, metavar="SECONDS", help="The longest recording to transcribe.")
+    ] = 7200,
     request_timeout: Annotated[
         float,
         Option(
@@ -69,10 +79,11 @@ def command(
     ] = None,
     shape: Shapes = None,
 ) -> None:
-    """Serve models over HTTP with the Open Inference Protocol (KServe v2)."""
+    """Serve models over HTTP, with OpenAI's API and the Open Inference Protocol (KServe v2)."""
     require_extra("serve")
     from onnxkiln.serving.http.server import serve
     from onnxkiln.serving.http.settings import ServerSettings
+    from onnxkiln.tasks.folder import hub_address
 
     if token is not None and not token.strip():
         raise InputError("the token is empty. Give one, or leave --token out to serve everyone")
@@ -81,8 +92,9 @@ def command(
             "--request-timeout, --client-timeout and --shutdown-timeout must be finite"
         )
     settings = ServerSettings(
-        source=source,
+        source=hub_address(source) or source,
         name=name,
+        pooling=pooling,
         host=host,
         port=port,
         workers=workers,
@@ -95,6 +107,7 @@ def command(
         max_body=parse_size(max_body, "--max-body"),
         max_memory=parse_size(max_memory, "--max-memory"),
         max_answers=parse_size(max_answers, "--max-answers"),
+        max_audio=max_audio,
         request_timeout=request_timeout,
         client_timeout=client_timeout,
         shutdown_timeout=shutdown_timeout,

@@ -5,7 +5,14 @@ from importlib.util import find_spec
 from onnxkiln.base.errors import KilnError
 
 _MODULES = {
-    "serve": ("starlette", "uvicorn", "orjson", "prometheus_client"),
+    "serve": (
+        "starlette",
+        "uvicorn",
+        "orjson",
+        "prometheus_client",
+        "pydantic",
+        "python_multipart",
+    ),
     "ray": ("ray", "pyarrow", "pandas"),
 }
 

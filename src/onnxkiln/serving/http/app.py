@@ -1,8 +1,7 @@
-"""The endpoints of the Open Inference Protocol, and of its repository extension."""
+"""The routes, and the endpoints of the Open Inference Protocol and its repository extension."""
 
 import asyncio
 import hmac
-import json
 import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
@@ -22,12 +21,16 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from onnxkiln import __version__
 from onnxkiln.base.errors import KilnError
 from onnxkiln.serving.http import messages
-from onnxkiln.serving.http.budget import Lease
-from onnxkiln.serving.http.connection import read_body
-from onnxkiln.serving.http.errors import HTTPError, status_of
+from onnxkiln.serving.http.budget import Budgets, Lease
+from onnxkiln.serving.http.connection import json_response, read_body
+from onnxkiln.serving.http.errors import HTTPError, as_http_error, error_body
 from onnxkiln.serving.http.infer import Infer
+from onnxkiln.serving.http.layout import find_exports, find_files, names_a_file, names_a_hub_folder
 from onnxkiln.serving.http.metrics import Metrics
+from onnxkiln.serving.http.openai.routes import openai_routes
+from onnxkiln.serving.http.openai.served import ServedTask
 from onnxkiln.serving.http.repository import Repository
+from onnxkiln.serving.http.served import ServedSession
 from onnxkiln.serving.http.settings import ServerSettings
 from onnxkiln.serving.http.versions import Version
 
@@ -51,6 +54,7 @@ def create_app(settings: ServerSettings) -> ASGIApp:
             Route("/v2/repository/models/{name}/load", api.load, methods=["POST"]),
             Route("/v2/repository/models/{name}/unload", api.unload, methods=["POST"]),
             Route("/metrics", api.metrics),
+            *api.openai,
         ],
         exception_handlers=dict.fromkeys((KilnError, HTTPException, Exception), _on_error),
         lifespan=api.lifespan,
@@ -63,45 +67,58 @@ class Endpoints:
     def __init__(self, settings: ServerSettings) -> None:
         self._settings = settings
         self._metrics = Metrics(settings.shared_folder)
-        self._repository = Repository(settings, self._metrics)
-        self.infer = Infer(settings, self._repository, self._metrics)
+        self._budgets = Budgets(settings)
+        self._sessions = Repository(settings, self._metrics, find_files, ServedSession)
+        self._tasks = Repository(settings, self._metrics, find_exports, ServedTask)
+        self._repositories: list[Repository[Any]] = [self._sessions, self._tasks]
+        self.infer = Infer(settings, self._sessions, self._metrics, self._budgets)
+        self.openai = openai_routes(settings, self._tasks, self._metrics, self._budgets)
 
     @asynccontextmanager
     async def lifespan(self, _: Starlette) -> AsyncIterator[None]:
-        await self._repository.start()
+        preload, source = self._settings.preload, self._settings.source
+        await self._sessions.start(preload=preload)
+        # A file may be meant for tensors alone, and a folder on the hub is meant for nothing else.
+        await self._tasks.start(
+            preload=names_a_hub_folder(source) or (preload and not names_a_file(source))
+        )
         yield
         await self.infer.decoder.close()
-        await self._repository.stop()
+        await asyncio.gather(*(each.stop() for each in self._repositories))
         self._metrics.close(os.getpid())
 
     async def live(self, _: Request) -> Response:
-        return _json({"live": True})
+        return json_response({"live": True})
 
     async def ready(self, _: Request) -> Response:
-        ready = self._repository.ready
-        return _json({"live": True, "ready": ready}, _health(ready))
+        ready = all(each.ready for each in self._repositories)
+        return json_response({"live": True, "ready": ready}, _health(ready))
 
     async def server_metadata(self, _: Request) -> Response:
         extensions = ["binary_tensor_data", "model_repository"]
-        return _json({"name": "onnxkiln", "version": __version__, "extensions": extensions})
+        return json_response({"name": "onnxkiln", "version": __version__, "extensions": extensions})
 
     async def model_ready(self, request: Request) -> Response:
         """A model is ready if it is open, or if only idleness closed it."""
         await self._catch_up()
-        version = await self._version(request)
+        path = request.path_params
+        version = await (await self._holders(path["name"]))[0].find(
+            path["name"], path.get("version")
+        )
         if not (version.has_loaded or version.loading or version.withdrawn):
             version.refresh()
             if version.loading:
                 await asyncio.wait([version.loading], timeout=_FIRST_LOAD_SECONDS)
         usable = version.served is not None or (version.has_loaded and not version.failure)
         ready = usable and not version.withdrawn
-        return _json({"name": version.name, "ready": ready}, _health(ready))
+        return json_response({"name": version.name, "ready": ready}, _health(ready))
 
     async def model_metadata(self, request: Request) -> Response:
-        version = await self._version(request)
-        numbers = sorted(self._repository.models[version.name], key=int)
+        path = request.path_params
+        version = await self._sessions.find(path["name"], path.get("version"))
+        numbers = sorted(self._sessions.models[version.name], key=int)
         with await version.open() as served:
-            return _json(
+            return json_response(
                 {
                     "name": version.name,
                     "versions": numbers,
@@ -116,46 +133,59 @@ class Endpoints:
 
     async def index(self, request: Request) -> Response:
         only_ready = messages.optional(await self._options(request), "ready", bool)
-        await self._repository.scan()
+        await self._scan()
         await self._catch_up()
-        versions = sorted(
-            self._repository.versions(), key=lambda each: (each.name, int(each.number))
-        )
-        return _json([_state(each) for each in versions if each.served or not only_ready])
+        listed = {
+            (each.name, int(each.number)): each
+            for repository in reversed(self._repositories)
+            for each in repository.versions()
+        }
+        versions = (listed[key] for key in sorted(listed))
+        return json_response([_state(each) for each in versions if each.served or not only_ready])
 
     async def load(self, request: Request) -> Response:
         parameters = messages.optional(await self._options(request), "parameters", dict) or {}
         if any(key == "config" or key.startswith("file:") for key in parameters):
             raise HTTPError("this server loads only the files in its folder, as they are")
-        await self._repository.load(request.path_params["name"])
-        return _json({})
+        name = request.path_params["name"]
+        await (await self._holders(name))[0].load(name)
+        return json_response({})
 
     async def unload(self, request: Request) -> Response:
         await self._options(request)
-        await self._repository.unload(request.path_params["name"])
-        return _json({})
+        for repository in await self._holders(name := request.path_params["name"]):
+            await repository.unload(name)
+        return json_response({})
 
     async def metrics(self, _: Request) -> Response:
-        self._repository.measure_queues()
+        for repository in self._repositories:
+            repository.measure_queues()
         return Response(self._metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
-    async def _version(self, request: Request) -> Version:
-        path = request.path_params
-        return await self._repository.find(path["name"], path.get("version"))
+    async def _scan(self) -> None:
+        for repository in self._repositories:
+            await repository.scan()
+
+    async def _holders(self, name: str) -> list[Repository[Any]]:
+        """The repositories that have this model. A file with configs beside it is in both."""
+        if name not in self._sessions.models:
+            await self._scan()
+        return [each for each in self._repositories if name in each.models] or [self._sessions]
 
     async def _options(self, request: Request) -> dict[str, Any]:
         limit = min(self._settings.max_body, messages.QUICK_BYTES)
-        with Lease(self.infer.bodies) as lease:
+        with Lease(self._budgets.bodies) as lease:
             data = await read_body(request, lease, limit, self._settings.client_timeout)
             return messages.read_object(data) if data.strip() else {}
 
     async def _catch_up(self) -> None:
         """Apply the commands that other workers received, so that all report the same state."""
-        self._repository.apply_commands()
+        for repository in self._repositories:
+            repository.apply_commands()
         await asyncio.sleep(0)
 
 
-def _state(version: Version) -> dict[str, str]:
+def _state(version: Version[Any]) -> dict[str, str]:
     if version.served:
         state, reason = "READY", version.failure or ""
     elif version.loading:
@@ -173,11 +203,12 @@ def _with_token_check(app: ASGIApp, token: str) -> ASGIApp:
             scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
             matches = hmac.compare_digest(given.strip().encode("latin-1"), token.encode())
             if not (matches and scheme.lower() == "bearer"):
-                answer = _json(
-                    {"error": "send the server's token as `Authorization: Bearer TOKEN`"},
+                refusal = HTTPError(
+                    "send the server's token as `Authorization: Bearer TOKEN`",
                     HTTPStatus.UNAUTHORIZED,
-                    {"www-authenticate": "Bearer"},
+                    code="invalid_api_key",
                 )
+                answer = _error(refusal, scope["path"], {"www-authenticate": "Bearer"})
         await answer(scope, receive, send)
 
     return guard
@@ -188,22 +219,18 @@ async def _on_error(request: Request, error: Exception) -> Response:
         unquote_to_bytes(request.scope["raw_path"]).decode()
     except UnicodeDecodeError:
         error = HTTPError("the path is not UTF-8")
+    path = request.scope["path"]
     if isinstance(error, HTTPException):
-        message = f"{error.detail}: {request.method} {request.scope['path']:.200}"
-        return _json({"error": message}, error.status_code, error.headers)
-    if not isinstance(error, KilnError):  # Starlette passes it on to the log.
-        message = f"internal error ({type(error).__name__}). The server's log has the cause"
-        return _json({"error": message}, HTTPStatus.INTERNAL_SERVER_ERROR)
-    status = status_of(error)
-    busy = status == HTTPStatus.SERVICE_UNAVAILABLE
-    return _json({"error": str(error)}, status, {"retry-after": "1"} if busy else None)
+        message = f"{error.detail}: {request.method} {path:.200}"
+        return _error(HTTPError(message, error.status_code), path, error.headers)
+    told = as_http_error(error)  # Starlette passes an unforeseen one on to the log.
+    busy = told.status == HTTPStatus.SERVICE_UNAVAILABLE
+    return _error(told, path, {"retry-after": "1"} if busy else None)
+
+
+def _error(error: HTTPError, path: str, headers: Mapping[str, str] | None) -> Response:
+    return json_response(error_body(error, path), error.status, headers)
 
 
 def _health(healthy: bool) -> HTTPStatus:
     return HTTPStatus.OK if healthy else HTTPStatus.BAD_REQUEST  # The protocol's "false" is a 4xx.
-
-
-def _json(
-    content: object, status: int = HTTPStatus.OK, headers: Mapping[str, str] | None = None
-) -> Response:
-    return Response(json.dumps(content), status, headers, "application/json")

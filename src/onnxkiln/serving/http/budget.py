@@ -1,13 +1,27 @@
 """Bounds the bytes that requests in progress hold. Used from the event loop only."""
 
 import asyncio
+from http import HTTPStatus
 from typing import Self
+
+from onnxkiln.serving.http.errors import HTTPError
+from onnxkiln.serving.http.settings import ServerSettings
+
+_LEAST_BODY_BUDGET = 256 << 20
 
 
 class Budget:
     def __init__(self, limit: int) -> None:
         self.limit = self.free = limit
         self.released = asyncio.Event()
+
+
+class Budgets:
+    """What all the routes of one worker share."""
+
+    def __init__(self, settings: ServerSettings) -> None:
+        self.bodies = Budget(max(4 * settings.max_body, _LEAST_BODY_BUDGET))
+        self.answers = Budget(settings.max_answers)
 
 
 class Lease:
@@ -36,9 +50,17 @@ class Lease:
             self.resize(size)
         return fits
 
-    async def wait_for(self, size: int) -> None:
-        while not self.try_resize(size):
-            await self._budget.released.wait()
+    async def wait_for_answer(self, size: int, seconds: float) -> None:
+        """Hold room for an answer of `size` bytes, once there is some."""
+        try:
+            async with asyncio.timeout(seconds):
+                while size and not self.try_resize(size):
+                    await self._budget.released.wait()
+        except TimeoutError:
+            raise HTTPError(
+                "the server holds too many answers that clients have yet to read. Try again later",
+                HTTPStatus.SERVICE_UNAVAILABLE,
+            ) from None
 
     def resize(self, size: int) -> None:
         """Account for memory that is in use already, whether or not it fits."""

@@ -1,6 +1,7 @@
 """Moves bodies to and from clients that may be slow, stalled or gone."""
 
 import asyncio
+import json
 import zlib
 from collections import deque
 from collections.abc import Coroutine, Iterator, Mapping, Sequence
@@ -8,6 +9,7 @@ from http import HTTPStatus
 from typing import Any, TypeVar
 
 from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
@@ -144,6 +146,12 @@ async def unless_disconnected(request: Request, work: Coroutine[Any, Any, T]) ->
                     each.cancel()
     except TimeoutError:
         raise HTTPError("the client left before its answer was ready", CLIENT_CLOSED) from None
+
+
+def json_response(
+    content: object, status: int = HTTPStatus.OK, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(json.dumps(content), status, headers, "application/json")
 
 
 async def write_body(

@@ -16,27 +16,32 @@ from onnxkiln.base.errors import KilnError
 from onnxkiln.base.signature import Signature
 from onnxkiln.runtime.batching.submission import Answer
 from onnxkiln.serving.http import messages
-from onnxkiln.serving.http.budget import Budget, Lease
+from onnxkiln.serving.http.budget import Budgets, Lease
 from onnxkiln.serving.http.connection import read_body, unless_disconnected, write_body
 from onnxkiln.serving.http.decoder import JsonDecoderPool
-from onnxkiln.serving.http.errors import HTTPError, status_of
+from onnxkiln.serving.http.errors import status_of
 from onnxkiln.serving.http.messages import Inference, Part
 from onnxkiln.serving.http.metrics import Metrics
 from onnxkiln.serving.http.repository import Repository
+from onnxkiln.serving.http.served import ServedSession
 from onnxkiln.serving.http.settings import ServerSettings
-from onnxkiln.serving.http.versions import ServedModel, Version
+from onnxkiln.serving.http.versions import Version
 
 _JSON_LENGTH = "inference-header-content-length"
-_LEAST_BODY_BUDGET = 256 << 20
 _FEW_MAPS = 4096
 _SMALL_BYTES = 16 << 10  # Converting this much takes about as long as the rest of a request.
 
 
 class Infer:
-    def __init__(self, settings: ServerSettings, repository: Repository, metrics: Metrics) -> None:
+    def __init__(
+        self,
+        settings: ServerSettings,
+        repository: Repository[ServedSession],
+        metrics: Metrics,
+        budgets: Budgets,
+    ) -> None:
         self.decoder = JsonDecoderPool()
-        self.bodies = Budget(max(4 * settings.max_body, _LEAST_BODY_BUDGET))
-        self.answers = Budget(settings.max_answers)
+        self._budgets = budgets
         self._settings = settings
         self._repository = repository
         self._metrics = metrics
@@ -45,7 +50,7 @@ class Infer:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, start = Request(scope, receive), time.perf_counter()
         model, status = "", int(HTTPStatus.INTERNAL_SERVER_ERROR)
-        with Lease(self.answers) as lease:
+        with Lease(self._budgets.answers) as lease:
             try:
                 path = request.path_params
                 version = await self._repository.find(path["name"], path.get("version"))
@@ -65,7 +70,7 @@ class Infer:
             await write_body(send, headers, text + binary)
 
     async def _respond(
-        self, request: Request, version: Version, lease: Lease
+        self, request: Request, version: Version[ServedSession], lease: Lease
     ) -> tuple[list[Part], list[Part]]:
         """The response's JSON, and the binary data that follows it."""
 
@@ -80,7 +85,7 @@ class Infer:
             return await self._encode(parts)
 
         settings = self._settings
-        with Lease(self.bodies) as held:
+        with Lease(self._budgets.bodies) as held:
             body = await read_body(request, held, settings.max_body, settings.client_timeout)
             return await unless_disconnected(request, respond(body))
 
@@ -93,7 +98,7 @@ class Infer:
         await self._take_turn(size)
         return messages.read_inference(body, json_length, signature)
 
-    async def _run(self, inference: Inference, served: ServedModel, lease: Lease) -> Answer:
+    async def _run(self, inference: Inference, served: ServedSession, lease: Lease) -> Answer:
         """Run the request, and get room for its answer.
 
         Only the run tells how much room that is. If there is too little, the answer is dropped and
@@ -118,14 +123,7 @@ class Infer:
             return timeout and max(start + timeout - time.monotonic(), 0)
 
         patience, left = self._settings.client_timeout, time_left()
-        try:
-            async with asyncio.timeout(patience if left is None else min(patience, left)):
-                await lease.wait_for(size)
-        except TimeoutError:
-            raise HTTPError(
-                "the server holds too many answers that clients have yet to read. Try again later",
-                HTTPStatus.SERVICE_UNAVAILABLE,
-            ) from None
+        await lease.wait_for_answer(size, patience if left is None else min(patience, left))
         return await run(time_left())
 
     async def _encode(self, parts: Iterable[tuple[Part, bool]]) -> tuple[list[Part], list[Part]]:

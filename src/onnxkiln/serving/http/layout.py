@@ -1,9 +1,10 @@
-"""Finds the models in a folder.
+"""Finds the models in a folder: files, which take tensors, and export folders, which take text.
 
 Names come only from listing the folder, and a name from a request is only ever looked up among
 them. It is never joined to a path, so it cannot reach outside.
 """
 
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from stat import S_ISREG
@@ -12,13 +13,16 @@ from typing import NamedTuple
 from onnxkiln.base.errors import InputError, ModelError
 from onnxkiln.base.system import local_name, map_file
 from onnxkiln.graph.io.locations import external_locations
+from onnxkiln.serving.http.settings import ServerSettings
 
 _SUFFIXES = (".onnx", ".kiln")
 _HUB = "hf://"
+_CONFIGS = ("config.json", "genai_config.json", "modules.json", "tokenizer.json")
+_TASK_SUFFIXES = (*_SUFFIXES, ".json", ".jinja", ".safetensors")  # The files that a task reads.
 
 
 class ModelFile(NamedTuple):
-    """One state of one file. It compares unequal once it or its external data has changed."""
+    """One state of a file or a folder. It compares unequal once it or its data has changed."""
 
     source: str
     modified: int = 0
@@ -26,46 +30,102 @@ class ModelFile(NamedTuple):
     external_data: tuple["ModelFile", ...] = ()
 
 
-def is_one_model(source: str) -> bool:
-    return source.startswith(_HUB) or Path(source).is_file()
+Found = dict[tuple[str, str], ModelFile]  # By name and version.
+
+
+def names_a_file(source: str) -> bool:
+    return source.lower().endswith(_SUFFIXES) if source.startswith(_HUB) else Path(source).is_file()
+
+
+def names_a_hub_folder(source: str) -> bool:
+    return source.startswith(_HUB) and not names_a_file(source)
 
 
 def check_source(source: str, name: str | None) -> None:
-    if is_one_model(source):
-        if name is not None and (not name or "/" in name):
-            raise InputError(f'--name takes a name without a slash, not "{name}"')
-    elif not Path(source).is_dir():
+    if not (source.startswith(_HUB) or Path(source).is_file() or Path(source).is_dir()):
         raise ModelError(f"{source} does not exist. Name a folder of models, or one model")
-    elif name is not None:
-        raise InputError(f"--name is for one model, but {source} is a folder")
+    if name is None:
+        return
+    if not name or ("/" in name and names_a_file(source)):
+        raise InputError(f'--name takes a name without a slash, not "{name}"')
+    if Path(source).is_dir() and not _is_export(Path(source)):
+        raise InputError(f"--name is for one model, but {source} is a folder of models")
 
 
 def with_external_data(file: ModelFile) -> ModelFile:
     """Read which data files the model names, and add their present state."""
-    if file.source.startswith(_HUB) or file.source.lower().endswith(".kiln"):
+    if file.source.startswith(_HUB):
         return file
     path = Path(file.source)
-    locations = external_locations(map_file(path))
-    return _with_data(file, (str(path.parent / local_name(each)) for each in locations))
+    paths = (
+        str(model.parent / local_name(location))
+        for model in (_models_in(path) if path.is_dir() else [path])
+        if model.suffix.lower() != ".kiln"
+        for location in external_locations(map_file(model))
+    )
+    return _with_data(file, paths)
 
 
-def find_models(
-    source: str, name: str | None, data_paths: Mapping[str, Iterable[str]]
-) -> dict[tuple[str, str], ModelFile]:
-    """The file of each (name, version). Of two files for one version, the newer counts.
+def find_files(settings: ServerSettings, data_paths: Mapping[str, Iterable[str]]) -> Found:
+    """The models that take tensors. Of two files for one version, the newer counts.
 
     `data_paths` gives the external data of the model files that have been read.
     """
-    only = (name or PurePosixPath(source.replace("\\", "/")).stem, "1")
+    source, only = settings.source, (_name_of_source(settings), "1")
     if source.startswith(_HUB):
-        return {only: ModelFile(source)}
+        return {only: ModelFile(source)} if names_a_file(source) else {}
     path = Path(source)
-    found: dict[tuple[str, str], ModelFile] = {}
+    found: Found = {}
     for key, candidate in _candidates(path) if path.is_dir() else [(only, path)]:
         file = _state_of(candidate)
         if file and (key not in found or file.modified > found[key].modified):
             found[key] = _with_data(file, data_paths.get(file.source, ()))
     return found
+
+
+def find_exports(settings: ServerSettings, data_paths: Mapping[str, Iterable[str]]) -> Found:
+    """The models that have configs beside them: the source itself, or else the folders in it."""
+    name, path = _name_of_source(settings), Path(settings.source)
+    if settings.source.startswith(_HUB):
+        return {(name, "1"): ModelFile(settings.source)}
+    folder = path.absolute().parent if path.is_file() else path
+    folder = folder.parent if folder.name == "onnx" and not _is_export(folder) else folder
+    if _is_export(folder):
+        exports = {name: (path, folder)}
+    else:
+        exports = {each.name: (each, each) for each in _listing(path) if _is_export(each)}
+    return {
+        (name, "1"): _with_data(_folder_state(source, folder), data_paths.get(str(source), ()))
+        for name, (source, folder) in exports.items()
+    }
+
+
+def _name_of_source(settings: ServerSettings) -> str:
+    source = settings.source
+    if settings.name:
+        return settings.name
+    if names_a_hub_folder(source):
+        return "/".join(source.removeprefix(_HUB).split("/")[:2]).partition("@")[0]
+    if Path(source).is_dir():
+        return Path(os.path.abspath(source)).name  # noqa: PTH100, as a link keeps its own name
+    return PurePosixPath(source.replace("\\", "/")).stem
+
+
+def _is_export(folder: Path) -> bool:
+    return any(_state_of(folder / name) for name in _CONFIGS) and bool(_models_in(folder))
+
+
+def _models_in(folder: Path) -> list[Path]:
+    entries = (*_listing(folder), *_listing(folder / "onnx"))
+    return [each for each in entries if each.suffix.lower() in _SUFFIXES and _state_of(each)]
+
+
+def _folder_state(source: Path, folder: Path) -> ModelFile:
+    paths = (path for entry in _listing(folder) for path in (entry, *_listing(entry)))
+    read = (path for path in paths if path.suffix.lower() in _TASK_SUFFIXES)
+    states = [*filter(None, map(_state_of, read))]
+    identity = (number for each in states for number in (each.modified, *each.identity))
+    return ModelFile(str(source), max((each.modified for each in states), default=0), (*identity,))
 
 
 def _with_data(file: ModelFile, paths: Iterable[str]) -> ModelFile:

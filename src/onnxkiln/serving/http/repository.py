@@ -2,25 +2,37 @@
 
 import asyncio
 import time
+from collections.abc import Callable, Iterable, Mapping
 from http import HTTPStatus
+from typing import Generic
 
+from onnxkiln.base.signature import listed
 from onnxkiln.serving.http.broadcast import Broadcast
 from onnxkiln.serving.http.errors import HTTPError
-from onnxkiln.serving.http.layout import ModelFile, find_models
+from onnxkiln.serving.http.layout import Found
 from onnxkiln.serving.http.metrics import Metrics
 from onnxkiln.serving.http.settings import ServerSettings
-from onnxkiln.serving.http.versions import Background, Version, log
+from onnxkiln.serving.http.versions import Background, Open, S, Version, log
 
 _WATCH_SECONDS = 0.5
 # A file may be replaced by deleting it first. Its open model serves on for this long.
 _MISSING_SECONDS = 3.0
 
 
-class Repository:
-    def __init__(self, settings: ServerSettings, metrics: Metrics) -> None:
-        self.models: dict[str, dict[str, Version]] = {}  # By name, then by version.
-        self._defaults: dict[str, Version] = {}
-        self._preloaded: list[Version] = []
+class Repository(Generic[S]):
+    """`find` lists the models, given the data files of those that have been read."""
+
+    def __init__(
+        self,
+        settings: ServerSettings,
+        metrics: Metrics,
+        find: Callable[[ServerSettings, Mapping[str, Iterable[str]]], Found],
+        open_: Open[S],
+    ) -> None:
+        self.models: dict[str, dict[str, Version[S]]] = {}  # By name, then by version.
+        self._defaults: dict[str, Version[S]] = {}
+        self._preloaded: list[Version[S]] = []
+        self._find, self._open = find, open_
         self._settings = settings
         self._metrics = metrics
         self._broadcast = Broadcast(settings.shared_folder)
@@ -28,9 +40,9 @@ class Repository:
         self._scanning = asyncio.Lock()
         self._scanned = 0.0
 
-    async def start(self) -> None:
+    async def start(self, *, preload: bool) -> None:
         await self.scan()
-        if self._settings.preload:
+        if preload:
             self._preloaded = [self._default(name) for name in self.models]
             for version in self._preloaded:
                 version.refresh()
@@ -48,14 +60,20 @@ class Repository:
         """Whether every model that was to load at the start has loaded."""
         return all(version.has_loaded for version in self._preloaded)
 
-    def versions(self) -> list[Version]:
+    def versions(self) -> list[Version[S]]:
         return [version for versions in self.models.values() for version in versions.values()]
 
-    async def find(self, name: str, number: str | None = None) -> Version:
+    async def find(self, name: str, number: str | None = None) -> Version[S]:
         if name not in self.models or (number and number not in self.models[name]):
             await self.scan()
         if name not in self.models:
-            raise HTTPError(f'there is no model "{name:.200}"', HTTPStatus.NOT_FOUND)
+            known = f", only {listed(sorted(self.models)[:20])}" if self.models else ""
+            raise HTTPError(
+                f'there is no model "{name:.200}"{known}',
+                HTTPStatus.NOT_FOUND,
+                field="model",
+                code="model_not_found",
+            )
         if not number:
             return self._default(name)
         if number not in self.models[name]:
@@ -86,9 +104,8 @@ class Repository:
             if self._scanned > asked:
                 return
             self._scanned = time.monotonic()
-            source, name = self._settings.source, self._settings.name
             data = {version.file.source: version.data_paths for version in self.versions()}
-            self._update(await self._background.in_thread(lambda: find_models(source, name, data)))
+            self._update(await self._background.in_thread(lambda: self._find(self._settings, data)))
 
     def apply_commands(self) -> None:
         for action, name in self._broadcast.receive():
@@ -96,12 +113,12 @@ class Repository:
 
     def measure_queues(self) -> None:
         for version in self.versions():
-            self._metrics.queue_depth.labels(version.name, version.number).set(version.queue_depth)
+            version.report_queue(version.queue_depth)
 
-    def _newest(self, name: str) -> Version:
+    def _newest(self, name: str) -> Version[S]:
         return self.models[name][max(self.models[name], key=int)]
 
-    def _default(self, name: str) -> Version:
+    def _default(self, name: str) -> Version[S]:
         """The highest version. While that is not yet open, the one before it serves on."""
         newest = self._newest(name)
         former = self._defaults.get(name)
@@ -124,13 +141,13 @@ class Repository:
         for version in versions:
             await version.unload()
 
-    def _update(self, files: dict[tuple[str, str], ModelFile]) -> None:
+    def _update(self, files: Found) -> None:
         now = time.monotonic()
         for (name, number), file in files.items():
             versions = self.models.setdefault(name, {})
             if number not in versions:
                 versions[number] = Version(
-                    name, number, file, self._settings, self._metrics, self._background
+                    name, number, file, self._open, self._settings, self._metrics, self._background
                 )
             version = versions[number]
             if version.served and version.file == file:  # Not while it is still being written.
@@ -140,12 +157,12 @@ class Repository:
             if now - version.last_seen > (_MISSING_SECONDS if version.served else 0):
                 self._forget(version)
 
-    def _forget(self, version: Version) -> None:
+    def _forget(self, version: Version[S]) -> None:
         del self.models[version.name][version.number]
         if not self.models[version.name]:
             del self.models[version.name]
         self._preloaded = [each for each in self._preloaded if each is not version]
-        self._metrics.queue_depth.labels(version.name, version.number).set(0)
+        version.report_queue(0)
         self._background.start(version.unload())
 
     async def _watch(self) -> None:

@@ -12,6 +12,7 @@ class ServerSettings:
 
     source: str  # A folder of models, or one model.
     name: str | None  # What to call that one model.
+    pooling: str | None  # For an embedder whose folder does not say.
     host: str
     port: int
     workers: int
@@ -24,6 +25,7 @@ class ServerSettings:
     max_body: int
     max_memory: int
     max_answers: int
+    max_audio: float
     request_timeout: float  # 0 lets a request run for ever.
     client_timeout: float
     shutdown_timeout: float

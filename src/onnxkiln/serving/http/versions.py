@@ -7,31 +7,26 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from functools import partial
 from http import HTTPStatus
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
-from onnxkiln.base.errors import Cancelled, KilnError
-from onnxkiln.base.signature import Signature
-from onnxkiln.base.specs import Array
-from onnxkiln.base.system import return_freed_memory
-from onnxkiln.runtime.batching.batcher import Batcher
-from onnxkiln.runtime.batching.submission import Answer, Submission
-from onnxkiln.runtime.loading import load
-from onnxkiln.runtime.session import Session, executor_of
+from onnxkiln.base.errors import KilnError
 from onnxkiln.serving.http.errors import HTTPError
 from onnxkiln.serving.http.layout import ModelFile, with_external_data
 from onnxkiln.serving.http.metrics import Metrics
+from onnxkiln.serving.http.served import Served
 from onnxkiln.serving.http.settings import ServerSettings
 
 T = TypeVar("T")
+S = TypeVar("S", bound=Served)
+
+Open = Callable[[ModelFile, ServerSettings, threading.Event], S]
 
 log = logging.getLogger("onnxkiln.serve")
 
-_QUICK_ELEMENTS = 1 << 14  # Checking and splitting more than this would hold up the event loop.
 _RETRY_SECONDS = 30  # A file that failed is tried again after this long, or once it changes.
 
 
@@ -59,68 +54,13 @@ class Background:
         self._threads.shutdown()
 
 
-class ServerBatcher(Batcher):
-    def __init__(self, session: Session, settings: ServerSettings) -> None:
-        limits = settings.max_batch, settings.max_wait, settings.max_queue
-        super().__init__(session, *limits, settings.independent_rows)
-        self._max_memory = settings.max_memory
-        self._workers.turns.expire = True
-
-    async def infer(self, inputs: Mapping[str, Array], timeout: float | None) -> Answer:
-        """Run the inputs without copying them. Cancelling this stops the run, even halfway."""
-        submission = Submission(timeout, self._max_memory, interruptible=True)
-        put = partial(self._put, submission, inputs, None, refuse=True, copy=False)
-        try:
-            if sum(array.size for array in inputs.values()) > _QUICK_ELEMENTS:
-                await asyncio.to_thread(put)
-            else:
-                put()
-            answer = await asyncio.wrap_future(submission.future)
-        except asyncio.CancelledError:
-            submission.fail(Cancelled("the request was cancelled"))
-            raise
-        # Take the arrays out, since the Future lives on until its whole batch is done.
-        return {name: answer.pop(name) for name in list(answer)}
-
-    def observe(self, on_batch: Callable[[int], object]) -> None:
-        self._workers.on_batch = on_batch
-
-
-class ServedModel:
-    """An open model. Requests hold it with `with`, and it is closed only once they have left."""
-
-    def __init__(self, file: ModelFile, settings: ServerSettings, cancel: threading.Event) -> None:
-        self.file = file
-        with ExitStack() as stack:
-            self.session = stack.enter_context(
-                load(file.source, cancel=cancel, **settings.load_options)
-            )
-            self.batcher = stack.enter_context(ServerBatcher(self.session, settings))
-            self._opened = stack.pop_all()
-        self.signature = Signature(self.session.inputs, self.session.outputs)
-        self.map_keys = executor_of(self.session).interface.map_keys
-        self.users = 0
-        self.last_used = time.monotonic()
-
-    def __enter__(self) -> "ServedModel":
-        self.users += 1
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.users -= 1
-        self.last_used = time.monotonic()
-
-    def close(self) -> None:
-        self._opened.close()
-        return_freed_memory()
-
-
-class Version:
+class Version(Generic[S]):
     def __init__(
         self,
         name: str,
         number: str,
         file: ModelFile,
+        open_: Open[S],
         settings: ServerSettings,
         metrics: Metrics,
         background: Background,
@@ -130,12 +70,13 @@ class Version:
         self.file = file
         self.data_paths: tuple[str, ...] = ()  # Its external data, as of the last load.
         self.last_seen = time.monotonic()
-        self.served: ServedModel | None = None
+        self.served: S | None = None
         self.loading: asyncio.Task[None] | None = None
         self.has_loaded = False
         self.withdrawn = False  # Unloaded by a command, and not used since.
         self._failure: tuple[ModelFile, float, str] | None = None
-        self._waiting = 0
+        self._waiting = self._reported_depth = 0
+        self._open = open_
         self._settings = settings
         self._metrics = metrics
         self._background = background
@@ -150,9 +91,14 @@ class Version:
 
     @property
     def queue_depth(self) -> int:
-        return self._waiting + (self.served.batcher.stats().queued if self.served else 0)
+        return self._waiting + (self.served.queue_depth if self.served else 0)
 
-    async def open(self) -> ServedModel:
+    def report_queue(self, depth: int) -> None:
+        """Move the gauge by the difference, since a model's tensors and its task both add to it."""
+        self._metrics.queue_depth.labels(self.name, self.number).inc(depth - self._reported_depth)
+        self._reported_depth = depth
+
+    async def open(self) -> S:
         """The open model, after loading it if need be. Enter it before the next `await`."""
         while self.served is None:
             if self._waiting >= self._settings.max_queue:
@@ -204,7 +150,7 @@ class Version:
             if self.file == listed:
                 self.file = file
             served = await background.in_thread(
-                lambda: ServedModel(file, self._settings, background.stopping)
+                lambda: self._open(file, self._settings, background.stopping)
             )
         except Exception as error:
             self._failure = (file, time.monotonic(), f"{self} cannot be loaded: {error}")
@@ -212,14 +158,14 @@ class Version:
             return
         finally:
             self.loading = None
-        served.batcher.observe(self._metrics.batch_size.labels(self.name).observe)
+        served.observe(self._metrics.batch_size.labels(self.name).observe)
         replaced, self.served = self.served, served
         self._failure, self.has_loaded = None, True
-        log.info("loaded %s on %s", self, served.session.target)
+        log.info("loaded %s on %s", self, served.target)
         if replaced:
             background.start(self._retire(replaced))
 
-    async def _retire(self, served: ServedModel) -> None:
+    async def _retire(self, served: S) -> None:
         while served.users:
             await asyncio.sleep(0.02)
         await self._background.in_thread(served.close)

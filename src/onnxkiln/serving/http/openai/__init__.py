@@ -1,0 +1,1 @@
+"""OpenAI's API under /v1. These routes only translate to the classes of `onnxkiln.tasks`."""
