@@ -55,6 +55,21 @@ def test_a_mask_with_sizes_of_its_own_broadcasts_or_not():
     assert "attention" in agrees(attention(8, 8, "?,?,?,?", MASKED), *feeds).kernels(feeds[0])
 
 
+def test_a_bias_plus_a_mask_for_each_window_is_read_without_gathers():
+    model = build(
+        """(float[B,2,13,8] q, float[B,2,8,13] k, float[B,2,13,8] v, float[B,1,13,13] mask)
+            => (float[B,2,13,8] y) {
+            products = MatMul(q, k) both = Add(bias, mask) scores = Add(products, both)
+            weights = Softmax(scores) y = MatMul(weights, v)
+        }""",
+        {"bias": normal(1, 2, 13, 13, seed=3)},
+    )
+    feed = operands(3, 13, 13) | {"k": normal(3, 2, 8, 13), "mask": normal(3, 1, 13, 13, seed=4)}
+    kernels = agrees(model, feed).compilation.kernels
+    (text,) = (text for name, text in kernels.items() if name.startswith("attention"))
+    assert "masked.gather" not in text
+
+
 def test_any_elementwise_work_on_the_scores_is_fused():
     middle = """capped = Tanh(products) both = Mul(capped, products)
         scores = Sub(both, mask) weights = Softmax(scores)"""

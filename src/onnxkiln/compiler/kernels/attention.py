@@ -115,6 +115,7 @@ class _Writer:
                 return
         blocks, vectors = code.size(self.blocks), code.size(self.vectors)
         largest_key, largest_value = (code.variable(code.constant(0, FLOAT32)) for _ in range(2))
+        measured = code.variable(-1), code.variable(-1)
         with code.loop(code.end, code.first) as unit:
             self.emitter = Emitter(code).nested({self.head: unit // blocks})
             self.first = unit % blocks * vectors // blocks
@@ -123,7 +124,11 @@ class _Writer:
             queries, keys, values = (
                 rows_of(self.emitter, tensor, self.head) for tensor in self.attention.sources
             )
-            with code.when(unit.equals(code.first) | self.first.equals(0)):  # Once for each head.
+            # They are measured once for all the heads that share these keys and values.
+            is_same = measured[0].get().equals(keys.start.address)
+            with code.when(~(is_same & measured[1].get().equals(values.start.address))):
+                measured[0].set(keys.start.address)
+                measured[1].set(values.start.address)
                 largest_value.set(self._largest(values, self.keys))
                 if self.skips:
                     largest_key.set(self._largest(keys, self.keys))
@@ -397,8 +402,7 @@ class _Writer:
         top = (self.first + vector) * lanes
         results = rows_of(self.emitter, self.attention, self.head).at(top)
         scale = self._normalizer(self.totals.load(column, lanes))
-        with code.loop(self.outputs, step=lanes) as feature:
-            mask = results.mask(feature)
+        for feature, mask in results.vectors():
             sums = self.sums.at(feature * self.width + column)
             rows = [sums.load(self.width * row, lanes) * scale for row in range(lanes)]
             for row, values in enumerate(transposed(rows)):

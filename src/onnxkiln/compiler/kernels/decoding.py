@@ -32,7 +32,6 @@ from onnxkiln.sizes.dims import Symbol
 
 # In the attention kernel, the scores of a chunk take half of a 48 KiB L1 cache.
 CHUNK = 96
-MOST_QUERIES = 8  # With more, the attention kernel is faster.
 _KEY_VECTORS = 3  # Keys are transposed and multiplied this many vectors at a time.
 _MOST_HEADS_AT_ONCE = 4
 
@@ -53,6 +52,15 @@ class Rows(NamedTuple):
         if self.features % self.span == 0:
             return None
         return code.lane_numbers(code.isa.lanes) < self.features - code.value(feature)
+
+    def vectors(self) -> Iterator[tuple[Value, Value | None]]:
+        """Loops over the features by vectors. Only a last, partial one has a mask."""
+        code = self.pitch.code
+        whole = self.features - self.features % code.isa.lanes
+        with code.loop(whole, step=code.isa.lanes) as feature:
+            yield feature, None
+        if whole < self.features:
+            yield code.constant(whole), self.mask(whole)
 
     def load(self, feature: Number) -> Value:
         """A vector of the first position's features, as float32."""
@@ -75,6 +83,15 @@ def rows_of(emitter: Emitter, tensor: Tensor, head: Symbol) -> Rows:
     return Rows(memory.at(offset), code.size(pitch), features, code.isa.lanes)
 
 
+def most_queries(group: int) -> int:
+    """With more, the attention kernel is faster. Three heads at once keep the FMA units busy."""
+    return 16 if _heads_at_once(group) >= 3 else 8
+
+
+def _heads_at_once(group: int) -> int:
+    return max(n for n in range(1, _MOST_HEADS_AT_ONCE + 1) if group % n == 0)
+
+
 def chunks_kernel(isa: Isa, chunks: AttentionChunks, score: Statement) -> Kernel:
     """`score` loops over the heads, the queries and the keys, and its body is a plain value."""
     writer = _Writer(KernelCode(isa), chunks, score)
@@ -94,7 +111,7 @@ class _Writer:
         self.code, self.chunks, self.score, self.lanes = code, chunks, score.body, code.isa.lanes
         self.head, self.query, self.key = score.loops
         self.queries, self.count, self.record = map(code.size, chunks.shape[1:])
-        self.together = max(n for n in range(1, _MOST_HEADS_AT_ONCE + 1) if chunks.group % n == 0)
+        self.together = _heads_at_once(chunks.group)
         self.zeros = code.constant(0, FLOAT32).spread(self.lanes)
         self.width = _KEY_VECTORS * self.lanes
         self.weights = Memory(code.scratch, FLOAT32)  # [head that goes together, key]

@@ -6,10 +6,11 @@ computed as well, and the match needs no rules to protect it.
 """
 
 import math
+from typing import TypeGuard
 
 from onnxkiln.base.formats import Format
 from onnxkiln.compiler.kernels.attention import MOST_FEATURES
-from onnxkiln.compiler.kernels.decoding import CHUNK, MOST_QUERIES
+from onnxkiln.compiler.kernels.decoding import CHUNK, most_queries
 from onnxkiln.compiler.select import formats
 from onnxkiln.compiler.select.products import target_isa
 from onnxkiln.compiler.select.scaled import scaled_rows
@@ -39,7 +40,7 @@ from onnxkiln.compiler.tensor.movement import (
 from onnxkiln.compiler.tensor.operands import Operands
 from onnxkiln.compiler.tensor.operations import Attention, AttentionChunks, Template
 from onnxkiln.sizes import dims
-from onnxkiln.sizes.dims import Shape, Symbol
+from onnxkiln.sizes.dims import Dim, Shape, Symbol
 
 # How many operators may lie between the scores and the softmax.
 _LONGEST_CHAIN = 24
@@ -142,7 +143,7 @@ def _build(
     origins = [softmax, *(tensor.origin for tensor in reversed(chain))]
     order = layout.with_fastest(q.order, q.rank - 1)
     chunks = _chunks((q, k, v), loops, score)
-    score = expr.replace(score, lambda node: _along_queries(node, query, key))
+    score = expr.replace(score, lambda node: _along_queries(node, loops))
     # A stream's steps must give the same bits with few queries as with many, and few use float32.
     is_streamed = isinstance(locate(k, [0] * k.rank)[0], Appended)
     format_ = formats.attention_format(static(q.shape[-1:])[0], is_decoding=chunks is not None)
@@ -157,13 +158,14 @@ def _chunks(
 ) -> AttentionChunks | None:
     """The work of a run whose queries are too few to fill the tiles, if there can be such a run."""
     heads, queries, keys = map(expr.extent, loops)
-    few = dims.choose(queries - MOST_QUERIES, 0, queries)
+    group = math.gcd(*map(_group, operands[1:]))
+    few = dims.choose(queries - most_queries(group), 0, queries)
     # The sums of a chunk need room beside the others in the attention kernel's scratch memory.
     features = sum(static([operand.shape[-1] for operand in operands[1:]]))
     if few == 0 or queries == keys or features > MOST_FEATURES:
         return None
     shape = (heads, few, dims.ceil_divide(keys, CHUNK), operands[2].shape[-1] + 2)
-    return AttentionChunks(operands, loops, score, shape, math.gcd(*map(_group, operands[1:])))
+    return AttentionChunks(operands, loops, score, shape, group)
 
 
 def _group(x: Tensor) -> int:
@@ -223,11 +225,14 @@ def _chain_to_product(scores: Tensor) -> tuple[ProductOf, list[Tensor]]:
     return products[chain[0]], chain
 
 
-def _along_queries(read: Expr, query: Symbol, key: Symbol) -> Expr | None:
+def _along_queries(read: Expr, loops: tuple[Symbol, ...]) -> Expr | None:
     """Read a mask that differs by query and key from a copy that suits the kernel's lanes."""
     if not isinstance(read, expr.Read):
         return None
-    mask = read.tensor
+    mask, (_, query, key) = read.tensor, loops
+    if _is_made_of_smaller_masks(mask, dims.product(map(expr.extent, loops))):
+        # A copy of it would be read only once, and so be fused away again, leaving gathers.
+        return expr.replace(mask.define(read.index), lambda node: _along_queries(node, loops))
     axes = [axis for axis, at in enumerate(read.index) if query in dims.symbols(at)]
     formula = isinstance(mask, Computed) and not mask.sources
     if len(axes) != 1 or key not in read.symbols or formula or stride(mask, axes[0]) == 0:
@@ -237,6 +242,12 @@ def _along_queries(read: Expr, query: Symbol, key: Symbol) -> Expr | None:
         return scope.cached(contiguous_along)(mask, axis).at(read.index)
     index = replaced(read.index, axis, query.dim // lanes)
     return _by_vectors(mask, axis).at((*index, query.dim % lanes))
+
+
+def _is_made_of_smaller_masks(mask: Tensor, scores: Dim) -> TypeGuard[Elementwise]:
+    if not isinstance(mask, Elementwise) or mask.size != scores or mask.fixed:
+        return False
+    return all(source.fixed or source.size != scores for source in mask.sources)
 
 
 @scope.cached

@@ -115,9 +115,7 @@ def product(left: Tensor, right: Tensor, geometry: Geometry, fill: Tensor | floa
     taps = static(right.shape[right.rank - 2 - tap_axes : -2])
     if math.prod(taps) > MOST_TAPS:
         raise UnsupportedError(f"a window of more than {MOST_TAPS} taps is not supported")
-    operands = _BY_LEFT_TYPE[left.dtype]
-    if operands is Operands.INT8 and _has_small_pairs(right):
-        operands = Operands.INT8_SMALL_PAIRS
+    operands = operands_for(left.dtype, right)
     microkernel = target_isa().microkernel(operands)
     if left.dtype != microkernel.left:
         left = _widened(left, microkernel.left)
@@ -162,6 +160,12 @@ def product(left: Tensor, right: Tensor, geometry: Geometry, fill: Tensor | floa
         sources,
         geometry.order,
     ).choosing(geometry.choices)
+
+
+def operands_for(left: DType, right: Tensor) -> Operands:
+    operands = _BY_LEFT_TYPE[left]
+    is_faster = operands is Operands.INT8 and _has_small_pairs(right)
+    return Operands.INT8_SMALL_PAIRS if is_faster else operands
 
 
 def _has_small_pairs(right: Tensor) -> bool:

@@ -10,14 +10,13 @@ import numpy as np
 
 from onnxkiln.base.specs import DType
 from onnxkiln.compiler.select.blocks import BlockWeights, block_weights
-from onnxkiln.compiler.select.products import Geometry, product, target_isa
+from onnxkiln.compiler.select.products import Geometry, operands_for, product, target_isa
 from onnxkiln.compiler.tensor import expr, scope
 from onnxkiln.compiler.tensor.core import Constant, Quantized, ShiftOf, Tensor, View, constant
 from onnxkiln.compiler.tensor.evaluate import value
 from onnxkiln.compiler.tensor.expr import FLOAT32, INT8, INT32, UINT8, Op
 from onnxkiln.compiler.tensor.maths import bitcast, cast, clip, reduce
 from onnxkiln.compiler.tensor.movement import expand, full, locate, pad, reshape, static, take
-from onnxkiln.compiler.tensor.operands import Operands
 from onnxkiln.compiler.tensor.operations import Template
 from onnxkiln.sizes import dims
 
@@ -75,7 +74,8 @@ def in_whole_steps(weights: Tensor) -> Tensor | None:
     found = found and _constant_along(found, [weights.rank - 2])
     if found is None or not found.zero.fixed or value(found.zero).any():
         return None
-    step = target_isa().microkernel(Operands.INT8).step_bytes
+    isa = target_isa()
+    step = isa.microkernel(operands_for(isa.left_bytes, found.integers)).per_step
     widths = [*[(0, 0)] * (weights.rank - 2), (0, -weights.shape[-2] % step), (0, 0)]
     return dequantized(pad(found.integers, widths), found.zero, found.scale)
 
