@@ -62,6 +62,23 @@ def untrained_classifier(config: transformers.PreTrainedConfig, size: int, path:
     export(model, lambda model, pixels: model(pixels).logits, inputs, ["logits"], path)
 
 
+def swin(path: str) -> None:
+    """Swin-T with random weights. Only PyTorch's older exporter, which traces, takes it."""
+    torch.manual_seed(0)
+    config = transformers.SwinConfig(num_labels=1000)
+    model = transformers.AutoModelForImageClassification.from_config(config)
+    torch.onnx.export(
+        Traced(model, lambda model, pixels: model(pixels).logits).eval(),
+        (torch.randn(2, 3, 224, 224),),
+        path,
+        dynamo=False,
+        opset_version=17,
+        dynamic_axes={"pixel_values": {0: "batch"}},
+        input_names=["pixel_values"],
+        output_names=["logits"],
+    )
+
+
 def modernbert(path: str) -> None:
     """The base model with random weights. Two layers of three see only 128 neighbours."""
     torch.manual_seed(0)
@@ -143,6 +160,7 @@ EXPORTS = {
     ),
     "mobilevit": partial(untrained_classifier, transformers.MobileViTConfig(num_labels=1000), 256),
     "convnext": partial(untrained_classifier, transformers.ConvNextConfig(num_labels=1000), 224),
+    "swin": swin,
     "modernbert": modernbert,
     "resnet50": lambda path: classifier("microsoft/resnet-50", path),
     "vit": lambda path: classifier("google/vit-base-patch16-224", path),

@@ -10,7 +10,7 @@ import onnxkiln
 from benchmarks import contest
 from benchmarks.contest import ORT, OURS, PEERS, THREADS
 from benchmarks.figures import ALL, Figure, geometric_mean
-from benchmarks.suite import ROWS, Inputs, model_path
+from benchmarks.suite import ROWS, VISION_ROWS, Inputs, model_path
 from onnxkiln.check.compare import largest_error
 from onnxkiln.check.reference import Reference
 from onnxkiln.graph.io.read import read_model
@@ -37,6 +37,17 @@ def measure(key: str, quick: bool) -> list[Figure]:
         contest.ratio(row.title, OVER_BEST, times[best], times[OURS], goal),
         *found,
     ]
+
+
+def measure_vision(key: str, quick: bool) -> list[Figure]:
+    row = VISION_ROWS[key]
+    inputs = row.inputs()
+    with contest.load(row.model) as session:
+        times = contest.race({OURS: session.run, **peers(row.model, inputs)}, inputs, quick)
+    best = min((name for name in times if name != OURS), key=lambda n: statistics.median(times[n]))
+    goal = "at least 1.25, or 1.4 with VNNI" if row.original else "at least 1.35"
+    speed = contest.ratio(row.title, OVER_BEST, times[best], times[OURS], goal)
+    return [*contest.milliseconds(row.title, times), speed]
 
 
 def summarize(figures: list[Figure]) -> list[Figure]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from benchmarks.figures import ALL, Figure
 from benchmarks.operator_cases import FAMILIES
 from benchmarks.programs import LIBRARIES
-from benchmarks.suite import MODELS, ROWS
+from benchmarks.suite import MODELS, ROWS, VISION_ROWS
 
 WHOLE = ""  # The one row of a section that is measured in one piece.
 
@@ -70,6 +70,7 @@ SECTIONS = {
         ],
         shown_rows=[*(row.title for row in ROWS.values()), f"{ALL}*"],
     ),
+    "vision": Section("Shallow and quantized layers", "latency.measure_vision", list(VISION_ROWS)),
     "delegated": Section("One step on ONNX Runtime", "latency.measure_delegated"),
     "padding": Section("Padded batches", "padding.measure", ["reranker", "minilm"]),
     "libraries": Section(

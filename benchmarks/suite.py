@@ -105,7 +105,7 @@ MODELS: dict[str, Callable[[Path], None]] = {
         name: partial(from_torch, name)
         for name in (
             *("resnet18", "resnet50", "mobilenet", "efficientnet", "mobilevit", "convnext", "vit"),
-            *("modernbert", "whisper", "smollm2", "smollm2-kv", "mpnet", "dinov2"),
+            *("modernbert", "whisper", "smollm2", "smollm2-kv", "mpnet", "dinov2", "swin"),
         )
     },
     **{f"{name}-qdq": partial(quantized, name) for name in ("resnet18", "mobilenet")},
@@ -266,6 +266,12 @@ ROWS = {
 OUTLIER_ROWS = {
     "mpnet": Row("mpnet", "mpnet 1×128", partial(document, 128)),
     "dinov2": Row("dinov2", "DINOv2 small", image),
+}
+
+# Their products are shallow or quantized, so much of their time is spent outside the inner loop.
+VISION_ROWS = {
+    **{key: ROWS[key] for key in ("resnet18-qdq", "mobilenet-qdq", "mobilenet", "mobilevit")},
+    "swin": Row("swin", "Swin-T", image),
 }
 
 
