@@ -148,6 +148,12 @@ SECTIONS = {
         ["forest", "xgboost", "lightgbm", "many"],
         shown_columns=["onnxkiln", "ORT", "its library", "lleaves", "speed over ORT"],
     ),
+    "text": Section(
+        "Text pipelines",
+        "text.measure",
+        ["tfidf", "columns"],
+        shown_columns=["onnxkiln", "ORT", "speed over ORT"],
+    ),
     "operators": Section(
         "Each operator alone",
         "operators.measure",
@@ -158,6 +164,11 @@ SECTIONS = {
     "merging": Section("Merged inputs", "merging.measure", ["63-inputs", "702-inputs"]),
     "batching": Section("The Batcher", "batching.measure"),
     "serving": Section("The server and Ray", "serving.measure"),
+    "openai": Section(
+        "The routes for the openai client",
+        "openai_routes.measure",
+        ["embeddings", "batches", "chat", "stream"],
+    ),
     "overload": Section(
         "The server under unlucky clients",
         "overload.measure",
