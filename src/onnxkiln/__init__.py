@@ -2,7 +2,6 @@
 
 import importlib
 import os
-from typing import TYPE_CHECKING
 
 # ONNX Runtime reads this when it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -19,6 +18,7 @@ from onnxkiln.base.errors import (
 from onnxkiln.compat.import_hook import when_imported
 from onnxkiln.compat.recording import record_calls
 
+TYPE_CHECKING = False  # Importing typing would slow the start of `exec`.
 if TYPE_CHECKING:
     from onnxkiln import backend
     from onnxkiln.compat.inference_session import InferenceSession

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 import onnxkiln
+from onnxkiln.launching.shim import cache_root
+from onnxkiln.store.cache import Cache
 from tests.support.launching import execute, table_of
 from tests.support.models import save
 from tests.support.sessions import lookup_model
@@ -95,3 +97,19 @@ def test_python_on_the_path_counts_the_runs_of_a_worker_that_is_killed(tmp_path)
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     result = execute(tmp_path, "--target", "native", "python", "-c", code, PATH=path)
     assert table_of(result) == [("model.onnx", "native", 3, "")]
+
+
+def test_starting_a_program_imports_nothing_slow(tmp_path):
+    execute(tmp_path, "true")  # The first start may build the preloaded library.
+    printed = execute(tmp_path, "true", PYTHONPROFILEIMPORTTIME="1").stderr
+    ours = printed[printed.index("onnxkiln.base") :].partition("onnxkiln.launching.launch")[0]
+    assert not {"numpy", "typer", "typing", "pathlib", "json"} & {*ours.split()}
+
+
+@pytest.mark.parametrize("variables", [{}, {"XDG_CACHE_HOME": "/x"}, {"ONNXKILN_CACHE": "~/y"}])
+def test_it_finds_the_same_cache_as_load(monkeypatch, variables):
+    monkeypatch.delenv("ONNXKILN_CACHE")
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    for given in (None, "z"):
+        assert cache_root(given) == str(Cache(given).root)

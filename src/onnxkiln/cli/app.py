@@ -4,19 +4,22 @@ Only the chosen subcommand is imported. It lives in `cli/<name>.py` as `command`
 function with Typer annotations or, if it has subcommands of its own, a `typer.Typer`.
 """
 
+from __future__ import annotations
+
 import codecs
-import difflib
 import importlib
 import io
 import os
 import sys
 import warnings
-from collections.abc import Sequence
-from typing import Any, NoReturn
 
 from onnxkiln import __version__
 from onnxkiln.base.errors import InputError, KilnError
-from onnxkiln.base.writing import recording_inputs
+
+TYPE_CHECKING = False  # `exec` runs this before every program, so it imports as little as it can.
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from typing import Any, NoReturn
 
 DONE, FAILED, WRONG_USAGE, INTERRUPTED = 0, 1, 2, 130
 
@@ -52,7 +55,7 @@ def status_of(arguments: Sequence[str]) -> int:
         codecs.register_error("onnxkiln", _spell_plainly)
         sys.stdout.reconfigure(errors="onnxkiln")
     try:
-        with warnings.catch_warnings(), recording_inputs():
+        with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             status = _dispatch(arguments)
         sys.stdout.flush()
@@ -87,11 +90,13 @@ def _dispatch(arguments: Sequence[str]) -> int:
         case ["help", name]:
             return _dispatch([name, "--help"])
         case ["exec", *program] if program and not program[0].startswith("-"):
-            from onnxkiln.launching.launch import launch  # Typer would slow a short program.
-
-            launch(program, {"wait": False}, is_module=False)
+            _launch(program, is_module=False)
+        case ["exec", "-m", module, *rest] if not module.startswith("-"):
+            _launch([module, *rest], is_module=True)
         case [name, *rest] if name in COMMANDS:
             return _run_command(name, rest)
+    import difflib
+
     close = difflib.get_close_matches(arguments[0], COMMANDS, n=1)
     hint = f'Did you mean "{close[0]}"?' if close else "Try `onnxkiln --help`."
     return _complain(f'there is no command "{arguments[0]}". {hint}', WRONG_USAGE)
@@ -111,11 +116,21 @@ def load_command(name: str) -> Any:
     return typer.main.get_command(app)
 
 
+def _launch(program: Sequence[str], *, is_module: bool) -> NoReturn:
+    """`exec` without flags needs no parser, and importing Typer would slow a short program."""
+    from onnxkiln.launching.launch import launch
+
+    launch(program, {}, is_module=is_module, wait=False)
+
+
 def _run_command(name: str, arguments: list[str]) -> int:
+    from onnxkiln.base.writing import recording_inputs
+
     try:
-        load_command(name).main(
-            arguments, prog_name=f"onnxkiln {name}", help_option_names=["-h", "--help"]
-        )
+        with recording_inputs():
+            load_command(name).main(
+                arguments, prog_name=f"onnxkiln {name}", help_option_names=["-h", "--help"]
+            )
     except SystemExit as stop:
         return int(stop.code or DONE)
     return DONE

@@ -8,6 +8,9 @@ from typer import Argument, Option
 from onnxkiln.base.errors import InputError
 from onnxkiln.cli.arguments import LoadOptions, takes_load_options
 
+# They are left out, so that the same options find the same entries in the cache.
+_DEFAULTS = (None, (), "keep", "f32")
+
 command = typer.Typer(add_completion=False)
 
 
@@ -38,5 +41,5 @@ def execute(
         raise InputError("--sample belongs to one model, and a program may load several")
     if options["cache_dir"] is not None:
         options["cache_dir"] = str(options["cache_dir"].absolute())
-    given = {name: value for name, value in options.items() if value is not None}
-    launch(program, given | {"wait": wait}, is_module=is_module)
+    given = {name: value for name, value in options.items() if value not in _DEFAULTS}
+    launch(program, given, is_module=is_module, wait=wait)

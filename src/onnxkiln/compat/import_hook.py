@@ -1,10 +1,15 @@
 """Acts on a module once the program imports it, without importing it ourselves."""
 
+from __future__ import annotations
+
 import sys
-from collections.abc import Callable
-from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import Any
+
+TYPE_CHECKING = False  # Every import of onnxkiln runs this module, so it does without typing.
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
 
 
 def when_imported(name: str, callback: Callable[[ModuleType], object]) -> None:

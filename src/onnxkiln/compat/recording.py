@@ -5,13 +5,18 @@ weight. Recording starts when both packages are imported, in either order, and c
 the methods do. The contents of an object that was made earlier are unknown.
 """
 
+from __future__ import annotations
+
 import functools
 import weakref
-from collections.abc import Callable
-from types import ModuleType
-from typing import Any
 
-Call = tuple[str, tuple[Any, ...], dict[str, Any]]  # A method's name and its arguments.
+TYPE_CHECKING = False  # Every import of onnxkiln runs this module, so it does without typing.
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from types import ModuleType
+    from typing import Any
+
+    Call = tuple[str, tuple[Any, ...], dict[str, Any]]  # A method's name and its arguments.
 
 _calls: weakref.WeakKeyDictionary[Any, list[Call]] = weakref.WeakKeyDictionary()
 

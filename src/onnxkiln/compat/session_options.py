@@ -2,12 +2,15 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from onnxkiln.base.errors import InputError
 from onnxkiln.base.ort import runtime
 from onnxkiln.compat.errors import joined
-from onnxkiln.compat.recording import Call, recorded_calls
+from onnxkiln.compat.recording import recorded_calls
+
+if TYPE_CHECKING:
+    from onnxkiln.compat.recording import Call
 
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
 
@@ -61,7 +64,7 @@ class HonouredOptions(NamedTuple):
     """A copy of SessionOptions as they were when a session was made."""
 
     attributes: dict[str, Any]
-    calls: list[Call]
+    calls: list["Call"]
     is_complete: bool  # Every call was recorded.
 
     @classmethod

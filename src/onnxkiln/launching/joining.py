@@ -4,14 +4,16 @@
 Runtime, because it may first set the variables that NumPy and ONNX Runtime read.
 """
 
+from __future__ import annotations
+
 import atexit
 import functools
 import os
-from typing import TYPE_CHECKING
 
 from onnxkiln.compat.import_hook import when_imported
 from onnxkiln.launching.table import NANOSECONDS, RUNS, SESSIONS, open_row, print_table
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     from onnxkiln.base.report import Report
 
@@ -23,18 +25,19 @@ def join() -> None:
     """Have this process patch ONNX Runtime as soon as it is imported."""
     if f"{PREFIX}OPTIONS" not in os.environ:
         return
-    options, folder, first = (os.environ[PREFIX + name] for name in ("OPTIONS", "TABLE", "FIRST"))
+    names = "OPTIONS", "WAIT", "TABLE", "FIRST"
+    options, wait, folder, first = (os.environ[PREFIX + name] for name in names)
     atexit.register(lambda: print_table(folder) if os.getpid() == int(first) else None)
-    when_imported("onnxruntime", lambda _: _patch(options, _Table(folder)))
+    when_imported("onnxruntime", lambda _: _patch(options, wait == "1", _Table(folder)))
 
 
-def _patch(options: str, table: "_Table") -> None:
+def _patch(options: str, wait: bool, table: _Table) -> None:
     import json
 
     from onnxkiln.compat.patching import Patch, PatchedSession
 
     PatchedSession.observer = table
-    Patch(json.loads(options))
+    Patch(json.loads(options) | {"wait": wait})
 
 
 class _Table:
@@ -43,15 +46,15 @@ class _Table:
     def __init__(self, folder: str) -> None:
         self._open_row = functools.lru_cache(_MOST_OPEN_ROWS)(functools.partial(open_row, folder))
 
-    def opened(self, model: str, report: "Report") -> None:
+    def opened(self, model: str, report: Report) -> None:
         self._row(model, report)[SESSIONS] += 1
 
-    def ran(self, model: str, report: "Report | None", nanoseconds: int) -> None:
+    def ran(self, model: str, report: Report | None, nanoseconds: int) -> None:
         row = self._row(model, report)
         row[RUNS] += 1
         row[NANOSECONDS] += nanoseconds
 
-    def _row(self, model: str, report: "Report | None") -> memoryview:
+    def _row(self, model: str, report: Report | None) -> memoryview:
         if report is None:
             return self._open_row(model, "ort", "onnxkiln refused these runs")
         remark = report.fallback or ""

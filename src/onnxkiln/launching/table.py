@@ -5,6 +5,9 @@ and adds to them, so a process that is killed loses nothing. `c/table.c` writes 
 runs this module as a script, which is why it imports nothing of onnxkiln.
 """
 
+# Importing pathlib would slow a short program.
+# ruff: noqa: PTH106, PTH108, PTH117, PTH118, PTH123
+
 import mmap
 import os
 import struct
@@ -41,14 +44,14 @@ def print_table(folder: str) -> None:
     rows = []
     try:
         for found in list(os.scandir(folder)):
-            with open(found, "rb") as file:  # noqa: PTH123 - pathlib would slow every exit
+            with open(found, "rb") as file:
                 data = file.read()
-            os.unlink(found)  # noqa: PTH108
+            os.unlink(found)
             texts = data[_COUNTERS.size :].decode(errors="replace").split("\0")
             if len(texts) == 3:  # Otherwise a process is still writing it.
                 rows.append((_COUNTERS.unpack_from(data), texts))
         print(_table(sorted(rows)), file=sys.stderr)
-        os.rmdir(folder)  # noqa: PTH106
+        os.rmdir(folder)
     except (OSError, ValueError):  # The program may have closed its standard error.
         return
 
@@ -60,7 +63,7 @@ def _table(rows: list[tuple[tuple[int, ...], list[str]]]) -> str:
     cells = [("Model", "Target", "Runs", "Time", why)]
     for counters, (model, target, remark) in rows:
         parts = model.replace(os.sep, "/").split("/")
-        name = os.sep.join(parts[-2:]) if os.path.isabs(model) else model  # noqa: PTH117, PTH118
+        name = os.sep.join(parts[-2:]) if os.path.isabs(model) else model
         name += f" ({counters[SESSIONS]} sessions)" if counters[SESSIONS] > 1 else ""
         remark = " ".join(remark.split())
         remark = remark if len(remark) <= _LONGEST_REMARK else f"{remark[:_LONGEST_REMARK]}..."

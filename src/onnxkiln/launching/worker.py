@@ -27,7 +27,7 @@ def _main(mode: str, place: str) -> None:
     import site
     from pathlib import Path
 
-    sys.path[:] = json.loads(os.environ["ONNXKILN_EXEC_PATH"])
+    sys.path[:] = os.environ["ONNXKILN_EXEC_PATH"].split(os.pathsep)
     site.main()  # It was started without site, so that it could detach sooner.
     # The processes that prepare a model are not part of the program.
     options = json.loads(os.environ.pop("ONNXKILN_EXEC_OPTIONS"))

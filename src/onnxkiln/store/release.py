@@ -28,11 +28,6 @@ def code_digest() -> str:
     return state.hexdigest()
 
 
-def digest_of_sources(*folders: Path) -> str:
-    """A digest of some of this package's folders, such as those that `code_digest` leaves out."""
-    return xxhash.xxh3_128_hexdigest(b"".join(part for it in folders for part in _sources(str(it))))
-
-
 def other_release() -> str:
     """For messages: what built code whose digest differs from ours."""
     if _has_sources():

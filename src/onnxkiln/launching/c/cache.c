@@ -7,6 +7,7 @@
 
 #include <dirent.h>
 #include <fcntl.h>
+#include <ftw.h>
 #include <inttypes.h>
 #include <sys/file.h>
 #include <sys/mman.h>
@@ -120,6 +121,29 @@ void close_entry(Entry *entry) {
     *entry = (Entry){0};
 }
 
+static uint64_t variant; /* Stands for onnxkiln's code and for the options. */
+
+static int add_source(const char *path, const struct stat *status, int kind, struct FTW *place) {
+    if (!strcmp(path + place->base, "__pycache__")) return FTW_SKIP_SUBTREE;
+    int file = kind == FTW_F ? open(path, O_RDONLY | O_CLOEXEC) : -1;
+    char *data = file >= 0 ? malloc(status->st_size + 1) : NULL;
+    /* A sum, because the files come in any order. */
+    if (data && read(file, data, status->st_size) == status->st_size)
+        variant += xxh64(data, status->st_size);
+    free(data);
+    if (file >= 0) close(file);
+    return FTW_CONTINUE;
+}
+
+/* This is not done by launch.py, where every program would wait for it. */
+static void find_variant(void) {
+    char text[PATH_MAX];
+    const char *cpu = getenv("ONNXKILN_CPU");
+    nftw(path_of(text, "%s/..", settings()->scripts), add_source, 8, FTW_ACTIONRETVAL);
+    path_of(text, "%s %s", settings()->variant, cpu ? cpu : "");
+    variant += xxh64(text, strlen(text));
+}
+
 static bool find(const char *key, Entry *entry) {
     char path[PATH_MAX];
     DIR *folder = opendir(path_of(path, "%s/entries", settings()->cache));
@@ -144,7 +168,7 @@ static bool write_whole(const char *path, const char *data, size_t bytes) {
 static bool request(const char *key, const Model *model) {
     char queue[PATH_MAX], job[PATH_MAX], lock[PATH_MAX];
     mkdir(path_of(queue, "%s/queue", settings()->cache), 0700);
-    mkdir(path_of(queue, "%s/queue/%s", settings()->cache, settings()->variant), 0700);
+    mkdir(path_of(queue, "%s/queue/" HEX, settings()->cache, variant), 0700);
     path_of(job, "%s/%s.%s", queue, key, model->path ? "path" : "bytes");
     const char *content = model->path ? model->path : model->data;
     if (access(job, F_OK) &&
@@ -167,9 +191,11 @@ bool open_entry(const Model *given, Entry *entry, char *reason) {
             path_of(absolute, "%s/%s", getcwd(folder, sizeof folder) ? folder : "", model.path);
     if (model.path && access(model.path, R_OK))
         return strcpy(reason, "its file cannot be read"), false;
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, find_variant);
     uint64_t hash =
         model.path ? xxh64(model.path, strlen(model.path)) : xxh64(model.data, model.bytes);
-    snprintf(kind, sizeof kind, "%s %zu", settings()->variant, model.bytes);
+    snprintf(kind, sizeof kind, HEX " %zu", variant, model.bytes);
     snprintf(key, sizeof key, HEX HEX, hash, xxh64(kind, strlen(kind)));
 
     if (find(key, entry)) return true;

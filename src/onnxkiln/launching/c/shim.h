@@ -26,7 +26,7 @@
 /* What launch.py put into the environment. Each is "" if it is not set. */
 typedef struct {
     const char *cache;   /* The cache's folder. */
-    const char *variant; /* A digest of the options and of onnxkiln's code. */
+    const char *variant; /* The options that change what is prepared. */
     const char *table;   /* The folder of the table's rows. */
     const char *python;
     const char *scripts; /* The folder of worker.py and table.py. */
