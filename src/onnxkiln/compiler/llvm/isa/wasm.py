@@ -23,6 +23,7 @@ from onnxkiln.compiler.tensor.operands import Operands
 _BASE_FEATURES = ("atomics", "bulk-memory", "mutable-globals", "nontrapping-fptoint", "sign-ext")
 # A tile of over ten sums spills some, and is up to twice as slow.
 _SHAPES = tile_shapes(8, 4, 3)
+_WIDENING_SHAPES = tile_shapes(8, 4)  # More rows share each vector of widened weights.
 
 
 class Wasm(Isa):
@@ -36,7 +37,7 @@ class Wasm(Isa):
         return LlvmTarget("wasm32-unknown-unknown", "mvp", features, "static")
 
     def microkernels(self) -> Iterator[Microkernel]:
-        int8 = Operands.INT8, _SHAPES, INT16, INT8, INT32, _add_pairs, _widened_bytes
+        int8 = Operands.INT8, _WIDENING_SHAPES, INT16, INT8, INT32, _add_pairs, _widened_bytes
         for entry in (
             *float_microkernels(_SHAPES),
             Microkernel("int16", Operands.INT16, _SHAPES, INT16, INT16, INT32, _add_pairs),
