@@ -53,5 +53,6 @@ class Image:
         if magic != _MAGIC or xxhash.xxh3_64_intdigest(memory[start:end]) != checksum:
             raise ModelError("the compiled model is damaged: its code fails its checksum")
         self.weights = np.frombuffer(memory, np.uint8, start)
-        self.header = Header.read(memory[start:end])
-        self.header_address: int = np.frombuffer(memory[start:end], np.uint8).ctypes.data
+        self.encoded_header = memory[start:end]
+        self.header = Header.read(self.encoded_header)
+        self.header_address: int = np.frombuffer(self.encoded_header, np.uint8).ctypes.data

@@ -130,7 +130,7 @@ def write_library(
         watch_build(0.0)
         wrapper = wrapper_model(recipe.name, interface, source, origin.query().source.digest)
         paths.onnx.write_bytes(wrapper)
-        stamp = weights.finish()
+        stamp = weights.finish(recipe.options.padding)
         if recipe.system == WEB:
             headers = {x.cpu: x.plan.header for x in builds}
             summary = WeightsSummary(stamp, weights.size, weights.checksums())

@@ -41,7 +41,7 @@ class WeightsFile:
 
     def add(self, image: Image) -> Relocated:
         header = image.header
-        for part in (image.weights.data, header.table, header.registers, header.kernels.code):
+        for part in (image.weights.data, image.encoded_header):
             self._digest.update(part)
 
         blocks = {0}
@@ -72,8 +72,9 @@ class WeightsFile:
         changes = {"table": table.data, "registers": np.array(registers, np.int64).data}
         return Relocated(replaced(header, entry_points=entry_points, **changes), blocks)
 
-    def finish(self) -> bytes:
-        """Write the stamp at both ends, and return it."""
+    def finish(self, settings: str) -> bytes:
+        """Write the stamp at both ends, and return it. It differs if an image or `settings` do."""
+        self._digest.update(settings.encode())
         stamp = (MAGIC + self._digest.digest()).ljust(plan.ALIGNMENT, b"\0")
         self._file.write(stamp)
         self._file.seek(0)
