@@ -191,7 +191,7 @@ def test_outputs_that_repeat_or_are_no_results(tmp_path):
 @pytest.mark.parametrize(
     ("source", "words"),
     [
-        (build("(float[N,3,3] x) => (float[N] y) { y = Det(x) }"), r"\(Det\) needs Python"),
+        (build("(float[N] x) => (float[M] y) { y = Unique(x) }"), r"\(Unique\) needs Python"),
         (
             one_node("DictVectorizer", {"x": {1: 2.0}}, int64_vocabulary=[1]),
             r'input "x" of DictVectorizer is map\(int64',

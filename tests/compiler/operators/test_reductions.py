@@ -104,3 +104,24 @@ def test_attention_spelled_with_einsum_is_fused():
     model = graph(", ".join(f"float[N,M,2,16] {name}" for name in "qkv"), body)
     inputs = feed(model, SIZES[0])
     assert "attention" in agrees(model, inputs, tolerance=1e-4).kernels(inputs)
+
+
+@pytest.mark.usefixtures("guard_pages")
+def test_determinants_of_any_size_and_of_singular_matrices():
+    native = Native(graph("float[B,2,N,N] x", "y = Det(x)"))
+    for side in (0, 1, 3, 8, 21):
+        x = np.random.default_rng(side).standard_normal((3, 2, side, side), np.float32)
+        x[0, 0, :, :1] = 0
+        x[1, 0, :1, -1:] = np.nan
+        with np.errstate(invalid="ignore"):
+            expected = np.linalg.det(x.astype(float))
+        np.testing.assert_allclose(native.run({"x": x})["y"], expected, rtol=1e-6)
+
+
+def test_rows_that_are_whole_groups_of_vectors():
+    """Their kernels take several vectors at once."""
+    body = """y0 = ReduceSum(x, inner) y1 = Softmax<axis = 1>(x) y2 = Tanh(x)
+        y3 = And(flags, flags) y4 = ReduceMax(x, inner)"""
+    model = graph("float[N,5,192] x, bool[N,192] flags", body, {"inner": [1]})
+    x = np.random.default_rng(0).standard_normal((3, 5, 192), np.float32)
+    agrees(model, {"x": x, "flags": x[:, 0] > 0})

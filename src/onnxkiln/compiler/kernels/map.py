@@ -10,13 +10,14 @@ from onnxkiln.compiler.kernels.statement import Statement, cost
 from onnxkiln.compiler.kernels.transpose import transpose_kernel
 from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.tensor import expr, layout
-from onnxkiln.compiler.tensor.expr import Expr, Rewriter
+from onnxkiln.compiler.tensor.expr import Expr, MathFunction, Rewriter
 from onnxkiln.sizes import dims
 from onnxkiln.sizes.dims import Symbol
 
 # Elements in a unit: enough to hide its overhead, and few enough to balance the threads.
 _BLOCK = 2048
 _BLOCK_OF_FOLDS = 64
+_MOST_WIDE_NODES = 16  # A longer formula would not have registers for several vectors.
 _ROW_COST = 32  # In sixteenths of a cycle.
 
 
@@ -33,6 +34,8 @@ def map_kernel(isa: Isa, statement: Statement) -> Kernel:
     block = _BLOCK_OF_FOLDS if folds else _BLOCK
     blocks = 1 if shared or statement.is_serial else dims.ceil_divide(columns, block)
     lanes = isa.lanes if _is_worth_vectors(statement, folds) else 1
+    if lanes > 1 and short.extent == 1 and not statement.is_serial:
+        lanes *= _vectors_at_once(statement, folds, lanes)
 
     copies = [Rewriter({short: turn})(store) for turn in range(layout.typical(expr.extent(short)))]
     interleaved = len(copies) > 1 and lanes > 1 and _slope(store, short) == 1
@@ -106,6 +109,27 @@ def _is_worth_vectors(statement: Statement, folds: list[expr.Fold]) -> bool:
         if not dims.at_most(expr.extent(fold.index), SHORTEST_VECTOR_LOOP - 1)
         for load in fold.walk()
         if isinstance(load, expr.Load)
+    )
+
+
+def _vectors_at_once(statement: Statement, folds: list[expr.Fold], lanes: int) -> int:
+    """Several vectors hide the latency of a sum or a polynomial, and bytes need four to fill one.
+
+    Only whole groups are taken, since a mask would cost more than they save.
+    """
+    column, nodes = statement.loops[-1], list(statement.body.walk())
+    varying = [node for node in nodes if column in node.symbols]
+    accesses = (node for node in varying if isinstance(node, expr.Load | expr.Store))
+    if any(_slope(access, column) != 1 for access in accesses) or len(varying) > _MOST_WIDE_NODES:
+        return 1
+    is_long = any(
+        isinstance(node, expr.Apply) and isinstance(node.op, MathFunction) for node in varying
+    )
+    most = 2 if is_long else 1
+    if any(column in fold.symbols for fold in folds) or all(x.dtype.itemsize == 1 for x in varying):
+        most = 2 if is_long else 4
+    return next(
+        n for n in (4, 2, 1) if n == 1 or (n <= most and expr.extent(column) % (n * lanes) == 0)
     )
 
 

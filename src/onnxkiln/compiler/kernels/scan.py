@@ -13,7 +13,7 @@ from onnxkiln.compiler.tensor.expr import BOOL, INT32, INT64
 from onnxkiln.compiler.tensor.routines import Scan, Total, TrueIndices
 from onnxkiln.sizes import dims
 
-_COLUMNS_A_UNIT = 512
+_COLUMNS_A_UNIT = 1024
 _FEWEST_VECTOR_COLUMNS = 6
 
 

@@ -7,6 +7,7 @@ from onnxkiln.compiler.kernels.attention import attention_kernel
 from onnxkiln.compiler.kernels.chain import Layer, chain_kernel
 from onnxkiln.compiler.kernels.decoding import chunks_kernel
 from onnxkiln.compiler.kernels.depthwise import depthwise_kernel
+from onnxkiln.compiler.kernels.determinant import pivots_kernel
 from onnxkiln.compiler.kernels.forest import forest_kernel
 from onnxkiln.compiler.kernels.fourier import fourier_kernel
 from onnxkiln.compiler.kernels.kernel import KERNEL_PARAMETERS, Kernel, Subroutine
@@ -41,6 +42,7 @@ from onnxkiln.compiler.tensor.operations import (
 )
 from onnxkiln.compiler.tensor.routines import (
     Fourier,
+    Pivots,
     PooledRegions,
     Recurrence,
     Routine,
@@ -70,6 +72,7 @@ _ROUTINES: dict[type, Callable[..., Kernel]] = {
     Survivors: survivors_kernel,
     PooledRegions: regions_kernel,
     Fourier: fourier_kernel,
+    Pivots: pivots_kernel,
     Recurrence: recurrence_kernel,
 }
 

@@ -94,7 +94,7 @@ class _Pattern:
     def _all(self, items: Iterable[Any]) -> Hashable:
         return tuple(map(self.of, items))
 
-    def _contents(self, x: Tensor | Expr | Symbol | Derived | Lookup | Origin) -> Hashable:
+    def _contents(self, x: Tensor | Expr | Symbol | Derived | Lookup | Origin) -> Any:
         match x:
             case Origin():
                 return None

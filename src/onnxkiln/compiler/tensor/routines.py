@@ -134,6 +134,14 @@ class Fourier(Routine):
         super().__init__(FLOAT64, [size], [x, roots, chirp, response])
 
 
+class Pivots(Routine):
+    """`[matrix, row, column]` in float64. Each diagonal's product is that matrix's determinant."""
+
+    def __init__(self, x: Tensor) -> None:
+        self.side = x.shape[-1]
+        super().__init__(FLOAT64, (dims.product(x.shape[:-2]), self.side, self.side), [x])
+
+
 class Recurrence(Routine):
     """Linear attention: a matrix of state for each head, which each position updates and reads.
 

@@ -1,12 +1,8 @@
-"""Determinants, the mel filter bank, and unique elements."""
+"""The mel filter bank, and unique elements."""
 
 import numpy as np
 
 from onnxkiln.base.specs import Array
-
-
-def determinant(x: Array) -> Array:
-    return np.asarray(np.linalg.det(x))
 
 
 def mel_weights(

@@ -9,11 +9,11 @@ from onnxkiln.compiler.lowering.operators.matmul import matmul
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.lowering.types import of_kind
 from onnxkiln.compiler.tensor import layout
-from onnxkiln.compiler.tensor.control import host
 from onnxkiln.compiler.tensor.core import Tensor, View
 from onnxkiln.compiler.tensor.expr import Op
-from onnxkiln.compiler.tensor.maths import reduce
+from onnxkiln.compiler.tensor.maths import cast, reduce
 from onnxkiln.compiler.tensor.movement import expand, reshape, squeeze, transpose
+from onnxkiln.compiler.tensor.routines import Pivots
 from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.graph.operators.shape_rules import broadcast_shapes
 from onnxkiln.sizes import dims
@@ -124,8 +124,10 @@ def _contract(a: _Term, b: _Term, needed: set[str], sizes: Mapping[str, Dim]) ->
 
 
 @lowers("Det")
-def determinant(x: Tensor) -> list[Tensor]:
+def determinant(x: Tensor) -> Tensor:
     if x.rank < 2:
         raise ShapeError("a determinant needs a tensor of rank 2 or more")
     guards().equal(x.shape[-2], x.shape[-1], "a matrix of {} by {} has no determinant")
-    return host("numerics.determinant", [of_kind(x, "f")], [(x.dtype, x.shape[:-2])])
+    pivots = Pivots(of_kind(x, "f"))
+    diagonals = View(pivots, pivots.shape[:2], lambda at: (*at, at[1]))
+    return reshape(cast(reduce(Op.MUL, diagonals, [1]), x.dtype), x.shape[:-2])

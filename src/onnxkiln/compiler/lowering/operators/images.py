@@ -8,7 +8,8 @@ from onnxkiln.compiler.tensor import expr, layout
 from onnxkiln.compiler.tensor.core import Tensor, View
 from onnxkiln.compiler.tensor.expr import Expr, Op
 from onnxkiln.compiler.tensor.maths import Reduction, exp, log
-from onnxkiln.compiler.tensor.movement import inside, inside_all, replaced
+from onnxkiln.compiler.tensor.movement import full, inside, pad, replaced, reshape
+from onnxkiln.compiler.tensor.operations import Assembly, Piece
 from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.compiler.tensor.sizes import lengths
 from onnxkiln.sizes import dims
@@ -73,7 +74,7 @@ def columns_to_image(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Tensor:
-    """Each pixel sums the blocks that cover it."""
+    """Each tap of the blocks is added to the padded image in turn, a line at a time."""
     image, block = lengths(image_shape), lengths(block_shape)
     rank = len(image)
     strides, dilations, pads = (
@@ -95,16 +96,14 @@ def columns_to_image(
     guards().equal(x.shape[2], dims.product(counts), "there are {} blocks, but the image has {}")
     channels = _divided(x.shape[1], dims.product(block))
 
-    def term(index: Shape, tap: Shape) -> Expr:
-        starts = [index[2 + n] + pads[n] - tap[n] * dilations[n] for n in range(rank)]
-        which = [start // stride for start, stride in zip(starts, strides, strict=True)]
-        missed = sum(start % stride for start, stride in zip(starts, strides, strict=True))
-        row = layout.flatten((index[1], *tap), (channels, *block))
-        element = x.at((index[0], row, layout.flatten(which, counts)))
-        covers = dims.minimum(inside_all(which, counts), 1 - missed)
-        return expr.guarded(covers, element, expr.constant(0, x.dtype))
+    def place(index: Shape) -> Shape:
+        taps, which = index[2 : 2 + rank], index[2 + rank :]
+        return *index[:2], *(which[n] * strides[n] + taps[n] * dilations[n] for n in range(rank))
 
-    return Reduction(Op.ADD, x.dtype, (x.shape[0], channels, *image), block, term, [x])
+    shape = (x.shape[0], channels, *(image[n] + sum(pads[n::rank]) for n in range(rank)))
+    blocks = Piece(reshape(x, [x.shape[0], channels, *block, *counts]), place, Op.ADD)
+    padded = Assembly(x.dtype, shape, [Piece(full(shape, 0, x.dtype), lambda at: at), blocks], None)
+    return pad(padded, [(0, 0), (0, 0), *((-pads[n], -pads[rank + n]) for n in range(rank))])
 
 
 @lowers("LRN")

@@ -9,7 +9,7 @@ from onnxkiln.compiler.tensor import expr
 from onnxkiln.compiler.tensor.core import Computed, Tensor
 from onnxkiln.compiler.tensor.expr import Expr
 from onnxkiln.compiler.tensor.maths import cast
-from onnxkiln.compiler.tensor.movement import inside, pad, take
+from onnxkiln.compiler.tensor.movement import inside, pad, replaced, take
 from onnxkiln.compiler.tensor.scope import guards
 from onnxkiln.compiler.tensor.sizes import sizes
 from onnxkiln.graph.operators.shape_rules import normalize_axes
@@ -73,7 +73,7 @@ def _padded(x: Tensor, widths: Widths, mode: str, fill: Tensor | float) -> Tenso
 
 
 def _continued(x: Tensor, widths: Widths, mode: str) -> Tensor:
-    """Pad `x` with its own elements. Those inside it are still read as whole vectors."""
+    """Pad `x` with its own elements. Only the ends of a line are not read as whole vectors."""
     grown = [axis for axis, width in enumerate(widths) if width != (0, 0)]
     for axis in grown:
         possible = x.shape[axis] + dims.is_equal(sum(widths[axis]), 0)
@@ -82,11 +82,19 @@ def _continued(x: Tensor, widths: Widths, mode: str) -> Tensor:
     def define(index: Shape) -> Expr:
         direct = [position - before for position, (before, _) in zip(index, widths, strict=True)]
         border = list(direct)
-        within: Dim = 1
         for axis in grown:
             border[axis] = _BORDERS[mode](direct[axis], x.shape[axis])
-            within = dims.minimum(within, inside(direct[axis], x.shape[axis]))
-        return expr.guarded(within, x.at(direct), x.at(border))
+        if not x.rank or (line := x.order[-1]) not in grown:
+            return x.at(border)
+        position, size = direct[line], x.shape[line]
+        before, after = widths[line]
+        outside = x.at(border)
+        if mode == "reflect" and dims.at_most(dims.maximum(before, after), size - 1):
+            mirrored = (
+                x.at(replaced(border, line, at)) for at in (-position, 2 * size - 2 - position)
+            )
+            outside = expr.guarded(-position, *mirrored)
+        return expr.guarded(inside(position, size), x.at(replaced(border, line, position)), outside)
 
     shape = [size + before + after for size, (before, after) in zip(x.shape, widths, strict=True)]
     return Computed(x.dtype, shape, define, [x], x.order)

@@ -1,6 +1,7 @@
 """Pools, as reductions over a sliding window that keep the layout of their input."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -9,7 +10,7 @@ from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.lowering.types import of_kind
 from onnxkiln.compiler.select.quantized import dequantized, per_tensor
 from onnxkiln.compiler.tensor import expr, layout
-from onnxkiln.compiler.tensor.core import Computed, Tensor, constant
+from onnxkiln.compiler.tensor.core import Computed, Tensor
 from onnxkiln.compiler.tensor.evaluate import value
 from onnxkiln.compiler.tensor.expr import INT64, Expr, Op
 from onnxkiln.compiler.tensor.maths import (
@@ -30,10 +31,8 @@ from onnxkiln.compiler.tensor.maths import (
 )
 from onnxkiln.compiler.tensor.movement import (
     checked_index,
-    copy,
     full,
     inside,
-    pad,
     reshape,
     take,
     unsqueeze,
@@ -133,10 +132,27 @@ def _padded_lines(op: Op, x: Tensor, slide: Window) -> tuple[Tensor, Window]:
     if _stays_inside(slide, x.shape[-1]):
         return x, slide
     reach = dims.maximum(slide.count - 1, 0) * slide.stride + (slide.size - 1) * slide.dilation + 1
-    widths = [*[(0, 0)] * (x.rank - 1), (slide.before, reach - slide.before - x.shape[-1])]
-    padded = copy(pad(x, widths, constant(expr.identity(op, x.dtype), x.dtype)))
-    padded.kept = True
+    before, after = slide.before, reach - slide.before - x.shape[-1]
+    # The line and its borders are written apart, so that the line needs no masks either.
+    x, nothing = (
+        take(x, x.rank - 1, 0, dims.maximum(x.shape[-1] + dims.minimum(after, 0), 0)),
+        expr.identity(op, x.dtype),
+    )
+    left, right = (
+        full([*x.shape[:-1], dims.maximum(n, 0)], nothing, x.dtype) for n in (before, after)
+    )
+    pieces = [
+        Piece(part, functools.partial(_shifted, start))
+        for part, start in ((left, 0), (x, before), (right, before + x.shape[-1]))
+        if part.shape[-1] != 0
+    ]
+    shape = [*x.shape[:-1], before + x.shape[-1] + right.shape[-1]]
+    padded = Assembly(x.dtype, shape, pieces, x.order)
     return padded, dataclasses.replace(slide, before=0, after=0)
+
+
+def _shifted(start: Dim, index: Shape) -> Shape:
+    return *index[:-1], index[-1] + start
 
 
 def _pool_at_once(op: Op, x: Tensor, slides: Sequence[Window]) -> Tensor:
