@@ -1,5 +1,6 @@
 """One node of each operator, at a size that real models give it."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,6 +27,7 @@ class Case:
     outputs: int = 1
     opset: int = 21
     note: str = ""
+    domain: str = ""
 
     @property
     def title(self) -> str:
@@ -47,10 +49,13 @@ class Case:
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
             for name, x in self.inputs.items()
         ]
-        node = helper.make_node(self.operator, names, results, **self.attributes)
+        node = helper.make_node(
+            self.operator, names, results, domain=self.domain, **self.attributes
+        )
         outputs = [*map(helper.make_empty_tensor_value_info, results)]
         graph = helper.make_graph([node], self.operator, inputs, outputs, constants)
         opsets = [helper.make_opsetid("", self.opset)]
+        opsets += [helper.make_opsetid(self.domain, 1)] if self.domain else []
         return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
 
@@ -67,9 +72,10 @@ def case(
     outputs: int = 1,
     opset: int = 21,
     note: str = "",
+    domain: str = "",
     **attributes: Any,
 ) -> Case:
-    return Case(operator, operands, attributes, outputs, opset, note)
+    return Case(operator, operands, attributes, outputs, opset, note, domain)
 
 
 _random = np.random.default_rng(0)
@@ -233,6 +239,27 @@ def _products() -> Iterator[Case]:
     yield case("STFT", normal(1, 48000, 1), 160, Weight(uniform(400)))
 
 
+def _decoders() -> Iterator[Case]:
+    contrib = functools.partial(case, domain="com.microsoft")
+    experts, width, hidden = 32, 1024, 512
+    routing = {"k": 4, "activation_type": "swiglu", "swiglu_fusion": 1}
+    up, down = (
+        (
+            Weight(whole(256, experts, columns, depth // 2, dtype=np.uint8)),
+            Weight(uniform(experts, columns, depth // 32) / 99),
+        )
+        for columns, depth in ((2 * hidden, width), (width, hidden))
+    )
+    state = normal(1, 16, 128, 128)
+    for tokens, note in ((1, "one token"), (128, "a prompt")):
+        x, scores = normal(tokens, width), normal(tokens, experts)
+        yield contrib("QMoE", x, scores, *up, None, *down, block_size=32, note=note, **routing)
+        heads = [normal(1, tokens, 2048) / 12 for _ in range(3)]
+        gates = -uniform(1, tokens, 16), uniform(1, tokens, 16)
+        counts = {"q_num_heads": 16, "kv_num_heads": 16}
+        yield contrib("LinearAttention", *heads, state, *gates, outputs=2, note=note, **counts)
+
+
 def _draws() -> Iterator[Case]:
     chances = uniform(*TOKENS)
     yield from (case(f"Random{name}Like", chances) for name in ("Normal", "Uniform"))
@@ -247,5 +274,6 @@ FAMILIES = {
     "movement": _movement,
     "images": _images,
     "products": _products,
+    "decoders": _decoders,
     "draws": _draws,
 }

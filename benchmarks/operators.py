@@ -22,7 +22,7 @@ from onnxkiln.graph.passes.pipeline import clean_up
 from onnxkiln.tools.bench.rounds import PAUSE_SECONDS
 
 OVER_ORT = "time over ORT's"
-LIMIT = 1.5
+LIMIT = 1.3
 TURN_SECONDS = 0.02
 
 
