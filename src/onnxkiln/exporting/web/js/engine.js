@@ -1,6 +1,6 @@
 // JavaScript as a host of the runtime: see onnxkiln/engine/abi.py and stream_layout.py.
 // Tensors here are plain {type, dims, data}, and the caller has checked them.
-import { chooseBuild, compileBuild, loadWeights } from "./files.js";
+import { chooseBuild, compileBuild, loadWeights, lookUpWeights } from "./files.js";
 import { Record } from "./header.js";
 import { Heap, noMemory } from "./heap.js";
 import { ABI, MODEL } from "./model.js";
@@ -51,12 +51,25 @@ export class Engine {
   async open({ threads, onlyPlainSimd, ...options }) {
     const heap = this.#heap;
     const build = chooseBuild(onlyPlainSimd);
-    const module = await compileBuild(build, options);
+    const [module, cached] = await Promise.all([
+      compileBuild(build, options),
+      lookUpWeights(options),
+    ]);
     this.#exports = (
       await WebAssembly.instantiate(module, { env: this.#imports(module), Math })
     ).exports;
     heap.top = this.#exports.__heap_base.value;
-    const weights = await loadWeights(heap, this.#exports.checksum, options);
+
+    // A run never waits for a thread, so one that starts late, or never, costs only speed.
+    const warn = (error) => console.warn(`${MODEL.name} has lost a thread: ${error.message}`);
+    try {
+      while (this.#workers.length < threads - 1) this.#workers.push(await startWorker(warn));
+    } catch (error) {
+      warn(error);
+    }
+    this.#threads = this.#workers.length + 1;
+
+    const weights = await loadWeights(heap, this.#exports.checksum, cached, options);
     this.#stored = weights.stored;
 
     const [header] = WebAssembly.Module.customSections(module, "header");
@@ -69,14 +82,6 @@ export class Engine {
     this.#model = this.#call("open_model", this.#host, this.#headerAddress, weights.address, 0);
     if (!this.#model) throw noMemory(ABI.ALIGNMENT, "a model");
 
-    // A run never waits for a thread, so one that starts late, or never, costs only speed.
-    const warn = (error) => console.warn(`${MODEL.name} has lost a thread: ${error.message}`);
-    try {
-      while (this.#workers.length < threads - 1) this.#workers.push(await startWorker(warn));
-    } catch (error) {
-      warn(error);
-    }
-    this.#threads = this.#workers.length + 1;
     return { build: build.name, threads: this.#threads };
   }
 

@@ -3,7 +3,7 @@ import { noMemory } from "./heap.js";
 import { ABI, CHECKSUM_FACTOR, MAGIC, MODEL } from "./model.js";
 
 const CACHE = "onnxkiln";
-const CHUNK_BYTES = 4 << 20;
+const CHUNK_BYTES = 1 << 20;
 
 export const IS_NODE = Boolean(globalThis.process?.versions?.node) && !globalThis.process.type;
 
@@ -21,10 +21,21 @@ export async function resolved(place) {
   return new URL(place, globalThis.document?.baseURI ?? globalThis.location?.href);
 }
 
-async function* chunksOf(response) {
-  const reader = response.body.getReader();
+/** A chunk lasts until the next one. Reading into one buffer is twice as fast, where it works. */
+async function* chunksOf({ body }) {
+  let reader;
+  let buffer;
   try {
-    for (let next; !(next = await reader.read()).done;) yield next.value;
+    reader = body.getReader({ mode: "byob" });
+    buffer = new ArrayBuffer(CHUNK_BYTES);
+  } catch {
+    reader = body.getReader();
+  }
+  try {
+    for (let next; !(next = await reader.read(buffer && new Uint8Array(buffer))).done;) {
+      buffer &&= next.value.buffer;
+      yield next.value;
+    }
   } finally {
     reader.cancel().catch(() => {});
   }
@@ -48,7 +59,8 @@ async function* download(url, signal, cache) {
 
 export async function readWhole(url, signal, cache) {
   const chunks = [];
-  for await (const chunk of download(url, signal, cache)) chunks.push(chunk);
+  for await (const chunk of download(url, signal, cache))
+    chunks.push(Uint8Array.prototype.slice.call(chunk));
   return new Uint8Array(await new Blob(chunks).arrayBuffer());
 }
 
@@ -133,17 +145,29 @@ async function keep(cache, key, weights) {
   await cache.put(key, new Response(slices));
 }
 
-async function openCache(url) {
+/** The browser's cache, if it may be used, and the response in it that has these weights. */
+export async function lookUpWeights({ folder, cache: mayCache }) {
+  const found = {};
   try {
-    return url.protocol.startsWith("http") ? await caches.open(CACHE) : undefined;
+    const url = placeOf(MODEL.weights, folder);
+    if (mayCache === false || !url.protocol.startsWith("http")) return found;
+    found.key = `${url.origin}${url.pathname}?${MODEL.weights.stamp.slice(MAGIC.length, MAGIC.length + 32)}`;
+    found.cache = await caches.open(CACHE);
+    found.kept = await found.cache.match(found.key);
   } catch {
-    return undefined; // There is none in Node, on an insecure origin or in some private windows.
+    // There is no cache in Node, on an insecure origin or in some private windows.
   }
+  return found;
 }
 
 /** Read the weights into the heap. `stored` settles once the browser's cache has them too. */
-export async function loadWeights(heap, checksum, { folder, signal, onProgress, cache: mayCache }) {
-  const { size, stamp } = MODEL.weights;
+export async function loadWeights(
+  heap,
+  checksum,
+  { cache, key, kept },
+  { folder, signal, onProgress },
+) {
+  const { size } = MODEL.weights;
   const url = placeOf(MODEL.weights, folder);
   const address = heap.allocate(size);
   if (!address) throw noMemory(size, "weights");
@@ -154,10 +178,7 @@ export async function loadWeights(heap, checksum, { folder, signal, onProgress, 
       onProgress?.({ loaded, total: size, fromCache });
     });
 
-  const cache = mayCache === false ? undefined : await openCache(url);
-  const key = `${url.origin}${url.pathname}?${stamp.slice(MAGIC.length, MAGIC.length + 32)}`;
   try {
-    const kept = await cache?.match(key);
     if (kept) return await read(chunksOf(kept), true).then(() => ({ address }));
   } catch {
     signal?.throwIfAborted(); // Otherwise the cached copy is damaged, and the download replaces it.
