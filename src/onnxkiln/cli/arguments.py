@@ -52,6 +52,10 @@ Precision = Annotated[
 Cpu = Annotated[
     str | None, Option(help="The CPU to prepare for, such as x86-64-v3. Also ONNXKILN_CPU.")
 ]
+Padding = Annotated[
+    Literal["keep", "skip"],
+    Option(help="With skip, positions that the mask hides are not computed, and come out as 0."),
+]
 CacheDir = Annotated[Path | None, Option(help="The cache. Also ONNXKILN_CACHE.")]
 
 LoadOptions = dict[str, Any]
@@ -124,12 +128,7 @@ def _load_options(
     tolerance: Tolerance = None,
     skip: Skip = None,
     cpu: Cpu = None,
-    padding: Annotated[
-        Literal["keep", "skip"],
-        Option(
-            help="With skip, positions that the mask hides are not computed, and come out as 0."
-        ),
-    ] = "keep",
+    padding: Padding = "keep",
     cache_dir: CacheDir = None,
 ) -> LoadOptions:
     from onnxkiln.cli.input_files import read_inputs

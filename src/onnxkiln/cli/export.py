@@ -9,6 +9,7 @@ from onnxkiln.cli.arguments import (
     CacheDir,
     Json,
     Model,
+    Padding,
     Precision,
     Samples,
     Shapes,
@@ -37,6 +38,7 @@ def command(
     samples: Samples = None,
     tolerance: Tolerance = None,
     skip: Skip = None,
+    padding: Padding = "keep",
     cache_dir: CacheDir = None,
     as_json: Json = False,
 ) -> None:
@@ -57,6 +59,7 @@ def command(
             samples=[read_inputs([str(path)]) for path in samples or ()],
             tolerance=tolerance,
             skip=skip or (),
+            padding=padding,
             cache_dir=cache_dir,
             progress=progress,
         )
