@@ -60,7 +60,7 @@ class _Member(Job[_Piece]):
         # A first state that comes from a decoder of prompts already holds the prompt.
         self.first_state, self.first_fed = state, generation.progress.fed
         self._given_bytes = sum(x.nbytes for x in (*state.values(), *generation.constants.values()))
-        self._most_bytes = budget.memory  # A lone call must always fit.
+        self.most_bytes = budget.memory  # A lone call must always fit.
         self.capacity = min(generation.longest, generation.progress.known + _RESERVED_TOKENS)
         self.taken = generation.prompt_length  # The tokens before this have reached the caller.
         self.caller, self.has_left = Caller(), False
@@ -86,7 +86,7 @@ class _Member(Job[_Piece]):
         if not (self.stream or self.unread):
             return 0
         return int(
-            min(self._given_bytes + self._decoder.state_bytes(self.capacity), self._most_bytes)
+            min(self._given_bytes + self._decoder.state_bytes(self.capacity), self.most_bytes)
         )
 
     def take(self, room: int) -> tuple[_Piece, int]:
@@ -104,7 +104,7 @@ class _Member(Job[_Piece]):
     def grow(self) -> None:
         """Ask for the memory that the next step may need."""
         longest, needed = self.generation.longest, self.generation.progress.known + MOST_GUESSES
-        if needed > self.capacity:
+        if min(needed, longest) > self.capacity:
             self.capacity = min(longest, max(self.capacity * 3 // 2, needed))
 
     def settle(self, stream: Stream) -> None:
@@ -176,6 +176,11 @@ class Steps:
     ) -> Generator[int, None, None]:
         """Join the batch from a first state, and leave it when the iterator ends or is closed."""
         member = _Member(generation, self._decoder, state, self._scheduler.budget)
+        if self._cache.limit:
+            # With room for the next turns too, they need not move the KV cache.
+            roomy = generation.prompt_length * 5 // 4 + _RESERVED_TOKENS
+            if self._decoder.state_bytes(roomy) <= min(self._cache.limit, member.most_bytes) / 4:
+                member.capacity = max(member.capacity, roomy)
         if self._speculates:
             member.guesser = Guesser(generation, self._draft)
         try:
