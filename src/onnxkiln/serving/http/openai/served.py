@@ -80,7 +80,8 @@ def _open(source: str, settings: ServerSettings, cancel: threading.Event) -> Tas
     folder = ModelFolder.of(source, options)
     match Purpose.EMBED if settings.pooling and folder.purpose is None else folder.purpose:
         case Purpose.GENERATE:
-            return Generator(folder, max_memory=settings.max_memory, **options)
+            memory = settings.max_memory
+            return Generator(folder, max_memory=memory, prefix_cache=memory, **options)
         case Purpose.EMBED:
             return Embedder(folder, settings.pooling, **options)
         case Purpose.RERANK:
