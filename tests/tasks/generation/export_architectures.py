@@ -1,4 +1,4 @@
-"""Export tiny real architectures: `python export_architectures.py FOLDER EXPORTER`.
+"""Export tiny real architectures: `python export_architectures.py FOLDER EXPORTER NAME ...`.
 
 EXPORTER is `optimum` or `genai`, which need different releases of transformers. Each folder gets an
 `expected.json`, with a call's arguments and the tokens that transformers generates for them.
@@ -25,11 +25,29 @@ LAYERS = {
     "num_key_value_heads": 2,
     "initializer_range": 0.2,
 }
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+# What onnxruntime-genai is asked for, by the end of an architecture's name.
+PRECISIONS = {"float16": "fp16", "int4": "int4"}
 
 
 def llama():
     config = transformers.LlamaConfig(**COMMON, **LAYERS)
     return transformers.LlamaForCausalLM(config), "text-generation", None
+
+
+def llama_float16():
+    model, *rest = llama()
+    return model.half(), *rest
+
+
+def mistral():
+    config = transformers.MistralConfig(**COMMON, **LAYERS, sliding_window=8)
+    return transformers.MistralForCausalLM(config), "text-generation", None
+
+
+def qwen3_moe():
+    config = transformers.Qwen3MoeConfig(**COMMON, **LAYERS, **EXPERTS, head_dim=16)
+    return transformers.Qwen3MoeForCausalLM(config), "text-generation", None
 
 
 def gemma2():
@@ -44,6 +62,56 @@ def lfm2():
     kinds = {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}
     config = transformers.Lfm2Config(**COMMON, **LAYERS, **kinds, tie_word_embeddings=False)
     return transformers.Lfm2ForCausalLM(config), "text-generation", None
+
+
+def lfm2_moe():
+    kinds = {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1}
+    config = transformers.Lfm2MoeConfig(
+        **COMMON, **LAYERS, **EXPERTS, **kinds, tie_word_embeddings=False
+    )
+    return transformers.Lfm2MoeForCausalLM(config), "text-generation", None
+
+
+def lfm2_moe_int4():
+    """Its matrices already lie on the grid of 4-bit blocks, so exporting rounds nothing."""
+    model, *rest = lfm2_moe()
+    for name, weight in model.named_parameters():
+        if weight.ndim > 1 and weight.shape[-1] % 32 == 0 and "embed" not in name:
+            levels = torch.randint(-7, 8, weight.shape)
+            levels[..., ::32] = -8
+            weight.data = levels / 32
+    return model, *rest
+
+
+def gpt_oss():
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 2}
+    sizes = {"head_dim": 16, "sliding_window": 8, "max_position_embeddings": 1024}
+    config = transformers.GptOssConfig(**COMMON, **LAYERS, **experts, **sizes)
+    return transformers.GptOssForCausalLM(config), "text-generation", None
+
+
+def qwen3_5_moe():
+    rotary = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
+    text = {
+        "layer_types": ["linear_attention", "full_attention"],
+        "head_dim": 32,
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 24,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "shared_expert_intermediate_size": 32,
+        "max_position_embeddings": 1024,
+        "rope_parameters": rotary | {"mrope_section": [3, 3, 2], "mrope_interleaved": True},
+    }
+    vision = {"depth": 1, "hidden_size": 16, "num_heads": 2, "num_position_embeddings": 16}
+    config = transformers.Qwen3_5MoeConfig(
+        text_config=COMMON | LAYERS | EXPERTS | text, vision_config=vision
+    )
+    return transformers.Qwen3_5MoeForConditionalGeneration(config), "text-generation", None
+
+
+def qwen3_float16():
+    return qwen3()
 
 
 def qwen3():
@@ -116,15 +184,14 @@ def by_genai(model, _task, folder):
     with tempfile.TemporaryDirectory() as saved:
         model.save_pretrained(saved)
         tokenizer.save_pretrained(saved)
-        arguments = "", saved, str(folder), "fp32", "cpu", f"{saved}/cache"
-        create_model(*arguments, **parse_extra_options(*arguments, ["hf_token=false"]))
+        precision = PRECISIONS.get(folder.name.rpartition("_")[2], "fp32")
+        arguments = "", saved, str(folder), precision, "cpu", f"{saved}/cache"
+        options = ["hf_token=false", "accuracy_level=1"]  # Activations stay float32.
+        create_model(*arguments, **parse_extra_options(*arguments, options))
 
 
-export, builds, text = {
-    "optimum": (by_optimum, (llama, gpt2, t5, whisper), PROMPT),
-    "genai": (by_genai, (gemma2, lfm2, qwen3, phi3), LONG_PROMPT),
-}[sys.argv[2]]
-for build in builds:
+export, text = {"optimum": (by_optimum, PROMPT), "genai": (by_genai, LONG_PROMPT)}[sys.argv[2]]
+for build in map(globals().get, sys.argv[3:]):
     torch.manual_seed(0)
     model, task, inputs = build()
     folder, prompt = Path(sys.argv[1], build.__name__), [START, 7] if inputs else text

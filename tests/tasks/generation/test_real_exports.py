@@ -29,27 +29,38 @@ def output_of(*command, **options):
     return done.stdout
 
 
-def test_each_architecture_generates_what_transformers_does(tmp_path):
-    output_of(LIBRARIES_PYTHON, "-P", EXPORT, tmp_path, "optimum")
-    for name in ("llama", "gpt2", "t5", "whisper"):
-        arguments, expected = json.loads((tmp_path / name / "expected.json").read_text())
-        assert len(set(expected)) > 1, name
-        with Generator(tmp_path / name, target="native") as generator:
-            tokens = generator.generate(**arguments, max_new_tokens=len(expected), stop=())
-            assert [token.id for token in tokens] == expected, name
+def generates_what_transformers_does(folder, target="native"):
+    arguments, expected = json.loads((folder / "expected.json").read_text())
+    assert len(set(expected)) > 1
+    with Generator(folder, target=target) as generator:
+        tokens = generator.generate(**arguments, max_new_tokens=len(expected), stop=())
+        assert [token.id for token in tokens] == expected, (folder.name, target)
+        assert generator.report.check.status == "passed", (folder.name, target)
+        if target == "native":
             assert "append_in_place" in [rewrite.name for rewrite in generator.report.rewrites]
 
 
-def test_onnxruntime_genais_exports_are_checked_and_generate_what_transformers_does(tmp_path):
+def test_optimums_exports(tmp_path):
+    """Mistral's sliding window is a mask, and Qwen3-MoE's experts are spelled out."""
+    names = ("llama", "llama_float16", "mistral", "qwen3_moe", "gpt2", "t5", "whisper")
+    output_of(LIBRARIES_PYTHON, "-P", EXPORT, tmp_path, "optimum", *names)
+    for name in names:
+        generates_what_transformers_does(tmp_path / name)
+
+
+def test_onnxruntime_genais_exports(tmp_path):
     """Gemma has a sliding window, LFM2 a convolution's state, and Phi-3 two rotary tables."""
-    output_of(export_python("onnxruntime-genai"), "-P", EXPORT, tmp_path, "genai")
-    for name, target in itertools.product(("gemma2", "lfm2", "qwen3", "phi3"), ("native", "ort")):
-        arguments, expected = json.loads((tmp_path / name / "expected.json").read_text())
-        assert len(set(expected)) > 1, name
-        with Generator(tmp_path / name, target=target) as generator:
-            tokens = generator.generate(**arguments, max_new_tokens=len(expected), stop=())
-            assert [token.id for token in tokens] == expected, (name, target)
-            assert generator.report.check.status == "passed", (name, target)
+    names = ("gemma2", "lfm2", "qwen3", "phi3")
+    output_of(export_python("onnxruntime-genai"), "-P", EXPORT, tmp_path, "genai", *names)
+    for name, target in itertools.product(names, ("native", "ort")):
+        generates_what_transformers_does(tmp_path / name, target)
+
+
+def test_experts_hybrids_and_float16_from_onnxruntime_genai(tmp_path):
+    names = ("gpt_oss", "lfm2_moe_int4", "qwen3_5_moe", "qwen3_float16")
+    output_of(export_python("onnxruntime-genai"), "-P", EXPORT, tmp_path, "genai", *names)
+    for name in names:
+        generates_what_transformers_does(tmp_path / name)
 
 
 def test_whisper_transcribes_a_spoken_sentence(tmp_path):
