@@ -73,6 +73,11 @@ class Rows(NamedTuple):
             if features.start <= feature < features.stop:
                 self.start.prefetch(feature)
 
+    def prefetch_run(self, first: Value, count: int) -> None:
+        """Fetch `count` features from the `first` on, counting on through the positions."""
+        for step in range(0, count, CACHE_LINE // self.start.dtype.itemsize):
+            self.at((first + step) // self.features).start.prefetch((first + step) % self.features)
+
 
 def rows_of(emitter: Emitter, tensor: Tensor, head: Symbol) -> Rows:
     index = (*layout.unflatten(head.dim, tensor.shape[:-2]), 0, 0)
@@ -129,7 +134,7 @@ class _Writer:
             with code.loop(length, step=self.width) as first:
                 self._transpose(key_rows.at(first), length - first, coming=value_rows.at(first))
                 for emitters, _, products in self._heads(first_head):
-                    self._multiply(emitters, products.at(first))
+                    self._multiply(emitters, products.at(first), coming=value_rows.at(first))
             for emitters, rows, products in self._heads(first_head):
                 places = [row * self.count + chunk for row in rows]
                 records = [code.memory(self.chunks).at(place * self.record) for place in places]
@@ -163,25 +168,31 @@ class _Writer:
         return rows_of(emitter, tensor, self.head).at(unit % self.count * CHUNK)
 
     def _transpose(self, keys: Rows, count: Value, coming: Rows) -> None:
-        """Fill the panel. Past the last of `count` keys, that key stands in."""
+        """Fill the panel. Past the last of `count` keys, that key stands in.
+
+        This prefetches the first half of `coming`, and `_multiply` the second. Memory is the limit
+        here, and prefetches that come in bursts leave it idle in between.
+        """
         code, lanes = self.code, self.lanes
         features = range(0, keys.features, lanes)
         with code.loop(self.width, step=lanes) as first:
             rows = [keys.at((first + lane).min(count - 1)) for lane in range(lanes)]
             for number, feature in enumerate(features):
-                for lane in range(number, lanes, len(features)):
-                    coming.at(first + lane).prefetch()
+                share = lanes // 2 * coming.features // len(features)
+                coming.prefetch_run(first // 2 * coming.features + number * share, share)
                 for lane, column in enumerate(transposed([row.load(feature) for row in rows])):
                     self.panel.store(first + (feature + lane) * self.width, column)
 
-    def _multiply(self, emitters: list[Emitter], products: Memory) -> None:
+    def _multiply(self, emitters: list[Emitter], products: Memory, coming: Rows) -> None:
         code, lanes, columns = self.code, self.lanes, range(0, self.width, self.lanes)
         queries = [
             rows_of(each, self.chunks.sources[0], self.head).at(each.index(self.query.dim))
             for each in emitters
         ]
         totals = [[code.variable(self.zeros) for _ in columns] for _ in queries]
+        share = math.ceil(self.width // 2 * coming.features / queries[0].features)
         with code.loop(queries[0].features) as feature:
+            coming.at(self.width // 2).prefetch_run(feature * share, share)
             keys = [self.panel.load(feature * self.width + column, lanes) for column in columns]
             for query, by_column in zip(queries, totals, strict=True):
                 factor = query.start[feature].to(FLOAT32)
