@@ -40,7 +40,8 @@ WEIGHTS = {
     "8-bit": ("smollm2-optimum", "int8", "Q8_0"),
     "float32": ("smollm2-optimum", "f32", "F32"),
 }
-DECODING_GOALS = {"4-bit-128": 1.5, "4-bit-1920": 1.8, "8-bit-128": 1.5, "8-bit-1920": 1.5}
+DECODING_GOALS = {"4-bit-128": 1.7, "4-bit-1920": 1.8, "8-bit-128": 1.55, "8-bit-1920": 1.5}
+PROMPT_GOALS = {"4-bit-128": 2.1, "4-bit-1920": 2, "8-bit-128": 1.9, "8-bit-1920": 1.8}
 NEW_TOKENS = 64
 OVER_BEST = "speed over the best peer"
 WHISPER_PROMPT = [50258, 50259, 50359, 50363]  # Transcribe English, with no timestamps.
@@ -93,7 +94,7 @@ def measure(row: str, quick: bool) -> list[Figure]:
     steps = {name: [1 / run.token for run in runs] for name, runs in times.items()}
     return [
         *_rates(f"{weights}, decoding after {length:,}", steps, DECODING_GOALS.get(row, 1.1)),
-        *_rates(f"{weights}, a prompt of {length:,}", prompts, 2 if weights == "4-bit" else None),
+        *_rates(f"{weights}, a prompt of {length:,}", prompts, PROMPT_GOALS.get(row)),
     ]
 
 
@@ -127,7 +128,7 @@ def measure_whisper(quick: bool) -> list[Figure]:
     times = {name: [run.prompt for run in each] for name, each in runs.items()}
     best = min((times[f"{CTRANSLATE} {name}"] for name in precisions), key=statistics.median)
     figures = []
-    for name, goal in zip(precisions, ("at least 1.2", "at least 2"), strict=True):
+    for name, goal in zip(precisions, ("at least 1.2", "at least 2.2"), strict=True):
         title = f"Whisper tiny in {name}"
         figures += contest.milliseconds(
             title, {n: times[f"{n} {name}"] for n in (OURS, CTRANSLATE)}
