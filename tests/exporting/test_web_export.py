@@ -29,7 +29,8 @@ def made(tmp_path_factory):
 
 def test_both_builds_are_checked_and_share_their_weights(made):
     assert (made.system, made.cpus) == ("web", ("relaxed-simd", "simd128"))
-    assert (made.check.status, made.check.reason) == ("passed", None)
+    assert made.check.status == "passed"
+    assert made.check.reason == "compared relaxed-simd and simd128 with the source"
     assert set(made.library.parent.iterdir()) == set(made.files)
     assert [path.name for path in (made.library, made.header)] == ["layer.mjs", "layer.d.ts"]
     assert made.weights.stat().st_size < 1.1 * WEIGHTS.nbytes
