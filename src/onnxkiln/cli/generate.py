@@ -59,7 +59,8 @@ def command(
 ) -> None:
     """Generate text with a decoder, and print it as it comes. With no prompt, chat."""
     from onnxkiln.cli.input_files import read_inputs
-    from onnxkiln.tasks.generation.generator import Generator, Prompt, encoder_inputs
+    from onnxkiln.tasks.generation.generator import Generator, encoder_inputs
+    from onnxkiln.tasks.generation.prompts import Prompt
 
     is_interactive = prompt is None and not inputs
     if is_interactive and as_json:

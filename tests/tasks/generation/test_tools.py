@@ -62,6 +62,7 @@ def echo(tmp_path_factory):
                 "a <tool b <tool_",
                 '<tool_call>{"name": "weather", "argu</tool_call>',
                 '<tool_call>{"name": "unknown"}</tool_call>',
+                '<tool_call>{"name": "time", "arguments": {"a": NaN}}</tool_call>',
                 '{"name": "Ada"}',
                 f"Write {LLAMA_OSLO}",
             )

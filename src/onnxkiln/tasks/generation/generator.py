@@ -25,8 +25,7 @@ from onnxkiln.tasks.generation.answer import Answer
 from onnxkiln.tasks.generation.decoder import Decoder, Encoded, Encoder
 from onnxkiln.tasks.generation.grammar import Constraint, Vocabulary, grammar_of, needs_grammar
 from onnxkiln.tasks.generation.processors import LogitsProcessor
-from onnxkiln.tasks.generation.prompts import Prompt as Prompt
-from onnxkiln.tasks.generation.prompts import Prompts
+from onnxkiln.tasks.generation.prompts import Prompt, Prompts
 from onnxkiln.tasks.generation.rules import Call, Rules, checked_penalties
 from onnxkiln.tasks.generation.sampling import Sampler
 from onnxkiln.tasks.generation.sequence import Generation

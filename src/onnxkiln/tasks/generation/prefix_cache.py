@@ -17,6 +17,7 @@ from onnxkiln.runtime.stream import Stream, fork_prefix, state_bytes
 from onnxkiln.tasks.generation.decoder import Decoder
 
 _MOST_ENTRIES = 256  # Each call compares its prompt with all of them.
+_MOST_SPARE_BYTES = 128 << 20
 # A call takes an entry over if that loses at most this many positions. Otherwise it makes a copy.
 _MOST_LOST = 24
 # A template often ends a prompt with a few tokens that the next turn's prompt does not have there.
@@ -48,10 +49,6 @@ class PrefixCache:
         self._entries: list[Entry] = []  # The least recently used is first.
         # A stream that is no longer needed. Reusing its memory saves a new call some page faults.
         self._spare: list[Stream] = []
-
-    @property
-    def nbytes(self) -> int:
-        return sum(entry.nbytes for entry in self._entries)
 
     def close(self) -> None:
         self.limit, self._entries, self._spare = 0, [], []
@@ -93,7 +90,7 @@ class PrefixCache:
         decoder, entry = self._decoder, entry._replace(nbytes=state_bytes(entry.stream))
         is_whole = entry.fed == (entry.stream.length if decoder.can_rewind else len(entry.tokens))
         if not (is_whole and entry.fed and entry.nbytes <= self.limit):
-            self._spare = [entry.stream]
+            self._spare = [entry.stream] if entry.nbytes <= _MOST_SPARE_BYTES else []
             return
         entries = [*(each for each in self._entries if not self._covers(entry, each)), entry]
         while len(entries) > _MOST_ENTRIES or sum(each.nbytes for each in entries) > self.limit:

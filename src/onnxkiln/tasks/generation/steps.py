@@ -85,9 +85,8 @@ class _Member(Job[_Piece]):
     def memory(self) -> int:
         if not (self.stream or self.unread):
             return 0
-        return int(
-            min(self._given_bytes + self._decoder.state_bytes(self.capacity), self.most_bytes)
-        )
+        needed = self._given_bytes + self._decoder.state_bytes(self.capacity)
+        return int(min(needed, self.most_bytes))
 
     def take(self, room: int) -> tuple[_Piece, int]:
         assert self.stream is not None
@@ -120,9 +119,8 @@ class _Member(Job[_Piece]):
     def begin_step(self, stream: Stream, span: range) -> None:
         generation = self.generation
         self.settle(stream)
-        if (
-            span.start == 0 and self._decoder.pairs
-        ):  # It is new, or its past must be computed again.
+        # It is new, or its past must be computed again.
+        if span.start == 0 and self._decoder.pairs:
             generation.progress = generation.progress._replace(fed=0)
             stream.reset({} if self.first_fed else self.first_state)
         reserve(stream, self.capacity)
@@ -177,7 +175,7 @@ class Steps:
         """Join the batch from a first state, and leave it when the iterator ends or is closed."""
         member = _Member(generation, self._decoder, state, self._scheduler.budget)
         if self._cache.limit:
-            # With room for the next turns too, they need not move the KV cache.
+            # Leave room for a chat's next turns, so that they need not move the KV cache.
             roomy = generation.prompt_length * 5 // 4 + _RESERVED_TOKENS
             if self._decoder.state_bytes(roomy) <= min(self._cache.limit, member.most_bytes) / 4:
                 member.capacity = max(member.capacity, roomy)

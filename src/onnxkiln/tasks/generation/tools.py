@@ -150,6 +150,7 @@ def _call_at(text: str, start: int, tools: Tools) -> tuple[ToolCall | None, int]
         value, end = json.JSONDecoder().raw_decode(text, start)
         name, arguments = value["name"], value.get("arguments", value.get("parameters", {}))
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        json.dumps(arguments, allow_nan=False)  # Python reads NaN, which is not JSON.
         is_call = name in tools.functions and isinstance(arguments, dict)
     except (ValueError, LookupError, TypeError, RecursionError):
         return None, start
