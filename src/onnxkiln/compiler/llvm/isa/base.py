@@ -35,6 +35,9 @@ class Isa(ABC):
     left_bytes: DType  # The type of an 8-bit product's left operand. The right one is always int8.
     # How many vectors an epilogue computes side by side, to hide the latency of a long formula.
     interleaved_vectors = 1
+    # Whether one row times weights in blocks gains from prefetch instructions. It gains an eighth
+    # on Zen 3, while Zen 5 is faster with the hardware's prefetcher alone.
+    prefetches_for_one_row = False
     cheap_masks = False  # Whether a masked access costs no more than a plain one.
     multiply_add = "fma"  # LLVM's intrinsic. "fmuladd" rounds twice where it must.
     converts_float16 = True  # Whether it has instructions for that.

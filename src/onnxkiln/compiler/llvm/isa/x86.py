@@ -35,7 +35,7 @@ class X86(Isa):
             self.cheap_masks = self.widens_masked_stores = True
             self.usual_l2_bytes = 1 << 20
         else:
-            self.interleaved_vectors = 4
+            self.interleaved_vectors, self.prefetches_for_one_row = 4, True
         self._has_vnni = self.has("avx512vnni") or self.has("avxvnni")
 
     def llvm_target(self) -> LlvmTarget:

@@ -23,6 +23,7 @@ from onnxkiln.compiler.tensor.operations import BlockFormat
 LONGEST_BLOCK = 512
 # In bytes: far enough to cover the latency of memory.
 PREFETCH_DISTANCE = 64 * CACHE_LINE
+_ONE_ROW_DISTANCE = 16 * CACHE_LINE
 # Loops over a block are unrolled this far. So many products of nibbles still add up in 16 bits.
 UNROLLED = 32
 _SPARE_REGISTERS = 4  # For weights, activations and a mask.
@@ -54,9 +55,9 @@ class _Block(NamedTuple):
     def _load(self, memory: Memory, index: Value | int) -> Value:
         return memory.load(index, self.address.code.isa.lanes)
 
-    def prefetch(self, address: Value) -> None:
+    def prefetch(self, address: Value, level: int = 2) -> None:
         for line in range(0, self.form.block_bytes * self.width, CACHE_LINE):
-            Memory(address + line).prefetch()
+            Memory(address + line).prefetch(level=level)
 
 
 def _block(form: BlockFormat, width: int, panel: Value, number: Value) -> _Block:
@@ -234,9 +235,11 @@ class _BlockTile(Tile):
         ]
         with code.loop(blocks) as number:
             block = _block(form, width, panel, number)
-            if height > 1:  # One row is faster with the hardware's prefetcher alone.
+            if height > 1:
                 with code.loop(ahead_step, step=CACHE_LINE) as line:
                     Memory(ahead + number * ahead_step + line).prefetch()
+            elif code.isa.prefetches_for_one_row:
+                block.prefetch(block.address + _ONE_ROW_DISTANCE, level=1)
             records = [Memory(start, INT32).at(number * (tail + 2)) for start in starts]
             exact = self.microkernel.block_sums(block, records)
             scales = [block.scales(column) for column in columns]
