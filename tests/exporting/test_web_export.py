@@ -52,7 +52,7 @@ def test_the_check_runs_the_module_itself(made, tmp_path):
     cpus = resolve_cpus(["simd128"], WEB)
     recipe = LibrarySpec("layer", WEB, cpus, Options(target="native"), None, may_prepare=True)
     with pytest.raises(CheckError, match="simd128"):
-        check.check_library(source, recipe, folder, [made], lambda _: None)
+        check.check_library(source, recipe, folder, [made], None, lambda _: None)
 
 
 def test_an_export_replaces_its_own_files_and_no_other(made, tmp_path):
