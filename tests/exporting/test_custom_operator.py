@@ -55,9 +55,10 @@ def test_mistakes_in_the_set_up_are_named(tiny, tmp_path):
         session_of(tiny, shutil.copy(tiny.library, tmp_path))
 
 
-def test_maps_labels_metadata_and_an_echoed_input_are_kept(tmp_path):
+def test_strings_maps_metadata_and_an_echoed_input_are_kept(tmp_path):
     model = build(
-        """(float[N,2] x) => (string[N] label, float[N,2] x) {
+        """(float[N,2] x, string[M] word) => (string[N] label, float[N,2] x, int64[M] code) {
+            code = ai.onnx.ml.LabelEncoder<keys_strings = ["a", "bc"], values_int64s = [1, 2]>(word)
             label, scores = ai.onnx.ml.LinearClassifier<
                 classlabels_strings = ["yes", "no"], coefficients = [1.0, 2.0, 3.0, -4.0],
                 intercepts = [0.0, 0.5]>(x)
@@ -74,6 +75,7 @@ def test_maps_labels_metadata_and_an_echoed_input_are_kept(tmp_path):
     path = save(model, tmp_path)
     ours = session_of(onnxkiln.export(path, tmp_path / "out", cpu="native"))
     theirs, inputs = onnxruntime.InferenceSession(path), {"x": np.float32([[1, 2], [3, -4]])}
+    inputs["word"] = np.array(["bc", "", "a", "é"], object)
     assert description(ours) == description(theirs)
     np.testing.assert_equal(ours.run(None, inputs), theirs.run(None, inputs))
 
