@@ -8,6 +8,7 @@ from onnxkiln.base.cpu import resolve_cpu
 from onnxkiln.base.formats import Format, Precision
 from onnxkiln.compiler.select.formats import plan_formats
 from onnxkiln.graph.io.read import read_model
+from tests.support import decoders
 from tests.support.models import assert_close, build, normal, ort_answer
 from tests.support.native import Native, has_format
 
@@ -106,3 +107,15 @@ def test_int16_leaves_a_layer_whose_weights_show_an_unscaled_input_column():
     native, rows = Native(model, precision="int16"), {"x": normal(16, 64, seed=2) * scales}
     assert native.narrowed == ["second"]
     assert_close(native.run(rows), ort_answer(model, rows), 3e-4)
+
+
+@pytest.mark.slow
+@only_on_x86
+def test_a_decoder_meets_a_tolerance_in_a_stream_too():
+    model, tokens = decoders.decoder(), np.arange(9)[None]
+    with onnxkiln.load(model, target="native", precision="int16", tolerance=1e-4) as session:
+        report, stream = session.report, session.stream()
+        assert report.kept_in_float32 and report.check.error <= 1e-4
+        stream.run(decoders.step_inputs(tokens[:, :8]))
+        last = stream.run(decoders.step_inputs(tokens[:, 8:], 8))["logits"]
+    assert_close({"logits": last}, {"logits": decoders.logits_of(tokens)[:, 8:]}, 2e-4)

@@ -20,8 +20,8 @@ BY_PRECISION = {
     Precision.BF16: 5e-2,
     Precision.INT8: 1e-1,
 }
-# That for int8 is for language models and models that come quantized. Any other that we narrow to
-# int8 is held to this.
+# The entry for int8 above serves language models and models that come quantized. Any other model
+# with `precision="int8"` is held to this.
 NARROWED_TO_INT8 = 3e-2
 
 # The reference's Sigmoid is off by up to 2e-7 however small its result is. A detector that finds

@@ -57,8 +57,8 @@ def _with_sensitive_layers_moved(checker: Checker, job: Job, failed: Attempt) ->
     """Of the layers in the coarsest format, move those that err most to a more exact one."""
     plan, narrowed, options = failed.built.plan, failed.built.narrowed, job.options
     in_int8 = [name for name in narrowed if plan.format_of(name) in _INT8]
-    # Who names a precision and a tolerance gets just that precision and float32, and time is spent
-    # on keeping few layers in float32. Otherwise preparing should not take much longer than usual.
+    # A user who names a precision and a tolerance gets only that precision and float32, after a
+    # long search. In other cases, preparing should not take much longer than usual.
     is_named = options.precision is not Precision.AUTO and options.tolerance is not None
     effort = THOROUGH if is_named and options.samples else QUICK
     better = _after_int8(options) if in_int8 and not is_named else Format.F32

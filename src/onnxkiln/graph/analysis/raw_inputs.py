@@ -33,9 +33,9 @@ def layer_weights(model: ir.Model) -> dict[str, Array]:
 
 
 def layers_unfit_for_int16(model: ir.Model, samples: Sequence[Mapping[str, Array]]) -> set[str]:
-    """Without samples, the layers whose weights show that a column of their raw input is odd.
+    """The layers that read raw inputs, if their weights suggest a column of a very different size.
 
-    With them, the check measures the harm. 16 bits leave enough levels for an ordinary spread.
+    16 bits leave enough levels for an ordinary spread. With samples, the check measures the error.
     """
     layers = {} if samples else _Tracer(model).raw_layers
     return {str(node.name) for node, weight in layers.items() if _is_uneven(weight)}
