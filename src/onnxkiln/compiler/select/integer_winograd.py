@@ -78,7 +78,7 @@ def integer_winograd(
     isa = target_isa()
     if not isa.supports(Operands.INT16) or isa.microkernel(Operands.INT8).left != INT16:
         return None
-    if not is_wide_3x3(weights, slides, group):
+    if isa.downloads_weights or not is_wide_3x3(weights, slides, group):
         return None
     if (image := per_tensor(x)) is None or (filters := per_filter(weights)) is None:
         return None

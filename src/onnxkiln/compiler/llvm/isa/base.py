@@ -38,6 +38,7 @@ class Isa(ABC):
     # Whether one row times weights in blocks gains from prefetch instructions. It gains an eighth
     # on Zen 3, while Zen 5 is faster with the hardware's prefetcher alone.
     prefetches_for_one_row = False
+    downloads_weights = False  # Then quantized weights stay small, even where larger are faster.
     cheap_masks = False  # Whether a masked access costs no more than a plain one.
     multiply_add = "fma"  # LLVM's intrinsic. "fmuladd" rounds twice where it must.
     converts_float16 = True  # Whether it has instructions for that.

@@ -31,6 +31,7 @@ class Wasm(Isa):
     left_bytes = UINT8
     multiply_add = "fmuladd"
     converts_float16 = False
+    downloads_weights = True
 
     def llvm_target(self) -> LlvmTarget:
         features = (*sorted(self.cpu.features), *_BASE_FEATURES)
@@ -47,7 +48,7 @@ class Wasm(Isa):
             yield dataclasses.replace(entry, unrolled=4) if entry.step_bytes == WORD else entry
 
     def block_microkernel(self, bits: int) -> BlockMicrokernel:
-        return Dots(3, INT16, lambda *operands: self.pinned(_add_pairs(*operands)))
+        return Dots(3, INT16, _add_pairs)
 
     def pinned(self, vector: Value) -> Value:
         call = f'call {vector.type} asm sideeffect "", "=r,0"({vector})'

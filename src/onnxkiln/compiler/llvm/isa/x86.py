@@ -70,8 +70,14 @@ class X86(Isa):
         # These take so many instructions a block that its float sums may as well stay in memory.
         rows = 6 if self.registers > 16 else 5
         if bits == 8:
-            return Dots(rows, INT16, _add_pairs_in_order)
+            return Dots(rows, INT16, _add_pairs)
         return NibbleProducts(rows, INT8, _add_short_products, _lane_sums)
+
+    def pinned(self, vector: Value) -> Value:
+        if self._has_vnni:  # Its instructions add by themselves, so there is nothing to reorder.
+            return vector
+        call = f'call {vector.type} asm sideeffect "", "=v,0"({vector})'
+        return vector.code.emit(call, vector.dtype, vector.lanes)
 
     def pause(self, code: Code) -> None:
         code.invoke("llvm.x86.sse2.pause")
@@ -118,22 +124,9 @@ def _add_quads(total: Value, unsigned: Value, signed: Value) -> Value:
     return total + _lane_sums(_vpmaddubsw(unsigned, signed), 1)
 
 
-def _add_pairs_in_order(total: Value, left: Value, right: Value) -> Value:
-    return _pinned(_add_pairs(total, left, right))
-
-
 def _add_short_products(total: Value | None, nibbles: Value, signed: Value) -> Value:
     products = _vpmaddubsw(nibbles, signed)
-    return _pinned(products if total is None else total + products)
-
-
-def _pinned(vector: Value) -> Value:
-    """The same vector, which LLVM must compute at this point.
-
-    It would otherwise reorder an unrolled run of integer additions, and spill their operands.
-    """
-    call = f'call {vector.type} asm sideeffect "", "=v,0"({vector})'
-    return vector.code.emit(call, vector.dtype, vector.lanes)
+    return products if total is None else total + products
 
 
 def _widened_bytes(weights: Memory, index: int, lanes: int) -> Value:

@@ -170,7 +170,8 @@ class Dots(BlockMicrokernel):
 
         for first in code.turns(form.block, UNROLLED):
             for row, vector, levels, activations in self._terms(block, records, first, unpack):
-                sums[row][vector].set(self.step(sums[row][vector].get(), levels, activations))
+                total = sums[row][vector]
+                total.set(code.isa.pinned(self.step(total.get(), levels, activations)))
         return sums
 
 
@@ -196,7 +197,7 @@ class NibbleProducts(BlockMicrokernel):
                 partial: dict[tuple[int, int], Value] = {}
                 for row, vector, levels, activations in self._terms(block, records, first, unpack):
                     earlier = partial.get((row, vector))
-                    partial[row, vector] = self.step(earlier, levels, activations)
+                    partial[row, vector] = code.isa.pinned(self.step(earlier, levels, activations))
                 for (row, vector), shorts in partial.items():
                     total = sums[row][vector]
                     total.set(total.get() + self.lane_sums(shorts, 1 << half))
