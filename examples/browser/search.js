@@ -53,6 +53,7 @@ class Engine {
     this.ort.env.wasm.numThreads = threads;
     this.session = await this.ort.InferenceSession.create(this.model, {
       executionProviders: [this.provider],
+      cache: false, // Storing the weights would go on in the background of the race.
       onProgress: ({ loaded, total }) =>
         this.show(".state", `Reading the weights: ${Math.floor((100 * loaded) / total)}%`),
     });
