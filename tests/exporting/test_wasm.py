@@ -119,6 +119,13 @@ def test_the_maths_library_agrees_with_cs():
                     np.testing.assert_allclose(got[name], want, tolerance, 1e-37, err_msg=name)
 
 
+def test_tanh_is_exact_to_the_last_bit_near_1_without_a_fused_multiply_add():
+    x = np.concatenate([np.linspace(-11, -2, 5000), [np.inf, np.nan]], dtype=np.float32)
+    with in_wasm(build("(float[N] x) => (float[N] y) { y = Tanh(x) }"), "simd128") as model:
+        y = model.run_as_source({"x": x})["y"]
+    np.testing.assert_allclose(y, np.tanh(x.astype(np.float64)), rtol=0, atol=2**-24)
+
+
 def test_remainders_are_exact():
     a = np.array([1e300, -7.5, 3.0, 0.1, 5e-324, np.inf, 1.0, 2.0])
     b = np.array([3e-300, 2.0, 3.0, 1e-3, 1.0, 1.0, 0.0, np.inf])

@@ -101,7 +101,12 @@ def erf(x: Value) -> Value:
 
 
 def tanh(x: Value) -> Value:
-    return _saturating(x, 9.02, _TANH)
+    rational = _saturating(x, 9.02, _TANH)
+    if x.code.isa.fuses_multiply_add:
+        return rational
+    # Rounding twice costs the fit a few bits near 1, which `1 + tanh(x)` would magnify.
+    large = (1 - 2 / (exp(abs(x) * 2) + 1)).intrinsic("copysign", x)
+    return (abs(x) > 1).select(large, rational)
 
 
 def _wave(name: str, x: Value, phase: float) -> Value:

@@ -41,6 +41,7 @@ class Isa(ABC):
     downloads_weights = False  # Then quantized weights stay small, even where larger are faster.
     cheap_masks = False  # Whether a masked access costs no more than a plain one.
     multiply_add = "fma"  # LLVM's intrinsic. "fmuladd" rounds twice where it must.
+    fuses_multiply_add = True  # Whether that rounds once on today's CPUs.
     converts_float16 = True  # Whether it has instructions for that.
     # Whether LLVM miscompiles a masked store of truncated integers. See `Memory.store`.
     widens_masked_stores = False

@@ -8,6 +8,7 @@ weights alike, so one weights file serves them.
 import dataclasses
 from collections.abc import Iterator
 
+from onnxkiln.base.cpu import Cpu
 from onnxkiln.compiler.llvm.code import Code
 from onnxkiln.compiler.llvm.isa.base import Isa, LlvmTarget
 from onnxkiln.compiler.llvm.memory import Memory
@@ -32,6 +33,10 @@ class Wasm(Isa):
     multiply_add = "fmuladd"
     converts_float16 = False
     downloads_weights = True
+
+    def __init__(self, cpu: Cpu) -> None:
+        super().__init__(cpu)
+        self.fuses_multiply_add = self.has("relaxed-simd")
 
     def llvm_target(self) -> LlvmTarget:
         features = (*sorted(self.cpu.features), *_BASE_FEATURES)
