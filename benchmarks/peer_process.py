@@ -7,6 +7,7 @@ seconds of one run.
 import json
 import os
 import sys
+import tempfile
 import time
 import timeit
 from pathlib import Path
@@ -55,30 +56,31 @@ def ctranslate2(threads, folder, precision, features, prompt, count):
 
 
 def embedding(library, threads, name, folder, path):
-    """Save the vectors beside the texts. Sorting by length spares fastembed its padding."""
+    """Save the vectors beside the texts. Unlike sentence-transformers, fastembed does not sort."""
     texts = json.loads(Path(path).read_text())
-    if library == "fastembed":
+    if library.endswith("sorted"):
+        texts.sort(key=len)
+    if library.startswith("fastembed"):
         from fastembed import TextEmbedding
 
         model = TextEmbedding(name, folder, threads, specific_model_path=_flat(Path(folder), path))
-        texts.sort(key=len)
-        embed = lambda size: np.stack([*model.embed(texts, batch_size=size)])  # noqa: E731
+        embed = lambda some, size: np.stack([*model.embed(some, batch_size=size)])  # noqa: E731
     else:
         import torch
         from sentence_transformers import SentenceTransformer
 
         torch.set_num_threads(threads)
         model = SentenceTransformer(name, device="cpu")
-        embed = lambda size: model.encode(texts, batch_size=size)  # noqa: E731
-    best = min((32, 16, 64), key=lambda size: timeit.timeit(lambda: embed(size), number=1))
+        embed = lambda some, size: model.encode(some, batch_size=size)  # noqa: E731
+    best = min((64, 32, 16, 4, 1), key=lambda n: timeit.timeit(lambda: embed(texts, n), number=1))
     for _ in sys.stdin:
-        np.save(Path(path).with_name(f"{library}.npy"), embed(best))
+        np.save(Path(path).with_name(f"{library}.npy"), embed(texts, best))
         print(json.dumps([0, 0]), flush=True)
 
 
 def _flat(folder, beside):
     """fastembed wants the model beside its tokenizer."""
-    (flat := Path(beside).with_name("flat")).mkdir()
+    flat = Path(tempfile.mkdtemp(dir=Path(beside).parent))
     for file in (*folder.glob("*.json"), folder / "onnx/model.onnx"):
         (flat / file.name).symlink_to(file)
     return str(flat)

@@ -139,6 +139,8 @@ SECTIONS = {
     ),
     "quality": Section("Agreement with float32", "generation.measure_quality"),
     "speech": Section("Transcribing 30 s into 100 tokens", "generation.measure_whisper"),
+    "embedding": Section("Embedding, from text to vectors", "tasks.measure_embedding"),
+    "transcription": Section("Transcribing, from a file to text", "tasks.measure_transcription"),
     "steps": Section(
         "The steps of generating", "generation.measure_steps", ["eight", "sampling", "billion"]
     ),

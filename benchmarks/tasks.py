@@ -21,6 +21,8 @@ from benchmarks.suite import made_once
 from onnxkiln.tools.bench.rounds import alternate
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+PEERS = ("sentence-transformers", "fastembed")
+SORTED = "fastembed, sorted"  # By the caller, which spares it most of its padding.
 OVER_BEST = "speed over the best peer"
 
 
@@ -79,15 +81,16 @@ def measure_embedding(quick: bool) -> list[Figure]:
         options = contest.options_for("minilm")
         embedder = stack.enter_context(onnxkiln.Embedder(minilm_folder(), **options))
         runs = {OURS: lambda: embedder.embed(texts)}
-        for name in ("sentence-transformers", "fastembed"):
+        for name in (*PEERS, SORTED):
             arguments = name, THREADS, MINILM, str(minilm_folder()), str(path)
             runs[name] = stack.enter_context(generation_peers.process("embedding", *arguments))
         times = alternate(runs, contest.rounds(quick))
         error = np.abs(embedder.embed(texts) - np.load(path.with_name("sentence-transformers.npy")))
-    best = min((each for name, each in times.items() if name != OURS), key=statistics.median)
+    best = min((times[name] for name in PEERS), key=statistics.median)
     return [
         *contest.milliseconds(title, times),
         contest.ratio(title, OVER_BEST, best, times[OURS], "at least 2"),
+        contest.ratio(title, f"speed over {SORTED}", times[SORTED], times[OURS]),
         Figure(title, "largest difference", float(error.max()), goal="at most 1e-4"),
     ]
 

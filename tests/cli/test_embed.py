@@ -43,6 +43,11 @@ def test_a_table_keeps_its_columns(embed):
     assert_vectors([record["embedding"] for record in records], ["a, b", ""])
 
 
+def test_json_that_is_no_table_is_not_read_as_lines(embed):
+    Path("a.json").write_text('["a", "b"]')
+    assert "not a table" in embed("a.json", status=2)
+
+
 @pytest.mark.parametrize("output", ["a.csv", "model/tokenizer.json"])
 def test_the_output_replaces_no_input(embed, output):
     Path("a.csv").write_text("text\na\n")

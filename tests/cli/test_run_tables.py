@@ -38,13 +38,14 @@ def run(tmp_path, monkeypatch, capsysbinary):
     monkeypatch.chdir(tmp_path)
 
     def run(content, *arguments, model=PEOPLE, name="in.csv", status=0):
+        """The rows that it prints. With another status than 0, or None, its messages."""
         onnx.save(model, "model.onnx")
         if content is not None:
             Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
         found = status_of(["run", "model.onnx", name, "--target", "ort", *arguments])
         out, err = capsysbinary.readouterr()
-        assert found == status, err
-        return err.decode() if status else list(csv.reader(io.StringIO(out.decode())))
+        assert found == (status or 0), err
+        return err.decode() if status != 0 else list(csv.reader(io.StringIO(out.decode())))
 
     return run
 
@@ -81,6 +82,11 @@ def test_a_file_as_spreadsheets_save_it_gives_the_same_result(run, content):
 def test_a_file_that_could_be_misread_is_refused_and_nothing_is_written(run, content, message):
     assert message in run(content, "-o", "out.csv", status=2)
     assert not Path("out.csv").exists()
+
+
+def test_rows_that_may_not_be_data_give_a_warning(run):
+    assert "row that looks like totals" in run(f"{CLEAN}Total,,71,5\n", status=None)
+    assert "line 3 of in.csv has no values" in run(CLEAN.replace("008", ",,,\n008"), status=None)
 
 
 def test_a_decimal_comma_takes_a_flag(run):

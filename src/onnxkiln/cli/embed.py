@@ -12,10 +12,12 @@ from typer import Argument, Option
 
 from onnxkiln.base.errors import InputError
 from onnxkiln.base.signature import listed
+from onnxkiln.base.specs import TensorSpec
 from onnxkiln.cli.arguments import LoadOptions, takes_load_options
 from onnxkiln.cli.folders import Folder, open_folder
 from onnxkiln.cli.output_files import check_destination, output_file, write_table
-from onnxkiln.tasks.tables.reading import SUFFIXES, is_table, open_text, read_batches
+from onnxkiln.runtime.columns import inputs_from
+from onnxkiln.tasks.tables.reading import SUFFIXES, is_table, naming_rows, open_text, read_batches
 
 _LINES_AT_ONCE = 1024
 
@@ -53,6 +55,8 @@ def command(
 
     if output and output.suffix.lower() not in (".npy", *SUFFIXES):
         raise InputError(f"cannot save as {output}. Name a .npy, .parquet, .jsonl, .json or .csv")
+    if not is_table(file) and (column or file.suffix.lower() == ".json"):
+        raise InputError(f"{file} is not a table: a CSV or Parquet file, or JSON objects in a list")
     batches = _rows(file, column) if is_table(file) else _lines(file)
     batches = itertools.chain([next(batches)], batches)  # A bad file shows before the model loads.
     opener = functools.partial(Embedder, pooling=pooling)
@@ -81,10 +85,6 @@ def _lines(path: Path) -> Iterator[tuple[dict[str, Any], list[str]]]:
 
 
 def _rows(path: Path, column: str | None) -> Iterator[tuple[dict[str, Any], list[str]]]:
-    from onnxkiln.base.specs import TensorSpec
-    from onnxkiln.runtime.columns import inputs_from
-    from onnxkiln.tasks.tables.reading import naming_rows
-
     for batch in read_batches(path):
         names = list(batch.columns)
         wanted = column or (names[0] if len(names) == 1 else "text")

@@ -27,7 +27,7 @@ def mel_filters(count: int) -> Array:
 
 
 def log_mel(samples: Array, filters: Array, frames: int) -> Array:
-    """Bands by frames. Fewer samples than the frames hold are followed by silence."""
+    """Bands by frames. Frames after the last sample are 0, as in OpenAI's own decoding."""
     padded = np.pad(np.pad(samples, (0, frames * HOP - len(samples))), FRAME // 2, "reflect")
     spectra = np.fft.rfft(np.lib.stride_tricks.sliding_window_view(padded, FRAME)[:-1:HOP] * _HANN)
     power = (spectra.real**2 + spectra.imag**2).T.copy()
@@ -38,6 +38,7 @@ def log_mel(samples: Array, filters: Array, frames: int) -> Array:
     ]
     levels = np.log10(np.maximum(bands, 1e-10))
     scaled: Array = (np.maximum(levels, levels.max() - 8) + 4) / 4
+    scaled[:, len(samples) // HOP :] = 0
     return scaled.astype(np.float32, copy=False)
 
 

@@ -15,6 +15,9 @@ from onnxkiln.base.specs import Array
 
 STEPS_A_SECOND = 50
 
+# All the tokens that lie this far below the best have a probability of under 1e-4 together.
+_NEGLIGIBLE = 20
+
 
 class Span(NamedTuple):
     """A segment of one window. Its times are in steps from the window's start."""
@@ -77,8 +80,7 @@ def _log_sum_exp(logits: Array) -> float:
     peak = float(logits.max(initial=-np.inf))
     if peak == -np.inf:
         return peak
-    # exp of less would be a denormal, which is slow.
-    return peak + float(np.log(np.exp(np.maximum(logits - peak, -80)).sum()))
+    return peak + float(np.log(np.exp(logits[logits > peak - _NEGLIGIBLE] - peak).sum()))
 
 
 def split(tokens: Sequence[int], zero: int, length: int) -> tuple[list[Span], int]:

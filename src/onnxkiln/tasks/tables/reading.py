@@ -25,6 +25,7 @@ SUFFIXES = (*CSV, *JSON_LINES, *PARQUET, ".json")
 
 _MOST_ROWS, _MOST_CELLS, _MOST_BYTES = 2048, 1 << 18, 16 << 20  # Of a batch.
 _LONGEST_FIELD = 1 << 26
+_TOTALS = ("total", "totals", "grand total")
 
 
 class Batch(NamedTuple):
@@ -117,6 +118,8 @@ def _csv(path: Path, has_header: bool) -> Iterator[Batch]:
                     f"{len(names)} columns. The names must come first, with no title above them, "
                     "and a value that holds the separator must be in quotes"
                 )
+            if cells[0].strip().casefold() in _TOTALS:
+                warn(f"{path} has a row that looks like totals. It counts as data", once_for=path)
             return line, cells[: len(names)]
 
         yield from _batched(itertools.starmap(checked, rows), names, "line")

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import time
 import unicodedata
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -106,17 +107,18 @@ def score(
     """For each batch, the columns that pass through and a column for each output."""
     # Such as a model that quantizes dynamically, where a row's answer would depend on its batch.
     one_by_one = row_dependence(session, None) is not None
+    start = time.monotonic()
     with Batcher(session, max_wait=0, independent_rows=not one_by_one) as batcher:
         for batch, inputs, kept in _batches(session, table):
-            count = len(batch.numbers)
+            count, left = len(batch.numbers), timeout and max(start + timeout - time.monotonic(), 0)
             if not count:
                 outputs: dict[str, Any] = {spec.name: [] for spec in session.outputs}
             elif one_by_one:
                 rows = ({name: x[n : n + 1] for name, x in inputs.items()} for n in range(count))
-                futures = [batcher.submit(row, timeout=timeout) for row in rows]
+                futures = [batcher.submit(row, timeout=left) for row in rows]
                 outputs = _joined([future.result() for future in futures])
             else:
-                outputs = as_columns(batcher.submit(inputs, timeout=timeout).result(), count)
+                outputs = as_columns(batcher.submit(inputs, timeout=left).result(), count)
             yield {_apart(name, outputs): batch.columns[name] for name in kept} | outputs
 
 
