@@ -15,8 +15,8 @@ from benchmarks.figures import Figure
 from benchmarks.suite import ROWS
 from onnxkiln.base.cpu import resolve_cpu
 from onnxkiln.base.runner import Request
+from onnxkiln.base.system import address_of, private_pages
 from onnxkiln.compiler.llvm.isa import isa_for
-from onnxkiln.engine.memory import Block
 from onnxkiln.runtime.session import executor_of
 from onnxkiln.tools.bench.rounds import alternate
 
@@ -60,10 +60,11 @@ def compile_fma_loop(lanes: int) -> tuple[Callable[[int], float], int]:
 @contextmanager
 def memory_reader(size: int, threads: int) -> Iterator[Callable[[], float]]:
     """A function that gives the least time in which `threads` read `size` bytes of huge pages."""
-    block, read = Block(size), _compiled(_reading_text(), ctypes.c_int64, ctypes.c_int64)
-    ctypes.memset(block.address, 0, size)
+    read = _compiled(_reading_text(), ctypes.c_int64, ctypes.c_int64)
+    pages = private_pages(size, huge=True)
+    ctypes.memset(address_of(pages), 0, size)
     part = size // (threads * STREAMS) // 64 * 64
-    starts = [block.address + thread * STREAMS * part for thread in range(threads)]
+    starts = [address_of(pages) + thread * STREAMS * part for thread in range(threads)]
 
     def seconds() -> float:
         start = time.perf_counter()
