@@ -41,13 +41,19 @@ def test_vector_functions_stay_within_their_error_bound(name, cpu):
 
 
 @pytest.mark.parametrize("cpu", RUNNABLE_CPUS)
-def test_sigmoid_is_within_its_bound_wherever_it_is_a_normal_number(cpu):
+def test_sigmoid_has_the_bits_of_its_formula_down_to_the_denormals(cpu):
     special = [0, np.inf, -np.inf, np.nan, 1e-45, 3e38, -3e38]
     x = np.concatenate([np.linspace(-110, 110, 200_001), special], dtype=np.float32)
-    y = Native(build("(float[N] x) => (float[N] y) { y = Sigmoid(x) }"), cpu).run({"x": x})["y"]
+    text = """(float[N] x) => (float[N] y, float[N] e) {
+        y = Sigmoid(x) minus = Neg(x) e = Exp(minus)
+    }"""
+    found = Native(build(text), cpu).run({"x": x})
+    y, finite = found["y"], x > -88.72
     with np.errstate(all="ignore"):
-        np.testing.assert_allclose(y, 1 / (1 + np.exp(-x.astype(np.float64))), 4e-7, 5e-39)
-    assert (y[x > 20] == 1).all() and (y[x < -90] == 0).all()
+        exact = 1 / (1 + np.exp(-x.astype(np.float64)))
+        np.testing.assert_array_equal(y[x < -20], (1 / found["e"])[x < -20])
+    np.testing.assert_allclose(y[finite], exact[finite], 4e-7, 3e-45)
+    assert (y[finite] > 0).all() and (y[x > 20] == 1).all() and np.isnan(y[np.isnan(x)]).all()
 
 
 @pytest.mark.parametrize("cpu", RUNNABLE_CPUS)

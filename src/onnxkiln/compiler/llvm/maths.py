@@ -60,9 +60,11 @@ def exp(x: Value) -> Value:
 
 
 def sigmoid(x: Value) -> Value:
-    """Beside the 1, a tiny exponential needs no denormals, and a huge one may be infinite."""
-    rest, word = _split_exp(-x.min(87.0).max(-89.0), bias=127)
-    return 1 / _polynomial(rest, (1.0, *_EXPM1_OVER_X)).fma((word << 23).bits_as(FLOAT32), 1)
+    """`1 / (1 + exp(-x))`. Beside the 1, the exponential needs no denormals."""
+    # The scale is halved and the polynomial doubled, so that only a true overflow gives infinity.
+    rest, word = _split_exp(-x.min(80.0).max(-89.0), bias=126)
+    doubled = _polynomial(rest, [2 * each for each in (1.0, *_EXPM1_OVER_X)])
+    return 1 / doubled.fma((word << 23).bits_as(FLOAT32), 1)
 
 
 def attention_weight(x: Value, gain: Value) -> Value:
