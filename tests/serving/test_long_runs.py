@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import onnxkiln
-from onnxkiln.serving.http.versions import ServerBatcher
+from onnxkiln.serving.http.served import ServerBatcher
 from tests.support.models import build
 
 ENDLESS = 10**15
