@@ -55,7 +55,7 @@ def test_processes_share_one_copy_of_the_weights_which_ends_with_the_last(minilm
         hosts = [stack.enter_context(Popen(command, stdin=PIPE, stdout=PIPE)) for _ in range(3)]
         assert [host.stdout.readline() for host in hosts] == [b"0\n"] * 3
         [(users, size)] = copies()
-        assert users == 3 and size < 1.1 * minilm_path().stat().st_size  # Only one build's.
+        assert users == 3 and size < 1.03 * minilm_path().stat().st_size  # Only one build's.
         for host in hosts:
             host.kill()
     assert copies() == []
@@ -124,12 +124,17 @@ def test_a_faulty_library_fails_its_check_and_replaces_nothing(tmp_path, monkeyp
     printed = json.loads(capsys.readouterr().out)
     assert printed["check"]["status"] == "passed" and printed["cpus"] == ["x86-64-v3"]
     before = {file.name: file.read_bytes() for file in folder.iterdir()}
-    assert sorted(before) == ["libmodel_3_d.so", "model_3_d.h", "model_3_d.weights"]
+    assert sorted(before) == [
+        "libmodel_3_d.so",
+        "model_3_d.h",
+        "model_3_d.onnx",
+        "model_3_d.weights",
+    ]
 
     finish = library.WeightsFile.finish
 
-    def spoil(weights):
-        stamp = finish(weights)
+    def spoil(weights, settings):
+        stamp = finish(weights, settings)
         weights._file.write(bytes(400))
         return stamp
 

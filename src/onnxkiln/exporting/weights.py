@@ -18,6 +18,7 @@ from onnxkiln.engine.records import replaced
 
 MAGIC = b"onnxkiln weights"
 BLOCK_BYTES = 256 << 10  # It stays in the L2 cache from being read until it is summed.
+_SMALL_BYTES = BLOCK_BYTES // 8
 
 
 class Relocated(NamedTuple):
@@ -60,11 +61,15 @@ class WeightsFile:
             return replaced(spec, fallback=replaced(default, offset=move(default.offset, length)))
 
         table, registers = np.array(header.table.cast("i")), header.registers.cast("q").tolist()
-        for instruction in table[: header.instruction_count * plan.WORDS].reshape(-1, plan.WORDS):
-            op, _, base, offset, length, _ = instruction.tolist()
-            if op == plan.Opcode.PLACE and base == plan.WEIGHTS:
-                instruction[3] = len(registers)  # The old offset may serve as another constant.
-                registers.append(move(registers[offset], registers[length]))
+        instructions = table[: header.instruction_count * plan.WORDS].reshape(-1, plan.WORDS)
+        ops, bases = instructions[:, 0], instructions[:, 2]
+        places = np.flatnonzero((ops == plan.Opcode.PLACE) & (bases == plan.WEIGHTS))
+        # Builds share small weights, such as biases. Lying between one build's matrices, each
+        # would make the other builds keep a whole block of those, so they all come first.
+        for at in sorted(places, key=lambda at: registers[instructions[at, 4]] > _SMALL_BYTES):
+            offset, length = instructions[at, 3:5].tolist()
+            instructions[at, 3] = len(registers)  # The old offset may serve as another constant.
+            registers.append(move(registers[offset], registers[length]))
         entry_points = tuple(
             replaced(entry, inputs=tuple(map(with_default_moved, entry.inputs)))
             for entry in header.entry_points
