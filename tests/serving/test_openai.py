@@ -23,6 +23,7 @@ from onnxkiln.serving.http.openai import requests
 from tests.support.chats import ECHO_TEMPLATE, chat_folder, echo_folder
 from tests.support.decoders import END
 from tests.support.encoders import embedding_folder, reranking_folder
+from tests.support.models import build
 from tests.support.servers import eventually, serving
 from tests.support.speech import beeps, whisper_folder, write_wav
 
@@ -62,6 +63,16 @@ def counted(server, model, status):
     line = rf'onnxkiln_requests_total{{model="{model}",status="{status}"}} (\d+)'
     found = re.search(line, server.ask("/metrics")[1].decode())
     return int(found[1]) if found else 0
+
+
+def endless_folder(folder):
+    """A model that repeats its last token, and has no context that would end that."""
+    model = build(
+        "(int64[1,N] input_ids) => (float[1,1,258] logits)"
+        "{ last = Gather <axis = 1> (input_ids, end)  logits = Gather(eye, last) }",
+        {"end": [-1], "eye": np.eye(258, dtype=np.float32)},
+    )
+    return chat_folder(folder, {"model.onnx": model, "config.json": {"eos_token_id": END}})
 
 
 @pytest.fixture(scope="module")
@@ -363,10 +374,8 @@ def test_one_folder_keeps_its_tensors_takes_a_name_and_is_reloaded(folder, tmp_p
 
 
 @pytest.mark.slow
-def test_a_client_that_leaves_frees_its_turn_and_a_full_queue_refuses(folder, tmp_path):
-    own = shutil.copytree(folder / "chat", tmp_path / "chat")
-    (own / "config.json").write_text(json.dumps({"eos_token_id": END}))  # No context ends it.
-    endless = {"model": "chat", "messages": HELLO, "n": 32, **ENDLESS}
+def test_a_client_that_leaves_frees_its_turn_and_a_full_queue_refuses(tmp_path):
+    own, endless = endless_folder(tmp_path / "chat"), {"model": "chat", "messages": HELLO}
     flags = "--max-batch", 1, "--max-queue", 1, "--shutdown-timeout", 1
     with serving(own, *NATIVE, *flags) as server, client_of(server) as client:
         running = client.chat.completions.create(**endless, stream=True)
@@ -389,10 +398,8 @@ def test_a_client_that_leaves_frees_its_turn_and_a_full_queue_refuses(folder, tm
 
 
 @pytest.mark.slow
-def test_a_stream_that_passes_the_timeout_ends_with_an_error(folder, tmp_path):
-    own = shutil.copytree(folder / "chat", tmp_path / "chat")
-    (own / "config.json").write_text(json.dumps({"eos_token_id": END}))
-    endless = {"model": "chat", "messages": HELLO, "n": 32, **ENDLESS}
+def test_a_stream_that_passes_the_timeout_ends_with_an_error(tmp_path):
+    own, endless = endless_folder(tmp_path / "chat"), {"model": "chat", "messages": HELLO}
     with serving(own, *NATIVE, "--request-timeout", 1) as server, client_of(server) as client:
         with pytest.raises(openai.APIError, match="longer than the limit of 1 s"):
             list(client.chat.completions.create(**endless, stream=True))

@@ -182,8 +182,8 @@ def test_long_json_is_decoded_beside_the_server(server):
         return server.ask("/v2/models/total/infer", body)[1]["outputs"][0]["data"]
 
     assert total() == [count]
-    status, answer = server.ask("/v2/models/total/infer", body.replace(b"[1]]", b"[null]]"))
-    assert (status, answer) == (400, {"error": 'input "x": FP32 cannot hold null'})
+    status, answer = server.ask("/v2/models/total/infer", body.replace(b"[1]]", b"[true]]"))
+    assert (status, answer) == (400, {"error": 'input "x": FP32 cannot hold true'})
 
     # With the decoder stopped, its request waits and nothing else does.
     (decoder,) = children_of(server)
