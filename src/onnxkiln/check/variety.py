@@ -38,17 +38,33 @@ def varied_samples(
 
 
 def _variations(samples: Sequence[Sample], search: InputSearch) -> Iterator[Tensors]:
+    longest = max((_signals(sample.inputs) for sample in samples), key=_lengths)
     for sample in {each.branches: each for each in reversed(samples)}.values():
-        # An input of one axis or none is often a setting, such as a speed.
-        signals = {n: x for n, x in sample.inputs.items() if _is_signal(x)}
+        signals = _signals(sample.inputs)
         for gain in _GAINS if signals else ():
-            yield sample.inputs | {name: x * x.dtype.type(gain) for name, x in signals.items()}
+            yield sample.inputs | _scaled(signals, gain)
+        # The search may have reached this branch only with its shortest signal.
+        if _lengths(longest) > _lengths(signals):
+            yield sample.inputs | _scaled(longest, _GAINS[0])
     first = samples[0].inputs
     is_small = _elements(first) + _elements(samples[0].outputs) <= _FEW_ELEMENTS
     for inputs in search.with_size(_LONG):
         is_longer = _batches(inputs) == _batches(first)
         if _elements(inputs) - _elements(first) <= _FEW_ELEMENTS if is_longer else is_small:
             yield inputs
+
+
+def _signals(inputs: Tensors) -> Tensors:
+    """An input of one axis or none is often a setting, such as a speed."""
+    return {name: x for name, x in inputs.items() if _is_signal(x)}
+
+
+def _scaled(signals: Tensors, gain: float) -> Tensors:
+    return {name: x * x.dtype.type(gain) for name, x in signals.items()}
+
+
+def _lengths(signals: Tensors) -> int:
+    return sum(x.shape[-1] for x in signals.values())
 
 
 def _is_signal(x: object) -> bool:
