@@ -36,7 +36,8 @@ _MOST_AHEAD = 8
 _RESERVED_TOKENS = 256
 # A call waits for another that is reading the same prompt, if that saves it this many tokens.
 _WORTH_WAITING_FOR = 32
-_WATCH_SECONDS = 0.01
+# How often a waiting call looks whether it was cancelled. Each look interrupts the running step.
+_WATCH_SECONDS = 0.1
 
 _arrivals = itertools.count()
 

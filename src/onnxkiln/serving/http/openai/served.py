@@ -4,11 +4,11 @@ import asyncio
 import threading
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
 from http import HTTPStatus
 from typing import TypeVar
 
-from onnxkiln.base.errors import ModelError
+from onnxkiln.base.errors import KilnError, ModelError
 from onnxkiln.serving.http.errors import HTTPError
 from onnxkiln.serving.http.layout import ModelFile
 from onnxkiln.serving.http.served import Served
@@ -75,13 +75,24 @@ class ServedTask(Served):
             self._turns.release()
 
 
+def _warmed(generator: Generator) -> Generator:
+    """Read the tokenizer, the template and the grammar's vocabulary now.
+
+    Otherwise each of the first requests would, and all that time no other request gets the GIL.
+    """
+    with suppress(KilnError):  # A request that needs what is missing gets the error.
+        generator.token_bytes(0)
+        generator.generate([{"role": "user", "content": "Hello"}], 0).close()
+    return generator
+
+
 def _open(source: str, settings: ServerSettings, cancel: threading.Event) -> Task:
     options = {**settings.load_options, "cancel": cancel}
     folder = ModelFolder.of(source, options)
     match Purpose.EMBED if settings.pooling and folder.purpose is None else folder.purpose:
         case Purpose.GENERATE:
             memory = settings.max_memory
-            return Generator(folder, max_memory=memory, prefix_cache=memory, **options)
+            return _warmed(Generator(folder, max_memory=memory, prefix_cache=memory, **options))
         case Purpose.EMBED:
             return Embedder(folder, settings.pooling, **options)
         case Purpose.RERANK:
