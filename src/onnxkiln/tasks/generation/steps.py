@@ -318,9 +318,9 @@ class Steps:
             guessed.append(guesses := self._guesses(member, span, calls) if may_guess else [])
             tokens, rows = generation.tokens[span.start : span.stop] + guesses, 1 + len(guesses)
             inputs = {**decoder.inputs(tokens, span.start, rows), **generation.constants}
-            steps.append(
-                Step(stream, Request(inputs, [decoder.logits], watch=generation.watch), rows)
-            )
+            # A shared step goes on for the others anyway, and watching it would slow them all.
+            watch = generation.watch if len(pieces) == 1 or len(span) > CHUNK else None
+            steps.append(Step(stream, Request(inputs, [decoder.logits], watch=watch), rows))
         start = time.perf_counter()
         for piece, guesses, answer in zip(pieces, guessed, step_together(steps), strict=True):
             try:
