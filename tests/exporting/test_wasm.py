@@ -1,6 +1,6 @@
 """WebAssembly as an instruction set, run in wasmtime.
 
-Set ONNXKILN_TEST_ALL_WASM=1 for every conformance case and more random graphs. It takes 20 minutes.
+Set ONNXKILN_TEST_ALL_WASM=1 for every conformance case and more random graphs.
 """
 
 import collections
