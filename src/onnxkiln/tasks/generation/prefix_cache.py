@@ -47,7 +47,7 @@ class PrefixCache:
     def __init__(self, decoder: Decoder, limit: int) -> None:
         self._decoder, self.limit = decoder, limit
         self._entries: list[Entry] = []  # The least recently used is first.
-        # A stream that is no longer needed. Reusing its memory saves a new call some page faults.
+        # A spare stream. Reusing its memory saves a new call some page faults.
         self._spare: list[Stream] = []
 
     def close(self) -> None:

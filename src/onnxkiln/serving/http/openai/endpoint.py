@@ -24,7 +24,7 @@ from onnxkiln.serving.http.openai.replies import EVENT_STREAM, Reply, event
 from onnxkiln.serving.http.openai.served import ServedTask
 from onnxkiln.serving.http.repository import Repository
 from onnxkiln.serving.http.settings import ServerSettings
-from onnxkiln.serving.http.versions import log
+from onnxkiln.serving.http.versions import Version, log
 
 R = TypeVar("R", bound=requests.Request)
 T = TypeVar("T")
@@ -75,8 +75,10 @@ class Endpoint(Generic[R, T]):
                     body = await read_body(request, held, limit, settings.client_timeout)
                     fields = await self._operation.read(request, body)
                     del body
-                    model = (await self._repository.find(fields.model)).name
-                    await unless_disconnected(request, self._respond(fields, response, room))
+                    version = await self._repository.find(fields.model)
+                    model = version.name
+                    respond = self._respond(fields, version, response, room)
+                    await unless_disconnected(request, respond)
                 status = int(HTTPStatus.OK)
                 self._metrics.latency.labels(model).observe(time.perf_counter() - start)
                 await response.finish(room)
@@ -91,9 +93,11 @@ class Endpoint(Generic[R, T]):
         finally:
             self._metrics.requests.labels(model, status).inc()
 
-    async def _respond(self, fields: R, response: "_Response", room: Lease) -> None:
+    async def _respond(
+        self, fields: R, version: Version[ServedTask], response: "_Response", room: Lease
+    ) -> None:
         operation, settings = self._operation, self._settings
-        with await (await self._repository.find(fields.model)).open() as served:
+        with await version.open() as served:
             call = Call(served.task_as(operation.task, fields.model), settings, threading.Event())
             try:
                 async with asyncio.timeout(settings.request_timeout or None), served.turn():
