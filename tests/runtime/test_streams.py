@@ -95,7 +95,7 @@ def test_rewind_fork_and_reset(session):
 def test_a_prefix_goes_on_by_itself_in_less_memory(session):
     stream = session.stream()
     advance(stream, 0, 80)
-    prefix = fork_prefix(stream, 5, 9)
+    prefix = fork_prefix(stream, 5, 9, spare=session.stream())
     assert can_rewind(stream) and (stream.length, prefix.length) == (80, 5)
     prefix.run(step_inputs(TOKENS[:, 40:44], 5))
     assert 0 < state_bytes(prefix) < state_bytes(stream) / 4

@@ -22,6 +22,8 @@ from onnxkiln.engine.native import Runtime, words_at
 from onnxkiln.engine.records import encode
 from onnxkiln.engine.stream_layout import SLOTS, Slot, StreamWord
 
+_PREFAULT_BYTES = 2 << 20  # One huge page.
+
 
 @functools.cache
 def _function(runtime: Runtime, name: str, parameters: int) -> Callable[..., int]:
@@ -39,6 +41,7 @@ class StreamKind:
         inputs: Sequence[TensorSpec],
     ) -> None:
         self.runtime, self.states = runtime, layout.states
+        self.appends_in_place = layout.growth is not None
         self.encoded = array.array("q", encode(layout))
         self.input_names = [spec.name for spec in ordinary.inputs]
         self.dtypes = {spec.name: spec.dtype for spec in inputs}
@@ -85,15 +88,26 @@ class NativeStream:
     def nbytes(self) -> int:
         return self._call("stream_bytes")
 
+    @property
+    def capacity(self) -> int:
+        """How many positions the KV caches can hold before they have to move to another block."""
+        if self._kind.appends_in_place and not self.is_started:
+            return 0
+        return self._words[StreamWord.CAPACITY] or LONGEST_AXIS  # With 0, they lie in no block.
+
+    def prefault(self, nbytes: int) -> bool:
+        """Touch some more pages of that block. Says whether `nbytes` of it are done."""
+        return not self._call("prefault_stream", nbytes, _PREFAULT_BYTES)
+
     def reset(self) -> None:
         self._kind.call("reset_stream", self._address)
 
     def rewind(self, count: int) -> None:
         self._call("rewind_stream", count)
 
-    def copy(self, without: int, room: int) -> Self:
+    def copy(self, without: int, room: int, into: Self | None = None) -> Self:
         """Another stream, which lacks the last positions of this one."""
-        other = type(self)(self._kind)
+        other = into or type(self)(self._kind)
         other._call("copy_stream", self._address, without, room)
         return other
 

@@ -13,12 +13,16 @@ stream, and a result below 0 is a `StreamError`.
     rewind_stream(stream, positions) -> 0
     copy_stream(target, source, positions, room) -> 0       The target lacks the last `positions`.
     share_stream(target, source)          Copies no KV cache, so only one of the two may go on.
+    prefault_stream(stream, bytes, most) -> bytes left
 
 `inputs` are a request's words for the model's inputs, and one more. The host gives the state only
 in a first step, if at all, and `begin_step` fills it in. The request's word for each output of the
 state must be 0. If the entry point is 1 and the run fails, the host begins again with `may append`
 0, since the ordinary entry point accepts more. Outputs with a row for each new position may have
 only their last `rows`. KV caches that must grow get `room` positions if that is enough.
+
+The first write to fresh memory is slow. `prefault_stream` lets a host spread that cost over time:
+it reserves the block that the KV caches will next move to, and touches `most` more of its bytes.
 """
 
 import enum

@@ -54,6 +54,13 @@ class State:
         own = sum(getattr(value, "nbytes", 0) for value in self._values.values())
         return own + (self._native.nbytes if self._native else 0)
 
+    def prefault(self, positions: int, nbytes: int) -> bool:
+        """See `stream.prefault`."""
+        return self.has_room_for(positions) or not self._native or self._native.prefault(nbytes)
+
+    def has_room_for(self, positions: int) -> bool:
+        return not self._native or positions <= self._native.capacity
+
     def arrays(self) -> Mapping[str, Array]:
         """The state by the names of its inputs, as views that last until it next changes."""
         return held.arrays() if (held := self._held) else self._values
@@ -71,12 +78,16 @@ class State:
         else:
             self._values = {name: self._cut(name, count) for name in self._values}
 
-    def fork(self, without: int = 0, room: int = 0) -> Self:
-        """A copy that lacks the last positions, with room for `room` if that is not 0."""
+    def fork(self, without: int = 0, room: int = 0, spare: Self | None = None) -> Self:
+        """A copy that lacks the last positions, with room for `room` if that is not 0.
+
+        It takes over the memory of `spare`, a state that is no longer used.
+        """
         self._check_rewind(without)
         other, held = copy.copy(self), self._held
         other.room = room or self.room
-        other._native = self._native and self._native.copy(without if held else 0, room)
+        into = spare._native if spare else None
+        other._native = self._native and self._native.copy(without if held else 0, room, into)
         if not held:
             other.rewind(without)
         return other

@@ -128,12 +128,13 @@ class Stream:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _fork(self, length: int | None, room: int) -> Self:
+    def _fork(self, length: int | None, room: int, spare: State | None = None) -> Self:
         other = object.__new__(type(self))
         vars(other).update(vars(self))
         with self._turn:
             state = self._open()
-            other._state = state.fork(0 if length is None else max(state.length - length, 0), room)
+            without = 0 if length is None else max(state.length - length, 0)
+            other._state = state.fork(without, room, spare)
         other._turn = threading.RLock()
         _streams.add(other)
         return other
@@ -167,6 +168,16 @@ def reserve(stream: Stream, positions: int) -> None:
     stream._open().room = positions
 
 
+def has_room_for(stream: Stream, positions: int) -> bool:
+    """False if the KV caches must move to a larger block before they hold so many positions."""
+    return stream._open().has_room_for(positions)
+
+
+def prefault(stream: Stream, positions: int, nbytes: int) -> bool:
+    """If they must, touch a few more pages of such a block of `nbytes`. True once all are done."""
+    return stream._open().prefault(positions, nbytes)
+
+
 def can_rewind(stream: Stream) -> bool:
     return not stream._open().irreversible
 
@@ -176,9 +187,10 @@ def state_bytes(stream: Stream) -> int:
     return stream._open().nbytes
 
 
-def fork_prefix(stream: Stream, length: int, capacity: int) -> Stream:
-    """Another stream with a copy of the first `length` positions, and room for `capacity`."""
-    return stream._fork(length, capacity)
+def fork_prefix(stream: Stream, length: int, capacity: int, spare: Stream) -> Stream:
+    """A copy of the first `length` positions with room for `capacity`, in the memory of `spare`."""
+    memory, spare._state = spare._open(), None
+    return stream._fork(length, capacity, memory)
 
 
 def checkpoint(stream: Stream) -> State:

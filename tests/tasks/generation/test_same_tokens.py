@@ -14,6 +14,7 @@ from benchmarks.decoders import export_folder as real_export
 from benchmarks.suite import LIBRARIES_PYTHON
 from onnxkiln import Generator, InputError, QueueFull
 from onnxkiln.base.decoder import CHUNK
+from onnxkiln.engine import stream as native_stream
 from onnxkiln.tasks.generation import steps
 from onnxkiln.tasks.generation.pace import Pace
 from onnxkiln.tasks.generation.speculation import PromptLookup, best_count
@@ -200,6 +201,24 @@ def test_a_long_prompt_is_read_in_pieces_between_the_steps_of_others(generator, 
     assert len(shared) >= 4 and all(sizes[0] == 1 for sizes in shared) and shared[0][1] < 32
     assert tokens == list(start(plain, TEXT[100:], 3))
     assert [*first, *running] == list(start(plain, TEXT[:5], 30))
+
+
+@pytest.mark.parametrize("cached", [0, 100])
+def test_a_new_calls_memory_is_touched_between_the_steps_of_others(
+    generator, plain, fed, monkeypatch, cached
+):
+    """With no time to spare, that is one page before each step."""
+    monkeypatch.setattr(Pace, "spare_seconds", lambda *_: 0.0)
+    monkeypatch.setattr(native_stream, "_PREFAULT_BYTES", 4096)
+    list(start(generator, TEXT[: cached + 1] + TEXT[200:300], 1))
+    running = start(generator, TEXT[300:305], 20)
+    first, prompt = next(running), [*TEXT[:cached], 1, 2]
+    fed.clear()
+    ended = start(generator, prompt, 2)
+    tokens = list(ended)
+    assert [len(sizes) for sizes in fed[:4]] == [1] * 4 and ended.usage.cached_tokens == cached
+    assert tokens == list(start(plain, prompt, 2))
+    assert [first, *running] == list(start(plain, TEXT[300:305], 20))
 
 
 @pytest.mark.parametrize("token_seconds", [0.05, 0.3, 1.0])

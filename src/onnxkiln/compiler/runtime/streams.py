@@ -22,8 +22,9 @@ from onnxkiln.engine.abi import TENSOR_DATA, TENSOR_SHAPE, TENSOR_WORDS
 from onnxkiln.engine.header import StreamLayout
 from onnxkiln.engine.stream_layout import SLOTS, Slot, StreamError, StreamWord
 
-# The start of an allocation that slots refer to. Only a block has the second word.
-_REFERENCES, _BLOCK_BYTES = 0, 1
+# The start of an allocation that slots refer to. Only a block has more than the first word.
+_REFERENCES, _BLOCK_BYTES, _PREFAULTED_BYTES = range(3)
+_PAGE = 4096
 # Capacities are odd multiples of this. Heads that lie a power of two apart would share cache sets.
 _CAPACITY_STEP = 16
 # The block of an earlier text serves again, which saves page faults, unless it is far too large.
@@ -40,12 +41,14 @@ def functions(isa: Isa) -> list[tuple[str, Function]]:
         ("rewind_stream", _rewind_stream(isa)),
         ("share_stream", _share_stream(isa)),
         ("copy_stream", _copy_stream(isa)),
+        ("prefault_stream", _prefault_stream(isa)),
         ("begin_step", _begin_step(isa)),
         ("commit_step", _commit_step(isa)),
         ("drop_reference", _drop_reference(isa)),
         ("fill_slot", _fill_slot(isa)),
         ("first_state", _first_state(isa)),
         ("move_cache", _move_cache(isa)),
+        ("reserve_block", _reserve_block(isa)),
         ("pack_caches", _pack_caches(isa)),
         ("unpack_caches", _unpack_caches(isa)),
     ]
@@ -168,8 +171,11 @@ def _stream_bytes(isa: Isa) -> Function:
         with code.when((tensor > 0) & owner.equals(tensor)):
             described = slot[Slot.ITEM_SIZE], state.count("first_shape"), _shape(tensor).address
             total.set(total.get() + code.result_of("tensor_bytes", *described))
-    return_if(code, block.get().equals(0), total.get())
-    return code.finish(total.get() + Memory(block.get())[_BLOCK_BYTES])
+    coming = stream[StreamWord.BLOCK]  # Another block, if `prefault_stream` has reserved one.
+    for each in (block.get(), coming.equals(block.get()).select(0, coming)):
+        with code.when(each > 0):
+            total.set(total.get() + Memory(each)[_BLOCK_BYTES])
+    return code.finish(total.get())
 
 
 def _rewind_stream(isa: Isa) -> Function:
@@ -208,6 +214,18 @@ def _copy_stream(isa: Isa) -> Function:
     with code.when(result.get() < 0):
         code.invoke("reset_stream", address)
     return code.finish(result.get())
+
+
+def _prefault_stream(isa: Isa) -> Function:
+    code = Code(isa, 3)
+    stream, length, most = code.parameters
+    _try(code, "reserve_block", stream, length)
+    block = Memory(Memory(stream)[StreamWord.BLOCK])
+    start = block[_PREFAULTED_BYTES]
+    block[_PREFAULTED_BYTES] = end = (start + most).min(length).max(start)
+    with code.loop(end, start, _PAGE) as at:
+        Memory(block.address, UINT8)[at] = 0
+    return code.finish((length - end).max(0))
 
 
 def _begin_step(isa: Isa) -> Function:
@@ -340,6 +358,22 @@ def _move_cache(isa: Isa) -> Function:
     return code.finish()
 
 
+def _reserve_block(isa: Isa) -> Function:
+    """`reserve_block(stream, bytes)` sees that the stream has such a block, with no cache in it."""
+    code = Code(isa, 2)
+    stream, total = Memory(code.parameters[0]), code.parameters[1]
+    earlier = SharedMemory(stream[StreamWord.BLOCK])
+    with code.when(earlier.address > 0):
+        length, is_free = earlier[_BLOCK_BYTES], earlier[_REFERENCES].equals(1)
+        return_if(code, is_free & (total <= length) & (length // _MOST_OVERSIZE <= total), 0)
+    new = Memory(code.result_of("allocate", stream[StreamWord.HOST], total))
+    _fail_if(new.address.equals(0), stream, StreamError.NO_MEMORY, total)
+    new[_REFERENCES], new[_BLOCK_BYTES], new[_PREFAULTED_BYTES] = 1, total, plan.ALIGNMENT
+    stream[StreamWord.BLOCK] = new.address
+    code.invoke("drop_reference", stream.address, earlier.address)
+    return code.finish(0)
+
+
 def _pack_caches(isa: Isa) -> Function:
     """`pack_caches(stream, positions)` moves the caches to a block that no other stream has."""
     code = Code(isa, 2)
@@ -360,18 +394,7 @@ def _pack_caches(isa: Isa) -> Function:
     end = code.variable(0)
     for _ in places():
         pass
-    total, earlier = end.get(), SharedMemory(stream[StreamWord.BLOCK])
-    is_fit = code.variable(earlier.address > 0)
-    with code.when(is_fit.get()):
-        length = earlier[_BLOCK_BYTES]
-        is_free = earlier[_REFERENCES].equals(1)
-        is_fit.set(is_free & (total <= length) & (length // _MOST_OVERSIZE <= total))
-    with code.when(~is_fit.get()):
-        new = Memory(code.result_of("allocate", stream[StreamWord.HOST], total))
-        _fail_if(new.address.equals(0), stream, StreamError.NO_MEMORY, total)
-        new[_REFERENCES], new[_BLOCK_BYTES] = 1, total
-        code.invoke("drop_reference", stream.address, earlier.address)
-        stream[StreamWord.BLOCK] = new.address
+    _try(code, "reserve_block", stream.address, end.get())
 
     block = stream[StreamWord.BLOCK]
     for state, slot, shape, start, data in places():

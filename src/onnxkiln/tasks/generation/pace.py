@@ -25,6 +25,10 @@ class Pace:
         """What one more row costs, as a share of one call's part of a step."""
         return self._row_cost * calls / self._time_of(calls)
 
+    def spare_seconds(self, calls: int) -> float:
+        """How long other work may take between two steps of this many decoding calls."""
+        return _PREFILL_STEPS * self._time_of(calls) * self.step_seconds
+
     def prefill_tokens(self, calls: int) -> int:
         """How many may be read in a step with this many decoding calls."""
         if not calls:

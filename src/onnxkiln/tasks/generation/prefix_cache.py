@@ -31,9 +31,10 @@ class Entry(NamedTuple):
     nbytes: int = 0
 
 
-class Start(NamedTuple):
-    stream: Stream
-    fed: int
+class Match(NamedTuple):
+    entry: Entry | None
+    fed: int  # How many of its positions serve the text.
+    may_take_over: bool = False  # Otherwise the call needs a copy.
     snapshots: Sequence[int] = ()  # Positions at which the call should `keep` a copy of its state.
 
 
@@ -58,32 +59,39 @@ class PrefixCache:
         reusable = fed if self._decoder.spec.resumes_anywhere else min(fed, prompt_length)
         return Entry(np.array(tokens[:reusable], np.int64), fed, stream)
 
-    def start(self, text: Array, capacity: int, running: Iterable[Entry]) -> Start:
-        """A stream that holds as much of `text` as any cached or running call has read."""
-        decoder, length = self._decoder, len(text)
+    def find(self, text: Array, running: Iterable[Entry]) -> Match:
+        """The cached or running call that has read the most of `text`."""
         if not self.limit:
-            return Start(self._blank(), 0)
+            return Match(None, 0)
+        decoder, length = self._decoder, len(text)
         # Cached entries are first, and so win a tie: only they can be taken over.
         entries = [*reversed(self._entries), *(running if decoder.can_rewind else ())]
         shared = [common_length(entry.tokens, text) for entry in entries]
         usable = [self._usable(each, n, length) for each, n in zip(entries, shared, strict=True)]
         fed = max(usable, default=0)
         best = entries[usable.index(fed)] if fed else None
-        others = [entry for entry in self._entries if entry is not best]
-        is_cached = len(others) < len(self._entries)
-        if best and decoder.can_rewind and is_cached and len(best.tokens) - fed <= _MOST_LOST:
-            self._entries = others
-            best.stream.rewind(best.fed - fed)
-            return Start(best.stream, fed)
-        if best and is_cached:
-            self._entries = [*others, best]
         if decoder.can_rewind:
-            return Start(fork_prefix(best.stream, fed, capacity) if best else self._blank(), fed)
+            is_close = best is not None and len(best.tokens) - fed <= _MOST_LOST
+            return Match(best, fed, is_close and usable.index(fed) < len(self._entries))
         # Where this text parts from an earlier one, as after a system prompt, the next may too.
         wanted = (max(shared, default=0), length - _TEMPLATE_TAIL)
         points = {decoder.spec.resume_point(length, at_most) for at_most in wanted}
-        stream = best.stream.fork() if best else self._blank()
-        return Start(stream, fed, sorted(point for point in points if point > fed))
+        return Match(best, fed, snapshots=sorted(point for point in points if point > fed))
+
+    def blank(self) -> Stream:
+        stream = self._spare.pop() if self._spare else self._decoder.stream()
+        stream.reset()
+        return stream
+
+    def take_over(self, entry: Entry, fed: int) -> Stream:
+        self._entries = [each for each in self._entries if each is not entry]
+        entry.stream.rewind(entry.fed - fed)
+        return entry.stream
+
+    def copy(self, entry: Entry, fed: int, capacity: int, blank: Stream) -> Stream:
+        """A stream with the entry's first `fed` positions, in the memory of a blank one."""
+        self._entries = sorted(self._entries, key=lambda each: each is entry)
+        return fork_prefix(entry.stream, fed, capacity, blank)
 
     def keep(self, entry: Entry) -> None:
         """Take a stream that no call uses any more, and evict what is then over the limit."""
@@ -96,9 +104,6 @@ class PrefixCache:
         while len(entries) > _MOST_ENTRIES or sum(each.nbytes for each in entries) > self.limit:
             del entries[0]
         self._entries = entries
-
-    def _blank(self) -> Stream:
-        return self._spare.pop() if self._spare else self._decoder.stream()
 
     def _usable(self, entry: Entry, shared: int, length: int) -> int:
         spec = self._decoder.spec

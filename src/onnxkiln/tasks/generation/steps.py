@@ -21,7 +21,16 @@ from onnxkiln.base.errors import KilnError
 from onnxkiln.base.runner import Request
 from onnxkiln.base.specs import Array
 from onnxkiln.runtime.state import State
-from onnxkiln.runtime.stream import Step, Stream, checkpoint, reserve, restore, step_together
+from onnxkiln.runtime.stream import (
+    Step,
+    Stream,
+    checkpoint,
+    has_room_for,
+    prefault,
+    reserve,
+    restore,
+    step_together,
+)
 from onnxkiln.scheduling.callers import Caller, SharedTurn
 from onnxkiln.scheduling.scheduler import Budget, Job, Scheduler
 from onnxkiln.tasks.generation.decoder import Decoder
@@ -34,6 +43,8 @@ from onnxkiln.tasks.generation.speculation import MOST_GUESSES, Draft, Guesser
 _MOST_AHEAD = 8
 # A KV cache starts with room for the prompt and this many new tokens, and grows by half.
 _RESERVED_TOKENS = 256
+# The runtime rounds a capacity up and adds headers, which never takes more than these positions.
+_ROUNDING_POSITIONS = 48
 # A call waits for another that is reading the same prompt, if that saves it this many tokens.
 _WORTH_WAITING_FOR = 32
 # How often a waiting call looks whether it was cancelled. Each look interrupts the running step.
@@ -66,6 +77,7 @@ class _Member(Job[_Piece]):
         self.taken = generation.prompt_length  # The tokens before this have reached the caller.
         self.caller, self.has_left = Caller(), False
         self.stream: Stream | None = None
+        self.blank: Stream | None = None  # Its memory is being made ready for the call to start in.
         self.snapshots: Sequence[int] = ()
         self.guesser: Guesser | None = None
         self.has_guessed = False
@@ -101,11 +113,26 @@ class _Member(Job[_Piece]):
             span = spec.span(known, fed)
         return _Piece(self, span, self.stream), span.stop - fed
 
+    @property
+    def needed(self) -> int:
+        """How many positions it may have within the next few steps."""
+        return min(self.generation.progress.known + MOST_GUESSES, self.generation.longest)
+
     def grow(self) -> None:
-        """Ask for the memory that the next step may need."""
-        longest, needed = self.generation.longest, self.generation.progress.known + MOST_GUESSES
-        if min(needed, longest) > self.capacity:
-            self.capacity = min(longest, max(self.capacity * 3 // 2, needed))
+        """Ask for the memory that those need."""
+        if self.needed > self.capacity:
+            self.capacity = min(self.generation.longest, max(self.capacity * 3 // 2, self.needed))
+
+    def prefault(self, stream: Stream, deadline: float) -> bool:
+        """Touch the memory that its KV caches will move to, if any. Says whether that is done.
+
+        Left to the step that first writes there, the page faults would take many steps' time.
+        """
+        nbytes = self._decoder.state_bytes(self.capacity + _ROUNDING_POSITIONS)
+        while not prefault(stream, self.needed, nbytes):
+            if time.perf_counter() > deadline:
+                return False
+        return True
 
     def settle(self, stream: Stream) -> None:
         """Make the stream hold what `progress` says: no unrecorded step, and no wrong guess."""
@@ -219,14 +246,31 @@ class Steps:
         members = list(self._scheduler.admitted)
         decoding = sum(member.backlog == 1 for member in members)
         prefill = self._pace.prefill_tokens(decoding)
-        self._start_some(members, prefill)
-        is_reading = any(member.backlog > 1 for member in members)
+        may_guess = prefill > 0  # A step that is to be timed must have no guesses.
+        if decoding:
+            prefill = self._use_spare_time(members, decoding, prefill)
+        else:
+            self._start_some(members, prefill, deadline=None)
+        may_guess &= not any(member.backlog > 1 for member in members)
         for member in members:
             if member.backlog > 1:  # Prefill gets the room that decoding leaves.
                 self._scheduler.admitted.move_to_end(member)
         if pieces := self._scheduler.next_batch(decoding + prefill):
-            # A step that is to be timed, and so has no room for prefill, must have no guesses.
-            self._run(pieces, may_guess=prefill > 0 and not is_reading)
+            self._run(pieces, may_guess)
+
+    def _use_spare_time(self, members: Sequence[_Member], decoding: int, prefill: int) -> int:
+        """Make memory ready and start calls. Returns how much of `prefill` still has time."""
+        spare = self._pace.spare_seconds(decoding)
+        deadline = time.perf_counter() + spare
+        for member in members:
+            if member.stream and member.backlog == 1:
+                with contextlib.suppress(KilnError):  # If memory is short, its step will say so.
+                    member.prefault(member.stream, deadline)
+                if not has_room_for(member.stream, member.generation.progress.known):
+                    return 0  # Its KV caches move in this step.
+        self._start_some(members, prefill, deadline)
+        left = (deadline - time.perf_counter()) / spare if spare else 0
+        return max(round(prefill * left), min(prefill, 1))
 
     def _release_ended(self) -> None:
         for member in self._scheduler.jobs:
@@ -256,6 +300,7 @@ class Steps:
 
     def _release(self, member: _Member) -> None:
         """Give its stream to the prefix cache. If the call goes on, it starts again from there."""
+        member.blank = None
         if stream := member.stream:
             member.settle(stream)
             member.stream = None
@@ -266,7 +311,7 @@ class Steps:
         fed = generation.progress.fed
         return self._cache.entry(generation.tokens, fed, generation.prompt_length, stream)
 
-    def _start_some(self, members: Sequence[_Member], prefill: int) -> None:
+    def _start_some(self, members: Sequence[_Member], prefill: int, deadline: float | None) -> None:
         """Start calls while the step has room. Short prompts go in order, and pass long ones."""
         for member in members:
             if member.stream is None and member.unread:
@@ -275,9 +320,11 @@ class Steps:
                     return
                 if not any(self._will_serve(other, member) for other in readers):
                     try:
-                        self._start(member, members)
+                        self._start(member, members, deadline)
                     except KilnError as error:
                         member.fail(error)
+                    if deadline and time.perf_counter() > deadline:
+                        return
 
     def _will_serve(self, reader: _Member, member: _Member) -> bool:
         """Whether a call is about to read much of the other's prompt, which it can then copy."""
@@ -290,7 +337,8 @@ class Steps:
             and usable >= reader.generation.progress.fed + _WORTH_WAITING_FOR
         )
 
-    def _start(self, member: _Member, members: Sequence[_Member]) -> None:
+    def _start(self, member: _Member, members: Sequence[_Member], deadline: float | None) -> None:
+        """With a deadline, it may take several calls until the member has a stream."""
         generation, known = member.generation, member.generation.progress.known
         running = []
         for other in members if self._cache.limit else ():
@@ -299,13 +347,22 @@ class Steps:
                 running.append(self._entry(other, other.stream))
         resumes_anywhere = self._decoder.spec.resumes_anywhere
         text = np.array(generation.tokens[:known]) if resumes_anywhere else member.prompt
-        stream, fed, member.snapshots = self._cache.start(text, member.capacity, running)
+        entry, fed, may_take_over, member.snapshots = self._cache.find(text, running)
+        if entry and may_take_over and (has_room_for(entry.stream, member.needed) or not deadline):
+            stream = self._cache.take_over(entry, fed)
+        else:
+            stream = member.blank = member.blank or self._cache.blank()
+            if deadline and not member.prefault(stream, deadline):
+                return
+            member.blank = None
+            if entry:
+                stream = self._cache.copy(entry, fed, member.capacity, stream)
         if known == generation.prompt_length:
             generation.cached_tokens = fed
         if member.first_fed:
             stream.reset(member.first_state)
         generation.progress = generation.progress._replace(fed=member.first_fed or fed)
-        member.stream = stream
+        member.stream, member.blank = stream, None
         self._pace.begin_prompt()
 
     def _run(self, pieces: Sequence[_Piece], may_guess: bool) -> None:
