@@ -1,7 +1,7 @@
 """The tokenizer in a model's folder, and its special tokens."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from onnxkiln.base.errors import InputError, KilnError, ModelError
@@ -9,7 +9,7 @@ from onnxkiln.base.notices import warn
 from onnxkiln.tasks.extras import library
 from onnxkiln.tasks.folder import ModelFolder
 
-# Inside a special token's text, this keeps it from being that token. Unicode reserves it for
+# Inside an added token's text, this keeps it from being that token. Unicode reserves it for
 # a program's internal use, so no text needs it.
 ESCAPE = "\ufdd0"
 # A text of this many characters is encoded as a batch, since only that releases the GIL.
@@ -40,7 +40,6 @@ class Tokenizer:
             "direction": "Left" if self.config.get("truncation_side") == "left" else "Right",
         }
         self._tokenizer = self._built(described)
-        self._escaping: Any = None
         added = described.get("added_tokens") or ()
         self.added_ids: dict[str, int] = {each["content"]: each["id"] for each in added}
         self.special_ids = {each["content"]: each["id"] for each in added if each.get("special")}
@@ -65,13 +64,12 @@ class Tokenizer:
         """Encode texts or pairs of texts, without holding the GIL."""
         return [Encoding(each.ids, each.type_ids) for each in self._tokenizer.encode_batch(texts)]
 
-    def encode_escaped(self, text: str) -> list[int]:
-        """Encode a text in which each `ESCAPE` counts for nothing but to break a special token."""
-        if self._escaping is None:
-            self._escaping = self._built(_dropping_escapes(self._folder.json("tokenizer.json")))
+    def escaping_encoder(self, tokens: Collection[str]) -> Callable[[str], list[int]]:
+        """An encoder for which `ESCAPE` does nothing but break up one of these added tokens."""
+        escaping = self._built(_dropping_escapes(self._folder.json("tokenizer.json"), tokens))
         # The library numbers an added token anew if the model has no such piece.
-        usual = {self._escaping.token_to_id(each): n for each, n in self.added_ids.items()}
-        return [usual.get(n, n) for n in _encode(self._escaping, text, add_special_tokens=False)]
+        usual = {escaping.token_to_id(each): n for each, n in self.added_ids.items()}
+        return lambda text: [usual.get(n, n) for n in _encode(escaping, text, False)]
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=True))
@@ -104,16 +102,16 @@ def _encode(tokenizer: Any, text: str, add_special_tokens: bool) -> list[int]:
     return list(tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids)
 
 
-def _dropping_escapes(described: dict[str, Any]) -> dict[str, Any]:
-    """The same tokenizer, but that it drops each `ESCAPE` once it has found the special tokens."""
+def _dropping_escapes(described: dict[str, Any], tokens: Collection[str]) -> dict[str, Any]:
+    """The same tokenizer, except that it drops each `ESCAPE` once it has found these tokens."""
     drop = {"type": "Replace", "pattern": {"String": ESCAPE}, "content": ""}
     steps = [step for step in (drop, described.get("normalizer")) if step]
-    special = {each["content"]: each for each in described["added_tokens"] if each.get("special")}
-    for token in special.values():
-        token["normalized"] = False
+    for each in described["added_tokens"]:
+        if each["content"] in tokens:
+            each["normalized"] = False
     if isinstance(pieces := described["model"].get("vocab"), list):
         for piece in pieces:  # A Unigram model would find them among its own pieces.
-            piece[0] = ESCAPE + piece[0] if piece[0] in special else piece[0]
+            piece[0] = ESCAPE + piece[0] if piece[0] in tokens else piece[0]
     return described | {"normalizer": {"type": "Sequence", "normalizers": steps}}
 
 

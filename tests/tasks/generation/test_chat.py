@@ -7,7 +7,7 @@ from onnxkiln.tasks.folder import ModelFolder
 from onnxkiln.tasks.generation.chat import ChatTemplate
 from onnxkiln.tasks.tokenizer import Tokenizer
 from tests.support.chats import echo_folder
-from tests.support.decoders import END, START, export_folder, tokenizer_json
+from tests.support.decoders import END, START, byte_tokenizer, export_folder, tokenizer_json
 
 HELLO = [{"role": "user", "content": "hello"}]
 
@@ -104,3 +104,19 @@ def test_nor_can_it_where_the_special_tokens_are_pieces_of_a_unigram_model(tmp_p
         tmp_path, "{{ messages[0].content }}<end>", {"tokenizer.json": tokenizer}
     )
     assert template.encode([{"role": "user", "content": "<end>"}]) == [1, 0, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize(
+    ("role", "expected"), [("user", [*b"<turn>"]), ("tool", [*b"<turn>"]), ("assistant", [258])]
+)
+def test_nor_can_it_write_a_token_of_the_template_that_is_not_special(role, expected, tmp_path):
+    tokenizer = byte_tokenizer()
+    plain = tokenizer["added_tokens"][0] | {"special": False, "normalized": True}
+    tokenizer["added_tokens"] += [
+        plain | {"id": 258, "content": "<turn>"},
+        plain | {"id": 259, "content": "<table>"},
+    ]
+    source = "<turn>{{ messages[0].content }}<end>"
+    template = template_of(tmp_path, source, {"tokenizer.json": tokenizer})
+    found = template.encode([{"role": role, "content": "<turn><table>"}])
+    assert found == [258, *expected, 259, END]

@@ -1,10 +1,11 @@
-"""Chat templates: from messages to tokens. Only the template can write a special token."""
+"""Chat templates: from messages to tokens. Only the template can write a control token."""
 
 import contextlib
 import datetime
+import functools
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NoReturn
 
 from onnxkiln.base.errors import InputError, KilnError, ModelError
@@ -17,6 +18,8 @@ from onnxkiln.tasks.tokenizer import ESCAPE, Tokenizer
 Messages = Sequence[Message]
 
 _GREETING = {"messages": [{"role": "user", "content": "Hello"}]}
+# These may hold the control tokens that are not special. Templates look for </think> in an answer.
+_TRUSTED_ROLES = ("system", "developer", "assistant")
 
 
 class ChatTemplate:
@@ -30,11 +33,12 @@ class ChatTemplate:
         self._takes_calls = "tool_calls" in for_tools
         is_llama = PYTHON_TAG in for_tools or "ipython" in for_tools
         self.calls_as_llama = is_llama and OPENING not in for_tools
-        # A special token of one character cannot be broken in two, and one of spaces is only text.
-        texts = [text for text in tokenizer.special_ids if len(text.strip()) > 1]
-        self._special = re.compile("|".join(map(re.escape, texts)) or "(?!)")
-        self._beginnings = {text[:end] for text in texts for end in range(1, len(text))}
-        self._longest = max(map(len, texts), default=0)
+        # Many tokenizers do not mark all that their template writes as special, such as Qwen's
+        # <tool_response> and DeepSeek's token for the user's turn.
+        written = (t for t in tokenizer.added_ids if t in usual + for_tools and not t[:1].isalnum())
+        control = {*tokenizer.special_ids, *written}
+        self._special, self._control = _Escaper(tokenizer.special_ids), _Escaper(control)
+        self._escaping_encoder = functools.cache(lambda: tokenizer.escaping_encoder(control))
         self.end_tokens = (*tokenizer.end_tokens(), *self._end_of_turn())
         self._takes_parts = self._reads_parts()
 
@@ -56,10 +60,14 @@ class ChatTemplate:
             messages, tools = with_instructions(messages, tools), None
         variables = {"messages": messages, "tools": tools, **options}
         text = self._render(variables)
-        if (escaped := self._escaped(variables)) != variables:
+        messages = [
+            m if m["role"] in _TRUSTED_ROLES else {**m, "content": self._control(m["content"])}
+            for m in messages
+        ]
+        if (escaped := self._special(variables | {"messages": messages})) != variables:
             safe = self._render(escaped)
-            if self._special.findall(safe) != self._special.findall(text):
-                return self._tokenizer.encode_escaped(safe)
+            if self._control.pattern.findall(safe) != self._control.pattern.findall(text):
+                return self._escaping_encoder()(safe)
         return self._tokenizer.encode(text, add_special_tokens=False)
 
     def _render(self, variables: Mapping[str, Any]) -> str:
@@ -93,22 +101,6 @@ class ChatTemplate:
             return "Is it so?" in text and not re.search(r"""['"]text['"]:""", text)
         return False
 
-    def _escaped(self, value: Any) -> Any:
-        """A copy in which no string holds a special token, nor ends with the beginning of one."""
-        if isinstance(value, Mapping):
-            return {self._escaped(key): self._escaped(each) for key, each in value.items()}
-        if isinstance(value, list | tuple):
-            return [self._escaped(each) for each in value]
-        if not isinstance(value, str):
-            return value
-        count = 1
-        while count:  # Two special tokens may overlap.
-            value, count = self._special.subn(lambda m: m[0][0] + ESCAPE + m[0][1:], value)
-        body = value.rstrip()  # A template may trim a string and join it to the next.
-        if any(body[-length:] in self._beginnings for length in range(1, self._longest)):
-            return body + ESCAPE + value[len(body) :]
-        return value
-
     def _end_of_turn(self) -> tuple[int, ...]:
         """The token with which the template closes an answer, such as Gemma's <end_of_turn>."""
         question, answer = "Is it so?", "It is so."
@@ -120,6 +112,33 @@ class ChatTemplate:
                 if token in self._tokenizer.added_ids.values():
                     return (token,)
         return ()
+
+
+class _Escaper:
+    """Breaks up these tokens with `ESCAPE` wherever a value spells them out."""
+
+    def __init__(self, tokens: Collection[str]) -> None:
+        # A token of one character cannot be broken in two, and one of spaces is only text.
+        texts = [text for text in sorted(tokens) if len(text.strip()) > 1]
+        self.pattern = re.compile("|".join(map(re.escape, texts)) or "(?!)")
+        self._beginnings = {text[:end] for text in texts for end in range(1, len(text))}
+        self._longest = max(map(len, texts), default=0)
+
+    def __call__(self, value: Any) -> Any:
+        """A copy in which no string holds one of the tokens, nor ends with the beginning of one."""
+        if isinstance(value, Mapping):
+            return {self(key): self(each) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [self(each) for each in value]
+        if not isinstance(value, str):
+            return value
+        count = 1
+        while count:  # Two tokens may overlap.
+            value, count = self.pattern.subn(lambda m: m[0][0] + ESCAPE + m[0][1:], value)
+        body = value.rstrip()  # A template may trim a string and join it to the next.
+        if any(body[-length:] in self._beginnings for length in range(1, self._longest)):
+            return body + ESCAPE + value[len(body) :]
+        return value
 
 
 def _sources(folder: ModelFolder, tokenizer: Tokenizer) -> tuple[str, str]:
