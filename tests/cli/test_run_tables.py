@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import tracemalloc
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -85,8 +86,27 @@ def test_a_file_that_could_be_misread_is_refused_and_nothing_is_written(run, con
 
 
 def test_rows_that_may_not_be_data_give_a_warning(run):
-    assert "row that looks like totals" in run(f"{CLEAN}Total,,71,5\n", status=None)
+    assert "line 4 of in.csv looks like totals" in run(f"{CLEAN}Total,,71,5\n", status=None)
     assert "line 3 of in.csv has no values" in run(CLEAN.replace("008", ",,,\n008"), status=None)
+
+
+def test_an_empty_cell_of_the_only_column_is_not_skipped_in_silence(run):
+    model = build("(float[N,1] x) => (float[N,1] y) { y = Neg(x) }")
+    assert "line 4 of in.csv has no values" in run("x\n1\n2\n\n3\n", model=model, status=None)
+    assert run("x\n1\n2\n\n", model=model, status=None) == ""
+
+
+@pytest.mark.parametrize("separator", ["\t", ";"])
+def test_commas_in_names_and_numbers_are_not_taken_for_the_separator(run, separator):
+    content = "Height, m|Weight, kg\n1,5|70,25\n".replace("|", separator)
+    assert run(content, "--decimal-comma", model=MATRIX)[1:] == [["-1.5", "-70.25"]]
+    assert run("a;b,c\n1,2\n", model=MATRIX)[1:] == [["-1.0", "-2.0"]]
+
+
+def test_a_workbook_is_refused_with_the_way_out(run):
+    with zipfile.ZipFile("in.xlsx", "w") as workbook:
+        workbook.writestr("xl/workbook.xml", "<workbook/>")
+    assert "CSV UTF-8" in run(None, name="in.xlsx", status=2)
 
 
 def test_a_decimal_comma_takes_a_flag(run):

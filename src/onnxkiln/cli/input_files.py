@@ -110,9 +110,14 @@ def _read_numpy(path: Path, start: bytes) -> dict[str, Array]:
     try:
         with path.open("rb") as file:
             loaded = np.load(file, allow_pickle=False)
-            return {_UNNAMED: loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+            arrays = {_UNNAMED: loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
     except (ValueError, EOFError, zipfile.BadZipFile) as error:
         raise InputError(f"cannot read {path} as plain NumPy arrays: {error}") from None
+    if not all(isinstance(array, np.ndarray) for array in arrays.values()):
+        raise InputError(
+            f'{path} is a zip file, but not of NumPy arrays. Save a spreadsheet as "CSV UTF-8"'
+        )
+    return arrays
 
 
 def _read_tensor(content: bytes, path: Path) -> dict[str, Array]:

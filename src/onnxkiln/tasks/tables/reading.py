@@ -110,8 +110,10 @@ def _csv(path: Path, has_header: bool) -> Iterator[Batch]:
             )
         names = [name.strip() or f"column {number}" for number, name in enumerate(header, 1)]
         refuse_repeats(names)
+        totals = 0  # The first such line.
 
         def checked(line: int, cells: list[str]) -> tuple[int, list[str]]:
+            nonlocal totals
             if len(cells) < len(names) or any(map(str.strip, cells[len(names) :])):
                 raise InputError(
                     f"line {line} of {path} has {len(cells)} values, but line {first[0]} names "
@@ -119,17 +121,18 @@ def _csv(path: Path, has_header: bool) -> Iterator[Batch]:
                     "and a value that holds the separator must be in quotes"
                 )
             if cells[0].strip().casefold() in _TOTALS:
-                warn(f"{path} has a row that looks like totals. It counts as data", once_for=path)
+                totals = totals or line
+                warn(f"line {totals} of {path} looks like totals. It counts as data", once_for=path)
             return line, cells[: len(names)]
 
         yield from _batched(itertools.starmap(checked, rows), names, "line")
 
 
 def _csv_rows(file: IO[str], path: Path) -> Iterator[tuple[int, list[str]]]:
-    """The rows that hold anything. The separator is the one that splits the first line the most."""
+    """The rows that hold anything, each with the number of its line."""
     first, text = next(((n, text) for n, text in enumerate(file, 1) if text.strip()), (1, ""))
-    separator = max(",;\t|", key=lambda each: len(next(csv.reader([text], delimiter=each))))
-    lines = itertools.chain([text], file)
+    head = [text, *itertools.islice(file, 1)]
+    separator, lines = _separator(head), itertools.chain(head, file)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     line, skipped = first, None
     try:
@@ -138,11 +141,20 @@ def _csv_rows(file: IO[str], path: Path) -> Iterator[tuple[int, list[str]]]:
                 if skipped:
                     warn(f"line {skipped} of {path} has no values, and was skipped", once_for=path)
                 yield line, cells
-            elif len(cells) > 1:
+            elif len(cells) > 1 or separator not in text:  # One column has no separators.
                 skipped = skipped or line
             line = first + reader.line_num
     except csv.Error as error:
         raise InputError(f"line {line} of {path} has a stray or unclosed quote: {error}") from None
+
+
+def _separator(head: Sequence[str]) -> str:
+    """Names and numbers often hold commas, so a tab or a semicolon that fits goes before those."""
+    counts = {
+        each: [len(next(csv.reader([line], delimiter=each))) for line in head] for each in ",;\t|"
+    }
+    fitting = (each for each in "\t;" if 1 < counts[each][0] == counts[each][-1])
+    return next(fitting, max(counts, key=lambda each: counts[each][0]))
 
 
 def _is_number(text: str) -> bool:
