@@ -1,7 +1,8 @@
 """`Session.run` takes a table of pandas, Polars or Arrow."""
 
 import datetime
-import importlib
+import decimal
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -30,7 +31,7 @@ PEOPLE = {
 
 @pytest.fixture(params=["pandas", "nullable pandas", "polars", "pyarrow"])
 def table(request):
-    module = importlib.import_module(request.param.split()[-1])
+    module = import_module(request.param.split()[-1])
     make = module.table if request.param == "pyarrow" else module.DataFrame
     return (lambda data: make(data).convert_dtypes()) if " " in request.param else make
 
@@ -44,6 +45,31 @@ def test_columns_go_to_inputs_by_name_with_the_models_types(table):
     a, b, c = run(BY_NAME, table(PEOPLE)).values()
     np.testing.assert_array_equal(a, np.float32([[1.5], [np.nan]]), strict=True)
     assert (b.tolist(), c.tolist()) == ([2**60 + 1, 2], [["Köln"], [""]])
+
+
+def test_a_missing_category_stays_missing():
+    import pandas as pd
+    import pyarrow as pa
+
+    people = pd.DataFrame(PEOPLE).astype({"City": "category", "height(cm)": "category"})
+    for given in (people, pa.table(people), pa.record_batch(people)):
+        a, _, c = run(BY_NAME, given).values()
+        np.testing.assert_array_equal(a, [[1.5], [np.nan]])
+        assert c.tolist() == [["Köln"], [""]]
+
+
+@pytest.mark.parametrize("module", ["pandas", "polars", "pyarrow"])
+def test_long_identifiers_keep_every_digit(module):
+    import pyarrow as pa
+
+    long = 2**60 + 1
+    people = pa.table(PEOPLE | {"City": [long, None], "id": [decimal.Decimal(long), 2]})
+    if module == "pandas":
+        people = people.to_pandas(types_mapper={pa.int64(): import_module(module).Int64Dtype()}.get)
+    elif module == "polars":
+        people = import_module(module).from_arrow(people)
+    _, b, c = run(BY_NAME, people).values()
+    assert (b.tolist(), c.tolist()) == ([long, 2], [[str(long)], [""]])
 
 
 def test_columns_go_to_a_matrix_in_order_and_missing_values_are_nan(table):

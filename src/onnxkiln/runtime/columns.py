@@ -96,7 +96,7 @@ def inputs_from(
         arrays = []
         for name in names:
             try:
-                arrays.append(_converted(_values(columns[name]), spec.dtype, parse))
+                arrays.append(_converted(columns[name], spec.dtype, parse))
                 if len(names) > 1 and arrays[-1].ndim > 1:
                     raise BadCell(0, "holds a list, although it is one of several columns,")
             except BadCell as bad:
@@ -124,10 +124,16 @@ def _width(spec: TensorSpec) -> int | None:
     return math.prod(sizes) if spec.shape and len(sizes) == len(spec.shape) - 1 else None
 
 
-def _values(column: Any) -> Array:
+def _values(column: Any, *, as_text: bool = False) -> Array:
     if isinstance(column, list | tuple):
         return _objects(column)
+    if hasattr(getattr(column, "type", None), "index_type"):
+        # Arrow would convert a missing value of a categorical column to the last category.
+        column = column.cast(column.type.value_type)
     values = np.asarray(column)
+    if as_text and values.dtype.kind == "f" and values.ndim == 1 and np.isnan(values).any():
+        # Integers with a missing value convert to floats, which would round long identifiers.
+        values = _objects(column.to_pylist() if hasattr(column, "to_pylist") else column)
     if values.dtype.hasobject and hasattr(column, "isna"):  # pandas has several kinds of None.
         values = np.where(column.isna(), np.array(None), values)
     return values
@@ -142,12 +148,13 @@ def _is_nested(values: Array) -> bool:
     return isinstance(first, list | tuple | np.ndarray)
 
 
-def _converted(values: Array, dtype: DType, parse: Parse | None) -> Array:
+def _converted(column: Any, dtype: DType, parse: Parse | None) -> Array:
+    values = _values(column, as_text=dtype.hasobject)
     if values.dtype.hasobject and _is_nested(values):
         return _stacked(values, dtype, parse)
     if values.dtype.kind in "mM" and len(values):
         raise BadCell(0, f"holds the time {values[0]}, which the model cannot take,")
-    if dtype.hasobject or values.dtype.kind in "OUST":
+    if dtype.hasobject or values.dtype.kind in "OUSTc":
         cells = _read_cells(values, dtype, parse)
         if dtype.hasobject:
             return _objects(cells).reshape(values.shape)
@@ -164,7 +171,7 @@ def _converted(values: Array, dtype: DType, parse: Parse | None) -> Array:
 
 def _read_cells(values: Array, dtype: DType, parse: Parse | None) -> list[object]:
     cells: list[object] = []
-    convert = _as_text if dtype.hasobject else _as_number
+    convert = _as_text if dtype.hasobject else _as_integer if dtype.kind in "iu" else _as_number
     for cell in values.ravel().tolist():
         try:
             read = parse(cell, dtype) if parse and type(cell) is str else cell
@@ -178,9 +185,16 @@ def _read_cells(values: Array, dtype: DType, parse: Parse | None) -> list[object
 def _as_number(cell: object) -> object:
     if type(cell) is float or isinstance(cell, numbers.Integral | np.bool_):
         return cell
-    if cell is None or isinstance(cell, numbers.Number):
+    if cell is None or (isinstance(cell, numbers.Number) and not isinstance(cell, complex)):
         return math.nan if cell is None else float(cell)  # type: ignore[arg-type]
     raise ValueError("but the model takes a number")
+
+
+def _as_integer(cell: Any) -> object:
+    """Whole numbers become ints. One float or Decimal would make floats of the whole column."""
+    number = _as_number(cell)
+    is_whole = isinstance(number, float) and number.is_integer() and cell == int(cell)
+    return int(cell) if is_whole else number
 
 
 def _as_text(cell: object) -> str:
@@ -200,7 +214,7 @@ def _stacked(cells: Array, dtype: DType, parse: Parse | None) -> Array:
         if not isinstance(cell, list | tuple | np.ndarray):
             raise BadCell(len(rows), f"holds {cell!r:.60} instead of a list")
         try:
-            rows.append(_converted(_values(cell), dtype, parse))
+            rows.append(_converted(cell, dtype, parse))
         except BadCell as bad:
             raise BadCell(len(rows), bad.cause) from None
         if rows[-1].shape != rows[0].shape:
