@@ -64,13 +64,14 @@ def test_a_token_pattern_may_ask_for_unicode():
     "settings",
     [
         'case_change_action = "LOWER"',
-        'case_change_action = "UPPER", stopwords = ["the"]',
+        'case_change_action = "UPPER", stopwords = ["the", "été"]',
         'is_case_sensitive = 1, stopwords = ["the", ""]',
     ],
 )
-def test_normalizer(settings):
-    body = f'y = StringNormalizer <{settings}, locale = "C.UTF-8"> (x)'
-    assert_agrees(model(body), TEXTS, ["the"])
+@pytest.mark.parametrize("locale", ["C.UTF-8", "C"])
+def test_normalizer(settings, locale):
+    body = f'y = StringNormalizer <{settings}, locale = "{locale}"> (x)'
+    assert_agrees(model(body), TEXTS, ["the"], ["Été", "été"])
 
 
 def test_concatenation_broadcasts():

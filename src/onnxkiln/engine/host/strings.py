@@ -11,7 +11,6 @@ from onnxkiln.base.specs import Array
 _START, _END = "\x02", "\x03"
 UNICODE_FLAG = "(?u)"
 
-_CASES: dict[str, Callable[[str], str]] = {"LOWER": str.lower, "UPPER": str.upper}
 _SPECIAL = {"nan": "NaN", "inf": "INF", "-inf": "-INF"}
 
 
@@ -29,15 +28,24 @@ def _single(letter: str, change: Callable[[str], str]) -> str:
     return title if len(title := letter.title()) == 1 else letter
 
 
-def normalize(texts: Array, *, case: str, stopwords: Sequence[str], exact: bool) -> Array:
-    def key(text: str) -> str:
-        return text if exact else _each_letter(text, str.lower)
+# The C locale changes only ASCII letters, as the methods of bytes do.
+_CASES: dict[str, Callable[[str], str]] = {
+    "NONE": str,
+    "LOWER": lambda text: _each_letter(text, str.lower),
+    "UPPER": lambda text: _each_letter(text, str.upper),
+    "ASCII NONE": str,
+    "ASCII LOWER": lambda text: text.encode().lower().decode(),
+    "ASCII UPPER": lambda text: text.encode().upper().decode(),
+}
 
+
+def normalize(texts: Array, *, case: str, stopwords: Sequence[str], stopword_case: str) -> Array:
+    """A text is dropped if it equals a stopword once both are in `stopword_case`."""
+    key = _CASES[stopword_case]
     kept, dropped = list(texts.flat), set(map(key, stopwords))
     if dropped:
         kept = [text for text in kept if key(text) not in dropped] or [""]
-    if change := _CASES.get(case):
-        kept = [_each_letter(text, change) for text in kept]
+    kept = [*map(_CASES[case], kept)]
     return np.array(kept, object).reshape(*texts.shape[:-1], len(kept))
 
 
@@ -98,7 +106,7 @@ class Tokenizer:
         mark: bool,
         pad: str,
     ) -> None:
-        self._change = _CASES.get(case)
+        self._change = _CASES[case]
         self._separators = list(map(token_expression, separators))
         self._find = self._between_separators if separators else token_expression(pattern).findall
         self._shortest, self._mark, self._pad = shortest, mark, pad
@@ -117,7 +125,7 @@ class Tokenizer:
         return tokens, width
 
     def _tokens_of(self, text: str) -> list[str]:
-        tokens = self._find(_each_letter(text, self._change) if self._change else text)
+        tokens = self._find(self._change(text))
         if self._shortest == 1:  # No expression matches an empty text.
             return tokens
         return [token for token in tokens if len(token) >= self._shortest]

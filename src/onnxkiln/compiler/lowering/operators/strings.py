@@ -36,17 +36,22 @@ def string_normalizer(
 ) -> Tensor:
     if case_change_action not in ("LOWER", "UPPER", "NONE"):
         raise ModelError(f"case_change_action={case_change_action!r} is not valid")
-    if locale and not locale.startswith(("en", "C.")):
+    letters = "ASCII " if locale in ("C", "POSIX") else ""
+    if locale and not letters and not locale.startswith(("en", "C.")):
         raise UnsupportedError(f'the locale "{locale}" is not supported')
     if texts.rank not in (1, 2):
         raise ShapeError("the texts must have rank 1 or 2")
     if texts.rank == 2:
         guards().equal(texts.shape[0], 1, "the texts must be one row, not {}")
     results = [(STRING, [*texts.shape[:-1], "kept" if stopwords else texts.shape[-1]])]
-    settings = {"case": case_change_action, "stopwords": stopwords, "exact": is_case_sensitive}
+    case, stopword_case = (
+        letters + case_change_action,
+        "NONE" if is_case_sensitive else f"{letters}LOWER",
+    )
+    settings = {"case": case, "stopwords": stopwords, "stopword_case": stopword_case}
     (normalized,) = host("strings.normalize", [of_kind(texts, STRING.kind)], results, **settings)
     if not stopwords:
-        normalized.known_as = CaseOf(texts, case_change_action)
+        normalized.known_as = CaseOf(texts, case)
     return normalized
 
 
