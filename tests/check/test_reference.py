@@ -1,3 +1,4 @@
+import time
 import tracemalloc
 
 import numpy as np
@@ -93,5 +94,14 @@ def test_stops_a_loop_that_never_ends():
         }""",
         {"yes": True},
     )
-    with pytest.raises(InputError, match="terminate"):
+    with pytest.raises(InputError, match=r"more than 0\.05 s"):
         Reference(read_model(model)).run({"x": normal()}, timeout=0.05)
+
+
+def test_time_spent_waiting_for_a_cpu_does_not_count(monkeypatch):
+    w, x = normal(64, 64), normal(2, 64)
+    reference = Reference(read_model(build(PRODUCT, {"w": w})))
+    run = reference._session.run
+    monkeypatch.setattr(time, "process_time", lambda: 0.0)
+    monkeypatch.setattr(reference._session, "run", lambda *args: time.sleep(0.1) or run(*args))
+    assert_close(reference.run({"x": x}, timeout=0.01), {"y": np.maximum(x @ w, 0)})

@@ -5,7 +5,6 @@ sample takes it. An output that does not depend on the inputs' values, such as a
 enough to pass a model.
 """
 
-import time
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice
 
@@ -19,6 +18,7 @@ from onnxkiln.check.compare import is_float, is_informative, tensors_in
 from onnxkiln.check.divergence import values_read
 from onnxkiln.check.inputs import InputSearch
 from onnxkiln.check.reference import Sample, Tensors
+from onnxkiln.check.stopwatch import Stopwatch
 from onnxkiln.graph.operators import Kind, operator
 
 # The search ends at either limit. A model whose samples cover it never starts one.
@@ -89,10 +89,10 @@ def further_samples(
     """Variations of the samples that take other branches, or give numbers in place of NaN."""
     found, attempts = list(samples), 0
     gaps = _gaps(model, found)
-    start, is_growing = time.monotonic(), True
+    stopwatch, is_growing = Stopwatch(), True
     while gaps and is_growing:
         is_growing, effort = False, PERSISTENCE if compares_nothing(model, found) else 1
-        deadline, left = start + SEARCH_SECONDS * effort, max(MOST_ATTEMPTS * effort - attempts, 0)
+        left = max(MOST_ATTEMPTS * effort - attempts, 0)
         # Vary the newest sample first: it may have entered a branch that holds further ones.
         dependencies = dependencies_of(model, chain.from_iterable(gaps.values()))
         variations = (
@@ -100,7 +100,7 @@ def further_samples(
         )
         for inputs in islice(chain.from_iterable(variations), left):
             attempts += 1
-            if time.monotonic() > deadline:
+            if stopwatch.seconds > SEARCH_SECONDS * effort:
                 break
             try:
                 sample = answer(inputs, SEARCH_SECONDS)

@@ -5,7 +5,6 @@ always gets the same inputs.
 """
 
 import math
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from types import MappingProxyType
@@ -21,6 +20,7 @@ from onnxkiln.check.categories import draw_map, known_values, with_known_values
 from onnxkiln.check.compare import is_float, is_informative, tensors_in
 from onnxkiln.check.reference import Reference, Sample, Tensors
 from onnxkiln.check.sizes import Pins, Shapes, Sizer, Sizes
+from onnxkiln.check.stopwatch import Stopwatch
 from onnxkiln.check.values import Style, draw
 from onnxkiln.graph.analysis.appends import cache_sizes
 from onnxkiln.graph.analysis.uses import use_of
@@ -104,12 +104,12 @@ class InputSearch:
 
     def samples(self, answer: Callable[[Tensors, float], Sample], count: int) -> list[Sample]:
         """At least one sample. Raises InputError if the reference accepts none."""
-        deadline = time.monotonic() + SEARCH_SECONDS
+        stopwatch = Stopwatch()
 
         def attempt(shapes: Shapes, style: Style, turn: int) -> Sample:
             return answer(self._draw(shapes, style, turn), SEARCH_SECONDS)
 
-        first = self._best(self._sizer.first_guesses(), attempt, 0, deadline)
+        first = self._best(self._sizer.first_guesses(), attempt, 0, stopwatch)
         if first is None:
             raise InputError(
                 f"none of the generated inputs suits the model ({self._first_error})."
@@ -117,7 +117,7 @@ class InputSearch:
             )
         self._accepted, sample = first
         later = (
-            self._best(self._sizer.other_than(self._accepted), attempt, turn, deadline)
+            self._best(self._sizer.other_than(self._accepted), attempt, turn, stopwatch)
             for turn in range(1, count)
         )
         return [sample, *(found[1] for found in later if found is not None)]
@@ -127,7 +127,7 @@ class InputSearch:
         guesses: Iterable[Sizes],
         attempt: Callable[[Shapes, Style, int], Sample],
         turn: int,
-        deadline: float,
+        stopwatch: Stopwatch,
     ) -> tuple[Sizes, Sample] | None:
         """The first sample that gives finite outputs, or else the one that gives the most."""
         best: tuple[Sizes, Sample] | None = None
@@ -143,7 +143,7 @@ class InputSearch:
                     best = sizes, sample
                 if _coverage(sample) == _FULL_COVERAGE:
                     break
-            if time.monotonic() > deadline:
+            if stopwatch.seconds > SEARCH_SECONDS:
                 break
         return best
 

@@ -9,7 +9,6 @@ turn them all into floats in every run, which takes 20 times as long and ignores
 """
 
 import contextlib
-import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -29,6 +28,7 @@ from onnxkiln.base.ort import (
 from onnxkiln.base.specs import Array
 from onnxkiln.base.system import reading_files_once
 from onnxkiln.check.division import guard_divisions
+from onnxkiln.check.stopwatch import time_limit
 from onnxkiln.check.widen import widen_narrow_types
 from onnxkiln.check.windows import UnusedRows
 from onnxkiln.graph.io.read import restore_map_types
@@ -79,16 +79,13 @@ class Reference:
     def run(self, inputs: Mapping[str, Array], timeout: float | None = None) -> dict[str, Any]:
         """Sequences are lists, and maps dicts. Raises InputError if ORT rejects the inputs."""
         wide = {name: inputs[name].astype(np.float32) for name in self._narrow if name in inputs}
-        options = run_options()
-        alarm = threading.Timer(timeout or 0, setattr, (options, "terminate", True))
-        if timeout is not None:
-            alarm.start()
+        options, feeds = run_options(), {**self._weights, **inputs, **wide}
         try:
-            results = self._session.run(self._outputs, {**self._weights, **inputs, **wide}, options)
+            with time_limit(timeout, lambda: setattr(options, "terminate", True)):
+                results = self._session.run(self._outputs, feeds, options)
         except Exception as error:
-            raise InputError(plain_message(error)) from error
-        finally:
-            alarm.cancel()
+            too_long = f"ONNX Runtime ran for more than {timeout or 0:g} s, and was stopped"
+            raise InputError(too_long if options.terminate else plain_message(error)) from error
         outputs = {
             name: result.astype(self._narrow[name]) if name in self._narrow else result
             for name, result in zip(self._outputs, results, strict=True)

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import gc
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -22,6 +23,7 @@ from onnxkiln.base.specs import Array
 from onnxkiln.base.system import reading_files_once, release_mapped_pages, return_freed_memory
 from onnxkiln.check.baseline import Baseline
 from onnxkiln.check.explain import Edit, Run
+from onnxkiln.check.stopwatch import time_limit
 from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.io.write import write_model
 from onnxkiln.preparation.delegation import require_minor_share
@@ -136,8 +138,9 @@ class Checker:
             return self.baseline.is_loadable
         try:
             inputs = _signature(built).check_inputs(self.baseline.guess())
-            watch = start_watch("a trial run", _TRIAL_SECONDS, None, None)
-            with self._runner(built, folder) as runner:
+            cancel = threading.Event()
+            watch = start_watch("a trial run", None, cancel, None)
+            with self._runner(built, folder) as runner, time_limit(_TRIAL_SECONDS, cancel.set):
                 runner.run(Request(inputs, watch=watch), usable_cores())
         except KilnError:
             return True
