@@ -72,6 +72,13 @@ def test_long_identifiers_keep_every_digit(module):
     assert (b.tolist(), c.tolist()) == ([long, 2], [[str(long)], [""]])
 
 
+def test_unsigned_identifiers_keep_every_digit():
+    import pandas as pd
+
+    model, ids = build("(uint64[N] x) => (uint64[N] y) { y = Identity(x) }"), [2**63 + 1, 7]
+    assert run(model, pd.DataFrame({"x": ids}, dtype=object))["y"].tolist() == ids
+
+
 def test_columns_go_to_a_matrix_in_order_and_missing_values_are_nan(table):
     found = run(MATRIX, table({"z": [1, None], "x": [0.5, 2.0], "flag": [True, None]}))["y"]
     np.testing.assert_array_equal(found, -np.float32([[1, 0.5, 1], [np.nan, 2, np.nan]]))

@@ -158,6 +158,8 @@ def _converted(column: Any, dtype: DType, parse: Parse | None) -> Array:
         cells = _read_cells(values, dtype, parse)
         if dtype.hasobject:
             return _objects(cells).reshape(values.shape)
+        if dtype == np.uint64 and all(type(cell) is int and 0 <= cell < 2**64 for cell in cells):
+            return np.array(cells, dtype).reshape(values.shape)  # NumPy would choose float64.
         values = np.array(cells).reshape(values.shape)
         if values.dtype.hasobject:  # Integers beyond 64 bits.
             values = values.astype(np.float64)
