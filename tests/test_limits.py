@@ -10,7 +10,7 @@ import pytest
 
 import onnxkiln
 from onnxkiln.base import specs
-from onnxkiln.check import inputs
+from onnxkiln.check.inputs import search
 from onnxkiln.compiler.kernels import product
 from onnxkiln.compiler.tensor import core, sizes
 from onnxkiln.engine import abi
@@ -116,8 +116,8 @@ def test_text_that_is_not_utf8_stops_optimize_with_a_model_error(tmp_path):
         ("Threads", abi.MOST_THREADS),
         ("Time", f"{supervisor.DEFAULT_TIMEOUT:,.0f} s"),
         ("Time without", f"{supervisor.LONGEST_STALL:.0f} s"),
-        ("Search for inputs", f"{inputs.SEARCH_SECONDS:.0f} s"),
-        ("A generated input", f"{inputs.MOST_FIXED_ELEMENTS:,}"),
+        ("Search for inputs", f"{search.SEARCH_SECONDS:.0f} s"),
+        ("A generated input", f"{search.MOST_FIXED_ELEMENTS:,}"),
         ("Over 16 MiB", f"{2 * abi.RUNS_BETWEEN_TRIMS} runs"),
     ],
 )

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import onnxkiln
-from onnxkiln.check.inputs import generate_inputs
+from onnxkiln.check.inputs.search import generate_inputs
 from onnxkiln.graph.analysis.rows import rows_dependent
 from onnxkiln.graph.io.read import read_model
 from tests.support.models import assert_close, ort_answer, save

@@ -5,7 +5,7 @@ import pytest
 
 from onnxkiln import InputError
 from onnxkiln.base.merged import METADATA_KEY, encode_mapping
-from onnxkiln.check.inputs import generate_inputs
+from onnxkiln.check.inputs.search import generate_inputs
 from onnxkiln.graph.io.read import read_model
 from tests.support.models import build, normal, ort_answer
 

@@ -2,8 +2,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from onnxkiln.check.inputs.variety import varied_samples
 from onnxkiln.check.reference import Sample
-from onnxkiln.check.variety import varied_samples
 from tests.support.models import normal
 
 

@@ -1,4 +1,4 @@
-"""How a model's batches are padded, as `graph/analysis/padding.py` proves it."""
+"""How a model's batches are padded, as `graph/analysis/padding/` proves it."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple

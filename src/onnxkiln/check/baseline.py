@@ -22,11 +22,13 @@ from onnxkiln.base.specs import Array
 from onnxkiln.base.system import return_freed_memory
 from onnxkiln.check.branches import Branches, untaken
 from onnxkiln.check.compare import Difference
-from onnxkiln.check.coverage import compares_nothing, further_samples, uninformative_outputs
 from onnxkiln.check.decoding import find_decoding
 from onnxkiln.check.derandomize import derandomized, random_nodes
 from onnxkiln.check.explain import Explainer, Finding, Findings, Rebuild, Run
-from onnxkiln.check.inputs import InputSearch
+from onnxkiln.check.inputs.coverage import compares_nothing, further_samples, uninformative_outputs
+from onnxkiln.check.inputs.search import InputSearch
+from onnxkiln.check.inputs.sizes import Pins
+from onnxkiln.check.inputs.variety import varied_samples
 from onnxkiln.check.parts import (
     NOISES,
     fault_at_cuts,
@@ -36,7 +38,6 @@ from onnxkiln.check.parts import (
     with_cuts,
 )
 from onnxkiln.check.reference import Sample, Tensors
-from onnxkiln.check.sizes import Pins
 from onnxkiln.check.tolerance import (
     BY_PRECISION,
     default_tolerance,
@@ -44,7 +45,6 @@ from onnxkiln.check.tolerance import (
     lowest_precision,
     output_rules,
 )
-from onnxkiln.check.variety import varied_samples
 from onnxkiln.check.windows import UnusedRows
 from onnxkiln.graph.signature import pin_shapes
 

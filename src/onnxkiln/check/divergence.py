@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnxkiln.base.specs import Array
 from onnxkiln.check.compare import Difference, difference, is_float
-from onnxkiln.graph.nodes import operands, subgraphs
+from onnxkiln.graph.nodes import values_read
 
 
 @dataclass(frozen=True)
@@ -20,15 +20,6 @@ class Divergence:
     op_type: str
     error: float
     reason: str | None = None
-
-
-def with_nested(node: ir.Node) -> list[ir.Node]:
-    return [node, *(inner for graph in subgraphs(node) for inner in graph.all_nodes())]
-
-
-def values_read(node: ir.Node) -> list[ir.Value]:
-    """The inputs of a node, and of the nodes in its subgraphs."""
-    return [value for each in with_nested(node) for value in operands(each)]
 
 
 def shared_ancestors(first: ir.Model, second: ir.Model, outputs: Iterable[str]) -> list[str]:

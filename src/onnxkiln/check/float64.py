@@ -19,12 +19,11 @@ import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
 from onnxkiln.base.specs import Array
-from onnxkiln.check.divergence import values_read, with_nested
 from onnxkiln.check.segment import Segment
 from onnxkiln.graph.analysis.facts import Facts, infer_model
 from onnxkiln.graph.exact import exact_results, has_formula
 from onnxkiln.graph.names import value_names
-from onnxkiln.graph.nodes import attribute, operands
+from onnxkiln.graph.nodes import attribute, operands, values_read, with_nested
 from onnxkiln.graph.operators import Float64, operator
 from onnxkiln.graph.passes.corrections import correct_nodes
 

@@ -14,11 +14,10 @@ import onnx_ir as ir
 from onnxkiln.base.errors import InputError, ModelError
 from onnxkiln.base.specs import Array
 from onnxkiln.check.compare import gaps, paired_tensors
-from onnxkiln.check.divergence import values_read
 from onnxkiln.check.reference import Reference, Sample
 from onnxkiln.graph.analysis.facts import infer_model
 from onnxkiln.graph.builder import Builder
-from onnxkiln.graph.nodes import graphs, is_used, operands
+from onnxkiln.graph.nodes import graphs, is_used, operands, values_read
 from onnxkiln.graph.operators import Kind, ml, operator
 from onnxkiln.graph.rewriting.editor import Editor, redirect_uses
 

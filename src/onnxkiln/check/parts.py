@@ -18,14 +18,14 @@ import onnx_ir as ir
 from onnxkiln.base.errors import InputError, ModelError
 from onnxkiln.base.specs import Array
 from onnxkiln.check.compare import is_float, tensors_in
-from onnxkiln.check.coverage import fed_by_inputs
 from onnxkiln.check.derandomize import NUMBERING_OPSET, repeated
-from onnxkiln.check.divergence import values_read
 from onnxkiln.check.explain import GIVEN, LEAST_WEIGHT_SIZE
 from onnxkiln.check.float64 import Float64Reference
+from onnxkiln.check.inputs.coverage import fed_by_inputs
 from onnxkiln.check.reference import Reference, Sample, Tensors
 from onnxkiln.check.segment import Segment
 from onnxkiln.graph.builder import Builder
+from onnxkiln.graph.nodes import values_read
 from onnxkiln.graph.operators import Kind, operator
 from onnxkiln.graph.rewriting.editor import Editor
 

@@ -7,9 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkiln.base.ort import IR_VERSION
-from onnxkiln.check.divergence import values_read
 from onnxkiln.check.reference import Reference
-from onnxkiln.graph.nodes import graphs, subgraphs
+from onnxkiln.graph.nodes import graphs, subgraphs, values_read
 
 
 class Segment:

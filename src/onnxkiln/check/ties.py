@@ -18,11 +18,10 @@ import onnx_ir as ir
 from onnxkiln.base.formats import Precision
 from onnxkiln.base.specs import Array
 from onnxkiln.check.compare import Rule, difference, is_float
-from onnxkiln.check.divergence import values_read, with_nested
 from onnxkiln.check.reference import Reference
 from onnxkiln.check.tolerance import BY_PRECISION, QUANTIZED_LIMIT
 from onnxkiln.graph.analysis.facts import infer_model
-from onnxkiln.graph.nodes import attribute, is_constant, operands
+from onnxkiln.graph.nodes import attribute, is_constant, operands, values_read, with_nested
 from onnxkiln.graph.operators import operator
 
 # Scores often have -1e4 or -1e9 added as a mask, which must not set the scale of the others' error.

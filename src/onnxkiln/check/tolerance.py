@@ -7,8 +7,7 @@ import onnx_ir as ir
 
 from onnxkiln.base.formats import Precision
 from onnxkiln.check.compare import Rule
-from onnxkiln.check.divergence import values_read, with_nested
-from onnxkiln.graph.nodes import is_constant, subgraphs
+from onnxkiln.graph.nodes import is_constant, subgraphs, values_read, with_nested
 from onnxkiln.graph.operators import Kind, is_random, ml, operator
 
 # Shares of the largest reference value. docs/checking.md gives the reason for each.

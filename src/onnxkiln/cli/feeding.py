@@ -40,7 +40,7 @@ def gather_inputs(
         if name in given and name in shapes:
             raise InputError(f'input "{name}" has both a file and a --shape')
 
-    from onnxkiln.check.inputs import generate_inputs
+    from onnxkiln.check.inputs.search import generate_inputs
     from onnxkiln.graph.io.read import read_model
 
     with executor_of(session).handle as model, model.source() as path:

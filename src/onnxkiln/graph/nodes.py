@@ -107,6 +107,15 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
     return found
 
 
+def with_nested(node: ir.Node) -> list[ir.Node]:
+    return [node, *(inner for graph in subgraphs(node) for inner in graph.all_nodes())]
+
+
+def values_read(node: ir.Node) -> list[ir.Value]:
+    """The inputs of a node, and of the nodes in its subgraphs."""
+    return [value for each in with_nested(node) for value in operands(each)]
+
+
 def graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
     """The graph and then all that are nested in it."""
     yield graph

@@ -13,7 +13,7 @@ from onnxkiln.base.options import Options
 from onnxkiln.base.report import Rewrite
 from onnxkiln.graph.analysis.appends import state_layout
 from onnxkiln.graph.analysis.decoder import describe_decoder
-from onnxkiln.graph.analysis.padding import find_padding
+from onnxkiln.graph.analysis.padding.proof import find_padding
 from onnxkiln.graph.analysis.rows import rows_dependent
 from onnxkiln.graph.operators import is_random
 from onnxkiln.graph.signature import input_specs, map_keys, output_specs

@@ -16,7 +16,7 @@ from onnxkiln.base.report import Rewrite
 from onnxkiln.base.signature import unknown_name
 from onnxkiln.base.specs import TensorSpec
 from onnxkiln.base.system import map_file
-from onnxkiln.check.inputs import generate_inputs
+from onnxkiln.check.inputs.search import generate_inputs
 from onnxkiln.check.reference import Reference
 from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.nodes import constant_tensor, graphs

@@ -9,7 +9,7 @@ from onnx.backend.test.case.node import collect_testcases
 
 from onnxkiln import ModelError
 from onnxkiln.graph.analysis.facts import infer_model
-from onnxkiln.graph.analysis.magnitudes import Magnitudes, of_numbers
+from onnxkiln.graph.analysis.padding.magnitudes import Magnitudes, of_numbers
 from onnxkiln.graph.io.read import read_model
 from tests.support.models import build, normal, ort_answer
 

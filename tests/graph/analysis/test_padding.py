@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from onnxkiln.base.padding import Padding
-from onnxkiln.graph.analysis.padding import find_padding
+from onnxkiln.graph.analysis.padding.proof import find_padding
 from onnxkiln.graph.analysis.rows import rows_dependent
 from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.passes.pipeline import clean_up

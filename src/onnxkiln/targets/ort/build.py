@@ -15,7 +15,7 @@ from onnxkiln.base.merged import stack_inputs
 from onnxkiln.base.ort import CPU, IR_VERSION, Provider, plain_message, runtime, session_options
 from onnxkiln.base.report import Rewrite
 from onnxkiln.base.specs import Array
-from onnxkiln.check.inputs import generate_inputs
+from onnxkiln.check.inputs.search import generate_inputs
 from onnxkiln.check.tolerance import quantizes_activations
 from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.io.write import data_path, write_model

@@ -58,7 +58,7 @@ class _CellReader:
     @functools.cached_property
     def _spellings(self) -> dict[str, str]:
         """The model's own categories. It may have been trained with spaces around them."""
-        from onnxkiln.check.categories import known_values
+        from onnxkiln.check.inputs.categories import known_values
         from onnxkiln.graph.io.read import read_model
 
         with executor_of(self._session).handle as model, model.source() as path:

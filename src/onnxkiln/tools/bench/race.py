@@ -19,9 +19,9 @@ from onnxkiln.base.report import Check
 from onnxkiln.base.specs import Array
 from onnxkiln.check.compare import largest_error
 from onnxkiln.check.derandomize import random_nodes
-from onnxkiln.check.inputs import generate_inputs
+from onnxkiln.check.inputs.search import generate_inputs
+from onnxkiln.check.inputs.sizes import Pins
 from onnxkiln.check.reference import Reference
-from onnxkiln.check.sizes import Pins
 from onnxkiln.graph.io.read import EXTERNAL_FILES, read_model
 from onnxkiln.graph.io.write import write_model
 from onnxkiln.runtime.loading import load

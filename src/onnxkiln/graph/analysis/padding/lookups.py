@@ -1,4 +1,4 @@
-"""The tables that a model looks up, for the proof in `padding.py`.
+"""The tables that a model looks up, for the proof in `proof.py`.
 
 An index out of range fails a run, even if it lies in the padding, where nothing would read it.
 """

@@ -26,9 +26,9 @@ from onnxkiln.base.merged import METADATA_KEY
 from onnxkiln.base.padding import Padding
 from onnxkiln.graph import intervals
 from onnxkiln.graph.analysis.facts import Facts
-from onnxkiln.graph.analysis.lookups import index_limits, lengths_of_tables, lookups
-from onnxkiln.graph.analysis.magnitudes import ZERO, Magnitudes, of_numbers
-from onnxkiln.graph.analysis.positions import Kept, Positions, Sources, softmax_axis
+from onnxkiln.graph.analysis.padding.lookups import index_limits, lengths_of_tables, lookups
+from onnxkiln.graph.analysis.padding.magnitudes import ZERO, Magnitudes, of_numbers
+from onnxkiln.graph.analysis.padding.positions import Kept, Positions, Sources, softmax_axis
 from onnxkiln.graph.fact import Unknown, need
 from onnxkiln.graph.intervals import Interval
 from onnxkiln.graph.nodes import is_used, operands, subgraphs
@@ -289,7 +289,7 @@ class _Proof:
                 return self._multiplied(op)
             case Softmax() if op.gives_weights:
                 self._require_no_weight(op.operand(0), softmax_axis(op))
-                self._note_if_never_blind(op, op.operand(0), softmax_axis(op))
+                self._note_if_never_fully_masked(op, op.operand(0), softmax_axis(op))
                 return {op.operand(0): self._aligned(op.operand(0), op)}
             case Reduction():
                 return self._reduced(op)
@@ -330,12 +330,12 @@ class _Proof:
         is_double = self._facts[value].dtype == ir.DataType.DOUBLE
         return _UNDERFLOW_IN_FLOAT64 if is_double else _UNDERFLOW
 
-    def _note_if_never_blind(self, op: Operator, scores: ir.Value, keys: int) -> None:
+    def _note_if_never_fully_masked(self, op: Operator, scores: ir.Value, keys: int) -> None:
         """A query in the padding whose scores are all -inf gets NaN, which later layers spread."""
         queries = [axis for axis in self._positions.axes(scores) if axis != keys]
         lows = [self._positions.interval(scores, axis).low for axis in queries]
         if len(lows) < 2 and -math.inf not in lows:
-            self._magnitudes.never_blind.add(op.node)
+            self._magnitudes.never_fully_masked.add(op.node)
 
     def _reduced(self, op: Reduction) -> Sources:
         x = op.operand(0)
@@ -398,7 +398,7 @@ class _Proof:
             need(padded == ZERO and seen.low == 1)
             self._require_gap(op, 0, -float(ir.DataType.FLOAT.max))
         else:
-            self._note_if_never_blind(op, mask, keys)
+            self._note_if_never_fully_masked(op, mask, keys)
             self._require_gap(op, seen.low, padded.high)
 
     def _require_gap(self, op: Attention | FusedAttention, seen: float, hidden: float) -> None:

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from onnxkiln.base.specs import Array
 from onnxkiln.graph import intervals
 from onnxkiln.graph.analysis.facts import Facts
-from onnxkiln.graph.analysis.norms import Norms, normalization_of, requantized
+from onnxkiln.graph.analysis.padding.norms import Norms, normalization_of, requantized
 from onnxkiln.graph.analysis.ranges import Ranges
 from onnxkiln.graph.fact import Unknown, need
 from onnxkiln.graph.intervals import EVERYTHING, Interval, around_zero
@@ -45,7 +45,7 @@ class Magnitudes(Ranges):
         self._nans: set[ir.Value] = set()  # Besides those that have no bounds at all.
         self._norms = Norms(facts, self.__getitem__)
         # Softmaxes and attentions in which some score of each row is known to be over -inf.
-        self.never_blind: set[ir.Node] = set()
+        self.never_fully_masked: set[ir.Node] = set()
 
     def may_be_nan(self, value: ir.Value) -> bool:
         return self[value] == EVERYTHING or value in self._nans
@@ -192,8 +192,8 @@ class Magnitudes(Ranges):
         return not (math.isfinite(found.magnitude) and all(map(self.is_finite, given)))
 
     def _fails_as_scores(self, op: Operator, scores: Interval) -> bool:
-        is_blind = scores.low == -math.inf and op.node not in self.never_blind
-        return is_blind or scores.high > ir.DataType.FLOAT.max / 4
+        may_be_fully_masked = scores.low == -math.inf and op.node not in self.never_fully_masked
+        return may_be_fully_masked or scores.high > ir.DataType.FLOAT.max / 4
 
 
 def of_numbers(array: Array) -> Interval | None:

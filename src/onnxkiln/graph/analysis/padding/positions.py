@@ -1,4 +1,4 @@
-"""Bounds on the values of one padded row, region by region, for the proof in `padding.py`."""
+"""Bounds on the values of one padded row, region by region, for the proof in `proof.py`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from contextlib import suppress
 import onnx_ir as ir
 
 from onnxkiln.graph import intervals
-from onnxkiln.graph.analysis.magnitudes import ZERO, Magnitudes
+from onnxkiln.graph.analysis.padding.magnitudes import ZERO, Magnitudes
 from onnxkiln.graph.fact import Unknown, need
 from onnxkiln.graph.intervals import Interval
 from onnxkiln.graph.nodes import operands

@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxkiln.base.errors import InputError
 from onnxkiln.check.compare import is_float, tensors_in
-from onnxkiln.check.inputs import SEARCH_SECONDS, InputSearch
+from onnxkiln.check.inputs.search import SEARCH_SECONDS, InputSearch
 from onnxkiln.check.reference import Sample, Tensors
 
 # Small inputs expose wrong biases and epsilons, and large ones activate other units.

@@ -16,12 +16,12 @@ import onnx_ir as ir
 from onnxkiln.base.errors import InputError, ModelError
 from onnxkiln.base.merged import decode_mapping
 from onnxkiln.base.specs import Array, TensorSpec
-from onnxkiln.check.categories import draw_map, known_values, with_known_values
 from onnxkiln.check.compare import is_float, is_informative, tensors_in
+from onnxkiln.check.inputs.categories import draw_map, known_values, with_known_values
+from onnxkiln.check.inputs.sizes import Pins, Shapes, Sizer, Sizes
+from onnxkiln.check.inputs.values import Style, draw
 from onnxkiln.check.reference import Reference, Sample, Tensors
-from onnxkiln.check.sizes import Pins, Shapes, Sizer, Sizes
 from onnxkiln.check.stopwatch import Stopwatch
-from onnxkiln.check.values import Style, draw
 from onnxkiln.graph.analysis.appends import cache_sizes
 from onnxkiln.graph.analysis.uses import use_of
 from onnxkiln.graph.operators import operator

@@ -15,10 +15,10 @@ from onnxkiln.base.errors import InputError
 from onnxkiln.base.specs import Array
 from onnxkiln.check.branches import Dependencies, dependencies_of, untaken
 from onnxkiln.check.compare import is_float, is_informative, tensors_in
-from onnxkiln.check.divergence import values_read
-from onnxkiln.check.inputs import InputSearch
+from onnxkiln.check.inputs.search import InputSearch
 from onnxkiln.check.reference import Sample, Tensors
 from onnxkiln.check.stopwatch import Stopwatch
+from onnxkiln.graph.nodes import values_read
 from onnxkiln.graph.operators import Kind, operator
 
 # The search ends at either limit. A model whose samples cover it never starts one.

@@ -1,0 +1,1 @@
+"""Generated inputs: a search for valid ones, and for more that cover every branch and output."""
