@@ -1,5 +1,5 @@
 // One contender in a page of its own: an export's module, or onnxruntime-web. See web.py.
-let runtime, session, feeds;
+let runtime, session, feeds, answer;
 
 /** The bytes of a file, from the browser's cache after the first time. */
 async function cached(url) {
@@ -8,15 +8,17 @@ async function cached(url) {
   return new Uint8Array(await (await cache.match(url)).arrayBuffer());
 }
 
+const downloaded = async (url) => new Uint8Array(await (await fetch(url)).arrayBuffer());
+
 /** `model` and the files after it are only for onnxruntime-web. */
-export async function open({ module, threads, simd, model, wasm, data = [] }) {
-  const files = model && Promise.all([model, wasm, ...data].map(cached));
+export async function open({ module, threads, simd, cache = false, model, wasm, data = [] }) {
+  const files = model && Promise.all([model, wasm, ...data].map(cache ? cached : downloaded));
   runtime = await import(module);
   runtime.env.wasm.numThreads = threads;
   runtime.env.logLevel = "error";
   if (!model) {
     runtime.env.wasm.simd = simd;
-    session = await runtime.InferenceSession.create();
+    session = await runtime.InferenceSession.create({ cache });
     return;
   }
   const [bytes, wasmBinary, ...parts] = await files;
@@ -35,9 +37,9 @@ export async function setInputs(inputs) {
   }
 }
 
-/** Some elements of the first output, spread over all of it. */
-export async function sample() {
-  const { data } = (await session.run(feeds))[session.outputNames[0]];
+/** Some elements of the last run's first output, spread over all of it. */
+export function sample() {
+  const { data } = answer[session.outputNames[0]];
   const step = Math.ceil(data.length / 4096);
   return Array.from(data.filter((_, index) => index % step === 0));
 }
@@ -52,12 +54,13 @@ async function medianSeconds(step, seconds) {
   return times.sort((a, b) => a - b)[(times.length - 1) >> 1];
 }
 
-export const timeRuns = (seconds) => medianSeconds(() => session.run(feeds), seconds);
+export const timeRuns = (seconds) =>
+  medianSeconds(async () => (answer = await session.run(feeds)), seconds);
 
 /** The seconds from the import to the first answer, with files in the browser's cache. */
 export async function timeStart({ options, inputs }) {
   const start = performance.now();
-  await open(options);
+  await open({ ...options, cache: true });
   await setInputs(inputs);
   await session.run(feeds);
   const seconds = (performance.now() - start) / 1e3;

@@ -17,7 +17,6 @@ from benchmarks import contest
 from benchmarks.decoders import export_folder
 from benchmarks.figures import ALL, Figure, geometric_mean
 from benchmarks.suite import FOLDER, ROWS, Inputs, decoder_start, model_path, sentences
-from onnxkiln.exporting.export import Export
 from tests.support.browsers import Site, chromium, serving
 
 PEER, RELAXED, PLAIN = "onnxruntime-web", "onnxkiln", "no relaxed SIMD"
@@ -25,7 +24,10 @@ OVER_PEER, PLAIN_OVER_PEER = "speed over it", "with no relaxed SIMD"
 THREADS = (1, 2)
 
 _DIST = "/node_modules/onnxruntime-web/dist"
-_ROUND_SECONDS = 0.5
+_WARMING_SECONDS = 1.0  # The browser optimizes the code only once it has run.
+_ROUND_SECONDS = 0.25  # Or one run, if that takes longer.
+# Where a run takes seconds, no further round starts after this many rounds and this much time.
+_FEWEST_ROUNDS, _ENOUGH_SECONDS = 3, 10.0
 _SPINNING_SECONDS = 0.1  # For the last contender's threads to go to sleep.
 
 
@@ -70,27 +72,40 @@ def call(page: Any, function: str, argument: object = None) -> Any:
     return page.evaluate(script, argument)
 
 
+def exported(name: str, source: Path) -> Path:
+    """The export's folder. Rows share it, until the model or a file of the package changes."""
+    folder = FOLDER / ".web" / name
+    files = [source, *sorted(Path(onnxkiln.__file__).parent.rglob("*.*"))]
+    state = "\n".join(f"{x} {x.stat().st_mtime_ns}" for x in files if x.suffix != ".pyc")
+    record = folder / "made-from.txt"
+    if not record.exists() or record.read_text("utf-8") != state:
+        onnxkiln.export(source, folder, "model", "web", **contest.options_for(name))
+        record.write_text(state, "utf-8")
+    return folder
+
+
 @contextmanager
-def racing(name: str, source: Path) -> Iterator[tuple[Race, Export]]:
-    options = contest.options_for(name)
-    made = onnxkiln.export(source, FOLDER / ".web" / name, "model", "web", **options)
+def racing(name: str, source: Path) -> Iterator[Race]:
     folders = {
-        "/export/": made.weights.parent,
+        "/export/": exported(name, source),
         "/source/": source.parent,
         "/benchmarks/": Path(__file__).parent,
     }
     with serving(folders, isolated=True) as site, chromium() as browser:
-        yield Race(site, browser, source), made
+        yield Race(site, browser, source)
 
 
 def _alternated(pages: Mapping[str, Any], function: str, quick: bool) -> contest.Times:
-    times = collections.defaultdict(list)
-    for _ in range(1 + contest.rounds(quick)):
+    for page in pages.values():
+        call(page, function, _WARMING_SECONDS)
+    times, start = collections.defaultdict(list), time.monotonic()
+    for done in range(contest.rounds(quick)):
+        if done >= _FEWEST_ROUNDS and time.monotonic() - start > _ENOUGH_SECONDS:
+            break
         for name, page in pages.items():
             time.sleep(_SPINNING_SECONDS)
             times[name].append(call(page, function, _ROUND_SECONDS))
-    # In the first round, the browser still optimizes the code.
-    return {name: each[1:] for name, each in times.items()}
+    return times
 
 
 def _title(title: str, threads: int) -> str:
@@ -111,11 +126,11 @@ def measure(key: str, quick: bool) -> list[Figure]:
     if key == "decoding":
         return _measure_decoding(quick)
     row, figures = ROWS[key], []
-    with racing(row.model, model_path(row.model)) as (race, _):
+    with racing(row.model, model_path(row.model)) as race:
         for threads in THREADS:
             with race.opened(threads, row.inputs()) as pages:
-                ours, theirs = (np.array(call(pages[name], "sample")) for name in (RELAXED, PEER))
                 times = _alternated(pages, "timeRuns", quick)
+                ours, theirs = (np.array(call(pages[name], "sample")) for name in (RELAXED, PEER))
             title = _title(row.title, threads)
             figures += _figures(title, times, "at least 1.6" if row.original else "at least 1.4")
             distance = np.abs(ours - theirs).max() / np.abs(theirs).max()
@@ -126,7 +141,7 @@ def measure(key: str, quick: bool) -> list[Figure]:
 def _measure_decoding(quick: bool) -> list[Figure]:
     inputs = {name: x for name, x in decoder_start(16).items() if name != "position_ids"}
     figures = []
-    with racing("smollm2-q4", export_folder("smollm2-q4") / "model.onnx") as (race, _):
+    with racing("smollm2-q4", export_folder("smollm2-q4") / "model.onnx") as race:
         for threads in THREADS:
             with race.opened(threads, inputs) as pages:
                 times = _alternated(pages, "timeDecoding", quick)
@@ -136,7 +151,7 @@ def _measure_decoding(quick: bool) -> list[Figure]:
 
 def _measure_start(quick: bool) -> list[Figure]:
     figures = []
-    with racing("minilm", model_path("minilm")) as (race, made):
+    with racing("minilm", model_path("minilm")) as race:
         inputs = race.served(sentences(1, 16))
         for threads in THREADS:
             times = collections.defaultdict(list)
@@ -149,7 +164,8 @@ def _measure_start(quick: bool) -> list[Figure]:
                     page.close()
             title = _title("MiniLM 1×16, from the cache to the first answer", threads)
             figures += _figures(title, {name: t[1:] for name, t in times.items()}, "at least 5")
-    code = made.library, made.library.with_suffix(".relaxed-simd.wasm")
+    folder = exported("minilm", model_path("minilm"))
+    code = folder / "model.mjs", folder / "model.relaxed-simd.wasm"
     size = sum(file.stat().st_size for file in code) / 1e3
     return [*figures, Figure("MiniLM's script and module", RELAXED, size, "KB", goal="under 100")]
 
