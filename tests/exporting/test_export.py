@@ -14,7 +14,7 @@ import pytest
 
 import onnxkiln
 from onnxkiln.cli.app import status_of
-from onnxkiln.exporting import library
+from onnxkiln.exporting import writing
 from onnxkiln.exporting.binding import CallFailed
 from tests.support.exports import TINY, assert_identical, opened, tiny_inputs
 from tests.support.models import build, minilm_inputs, minilm_path, normal, save
@@ -131,14 +131,14 @@ def test_a_faulty_library_fails_its_check_and_replaces_nothing(tmp_path, monkeyp
         "model_3_d.weights",
     ]
 
-    finish = library.WeightsFile.finish
+    finish = writing.WeightsFile.finish
 
     def spoil(weights, settings):
         stamp = finish(weights, settings)
         weights._file.write(bytes(400))
         return stamp
 
-    monkeypatch.setattr(library.WeightsFile, "finish", spoil)
+    monkeypatch.setattr(writing.WeightsFile, "finish", spoil)
     with pytest.raises(onnxkiln.CheckError, match='failed its check on x86-64-v3: output "y"'):
         onnxkiln.export(path, folder, **ONE_CPU)
     assert {file.name: file.read_bytes() for file in folder.iterdir()} == before

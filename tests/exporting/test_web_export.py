@@ -1,6 +1,8 @@
 """`export(system="web")`: its files, its check and its refusals. No browser takes part."""
 
 import shutil
+from pathlib import Path
+from tempfile import mkdtemp
 
 import numpy as np
 import onnx
@@ -8,13 +10,15 @@ import pytest
 
 import onnxkiln
 from onnxkiln import CheckError, InputError, UnsupportedError
-from onnxkiln.base.options import Options
+from onnxkiln.base.options import Options, checked_options
 from onnxkiln.exporting import check
-from onnxkiln.exporting.library import LibrarySpec
 from onnxkiln.exporting.platforms import WEB, resolve_cpus
 from onnxkiln.exporting.web import files
 from onnxkiln.exporting.web.binding import WebModel
-from tests.support.models import build, normal
+from onnxkiln.exporting.writing import ExportSpec
+from onnxkiln.preparation.build import prepare_and_check
+from onnxkiln.targets.job import Job
+from tests.support.models import build, normal, save
 
 pytestmark = pytest.mark.system
 
@@ -50,9 +54,18 @@ def test_the_check_runs_the_module_itself(made, tmp_path):
     (folder / made.weights.name).write_bytes(data)
     onnx.save(LAYER, source := tmp_path / "model.onnx")
     cpus = resolve_cpus(["simd128"], WEB)
-    recipe = LibrarySpec("layer", WEB, cpus, Options(target="native"), None, may_prepare=True)
+    recipe = ExportSpec("layer", WEB, cpus, Options(target="native"), None, may_prepare=True)
     with pytest.raises(CheckError, match="simd128"):
-        check.check_library(source, recipe, folder, [made], None, lambda _: None)
+        check.check_export(source, recipe, folder, [made], None, lambda _: None)
+
+
+def test_a_native_build_is_made_only_where_preparing_has_choices_to_try(tmp_path):
+    def status(**options):
+        options = checked_options(target="native", cpu="simd128", **options)
+        job = Job(save(LAYER, tmp_path), options, lambda _: None)
+        return prepare_and_check("native", job, Path(mkdtemp(dir=tmp_path))).report.check.status
+
+    assert (status(), status(precision="int16")) == ("not checked", "passed")
 
 
 def test_an_export_replaces_its_own_files_and_no_other(made, tmp_path):

@@ -1,4 +1,4 @@
-"""Loads an exported library and compares its answers with the source's.
+"""Loads an exported library or WebAssembly module, and compares its answers with the source's.
 
 That happens in a child process: a library cannot be unloaded safely, and a faulty one could crash.
 """
@@ -21,15 +21,15 @@ from onnxkiln.base.report import Check, Report
 from onnxkiln.base.runner import Watch
 from onnxkiln.base.system import become_expendable
 from onnxkiln.exporting.binding import ExportedModel
-from onnxkiln.exporting.library import LibrarySpec, Paths, write_library
 from onnxkiln.exporting.web.files import module_name
+from onnxkiln.exporting.writing import ExportSpec, Paths, write_export
 
 _CANNOT_RUN = "this machine cannot run"  # How preparing starts its note on a build for another CPU.
 
 
-def check_library(
+def check_export(
     source: Path,
-    recipe: LibrarySpec,
+    recipe: ExportSpec,
     folder: Path,
     reports: Sequence[Report],
     zeroed: Padding | None,
@@ -38,7 +38,7 @@ def check_library(
     """Check each build that this machine runs. Raises CheckError if one disagrees.
 
     `reports` are those of the builds. For any other build, the check in its report stands.
-    With `zeroed`, the library gives 0 at the padding.
+    With `zeroed`, the export gives 0 at the padding.
     """
     runnable = [cpu for cpu in recipe.cpus if cpu.is_wasm or cpu.runs_on(host_cpu())]
     others = [r.check for cpu, r in zip(recipe.cpus, reports, strict=True) if cpu not in runnable]
@@ -50,7 +50,7 @@ def check_library(
     checks = _in_child(job, watch) if runnable else []
     for cpu, check in zip(runnable, checks, strict=True):
         if check.status == "failed":
-            raise CheckError(f"the library failed its check on {cpu.name}: {check.reason}")
+            raise CheckError(f"the export failed its check on {cpu.name}: {check.reason}")
     worst = max([*checks, *others], key=lambda check: (check.status != "passed", check.error or 0))
     own = [note for check in (worst, *others) for note in (check.reason or "").split("; ")]
     notes = [_builds_compared(recipe.cpus, runnable, others)]
@@ -76,12 +76,12 @@ def _in_child(job: Sequence[object], watch: Watch) -> list[Check]:
         try:
             return list(child.call(*job, Path(scratch), watch=watch))
         except Died as end:
-            raise CheckError(f"the process that checked the library {end}") from None
+            raise CheckError(f"the process that checked the export {end}") from None
 
 
 def _compare(
     source: Path,
-    recipe: LibrarySpec,
+    recipe: ExportSpec,
     folder: Path,
     precision: Precision,
     zeroed: Padding | None,
@@ -115,7 +115,7 @@ def _compare(
         aside = Path(tempfile.mkdtemp(dir=spare))
         write_model(model, path := aside / "model.onnx")
         other = dataclasses.replace(recipe, name=f"aside{next(numbers)}", may_prepare=True)
-        write_library(path, path, other, aside, lambda _: None)
+        write_export(path, path, other, aside, lambda _: None)
         return other.paths(aside)
 
     def rebuild(edit: Edit) -> Run:

@@ -1,4 +1,4 @@
-"""What a library takes and gives, and the models that it cannot serve."""
+"""What an export takes and gives, and the models that it cannot serve."""
 
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from onnxkiln.engine.row_layout import describe_rows
 from onnxkiln.targets.manifest import Interface
 
 
-def library_interface(interface: Interface, image: Image, source: Path) -> Interface:
+def exported_interface(interface: Interface, image: Image, source: Path) -> Interface:
     """Each output comes once, and a list of maps is a matrix whose columns are its `map_keys`."""
     header = image.header
     for call in header.host_calls:
@@ -39,7 +39,7 @@ def library_interface(interface: Interface, image: Image, source: Path) -> Inter
 
 
 def exported_header(header: Header, interface: Interface, options: Options) -> Header:
-    """The header with what a host needs to skip padding. `interface` is the library's own."""
+    """The header with what a host needs to skip padding. `interface` is the export's own."""
     padding = interface.padding
     if not isinstance(padding, Padding):
         return header

@@ -13,11 +13,11 @@ from onnxkiln.base.options import Providers, Samples, Shapes, checked_count, che
 from onnxkiln.base.report import Report
 from onnxkiln.base.runner import Event, start_watch
 from onnxkiln.base.writing import check_outputs, drafts
-from onnxkiln.exporting.check import check_library
-from onnxkiln.exporting.library import LibrarySpec, check_replaceable, write_library, zeroed_padding
+from onnxkiln.exporting.check import check_export
 from onnxkiln.exporting.linking import find_zig
 from onnxkiln.exporting.platforms import WEB, default_cpus, resolve_cpus, system_named
 from onnxkiln.exporting.web.files import refuse_oversized_source, require_wasmtime
+from onnxkiln.exporting.writing import ExportSpec, check_replaceable, write_export, zeroed_padding
 from onnxkiln.runtime.loading import PathLike
 from onnxkiln.runtime.lookup.origin import Origin, paths_of, source_of
 from onnxkiln.runtime.lookup.source import Model, Source
@@ -29,7 +29,7 @@ _WRITING = 0.8  # The share of the progress that comes before the check.
 
 @dataclass(frozen=True, kw_only=True)
 class Export(Report):
-    """The files of an export, with the report of its best build. `check` is the library's own."""
+    """The files of an export, with the report of its best build. `check` is the export's own."""
 
     library: Path  # For the web, the script.
     header: Path  # For the web, its types.
@@ -102,7 +102,7 @@ def export(
         refuse_oversized_source(source.path(), options.precision)
     names = names or default_cpus(chosen, options.precision, _is_quantized(source))
     cache_folder = None if cache_dir is None else Path(cache_dir)
-    recipe = LibrarySpec(name, chosen, resolve_cpus(names, chosen), options, cache_folder, prepare)
+    recipe = ExportSpec(name, chosen, resolve_cpus(names, chosen), options, cache_folder, prepare)
 
     sources, wrapper = paths_of(model, cache), recipe.paths(Path(folder)).onnx
     if wrapper.exists() and any(map(wrapper.samefile, sources)):  # NAME.onnx is the source itself.
@@ -113,11 +113,11 @@ def export(
         check_replaceable(files)
         Path(folder).mkdir(parents=True, exist_ok=True)
         with drafts([*files], sources) as staging:
-            reports = write_library(
+            reports = write_export(
                 model, source.path(), recipe, staging, lambda done: watch(_WRITING * done)
             )
             zeroed = zeroed_padding(model, recipe)
-            check = check_library(
+            check = check_export(
                 source.path(), recipe, staging, reports, zeroed, lambda _: watch(_WRITING)
             )
             check_replaceable(files)
@@ -128,7 +128,7 @@ def export(
     for message in best.warnings:
         warn(message)
     if check.status == "not checked":
-        warn(f"the library was not checked against its source: {check.reason}")
+        warn(f"the export was not checked against its source: {check.reason}")
     if progress is not None:
         progress(1.0)
 

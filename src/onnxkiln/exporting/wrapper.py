@@ -28,7 +28,7 @@ def identifier(source_digest: str) -> str:
 
 
 def wrapper_model(name: str, interface: Interface, source: Path, source_digest: str) -> bytes:
-    """`interface` is the library's own, from `library_interface`."""
+    """`interface` is the export's own, from `exported_interface`."""
     import onnx
     from google.protobuf.message import EncodeError
     from onnx import helper

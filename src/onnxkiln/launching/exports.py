@@ -27,8 +27,8 @@ from onnxkiln.base.cpu import resolve_cpu
 from onnxkiln.base.errors import CheckError, KilnError, ModelError, UnsupportedError
 from onnxkiln.base.options import Options, checked_options
 from onnxkiln.base.system import local_name, map_file
-from onnxkiln.exporting.library import LibrarySpec, write_library
 from onnxkiln.exporting.platforms import resolve_cpus, system_named
+from onnxkiln.exporting.writing import ExportSpec, write_export
 from onnxkiln.preparation.supervisor import Fault
 from onnxkiln.runtime.lookup.caching import listed_name
 from onnxkiln.runtime.lookup.origin import paths_of, source_of
@@ -120,12 +120,12 @@ def _export(
     linux = system_named("linux")
     system = linux._replace(link_flags=(*linux.link_flags, "-DKILN_IN_CACHE"))
     cpus = resolve_cpus([resolve_cpu(options.cpu).name], linux)
-    recipe = LibrarySpec("model", system, cpus, options, cache.root, may_prepare=True)
+    recipe = ExportSpec("model", system, cpus, options, cache.root, may_prepare=True)
     source, paths = source_of(model, cache), recipe.paths(folder)
     with ExitStack() as on_refusal:
         for path in paths:
             on_refusal.callback(path.unlink, missing_ok=True)
-        [report] = write_library(model, source.path(), recipe, folder, lambda _: None)
+        [report] = write_export(model, source.path(), recipe, folder, lambda _: None)
         if report.check.status != "passed":
             raise CheckError(f"it could not be checked against its source: {report.check.reason}")
         on_refusal.pop_all()

@@ -93,9 +93,9 @@ def _settled_by_stand_in(
     """For code that this machine cannot run, check a build that it can, and use its formats."""
     cpu = resolve_cpu(job.options.cpu)
     cannot, stand_in = f"this machine cannot run code for {cpu.full_name}", stand_in_for(cpu)
-    if native_obstacle(stand_in):
-        check = Check("not checked", reason=cannot)
-        return Attempt(job, settle_padding(built, job, target, None), check, folder)
+    unchecked = settle_padding(built, job, target, None)
+    if native_obstacle(stand_in) or (cpu.is_wasm and _is_covered_by_export(unchecked)):
+        return Attempt(job, unchecked, Check("not checked", reason=cannot), folder)
     ours = dataclasses.replace(job, plan=built.plan, stand_in=stand_in)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         aside = Path(scratch, "built")
@@ -119,6 +119,14 @@ def _settled_by_stand_in(
     compared = f"{cannot}, so a build of the same model for {stand_in.name} was compared instead"
     reason = "; ".join(filter(None, [check.reason, compared]))
     return Attempt(job, built, dataclasses.replace(check, reason=reason), folder)
+
+
+def _is_covered_by_export(built: Built) -> bool:
+    """Whether a stand-in would add nothing to the check in which `export` runs WebAssembly itself.
+
+    That check chooses no formats, and runs neither a stream nor the rows of a padded batch.
+    """
+    return not (built.narrowed or built.interface.in_place or built.interface.padding)
 
 
 def _require_readable(source: Path) -> None:

@@ -17,7 +17,7 @@ from onnxkiln.base.report import Report
 from onnxkiln.base.runner import Watch
 from onnxkiln.base.system import map_file
 from onnxkiln.engine.image import Image
-from onnxkiln.exporting.edges import exported_header, library_interface
+from onnxkiln.exporting.edges import exported_header, exported_interface
 from onnxkiln.exporting.linking import header_text, link_library
 from onnxkiln.exporting.platforms import WEB, System
 from onnxkiln.exporting.tables import Build, ModelSource
@@ -48,7 +48,7 @@ class Paths(NamedTuple):
 
 
 @dataclass(frozen=True)
-class LibrarySpec:
+class ExportSpec:
     """Everything about an export but the model."""
 
     name: str
@@ -93,8 +93,8 @@ def check_replaceable(files: Mapping[Path, bytes]) -> None:
             )
 
 
-def zeroed_padding(model: Model, recipe: LibrarySpec) -> Padding | None:
-    """How the library's batches are padded, if its outputs are 0 at the padding."""
+def zeroed_padding(model: Model, recipe: ExportSpec) -> Padding | None:
+    """How the export's batches are padded, if its outputs are 0 at the padding."""
     if recipe.options.padding != "skip":
         return None
     origin = recipe.origin(model, recipe.cpus[0])
@@ -104,8 +104,8 @@ def zeroed_padding(model: Model, recipe: LibrarySpec) -> Padding | None:
     return padding if isinstance(padding, Padding) else None
 
 
-def write_library(
-    model: Model, source: Path, recipe: LibrarySpec, folder: Path, watch: Watch
+def write_export(
+    model: Model, source: Path, recipe: ExportSpec, folder: Path, watch: Watch
 ) -> list[Report]:
     """`source` is the model's ONNX file. Returns the report of each build."""
     paths, builds, reports = recipe.paths(folder), list[Build](), list[Report]()
@@ -120,7 +120,7 @@ def write_library(
             prepared = origin.obtain(watch_build, may_prepare=recipe.may_prepare, exact=True)
             stack.callback(prepared.release)
             image = Image(prepared.files.view(PROGRAM))
-            interface = library_interface(prepared.manifest.interface, image, source)
+            interface = exported_interface(prepared.manifest.interface, image, source)
             header, blocks = weights.add(image)
             header = exported_header(header, interface, recipe.options)
             builds.append(Build(cpu, Relocated(header, blocks)))
