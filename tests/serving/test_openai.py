@@ -22,7 +22,7 @@ import onnxkiln
 from onnxkiln.serving.http.openai import requests
 from tests.support.chats import ECHO_TEMPLATE, chat_folder, echo_folder
 from tests.support.decoders import END
-from tests.support.encoders import embedding_folder, reranking_folder
+from tests.support.encoders import embedding_folder, encoder, reranking_folder
 from tests.support.models import build
 from tests.support.servers import eventually, serving
 from tests.support.speech import beeps, whisper_folder, write_wav
@@ -371,6 +371,14 @@ def test_one_folder_keeps_its_tensors_takes_a_name_and_is_reloaded(folder, tmp_p
         (own / "config_sentence_transformers.json").write_text(json.dumps(settings))
         logit = eventually(lambda: [after] if (after := score()) != before else None)[0]
         assert 1 / (1 + np.exp(-logit)) == pytest.approx(before, abs=1e-6)
+
+
+def test_a_folder_that_serves_only_tensors_becomes_ready(tmp_path):
+    embedding_folder(tmp_path, {"modules.json": None, "model.onnx": encoder()})
+    with serving(tmp_path, *NATIVE, "--preload", "--name", "m") as server:
+        eventually(lambda: server.ask("/v2/health/ready")[0] == 200)
+        status, body = server.ask("/v1/embeddings", {"model": "m", "input": "a"})
+        assert (status, "--pooling" in body["error"]["message"]) == (400, True)
 
 
 @pytest.mark.slow

@@ -78,9 +78,10 @@ class Endpoints:
     async def lifespan(self, _: Starlette) -> AsyncIterator[None]:
         preload, source = self._settings.preload, self._settings.source
         await self._sessions.start(preload=preload)
-        # A file may be meant for tensors alone, and a folder on the hub is meant for nothing else.
+        # Files may be meant for tensors alone, and a folder on the hub is meant for nothing else.
         await self._tasks.start(
-            preload=names_a_hub_folder(source) or (preload and not names_a_file(source))
+            preload=names_a_hub_folder(source) or (preload and not names_a_file(source)),
+            may_fail=bool(self._sessions.models),
         )
         yield
         await self.infer.decoder.close()

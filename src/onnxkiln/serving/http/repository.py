@@ -32,6 +32,7 @@ class Repository(Generic[S]):
         self.models: dict[str, dict[str, Version[S]]] = {}  # By name, then by version.
         self._defaults: dict[str, Version[S]] = {}
         self._preloaded: list[Version[S]] = []
+        self._may_fail = False
         self._find, self._open = find, open_
         self._settings = settings
         self._metrics = metrics
@@ -40,7 +41,9 @@ class Repository(Generic[S]):
         self._scanning = asyncio.Lock()
         self._scanned = 0.0
 
-    async def start(self, *, preload: bool) -> None:
+    async def start(self, *, preload: bool, may_fail: bool = False) -> None:
+        """With `may_fail`, the server does not wait for a model that has failed to preload."""
+        self._may_fail = may_fail
         await self.scan()
         if preload:
             self._preloaded = [self._default(name) for name in self.models]
@@ -173,6 +176,8 @@ class Repository(Generic[S]):
                 self.apply_commands()
                 self.measure_queues()
                 self._unload_idle()
+                if self._may_fail:
+                    self._preloaded = [each for each in self._preloaded if not each.failure]
                 for version in self._preloaded:
                     if not version.has_loaded:
                         version.refresh()
