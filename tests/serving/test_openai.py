@@ -22,7 +22,7 @@ import onnxkiln
 from onnxkiln.serving.http.openai import requests
 from tests.support.chats import ECHO_TEMPLATE, chat_folder, echo_folder
 from tests.support.decoders import END
-from tests.support.encoders import embedding_folder, encoder, reranking_folder
+from tests.support.encoders import embedding_folder, encoder, reranking_folder, token_vectors
 from tests.support.models import build
 from tests.support.servers import eventually, serving
 from tests.support.speech import beeps, whisper_folder, write_wav
@@ -81,6 +81,7 @@ def folder(tmp_path_factory):
     chat_folder(folder / "chat", {"generation_config.json": SAMPLING})
     echo_folder(folder / "echo", {"chat_template.jinja": ECHO_TEMPLATE})
     embedding_folder(folder / "embed")
+    embedding_folder(folder / "plain", {"modules.json": None})
     reranking_folder(folder / "rerank")
     whisper_folder(folder / "whisper")
     return folder
@@ -88,7 +89,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    with serving(folder, *NATIVE, "--max-audio", 40) as server:
+    with serving(folder, *NATIVE, "--max-audio", 40, "--pooling", "cls") as server:
         yield server
 
 
@@ -106,7 +107,7 @@ def generator(folder):
 
 def test_each_folder_is_listed_as_a_model(client):
     listed = [checked(Model, model).id for model in client.models.list()]
-    assert listed == ["chat", "echo", "embed", "rerank", "whisper"]
+    assert listed == ["chat", "echo", "embed", "plain", "rerank", "whisper"]
     assert client.models.retrieve("chat").id == "chat"
 
 
@@ -217,6 +218,14 @@ def test_embeddings_are_the_embedders_in_both_encodings(client, folder):
     asked = {"input": texts[0], "dimensions": 2, "encoding_format": "base64"}
     [one] = client.embeddings.create(model="embed", **asked).data
     assert base64.b64decode(one.embedding) == short.tobytes()
+
+
+def test_the_servers_pooling_is_for_the_folders_that_name_none(client):
+    tokens = token_vectors("hello")
+    mean = tokens.mean(0)
+    for model, expected in {"plain": tokens[0], "embed": mean / np.linalg.norm(mean)}.items():
+        [found] = client.embeddings.create(model=model, input="hello").data
+        np.testing.assert_allclose(found.embedding, expected, atol=1e-5)
 
 
 def test_rerank_gives_the_best_documents_first(server, folder):

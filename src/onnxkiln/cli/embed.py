@@ -5,7 +5,7 @@ import io
 import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Annotated, Any, Literal
+from typing import IO, Annotated, Any
 
 import numpy as np
 from typer import Argument, Option
@@ -14,7 +14,7 @@ from onnxkiln.base.errors import InputError
 from onnxkiln.base.signature import listed
 from onnxkiln.base.specs import TensorSpec
 from onnxkiln.cli.arguments import LoadOptions, takes_load_options
-from onnxkiln.cli.folders import Folder, open_folder
+from onnxkiln.cli.folders import Folder, Pooling, open_folder
 from onnxkiln.cli.output_files import check_destination, output_file, write_table
 from onnxkiln.runtime.columns import inputs_from
 from onnxkiln.tasks.tables.reading import SUFFIXES, is_table, naming_rows, open_text, read_batches
@@ -40,10 +40,7 @@ def command(
     column: Annotated[
         str | None, Option(help='The column with the texts. By default "text", or the only one.')
     ] = None,
-    pooling: Annotated[
-        Literal["mean", "cls", "last", "max"] | None,
-        Option(help="How to pool the tokens' vectors. By default, as the folder says."),
-    ] = None,
+    pooling: Pooling = None,
     prompt_name: Annotated[
         str | None, Option(help='One of the model\'s prompts, such as "query".')
     ] = None,

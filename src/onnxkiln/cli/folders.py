@@ -4,9 +4,9 @@ import os
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
 
-from typer import Argument
+from typer import Argument, Option
 
 from onnxkiln.base.writing import record_input
 from onnxkiln.cli.arguments import LoadOptions
@@ -23,6 +23,10 @@ Folder = Annotated[
         metavar="MODEL",
         help="An export folder, owner/repo[/folder] on the hub, or an .onnx or .kiln file in one.",
     ),
+]
+Pooling = Annotated[
+    Literal["mean", "cls", "last", "max"] | None,
+    Option(help="How an embedder pools its tokens' vectors. By default, as its folder says."),
 ]
 
 

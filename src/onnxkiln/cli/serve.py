@@ -9,6 +9,7 @@ from typer import Argument, Option
 from onnxkiln.base.errors import InputError
 from onnxkiln.base.options import parse_size
 from onnxkiln.cli.arguments import LoadOptions, Shapes, parse_shapes, takes_load_options
+from onnxkiln.cli.folders import Pooling
 from onnxkiln.serving import require_extra
 
 MaxBatch = Annotated[int, Option(min=1, help="The most requests in a batch.")]
@@ -31,10 +32,7 @@ def command(
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="The port. 0 takes a free one.")] = 8000,
     name: Annotated[str | None, Option(help="The name of a model that is given directly.")] = None,
-    pooling: Annotated[
-        str | None,
-        Option(metavar="mean|cls|last", help="How an embedder pools, if its folder does not say."),
-    ] = None,
+    pooling: Pooling = None,
     workers: Annotated[int, Option(min=1, help="Processes. They share the weights.")] = 1,
     preload: Annotated[bool, Option("--preload", help="Load every model at the start.")] = False,
     idle_timeout: Annotated[

@@ -12,7 +12,7 @@ class ServerSettings:
 
     source: str  # A folder of models, or one model.
     name: str | None  # What to call that one model.
-    pooling: str | None  # For an embedder whose folder does not say.
+    pooling: str | None  # For that one model, or for those whose folders do not say.
     host: str
     port: int
     workers: int

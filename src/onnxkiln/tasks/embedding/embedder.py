@@ -19,6 +19,10 @@ _OF_TOKENS = ("last_hidden_state", "token_embeddings")
 _OF_TEXT = "sentence_embedding"  # optimum can export the pooling as a part of the graph.
 
 
+class PoolingUnknown(ModelError):
+    """Neither the folder nor the user says how to pool."""
+
+
 class Embedder(TextEncoder):
     """Turns texts into vectors, as sentence-transformers does. Safe from many threads.
 
@@ -51,7 +55,7 @@ class Embedder(TextEncoder):
             self._output = _OF_TEXT if _OF_TEXT in ranks else next(iter(ranks))
             self._pooling, self._steps = None, ()
         elif of_tokens:
-            raise ModelError(
+            raise PoolingUnknown(
                 f"{folder.label} does not say how to turn its tokens' vectors into one. Pass "
                 'pooling="mean", "cls" or "last" (--pooling), as its model card says.'
             )

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager, suppress
 from http import HTTPStatus
+from pathlib import Path
 from typing import TypeVar
 
 from onnxkiln.base.errors import KilnError, ModelError
@@ -13,7 +14,7 @@ from onnxkiln.serving.http.errors import HTTPError
 from onnxkiln.serving.http.layout import ModelFile
 from onnxkiln.serving.http.served import Served
 from onnxkiln.serving.http.settings import ServerSettings
-from onnxkiln.tasks.embedding.embedder import Embedder
+from onnxkiln.tasks.embedding.embedder import Embedder, PoolingUnknown
 from onnxkiln.tasks.embedding.reranker import Reranker
 from onnxkiln.tasks.folder import ModelFolder
 from onnxkiln.tasks.generation.generator import Generator
@@ -94,6 +95,9 @@ def _open(source: str, settings: ServerSettings, cancel: threading.Event) -> Tas
             memory = settings.max_memory
             return _warmed(Generator(folder, max_memory=memory, prefix_cache=memory, **options))
         case Purpose.EMBED:
+            if settings.pooling and Path(source) != Path(settings.source):
+                with suppress(PoolingUnknown):  # Of several models, each keeps its own pooling.
+                    return Embedder(folder, **options)
             return Embedder(folder, settings.pooling, **options)
         case Purpose.RERANK:
             return Reranker(folder, **options)
