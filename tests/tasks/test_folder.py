@@ -7,7 +7,7 @@ import pytest
 
 from onnxkiln import ModelError
 from onnxkiln.tasks import folder as module
-from onnxkiln.tasks.folder import ModelFolder, hub_address
+from onnxkiln.tasks.folder import ModelFolder, export_files, hub_address
 from onnxkiln.tasks.purpose import Purpose
 from tests.support.decoders import export_folder
 
@@ -56,6 +56,18 @@ def test_of_the_folders_for_several_devices_the_one_for_the_cpu_is_used(tmp_path
     for name in ("cpu_and_mobile/int4", "cpu_and_mobile/int4-acc-level-4", "gpu/int4"):
         export_folder(tmp_path / name, {"phi.onnx": "", "genai_config.json": config})
     assert Path(ModelFolder(tmp_path).models().decoder).parent.name == "int4-acc-level-4"
+    assert export_files(tmp_path) == []  # It may be a folder of models.
+    (tmp_path / "config.json").write_text("{}")
+    assert Path(ModelFolder(tmp_path).models().decoder) in export_files(tmp_path)
+
+
+def test_an_exports_files_are_those_that_a_task_may_use(tmp_path):
+    others = {"results.json": {}, "onnx/._model.onnx": "", "1_Pooling/config.json": {}}
+    export_folder(tmp_path, {"onnx/model.onnx": ""} | others)
+    used = {"onnx/model.onnx", "config.json", "tokenizer.json", "1_Pooling/config.json"}
+    for named in ("", "onnx", "onnx/model.onnx"):
+        assert {*export_files(tmp_path / named)} == {tmp_path / name for name in used}
+    assert export_files(tmp_path / "1_Pooling") == export_files(tmp_path / "gone") == []
 
 
 @pytest.mark.parametrize(

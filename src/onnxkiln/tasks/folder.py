@@ -29,6 +29,7 @@ _TEXT_FILES = (
     "config_sentence_transformers.json",
 )
 _GENAI_CONFIG = "genai_config.json"
+_MARKS_OF_AN_EXPORT = ("config.json", _GENAI_CONFIG, "modules.json", "tokenizer.json")
 # The modules of sentence-transformers have folders such as "1_Pooling".
 _LOCAL_PATTERNS = ("*", "onnx/*", "[0-9]*_*/*")
 _REPOSITORY = re.compile(r"(\w[\w.-]*)/[\w.-]+(@[^/]+)?(/.+)?")
@@ -86,11 +87,7 @@ class ModelFolder:
 
     def _list_local(self) -> str:
         root, inside = _local_root(Path(self.label))
-        exports = [p.parent for up in ("*", "*/*") for p in root.glob(f"{up}/{_GENAI_CONFIG}")]
-        found = [path for pattern in _LOCAL_PATTERNS for path in root.glob(pattern)]
-        found += [path for folder in exports for path in folder.glob("*")]
-        files = (path for path in found if path.is_file() or not path.exists())  # Or dead links.
-        self._names = {path.relative_to(root).as_posix() for path in files}
+        self._names = _local_names(root)
         self._fetch, self._address = root.joinpath, lambda name: os.fspath(root / name)
         return inside
 
@@ -248,6 +245,32 @@ def hub_address(model: str | os.PathLike[str]) -> str | None:
         not match or os.path.lexists(match[1]) or (not match[3] and model.endswith(EXTENSIONS))
     )
     return None if is_local else SCHEME + model
+
+
+def export_files(path: Path) -> list[Path]:
+    """The files that `ModelFolder(path)` may use, without reading any.
+
+    There are none unless `path` is an export, which has configs and a model, or is a file in one.
+    """
+    try:
+        root, inside = _local_root(path)
+        folder = root / inside if path.is_dir() else (root / inside).parent
+        marks = (each / name for each in {root, folder} for name in _MARKS_OF_AN_EXPORT)
+        names = sorted(_local_names(root)) if any(map(Path.is_file, marks)) else []
+    except (ModelError, OSError):  # It is not ours to read, or it has just gone.
+        return []
+    paths = [p for p in map(root.joinpath, names) if p.is_file() and not p.name.startswith(".")]
+    models = [each for each in paths if each.suffix in EXTENSIONS and each.is_relative_to(folder)]
+    read = (*CONFIGS, *_TEXT_FILES, "model.safetensors")
+    return models + [each for each in paths if each.name in read] if models else []
+
+
+def _local_names(root: Path) -> set[str]:
+    exports = [p.parent for up in ("*", "*/*") for p in root.glob(f"{up}/{_GENAI_CONFIG}")]
+    found = [path for pattern in _LOCAL_PATTERNS for path in root.glob(pattern)]
+    found += [path for folder in exports for path in folder.glob("*")]
+    files = (path for path in found if path.is_file() or not path.exists())  # Or dead links.
+    return {path.relative_to(root).as_posix() for path in files}
 
 
 def _float32_bytes(settings: Settings) -> int:

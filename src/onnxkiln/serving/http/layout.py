@@ -11,14 +11,12 @@ from stat import S_ISREG
 from typing import NamedTuple
 
 from onnxkiln.base.errors import InputError, ModelError
-from onnxkiln.base.system import local_name, map_file
-from onnxkiln.graph.io.locations import external_locations
+from onnxkiln.base.system import local_name
+from onnxkiln.graph.io.locations import external_locations_in
+from onnxkiln.runtime.lookup.hub import SCHEME
 from onnxkiln.serving.http.settings import ServerSettings
-
-_SUFFIXES = (".onnx", ".kiln")
-_HUB = "hf://"
-_CONFIGS = ("config.json", "genai_config.json", "modules.json", "tokenizer.json")
-_TASK_SUFFIXES = (*_SUFFIXES, ".json", ".jinja", ".safetensors")  # The files that a task reads.
+from onnxkiln.tasks.folder import export_files
+from onnxkiln.tasks.variants import EXTENSIONS
 
 
 class ModelFile(NamedTuple):
@@ -34,34 +32,36 @@ Found = dict[tuple[str, str], ModelFile]  # By name and version.
 
 
 def names_a_file(source: str) -> bool:
-    return source.lower().endswith(_SUFFIXES) if source.startswith(_HUB) else Path(source).is_file()
+    is_remote = source.startswith(SCHEME)
+    return source.lower().endswith(EXTENSIONS) if is_remote else Path(source).is_file()
 
 
 def names_a_hub_folder(source: str) -> bool:
-    return source.startswith(_HUB) and not names_a_file(source)
+    return source.startswith(SCHEME) and not names_a_file(source)
 
 
 def check_source(source: str, name: str | None) -> None:
-    if not (source.startswith(_HUB) or Path(source).is_file() or Path(source).is_dir()):
+    if not (source.startswith(SCHEME) or Path(source).is_file() or Path(source).is_dir()):
         raise ModelError(f"{source} does not exist. Name a folder of models, or one model")
     if name is None:
         return
     if not name or ("/" in name and names_a_file(source)):
         raise InputError(f'--name takes a name without a slash, not "{name}"')
-    if Path(source).is_dir() and not _is_export(Path(source)):
+    if Path(source).is_dir() and not export_files(Path(source)):
         raise InputError(f"--name is for one model, but {source} is a folder of models")
 
 
 def with_external_data(file: ModelFile) -> ModelFile:
     """Read which data files the model names, and add their present state."""
-    if file.source.startswith(_HUB):
+    if file.source.startswith(SCHEME):
         return file
     path = Path(file.source)
+    models = [p for p in export_files(path) if p.suffix in EXTENSIONS] if path.is_dir() else [path]
     paths = (
         str(model.parent / local_name(location))
-        for model in (_models_in(path) if path.is_dir() else [path])
+        for model in models
         if model.suffix.lower() != ".kiln"
-        for location in external_locations(map_file(model))
+        for location in external_locations_in(model)
     )
     return _with_data(file, paths)
 
@@ -72,7 +72,7 @@ def find_files(settings: ServerSettings, data_paths: Mapping[str, Iterable[str]]
     `data_paths` gives the external data of the model files that have been read.
     """
     source, only = settings.source, (_name_of_source(settings), "1")
-    if source.startswith(_HUB):
+    if source.startswith(SCHEME):
         return {only: ModelFile(source)} if names_a_file(source) else {}
     path = Path(source)
     found: Found = {}
@@ -86,17 +86,17 @@ def find_files(settings: ServerSettings, data_paths: Mapping[str, Iterable[str]]
 def find_exports(settings: ServerSettings, data_paths: Mapping[str, Iterable[str]]) -> Found:
     """The models that have configs beside them: the source itself, or else the folders in it."""
     name, path = _name_of_source(settings), Path(settings.source)
-    if settings.source.startswith(_HUB):
+    if settings.source.startswith(SCHEME):
         return {(name, "1"): ModelFile(settings.source)}
-    folder = path.absolute().parent if path.is_file() else path
-    folder = folder.parent if folder.name == "onnx" and not _is_export(folder) else folder
-    if _is_export(folder):
-        exports = {name: (path, folder)}
+    if files := export_files(path):
+        exports = {name: (path, files)}
     else:
-        exports = {each.name: (each, each) for each in _listing(path) if _is_export(each)}
+        folders = (each for each in _listing(path) if os.path.isdir(each))  # noqa: PTH112
+        exports = {each.name: (each, export_files(each)) for each in folders}
     return {
-        (name, "1"): _with_data(_folder_state(source, folder), data_paths.get(str(source), ()))
-        for name, (source, folder) in exports.items()
+        (name, "1"): _with_data(_joint_state(source, files), data_paths.get(str(source), ()))
+        for name, (source, files) in exports.items()
+        if files
     }
 
 
@@ -105,25 +105,14 @@ def _name_of_source(settings: ServerSettings) -> str:
     if settings.name:
         return settings.name
     if names_a_hub_folder(source):
-        return "/".join(source.removeprefix(_HUB).split("/")[:2]).partition("@")[0]
+        return "/".join(source.removeprefix(SCHEME).split("/")[:2]).partition("@")[0]
     if Path(source).is_dir():
         return Path(os.path.abspath(source)).name  # noqa: PTH100, as a link keeps its own name
     return PurePosixPath(source.replace("\\", "/")).stem
 
 
-def _is_export(folder: Path) -> bool:
-    return any(_state_of(folder / name) for name in _CONFIGS) and bool(_models_in(folder))
-
-
-def _models_in(folder: Path) -> list[Path]:
-    entries = (*_listing(folder), *_listing(folder / "onnx"))
-    return [each for each in entries if each.suffix.lower() in _SUFFIXES and _state_of(each)]
-
-
-def _folder_state(source: Path, folder: Path) -> ModelFile:
-    paths = (path for entry in _listing(folder) for path in (entry, *_listing(entry)))
-    read = (path for path in paths if path.suffix.lower() in _TASK_SUFFIXES)
-    states = [*filter(None, map(_state_of, read))]
+def _joint_state(source: Path, files: Iterable[Path]) -> ModelFile:
+    states = [*filter(None, map(_state_of, files))]
     identity = (number for each in states for number in (each.modified, *each.identity))
     return ModelFile(str(source), max((each.modified for each in states), default=0), (*identity,))
 
@@ -135,11 +124,11 @@ def _with_data(file: ModelFile, paths: Iterable[str]) -> ModelFile:
 
 def _candidates(folder: Path) -> Iterator[tuple[tuple[str, str], Path]]:
     for entry in _listing(folder):
-        if entry.suffix.lower() in _SUFFIXES:
+        if entry.suffix.lower() in EXTENSIONS:
             yield (entry.stem, "1"), entry
         for version in _listing(entry):
             if version.name.isascii() and version.name.isdecimal():
-                for suffix in _SUFFIXES:
+                for suffix in EXTENSIONS:
                     yield (entry.name, str(int(version.name))), version / f"model{suffix}"
 
 
