@@ -209,7 +209,7 @@ def test_embeddings_are_the_embedders_in_both_encodings(client, folder):
     texts = ["hello", "", "Grüße 你好"]
     with onnxkiln.Embedder(folder / "embed", target="native") as embedder:
         expected, short = embedder.embed(texts), embedder.embed(texts[0], dimensions=2)
-        tokens = embedder.count_tokens(texts)
+    tokens = sum(len(text.encode()) + 2 for text in texts)
     for encoding in ({}, {"encoding_format": "float"}):  # The client's default is base64.
         answer = client.embeddings.create(model="embed", input=texts, **encoding)
         answer = checked(CreateEmbeddingResponse, answer)
@@ -237,6 +237,7 @@ def test_rerank_gives_the_best_documents_first(server, folder):
         "/v1/rerank", asked | {"documents": [{"text": "a b"}, *documents[1:]]}
     )
     assert status == 200
+    assert answer["usage"]["total_tokens"] == sum(len(f"where{text}") + 3 for text in documents)
     assert [
         (each["index"], np.float32(each["relevance_score"]), each["document"]["text"])
         for each in answer["results"]

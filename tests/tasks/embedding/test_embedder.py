@@ -38,8 +38,9 @@ def embedder(tmp_path_factory):
 def test_texts_of_any_length_get_their_own_unit_vectors(embedder):
     texts = [*TEXTS, "x" * 100_000]
     kept = [*TEXTS, "x" * (LONGEST - 2)]
-    assert_close(embedder.embed(texts), unit([token_vectors(text).mean(0) for text in kept]))
-    assert embedder.count_tokens(texts) == sum(len(text.encode()) + 2 for text in kept)
+    found = embedder.embed(texts, on_tokens=(counts := []).append)
+    assert_close(found, unit([token_vectors(text).mean(0) for text in kept]))
+    assert counts == [len(text.encode()) + 2 for text in kept]
     assert (embedder.dimensions, embedder.context_limit) == (WIDTH, LONGEST)
     assert embedder.embed([]).shape == (0, WIDTH)
     assert (embedder.embed("a cat") == embedder.embed(TEXTS)[0]).all()
@@ -166,7 +167,8 @@ def test_a_reranker_scores_pairs_and_cuts_the_longer_text(tmp_path):
     with Reranker(encoders.reranking_folder(tmp_path), target="native") as reranker:
         assert_close(reranker.score("who", documents), 1 / (1 + np.exp(-np.array(logits))))
         assert reranker.score("who", []).shape == (0,)
-        assert reranker.count_tokens("who", documents) == 11 + 6 + LONGEST
+        reranker.score("who", documents, on_tokens=(counts := []).append)
+        assert counts == [11, 6, LONGEST]
     settings = {"activation_fn": "torch.nn.modules.linear.Identity"}
     encoders.reranking_folder(tmp_path, {"config_sentence_transformers.json": settings})
     with Reranker(tmp_path, target="native") as reranker:

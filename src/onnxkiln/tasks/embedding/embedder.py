@@ -10,7 +10,7 @@ from onnxkiln.base.options import checked_count
 from onnxkiln.base.runner import Event, start_watch
 from onnxkiln.base.signature import listed
 from onnxkiln.base.specs import Array
-from onnxkiln.tasks.embedding.encoder import Encoded, TextEncoder, checked_texts
+from onnxkiln.tasks.embedding.encoder import Encoded, OnTokens, TextEncoder, checked_texts
 from onnxkiln.tasks.embedding.modules import normalized, read_modules
 from onnxkiln.tasks.folder import FolderSource, ModelFolder
 from onnxkiln.tasks.purpose import Purpose
@@ -86,6 +86,7 @@ class Embedder(TextEncoder):
         *,
         cancel: Event | None = None,
         timeout: float | None = None,
+        on_tokens: OnTokens | None = None,
     ) -> Array:
         """Return a float32 array with a row for each text, or one vector for one string.
 
@@ -95,8 +96,11 @@ class Embedder(TextEncoder):
             dimensions: Keep only this many of the first values. Unit vectors stay unit vectors.
             cancel: An Event. Once it is set, the call raises Cancelled.
             timeout: Seconds after which the call raises Cancelled.
+            on_tokens: Called with the number of tokens that the model reads of each text.
         """
-        vectors = self.embed_each(texts, prompt_name, dimensions, cancel=cancel, timeout=timeout)
+        vectors = self.embed_each(
+            texts, prompt_name, dimensions, cancel=cancel, timeout=timeout, on_tokens=on_tokens
+        )
         rows = np.fromiter(vectors, np.dtype((np.float32, (dimensions or self._dimensions,))))
         return rows[0] if isinstance(texts, str) else rows
 
@@ -108,6 +112,7 @@ class Embedder(TextEncoder):
         *,
         cancel: Event | None = None,
         timeout: float | None = None,
+        on_tokens: OnTokens | None = None,
     ) -> Iterator[Array]:
         """Yield the rows of `embed` in order. `texts` may be a stream of any length."""
         if dimensions is not None and checked_count("dimensions", dimensions) > self._dimensions:
@@ -115,17 +120,13 @@ class Embedder(TextEncoder):
         prompt, watch = self._prompt(prompt_name), start_watch("embedding", timeout, cancel, None)
         prompted = (prompt + text for text in checked_texts(texts, "texts"))
         prompt_length = self._prompt_length(prompt)
-        vectors = self._encoded(prompted, watch, lambda each: self._vector(each, prompt_length))
+        vectors = self._encoded(
+            prompted, watch, lambda each: self._vector(each, prompt_length), on_tokens
+        )
         if dimensions in (None, self._dimensions):
             return vectors
         shortened = (vector[:dimensions] for vector in vectors)
         return map(normalized, shortened) if self._is_normalized else shortened
-
-    def count_tokens(self, texts: str | Iterable[str], prompt_name: str | None = None) -> int:
-        """How many tokens `embed` would read, with prompts and special tokens."""
-        prompt = self._prompt(prompt_name)
-        prompted = (prompt + text for text in checked_texts(texts, "texts"))
-        return sum(len(each.ids) for each in self._tokenized(prompted))
 
     def _prompt(self, name: str | None) -> str:
         name = self._default_prompt if name is None else name

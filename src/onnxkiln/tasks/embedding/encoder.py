@@ -30,6 +30,7 @@ T = TypeVar("T")
 
 Text = str | tuple[str, str]
 Answer = dict[str, Array]
+OnTokens = Callable[[int], object]
 
 _FED = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 _PAST = "past_key_values"  # Of a decoder that embeds. It stays empty.
@@ -110,7 +111,11 @@ class TextEncoder:
             yield from self._tokenizer.encode_batch(some)
 
     def _encoded(
-        self, texts: Iterable[Text], watch: Watch, finish: Callable[[Encoded], T]
+        self,
+        texts: Iterable[Text],
+        watch: Watch,
+        finish: Callable[[Encoded], T],
+        on_tokens: OnTokens | None = None,
     ) -> Iterator[T]:
         """What `finish` makes of each text's outputs, in the order of the texts."""
         if self._closed:
@@ -118,6 +123,8 @@ class TextEncoder:
         window, tokens = list[Encoding](), 0
         for encoding in self._tokenized(texts):
             watch(0.0)
+            if on_tokens:
+                on_tokens(len(encoding.ids))
             window.append(encoding)
             tokens += len(encoding.ids) + 1
             if tokens >= _TOKENS_IN_A_WINDOW:

@@ -1,7 +1,7 @@
 """`Reranker`: how well each document answers a query."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from onnxkiln.base.errors import ModelError
 from onnxkiln.base.runner import Event, start_watch
 from onnxkiln.base.specs import Array
-from onnxkiln.tasks.embedding.encoder import TextEncoder, checked_text, checked_texts
+from onnxkiln.tasks.embedding.encoder import OnTokens, TextEncoder, checked_text, checked_texts
 from onnxkiln.tasks.embedding.modules import activation
 from onnxkiln.tasks.folder import FolderSource, ModelFolder
 from onnxkiln.tasks.purpose import Purpose
@@ -60,22 +60,17 @@ class Reranker(TextEncoder):
         *,
         cancel: Event | None = None,
         timeout: float | None = None,
+        on_tokens: OnTokens | None = None,
     ) -> Array:
         """Return a float32 score for each document, in their order. Higher is more relevant.
 
         A model with several labels gives a row for each document. The call raises Cancelled once
-        `cancel` is set or `timeout` seconds have passed.
+        `cancel` is set or `timeout` seconds have passed. `on_tokens` is called with the number of
+        tokens that the model reads of each pair.
         """
         watch = start_watch("reranking", timeout, cancel, None)
-        pairs = self._pairs(query, documents)
-        scores = self._encoded(pairs, watch, lambda each: each.outputs[self._output])
+        query = self._prompt + checked_text(query, "the query")
+        pairs = ((query, document) for document in checked_texts(documents, "documents"))
+        scores = self._encoded(pairs, watch, lambda each: each.outputs[self._output], on_tokens)
         logits = np.array([*scores], np.float32)
         return self._activation(logits.reshape(-1, *self._shape))
-
-    def count_tokens(self, query: str, documents: Iterable[str]) -> int:
-        """How many tokens `score` would read. The query counts once for each document."""
-        return sum(len(each.ids) for each in self._tokenized(self._pairs(query, documents)))
-
-    def _pairs(self, query: str, documents: Iterable[str]) -> Iterator[tuple[str, str]]:
-        query = self._prompt + checked_text(query, "the query")
-        return ((query, document) for document in checked_texts(documents, "documents"))

@@ -22,14 +22,19 @@ def _embed(request: EmbeddingRequest, call: Call[Embedder]) -> Reply:
         as_text = request.encoding_format == "base64"
         return base64.b64encode(vector.astype("<f4").tobytes()).decode() if as_text else vector
 
-    texts, embedder = request.texts, call.task
-    vectors = embedder.embed(texts, request.prompt_name, request.dimensions, cancel=call.cancel)
-    tokens = embedder.count_tokens(texts, request.prompt_name)
+    counts: list[int] = []
+    vectors = call.task.embed(
+        request.texts,
+        request.prompt_name,
+        request.dimensions,
+        cancel=call.cancel,
+        on_tokens=counts.append,
+    )
     data = [
         {"object": "embedding", "index": index, "embedding": spelled(vector)}
         for index, vector in enumerate(vectors)
     ]
-    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    usage = {"prompt_tokens": sum(counts), "total_tokens": sum(counts)}
     return json_reply({"object": "list", "model": request.model, "data": data, "usage": usage})
 
 
@@ -39,7 +44,8 @@ def _answer_bytes(request: EmbeddingRequest, embedder: Embedder) -> int:
 
 def _rerank(request: RerankRequest, call: Call[Reranker]) -> Reply:
     texts = [each if isinstance(each, str) else each.text for each in request.documents]
-    scores = call.task.score(request.query, texts, cancel=call.cancel)
+    counts: list[int] = []
+    scores = call.task.score(request.query, texts, cancel=call.cancel, on_tokens=counts.append)
     if scores.ndim > 1:
         raise HTTPError(
             f'model "{request.model}" gives {scores.shape[1]} scores for a document, not one',
@@ -50,7 +56,7 @@ def _rerank(request: RerankRequest, call: Call[Reranker]) -> Reply:
         | ({"document": {"text": texts[index]}} if request.return_documents else {})
         for index in np.argsort(-scores, kind="stable")[: request.top_n].tolist()
     ]
-    usage = {"total_tokens": call.task.count_tokens(request.query, texts)}
+    usage = {"total_tokens": sum(counts)}
     identifier = f"rerank-{uuid.uuid4().hex}"
     return json_reply(
         {"id": identifier, "model": request.model, "results": results, "usage": usage}
