@@ -196,6 +196,13 @@ def test_a_trace_shows_every_node_even_inside_fusions(session):
     assert_close(nodes["pool"].outputs, {"pooled": lookup_answer(inputs)["pooled"]})
 
 
+def test_a_trace_stores_the_weights_only_in_the_sessions_own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("ONNXKILN_CACHE", str(tmp_path / "default"))
+    with onnxkiln.load(lookup_model(), target="ort", cache_dir=tmp_path / "own") as session:
+        assert list(session.trace(lookup_inputs()))
+    assert [path.name for path in tmp_path.iterdir()] == ["own"]
+
+
 def test_a_constant_is_a_copy_of_the_weight_as_the_source_has_it(session):
     session.constant("weight")[...] = 0
     np.testing.assert_array_equal(session.constant("weight"), WEIGHT)

@@ -151,7 +151,8 @@ class Session:
         )
         with self._executor.handle as model, model.source() as path:
             target = "auto" if self.report.delegated else self.target
-            nodes = trace(path, arrays, model.options, target, self.threads)
+            cache = Cache(self._recipe.cache_dir if self._recipe else None)
+            nodes = trace(path, arrays, model.options, target, self.threads, cache)
         return iter(nodes)
 
     def constant(self, name: str) -> Array:

@@ -17,6 +17,7 @@ from onnxkiln.check.reference import Reference
 from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.nodes import graphs
 from onnxkiln.runtime.opening import open_variant
+from onnxkiln.store.cache import Cache
 
 # The user traces in order to see how far values are off, so no error is too large to be shown.
 _ANY_ERROR = 1e30
@@ -33,7 +34,12 @@ class TracedNode:
 
 
 def trace(
-    source: Path, inputs: Mapping[str, Array], options: Options, target: str, threads: int
+    source: Path,
+    inputs: Mapping[str, Array],
+    options: Options,
+    target: str,
+    threads: int,
+    cache: Cache,
 ) -> list[TracedNode]:
     """Run a copy of the model in which every value is an output, so that no fusion hides one."""
     model = read_model(source)
@@ -42,7 +48,7 @@ def trace(
     model.graph.outputs.extend([each for each in made if each.name and not each.is_graph_output()])
     options = replace(options, target=target, tolerance=_ANY_ERROR, padding="keep")
     try:
-        with closing(open_variant(model, options, threads)) as handle, handle as variant:
+        with closing(open_variant(model, options, threads, cache)) as handle, handle as variant:
             results = variant.runner.run(Request(inputs), threads)
     except (UnsupportedError, CheckError, ModelError) as error:
         warn(f"tracing on unoptimized ONNX Runtime, as {target} cannot show every value: {error}")
