@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Protocol
 
+import numpy as np
+
 from onnxkiln.base.errors import Cancelled, InputError, KilnError
 from onnxkiln.base.report import StepTime
 from onnxkiln.base.specs import Array
@@ -67,6 +69,19 @@ class Runner(Protocol):
 
     def close(self) -> None:
         """Give back the memory. No run may be in progress."""
+
+
+def copy_into(buffers: Mapping[str, Array], answer: Mapping[str, Array]) -> None:
+    """Fill the caller's `out` buffers from an answer, or none of them if one does not fit."""
+    for name, buffer in buffers.items():
+        if buffer.shape != np.shape(answer[name]):
+            raise InputError(
+                f'the buffer for output "{name}" has shape {buffer.shape}, '
+                f"but the output has shape {np.shape(answer[name])}"
+            )
+    for name, buffer in buffers.items():
+        if answer[name] is not buffer:
+            buffer[...] = answer[name]
 
 
 class Event(Protocol):

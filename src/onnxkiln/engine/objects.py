@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from onnxkiln.base.errors import InputError
+from onnxkiln.base.runner import copy_into
 from onnxkiln.base.specs import Array, DType
 from onnxkiln.engine.containers import container_parts, pack, unpack
 from onnxkiln.engine.header import EntryPoint, ObjectTypes
@@ -105,10 +106,7 @@ class Codec:
             return _maps(columns, found)
         if (buffer := self._out.get(name)) is None:
             return self.decode(found)
-        if buffer.shape != found.shape:
-            shapes = f"has shape {buffer.shape}, but the output has shape {found.shape}"
-            raise InputError(f'the buffer for output "{name}" {shapes}')
-        buffer[...] = self.decode(found)
+        copy_into({name: buffer}, {name: self.decode(found)})
         return buffer
 
     def encode(self, strings: Array) -> Array:

@@ -16,12 +16,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-import numpy as np
-
 from onnxkiln.base.errors import InputError, KilnError
 from onnxkiln.base.ort import plain_message, run_options
 from onnxkiln.base.report import StepTime
-from onnxkiln.base.runner import Request
+from onnxkiln.base.runner import Request, copy_into
 from onnxkiln.base.specs import Array
 from onnxkiln.base.system import after_fork
 
@@ -97,7 +95,10 @@ class OrtRunner:
         elif may_be_long and not self._has_loop:
             self._quick_bytes = size
         answer = dict(zip(names, values, strict=True))
-        return _copy_out(answer, request) if request.out else answer
+        if request.out:
+            copy_into(request.out, answer)
+            answer |= request.out
+        return answer
 
     def run_many(
         self, requests: Sequence[Request], threads: int
@@ -179,19 +180,6 @@ class OrtRunner:
         if isinstance(result, BaseException):
             raise result
         return result
-
-
-def _copy_out(answer: dict[str, Array], request: Request) -> dict[str, Array]:
-    buffers = request.out or {}
-    for name, buffer in buffers.items():
-        if buffer.shape != np.shape(answer[name]):
-            raise InputError(
-                f'the buffer for output "{name}" has shape {buffer.shape}, '
-                f"but these inputs make it {np.shape(answer[name])}"
-            )
-    for name, buffer in buffers.items():
-        buffer[...] = answer[name]
-    return answer | dict(buffers)
 
 
 def _after_fork() -> None:

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from onnxkiln.base.errors import Cancelled, InputError
+from onnxkiln.base.runner import copy_into
 from onnxkiln.base.specs import Array
 from onnxkiln.scheduling.scheduler import Pieces
 
@@ -70,7 +71,7 @@ class Submission(Pieces["Chunk"]):
             return
         try:
             whole = self._joined() if self.chunk_count > 1 else answer
-            _copy_into(self.out, whole)
+            copy_into(self.out, whole)
         except Exception as error:
             self.future.set_exception(error)
         else:
@@ -124,15 +125,3 @@ class Chunk:
     index: int = 0
     fills_batch: bool = False
     failed_once: bool = False  # It runs again, alone and with all of its memory limit.
-
-
-def _copy_into(buffers: Mapping[str, Array], answer: Answer) -> None:
-    for name, buffer in buffers.items():
-        if buffer.shape != answer[name].shape:
-            raise InputError(
-                f'the buffer for output "{name}" has shape {buffer.shape}, '
-                f"but the output has shape {answer[name].shape}"
-            )
-    for name, buffer in buffers.items():
-        if answer[name] is not buffer:
-            buffer[...] = answer[name]
