@@ -15,7 +15,6 @@ from typing import NamedTuple
 if sys.platform == "win32":
     import _winapi
     import msvcrt
-    import threading
 
     _seeking = threading.Lock()
 else:
@@ -252,7 +251,6 @@ def python_executable() -> str | None:
 def become_expendable() -> None:
     """Die with the parent, and be the first to go when memory runs out."""
     if sys.platform == "linux":
-        import ctypes
         import signal
 
         set_parent_death_signal = 1

@@ -24,7 +24,7 @@ from onnxkiln.compiler.tensor.expr import STRING, UINT8
 from onnxkiln.compiler.tensor.strings import string_numbers
 from onnxkiln.engine.host import ORT_STEP
 from onnxkiln.graph.nodes import constant as constant_of
-from onnxkiln.graph.nodes import graphs, operands, subgraphs
+from onnxkiln.graph.nodes import graphs, subgraphs, values_read, with_nested
 from onnxkiln.sizes.dims import Dim
 
 # The types that pass between the two engines, by ONNX Runtime's names for them.
@@ -72,7 +72,7 @@ class _Step:
         self._size_names: dict[Dim, str] = {}
         for node in nodes:
             self._add(node)
-        inside = {inner for node in nodes for inner in _with_nested(node)}
+        inside = {inner for node in nodes for inner in with_nested(node)}
         self._outputs = [
             value
             for node in nodes
@@ -153,12 +153,7 @@ class _Step:
             raise UnsupportedError(plain_message(error)) from error
 
 
-def _with_nested(node: ir.Node) -> list[ir.Node]:
-    return [node, *(inner for body in subgraphs(node) for graph in graphs(body) for inner in graph)]
-
-
 def _reads(node: ir.Node) -> Iterable[ir.Value]:
     """Its inputs, and what its subgraphs capture."""
     own = {graph for body in subgraphs(node) for graph in graphs(body)}
-    values = (value for inner in _with_nested(node) for value in operands(inner))
-    return [value for value in values if value.graph not in own]
+    return [value for value in values_read(node) if value.graph not in own]

@@ -8,7 +8,12 @@ from collections.abc import Iterable, Sequence
 import onnx_ir as ir
 
 from onnxkiln.graph.names import node_names, value_names
-from onnxkiln.graph.nodes import graphs, is_constant, is_used, operands, subgraphs
+from onnxkiln.graph.nodes import (
+    is_constant,
+    is_used,
+    values_read,
+    with_nested,
+)
 
 
 class Editor:
@@ -60,9 +65,8 @@ class Editor:
             node = waiting.pop()
             if node.graph is None:
                 continue
-            inner = [each for top in subgraphs(node) for graph in graphs(top) for each in graph]
-            needed = dict.fromkeys(value for each in (node, *inner) for value in operands(each))
-            detach([node, *inner])
+            needed = dict.fromkeys(values_read(node))
+            detach(with_nested(node))
             node.graph.remove(node)
             removed.append(node)
             for value in needed:
