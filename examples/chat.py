@@ -1,8 +1,9 @@
 """A chat in the terminal. End it with Ctrl-D.
 
-pip install ".[generate]" optimum-onnx
-optimum-cli export onnx --model HuggingFaceTB/SmolLM2-135M-Instruct smollm2
-python chat.py smollm2
+pip install ".[generate]"
+python examples/chat.py smollm2
+
+docs/folders.md says how to make the folder smollm2.
 """
 
 import sys

@@ -1,9 +1,10 @@
 """Transcribe a recording with Whisper.
 
-pip install ".[audio]" optimum-onnx
-optimum-cli export onnx --model openai/whisper-tiny whisper
+pip install ".[audio]"
 espeak-ng -w speech.wav "The quick brown fox jumps over the lazy dog."
-python transcribe.py whisper speech.wav
+python examples/transcribe.py whisper-tiny speech.wav
+
+docs/folders.md says how to make the folder whisper-tiny.
 """
 
 import sys
