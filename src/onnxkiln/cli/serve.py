@@ -7,10 +7,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 from onnxkiln.base.errors import InputError
+from onnxkiln.base.extras import require
 from onnxkiln.base.options import parse_size
 from onnxkiln.cli.arguments import LoadOptions, Shapes, parse_shapes, takes_load_options
 from onnxkiln.cli.folders import Pooling
-from onnxkiln.serving import require_extra
 
 MaxBatch = Annotated[int, Option(min=1, help="The most requests in a batch.")]
 IndependentRows = Annotated[
@@ -78,7 +78,7 @@ def command(
     shape: Shapes = None,
 ) -> None:
     """Serve models over HTTP, with OpenAI's API and the Open Inference Protocol (KServe v2)."""
-    require_extra("serve")
+    require("serve")
     from onnxkiln.serving.http.server import serve
     from onnxkiln.serving.http.settings import ServerSettings
     from onnxkiln.tasks.folder import hub_address

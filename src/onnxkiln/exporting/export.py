@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onnxkiln.base.errors import InputError, KilnError
+from onnxkiln.base.extras import require
 from onnxkiln.base.notices import warn
 from onnxkiln.base.options import Providers, Samples, Shapes, checked_count, checked_options
 from onnxkiln.base.report import Report
 from onnxkiln.base.runner import Event, start_watch
 from onnxkiln.base.writing import check_outputs, drafts
 from onnxkiln.exporting.check import check_export
-from onnxkiln.exporting.linking import find_zig
 from onnxkiln.exporting.platforms import WEB, default_cpus, resolve_cpus, system_named
-from onnxkiln.exporting.web.files import refuse_oversized_source, require_wasmtime
+from onnxkiln.exporting.web.files import refuse_oversized_source
 from onnxkiln.exporting.writing import ExportSpec, check_replaceable, write_export, zeroed_padding
 from onnxkiln.runtime.loading import PathLike
 from onnxkiln.runtime.lookup.origin import Origin, paths_of, source_of
@@ -92,13 +92,13 @@ def export(
     )
     chosen, names = system_named(system), _checked_cpu_names(cpu)
     watch = start_watch("exporting", None, cancel, progress)
-    find_zig()
+    require("export", "ziglang")
     cache = Cache(cache_dir)
     source = source_of(model, cache)
     options = Origin(model, given, cache).options  # A .kiln file brings its own.
     name = _checked_name(name, source)
     if chosen == WEB:
-        require_wasmtime()
+        require("export")
         refuse_oversized_source(source.path(), options.precision)
     names = names or default_cpus(chosen, options.precision, _is_quantized(source))
     cache_folder = None if cache_dir is None else Path(cache_dir)

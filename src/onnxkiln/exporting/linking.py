@@ -1,6 +1,5 @@
 """Compiles the C host with a model's tables, and links them into a shared library."""
 
-import importlib.util
 import os
 import re
 import shutil
@@ -10,7 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from onnxkiln.base.cpu import Cpu
-from onnxkiln.base.errors import KilnError, UnsupportedError
+from onnxkiln.base.errors import KilnError
+from onnxkiln.base.extras import library
 from onnxkiln.base.system import user_cache_folder
 from onnxkiln.exporting.layout import layout_text
 from onnxkiln.exporting.platforms import SYSTEMS, System
@@ -31,12 +31,7 @@ _FLAGS = ("-std=gnu11", "-O2", "-fvisibility=hidden", "-fPIC", "-w", "-s")
 
 
 def find_zig() -> Path:
-    package = importlib.util.find_spec("ziglang")
-    if package is None or package.origin is None:
-        raise UnsupportedError(
-            "exporting needs the ziglang package: pip install 'onnxkiln[export]'"
-        )
-    return Path(package.origin).with_name("zig")
+    return Path(library("ziglang").__file__).with_name("zig")
 
 
 def header_text(name: str) -> str:

@@ -80,10 +80,9 @@ def _digest() -> str:
 
 
 def _build(library: str, root: str) -> None:
-    from importlib.util import find_spec
+    from onnxkiln.base.extras import require
 
-    if find_spec("ziglang") is None:  # Checked before the slow imports, since it happens each time.
-        raise UnsupportedError("other languages need `pip install 'onnxkiln[export]'`")
+    require("export", "ziglang")  # Before the slow imports, since a failure repeats at each start.
     from onnxkiln.store.cache import Cache
 
     if obstacle := Cache(root).obstacle():

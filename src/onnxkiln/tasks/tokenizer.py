@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from onnxkiln.base.errors import InputError, KilnError, ModelError
+from onnxkiln.base.extras import library
 from onnxkiln.base.notices import warn
-from onnxkiln.tasks.extras import library
 from onnxkiln.tasks.folder import ModelFolder
 
 # Inside an added token's text, this keeps it from being that token. Unicode reserves it for

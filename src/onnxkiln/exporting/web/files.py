@@ -1,6 +1,5 @@
 """The files of a web export, beside its weights and NAME.onnx."""
 
-import importlib.util
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -22,13 +21,6 @@ _SCRIPTS = ("d.mts", "alias.mjs", "d.ts", "mjs")
 _RELAXED_PROBE = """(module (func (export "probe") (result i32)
     (f32.eq (f32.const 10) (f32x4.extract_lane 3 (f32x4.relaxed_madd
         (f32x4.splat (f32.const 2)) (f32x4.splat (f32.const 3)) (f32x4.splat (f32.const 4)))))))"""
-
-
-def require_wasmtime() -> None:
-    if importlib.util.find_spec("wasmtime") is None:
-        raise UnsupportedError(
-            "exporting for the web needs the wasmtime package: pip install 'onnxkiln[export]'"
-        )
 
 
 def module_name(name: str, cpu: Cpu) -> str:

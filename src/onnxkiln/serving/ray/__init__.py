@@ -1,8 +1,8 @@
 """Runs a model over a Ray Dataset. `onnxkiln map` is built on the same two names."""
 
-from onnxkiln.serving import require_extra
+from onnxkiln.base.extras import require
 
-require_extra("ray")
+require("ray")
 
 from onnxkiln.serving.ray.actor import ModelActor  # noqa: E402
 from onnxkiln.serving.ray.cluster import local_ray  # noqa: E402

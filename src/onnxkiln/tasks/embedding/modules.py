@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from onnxkiln.base.errors import InputError, ModelError
+from onnxkiln.base.extras import library
 from onnxkiln.base.signature import listed
 from onnxkiln.base.specs import Array
-from onnxkiln.tasks.extras import library
 from onnxkiln.tasks.folder import ModelFolder
 from onnxkiln.tasks.settings import Settings
 
@@ -150,6 +150,8 @@ def _layer_norm(weights: Mapping[str, Array]) -> Function:
 
 
 def _weights(folder: ModelFolder, path: str, layer: str) -> dict[str, Array]:
+    import ml_dtypes  # noqa: F401 (it teaches NumPy the name "bfloat16")
+
     name = f"{path}/model.safetensors"
     if (file := folder.find(name)) is None:
         raise ModelError(
@@ -157,7 +159,6 @@ def _weights(folder: ModelFolder, path: str, layer: str) -> dict[str, Array]:
             "again, which writes that file."
         )
     load_file = library("safetensors.numpy").load_file
-    library("ml_dtypes")  # It teaches NumPy the name "bfloat16".
     try:
         stored = load_file(file)
         parts = ["weight", *(["bias"] if f"{layer}.bias" in stored else [])]

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NoReturn
 
 from onnxkiln.base.errors import InputError, KilnError, ModelError
-from onnxkiln.tasks.extras import library
+from onnxkiln.base.extras import library
 from onnxkiln.tasks.folder import ModelFolder
 from onnxkiln.tasks.generation.messages import Message, plain, with_instructions
 from onnxkiln.tasks.generation.tools import OPENING, PYTHON_TAG

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from onnxkiln.base.errors import InputError, ModelError
+from onnxkiln.base.extras import library
 from onnxkiln.base.specs import Array
-from onnxkiln.tasks.extras import library
 from onnxkiln.tasks.folder import ModelFolder
 from onnxkiln.tasks.generation.tools import CLOSING, OPENING, PYTHON_TAG, Tools
 

@@ -15,9 +15,9 @@ from typing import IO, Any
 import numpy as np
 
 from onnxkiln.base.errors import InputError
+from onnxkiln.base.extras import library
 from onnxkiln.base.notices import warn
 from onnxkiln.base.specs import Array
-from onnxkiln.tasks.extras import library
 
 RATE = 16_000
 

@@ -15,10 +15,10 @@ from types import SimpleNamespace
 from typing import IO, Any, NamedTuple
 
 from onnxkiln.base.errors import InputError
+from onnxkiln.base.extras import library
 from onnxkiln.base.notices import warn
 from onnxkiln.base.writing import record_input
 from onnxkiln.runtime.columns import BadCell, refuse_repeats
-from onnxkiln.tasks.extras import library
 
 CSV, JSON_LINES, PARQUET = (".csv", ".tsv"), (".jsonl", ".ndjson"), (".parquet", ".pq")
 SUFFIXES = (*CSV, *JSON_LINES, *PARQUET, ".json")

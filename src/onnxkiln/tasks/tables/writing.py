@@ -14,8 +14,8 @@ from typing import IO, Any
 import numpy as np
 
 from onnxkiln.base.errors import InputError
+from onnxkiln.base.extras import library
 from onnxkiln.runtime.columns import Columns, refuse_repeats
-from onnxkiln.tasks.extras import library
 from onnxkiln.tasks.tables.reading import CSV, JSON_LINES, PARQUET
 
 # What a spreadsheet would run as a formula. A signed number is none.
