@@ -20,7 +20,7 @@ from onnxkiln.base.system import total_memory
 from onnxkiln.runtime.loading import load
 from onnxkiln.runtime.session import Session, executor_of
 from onnxkiln.scheduling.scheduler import Budget
-from onnxkiln.tasks.folder import ModelFolder
+from onnxkiln.tasks.folder import FolderSource, ModelFolder
 from onnxkiln.tasks.generation.answer import Answer
 from onnxkiln.tasks.generation.decoder import Decoder, Encoded, Encoder
 from onnxkiln.tasks.generation.grammar import Constraint, Vocabulary, grammar_of, needs_grammar
@@ -61,7 +61,7 @@ class Generator:
 
     def __init__(
         self,
-        model: str | os.PathLike[str] | ModelFolder,
+        model: FolderSource,
         speculate: bool = True,
         draft: str | os.PathLike[str] | None = None,
         *,
@@ -76,9 +76,7 @@ class Generator:
         budget = Budget(CHUNK, memory=self._max_memory, waiting=_count("max_queue", max_queue))
         if not isinstance(speculate, bool | np.bool_):
             raise InputError(f"speculate must be True or False, not {speculate!r:.80}")
-        if not isinstance(model, ModelFolder):
-            model = ModelFolder(model, load_options.get("cache_dir"))
-        self._folder = folder = model
+        self._folder = folder = ModelFolder.of(model, load_options)
         models = folder.models()
         limits = _CONTEXT_LIMITS if models.encoder else _CONTEXT_LIMITS + _DECODER_ONLY_LIMITS
         self._limit = folder.settings.first_integer(*limits)
@@ -263,7 +261,7 @@ class Generator:
         if not (speculate and self._decoder.can_speculate):
             warn(f"the draft is not used, since {self._folder.label} does not speculate here")
             return None
-        folder = ModelFolder(model, load_options.get("cache_dir"))
+        folder = ModelFolder.of(model, load_options)
         if not _have_the_same_tokens(folder, self._folder):
             raise InputError(
                 f"the draft {folder.label} has another tokenizer than {self._folder.label}"
