@@ -103,6 +103,17 @@ def test_commas_in_names_and_numbers_are_not_taken_for_the_separator(run, separa
     assert run("a;b,c\n1,2\n", model=MATRIX)[1:] == [["-1.0", "-2.0"]]
 
 
+@pytest.mark.parametrize(
+    ("dtype", "number"), [("int64", -(2**53) - 1), ("int64", 2**63 - 1), ("uint64", 2**63 + 1)]
+)
+def test_a_long_whole_number_keeps_every_digit(run, dtype, number):
+    model = build(f"({dtype}[N] x) => ({dtype}[N] y) {{ y = Identity(x) }}")
+    expected = [["y"], [str(number)], ["7"]]
+    assert run(f"x\n{number} \n7.0\n", model=model) == expected
+    assert run(f'{{"x": {number}}}\n{{"x": 7.0}}', model=model, name="in.jsonl") == expected
+    assert f"but the model takes {dtype}" in run(f"x\n{2**64}\n", model=model, status=2)
+
+
 def test_a_workbook_is_refused_with_the_way_out(run):
     with zipfile.ZipFile("in.xlsx", "w") as workbook:
         workbook.writestr("xl/workbook.xml", "<workbook/>")

@@ -5,6 +5,7 @@ import re
 import time
 import unicodedata
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,7 +45,8 @@ class _CellReader:
                 raise ValueError("which has a point in spite of --decimal-comma")
             text = text.replace(",", ".")
         try:
-            return int(text) if dtype.kind in "iu" and text.isdecimal() else float(text)
+            number = float(text)
+            return Decimal(text) if dtype.kind in "iu" else number  # An id may exceed 2**53.
         except ValueError:
             if (word := text.strip().lower()) in _WORDS:
                 return _WORDS[word]
