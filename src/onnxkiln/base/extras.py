@@ -1,10 +1,15 @@
 """The libraries that come with an extra, and the error that says what to install."""
 
+from __future__ import annotations
+
 import importlib
 from importlib.util import find_spec
-from typing import Any
 
 from onnxkiln.base.errors import UnsupportedError
+
+TYPE_CHECKING = False  # `exec` may run this before a program, so it does without typing.
+if TYPE_CHECKING:
+    from typing import Any
 
 # The modules of each extra. One that several extras bring counts for the first.
 MODULES = {
