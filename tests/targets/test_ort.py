@@ -216,3 +216,20 @@ def test_folding_does_not_bloat_the_entry(empty_cache):
     )
     assert onnxkiln.prepare(model, target="ort").check.status == "passed"
     assert sum(path.stat().st_size for path in empty_cache.rglob("*") if path.is_file()) < 2**17
+
+
+def test_a_bad_index_is_not_blamed_on_an_input_that_only_gives_its_size():
+    model = build(
+        """(float[N,M] x, int64[K] ids) => (float[K] y) {
+            count = Size(x)
+            places = Add(ids, count)
+            y = Gather(table, places)
+        }""",
+        {"table": normal(50)},
+    )
+    sample = {"x": normal(2, 3), "ids": np.array([1])}
+    with (
+        onnxkiln.load(model, target="ort", samples=[sample]) as session,
+        pytest.raises(InputError, match=r'^input "ids" \(values from 99 to 99\) leads to'),
+    ):
+        session.run(sample | {"ids": np.array([99])})

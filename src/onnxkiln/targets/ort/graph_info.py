@@ -143,7 +143,7 @@ class GraphInfo:
         seen, waiting = set(values), list(values)
         while waiting:
             node = self._producers.get(waiting.pop())
-            if node and (through_shapes or node.operator not in ("Shape", "EncodedDim")):
+            if node and (through_shapes or node.operator not in ("Shape", "Size")):
                 waiting += set(node.inputs) - seen
                 seen.update(node.inputs)
         return [name for name in inputs if name in seen and isinstance(inputs[name], np.ndarray)]
