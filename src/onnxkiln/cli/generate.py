@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -91,7 +92,9 @@ def command(
         )
         if is_interactive:
             generate([{"role": "user", "content": "Hello"}]).close()  # Is it a model for chats?
-            run_chat(generate, system)
+            limit = generator.context_limit
+            longest = limit - min(max_new_tokens, limit // 4) if limit else math.inf
+            run_chat(generate, system, longest)
         elif as_json:
             made = list(answer := generate(given))
             whole = {"text": "".join(t.text for t in made), "ids": [t.id for t in made]}

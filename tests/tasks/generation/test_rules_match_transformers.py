@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 from benchmarks.suite import LIBRARIES_PYTHON
+from onnxkiln import Generator
 from onnxkiln.tasks.folder import ModelFolder
 from onnxkiln.tasks.generation.rules import Call, Rules
 from tests.support.decoders import export_folder
+from tests.support.models import build, normal
 
 pytestmark = [
     pytest.mark.system,
@@ -37,6 +39,7 @@ SINGLE = [
     {"exponential_decay_length_penalty": [3, 1.2]},
 ]
 CONFIGS = [*SINGLE, {key: value for config in SINGLE for key, value in config.items()}]
+BIGRAMS = "(int64[1,N] input_ids) => (float[1,N,12] logits) { logits = Gather(table, input_ids) }"
 
 
 def test_every_setting_changes_the_logits_as_it_does_in_transformers(tmp_path):
@@ -62,3 +65,41 @@ def test_every_setting_changes_the_logits_as_it_does_in_transformers(tmp_path):
         wanted = np.where(np.isnan(theirs["after"]), -np.inf, theirs["after"])
         assert not np.array_equal(wanted, theirs["before"]), config
         np.testing.assert_allclose(ours, wanted, rtol=1e-5, atol=1e-6, err_msg=config)
+
+
+def test_a_calls_penalties_sampling_and_logprobs_are_those_of_transformers(tmp_path):
+    table, prompt, draws = normal(12, 12) * 1.5, [3, 7, 3, 5], 400
+    penalties = {"repetition_penalty": 2.5, "logit_bias": {"4": 1.25, "7": -2.0}}
+    greedy = [{"repetition_penalty": 4.0}, penalties]
+    sampled = [
+        {"temperature": 1.0, "min_p": 0.2},
+        {"temperature": 2.0, "min_p": 0.4, "repetition_penalty": 0.6},
+        {"temperature": 1.5, "top_k": 7, "top_p": 0.9, "min_p": 0.25, **penalties},
+    ]
+    calls = [{"prompt": prompt, "max_new_tokens": 16, **each} for each in greedy + sampled]
+    np.save(tmp_path / "table.npy", table)
+    (tmp_path / "calls.json").write_text(json.dumps(calls))
+    script = Path(__file__).with_name("transformers_controls.py")
+    subprocess.run([LIBRARIES_PYTHON, "-P", script, tmp_path], check=True)
+    results = [dict(np.load(tmp_path / f"{number}.npz")) for number in range(len(calls))]
+
+    files = {"model.onnx": build(BIGRAMS, {"table": table}), "tokenizer.json": None}
+    with Generator(export_folder(tmp_path / "model", files), target="native") as generator:
+        plain = [token.id for token in generator.generate(prompt, 16, stop=())]
+        for call, theirs in zip(calls, results[: len(greedy)], strict=False):
+            tokens = list(generator.generate(**call, stop=(), logprobs=3))
+            assert [token.id for token in tokens] == theirs["tokens"][4:].tolist() != plain
+            for token, row in zip(tokens, theirs["logprobs"], strict=True):
+                assert [each.id for each in token.top_logprobs] == np.argsort(-row)[:3].tolist()
+                for each in (token, *token.top_logprobs):
+                    assert each.logprob == pytest.approx(row[each.id], abs=1e-5)
+        for options, theirs in zip(sampled, results[len(greedy) :], strict=True):
+            for step in (0, 5, 15):
+                text, chances = theirs["tokens"][: 4 + step], theirs["chances"][step]
+                answers = (
+                    generator.generate(text, 1, stop=(), seed=seed, **options)
+                    for seed in range(draws)
+                )
+                shares = np.bincount([next(each).id for each in answers], minlength=12) / draws
+                assert np.array_equal(shares > 0, chances > 0) and not chances.all()
+                np.testing.assert_allclose(shares, chances, atol=0.07)
