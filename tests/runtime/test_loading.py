@@ -301,6 +301,25 @@ def test_a_hub_address_may_name_its_kind_of_repository(hub, tmp_path, kind):
     assert (tmp_path / f"hub/{kind}--me--it").is_dir()
 
 
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("https://huggingface.co/me/it/blob/main/onnx/a%20b.onnx", "as hf://me/it/onnx/a b.onnx"),
+        ("https://huggingface.co/me/it/resolve/v1/a.onnx?download=true", "as hf://me/it@v1/a.onnx"),
+        ("https://huggingface.co/datasets/me/it/tree/main", "as hf://datasets/me/it"),
+        ("https://example.com/a.onnx", "Download the model, and name its file"),
+        ("me/it", "write hf://owner/repo/path/model.onnx"),
+        ("here/a.onnx", "here/a.onnx does not exist"),
+    ],
+)
+def test_a_model_that_was_meant_to_be_downloaded_gets_advice(name, advice, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "here").mkdir()
+    with pytest.raises(ModelError) as raised:
+        onnxkiln.load(name)
+    assert str(raised.value).endswith(advice)
+
+
 def test_a_bad_hub_address_is_named(hub):
     for address in ("hf://me/it", "hf://models/me/it", "hf://me/it/../model.onnx"):
         with pytest.raises(ModelError, match="not of the form"):

@@ -342,6 +342,8 @@ def test_unknown_models_and_paths_and_large_bodies_have_their_statuses(client, s
     assert caught.value.code == "model_not_found"
     status, body = server.ask("/v1/responses", {})
     assert (status, body["error"]["type"]) == (404, "invalid_request_error")
+    assert "has /v1/chat/completions" in body["error"]["message"]
+    assert "/v1/embeddings" in server.ask("/embeddings", {})[1]["error"]
     too_long = {"content-length": str(requests.MOST_JSON_BYTES + 1)}
     assert server.ask("/v1/embeddings", b"", too_long)[0] == 413
 

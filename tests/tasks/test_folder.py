@@ -93,3 +93,8 @@ def test_a_bare_name_is_on_the_hub_unless_it_could_be_a_path(tmp_path, monkeypat
         assert hub_address(name) == f"hf://{name}"
     for name in ("models/typo", "repo", "./a/b", "../a", "/a/b", "a/model.onnx", Path("a/b")):
         assert hub_address(name) is None
+
+
+def test_a_web_page_of_the_hub_is_answered_with_its_address():
+    with pytest.raises(ModelError, match=r"Name it as hf://me/it$"):
+        ModelFolder("https://huggingface.co/me/it")

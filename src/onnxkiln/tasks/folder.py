@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from onnxkiln.base.errors import InputError, ModelError
 from onnxkiln.base.notices import warn
 from onnxkiln.base.system import total_memory
-from onnxkiln.runtime.lookup.hub import SCHEME, HubPath
+from onnxkiln.runtime.lookup.hub import SCHEME, HubPath, no_such_model
 from onnxkiln.store.cache import Cache
 from onnxkiln.tasks import variants
 from onnxkiln.tasks.purpose import Purpose, export_advice, purpose_of
@@ -86,7 +86,7 @@ class ModelFolder:
         return remote.name
 
     def _list_local(self) -> str:
-        root, inside = _local_root(Path(self.label))
+        root, inside = _local_root(self.label)
         self._names = _local_names(root)
         self._fetch, self._address = root.joinpath, lambda name: os.fspath(root / name)
         return inside
@@ -253,7 +253,7 @@ def export_files(path: Path) -> list[Path]:
     There are none unless `path` is an export, which has configs and a model, or is a file in one.
     """
     try:
-        root, inside = _local_root(path)
+        root, inside = _local_root(os.fspath(path))
         folder = root / inside if path.is_dir() else (root / inside).parent
         marks = (each / name for each in {root, folder} for name in _MARKS_OF_AN_EXPORT)
         names = sorted(_local_names(root)) if any(map(Path.is_file, marks)) else []
@@ -289,11 +289,11 @@ def _read(path: Path) -> _File:
         raise ModelError(f"cannot read {path}: {error.strerror}") from error
 
 
-def _local_root(path: Path) -> tuple[Path, str]:
-    """The folder that holds the whole export, and where `path` is in it."""
-    if not os.path.exists(path):  # noqa: PTH110, which unlike Path.exists never raises
-        raise ModelError(f"{path} does not exist")
-    path = Path(os.path.abspath(path))  # noqa: PTH100, as a hub's cache needs its links kept
+def _local_root(name: str) -> tuple[Path, str]:
+    """The folder that holds the whole export, and where `name` is in it."""
+    if not os.path.exists(name):  # noqa: PTH110, which unlike Path.exists never raises
+        raise no_such_model(name)
+    path = Path(os.path.abspath(name))  # noqa: PTH100, as a hub's cache needs its links kept
     folder = path if path.is_dir() else path.parent
     root = folder.parent if folder.name == "onnx" else folder
     return root, path.relative_to(root).as_posix()

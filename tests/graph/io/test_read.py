@@ -42,12 +42,14 @@ def weight_of(model):
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n", "Git LFS pointer"),
         (b"\n<!DOCTYPE html><html></html>", "HTML page"),
         (b"PK\x03\x04 and so on", "archive"),
+        (b"GGUF\x03\0\0\0 and so on", "a GGUF file"),
+        (b'\x18\0\0\0\0\0\0\0{"__metadata__":{}}     ', "a safetensors file"),
         (b"hello, world", "not an ONNX model"),
         (dense().SerializeToString()[:5000], "cut off"),
         (dense().SerializeToString()[:2], "cut off"),
         (dense().SerializeToString()[:-6], "cut off"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_other_files_are_named_for_what_they_are(tmp_path, content, cause):
     (tmp_path / "model.onnx").write_bytes(content)

@@ -127,6 +127,12 @@ def _refuse_other_formats(opening: bytes, label: str) -> None:
             f"{label} is an archive or a PyTorch checkpoint, not an ONNX model. "
             "Unpack it, or export it to ONNX."
         )
+    if opening.startswith(b"GGUF") or opening[4:10] == b'\0\0\0\0{"':
+        kind = "GGUF" if opening.startswith(b"GGUF") else "safetensors"
+        raise ModelError(
+            f"{label} is a {kind} file, not an ONNX model. Use an ONNX export of the model, "
+            "such as `optimum-cli export onnx` makes."
+        )
     if opening[4:8] == b"ORTM":
         raise ModelError(f"{label} is in ONNX Runtime's own format. Use the .onnx file instead.")
 

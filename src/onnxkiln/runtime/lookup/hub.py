@@ -22,8 +22,30 @@ _ADDRESS = (
     r"hf://(?:(?P<kind>model|dataset|space)s/)?+(?P<repository>[\w.-]+/[\w.-]+)"
     r"(?:@(?P<revision>refs/(?:pr|convert)/[\w.-]+|[^/]+))?(?:/(?P<name>.+))?"
 )
+_WEB_PAGE = (
+    r"https?://(?:www\.)?(?:huggingface|hf)\.co/"
+    r"(?P<repository>(?:datasets/|spaces/)?[\w.-]+/[\w.-]+)"
+    r"(?:/(?:blob|resolve|tree)/(?P<revision>[^/?#]+)(?P<path>[^?#]*))?"
+)
 # The first of these that is set decides where the client keeps its downloads.
 _VARIABLES = ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HOME", "XDG_CACHE_HOME", "HOME")
+
+
+def no_such_model(name: str) -> ModelError:
+    """The error for a path that does not exist, which was often meant as a place on the hub."""
+    if page := re.match(_WEB_PAGE, name):
+        from urllib.parse import unquote
+
+        revision = "" if page["revision"] in (None, "main") else f"@{page['revision']}"
+        address = f"{SCHEME}{page['repository']}{revision}{unquote(page['path'] or '')}"
+        return ModelError(f"{name} is a web page of the hub. Name it as {address}")
+    if name.startswith(("http://", "https://")):
+        return ModelError(f"{name} is a web address. Download the model, and name its file")
+    top, slash, _ = name.partition("/")
+    if slash and re.fullmatch(r"\w[\w.-]*", top) and not os.path.lexists(top):
+        advice = f"For a file on the hub, write {SCHEME}owner/repo/path/model.onnx"
+        return ModelError(f"{name} does not exist. {advice}")
+    return ModelError(f"{name} does not exist")
 
 
 class HubPath(NamedTuple):

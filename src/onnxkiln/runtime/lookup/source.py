@@ -92,7 +92,9 @@ def require_file(path: Path, label: str) -> None:
     try:
         mode = path.stat().st_mode
     except (FileNotFoundError, NotADirectoryError, ValueError):
-        raise ModelError(f"{label} does not exist") from None
+        from onnxkiln.runtime.lookup.hub import no_such_model
+
+        raise no_such_model(label) from None
     if stat.S_ISDIR(mode):
         raise ModelError(f"{label} is a folder, not a model. Name the .onnx file in it.")
     if not stat.S_ISREG(mode):

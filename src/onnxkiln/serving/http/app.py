@@ -27,7 +27,7 @@ from onnxkiln.serving.http.errors import HTTPError, as_http_error, error_body
 from onnxkiln.serving.http.infer import Infer
 from onnxkiln.serving.http.layout import find_exports, find_files, names_a_file, names_a_hub_folder
 from onnxkiln.serving.http.metrics import Metrics
-from onnxkiln.serving.http.openai.routes import openai_routes
+from onnxkiln.serving.http.openai.routes import OPERATIONS, openai_routes
 from onnxkiln.serving.http.openai.served import ServedTask
 from onnxkiln.serving.http.repository import Repository
 from onnxkiln.serving.http.served import ServedSession
@@ -223,6 +223,9 @@ async def _on_error(request: Request, error: Exception) -> Response:
     path = request.scope["path"]
     if isinstance(error, HTTPException):
         message = f"{error.detail}: {request.method} {path:.200}"
+        # The `openai` client gets here with a base URL that lacks /v1, or by its Responses API.
+        if error.status_code == HTTPStatus.NOT_FOUND and not path.startswith("/v2"):
+            message += f". Of OpenAI's API, this server has {', '.join(OPERATIONS)}"
         return _error(HTTPError(message, error.status_code), path, error.headers)
     told = as_http_error(error)  # Starlette passes an unforeseen one on to the log.
     busy = told.status == HTTPStatus.SERVICE_UNAVAILABLE

@@ -10,10 +10,10 @@ from pathlib import Path, PurePosixPath
 from stat import S_ISREG
 from typing import NamedTuple
 
-from onnxkiln.base.errors import InputError, ModelError
+from onnxkiln.base.errors import InputError
 from onnxkiln.base.system import local_name
 from onnxkiln.graph.io.locations import external_locations_in
-from onnxkiln.runtime.lookup.hub import SCHEME
+from onnxkiln.runtime.lookup.hub import SCHEME, no_such_model
 from onnxkiln.serving.http.settings import ServerSettings
 from onnxkiln.tasks.folder import export_files
 from onnxkiln.tasks.variants import EXTENSIONS
@@ -42,7 +42,7 @@ def names_a_hub_folder(source: str) -> bool:
 
 def check_source(source: str, name: str | None) -> None:
     if not (source.startswith(SCHEME) or Path(source).is_file() or Path(source).is_dir()):
-        raise ModelError(f"{source} does not exist. Name a folder of models, or one model")
+        raise no_such_model(source)
     if name is None:
         return
     if not name or ("/" in name and names_a_file(source)):

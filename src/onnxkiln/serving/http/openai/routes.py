@@ -16,7 +16,7 @@ from onnxkiln.serving.http.repository import Repository
 from onnxkiln.serving.http.settings import ServerSettings
 from onnxkiln.serving.http.versions import Version
 
-_OPERATIONS: dict[str, Operation[Any, Any]] = {
+OPERATIONS: dict[str, Operation[Any, Any]] = {
     "/v1/chat/completions": completions.CHAT,
     "/v1/completions": completions.COMPLETE,
     "/v1/embeddings": embeddings.EMBED,
@@ -41,7 +41,7 @@ def openai_routes(
         Route("/v1/models/{name:path}", model),
         *(
             Route(path, Endpoint(each, settings, repository, metrics, budgets), methods=["POST"])
-            for path, each in _OPERATIONS.items()
+            for path, each in OPERATIONS.items()
         ),
     ]
 
