@@ -120,6 +120,13 @@ def test_a_workbook_is_refused_with_the_way_out(run):
     assert "CSV UTF-8" in run(None, name="in.xlsx", status=2)
 
 
+def test_points_that_may_stand_between_thousands_are_not_read_as_decimal_marks(run):
+    message = run("a;b\n950;31\n52.000;58\n", model=MATRIX, status=2)
+    assert "line 3 of in.csv: column \"a\" holds '52.000', which is ambiguous" in message
+    for content in ("a;b\n1.125;0.5\n", "a,b\n1.125,2\n"):
+        assert run(content, model=MATRIX)[1][0] == "-1.125"
+
+
 def test_a_decimal_comma_takes_a_flag(run):
     content = CLEAN.replace(",", ";").replace(".", ",")
     assert "--decimal-comma" in run(content, status=2)

@@ -32,6 +32,7 @@ class Batch(NamedTuple):
     columns: dict[str, Any]  # Lists, or Arrow's arrays.
     numbers: Sequence[int]  # Where each row is in its file, counting from 1.
     unit: str  # What those numbers count: "line", "record" or "row".
+    separator: str = ""  # Of a CSV file.
 
 
 def is_table(path: Path) -> bool:
@@ -95,7 +96,9 @@ def _batched(
 def _csv(path: Path, has_header: bool) -> Iterator[Batch]:
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_FIELD))
     with open_text(path) as file:
-        rows = _csv_rows(file, path)
+        start, text = next(((n, text) for n, text in enumerate(file, 1) if text.strip()), (1, ""))
+        separator = _separator(head := [text, *itertools.islice(file, 1)])
+        rows = _csv_rows(itertools.chain(head, file), start, separator, path)
         if (first := next(rows, None)) is None:
             raise InputError(f"{path} is empty")
         header = first[1]
@@ -125,25 +128,26 @@ def _csv(path: Path, has_header: bool) -> Iterator[Batch]:
                 warn(f"line {totals} of {path} looks like totals. It counts as data", once_for=path)
             return line, cells[: len(names)]
 
-        yield from _batched(itertools.starmap(checked, rows), names, "line")
+        for batch in _batched(itertools.starmap(checked, rows), names, "line"):
+            yield batch._replace(separator=separator)
 
 
-def _csv_rows(file: IO[str], path: Path) -> Iterator[tuple[int, list[str]]]:
-    """The rows that hold anything, each with the number of its line."""
-    first, text = next(((n, text) for n, text in enumerate(file, 1) if text.strip()), (1, ""))
-    head = [text, *itertools.islice(file, 1)]
-    separator, lines = _separator(head), itertools.chain(head, file)
+def _csv_rows(
+    lines: Iterable[str], start: int, separator: str, path: Path
+) -> Iterator[tuple[int, list[str]]]:
+    """The rows that hold anything, each with the number of its line. `start` is the first's."""
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-    line, skipped = first, None
+    line, skipped, width = start, None, 0
     try:
         for cells in reader:
-            if any(map(str.strip, cells)) or (cells == [""] and separator not in text):
+            width = width or len(cells)
+            if any(map(str.strip, cells)) or (cells == [""] and width == 1):
                 if skipped:
                     warn(f"line {skipped} of {path} has no values, and was skipped", once_for=path)
                 yield line, cells
-            elif len(cells) > 1 or separator not in text:  # One column has no separators.
+            elif len(cells) > 1 or width == 1:
                 skipped = skipped or line
-            line = first + reader.line_num
+            line = start + reader.line_num
     except csv.Error as error:
         raise InputError(f"line {line} of {path} has a stray or unclosed quote: {error}") from None
 

@@ -4,7 +4,7 @@ import functools
 import re
 import time
 import unicodedata
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,12 +16,13 @@ from onnxkiln.base.signature import listed
 from onnxkiln.base.specs import Array, DType
 from onnxkiln.runtime.batching.batcher import Batcher
 from onnxkiln.runtime.batching.rows import row_dependence
-from onnxkiln.runtime.columns import assign, inputs_from
+from onnxkiln.runtime.columns import BadCell, assign, inputs_from
 from onnxkiln.runtime.session import Session, executor_of
 from onnxkiln.tasks.tables.reading import Batch, naming_rows, read_batches
 from onnxkiln.tasks.tables.writing import as_columns
 
 _WORDS = {"true": 1, "false": 0} | dict.fromkeys(["", "na", "n/a", "#n/a", "<na>", "null", "none"])
+_THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2}\.\d{3}\s*")
 
 
 class TableFile(NamedTuple):
@@ -73,12 +74,29 @@ def _clean(text: str) -> str:
     return unicodedata.normalize("NFC", text.replace("\xa0", " ").strip())
 
 
+def _shows_decimal_points(batch: Batch, names: Iterable[str]) -> bool:
+    """Where semicolons separate values, 52.000 usually means 52000. So other numbers must tell.
+
+    Raises BadCell if each point in these columns could stand between thousands.
+    """
+    found = [(row, name) for name in names for row, x in enumerate(batch.columns[name]) if "." in x]
+    if found and all(_THOUSANDS.fullmatch(batch.columns[name][row]) for row, name in found):
+        row, name = found[0]
+        raise BadCell(
+            row,
+            f"holds {batch.columns[name][row]!r}, which is ambiguous. Save it without separators "
+            "between thousands or, if its point is the decimal mark, with commas between values",
+            name,
+        )
+    return bool(found)
+
+
 def _batches(
     session: Session, table: TableFile
 ) -> Iterator[tuple[Batch, dict[str, Array], list[str]]]:
     """Each batch, with the model's inputs for it and the columns that pass through."""
     parse = _CellReader(session, table.decimal_comma)
-    names = {spec.name for spec in session.inputs}
+    names, has_decimal_points = {spec.name for spec in session.inputs}, False
     for batch in read_batches(table.path, has_header=table.has_header):
         if absent := [name for name in table.keep if name not in batch.columns]:
             raise InputError(
@@ -93,6 +111,11 @@ def _batches(
             raise InputError(f"{table.path}: {error}{hint}") from None
         with naming_rows(batch, table.path):
             inputs = inputs_from(offered, assigned, parse)
+            if batch.separator == ";" and not has_decimal_points:
+                numeric = (
+                    n for spec in assigned if not spec.dtype.hasobject for n in assigned[spec]
+                )
+                has_decimal_points = _shows_decimal_points(batch, numeric)
         used = {name for each in assigned.values() for name in each}
         yield batch, inputs, [*table.keep] or [name for name in batch.columns if name not in used]
 
