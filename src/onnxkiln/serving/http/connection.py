@@ -23,7 +23,7 @@ _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _PIECE_BYTES = 256 << 10
 _MOST_HEAD_BYTES = 1 << 20
 _FEW_PIPELINED = 16
-_QUICK_SECONDS = 0.01  # A request that is done by then is spared the cost of a listening task.
+_LOST = "onnxkiln.connection_lost"  # In a request's scope: the Future of its connection's end.
 
 
 class Connection(HttpToolsProtocol):
@@ -38,6 +38,7 @@ class Connection(HttpToolsProtocol):
         self._stall: asyncio.TimerHandle | None = None
         self._unanswered: deque[RequestResponseCycle] = deque()
         self._head_bytes: int | None = None  # None unless headers are arriving.
+        self._lost = self.loop.create_future()
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -46,6 +47,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._headers_due.cancel()
+        self._lost.set_result(None)
         self.resume_writing()
         for cycle in self._unanswered:  # uvicorn tells only the last of pipelined requests.
             cycle.disconnected = True
@@ -62,14 +64,23 @@ class Connection(HttpToolsProtocol):
     def on_message_begin(self) -> None:
         super().on_message_begin()
         self._head_bytes = 0
+        self.scope["state"][_LOST] = self._lost
 
     def on_headers_complete(self) -> None:
         super().on_headers_complete()
         self._head_bytes = None
         self._headers_due.cancel()
         self._unanswered.append(self.cycle)
-        if 1 < len(self._unanswered) <= _FEW_PIPELINED:
-            self.flow.resume_reading()  # Only by reading does the server see a client leave.
+        self._keep_reading()
+
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        self._keep_reading()
+
+    def _keep_reading(self) -> None:
+        """Only by reading does the server see a client leave."""
+        if len(self._unanswered) <= _FEW_PIPELINED:
+            self.flow.resume_reading()
 
     def on_response_complete(self) -> None:
         super().on_response_complete()
@@ -128,22 +139,19 @@ async def read_body(request: Request, lease: Lease, limit: int, timeout: float) 
 async def unless_disconnected(request: Request, work: Coroutine[Any, Any, T]) -> T:
     """Await `work`, and cancel it if the client leaves. The body must have been read."""
 
-    async def disconnect() -> None:
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
-        scope.reschedule(0)
+    def cancel(_: object) -> None:
+        if is_running:  # The work may have ended since this call was scheduled.
+            deadline.reschedule(0)
 
-    loop = asyncio.get_running_loop()
-    pending: list[asyncio.Handle | asyncio.Task[None]] = [
-        loop.call_later(_QUICK_SECONDS, lambda: pending.append(loop.create_task(disconnect())))
-    ]
+    lost, is_running = request.scope["state"][_LOST], True
     try:
-        async with asyncio.timeout(None) as scope:
+        async with asyncio.timeout(None) as deadline:
+            lost.add_done_callback(cancel)
             try:
                 return await work
             finally:
-                for each in pending:
-                    each.cancel()
+                is_running = False
+                lost.remove_done_callback(cancel)
     except TimeoutError:
         raise HTTPError("the client left before its answer was ready", CLIENT_CLOSED) from None
 

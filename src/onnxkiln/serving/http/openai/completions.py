@@ -12,7 +12,7 @@ from onnxkiln.serving.http.errors import HTTPError
 from onnxkiln.serving.http.openai import requests
 from onnxkiln.serving.http.openai.bodies import from_json
 from onnxkiln.serving.http.openai.endpoint import Call, Operation
-from onnxkiln.serving.http.openai.replies import EVENT_STREAM, Reply, event, json_reply
+from onnxkiln.serving.http.openai.replies import Reply, event, json_reply
 from onnxkiln.serving.http.openai.requests import ChatRequest, CompletionRequest, GenerationRequest
 from onnxkiln.tasks.generation.answer import Answer
 from onnxkiln.tasks.generation.generator import Generator
@@ -190,7 +190,7 @@ def _reply(request: GenerationRequest, form: _Form, answers: Sequence[Answer]) -
         yield b"data: [DONE]\n\n"
 
     if request.stream:
-        return Reply(EVENT_STREAM, events())
+        return events()
     choices = [
         {"index": index, **form.whole(list(answer), answer), "finish_reason": answer.finish_reason}
         for index, answer in enumerate(answers)

@@ -20,7 +20,7 @@ from onnxkiln.serving.http.connection import read_body, unless_disconnected, wri
 from onnxkiln.serving.http.errors import CLIENT_CLOSED, HTTPError, as_http_error, error_body
 from onnxkiln.serving.http.metrics import Metrics
 from onnxkiln.serving.http.openai import requests
-from onnxkiln.serving.http.openai.replies import EVENT_STREAM, Reply, event
+from onnxkiln.serving.http.openai.replies import Body, Reply, event
 from onnxkiln.serving.http.openai.served import ServedTask
 from onnxkiln.serving.http.repository import Repository
 from onnxkiln.serving.http.settings import ServerSettings
@@ -67,7 +67,7 @@ class Endpoint(Generic[R, T]):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, start, settings = Request(scope, receive), time.perf_counter(), self._settings
-        model, status, response = "", CLIENT_CLOSED, _Response(send)
+        model, status, events = "", CLIENT_CLOSED, _EventStream(send)
         try:
             with Lease(self._budgets.answers) as room:
                 with Lease(self._budgets.bodies) as held:
@@ -77,25 +77,29 @@ class Endpoint(Generic[R, T]):
                     del body
                     version = await self._repository.find(fields.model)
                     model = version.name
-                    respond = self._respond(fields, version, response, room)
-                    await unless_disconnected(request, respond)
+                    respond = self._respond(fields, version, events, room)
+                    whole = await unless_disconnected(request, respond)
                 status = int(HTTPStatus.OK)
                 self._metrics.latency.labels(model).observe(time.perf_counter() - start)
-                await response.finish(room)
+                if whole is None:
+                    await events.write(b"", is_last=True)
+                else:  # It is sent only now, when the model is free for the next request.
+                    room.resize(len(whole.data))
+                    await write_body(send, {"content-type": whole.media_type}, [whole.data])
         except Exception as error:
             told = as_http_error(error)
             status = int(told.status)
-            if not response.is_streaming:
+            if not events.has_begun:
                 raise
             if not isinstance(error, KilnError):
                 log.exception("a stream of %s failed", model)
-            await response.write(event(error_body(told, scope["path"])), is_last=True)
+            await events.write(event(error_body(told, scope["path"])), is_last=True)
         finally:
             self._metrics.requests.labels(model, status).inc()
 
     async def _respond(
-        self, fields: R, version: Version[ServedTask], response: "_Response", room: Lease
-    ) -> None:
+        self, fields: R, version: Version[ServedTask], events: "_EventStream", room: Lease
+    ) -> Body | None:
         operation, settings = self._operation, self._settings
         with await version.open() as served:
             call = Call(served.task_as(operation.task, fields.model), settings, threading.Event())
@@ -104,8 +108,8 @@ class Endpoint(Generic[R, T]):
                     await room.wait_for_answer(
                         operation.answer_bytes(fields, call.task), settings.client_timeout
                     )
-                    await _relay(
-                        served, lambda: operation.answer(fields, call), call.cancel, response
+                    return await _relay(
+                        served, lambda: operation.answer(fields, call), call.cancel, events
                     )
             except TimeoutError:
                 raise HTTPError(
@@ -114,50 +118,41 @@ class Endpoint(Generic[R, T]):
                 ) from None
 
 
-class _Response:
-    """Events go out as they come. Any other body waits until it is whole, and the model is free."""
+class _EventStream:
+    """A response of server-sent events. An error before the first still gets its own status."""
 
     def __init__(self, send: Send) -> None:
-        self.media_type = ""
-        self.is_streaming = False
+        self.has_begun = False
         self._send = send
-        self._chunks: list[bytes] = []
 
     async def write(self, chunk: bytes, *, is_last: bool = False) -> None:
-        if self.media_type != EVENT_STREAM:
-            return self._chunks.append(chunk)
-        if not self.is_streaming:
-            self.is_streaming = True
-            headers = [(b"content-type", EVENT_STREAM.encode()), (b"cache-control", b"no-cache")]
+        if not self.has_begun:
+            self.has_begun = True
+            headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        return await self._send(
-            {"type": "http.response.body", "body": chunk, "more_body": not is_last}
-        )
-
-    async def finish(self, room: Lease) -> None:
-        if self.media_type == EVENT_STREAM:
-            return await self.write(b"", is_last=True)
-        room.resize(sum(map(len, self._chunks)))
-        return await write_body(self._send, {"content-type": self.media_type}, self._chunks)
+        await self._send({"type": "http.response.body", "body": chunk, "more_body": not is_last})
 
 
 async def _relay(
-    served: ServedTask, answer: Callable[[], Reply], cancel: threading.Event, response: _Response
-) -> None:
-    """Make the reply on one of the model's threads, and pass its chunks to the response."""
+    served: ServedTask, answer: Callable[[], Reply], cancel: threading.Event, events: _EventStream
+) -> Body | None:
+    """Make the reply on one of the model's threads. Returns its body, or else sends its events."""
     loop, chunks = asyncio.get_running_loop(), asyncio.Queue[bytes | None]()
 
-    def produce() -> None:
-        response.media_type, made = answer()
-        for chunk in made:
+    def produce() -> Body | None:
+        if isinstance(reply := answer(), Body):
+            return reply
+        for chunk in reply:
             loop.call_soon_threadsafe(chunks.put_nowait, chunk)
+        return None
 
-    work = loop.run_in_executor(served.threads, produce)
-    work.add_done_callback(lambda _: chunks.put_nowait(None))
+    work = served.threads.submit(produce)
+    work.add_done_callback(lambda _: loop.call_soon_threadsafe(chunks.put_nowait, None))
     try:
         while (chunk := await chunks.get()) is not None:
-            await response.write(chunk)
+            await events.write(chunk)
     finally:
         cancel.set()
-        await asyncio.gather(work, return_exceptions=True)  # Until then the model is in use.
-    work.result()
+        if not work.done():  # Until then the model is in use.
+            await asyncio.gather(asyncio.wrap_future(work), return_exceptions=True)
+    return work.result()

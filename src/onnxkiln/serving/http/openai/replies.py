@@ -5,20 +5,21 @@ from typing import NamedTuple
 
 import orjson
 
-EVENT_STREAM = "text/event-stream"
 
-
-class Reply(NamedTuple):
+class Body(NamedTuple):
     media_type: str
-    chunks: Iterator[bytes]
+    data: bytes
 
 
-def json_reply(document: Mapping[str, object]) -> Reply:
-    return Reply("application/json", iter([to_json(document)]))
+Reply = Body | Iterator[bytes]
 
 
-def text_reply(text: str) -> Reply:
-    return Reply("text/plain; charset=utf-8", iter([text.encode()]))
+def json_reply(document: Mapping[str, object]) -> Body:
+    return Body("application/json", to_json(document))
+
+
+def text_reply(text: str) -> Body:
+    return Body("text/plain; charset=utf-8", text.encode())
 
 
 def to_json(document: object) -> bytes:

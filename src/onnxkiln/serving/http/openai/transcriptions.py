@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from onnxkiln.serving.http.errors import HTTPError
 from onnxkiln.serving.http.openai.bodies import from_form
 from onnxkiln.serving.http.openai.endpoint import Call, Operation
-from onnxkiln.serving.http.openai.replies import EVENT_STREAM, Reply, event, json_reply, text_reply
+from onnxkiln.serving.http.openai.replies import Reply, event, json_reply, text_reply
 from onnxkiln.serving.http.openai.requests import TranscriptionRequest
 from onnxkiln.tasks.speech.transcriber import Transcriber
 from onnxkiln.tasks.speech.transcript import WRITERS, Transcript, as_dict
@@ -23,7 +23,7 @@ def _transcribe(request: TranscriptionRequest, call: Call[Transcriber]) -> Reply
         cancel=call.cancel,
     )
     if request.stream:
-        return Reply(EVENT_STREAM, _events(transcript))
+        return _events(transcript)
     with contextlib.closing(transcript):
         if request.response_format in ("srt", "vtt"):
             return text_reply("".join(WRITERS[request.response_format](transcript)))
