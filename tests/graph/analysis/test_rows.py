@@ -27,6 +27,8 @@ CONSTANTS = {
     "cell": normal(1, 8, 4),
     "state": normal(1, 8, 2),
     "cube": normal(4, 4, 4),
+    "wider": np.float32([1, 1, 2]),
+    "taller": np.float32([1.125, 1, 2]),
 }
 
 INDEPENDENT = [
@@ -43,6 +45,7 @@ INDEPENDENT = [
     """t = Transpose <perm = [1, 0, 2]> (x) o, h = LSTM <hidden_size = 2> (t, cell, state)
     y = Squeeze(h, i0)""",
     'y = Einsum <equation = "bij,jk->bik"> (x, w)',
+    'y = Resize(x, "", wider)',
 ]
 
 DEPENDENT = [
@@ -87,7 +90,13 @@ def test_the_node_that_mixes_rows_is_named(body, cause):
 
 
 @pytest.mark.parametrize(
-    "body", ["y = Add(x, cube)", "y = Softmax <axis = 0> (x)", "y = Transpose(x)"]
+    "body",
+    [
+        "y = Add(x, cube)",
+        "y = Softmax <axis = 0> (x)",
+        "y = Transpose(x)",
+        'y = Resize(x, "", taller)',
+    ],
 )
 def test_a_fixed_batch_is_not_mistaken_for_another_axis(body):
     assert verdict(model_of(body, rows=4)) is not None

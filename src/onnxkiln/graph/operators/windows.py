@@ -119,18 +119,26 @@ class Resize(Operator):
     def coordinates(self) -> str:
         return str(self.attribute("coordinate_transformation_mode"))
 
-    def shape(self) -> Shape:
-        result = list(self.x.dims)
-        named = normalize_axes(self.attribute("axes") or range(len(result)), len(result))
+    def named_axes(self) -> Sequence[int]:
+        return normalize_axes(self.attribute("axes") or range(self.x.rank), self.x.rank)
+
+    def scales(self) -> dict[int, float] | None:
+        """The scale of each named axis, or None where sizes are given instead."""
         if self.optional(3) and self.fact(3).shape != (0,):
             need(self.attribute("keep_aspect_ratio_policy", "stretch") == "stretch")
-            for axis, size in zip(named, self.fact(3).vector, strict=True):
-                result[axis] = size
-            return tuple(result)
+            return None
         scales = self.fact(1 if len(self.inputs) == 2 else 2).constant
         if scales is None or self.coordinates() == "tf_crop_and_resize":
             raise Unknown
-        for axis, scale in zip(named, np.ravel(scales.numpy()).tolist(), strict=True):
+        return dict(zip(self.named_axes(), np.ravel(scales.numpy()).tolist(), strict=True))
+
+    def shape(self) -> Shape:
+        result = list(self.x.dims)
+        if (scales := self.scales()) is None:
+            for axis, size in zip(self.named_axes(), self.fact(3).vector, strict=True):
+                result[axis] = size
+            return tuple(result)
+        for axis, scale in scales.items():
             # Any other product depends on the precision in which a runtime takes it.
             numerator, denominator = float(scale).as_integer_ratio()
             exact = max(numerator, denominator) <= 64
@@ -139,6 +147,8 @@ class Resize(Operator):
 
     def axis_map(self, result: ir.Value, axis: int) -> AxisMap:
         need(self.result.dims[axis] == self.x.dims[axis] and "tf_" not in self.coordinates())
+        # A scale near 1 can keep the size, and still move the places.
+        need((self.scales() or {}).get(self.x.rank + axis, 1) == 1)
         return AxisMap({0: axis})
 
 
