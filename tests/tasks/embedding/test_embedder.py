@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 from onnxkiln import Cancelled, Embedder, InputError, KilnError, ModelError, Reranker
 from tests.support import encoders
 from tests.support.encoders import LONGEST, WIDTH, embedding_folder, modules, token_vectors
-from tests.support.models import normal
+from tests.support.models import build, normal
 
 TEXTS = ["a cat", "", "Köln 東京", "b"]
 
@@ -44,6 +44,30 @@ def test_texts_of_any_length_get_their_own_unit_vectors(embedder):
     assert (embedder.dimensions, embedder.context_limit) == (WIDTH, LONGEST)
     assert embedder.embed([]).shape == (0, WIDTH)
     assert (embedder.embed("a cat") == embedder.embed(TEXTS)[0]).all()
+
+
+def test_a_decoder_that_leaves_its_head_size_free_embeds(tmp_path):
+    """onnxruntime-genai's builder gives that axis a name."""
+    key, value = '"past_key_values.0.key"', '"past_key_values.0.value"'
+    model = build(
+        f"""(int64[B,S] input_ids, int64[B,S] attention_mask,
+             float[B,1,P,D] {key}, float[B,1,P,D] {value})
+        => (float[B,S,{WIDTH}] last_hidden_state, float[B,1,T,D] keys, float[B,1,T,D] values) {{
+            mask = Cast<to = 6>(attention_mask)
+            counts = ReduceSum<keepdims = 0>(mask, axes)
+            ends = Sub(counts, one)
+            total = ReduceMax<keepdims = 0>(counts)
+            x = Gather(table, input_ids)
+            last_hidden_state, keys, values = com.microsoft.GroupQueryAttention
+                <num_heads = 1, kv_num_heads = 1>(x, x, x, {key}, {value}, ends, total)
+        }}""",
+        {"table": encoders.WEIGHTS["table"], "axes": [1], "one": np.int32(1)},
+        domains={"com.microsoft": 1},
+    )
+    x = encoders.WEIGHTS["table"][[encoders.START, *b"a cat", encoders.END]]
+    weights = np.exp(x @ x[-1] / np.sqrt(WIDTH))
+    found = embedded(tmp_path, {"onnx/model.onnx": model}, ["a cat"], pooling="last")
+    assert_close(found, unit([weights @ x]))
 
 
 def test_a_shortened_unit_vector_is_a_unit_vector(embedder):

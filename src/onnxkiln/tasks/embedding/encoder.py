@@ -18,9 +18,11 @@ from onnxkiln.base.report import Report
 from onnxkiln.base.runner import Watch
 from onnxkiln.base.signature import describe_surrogate, listed
 from onnxkiln.base.specs import Array, TensorSpec
+from onnxkiln.base.state import StateLayout
 from onnxkiln.runtime.batching.batcher import Batcher
 from onnxkiln.runtime.batching.rows import row_dependence
 from onnxkiln.runtime.loading import load
+from onnxkiln.runtime.session import executor_of
 from onnxkiln.tasks.folder import ModelFolder
 from onnxkiln.tasks.purpose import Purpose
 from onnxkiln.tasks.settings import integer
@@ -185,7 +187,7 @@ class TextEncoder:
         return {
             name: fed[_FED.index(name)].astype(spec.dtype, copy=False)
             if name in _FED
-            else _empty_past(spec, len(stack))
+            else _empty_past(spec, executor_of(self._session).interface.state, len(stack))
             for name, spec in self._inputs.items()
         }
 
@@ -230,8 +232,11 @@ def _fed_inputs(specs: Iterable[TensorSpec], label: str) -> dict[str, TensorSpec
     return fed
 
 
-def _empty_past(spec: TensorSpec, rows: int) -> Array:
-    sizes = [size if isinstance(size, int) else 0 for size in spec.shape or ()]
+def _empty_past(spec: TensorSpec, layout: StateLayout, rows: int) -> Array:
+    """A free axis is empty, unless the graph shows its size, as it does for the head size."""
+    derived = layout.sizes.get(spec.name) or itertools.repeat(None)
+    axes = zip(spec.shape or (), derived, strict=False)
+    sizes = [size if isinstance(size, int) else known or 0 for size, known in axes]
     return np.zeros([rows, *sizes[1:]], spec.dtype)
 
 
