@@ -107,7 +107,7 @@ def _batches(
             assigned = assign(offered, session.inputs)
         except InputError as error:
             is_matrix = len(session.inputs) == 1
-            hint = ". Name any that are no inputs with --keep" if is_matrix else ""
+            hint = ". Use --keep for a column that is not an input" if is_matrix else ""
             raise InputError(f"{table.path}: {error}{hint}") from None
         with naming_rows(batch, table.path):
             inputs = inputs_from(offered, assigned, parse)
