@@ -112,7 +112,7 @@ class _FloatWriter(_JoiningWriter):
     def __init__(self, code: KernelCode, product: PackedProduct, epilogue: Statement) -> None:
         step = max(_DEQUANTIZED_DEPTH, product.form.block)
         blocks = dataclasses.replace(
-            blocking_of(code.isa, product), depth_step=step, segmented=True, panels=1
+            blocking_of(code.isa, product), depth_step=step, segmented=True, panels=1, even=False
         )
         super().__init__(code, product, epilogue, blocks)
 

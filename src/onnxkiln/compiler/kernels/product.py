@@ -52,6 +52,7 @@ class Blocking:
     segmented: bool
     resident: bool  # Whether all the weights stay in L2.
     panels: int = 1  # How many a unit multiplies its rows by, before one epilogue for them all.
+    even: bool = False  # Whether rows are cut into `EvenTiles`, and not into full ones and a rest.
 
 
 class Share(NamedTuple):
@@ -62,6 +63,27 @@ class Share(NamedTuple):
     block_tiles: Value
     first: Value
     end: Value
+
+
+class EvenTiles(NamedTuple):
+    """Rows cut into tiles whose heights differ by at most one.
+
+    A tile of one or two rows waits for its own sums, and takes nearly as long as a full one.
+    """
+
+    total: Value
+    height: Value
+    taller: Value  # This many tiles, the first, have one row more.
+
+    @staticmethod
+    def of(rows: Value, most: int) -> "EvenTiles":
+        count = (rows + (most - 1)) // most
+        return EvenTiles(count, rows // count.max(1), rows % count.max(1))
+
+    def rows(self, tile: Value) -> tuple[Value, Value]:
+        """The first row of a tile, and its height."""
+        is_taller = (tile < self.taller).to(expr.INT64)
+        return tile * self.height + tile.min(self.taller), self.height + is_taller
 
 
 def microkernel_of(isa: Isa, product: Product) -> Microkernel:
@@ -85,7 +107,8 @@ def blocking_of(isa: Isa, product: Product) -> Blocking:
     segmented = not static or tap_step < taps or depth_step < depth
     panel_bytes = taps * depth * product.width * microkernel.column_bytes
     panels = 1 if segmented else _panels_a_unit(isa, product, panel_bytes)
-    return Blocking(tile, rows // tile.rows, tap_step, depth_step, segmented, resident, panels)
+    most_tiles, even = rows // tile.rows, microkernel.suits_any_height
+    return Blocking(tile, most_tiles, tap_step, depth_step, segmented, resident, panels, even)
 
 
 def _panels_a_unit(isa: Isa, product: Product, panel_bytes: int) -> int:
@@ -160,6 +183,7 @@ class ProductWriter:
     def write(self, start: Value, stop: Value) -> None:
         code, strips = self.code, self.code.size(self.strips)
         self.rows, tiles, block_tiles, first_unit, end_unit = self._share(start, stop)
+        self.even_tiles = EvenTiles.of(self.rows, self.tile.rows) if self.blocking.even else None
         cursor, listed = code.variable(first_unit), code.variable(-1)
         with code.repeat() as leave_if:
             unit = cursor.get()
@@ -193,6 +217,12 @@ class ProductWriter:
         """The number of a panel among those of all the matrices."""
         return panel if self.product.choices is None else panel + self.panels_before
 
+    def _tile_rows(self, tile: Value) -> tuple[Value, Value]:
+        """The first row of a tile, and its height."""
+        if self.even_tiles:
+            return self.even_tiles.rows(tile)
+        return tile * self.tile.rows, (self.rows - tile * self.tile.rows).min(self.tile.rows)
+
     def _list_rows(self, emitter: Emitter, top: Value, count: Value) -> None:
         """Fill the table with `[tile, tap, tile row]` addresses."""
         code, product, height = self.code, self.product, self.tile.rows
@@ -204,8 +234,8 @@ class ProductWriter:
         )
         with code.loop(count) as tile, contextlib.ExitStack() as loops:
             # Each lane computes one row's address. Those past the last row are never read.
-            emitter = emitter.vectors(self.row, height, top + tile)
-            offset, exists = emitter.spread(offset), emitter.spread(exists)
+            rows = code.lane_numbers(height) + self._tile_rows(top + tile)[0]
+            emitter = emitter.nested({self.row: rows})
             entry = code.variable(tile * (self.taps * height))
             for number, tap in enumerate(taps):
                 emitter.hoist_index(offset + exists, *taps[number:])
@@ -236,8 +266,7 @@ class ProductWriter:
             segment = self._segment(memory.at(index).address, first_panel, tap, word, words)
             weights_step = self._weights_step(end - first)
             number = loops.enter_context(code.loop(end, first))
-            row = (top + number) * tile.rows
-            height = (self.rows - row).min(tile.rows)
+            row, height = self._tile_rows(top + number)
             sums = code.scratch + number * (tile.rows * pitch * blocking.segmented)
             ahead = self._coming_weights(segment, taps * words, number - first, weights_step)
             ahead_step, panel_bytes = weights_step, taps * words * self.panel_pitch

@@ -73,6 +73,10 @@ class _Mmla(Microkernel):
 
     step_bytes: int = 8
 
+    @property
+    def suits_any_height(self) -> bool:
+        return False
+
     def accumulator_count(self, height: int, vectors: int) -> int:
         return (height + 1) // 2 * 2 * vectors
 

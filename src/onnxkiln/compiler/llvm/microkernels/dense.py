@@ -53,6 +53,11 @@ class Microkernel:
     def widest(self) -> TileShape:
         return self.shapes[-1]
 
+    @property
+    def suits_any_height(self) -> bool:
+        """Whether a tile that lacks a row or two is as fast, row for row, as a full one."""
+        return self.unrolled == 1
+
     def tile(self, vectors: int) -> Tile:
         return _DenseTile(*next(shape for shape in self.shapes if shape.vectors == vectors), self)
 
