@@ -123,7 +123,8 @@ def repeat(limit: Dim, going: Dim, initial: Sequence[Tensor], body: Body) -> lis
                 changing |= {place: _new_size() for place in changed}
                 continue
             invariant = _guard_invariant_sizes(stacked, counter, since=counter.serial)
-            stored = owned([*following, *stacked])
+            # The loop copies its results, so one may be both carried and stacked.
+            stored = [*owned(following), *owned(stacked)]
             break
 
     start = {new: initial[n].shape[axis] for (n, axis), new in changing.items()}

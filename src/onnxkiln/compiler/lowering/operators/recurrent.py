@@ -21,8 +21,8 @@ from onnxkiln.compiler.lowering.operators.activations import (
 from onnxkiln.compiler.lowering.operators.matmul import matmul
 from onnxkiln.compiler.lowering.registry import lowers
 from onnxkiln.compiler.tensor.control import repeat
-from onnxkiln.compiler.tensor.core import Tensor, View
-from onnxkiln.compiler.tensor.expr import INT64, Op
+from onnxkiln.compiler.tensor.core import Computed, Tensor, View
+from onnxkiln.compiler.tensor.expr import INT64, Expr, Op, guarded
 from onnxkiln.compiler.tensor.maths import (
     cast,
     clip,
@@ -155,10 +155,12 @@ class _Layer:
             def place(at: Shape) -> Shape:
                 return self._step(number, at[0]), at[1], at[0], at[2]
 
-            new = cell(View(shares, [directions, batch, columns], place), old)
+            share = View(shares, [directions, batch, columns], place)
             if lengths is None:
+                new = cell(share, old)
                 return 1, new, [new[0]]
             live = generate([directions, 1, 1], lambda at: self._step(number, at[0])) < lengths
+            new = cell(share, old) if steps == 1 else _up_to_last_live_row(cell, live, share, old)
             kept = [where(live, *pair) for pair in zip(new, old, strict=True)]
             return 1, kept, [where(live, new[0], 0)]
 
@@ -193,6 +195,17 @@ class _Layer:
         message = "a sequence length of {1} is not valid"
         guards().ordered(0, size(reduce(Op.MIN, lengths, [0])), message)
         return unsqueeze(lengths, 1), longest
+
+
+def _up_to_last_live_row(
+    cell: Cell, live: Tensor, share: Tensor, states: Sequence[Tensor]
+) -> Sequence[Tensor]:
+    """Later rows get zeros. That spares all padding if the longest rows come first, as is usual."""
+    batch = share.shape[1]
+    ends = where(live, positions(live.shape, 1) + 1, 0)
+    count = dims.clamp(size(reduce(Op.MAX, ends, [0, 1])), 0, batch)
+    share, *states = (take(x, 1, 0, count) for x in (share, *states))
+    return [pad(new, [(0, 0), (0, batch - count), (0, 0)]) for new in cell(share, states)]
 
 
 def _layer(
@@ -299,6 +312,18 @@ def gru(
     return layer.run(cell, input_bias, initial)
 
 
+def _first_columns(count: Dim, first: Tensor, rest: Tensor) -> Tensor:
+    """So many columns of `first`, and the others of `rest`.
+
+    As one tensor, all the gates are the product's epilogue, which threads share.
+    """
+
+    def define(index: Shape) -> Expr:
+        return guarded(count - index[-1], first.at(index), rest.at(index))
+
+    return Computed(first.dtype, first.shape, define, [first, rest])
+
+
 @lowers("LSTM", since=7)
 def lstm(
     x: Tensor,
@@ -329,14 +354,17 @@ def lstm(
         state, memory = states
         sums = matmul(state, layer.recurrence) + share
 
+        gates = _first_columns(3 * layer.hidden, layer.activate(0, sums), layer.activate(1, sums))
+
         def gate(number: int, seen: Tensor) -> Tensor:
-            total = layer.gates(sums, number)
-            peeped = total if peepholes is None else total + layer.gates(peepholes, number) * seen
-            return layer.activate(0, peeped)
+            if peepholes is None:
+                return layer.gates(gates, number)
+            peeped = layer.gates(peepholes, number) * seen
+            return layer.activate(0, layer.gates(sums, number) + peeped)
 
         admit = gate(0, memory)
         keep = 1 - admit if input_forget else gate(2, memory)
-        memory = keep * memory + admit * layer.activate(1, layer.gates(sums, 3))
+        memory = keep * memory + admit * layer.gates(gates, 3)
         return [gate(1, memory) * layer.activations[2](memory), memory]
 
     return layer.run(cell, layer.biases[0] + layer.biases[1], initial, initial_memory)
