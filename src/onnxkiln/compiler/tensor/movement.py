@@ -11,7 +11,7 @@ from onnxkiln.compiler.tensor.cache import open_past
 from onnxkiln.compiler.tensor.core import Computed, Input, Tensor, View, constant, match_sizes
 from onnxkiln.compiler.tensor.expr import INT64, Expr, Op
 from onnxkiln.compiler.tensor.layout import AxisOrder
-from onnxkiln.compiler.tensor.operations import Assembly, Joined, Piece
+from onnxkiln.compiler.tensor.operations import Assembly, Joined, Piece, Template
 from onnxkiln.compiler.tensor.scope import current, guards
 from onnxkiln.sizes import dims
 from onnxkiln.sizes.dims import Dim, Shape
@@ -19,6 +19,8 @@ from onnxkiln.sizes.guards import ShapeError, literal
 
 # A Concat of more parts than this is written part by part, not chosen from element by element.
 _MOST_CHOICES = 4
+# A transposing copy moves squares of vectors, so it needs two axes of at least this length.
+_SHORTEST_TRANSPOSED = 16
 
 
 def transpose(x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -230,7 +232,24 @@ def row_major(x: Tensor) -> Tensor:
     """A tensor that is no view, and whose memory is that of `x` in row-major order."""
     index = expr.index_of(expr.loops_over(x.shape))
     base, offset = locate(x, index)
-    return base if base.size == x.size and offset == layout.flatten(index, x.shape) else copy(x)
+    if base.size == x.size and offset == layout.flatten(index, x.shape):
+        return base
+    if _would_be_scattered(x):
+        x = copy(x, x.order)
+        x.kept = True
+    return copy(x)
+
+
+def _would_be_scattered(x: Tensor) -> bool:
+    """Whether an epilogue would write row-major `x` one element at a time.
+
+    Storing it in its own order and transposing that is several times as fast.
+    """
+    if not isinstance(x.anchor, Template) or x.dtype.itemsize != 4 or x.rank < 2:
+        return False
+    fastest = x.order[-1]
+    lengths = x.shape[fastest], dims.product(x.shape[fastest + 1 :])
+    return min(map(layout.typical, lengths)) >= _SHORTEST_TRANSPOSED
 
 
 def checked_index(indices: Tensor, size: Dim) -> Callable[[Sequence[Dim]], Dim]:
