@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from onnxkiln.base.cpu import host_cpu
-from tests.support.models import build
+from tests.support.models import build, ort_answer
 from tests.support.native import Native
 from tests.support.ort_operators import levels
+from tests.support.wasm import in_wasm
 
 pytestmark = pytest.mark.usefixtures("guard_pages")
 
@@ -60,9 +61,31 @@ def test_sums_too_large_for_the_larger_patches_are_exact():
     assert_exact(native, weights, zeros, np.full((1, 128, 6, 6), 255, np.uint8), 0)
 
 
-def test_a_small_image_keeps_its_weights_small():
-    native = convolution(levels("int8", 64, 64, 3, 3), np.int8(0), "4,5")
-    assert_uses(native, "winograd", wanted=False)
+def test_winograd_is_exact_over_several_segments_blocks_and_panels():
+    weights, zeros = levels("int8", 64, 290, 3, 3), np.int8(0)
+    native = convolution(weights, zeros, "30,29")
+    assert_uses(native, "winograd")
+    for images in (0, 2):
+        assert_exact(native, weights, zeros, levels("uint8", images, 290, 30, 29), 3)
+
+
+@pytest.mark.system
+def test_winograd_is_exact_in_webassembly():
+    text = "(uint8[1,49,9,H] x) => (int32[1,50,7,?] y) { y = ConvInteger(x, w) }"
+    graph, feed = (
+        build(text, {"w": levels("uint8", 50, 49, 3, 3)}),
+        {"x": levels("uint8", 1, 49, 9, 23)},
+    )
+    with in_wasm(graph, "simd128") as model:
+        np.testing.assert_array_equal(model.run_as_source(feed)["y"], ort_answer(graph, feed)["y"])
+
+
+@pytest.mark.parametrize(("size", "is_used"), [("H,W", True), ("7,8", True), ("2,2", False)])
+def test_winograd_keeps_the_weights_as_small_as_the_model_has_them(size, is_used):
+    weights = levels("int8", 64, 64, 3, 3)
+    native = convolution(weights, np.int8(0), size)
+    assert_uses(native, "winograd", is_used)
+    assert native.compilation.weight_bytes < 1.05 * weights.nbytes
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ These are the two ends of a Winograd convolution. A unit is one patch, with all 
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from onnxkiln.compiler.kernels.emitter import Emitter
 from onnxkiln.compiler.kernels.kernel import Kernel, KernelCode
@@ -16,7 +16,8 @@ from onnxkiln.compiler.llvm.microkernels.tile import WORD
 from onnxkiln.compiler.llvm.values import Value
 from onnxkiln.compiler.tensor import expr, layout
 from onnxkiln.compiler.tensor.core import Tensor
-from onnxkiln.compiler.tensor.expr import BOOL, FLOAT32
+from onnxkiln.compiler.tensor.expr import BOOL, FLOAT32, Expr
+from onnxkiln.compiler.tensor.integer_winograd import Matrix
 from onnxkiln.compiler.tensor.movement import static
 from onnxkiln.compiler.tensor.operations import Patches, Transform
 from onnxkiln.engine.plan import SCRATCH_BYTES
@@ -31,10 +32,9 @@ def transform_kernel(isa: Isa, transform: Transform, epilogue: Statement) -> Ker
     """`epilogue` loops over the images, the rows, the pixels of a row and the channels."""
     code, dtype, matrix = KernelCode(isa), transform.dtype, transform.matrix
     lanes, stored = isa.lanes * WORD // dtype.itemsize, transform.patches.source.dtype
-    (image, row, pixel, channel), store = epilogue.loops, epilogue.body
-    images, height, width, channels = epilogue.extents
+    channel, channels = epilogue.loops[-1], epilogue.extents[-1]
     side, reach = len(matrix), len(matrix[0])
-    counts = (images, dims.ceil_divide(height, side), dims.ceil_divide(width, side))
+    counts = patch_counts(epilogue.extents, side)
     pitch = code.size(dims.ceil_divide(channels, lanes) * lanes)
     results, table = Memory(code.scratch, dtype), Memory(code.scratch + _TABLE_START)
     patch = expr.loop(dims.product(counts))
@@ -42,7 +42,6 @@ def transform_kernel(isa: Isa, transform: Transform, epilogue: Statement) -> Ker
 
     with code.loop(code.end, code.first) as unit:
         emitter = Emitter(code).nested({patch: unit})
-        number, down, across = map(emitter.index, place)
         is_direct = code.constant(False, BOOL)
         if direct := transform.direct:
             is_direct = code.memory(direct.chosen)[emitter.index(direct.chosen.offset(place))]
@@ -56,22 +55,44 @@ def transform_kernel(isa: Isa, transform: Transform, epilogue: Statement) -> Ker
                     Memory(table[n], stored).load(at, lanes, inner.mask).to(dtype)
                     for n in range(reach**2)
                 )
-                lines = [_times(matrix, [next(pixels) for _ in range(reach)]) for _ in range(reach)]
-                for x, column in enumerate(zip(*lines, strict=True)):
-                    for y, result in enumerate(_times(matrix, column)):
-                        results.store(pitch * (y * side + x) + at, result)
-        with (
-            code.loop((code.size(height) - down * side).min(side)) as dy,
-            code.loop((code.size(width) - across * side).min(side)) as dx,
-        ):
-            here = emitter.nested({image: number, row: down * side + dy, pixel: across * side + dx})
-            here.hoist(store, channel)
+                for pixel, result in both_sides(matrix, pixels):
+                    results.store(pitch * pixel + at, result)
+        for here, store, number in finish_patch(emitter, epilogue, place, side):
             for inner, at in here.sweep(channel, lanes):
-                inner.run(store, results.load(pitch * (dy * side + dx) + at, lanes))
+                inner.run(store, results.load(pitch * number + at, lanes))
 
-    return code.kernel(
-        "winograd", dims.product(counts), transform.size * (6 + cost(store)[0]) // lanes
+    cycles = transform.size * (6 + cost(epilogue.body)[0]) // lanes
+    return code.kernel("winograd", dims.product(counts), cycles)
+
+
+def patch_counts(shape: dims.Shape, side: int) -> dims.Shape:
+    """How many images there are, and how many patches cover one, down and across."""
+    images, height, width, _ = shape
+    return images, dims.ceil_divide(height, side), dims.ceil_divide(width, side)
+
+
+def finish_patch(
+    emitter: Emitter, epilogue: Statement, place: dims.Shape, side: int
+) -> Iterator[tuple[Emitter, Expr, Value]]:
+    """Loop over the pixels of a patch that lie inside the image.
+
+    Yields an emitter, the epilogue's store for a pixel's channels, and its number in the patch.
+    """
+    code, (*outer, channel), (_, height, width, _) = emitter.code, epilogue.loops, epilogue.extents
+    image, down, across, dy, dx = loops = expr.loops_over(
+        (*patch_counts(epilogue.extents, side), side, side)
     )
+    pixel = image.dim, down.dim * side + dy.dim, across.dim * side + dx.dim
+    store = epilogue.replacing(outer, loops, pixel).body
+    emitter = emitter.nested(dict(zip(loops, map(emitter.index, place), strict=False)))
+    emitter.hoist(store, dy, dx, channel)
+    with (
+        code.loop(emitter.index(height - down.dim * side).min(side)) as y,
+        code.loop(emitter.index(width - across.dim * side).min(side)) as x,
+    ):
+        here = emitter.nested({dy: y, dx: x})
+        here.hoist(store, channel)
+        yield here, store, y * side + x
 
 
 def _convolve_directly(
@@ -108,11 +129,46 @@ def _list_pixels(
         table.store(line * reach, found.spread(reach))
 
 
-def _times(matrix: Sequence[Sequence[float]], values: Sequence[Value]) -> list[Value]:
-    def combination(factors: Sequence[float]) -> Value:
-        terms = sorted(zip(factors, values, strict=True), key=lambda term: term[0] != 1)
-        return functools.reduce(
-            Value.__add__, [value * factor for factor, value in terms if factor]
-        )
+def both_sides(matrix: Matrix, patch: Iterator[Value]) -> Iterator[tuple[int, Value]]:
+    """The elements of `matrix @ patch @ matrix.T`, each with its row-major position."""
+    side, reach = len(matrix), len(matrix[0])
+    lines = [times(matrix, [next(patch) for _ in range(reach)]) for _ in range(reach)]
+    for x, column in enumerate(zip(*lines, strict=True)):
+        for y, result in enumerate(times(matrix, column)):
+            yield y * side + x, result
 
-    return [combination(factors) for factors in matrix]
+
+def times(matrix: Matrix, values: Sequence[Value]) -> list[Value]:
+    """Floats take an FMA a term. Integers have none, so they share what sums they can."""
+    if values[0].dtype.kind == "f":
+        return [_combination(factors, values) for factors in matrix]
+    rows, terms = [list(factors) for factors in matrix], list(values)
+    # The columns for the points p and -p need only the sum and the difference of their values.
+    for a, b in itertools.combinations(range(len(terms)), 2):
+        if len(rows) > 1 and all(abs(row[a]) == abs(row[b]) for row in rows):
+            terms[a], terms[b] = terms[a] + terms[b], terms[a] - terms[b]
+            for row in rows:
+                row[a], row[b] = (row[a], 0) if row[a] == row[b] else (0, row[a])
+    # The rows for those points have the same even and odd parts, and LLVM computes each once.
+    return [
+        _sum([_signed_combination(row[first::2], terms[first::2]) for first in (0, 1)])
+        for row in rows
+    ]
+
+
+def _combination(factors: Sequence[float], values: Sequence[Value]) -> Value:
+    terms = sorted(zip(factors, values, strict=True), key=lambda term: term[0] != 1)
+    return functools.reduce(Value.__add__, [value * factor for factor, value in terms if factor])
+
+
+def _signed_combination(factors: Sequence[float], values: Sequence[Value]) -> Value | None:
+    """Factors that differ only in their sign give the same sum, or its negation."""
+    if not any(factors):
+        return None
+    if [factor for factor in factors if factor][-1] > 0:
+        return _combination(factors, values)
+    return -_combination([-factor for factor in factors], values)
+
+
+def _sum(parts: Sequence[Value | None]) -> Value:
+    return functools.reduce(Value.__add__, [part for part in parts if part is not None])

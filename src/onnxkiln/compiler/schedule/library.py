@@ -10,6 +10,7 @@ from onnxkiln.compiler.kernels.depthwise import depthwise_kernel
 from onnxkiln.compiler.kernels.determinant import pivots_kernel
 from onnxkiln.compiler.kernels.forest import forest_kernel
 from onnxkiln.compiler.kernels.fourier import fourier_kernel
+from onnxkiln.compiler.kernels.integer_winograd import integer_winograd_kernel
 from onnxkiln.compiler.kernels.kernel import KERNEL_PARAMETERS, Kernel, Subroutine
 from onnxkiln.compiler.kernels.map import map_kernel
 from onnxkiln.compiler.kernels.packed_product import packed_product_kernel
@@ -31,6 +32,7 @@ from onnxkiln.compiler.schedule.fusion import FusedKernel
 from onnxkiln.compiler.schedule.repeats import Repeats
 from onnxkiln.compiler.tensor.core import Tensor
 from onnxkiln.compiler.tensor.forest import Forest
+from onnxkiln.compiler.tensor.integer_winograd import IntegerWinograd
 from onnxkiln.compiler.tensor.operations import (
     Attention,
     AttentionChunks,
@@ -59,6 +61,7 @@ _TEMPLATES: dict[type, Callable[..., Kernel]] = {
     Product: product_kernel,
     Depthwise: depthwise_kernel,
     Transform: transform_kernel,
+    IntegerWinograd: integer_winograd_kernel,
     Forest: forest_kernel,
     QuantizedRows: quantize_kernel,
     ScaledRows: scaled_rows_kernel,

@@ -51,7 +51,7 @@ _OUT = 4
 _FEWEST_CHANNELS = 48
 # The weights grow fourfold, so reading them outweighs the saving unless there are enough patches
 # or, where the image's size is free, they stay small.
-FEWEST_PATCHES = 16
+_FEWEST_PATCHES = 16
 _MOST_WEIGHTS_AT_ANY_SIZE = 256 * 256
 # An output's error is 2e-6 of its patch's largest window, so at most this many times its own share.
 _WIDEST_RATIO = 32
@@ -89,12 +89,12 @@ def is_wide_3x3(weights: Tensor, slides: Sequence[Window], group: int) -> bool:
     )
 
 
-def has_patches(weights: Tensor, slides: Sequence[Window], side: int, fewest: int) -> bool:
-    """Whether an image has enough patches of this many outputs a side to repay larger weights."""
+def _has_patches(weights: Tensor, slides: Sequence[Window]) -> bool:
+    """Whether an image has enough patches to repay larger weights."""
     filters, channels, *_ = static(weights.shape)
-    patches = dims.product(dims.ceil_divide(slide.count, side) for slide in slides)
+    patches = dims.product(dims.ceil_divide(slide.count, _OUT) for slide in slides)
     if isinstance(patches, int):
-        return patches >= fewest
+        return patches >= _FEWEST_PATCHES
     return filters * channels <= _MOST_WEIGHTS_AT_ANY_SIZE
 
 
@@ -103,7 +103,7 @@ def suits_winograd(x: Tensor, weights: Tensor, slides: Sequence[Window], group: 
         return False
     if not formats.allows_winograd():
         return False
-    if not has_patches(weights, slides, _OUT, FEWEST_PATCHES):
+    if not _has_patches(weights, slides):
         return False
     if reason := _needs_plain_sums(value(weights)):
         scope.current().report(WINOGRAD, reason)
@@ -127,28 +127,16 @@ def winograd(x: Tensor, weights: Tensor, slides: Sequence[Window]) -> Tensor:
     x = contiguous_along(x, -1)
     pixels = patches_of(x, _OUT, [slide.before for slide in slides], constant(0, FLOAT32))
     direct = DirectPatches(_uneven_patches(x, slides), pixels, _by_vector(weights))
-    return convolve_patches(matrices_at(_POINTS), pixels, x.shape[0], weights, slides, direct)
-
-
-def convolve_patches(
-    matrices: Matrices,
-    pixels: Patches,
-    images: Dim,
-    weights: Tensor,
-    slides: Sequence[Window],
-    direct: DirectPatches | None = None,
-) -> Tensor:
-    """Transform, multiply and transform back. The products' operands have the weights' type."""
-    filters, channels, *_ = static(weights.shape)
-    side, size = matrices.for_output.shape
-    down, across = (dims.ceil_divide(slide.count, side) for slide in slides)
+    matrices, (filters, channels, *_) = matrices_at(_POINTS), static(weights.shape)
+    images, size = x.shape[0], len(matrices.for_input)
+    down, across = (dims.ceil_divide(slide.count, _OUT) for slide in slides)
     padded = (images, down * size, across * size)
-    patches = Transform(weights.dtype, (*padded, channels), matrices.for_input.tolist(), pixels)
+    patches = Transform(FLOAT32, (*padded, channels), matrices.for_input.tolist(), pixels)
 
     def transformed_weights() -> Array:
         both = np.kron(matrices.for_filter, matrices.for_filter).astype(FLOAT32)
         by_tap = value(weights).reshape(filters, channels, 9).T.reshape(9, -1)
-        transformed: Array = (both @ by_tap).astype(weights.dtype, copy=False)
+        transformed: Array = both @ by_tap
         return transformed.reshape(size, size, channels, filters)
 
     def place(point: Shape, row: Shape, _: Shape) -> Shape:
@@ -156,11 +144,11 @@ def convolve_patches(
 
     order = (2, 3, 0, 4, 1, 5)
     geometry = Geometry((size, size), (images, down, across), place, order=order)
-    right = Constant(weights.dtype, (size, size, channels, filters), transformed_weights)
+    right = Constant(FLOAT32, (size, size, channels, filters), transformed_weights)
     sums = reshape(transpose(product(patches, right, geometry), order), (*padded, filters))
     shape = (images, *(slide.count for slide in slides), filters)
-    results = patches_of(sums, size, (0, 0), constant(0, sums.dtype))
-    return Transform(sums.dtype, shape, matrices.for_output.tolist(), results, direct)
+    results = patches_of(sums, size, (0, 0), constant(0, FLOAT32))
+    return Transform(FLOAT32, shape, matrices.for_output.tolist(), results, direct)
 
 
 def patches_of(x: Tensor, step: int, before: Sequence[Dim], fill: Tensor) -> Patches:
