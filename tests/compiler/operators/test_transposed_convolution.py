@@ -58,4 +58,5 @@ def test_upsampling_without_overlap_is_one_product():
         channels_last=True,
     )
     native = agrees_at(model, (1, 3, 5, 16))
-    assert native.kernels({"x": normal(1, 3, 5, 16)}) == ["matmul"]
+    # The map transposes the output from channels-last.
+    assert native.kernels({"x": normal(1, 3, 5, 16)}) == ["matmul", "map"]

@@ -249,7 +249,7 @@ def _would_be_scattered(x: Tensor) -> bool:
         return False
     fastest = x.order[-1]
     lengths = x.shape[fastest], dims.product(x.shape[fastest + 1 :])
-    return min(map(layout.typical, lengths)) >= _SHORTEST_TRANSPOSED
+    return min(map(layout.typical, lengths)) >= _SHORTEST_TRANSPOSED and stride(x, fastest) == 1
 
 
 def checked_index(indices: Tensor, size: Dim) -> Callable[[Sequence[Dim]], Dim]:
