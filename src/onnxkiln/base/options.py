@@ -21,8 +21,9 @@ else:
 TARGETS = ("auto", "native", "ort", "webgpu")
 PADDINGS = ("keep", "skip")
 # What `skip` can leave out after the clean-up, whose passes have names of their own.
-IN_PLACE, CHAINS, NARROW_WEIGHTS, WINOGRAD = COMPILER_STEPS = (
+IN_PLACE, SLIDING_WINDOW, CHAINS, NARROW_WEIGHTS, WINOGRAD = COMPILER_STEPS = (
     "append_in_place",
+    "sliding_window",
     "chains",
     "narrow_weights",
     "winograd",

@@ -8,7 +8,8 @@ import numpy as np
 from onnxkiln.base.errors import InputError
 from onnxkiln.base.specs import Array, TensorSpec
 
-# An empty input of the in-place entry point. Its shape is (length of the past, rows to keep, 0).
+# An empty input of the in-place entry point. Its shape is the length of the past, the rows of
+# logits to keep, the position in the first row of the caches that have a sliding window, and 0.
 SIZES = "@sizes"
 
 
@@ -36,6 +37,20 @@ class StateLayout(NamedTuple):
         return self._replace(appends=appends)
 
 
+class SlidingWindow(NamedTuple):
+    """The KV caches of which a step reads only the latest positions, so a stream may evict others.
+
+    Most are appends, whose window is in a mask. They are *bounded* if the model's own inputs and
+    outputs hold only the window: the latest positions, and then unused rows. Such a tensor does not
+    tell how long the text is, so `total` is the input and axis that does.
+    """
+
+    size: int  # A query sees at most this many keys, its own included.
+    room: int  # The rows that each cache needs, besides those that are kept for rewinding.
+    axes: Mapping[str, int]  # The axis of the positions, by the name of the input.
+    total: tuple[str, int] | None = None  # None unless they are bounded.
+
+
 class InPlace(NamedTuple):
     """A program's second entry point, which appends to caches where they lie.
 
@@ -45,6 +60,7 @@ class InPlace(NamedTuple):
 
     dtypes: Mapping[str, str]  # How each cache is stored, by the name of its input.
     growth: tuple[str, int]  # The input and axis whose size is the number of new positions.
+    window: SlidingWindow | None = None
 
 
 def irreversible_states(pairs: Mapping[str, str], layout: StateLayout) -> list[str]:

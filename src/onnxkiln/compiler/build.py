@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnxkiln.base.cpu import Cpu, native_obstacle
 from onnxkiln.base.errors import ModelError, UnsupportedError
 from onnxkiln.base.formats import FormatPlan, Formats, Precision
-from onnxkiln.base.options import IN_PLACE
+from onnxkiln.base.options import IN_PLACE, SLIDING_WINDOW
 from onnxkiln.base.progress import counting
 from onnxkiln.base.report import Rewrite
 from onnxkiln.base.specs import TensorSpec
@@ -29,7 +29,7 @@ from onnxkiln.compiler.tensor.scope import Settings
 from onnxkiln.engine.image import ImageWriter
 from onnxkiln.engine.program import Program
 from onnxkiln.engine.stream_layout import describe_stream
-from onnxkiln.graph.analysis.appends import find_appends, state_layout
+from onnxkiln.graph.analysis.appends import find_appends, find_bounded_caches, state_layout
 from onnxkiln.graph.conventions import usual_pairs
 from onnxkiln.graph.nodes import count_nodes
 from onnxkiln.graph.signature import input_specs
@@ -81,7 +81,8 @@ def compile_model(
     report(0.1)
 
     image, library = ImageWriter(file), Library(isa)
-    appends = [] if IN_PLACE in skip else find_appends(model)
+    bounded = [] if SLIDING_WINDOW in skip else find_bounded_caches(model)
+    appends = [] if IN_PLACE in skip else [*find_appends(model), *bounded]
     steps = 2 * count_nodes(model) * (2 if appends else 1)  # About one kernel for each node.
     planner = Planner(library, image, counting(lambda share: report(0.1 + 0.6 * share), steps))
     entry_points = [plan_entry_point(planner, lowered)]
@@ -92,7 +93,7 @@ def compile_model(
         except (ModelError, UnsupportedError) as error:
             rewrites.append(Rewrite(IN_PLACE, (), str(error)))
         else:
-            rewrites.append(Rewrite(IN_PLACE, ()))
+            rewrites += [Rewrite(IN_PLACE, ()), *step.rewrites]
             in_place = step.description
             entry_points.append(plan_in_place(planner, step, entry_points[0]))
     inputs, state = input_specs(model), state or state_layout(model)

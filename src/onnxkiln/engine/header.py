@@ -168,6 +168,7 @@ class StateTensor(Record):
     item_size: int
     packed_item_size: int  # For a KV cache that the second entry point appends to, and else 0.
     axis: int  # The axis that a step appends to, or -1.
+    has_window: bool  # It is one of the caches of `base.state.SlidingWindow`.
     has_default: bool
     has_placeholder: bool  # An empty output leaves the state as it is.
     first_shape: tuple[AxisSize, ...]  # Of the zeros that it starts from.
@@ -178,6 +179,9 @@ class StreamLayout(Record):
     input_count: int
     highest_rank: int
     growth: AxisSize | None  # How many positions a step appends, if it can do so in place.
+    window: int  # These three are the `size`, `room` and `total` of the sliding window, if any.
+    window_room: int
+    total: AxisSize | None
     irreversible: str  # A state that keeps the stream from rewinding, if there is one.
 
 

@@ -7,8 +7,7 @@ or none of it.
 import array
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from types import EllipsisType
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Self
 
 import numpy as np
@@ -17,10 +16,10 @@ from onnxkiln.base.errors import InputError
 from onnxkiln.base.runner import Request
 from onnxkiln.base.specs import LONGEST_AXIS, Array, TensorSpec
 from onnxkiln.engine.abi import ASK, TENSOR_DATA, TENSOR_SHAPE
-from onnxkiln.engine.header import EntryPoint, StreamLayout
-from onnxkiln.engine.native import Runtime, words_at
+from onnxkiln.engine.header import EntryPoint, StateTensor, StreamLayout
+from onnxkiln.engine.native import Runtime, Words, words_at
 from onnxkiln.engine.records import encode
-from onnxkiln.engine.stream_layout import SLOTS, Slot, StreamWord
+from onnxkiln.engine.stream_layout import SLOTS, CacheWord, Slot, StreamWord
 
 _PREFAULT_BYTES = 2 << 20  # One huge page.
 
@@ -40,7 +39,7 @@ class StreamKind:
         ordinary: EntryPoint,
         inputs: Sequence[TensorSpec],
     ) -> None:
-        self.runtime, self.states = runtime, layout.states
+        self.runtime, self.layout, self.states = runtime, layout, layout.states
         self.appends_in_place = layout.growth is not None
         self.encoded = array.array("q", encode(layout))
         self.input_names = [spec.name for spec in ordinary.inputs]
@@ -83,6 +82,26 @@ class NativeStream:
     @property
     def length(self) -> int:
         return self._call("stream_length")
+
+    @property
+    def earliest_length(self) -> int:
+        return self._call("earliest_length")
+
+    @property
+    def bounded_caches(self) -> list[str]:
+        """These can rewind here, although the model replaces them in each step."""
+        kind = self._kind
+        return [
+            kind.input_names[x.input] for x in kind.states if x.has_window and kind.layout.total
+        ]
+
+    @property
+    def has_lost_inputs(self) -> bool:
+        """Whether it has evicted positions that the ordinary entry point takes."""
+        return self._kind.layout.total is None and self.earliest_length > 0
+
+    def limit_rewind(self, positions: int) -> None:
+        self._words[StreamWord.MAX_REWIND] = min(positions, LONGEST_AXIS)
 
     @property
     def nbytes(self) -> int:
@@ -143,14 +162,27 @@ class NativeStream:
         self._kind.call("commit_step", self._address, frame)
 
     def buffers(self) -> dict[str, Array]:
-        return {name: buffer for name, buffer, _ in self._views()}
+        return {name: buffer for name, buffer, *_ in self._tensors()}
 
     def arrays(self) -> dict[str, Array]:
-        """The state by the names of its inputs, as views that last until it next changes."""
-        return {name: buffer[used] for name, buffer, used in self._views()}
+        """The state by the names of its inputs. These may be views that last until it changes."""
+        layout, arrays = self._kind.layout, {}
+        for name, buffer, state, slot in self._tensors():
+            is_bounded = state.has_window and layout.total is not None
+            if state.axis < 0 or (is_bounded and slot[Slot.OWNER] == slot[Slot.TENSOR]):
+                arrays[name] = buffer
+                continue
+            tensor, length = words_at(slot[Slot.TENSOR]), slot[Slot.LENGTH]
+            first = max(length - layout.window, 0) if is_bounded else tensor[CacheWord.FIRST]
+            rows = slice(first - tensor[CacheWord.ORIGIN], length - tensor[CacheWord.ORIGIN])
+            held = buffer[(*[slice(None)] * state.axis, rows)]
+            zeros = [(0, 0)] * buffer.ndim
+            zeros[state.axis] = (0, layout.window - length + first) if is_bounded else (first, 0)
+            arrays[name] = np.pad(held, zeros) if any(zeros[state.axis]) else held
+        return arrays
 
-    def _views(self) -> list[tuple[str, Array, tuple[slice | EllipsisType, ...]]]:
-        kind, views = self._kind, []
+    def _tensors(self) -> Iterator[tuple[str, Array, StateTensor, Words]]:
+        kind = self._kind
         for number, state in enumerate(kind.states):
             slot = words_at(self._address + 8 * (SLOTS + number * len(Slot)))
             if not slot[Slot.TENSOR]:
@@ -159,6 +191,4 @@ class NativeStream:
             dtype = kind.dtypes[name] if slot[Slot.ITEM_SIZE] == state.item_size else np.float16
             shape = words_at(tensor[TENSOR_SHAPE])[: len(state.first_shape)]
             memory = memoryview(words_at(tensor[TENSOR_DATA])).cast("B")
-            used = [slice(None)] * state.axis + [slice(slot[Slot.LENGTH])] * (state.axis >= 0)
-            views.append((name, np.ndarray(shape, dtype, memory), (*used, ...)))
-        return views
+            yield name, np.ndarray(shape, dtype, memory), state, slot

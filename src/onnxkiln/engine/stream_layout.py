@@ -9,6 +9,7 @@ stream, and a result below 0 is a `StreamError`.
     commit_step(stream, frame)            After the status DONE, and before `finish`.
     reset_stream(stream)
     stream_length(stream) -> positions
+    earliest_length(stream) -> positions  How far back its sliding window lets it rewind.
     stream_bytes(stream) -> bytes         What it holds, with the room that is not used yet.
     rewind_stream(stream, positions) -> 0
     copy_stream(target, source, positions, room) -> 0       The target lacks the last `positions`.
@@ -20,6 +21,9 @@ in a first step, if at all, and `begin_step` fills it in. The request's word for
 state must be 0. If the entry point is 1 and the run fails, the host begins again with `may append`
 0, since the ordinary entry point accepts more. Outputs with a row for each new position may have
 only their last `rows`. KV caches that must grow get `room` positions if that is enough.
+
+A stream evicts what lies more than `MAX_REWIND` positions before its sliding window. Once appends
+have lost positions so, the ordinary entry point cannot take them, and `begin_step` says `EVICTED`.
 
 The first write to fresh memory is slow. `prefault_stream` lets a host spread that cost over time:
 it reserves the block that the KV caches will next move to, and touches `most` more of its bytes.
@@ -41,6 +45,7 @@ class StreamError(enum.IntEnum):
     STATE_GIVEN = -2  # After the first step. DETAIL is the number of the input.
     IRREVERSIBLE = -3  # The layout names the state that cannot rewind.
     TOO_FAR = -4  # DETAIL is how many positions the stream holds.
+    EVICTED = -5  # DETAIL is how many positions the stream can rewind.
 
 
 class StreamWord(enum.IntEnum):
@@ -55,9 +60,12 @@ class StreamWord(enum.IntEnum):
     CAPACITY = 6  # In positions, or 0 if the KV caches are not packed.
     APPENDED = 7  # How many positions the step in progress appends in place.
     SPARE = 8  # The address of room for one shape.
+    TOTAL = 9  # For bounded caches, how many positions the text has after the step in progress.
+    # A host may set it. It starts as 0 for bounded caches, and otherwise as the longest axis.
+    MAX_REWIND = 10
 
 
-SLOTS = len(StreamWord) + TENSOR_WORDS + 3
+SLOTS = len(StreamWord) + TENSOR_WORDS + 4
 
 
 class Slot(enum.IntEnum):
@@ -67,6 +75,13 @@ class Slot(enum.IntEnum):
     OWNER = 1  # The allocation that holds it: the tensor itself, or a block.
     ITEM_SIZE = 2
     LENGTH = 3  # How many positions of a KV cache are in use. Its shape may have room for more.
+
+
+class CacheWord(enum.IntEnum):
+    """Spare words of a state's tensor. Streams that share it must all see its window slide."""
+
+    FIRST = 1  # The first position that it holds.
+    ORIGIN = 3  # The position of its first row. The rows before `FIRST` hold zeros.
 
 
 def describe_stream(
@@ -89,8 +104,12 @@ def describe_stream(
         return None
 
     axes = {append.input: append.axis for append in state.appends}
-    if in_place and (in_place.dtypes.keys() - axes.keys() or in_place.growth[0] in pairs.values()):
-        in_place = None
+    window = in_place.window if in_place else None
+    bounded = window.axes if window and window.total else {}
+    caches = {*axes, *(name for name in bounded if name in pairs.values())}
+    if in_place and (in_place.dtypes.keys() - caches or in_place.growth[0] in pairs.values()):
+        in_place, window, bounded = None, None, {}
+    axes |= bounded
     packed = in_place.dtypes if in_place else {}
     numbers = {spec.name: number for number, spec in enumerate(ordinary.outputs)}
     # Each axis of the other inputs goes through `first_shape` as a negative number of its own.
@@ -108,6 +127,7 @@ def describe_stream(
             item_size=input.dtype.itemsize,
             packed_item_size=np.dtype(packed[input.name]).itemsize if input.name in packed else 0,
             axis=axes.get(input.name, -1),
+            has_window=window is not None and input.name in window.axes,
             has_default=input.optional,
             has_placeholder=output.name in state.placeholders,
             first_shape=tuple(
@@ -122,7 +142,12 @@ def describe_stream(
         input_count=len(places),
         highest_rank=max(len(each.first_shape) for each in states),
         growth=AxisSize(places[in_place.growth[0]], in_place.growth[1]) if in_place else None,
-        irreversible=next(iter(irreversible_states(pairs, state)), ""),
+        window=window.size if window else 0,
+        window_room=window.room if window else 0,
+        total=AxisSize(places[window.total[0]], window.total[1])
+        if window and window.total
+        else None,
+        irreversible=next((x for x in irreversible_states(pairs, state) if x not in bounded), ""),
     )
 
 

@@ -10,6 +10,7 @@ from onnxkiln.base.runner import Request, Runner
 from onnxkiln.base.specs import Array
 from onnxkiln.base.state import first_state
 from onnxkiln.engine.program import Program
+from onnxkiln.graph.conventions import usual_pairs
 from onnxkiln.targets.manifest import Interface
 
 # The last step has enough tokens for the kernels of a prompt, and the others for those of decoding.
@@ -25,6 +26,9 @@ def run_in_place(
     assert isinstance(program, Program)
     pairs = {append.output: append.input for append in interface.state.appends}
     inputs, outputs = dict(request.inputs), interface.outputs
+    if interface.in_place and (window := interface.in_place.window):
+        usual = usual_pairs(interface.inputs, outputs, interface.state.appends)
+        pairs |= {output: name for output, name in usual.items() if name in window.axes}
     stream = program.open_stream(
         interface.inputs, outputs, pairs, interface.state, interface.in_place
     )

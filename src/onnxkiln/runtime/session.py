@@ -114,17 +114,22 @@ class Session:
             progress(1.0)
         return answer
 
-    def stream(self, state: Mapping[str, str] | None = None) -> "Stream":
+    def stream(
+        self, state: Mapping[str, str] | None = None, *, max_rewind: int | None = None
+    ) -> "Stream":
         """Start a series of runs in which some outputs become the next run's inputs.
 
         `state` maps each such output to its input. None finds the usual pairs: key-value caches,
         and names such as "h_out" and "h_in" or "stateN" and "state".
+
+        With `max_rewind`, caches that have a sliding window stop growing: they keep only what is
+        needed to take back the last step and that many more positions.
         """
         from onnxkiln.runtime.stream import Stream
 
         self._executor.switch()  # Only preparing finds out how the state grows.
         with self._executor.handle:
-            return Stream(self._executor, state)
+            return Stream(self._executor, state, max_rewind)
 
     def profile(self, inputs: Mapping[str, Any], runs: int = 10) -> "Profile":
         """Time every kernel over several runs."""

@@ -33,7 +33,9 @@ class State:
         self._signature, self._pairs, self._native = signature, pairs, native
         self._layout = layout.of_pairs(pairs)
         self._axes = {each.input: each.axis for each in self._layout.appends}
-        self.irreversible = irreversible_states(pairs, self._layout)
+        self._replaced = irreversible_states(pairs, self._layout)
+        bounded = native.bounded_caches if native else ()
+        self.irreversible = [name for name in self._replaced if name not in bounded]
         self._values: Mapping[str, Array] = {}  # Neither the dict nor its arrays are written to.
         self.room = 0  # When the KV caches next grow, they get room for this many positions.
 
@@ -48,6 +50,18 @@ class State:
             return held.length
         lengths = (x.shape[self._axes[n]] for n, x in self._values.items() if n in self._axes)
         return max(lengths, default=0)
+
+    @property
+    def earliest_length(self) -> int:
+        """How far back it can rewind."""
+        if self.irreversible or (self._replaced and not self._held):
+            return self.length
+        return held.earliest_length if (held := self._held) else 0
+
+    @property
+    def has_lost_inputs(self) -> bool:
+        """Whether it has evicted positions, and so can take only steps that are in place."""
+        return (held := self._held) is not None and held.has_lost_inputs
 
     @property
     def nbytes(self) -> int:
@@ -133,13 +147,18 @@ class State:
         return {name: np.require(value, inputs[name].dtype, "C") for name, value in values.items()}
 
     def _check_rewind(self, count: int) -> None:
-        if count and self.irreversible:
+        if count and (replaced := self.irreversible if self._held else self._replaced):
             raise InputError(
-                f'this stream cannot rewind: a step replaces the state "{self.irreversible[0]}" '
+                f'this stream cannot rewind: a step replaces the state "{replaced[0]}" '
                 "instead of appending to it. Use fork() to keep a state to come back to."
             )
         if count > self.length:
             raise InputError(f"cannot rewind {count} positions: the stream holds {self.length}")
+        if count and count > (most := self.length - self.earliest_length):
+            raise InputError(
+                f"cannot rewind {count} positions: the sliding window has moved on, and the stream "
+                f"can rewind only {most}. Open it with a larger max_rewind, or use fork()."
+            )
 
     def _cut(self, name: str, count: int) -> Array:
         value, axis = self._values[name], self._axes.get(name)

@@ -27,7 +27,9 @@ _streams: "weakref.WeakSet[Stream]" = weakref.WeakSet()
 class Stream:
     """State that stays inside, from `Session.stream`. Its methods take turns between threads."""
 
-    def __init__(self, executor: Executor, pairs: Mapping[str, str] | None) -> None:
+    def __init__(
+        self, executor: Executor, pairs: Mapping[str, str] | None, max_rewind: int | None = None
+    ) -> None:
         interface, whole = executor.interface, executor.signature
         inputs, outputs = [*whole.inputs.values()], interface.outputs
         if pairs is None:
@@ -47,13 +49,17 @@ class Stream:
             [spec for spec in outputs if spec.name not in self._pairs],
         )
         native = _native_stream(executor, self._pairs)
+        if max_rewind is not None:
+            max_rewind = _positions(max_rewind, "max_rewind")
+            if native:
+                native.limit_rewind(max_rewind)
         self._state: State | None = State(whole, self._pairs, interface.state, native)
         self._turn = threading.RLock()
         _streams.add(self)
 
     @property
     def length(self) -> int:
-        """How many positions the key-value caches hold. It is 0 for a model that has none."""
+        """How many positions the key-value caches have taken. It is 0 for a model that has none."""
         return self._open().length
 
     def run(
@@ -83,10 +89,9 @@ class Stream:
 
     def rewind(self, n: int) -> None:
         """Forget the last `n` positions of the key-value caches."""
-        if isinstance(n, bool) or not isinstance(n, int | np.integer) or n < 0:
-            raise InputError(f"rewind takes a number of positions, 0 or more, not {n!r}")
+        count = _positions(n, "rewind")
         with self._turn:
-            self._open().rewind(int(n))
+            self._open().rewind(count)
 
     def fork(self) -> Self:
         """Return another stream that goes on from a copy of this state."""
@@ -182,6 +187,11 @@ def can_rewind(stream: Stream) -> bool:
     return not stream._open().irreversible
 
 
+def earliest_length(stream: Stream) -> int:
+    """How far back the stream can rewind."""
+    return stream._open().earliest_length
+
+
 def state_bytes(stream: Stream) -> int:
     """The memory that the stream holds, with the room that its KV caches have not used yet."""
     return stream._open().nbytes
@@ -227,9 +237,10 @@ def step_together(steps: Sequence[Step]) -> list[Answer | KilnError]:
                 answers[number] = error
         results = _run_all(executor, [*requests.values()])
         for (number, request), result in zip(requests.items(), results, strict=True):
+            state = steps[number].stream._open()
             if not isinstance(result, KilnError):
-                answers[number] = steps[number].stream._open().commit(request, result)
-            elif not (request.in_place and isinstance(result, InputError)):
+                answers[number] = state.commit(request, result)
+            elif not (request.in_place and isinstance(result, InputError)) or state.has_lost_inputs:
                 answers[number] = result
         if len(answers) == len(steps):
             break
@@ -254,6 +265,12 @@ def _native_stream(executor: Executor, pairs: Mapping[str, str]) -> NativeStream
             return None
         specs = interface.inputs, interface.outputs
         return program.open_stream(*specs, pairs, interface.state, interface.in_place)
+
+
+def _positions(count: object, taker: str) -> int:
+    if isinstance(count, bool) or not isinstance(count, int | np.integer) or count < 0:
+        raise InputError(f"{taker} takes a number of positions, 0 or more, not {count!r}")
+    return int(count)
 
 
 def _checked_pairs(pairs: Mapping[str, str], signature: Signature) -> dict[str, str]:

@@ -9,7 +9,7 @@ from onnxkiln.base.options import decode_formats, dtype_named
 from onnxkiln.base.padding import Padding
 from onnxkiln.base.report import Check, Report, Rewrite
 from onnxkiln.base.specs import TensorSpec
-from onnxkiln.base.state import Append, InPlace, StateLayout
+from onnxkiln.base.state import Append, InPlace, SlidingWindow, StateLayout
 
 _LISTS_OF_REWRITES = ("rewrites", "declined", "delegated")
 
@@ -61,7 +61,8 @@ def decode_manifest(fields: Mapping[str, Any]) -> Manifest:
         roles = {name: InputRole(role) for name, role in decoder.roles.items()}
         interface["decoder"] = decoder._replace(roles=roles)
     if in_place := interface.get("in_place"):
-        interface["in_place"] = InPlace._make(in_place)
+        dtypes, growth, window = in_place
+        interface["in_place"] = InPlace(dtypes, growth, window and SlidingWindow._make(window))
     if padding := interface.get("padding"):
         interface["padding"] = Padding._make(padding)
     for kind in _LISTS_OF_REWRITES:

@@ -58,6 +58,13 @@ def gemma2():
     return model, "text-generation", None
 
 
+def gemma3():
+    sizes = {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 8}
+    kinds = {"layer_types": ["sliding_attention", "full_attention"], "tie_word_embeddings": False}
+    config = transformers.Gemma3TextConfig(**COMMON, **LAYERS, **sizes, **kinds)
+    return transformers.Gemma3ForCausalLM(config), "text-generation", None
+
+
 def lfm2():
     kinds = {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}
     config = transformers.Lfm2Config(**COMMON, **LAYERS, **kinds, tie_word_embeddings=False)
@@ -90,7 +97,18 @@ def gpt_oss():
     return transformers.GptOssForCausalLM(config), "text-generation", None
 
 
+def qwen3_5():
+    config = transformers.Qwen3_5Config(**qwen3_5_configs({}))
+    return transformers.Qwen3_5ForConditionalGeneration(config), "text-generation", None
+
+
 def qwen3_5_moe():
+    experts = EXPERTS | {"shared_expert_intermediate_size": 32}
+    config = transformers.Qwen3_5MoeConfig(**qwen3_5_configs(experts))
+    return transformers.Qwen3_5MoeForConditionalGeneration(config), "text-generation", None
+
+
+def qwen3_5_configs(experts):
     rotary = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
     text = {
         "layer_types": ["linear_attention", "full_attention"],
@@ -99,15 +117,11 @@ def qwen3_5_moe():
         "linear_value_head_dim": 24,
         "linear_num_key_heads": 2,
         "linear_num_value_heads": 4,
-        "shared_expert_intermediate_size": 32,
         "max_position_embeddings": 1024,
         "rope_parameters": rotary | {"mrope_section": [3, 3, 2], "mrope_interleaved": True},
     }
     vision = {"depth": 1, "hidden_size": 16, "num_heads": 2, "num_position_embeddings": 16}
-    config = transformers.Qwen3_5MoeConfig(
-        text_config=COMMON | LAYERS | EXPERTS | text, vision_config=vision
-    )
-    return transformers.Qwen3_5MoeForConditionalGeneration(config), "text-generation", None
+    return {"text_config": COMMON | LAYERS | experts | text, "vision_config": vision}
 
 
 def qwen3_float16():

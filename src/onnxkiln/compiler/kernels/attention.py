@@ -163,11 +163,18 @@ class _Writer:
         with code.loop(code.end, code.first) as head, code.loop(self.queries) as query:
             emitter = Emitter(code).nested({self.head: head})
             row = rows_of(emitter, self.attention, self.head).at(query)
-            total = join_chunks(code, chunks, head, query, self.sums)
-            scale = self._normalizer(total)
+            peak, total = join_chunks(code, chunks, head, query, self.sums)
+            scale = self._normalizer(self._with_sink(emitter, total, peak, gain=1))
             with code.loop(self.outputs, step=lanes) as feature:
                 row.start.store(feature, self.sums.load(feature, lanes) * scale, row.mask(feature))
             self._zero_weights_if_asked(emitter, query, total)
+
+    def _with_sink(self, emitter: Emitter, total: Value, peak: Value, gain: Number) -> Value:
+        """The sink's weight comes last, so that its place in the sum never depends on the keys."""
+        if self.attention.sinks is None:
+            return total
+        sink = self.code.memory(self.attention.sinks)[emitter.index(self.head.dim)]
+        return total + maths.exp(-softmax_base(peak) + sink) * gain
 
     def _normalizer(self, total: Value) -> Value:
         """The factor for a query's sums. If it sees no key, they are sums of 0 times each value."""
@@ -401,7 +408,8 @@ class _Writer:
         code, lanes, column = self.code, self.lanes, vector * self.lanes
         top = (self.first + vector) * lanes
         results = rows_of(self.emitter, self.attention, self.head).at(top)
-        scale = self._normalizer(self.totals.load(column, lanes))
+        total, peak = self.totals.load(column, lanes), self.peaks.load(column, lanes)
+        scale = self._normalizer(self._with_sink(self.emitter, total, peak, self.gain))
         for feature, mask in results.vectors():
             sums = self.sums.at(feature * self.width + column)
             rows = [sums.load(self.width * row, lanes) * scale for row in range(lanes)]

@@ -264,8 +264,8 @@ def merge_factors(peak: Value, chunk_peak: Value) -> tuple[Value, Value, Value]:
 
 def join_chunks(
     code: KernelCode, chunks: AttentionChunks, head: Value, query: Value, sums: Memory
-) -> Value:
-    """Write one query's weighted sum over all the chunks to `sums`, and return its total weight."""
+) -> tuple[Value, Value]:
+    """Write one query's weighted sum over all the chunks to `sums`. Return its peak and total."""
     lanes, (queries, count, record) = code.isa.lanes, map(code.size, chunks.shape[1:])
     features, zero = static(chunks.shape[-1:])[0] - 2, code.constant(0, FLOAT32)
     first = code.memory(chunks).at((head * queries + query) * count * record)
@@ -280,4 +280,4 @@ def join_chunks(
         total.set(row.start[features + 1].fma(new, total.get() * old))
         with code.loop(features, step=lanes) as feature:
             sums.store(feature, row.load(feature).fma(new, sums.load(feature, lanes) * old))
-    return total.get()
+    return peak.get(), total.get()

@@ -3,11 +3,15 @@
 Each past is a view of a buffer, and whichever operator appends to it writes into that buffer. Of
 a merged decoder only the branch that appends is lowered. The logits are computed for the last rows
 alone, as far back through the graph as operators work row by row.
+
+Sliding windows are found in the tensors of a step. A model that has one is lowered once more, with
+attention that starts at the window, and buffers that need not hold what comes before it.
 """
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
@@ -15,20 +19,24 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnxkiln.base.errors import UnsupportedError
+from onnxkiln.base.errors import ModelError, UnsupportedError
+from onnxkiln.base.options import SLIDING_WINDOW
+from onnxkiln.base.report import Rewrite
 from onnxkiln.base.specs import DType, TensorSpec
-from onnxkiln.base.state import SIZES, InPlace
+from onnxkiln.base.state import SIZES, InPlace, SlidingWindow
 from onnxkiln.compiler.lowering.driver import Subgraph, Walk
 from onnxkiln.compiler.lowering.model import Lowered, declared_input, finished
 from onnxkiln.compiler.lowering.types import widened
+from onnxkiln.compiler.lowering.windows import WindowSearch, room_for, rows_of_window
 from onnxkiln.compiler.select.formats import kv_cache_type
-from onnxkiln.compiler.tensor.cache import Past, without_float_casts
+from onnxkiln.compiler.tensor.cache import Past, WindowRows, without_float_casts
 from onnxkiln.compiler.tensor.core import Input, Tensor
 from onnxkiln.compiler.tensor.expr import FLOAT32, UINT8
 from onnxkiln.compiler.tensor.movement import replaced, take
 from onnxkiln.compiler.tensor.scope import Scope, Settings, guards
 from onnxkiln.compiler.tensor.sizes import size as size_in
 from onnxkiln.graph.analysis.appends import Found, branch_of
+from onnxkiln.graph.analysis.decoder import input_roles
 from onnxkiln.graph.analysis.tail import Shortened, row_wise_tail
 from onnxkiln.graph.conventions import usual_pairs
 from onnxkiln.graph.fact import FactTable
@@ -42,6 +50,8 @@ class LoweredStep(NamedTuple):
     lowered: Lowered
     appended: list[Tensor]  # What it writes besides its outputs.
     description: InPlace
+    pasts: Mapping[str, Past]  # By the name of the input.
+    rewrites: Sequence[Rewrite] = ()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -66,11 +76,54 @@ class _StepWalk(Walk):
 
 
 def lower_step(
-    model: ir.Model, settings: Settings, appends: Sequence[Found], whole: Lowered
+    model: ir.Model, settings: Settings, caches: Sequence[Found], whole: Lowered
 ) -> LoweredStep:
     """`whole` is the ordinary lowering. Raises UnsupportedError if an append cannot be in place."""
+    appends = [found for found in caches if not found.window]
+    if SLIDING_WINDOW in settings.skip:
+        return _lower(model, settings, appends, whole, None)
+    if appends and len(appends) < len(caches):  # Otherwise each step replaces the bounded ones.
+        with contextlib.suppress(ModelError, UnsupportedError):
+            return _lower_with_window(model, settings, caches, whole)
+    return _lower_with_window(model, settings, appends or caches, whole)
+
+
+def _lower_with_window(
+    model: ir.Model, settings: Settings, caches: Sequence[Found], whole: Lowered
+) -> LoweredStep:
+    step = _lower(model, settings, caches, whole, None)
+    search = WindowSearch(step.lowered, step.description.growth, input_roles(model))
+    sizes, total = search.sizes(step.pasts), None
+    if bounded := {found.append.input: found.window for found in caches if found.window}:
+        if len(set(bounded.values())) > 1 or not bounded.items() <= sizes.items():
+            raise UnsupportedError("its sliding-window caches are not all read through one window")
+        sizes, present = bounded, step.pasts[next(iter(bounded))].present
+        assert present is not None
+        with step.lowered.scope.entered():
+            total = _axis_of([present.length], step.lowered.inputs[1:], step.pasts, "all")
+    if not sizes:
+        return step._replace(rewrites=search.declined)
+    size, axes = max(sizes.values()), {name: step.pasts[name].axis for name in sizes}
+    window = SlidingWindow(size, room_for(size), axes, total)
+    step = _lower(model, settings, caches, whole, window)
+    return step._replace(rewrites=[Rewrite(SLIDING_WINDOW, tuple(sizes)), *search.declined])
+
+
+def _lower(
+    model: ir.Model,
+    settings: Settings,
+    appends: Sequence[Found],
+    whole: Lowered,
+    window: SlidingWindow | None,
+) -> LoweredStep:
     with Scope(settings).entered() as scope:
         length, rows = dims.symbol("length"), dims.symbol("rows", low=1)
+        origin = dims.symbol("origin")
+        windows = (
+            dict.fromkeys(window.axes, rows_of_window(window.size, length, origin))
+            if window
+            else {}
+        )
         outputs = {spec.name: spec for spec in whole.specs}
         cached = {found.append.output for found in appends}
         values = [value for value in dict.fromkeys(model.graph.outputs) if value.name not in cached]
@@ -86,25 +139,25 @@ def lower_step(
             model.opset_imports, collections.ChainMap(), {}, sides=sides, tail=tail, rows=rows
         )
         cache_type = kv_cache_type(whole.scope.formats)
-        inputs, pasts = _bind_inputs(model, walk, appends, outputs, length, cache_type)
-        inputs.insert(0, Input(SIZES, UINT8, (length, rows, 0), None))
+        inputs, pasts = _bind_inputs(model, walk, appends, outputs, length, cache_type, windows)
+        inputs.insert(0, Input(SIZES, UINT8, (length, rows, origin, 0), None))
 
         presents = [value for value in dict.fromkeys(model.graph.outputs) if value.name in cached]
         results = walk.finish(list(model.graph), [*values, *presents])
-        appended = []
+        appended, fed = [], {found.append.output: found.append.input for found in appends}
         for value, result in zip(presents, results[len(values) :], strict=True):
-            present = pasts[value.name or ""].present
+            present = pasts[fed[value.name or ""]].present
             if present is None or without_float_casts(result) is not present:
                 raise UnsupportedError(f'"{value.name}" is not just its past and new positions')
             appended.append(present)
-        growth = _growth([present.length - length for present in appended], inputs[1:], pasts)
+        counts = [present.length - length for present in appended]
+        growth = _axis_of(counts, inputs[1:], pasts, "new")
         if logits and not tail:
             results[0] = _last_rows(results[0], rows, -2)
         lowered = finished(scope, walk, inputs, dict(zip(values, results, strict=False)), {})
         dtypes = {past.buffer.name: past.dtype.name for past in pasts.values()}
-        return LoweredStep(
-            lowered, [present.source for present in appended], InPlace(dtypes, growth)
-        )
+        written = [present.source for present in appended]
+        return LoweredStep(lowered, written, InPlace(dtypes, growth, window), pasts)
 
 
 def _bind_inputs(
@@ -114,13 +167,16 @@ def _bind_inputs(
     outputs: Mapping[str, TensorSpec],
     length: Dim,
     cache_type: DType,
+    windows: Mapping[str, WindowRows],
 ) -> tuple[list[Input], dict[str, Past]]:
-    """The inputs, and each cache by the name of its output."""
+    """The inputs, and each cache by the name of its input."""
     specs = {spec.name: spec for spec in input_specs(model)}
     by_input = {found.append.input: found.append for found in appends}
-    axes = ((specs[name].shape or ())[append.axis] for name, append in by_input.items())
+    growing = [found.append for found in appends if not found.window]
+    axes = ((specs[append.input].shape or ())[append.axis] for append in growing)
     named_sizes = {axis: length for axis in axes if isinstance(axis, str)}
-    capacity, inputs, pasts = dims.symbol("capacity"), [], {}
+    capacity, window_capacity = dims.symbol("capacity"), dims.symbol("window_capacity")
+    inputs, pasts = [], {}
     for value, spec in zip(model.graph.inputs, specs.values(), strict=True):
         given = declared_input(value, spec, named_sizes)
         if (append := by_input.get(spec.name)) is None:
@@ -133,14 +189,16 @@ def _bind_inputs(
         later = outputs[append.output].shape or ()
         shape = [b if isinstance(b, int) else a for a, b in zip(given.shape, later, strict=True)]
         dtype = cache_type if spec.dtype == FLOAT32 else spec.dtype
-        inputs.append(Input(spec.name, dtype, replaced(shape, append.axis, capacity), None))
-        past = pasts[append.output] = Past(inputs[-1], append.axis, length)
+        window = windows.get(spec.name)
+        room = window_capacity if window else capacity
+        inputs.append(Input(spec.name, dtype, replaced(shape, append.axis, room), None))
+        past = pasts[spec.name] = Past(inputs[-1], append.axis, length, window)
         walk.bind(value, past if dtype == spec.dtype else widened(past))
     return inputs, pasts
 
 
-def _growth(
-    counts: Sequence[Dim], inputs: Sequence[Input], pasts: Mapping[str, Past]
+def _axis_of(
+    counts: Sequence[Dim], inputs: Sequence[Input], pasts: Mapping[str, Past], which: str
 ) -> tuple[str, int]:
     """The axis of an input that every count equals. It is found by trial, and then guarded."""
     buffers = {past.buffer for past in pasts.values()}
@@ -159,7 +217,7 @@ def _growth(
             for count in counts:
                 guards().equal(count, size)
             return place
-    raise UnsupportedError("no input has an axis that gives the number of new positions")
+    raise UnsupportedError(f"no input has an axis that gives the number of {which} positions")
 
 
 def _in_branch(output: ir.Value, sides: Mapping[ir.Node, bool]) -> ir.Value:

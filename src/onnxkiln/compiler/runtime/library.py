@@ -7,10 +7,19 @@ from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.llvm.linker import link
 from onnxkiln.compiler.llvm.machine import object_code
 from onnxkiln.compiler.llvm.wasm_objects import bundle
-from onnxkiln.compiler.runtime import checksum, frames, memory, pool, rows, streams, walker
+from onnxkiln.compiler.runtime import (
+    checksum,
+    frames,
+    kv_caches,
+    memory,
+    pool,
+    rows,
+    streams,
+    walker,
+)
 from onnxkiln.engine.header import Linked
 
-_PARTS = (walker, pool, memory, frames, streams)
+_PARTS = (walker, pool, memory, frames, streams, kv_caches)
 # These run for every step of a plan. Optimizing the others would add to every model's preparing.
 _HOT = {"advance", "walk", "run_parts", "take_parts"}
 

@@ -298,7 +298,7 @@ class _Fusion:
         origins = [tensor.origin]
         if isinstance(tensor, Attention):
             origins += tensor.origins
-            self._store(*[] if tensor.chunks is None else [tensor.chunks])
+            self._store(*(x for x in (tensor.chunks, tensor.sinks) if x is not None))
         fused = FusedKernel(tensor, Statement(tensor.loops, tensor.score), origins, tensor)
         self._schedule.steps.append(fused)
         self._note_reads(fused, tensor.score, _Place(tensor.loops, len(tensor.loops)))

@@ -12,10 +12,11 @@ from onnxkiln.base.formats import Format
 from onnxkiln.compiler.kernels.attention import MOST_FEATURES
 from onnxkiln.compiler.kernels.decoding import CHUNK, most_queries
 from onnxkiln.compiler.select import formats
+from onnxkiln.compiler.select.masks import require_hidden
 from onnxkiln.compiler.select.products import target_isa
 from onnxkiln.compiler.select.scaled import scaled_rows
 from onnxkiln.compiler.tensor import expr, layout, scope
-from onnxkiln.compiler.tensor.cache import Appended
+from onnxkiln.compiler.tensor.cache import Appended, cache_behind
 from onnxkiln.compiler.tensor.core import (
     Computed,
     Elementwise,
@@ -27,6 +28,7 @@ from onnxkiln.compiler.tensor.core import (
 )
 from onnxkiln.compiler.tensor.evaluate import value
 from onnxkiln.compiler.tensor.expr import FLOAT16, FLOAT32, Expr, Op
+from onnxkiln.compiler.tensor.maths import Reduction
 from onnxkiln.compiler.tensor.movement import (
     contiguous_along,
     copy,
@@ -36,9 +38,10 @@ from onnxkiln.compiler.tensor.movement import (
     replaced,
     static,
     stride,
+    take,
 )
 from onnxkiln.compiler.tensor.operands import Operands
-from onnxkiln.compiler.tensor.operations import Attention, AttentionChunks, Template
+from onnxkiln.compiler.tensor.operations import Attention, AttentionChunks, Joined, Template
 from onnxkiln.sizes import dims
 from onnxkiln.sizes.dims import Dim, Shape, Symbol
 
@@ -65,14 +68,18 @@ def fused_attention(weights: Tensor, values: Tensor, batch: Shape) -> Tensor | N
             source, has_nan_guard = kept, True
         else:
             return None
+    scores, sinks = softmax.scores, None
+    if source.shape[-1] == weights.shape[-1] + 1:
+        scores, sinks = _without_sinks(scores)
     try:
-        if index[-1] != position[-1] or source.shape[-1] != weights.shape[-1]:
+        if index[-1] != position[-1] or scores.shape[-1] != weights.shape[-1]:
             raise _Declined("the softmax is not along the keys")
         if any(loops[2] in dims.symbols(other) for other in index[:-1]):
             raise _Declined("the softmax is not along the keys")
         values = expand(values, (*batch, *values.shape[-2:]))
         zero_rows = ZeroRows.ALL_NAN if has_nan_guard else softmax.zero_rows
-        return _build(source.origin, softmax.scores, index, loops, values, zero_rows)
+        sinks = None if sinks is None else _sinks_by_head(sinks, index, loops)
+        return _build(source.origin, scores, index, loops, values, zero_rows, sinks)
     except _Declined as reason:
         scope.current().report("fused attention", str(reason))
         return None
@@ -90,6 +97,31 @@ def _without_nan_guard(x: Tensor) -> Tensor | None:
     return None
 
 
+def _without_sinks(scores: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The two parts of scores to which a column of attention sinks was joined."""
+    match scores:
+        # Softmax subtracts each row's maximum anyway.
+        case Elementwise(op=Op.SUB, sources=(x, Reduction() as peak)) if peak.sources == (x,):
+            is_by_row = peak.shape == (*x.shape[:-1], 1)
+            folds = peak.define((0,) * peak.rank).folds()
+            if is_by_row and [fold.op for fold in folds] == [Op.MAX]:
+                return _without_sinks(x)
+        case Joined(sources=(first, last)) if first.shape[-1] + 1 == scores.shape[-1]:
+            return first, last
+    return scores, None
+
+
+def _sinks_by_head(sinks: Tensor, index: Shape, loops: tuple[Symbol, ...]) -> Tensor:
+    head, query, _ = loops
+    if query in dims.symbols(locate(sinks, (*index[:-1], 0))[1]):
+        raise _Declined("each query has a sink of its own")
+
+    def define(at: Shape) -> Expr:
+        return expr.Rewriter({head: at[0], query: 0})(sinks.at((*index[:-1], 0)))
+
+    return Computed(FLOAT32, [expr.extent(head)], define, [sinks])
+
+
 def _build(
     softmax: expr.Origin,
     scores: Tensor,
@@ -97,6 +129,7 @@ def _build(
     loops: tuple[Symbol, ...],
     values: Tensor,
     zero_rows: ZeroRows,
+    sinks: Tensor | None,
 ) -> Tensor:
     (left, right), chain = _chain_to_product(scores)
     _, query, key = loops
@@ -136,6 +169,11 @@ def _build(
     for factor in factors:
         scaled = expr.apply(Op.MUL, scaled, factor.at([0] * factor.rank))
     score = expr.replace(score, lambda node: scaled if isinstance(node, expr.Result) else None)
+    if (start := _window_start(operands[1], values)) != 0:
+        require_hidden(score, loops, values.shape[:-2], start)
+        loops = (*loops[:2], expr.loop(count := expr.extent(key) - start))
+        score = expr.Rewriter({key: start + loops[2].dim})(score)
+        operands[1], values = (take(x, x.rank - 2, start, count) for x in (operands[1], values))
     q, k = _in_rows(operands[0]), _in_rows(_as_stored(operands[1]))
     # Values are read down their columns. A copy pays if they are read for as many queries.
     by_head = expr.extent(query) == expr.extent(key) or isinstance(values.anchor, Template)
@@ -150,7 +188,13 @@ def _build(
     format_ = formats.record(Format.F32 if is_streamed else format_)
     if format_ is Format.INT16:
         q, k = (scaled_rows(operand, Operands.INT16) for operand in operands)
-    return Attention((q, k, v), loops, score, zero_rows, order, origins, chunks, format_)
+    return Attention((q, k, v), loops, score, zero_rows, order, origins, chunks, format_, sinks)
+
+
+def _window_start(*operands: Tensor) -> Dim:
+    """The first key that a stream's step reads, if keys or values are a cache with a window."""
+    caches = (cache_behind(_as_stored(x)) for x in operands)
+    return next((x.window.start for x in caches if x is not None and x.window), 0)
 
 
 def _chunks(

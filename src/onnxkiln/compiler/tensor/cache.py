@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from onnxkiln.compiler.tensor.core import Elementwise, Input, Tensor, View, elementwise
-from onnxkiln.compiler.tensor.expr import FLOAT16, Op
+from onnxkiln.compiler.tensor.expr import FLOAT16, Op, loops_over
 from onnxkiln.compiler.tensor.operations import Assembly, Piece
 from onnxkiln.compiler.tensor.scope import current, guards
 from onnxkiln.sizes.dims import Dim, Shape
@@ -17,30 +19,40 @@ class Appended(Assembly):
         self.buffer = buffer
 
 
-class Filled(View):
-    """The first `length` positions of a buffer."""
+class WindowRows(NamedTuple):
+    """Which positions of a cache with a sliding window matter to a step."""
 
-    def __init__(self, buffer: Tensor, axis: int, length: Dim) -> None:
+    origin: Dim  # The position in the first row of its buffer.
+    start: Dim  # The step reads none before this one.
+
+
+class Filled(View):
+    """The first `length` positions of a cache. With a window, only the last are in its buffer."""
+
+    def __init__(self, buffer: Tensor, axis: int, length: Dim, window: WindowRows | None) -> None:
         shape = (*buffer.shape[:axis], length, *buffer.shape[axis + 1 :])
-        super().__init__(buffer, shape, lambda index: index)
-        self.axis, self.length = axis, length
+        origin = window.origin if window else 0
+        super().__init__(buffer, shape, lambda index: _shifted(index, axis, -origin))
+        self.axis, self.length, self.window = axis, length, window
 
 
 class Past(Filled):
     """A cache before this step. It can be appended to once, and not in a branch or a loop."""
 
-    def __init__(self, buffer: Input, axis: int, length: Dim) -> None:
-        super().__init__(buffer, axis, length)
+    def __init__(self, buffer: Input, axis: int, length: Dim, window: WindowRows | None) -> None:
+        super().__init__(buffer, axis, length, window)
         self.buffer, self._scope = buffer, current()
         self.present: Filled | None = None
 
     def append(self, new: Tensor) -> Tensor:
         """The past followed by `new`, whose other axes must be known to match."""
         axis, length = self.axis, self.length + new.shape[self.axis]
-        guards().ordered(length, self.buffer.shape[axis], "{} positions exceed a capacity of {}")
+        origin = self.window.origin if self.window else 0
+        message = "{} positions exceed a capacity of {}"
+        guards().ordered(length - origin, self.buffer.shape[axis], message)
 
         def place(index: Shape) -> Shape:
-            return (*index[:axis], index[axis] + self.length, *index[axis + 1 :])
+            return _shifted(index, axis, self.length - origin)
 
         stored = new
         if self.dtype == FLOAT16 != new.dtype:  # An infinite key would make every score NaN.
@@ -48,10 +60,27 @@ class Past(Filled):
             stored = elementwise(Op.CAST, clipped, dtype=FLOAT16)
         elif self.dtype != new.dtype:
             stored = elementwise(Op.CAST, new, dtype=self.dtype)
-        self.present = Filled(Appended(self.buffer, Piece(stored, place)), axis, length)
+        self.present = Filled(
+            Appended(self.buffer, Piece(stored, place)), axis, length, self.window
+        )
         if self.dtype == new.dtype:
             return self.present
         return elementwise(Op.CAST, self.present, dtype=new.dtype)
+
+
+def _shifted(index: Shape, axis: int, by: Dim) -> Shape:
+    return (*index[:axis], index[axis] + by, *index[axis + 1 :])
+
+
+def cache_behind(x: Tensor) -> Filled | None:
+    """The present cache of which `x` is a view `[..., position, feature]`, if there is one."""
+    loops = loops_over(x.shape)
+    index: Shape = tuple(loop.dim for loop in loops)
+    while isinstance(x, View) and not isinstance(x, Filled):
+        index, x = tuple(x.place(index)), x.source
+    if not isinstance(x, Filled) or isinstance(x, Past):
+        return None
+    return x if index[x.axis] == loops[-2].dim else None
 
 
 def without_float_casts(x: Tensor) -> Tensor:

@@ -110,11 +110,11 @@ def _from_sources(tensor: Tensor, known: Mapping[Tensor, Array]) -> Array:
     if tensor.size == 0:
         return np.empty(shape, tensor.dtype)
     loops = expr.loops_over(shape)
-    grid = _Grid(dict(zip(loops, np.indices(shape, sparse=True), strict=True)), known)
+    grid = Grid(dict(zip(loops, np.indices(shape, sparse=True), strict=True)), known)
     return np.broadcast_to(grid.value(tensor.define(expr.index_of(loops))), shape)
 
 
-class _Grid:
+class Grid:
     """Evaluates an expression at every index at once."""
 
     def __init__(self, loops: Mapping[Any, Array], known: Mapping[Tensor, Array]) -> None:
@@ -122,7 +122,7 @@ class _Grid:
 
     def value(self, node: Expr) -> Array:
         args = [self.value(arg) for arg in node.args]
-        sizes = [self._index(dim) for dim in node.dims]
+        sizes = [self.index(dim) for dim in node.dims]
         match node:
             case expr.Number():
                 return np.array(node.value, node.dtype)
@@ -148,7 +148,7 @@ class _Grid:
             case _:
                 assert_never(node)
 
-    def _index(self, dim: Dim) -> Any:
+    def index(self, dim: Dim) -> Any:
         terms = dims.terms(dim).items()
         return sum(math.prod(map(self._atom, monomial), start=c) for monomial, c in terms)
 
@@ -157,7 +157,7 @@ class _Grid:
             return self.value(atom.expr)
         if not isinstance(atom, Derived):
             return self._loops[atom]
-        first, *others = map(self._index, atom.operands)
+        first, *others = map(self.index, atom.operands)
         match atom.operation:
             case SizeOp.FLOOR:
                 return first // np.maximum(others[0], 1)

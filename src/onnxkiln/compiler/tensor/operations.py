@@ -301,6 +301,8 @@ class Attention(Tensor):
     query and the key. Keys and values may be float16. In a run in which `chunks` has queries, the
     result is joined from it. Otherwise the operands of both products are rounded as `format` says.
     In int16 only the first product is, and queries and keys come as `ScaledRows`.
+
+    `sinks` has a score for each head, which takes its share of the softmax but has no value.
     """
 
     def __init__(
@@ -313,11 +315,12 @@ class Attention(Tensor):
         origins: Sequence[Origin],
         chunks: AttentionChunks | None,
         format_: Format,
+        sinks: Tensor | None,
     ) -> None:
         query, _, value = operands
         super().__init__(FLOAT32, (*query.shape[:-1], value.shape[-1]), order, operands)
         self.loops, self.score, self.zero_rows, self.origins = loops, score, zero_rows, origins
-        self.chunks, self.format = chunks, format_
+        self.chunks, self.format, self.sinks = chunks, format_, sinks
 
 
 class Operation(Tensor):

@@ -44,6 +44,11 @@ static int status_of(kiln_stream *stream, int64_t result, int64_t positions) {
     case STREAM_TOO_FAR:
         return fail(KILN_BAD_INPUT, "cannot rewind %lld positions: the stream holds %lld",
                     (long long)positions, detail);
+    case STREAM_EVICTED:
+        return fail(KILN_BAD_INPUT,
+                    "cannot rewind %lld positions: the sliding window has moved on, "
+                    "and the stream can rewind only %lld",
+                    (long long)positions, detail);
     default: return KILN_OK;
     }
 }

@@ -28,6 +28,7 @@ Branches = tuple[tuple[ir.Node, bool], ...]  # The Ifs on the way, and the side 
 class Found(NamedTuple):
     append: Append
     branches: Branches
+    window: int | None = None  # For a bounded cache: see `base.state.SlidingWindow`.
 
 
 class _Cache(NamedTuple):
@@ -47,6 +48,17 @@ def find_appends(model: ir.Model) -> list[Found]:
         Found(Append(str(cache.input.name), str(cache.output.name), cache.axis), cache.branches)
         for cache in _caches(model)
         if not operator(cache.node).cache_window()
+    ]
+
+
+def find_bounded_caches(model: ir.Model) -> list[Found]:
+    """Those that start as one window, and that only their own operator looks into."""
+    return [
+        Found(Append(str(cache.input.name), str(cache.output.name), cache.axis), (), window)
+        for cache in _caches(model)
+        if (window := operator(cache.node).cache_window()) and not cache.branches
+        if not isinstance(size := _declared(cache.input)[cache.axis], int) or size == window
+        if _readers(cache.input) == [cache.node] and not _readers(cache.node.outputs[cache.made])
     ]
 
 
@@ -154,6 +166,17 @@ def _is_always_empty(value: ir.Value) -> bool:
     maker = made_by(source := _before_casts(value), "Constant")
     tensor = constant_tensor(maker) if maker else source.const_value
     return 0 in _declared(value) if tensor is None else tensor.size == 0
+
+
+def _readers(value: ir.Value) -> list[ir.Node]:
+    """The nodes that use a value, or a cast of it."""
+    return [
+        reader
+        for node, _ in value.uses()
+        for reader in (
+            _readers(node.outputs[0]) if made_by(node.outputs[0], "Identity", "Cast") else [node]
+        )
+    ]
 
 
 def _is_read_only_in(value: ir.Value, inside: Collection[ir.Graph]) -> bool:

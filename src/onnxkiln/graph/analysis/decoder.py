@@ -28,6 +28,13 @@ def scores_its_vocabulary(model: ir.Model) -> bool:
     return decoder is not None and decoder.scores_its_vocabulary(shapes.get(decoder.logits or ""))
 
 
+def input_roles(model: ir.Model) -> dict[str, InputRole]:
+    """Also of a decoder that takes embeddings in place of tokens."""
+    if decoder := _without_lengths(model):
+        return dict(decoder.roles)
+    return {spec.name: role for spec in input_specs(model) if (role := role_named(spec.name))}
+
+
 def _without_lengths(model: ir.Model) -> DecoderSpec | None:
     inputs, outputs = input_specs(model), output_specs(model)
     if not any(spec.dtype.kind in "iu" for spec in inputs):

@@ -1,5 +1,6 @@
 """A decoder's sessions, and what each of their inputs is for."""
 
+import bisect
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,12 +12,15 @@ from onnxkiln.base.errors import InputError, ModelError
 from onnxkiln.base.runner import Request, Watch
 from onnxkiln.base.signature import Signature, listed
 from onnxkiln.base.specs import LONGEST_AXIS, Array, TensorSpec
-from onnxkiln.base.state import first_shape
+from onnxkiln.base.state import SlidingWindow, first_shape
 from onnxkiln.graph.conventions import role_named, usual_pairs
 from onnxkiln.runtime.session import Session, executor_of
 from onnxkiln.runtime.stream import Stream, can_rewind
 
 _ENCODED, _ENCODER_MASK = "encoder_hidden_states", "encoder_attention_mask"
+# How far back a cache with a sliding window can go. A call that must go further needs a snapshot.
+_MAX_REWIND = 256
+_ROUNDING_ROWS = 48  # The runtime rounds the rows of such a cache up, and adds a header.
 
 
 class Decoder:
@@ -57,22 +61,41 @@ class Decoder:
         self.vocabulary = size if isinstance(size, int) else None
         with self.stream() as stream:
             self.can_rewind = can_rewind(stream)
-        self._fixed_bytes, self._position_bytes = _state_sizes(session, self.pairs)
+        in_place = executor_of(session).interface.in_place
+        self._window = in_place.window if in_place else None
+        self._sizes = _state_sizes(session, self.pairs, self._window)
+        self._window_rows = LONGEST_AXIS
+        if self._window and self.spec.takes_chunks and self.spec.longest_chunked == LONGEST_AXIS:
+            longest_step = max(self.spec.length_limits, default=0)  # Beyond the usual one.
+            self._window_rows = self._window.room + _MAX_REWIND + longest_step + _ROUNDING_ROWS
 
     @property
     def can_speculate(self) -> bool:
         return self.spec.is_cut_invariant and self.can_rewind
 
+    @property
+    def needs_snapshots(self) -> bool:
+        """Whether a state may lose a position that a later call would go on from."""
+        return not self.can_rewind or self._window is not None
+
+    def is_losing(self, position: int, fed: int) -> bool:
+        """Whether a state of `fed` tokens may not get back to `position` after another step."""
+        if self.can_rewind and self._window:
+            return fed > max(position, self._window.size) + _MAX_REWIND
+        return fed >= position
+
     def stream(self) -> Stream:
-        return self.session.stream(self.pairs)
+        return self.session.stream(self.pairs, max_rewind=_MAX_REWIND)
 
     def state_bytes(self, positions: int) -> int:
-        return self._fixed_bytes + positions * self._position_bytes
+        fixed, growing, windowed = self._sizes
+        return fixed + positions * growing + min(positions, self._window_rows) * windowed
 
     def positions_within(self, memory: int) -> int:
         """The longest text whose state fits in this many bytes."""
-        left = max(memory - self._fixed_bytes, 0)
-        return left // self._position_bytes if self._position_bytes else left and LONGEST_AXIS
+        if memory <= self._sizes.fixed:
+            return 0
+        return bisect.bisect_right(range(1, LONGEST_AXIS + 1), memory, key=self.state_bytes)
 
     def first_state(self, earlier: Mapping[str, Array]) -> dict[str, Array]:
         return {name: earlier[source] for name, source in self._states.items()}
@@ -89,12 +112,21 @@ class Decoder:
         return {spec.name: step_input(spec, role, tokens, past, rows) for spec, role in fed}
 
 
-def _state_sizes(session: Session, pairs: Mapping[str, str]) -> tuple[int, int]:
-    """The bytes of the fixed part of the state, and of each position of the part that grows."""
+class _StateSizes(NamedTuple):
+    """In bytes: the fixed part, and a position of the caches without and with a sliding window."""
+
+    fixed: int
+    growing: int
+    windowed: int
+
+
+def _state_sizes(
+    session: Session, pairs: Mapping[str, str], window: SlidingWindow | None
+) -> _StateSizes:
     interface = executor_of(session).interface
     specs = {spec.name: spec for spec in (*interface.outputs, *interface.inputs)}
     stored = interface.in_place.dtypes if interface.in_place else {}
-    fixed = growing = 0
+    fixed = growing = windowed = 0
     for output, name in pairs.items():
         if specs[name].shape is None or output in interface.state.placeholders:
             continue
@@ -102,8 +134,13 @@ def _state_sizes(session: Session, pairs: Mapping[str, str]) -> tuple[int, int]:
         size = (
             math.prod(filter(None, shape)) * np.dtype(stored.get(name, specs[name].dtype)).itemsize
         )
-        fixed, growing = (fixed, growing + size) if 0 in shape else (fixed + size, growing)
-    return fixed, growing
+        if window and name in window.axes:
+            windowed += size // (shape[window.axes[name]] or 1)
+        elif 0 in shape:
+            growing += size
+        else:
+            fixed += size
+    return _StateSizes(fixed, growing, windowed)
 
 
 def _roles_of(

@@ -2,7 +2,8 @@
 
 A call resumes only where that gives the same bits as reading its whole prompt: see
 `DecoderSpec.resume_point`. A state that can rewind serves any prefix of its text. One that cannot,
-such as a hybrid model's, serves only texts that begin with all of its own.
+such as a hybrid model's, serves only texts that begin with all of its own. One with a sliding
+window lies between the two, as it can rewind only so far.
 
 One thread at a time uses the cache. An interruption can lose an entry, but not damage one.
 """
@@ -13,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxkiln.base.specs import Array
-from onnxkiln.runtime.stream import Stream, fork_prefix, state_bytes
+from onnxkiln.runtime.stream import Stream, earliest_length, fork_prefix, state_bytes
 from onnxkiln.tasks.generation.decoder import Decoder
 
 _MOST_ENTRIES = 256  # Each call compares its prompt with all of them.
@@ -28,6 +29,7 @@ class Entry(NamedTuple):
     tokens: Array  # Those that may be reused. A stream that can rewind may hold more.
     fed: int  # How many the stream holds.
     stream: Stream
+    earliest: int  # The fewest that it can rewind to.
     nbytes: int = 0
 
 
@@ -57,7 +59,8 @@ class PrefixCache:
     def entry(self, tokens: Sequence[int], fed: int, prompt_length: int, stream: Stream) -> Entry:
         """Describe a call's state."""
         reusable = fed if self._decoder.spec.resumes_anywhere else min(fed, prompt_length)
-        return Entry(np.array(tokens[:reusable], np.int64), fed, stream)
+        earliest = earliest_length(stream) if self._decoder.can_rewind else fed
+        return Entry(np.array(tokens[:reusable], np.int64), fed, stream, earliest)
 
     def find(self, text: Array, running: Iterable[Entry]) -> Match:
         """The cached or running call that has read the most of `text`."""
@@ -70,13 +73,15 @@ class PrefixCache:
         usable = [self._usable(each, n, length) for each, n in zip(entries, shared, strict=True)]
         fed = max(usable, default=0)
         best = entries[usable.index(fed)] if fed else None
-        if decoder.can_rewind:
-            is_close = best is not None and len(best.tokens) - fed <= _MOST_LOST
-            return Match(best, fed, is_close and usable.index(fed) < len(self._entries))
+        is_close = decoder.can_rewind and best is not None and len(best.tokens) - fed <= _MOST_LOST
+        may_take_over = is_close and usable.index(fed) < len(self._entries)
         # Where this text parts from an earlier one, as after a system prompt, the next may too.
-        wanted = (max(shared, default=0), length - _TEMPLATE_TAIL)
+        wanted = (
+            (max(shared, default=0), length - _TEMPLATE_TAIL) if decoder.needs_snapshots else ()
+        )
         points = {decoder.spec.resume_point(length, at_most) for at_most in wanted}
-        return Match(best, fed, snapshots=sorted(point for point in points if point > fed))
+        first = fed if may_take_over else fed + 1  # An entry that is copied stays in the cache.
+        return Match(best, fed, may_take_over, sorted(x for x in points if x >= first))
 
     def blank(self) -> Stream:
         stream = self._spare.pop() if self._spare else self._decoder.stream()
@@ -111,12 +116,12 @@ class PrefixCache:
         if not (shared and is_alike and entry.fed <= spec.longest_chunked):
             return 0
         point = spec.resume_point(length, shared)
-        return point if self._decoder.can_rewind or point == entry.fed else 0
+        return point if entry.earliest <= point <= entry.fed else 0
 
     def _covers(self, new: Entry, old: Entry) -> bool:
         """Whether the new entry serves every text that the old one serves."""
         spec = self._decoder.spec
-        if not self._decoder.can_rewind and old.fed != new.fed:
+        if new.earliest > old.earliest:
             return False
         is_alike = spec.last_limit(old.fed) == spec.last_limit(new.fed)
         return is_alike and common_length(old.tokens, new.tokens) == len(old.tokens)

@@ -25,6 +25,7 @@ from onnxkiln.runtime.stream import (
     Step,
     Stream,
     checkpoint,
+    fork_prefix,
     has_room_for,
     prefault,
     reserve,
@@ -410,5 +411,22 @@ class Steps:
             raise answer
         member.generation.accept(answer[self._decoder.logits], span.stop, guesses)
         member.before_step = None
-        if span.stop in member.snapshots:
-            self._cache.keep(self._entry(member, stream.fork()))
+        self._keep_snapshots(member, stream)
+
+    def _keep_snapshots(self, member: _Member, stream: Stream) -> None:
+        """Copy the state at each position that the next step may put out of its reach."""
+        decoder, generation = self._decoder, member.generation
+        spec, fed = decoder.spec, generation.progress.fed
+        due = [position for position in member.snapshots if decoder.is_losing(position, fed)]
+        member.snapshots = member.snapshots[len(due) :]
+        for position in due:
+            if position == fed:
+                copy = stream.fork()
+            elif self._entry(member, stream).earliest <= position and (
+                spec.last_limit(position) == spec.last_limit(fed) and fed <= spec.longest_chunked
+            ):
+                copy = fork_prefix(stream, position, position, decoder.stream())
+            else:
+                continue
+            tokens, prompt_length = generation.tokens, generation.prompt_length
+            self._cache.keep(self._cache.entry(tokens, position, prompt_length, copy))

@@ -35,7 +35,6 @@ from onnxkiln.compiler.tensor.maths import (
 from onnxkiln.compiler.tensor.movement import (
     concat,
     expand,
-    pad,
     replaced,
     reshape,
     take,
@@ -210,7 +209,7 @@ def group_query_attention(
             rotate(x, take(cos, 1, 0, x.shape[2]), take(sin, 1, 0, x.shape[2]), rotary_interleaved)
             for x in (query, key)
         )
-    if sliding_window_cache:
+    if sliding_window_cache and cache is None:
         if past_key is None or past_value is None or past_key.rank != 4 or local_window_size < 1:
             raise ModelError("sliding_window_cache needs a past of rank 4 and a local_window_size")
         guards().equal(key.shape[2], query.shape[2], "there are {} new keys for {} queries")
@@ -226,21 +225,20 @@ def group_query_attention(
 
     if sinks is None and smooth_softmax == 1:
         sinks = constant([0] * num_heads, query.dtype)
-    # A sink is one more key, which has a score of its own and no value.
-    extra = int(sinks is not None)
-    scores = capped(scaled_scores(query, _longer(key, 2, extra), scale or None), softcap)
+    scores = capped(scaled_scores(query, key, scale or None), softcap)
     if bias is not None:
-        scores = scores + expand(_longer(_cut(bias, step.total), 3, extra), scores.shape)
+        scores = scores + expand(_cut(bias, step.total), scores.shape)
     scores = within(scores, last=step.last_seen if causal else step.ends)
     if windowed := local_window_size >= 0:
         # ONNX Runtime has two kernels, which differ on the window of a query that is padding.
-        anchor = step.last_seen if causal and (extra or softcap) else unsqueeze(step.places, 1, 3)
+        stops_at_end = causal and (sinks is not None or softcap)
+        anchor = step.last_seen if stops_at_end else unsqueeze(step.places, 1, 3)
         scores = within(scores, first=anchor + (1 - local_window_size))
-    if sinks is not None:
-        is_key = positions(scores.shape, 3) < scalar(step.total)
-        scores = where(is_key, scores, unsqueeze(with_shape(sinks, [num_heads], "head_sink"), 1, 2))
+    if sinks is not None:  # A sink is one more score, which has no value.
+        sinks = unsqueeze(with_shape(sinks, [num_heads], "head_sink"), 1, 2)
+        scores = concat([scores, expand(sinks, (*scores.shape[:3], 1))], 3)
     weights = zero_fully_masked_rows(softmax(scores)) if windowed else softmax(scores)
-    return [merge_heads(attend(weights, _longer(value, 2, extra))), *present]
+    return [merge_heads(attend(take(weights, 3, 0, step.total), value)), *present]
 
 
 @scope.cached
@@ -254,10 +252,6 @@ def _given_places(places: Tensor, step: _Step) -> Tensor:
     flat = reshape(cast(places, INT64), [places.size])
     read = View(flat, (batch, length), lambda at: [(at[0] * length + at[1]) * later])
     return read + positions(read.shape, 1) * scalar(1 - later)
-
-
-def _longer(x: Tensor, axis: int, extra: int) -> Tensor:
-    return pad(x, [(0, extra if other == axis else 0) for other in range(x.rank)])
 
 
 def _operands(

@@ -345,6 +345,11 @@ export class Engine {
         throw new RangeError(
           `cannot rewind ${parameters[0]} positions: the stream holds ${detail}`,
         );
+      case ABI.STREAM_EVICTED:
+        throw new RangeError(
+          `cannot rewind ${parameters[0]} positions: the sliding window has moved on, ` +
+            `and the stream can rewind only ${detail}`,
+        );
     }
     return result;
   }
