@@ -21,6 +21,11 @@ _CONSTANTS = {
     "limit": 300,
     "real_limit": 300.0,
     "low": -1e9,
+    "lowest": float(np.finfo(np.float32).min),
+    "shown": 0.0,
+    "window": 30,
+    "middle": [1, 2],
+    "sinks": np.float32([0.5, 3]),
     "in_heads": [0, 0, 2, HEAD],
     "joined": [0, 0, 2 * HEAD],
 }
@@ -61,7 +66,7 @@ def _decoder(prelude, layer, last_axis):
     return build(text, used, opset=18, ir_version=10, domains={"com.microsoft": 1})
 
 
-def rotary_decoder(tables=ONE_TABLE, attributes=""):
+def rotary_decoder(tables=ONE_TABLE, attributes="", sinks=False):
     """As onnxruntime-genai builds them, with a name for the head size. `tables` makes cos, sin."""
     prelude = f"""total32 = Cast<to = 6>(total)
         counts = ReduceSum<keepdims = 0>(attention_mask, axis)
@@ -69,10 +74,12 @@ def rotary_decoder(tables=ONE_TABLE, attributes=""):
         last32 = Cast<to = 6>(last)
         {tables}"""
 
+    rest = ', "", "", sinks' * sinks
+
     def layer(n):
         return f"""y{n}, "present.{n}.key", "present.{n}.value" = com.microsoft.GroupQueryAttention
             <num_heads = 2, kv_num_heads = 2, do_rotary = 1 {attributes}>
-            (q{n}, k{n}, v{n}, "past.{n}.key", "past.{n}.value", last32, total32, cos, sin)"""
+            (q{n}, k{n}, v{n}, "past.{n}.key", "past.{n}.value", last32, total32, cos, sin{rest})"""
 
     return _decoder(prelude, layer, "kv_cache_dim")
 
@@ -86,7 +93,28 @@ def masked_decoder(rows, columns, diagonal):
         mask_size = Concat<axis = 0>(rows, columns)
         all_low = Expand(low, mask_size)
         bias = Trilu(all_low, {diagonal})"""
+    return _decoder_with_bias(prelude)
 
+
+IN_WINDOW = "edge = Sub(queries, window)  near = Greater(keys, edge)"
+
+
+def window_decoder(near=IN_WINDOW, low="lowest"):
+    """As optimum exports them, with a window only in the mask, which shows the `near` keys."""
+    return _decoder_with_bias(f"""past = Sub(total, new)
+        keys = Range(zero, total, one)
+        places = Range(past, total, one)
+        queries = Unsqueeze(places, axis)
+        {near}
+        earlier = LessOrEqual(keys, queries)
+        flags = Cast<to = 9>(attention_mask)
+        real = Unsqueeze(flags, middle)
+        both = And(earlier, near)
+        visible = And(both, real)
+        bias = Where(visible, shown, {low})""")
+
+
+def _decoder_with_bias(prelude):
     def layer(n):
         heads = "".join(
             f"""{x}s{n} = Reshape({x}{n}, in_heads)

@@ -17,6 +17,8 @@ PROMPT, COUNT, START = [5, 90, 17, 33, 250, 8, 61, 44, 12, 100], 12, 3
 COMMON = {"vocab_size": 300, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
 # Longer than a chunk of a prompt, and just short of the end of Phi-3's short rotary table.
 LONG_PROMPT, SHORT_TABLE = (PROMPT * 30)[:295], 300
+# So long that a cache with a sliding window has had to slide.
+BEYOND_THE_WINDOW = (PROMPT * 90)[:895]
 LAYERS = {
     "hidden_size": 64,
     "intermediate_size": 96,
@@ -209,6 +211,8 @@ for build in map(globals().get, sys.argv[3:]):
     torch.manual_seed(0)
     model, task, inputs = build()
     folder, prompt = Path(sys.argv[1], build.__name__), [START, 7] if inputs else text
+    if getattr(model.config, "sliding_window", None):
+        prompt = BEYOND_THE_WINDOW
     expected = greedy(model.eval(), prompt, inputs)
     export(model, task, folder)
     arguments = {"prompt": prompt, "inputs": inputs and {n: x.tolist() for n, x in inputs.items()}}

@@ -21,6 +21,7 @@ pytestmark = [
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 EXPORT = Path(__file__).with_name("export_architectures.py")
+WINDOWED = ("mistral", "gemma2", "gemma3", "gpt_oss")
 
 
 def output_of(*command, **options):
@@ -37,12 +38,14 @@ def generates_what_transformers_does(folder, target="native"):
         assert [token.id for token in tokens] == expected, (folder.name, target)
         assert generator.report.check.status == "passed", (folder.name, target)
         if target == "native":
-            assert "append_in_place" in [rewrite.name for rewrite in generator.report.rewrites]
+            rewrites = [rewrite.name for rewrite in generator.report.rewrites]
+            assert "append_in_place" in rewrites, folder.name
+            assert ("sliding_window" in rewrites) == (folder.name in WINDOWED), folder.name
 
 
 def test_optimums_exports(tmp_path):
-    """Mistral's sliding window is a mask, and Qwen3-MoE's experts are spelled out."""
-    names = ("llama", "llama_float16", "mistral", "qwen3_moe", "gpt2", "t5", "whisper")
+    """Sliding windows are masks, and experts and attention sinks are spelled out."""
+    names = ("llama", "llama_float16", *WINDOWED, "qwen3_moe", "gpt2", "t5", "whisper")
     output_of(LIBRARIES_PYTHON, "-P", EXPORT, tmp_path, "optimum", *names)
     for name in names:
         generates_what_transformers_does(tmp_path / name)
@@ -57,7 +60,7 @@ def test_onnxruntime_genais_exports(tmp_path):
 
 
 def test_experts_hybrids_and_float16_from_onnxruntime_genai(tmp_path):
-    names = ("gpt_oss", "lfm2_moe_int4", "qwen3_5_moe", "qwen3_float16")
+    names = ("gpt_oss", "lfm2_moe_int4", "qwen3_5", "qwen3_5_moe", "qwen3_float16")
     output_of(export_python("onnxruntime-genai"), "-P", EXPORT, tmp_path, "genai", *names)
     for name in names:
         generates_what_transformers_does(tmp_path / name)

@@ -8,7 +8,7 @@ from onnxkiln.compiler.tensor.core import Elementwise, Input, Tensor, View, elem
 from onnxkiln.compiler.tensor.expr import FLOAT16, Op, loops_over
 from onnxkiln.compiler.tensor.operations import Assembly, Piece
 from onnxkiln.compiler.tensor.scope import current, guards
-from onnxkiln.sizes.dims import Dim, Shape
+from onnxkiln.sizes.dims import Dim, Shape, is_equal
 
 
 class Appended(Assembly):
@@ -80,7 +80,9 @@ def cache_behind(x: Tensor) -> Filled | None:
         index, x = tuple(x.place(index)), x.source
     if not isinstance(x, Filled) or isinstance(x, Past):
         return None
-    return x if index[x.axis] == loops[-2].dim else None
+    # A cache of one position may be broadcast, but then no window has left anything out.
+    position = loops[-2].dim
+    return x if index[x.axis] in (position, position * (1 - is_equal(x.length, 1))) else None
 
 
 def without_float_casts(x: Tensor) -> Tensor:
