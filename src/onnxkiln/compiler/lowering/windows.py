@@ -6,7 +6,8 @@ nothing about other steps, so `select/masks.py` guards each one that leaves keys
 """
 
 import functools
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,13 @@ from onnxkiln.sizes import dims
 from onnxkiln.sizes.dims import Atom, Dim, Symbol
 
 _LONGEST_WINDOW = 1 << 17
-_FOLDS = {Op.ADD: np.sum, Op.MUL: np.prod, Op.MIN: np.min, Op.MAX: np.max}
+_MOST_TERMS = 1 << 24  # Of a reduction within a mask.
+_FOLDS: Mapping[Op, Callable[..., Any]] = {
+    Op.ADD: np.sum,
+    Op.MUL: np.prod,
+    Op.MIN: np.min,
+    Op.MAX: np.max,
+}
 
 
 def room_for(size: int) -> int:
@@ -117,12 +124,12 @@ class WindowSearch:
     def _text(self, past: int, new: int) -> tuple[dict[Any, Any], dict[Tensor, Array]]:
         """The free sizes, and the inputs that have a role, in a step of one sequence."""
         step_sizes, *inputs = self._step.inputs
-        known: list[tuple[Dim, int]] = [*zip(step_sizes.shape, (past, new), strict=False)]
+        (count,) = (x.shape[self._growth[1]] for x in inputs if x.name == self._growth[0])
+        new = count if isinstance(count, int) else new
+        known = [*zip(step_sizes.shape, (past, new), strict=False), (count, new)]
         arrays: dict[Tensor, Array] = {}
         for x in inputs:
-            if x.name == self._growth[0]:
-                known.append((x.shape[self._growth[1]], new))
-            if role := self._roles.get(x.name):
+            if (role := self._roles.get(x.name)) and x.rank in role.ranks:
                 shape = tuple(size if isinstance(size, int) else None for size in x.shape)
                 tokens = np.zeros((1, new), np.int64)
                 arrays[x] = step_input(TensorSpec(x.name, x.dtype, shape), role, tokens, past)
@@ -160,6 +167,9 @@ class _Sample(Grid):
         if isinstance(node, expr.Fold):
             rank = max(map(np.ndim, self._loops.values()))
             turns = np.arange(self.index(expr.extent(node.index))).reshape(-1, *[1] * rank)
+            outer = (np.size(self._loops.get(symbol, 1)) for symbol in node.symbols)
+            if turns.size * math.prod(outer) > _MOST_TERMS:
+                raise _Unknown
             body = _Sample({**self._loops, node.index: turns}, self._arrays).value(node.body)
             terms = np.broadcast_arrays(body, turns)[0]
             return np.asarray(_FOLDS[node.op](terms, 0, initial=expr.identity(node.op, node.dtype)))
