@@ -63,6 +63,26 @@ def test_it_runs_in_node_on_threads(module, proxy):
     check_run(in_node(module, f"kiln.env.wasm.proxy = {proxy}; {RUN}", inputs=INPUTS), 2)
 
 
+def test_the_relaxed_build_keeps_nan_in_chromium(page, tmp_path):
+    """wasmtime would not show this: its relaxed minimum and maximum keep a NaN that V8's drop."""
+    model = build(
+        """(float[N] x) => (float[N] e, float[N] s, float[N] m, float[N] w, double[N] d) {
+            y = Sqrt(x) z = Abs(x)
+            e = Exp(y) s = Sigmoid(y) m = Max(y, z) less = Less(z, y) w = Where(less, z, y)
+            a = Cast<to = 11>(y) b = Cast<to = 11>(z) d = Min(a, b)
+        }"""
+    )
+    exported(model, tmp_path, cpu="relaxed-simd")
+    body = """
+        const answer = await (await kiln.InferenceSession.create()).run(data);
+        return Object.values(answer).map(({ data }) => Array.from(data, Number.isNaN));
+    """
+    x = np.arange(-5, 6, dtype=np.float32)
+    with serving({"/": tmp_path}) as site:
+        page.goto(f"{site.address}/blank.html")
+        assert in_page(page, "/model.mjs", body, x=x) == 5 * [(x < 0).tolist()]
+
+
 def test_node_ends_although_a_session_is_not_released(module):
     body = """
         kiln.env.wasm.proxy = true;

@@ -66,6 +66,7 @@ class Code:
         self._lines: list[str] = []
         self._declarations: set[str] = set()
         self._numbers = itertools.count()
+        self._shared: dict[str, Value] = {}
 
     def finish(self, result: Number | None = None) -> Function:
         """A function gives an int64 on all its ways out, or on none."""
@@ -95,6 +96,13 @@ class Code:
         lines, self._lines = self._lines, self._entry
         yield
         self._lines = lines
+
+    def once(self, key: str, compute: Callable[[], Value]) -> Value:
+        """A value that is computed in the entry block, for all who ask with this key."""
+        if key not in self._shared:
+            with self.at_entry():
+                self._shared[key] = compute()
+        return self._shared[key]
 
     def constant(self, number: float, dtype: DType = INT64) -> Value:
         return Value(self, literal(number, dtype), dtype)

@@ -69,7 +69,7 @@ class Value:
             return self
         assert self.lanes == 1
         if not self.name.startswith("%"):
-            return Value(self.code, f"splat ({self})", self.dtype, lanes)
+            return self.code.isa.splat(self, lanes)
         vector = type_name(self.dtype, lanes)
         first = self.code.emit(f"insertelement {vector} poison, {self}, i32 0", self.dtype, lanes)
         return first.shuffle(first, [0] * lanes)
@@ -172,7 +172,7 @@ class Value:
     def select(self, yes: Number, no: Number) -> Value:
         known = next((x for x in (yes, no) if isinstance(x, Value)), self.code.constant(0))
         a, b, _ = aligned(known.like(yes), known.like(no), self)
-        return self.code.emit(f"select {self}, {a}, {b}", a.dtype, a.lanes)
+        return self.code.isa.select(self, a, b)
 
     def min(self, other: Number) -> Value:
         """The lesser. If either is NaN, this one."""

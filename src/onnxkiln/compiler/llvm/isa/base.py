@@ -76,6 +76,12 @@ class Isa(ABC):
         """
         return vector
 
+    def splat(self, constant: Value, lanes: int) -> Value:
+        return Value(constant.code, f"splat ({constant})", constant.dtype, lanes)
+
+    def select(self, mask: Value, yes: Value, no: Value) -> Value:
+        return mask.code.emit(f"select {mask}, {yes}, {no}", yes.dtype, yes.lanes)
+
     def relocated(self, kind: int, word: int, place: int, target: int) -> int:
         """The 32-bit `word` at `place`, after an ELF relocation that points it at `target`."""
         raise NotImplementedError(f"LLVM wrote a relocation of kind {kind}")
