@@ -111,6 +111,19 @@ def test_each_folder_is_listed_as_a_model(client):
     assert client.models.retrieve("chat").id == "chat"
 
 
+def test_only_requests_of_the_same_sender_share_the_prefix_cache(server, client):
+    def cached(client, **sender):
+        asked = {"model": "chat", "prompt": "My secret is 1234", "max_tokens": 1}
+        answer = client.completions.create(**asked, extra_body=sender).to_dict()
+        return answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    fields = ("user", "safety_identifier", "prompt_cache_key", "cache_salt")
+    with client_of(server, "another key") as other:
+        senders = [(client, {}), (other, {}), *((client, {field: "a"}) for field in fields)]
+        assert [cached(each, **sender) for each, sender in senders] == [0] * 6
+        assert all(cached(each, **sender) > 10 for each, sender in senders)
+
+
 def test_a_chat_gives_the_generators_tokens_whole_and_streamed(client, generator):
     answer = generator.generate(HELLO, 12, logprobs=2, **ENDLESS)
     tokens = list(answer)

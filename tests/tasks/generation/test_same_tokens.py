@@ -112,6 +112,16 @@ def test_a_running_call_shares_its_prompt(generator, plain):
     assert [first, *running] == list(start(plain, TEXT[:150], 30))
 
 
+def test_calls_with_different_salts_share_nothing(generator, plain):
+    running = start(generator, TEXT[:150], 30, cache_salt="a")
+    next(running)
+    salts = ["b", None, "a", "b", None]
+    found = [cached_tokens(generator, plain, TEXT[:100], cache_salt=salt) for salt in salts]
+    assert found == [0, 0, 99, 99, 99]
+    with pytest.raises(InputError, match="cache_salt must be a string"):
+        start(generator, TEXT[:100], cache_salt=7)
+
+
 def test_onnx_runtime_reuses_only_whole_chunks_since_its_rounding_depends_on_the_cuts(folder):
     with Generator(folder, target="ort") as generator, plainly(folder, target="ort") as plain:
         found = [cached_tokens(generator, plain, TEXT[:n]) for n in (300, 400, 200)]

@@ -165,6 +165,7 @@ class Generator:
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
         template_options: Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
     ) -> Answer:
         """Return an iterator of the new tokens, each with its `id` and the `text` that it adds.
 
@@ -194,9 +195,12 @@ class Generator:
             tools: Functions that the model may call, as OpenAI's API describes them.
             tool_choice: "auto", "none", "required", or the tool to call.
             template_options: Further variables for the chat template.
+            cache_salt: Only calls with an equal one share the prefix cache. Give each user one.
         """
         if self._closed:
             raise KilnError("the generator is closed")
+        if not isinstance(cache_salt, str | None):
+            raise InputError(f"cache_salt must be a string, not {type(cache_salt).__name__}")
         prompts, rules, words = self._prompts, self._rules, self._decoder.vocabulary or 2**31
         most = None if max_new_tokens is None else _count("max_new_tokens", max_new_tokens)
         if temperature is None:
@@ -236,6 +240,7 @@ class Generator:
         generation = Generation(
             list(tokens), longest, processors, sampler, stops.ids, watch, _top_count(logprobs)
         )
+        generation.cache_salt = cache_salt
         self._steps.require_room()
         return Answer(generation, self._run(generation, encoding), tokenizer, stops, offered)
 

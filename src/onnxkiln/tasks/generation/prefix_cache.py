@@ -5,6 +5,8 @@ A call resumes only where that gives the same bits as reading its whole prompt: 
 such as a hybrid model's, serves only texts that begin with all of its own. One with a sliding
 window lies between the two, as it can rewind only so far.
 
+A caller could tell from a hit what another has sent, so only calls with equal salts share states.
+
 One thread at a time uses the cache. An interruption can lose an entry, but not damage one.
 """
 
@@ -16,6 +18,7 @@ import numpy as np
 from onnxkiln.base.specs import Array
 from onnxkiln.runtime.stream import Stream, earliest_length, fork_prefix, state_bytes
 from onnxkiln.tasks.generation.decoder import Decoder
+from onnxkiln.tasks.generation.sequence import Generation
 
 _MOST_ENTRIES = 256  # Each call compares its prompt with all of them.
 _MOST_SPARE_BYTES = 128 << 20
@@ -30,6 +33,7 @@ class Entry(NamedTuple):
     fed: int  # How many the stream holds.
     stream: Stream
     earliest: int  # The fewest that it can rewind to.
+    salt: str | None
     nbytes: int = 0
 
 
@@ -56,20 +60,23 @@ class PrefixCache:
     def close(self) -> None:
         self.limit, self._entries, self._spare = 0, [], []
 
-    def entry(self, tokens: Sequence[int], fed: int, prompt_length: int, stream: Stream) -> Entry:
+    def entry(self, generation: Generation, fed: int, stream: Stream) -> Entry:
         """Describe a call's state."""
-        reusable = fed if self._decoder.spec.resumes_anywhere else min(fed, prompt_length)
+        reusable = (
+            fed if self._decoder.spec.resumes_anywhere else min(fed, generation.prompt_length)
+        )
         earliest = earliest_length(stream) if self._decoder.can_rewind else fed
-        return Entry(np.array(tokens[:reusable], np.int64), fed, stream, earliest)
+        tokens = np.array(generation.tokens[:reusable], np.int64)
+        return Entry(tokens, fed, stream, earliest, generation.cache_salt)
 
-    def find(self, text: Array, running: Iterable[Entry]) -> Match:
+    def find(self, text: Array, salt: str | None, running: Iterable[Entry]) -> Match:
         """The cached or running call that has read the most of `text`."""
         if not self.limit:
             return Match(None, 0)
         decoder, length = self._decoder, len(text)
         # Cached entries are first, and so win a tie: only they can be taken over.
         entries = [*reversed(self._entries), *(running if decoder.can_rewind else ())]
-        shared = [common_length(entry.tokens, text) for entry in entries]
+        shared = [common_length(each.tokens, text) if each.salt == salt else 0 for each in entries]
         usable = [self._usable(each, n, length) for each, n in zip(entries, shared, strict=True)]
         fed = max(usable, default=0)
         best = entries[usable.index(fed)] if fed else None
@@ -121,7 +128,7 @@ class PrefixCache:
     def _covers(self, new: Entry, old: Entry) -> bool:
         """Whether the new entry serves every text that the old one serves."""
         spec = self._decoder.spec
-        if new.earliest > old.earliest:
+        if new.earliest > old.earliest or new.salt != old.salt:
             return False
         is_alike = spec.last_limit(old.fed) == spec.last_limit(new.fed)
         return is_alike and common_length(old.tokens, new.tokens) == len(old.tokens)

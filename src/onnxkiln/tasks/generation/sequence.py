@@ -31,6 +31,7 @@ class Generation:
     watch: Watch | None
     top_logprobs: int | None = None  # How many to record for each token. None records nothing.
     first_draw: int = 0  # The number of the sampler's draw for the first new token.
+    cache_salt: str | None = None  # It shares prefixes only with calls that have the same.
     constants: Mapping[str, Array] = field(default_factory=dict)  # Inputs of every step.
 
     def __post_init__(self) -> None:

@@ -193,7 +193,7 @@ class Steps:
         known = other.progress.known
         first_draw = known - other.prompt_length
         own = Generation(other.tokens[:known], known + count, (), other.sampler, (), other.watch)
-        own.first_draw = first_draw
+        own.first_draw, own.cache_salt = first_draw, other.cache_salt
         with contextlib.suppress(KilnError):  # Its context or its vocabulary may be smaller.
             return list(self.tokens(own, {}))
         return []
@@ -308,9 +308,7 @@ class Steps:
             self._cache.keep(self._entry(member, stream))
 
     def _entry(self, member: _Member, stream: Stream) -> Entry:
-        generation = member.generation
-        fed = generation.progress.fed
-        return self._cache.entry(generation.tokens, fed, generation.prompt_length, stream)
+        return self._cache.entry(member.generation, member.generation.progress.fed, stream)
 
     def _start_some(self, members: Sequence[_Member], prefill: int, deadline: float | None) -> None:
         """Start calls while the step has room. Short prompts go in order, and pass long ones."""
@@ -329,7 +327,7 @@ class Steps:
 
     def _will_serve(self, reader: _Member, member: _Member) -> bool:
         """Whether a call is about to read much of the other's prompt, which it can then copy."""
-        if not self._cache.limit:
+        if not self._cache.limit or reader.generation.cache_salt != member.generation.cache_salt:
             return False
         shared = common_length(reader.prompt, member.prompt)
         usable = self._decoder.spec.resume_point(len(member.prompt), shared)
@@ -348,7 +346,8 @@ class Steps:
                 running.append(self._entry(other, other.stream))
         resumes_anywhere = self._decoder.spec.resumes_anywhere
         text = np.array(generation.tokens[:known]) if resumes_anywhere else member.prompt
-        entry, fed, may_take_over, member.snapshots = self._cache.find(text, running)
+        match = self._cache.find(text, generation.cache_salt, running)
+        entry, fed, may_take_over, member.snapshots = match
         if entry and may_take_over and (has_room_for(entry.stream, member.needed) or not deadline):
             stream = self._cache.take_over(entry, fed)
         else:
@@ -428,5 +427,4 @@ class Steps:
                 copy = fork_prefix(stream, position, position, decoder.stream())
             else:
                 continue
-            tokens, prompt_length = generation.tokens, generation.prompt_length
-            self._cache.keep(self._cache.entry(tokens, position, prompt_length, copy))
+            self._cache.keep(self._cache.entry(generation, position, copy))

@@ -1,5 +1,6 @@
 """/v1/chat/completions and /v1/completions, whole or as a stream of events."""
 
+import hashlib
 import itertools
 import json
 import sys
@@ -149,7 +150,7 @@ def _answers(
     request: GenerationRequest, call: Call[Generator], prompts: Sequence[Any], **options: Any
 ) -> list[Answer]:
     """`n` for each prompt. All are checked here, and then run one after another."""
-    own = call.task.sampling
+    own, salt = call.task.sampling, _cache_salt(request, call)
     return [
         call.task.generate(
             prompt,
@@ -164,11 +165,18 @@ def _answers(
             frequency_penalty=request.frequency_penalty,
             logit_bias=request.logit_bias,
             cancel=call.cancel,
+            cache_salt=salt,
             **options,
         )
         for prompt in prompts
         for number in range(request.n)
     ]
+
+
+def _cache_salt(request: GenerationRequest, call: Call[Generator]) -> str:
+    """Requests share the prefix cache only if all that names their sender is the same."""
+    named = request.user, request.safety_identifier, request.prompt_cache_key, request.cache_salt
+    return hashlib.sha256(json.dumps([call.authorization, *named]).encode()).hexdigest()
 
 
 def _reply(request: GenerationRequest, form: _Form, answers: Sequence[Answer]) -> Reply:

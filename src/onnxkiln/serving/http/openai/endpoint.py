@@ -7,7 +7,7 @@ import asyncio
 import threading
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Generic, TypeVar
 
@@ -37,6 +37,7 @@ class Call(Generic[T]):
     task: T
     settings: ServerSettings
     cancel: threading.Event
+    authorization: str = field(repr=False)  # The header, which tells clients apart.
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class Endpoint(Generic[R, T]):
                     del body
                     version = await self._repository.find(fields.model)
                     model = version.name
-                    respond = self._respond(fields, version, events, room)
+                    respond = self._respond(request, fields, version, events, room)
                     whole = await unless_disconnected(request, respond)
                 status = int(HTTPStatus.OK)
                 self._metrics.latency.labels(model).observe(time.perf_counter() - start)
@@ -98,11 +99,17 @@ class Endpoint(Generic[R, T]):
             self._metrics.requests.labels(model, status).inc()
 
     async def _respond(
-        self, fields: R, version: Version[ServedTask], events: "_EventStream", room: Lease
+        self,
+        request: Request,
+        fields: R,
+        version: Version[ServedTask],
+        events: "_EventStream",
+        room: Lease,
     ) -> Body | None:
         operation, settings = self._operation, self._settings
         with await version.open() as served:
-            call = Call(served.task_as(operation.task, fields.model), settings, threading.Event())
+            task = served.task_as(operation.task, fields.model)
+            call = Call(task, settings, threading.Event(), request.headers.get("authorization", ""))
             try:
                 async with asyncio.timeout(settings.request_timeout or None), served.turn():
                     await room.wait_for_answer(

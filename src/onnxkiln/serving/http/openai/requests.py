@@ -63,7 +63,7 @@ class Fields(BaseModel):
 
 class Request(Fields):
     model: str
-    user: Ignored = None
+    user: str | None = None
 
     @classmethod
     def read(cls, given: Mapping[str, object], *, strict: bool = True) -> Self:
@@ -99,6 +99,10 @@ class GenerationRequest(Request):
     top_k: Annotated[int, Field(ge=1)] | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     repetition_penalty: Annotated[float, Field(gt=0)] | None = None
+    # These and `user` keep senders apart in the prefix cache.
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    cache_salt: str | None = None
 
 
 class CompletionRequest(GenerationRequest):
@@ -168,10 +172,8 @@ class ChatRequest(GenerationRequest):
     modalities: Several[Literal["text"]] = ["text"]
     metadata: Ignored = None
     prediction: Ignored = None  # It may only make the same answer come sooner.
-    prompt_cache_key: Ignored = None
     prompt_cache_options: Ignored = None
     prompt_cache_retention: Ignored = None
-    safety_identifier: Ignored = None
     service_tier: Ignored = None
     store: Ignored = None
 
