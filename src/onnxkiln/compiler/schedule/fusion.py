@@ -246,7 +246,7 @@ class _Fusion:
             declined = "it has too few columns to fill a vector"
         elif len(reads) == 1:
             ((fused, read),) = reads
-            declined = "its reader is not elementwise work on it alone"
+            declined = "the next step is not elementwise, or is fused with another product"
             if fused.template is None and (
                 mapping := _map_loops(fused.statement, tensor, read.index)
             ):

@@ -155,8 +155,9 @@ def _roles_of(
         raise ModelError(f"{label} is not a decoder: it takes no token ids, but {listed(names)}")
     if names:
         raise ModelError(
-            f"cannot tell what to feed to {listed(names)} of {label}: that is no mask or position, "
-            "and no output continues it. Drive this model with Session.stream."
+            f"cannot tell what to feed to {listed(names)} of {label}. If it is a language model, "
+            "run it with Session.stream, and feed that input yourself. If it is an encoder such as "
+            "BERT, it cannot generate text: use Embedder or Reranker."
         )
     for spec, role in roles.items():
         if spec.shape is None:
