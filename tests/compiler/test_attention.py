@@ -158,12 +158,17 @@ def test_keys_on_both_sides_of_a_window_count_for_nothing(hidden):
     agrees(attention(8, 8, "Q,K", MASKED), operands(1, 700, 700) | {"mask": mask})
 
 
-@pytest.mark.parametrize("cpu", RUNNABLE_CPUS)
-@pytest.mark.parametrize(("features", "outputs"), [(64, 64), (5, 19), (200, 8)])
-def test_self_attention_in_int16_is_close_and_ignores_masked_keys(cpu, features, outputs):
+def self_attention(features, outputs):
     model = attention(features, outputs, "Q,Q", MASKED)
     for value in model.graph.input[1:3]:
         value.type.tensor_type.shape.dim[2].dim_param = "Q"
+    return model
+
+
+@pytest.mark.parametrize("cpu", RUNNABLE_CPUS)
+@pytest.mark.parametrize(("features", "outputs"), [(64, 64), (5, 19), (200, 8)])
+def test_self_attention_in_int16_is_close_and_ignores_masked_keys(cpu, features, outputs):
+    model = self_attention(features, outputs)
     native = Native(model, cpu, "int16")
     assert bool(native.narrowed) == has_format("int16")
     for length in (1, 17, 150):
@@ -175,6 +180,42 @@ def test_self_attention_in_int16_is_close_and_ignores_masked_keys(cpu, features,
     np.testing.assert_array_equal(native.run(feed)["y"][:, :, :99], answer["y"][:, :, :99])
     feed["q"][0, 0, 3, 0] = feed["k"][1, 1, 120, 2] = np.nan
     assert (np.isnan(native.run(feed)["y"]) == np.isnan(ort_answer(model, feed)["y"])).all()
+
+
+@pytest.fixture(scope="module")
+def in_int16():
+    model = self_attention(32, 20)
+    return model, Native(model, precision="int16")
+
+
+@pytest.mark.parametrize("hidden", [-np.inf, np.finfo(np.float32).min, -1e4])
+def test_in_int16_no_masked_key_changes_a_bit_wherever_it_lies(in_int16, hidden):
+    (model, native), is_hidden = in_int16, np.arange(201) % 7 == 3
+    is_hidden[:99] = is_hidden[-4:] = True
+    mask = np.tile(np.where(is_hidden, hidden, 0).astype(np.float32), (201, 1))
+    feed = operands(1, 201, 201, 32, 20) | {"mask": mask}
+    assert_close(answer := native.run(feed), ort_answer(model, feed), 1e-3)
+    feed["k"][:, :, is_hidden] *= 30
+    feed["v"][:, :, is_hidden] *= 1e20
+    np.testing.assert_array_equal(native.run(feed, threads=1)["y"], answer["y"])
+
+
+@pytest.mark.parametrize("size", [0, 1e-30, 1, 3e36])
+def test_in_int16_equal_weights_and_values_do_not_overflow_a_sum(in_int16, size):
+    feed = operands(1, 100, 100, 32, 20) | {"mask": np.zeros((100, 100), np.float32)}
+    feed["q"][:], feed["v"][0, 0], feed["v"][0, 1] = 0, size, -size
+    np.testing.assert_allclose(in_int16[1].run(feed)["y"], feed["v"], rtol=1e-3)
+
+
+def test_in_int16_values_that_are_not_finite_give_what_float32_gives(in_int16):
+    model, native = in_int16
+    causal = np.triu(np.full((120, 120), -np.inf, np.float32), 1)
+    feed = operands(1, 120, 120, 32, 20) | {"mask": causal}
+    v = feed["v"][0, 0]
+    v[0, 1], v[0, 2], v[101, 2], v[50, 3], v[119, 4] = np.inf, -np.inf, np.inf, np.nan, np.inf
+    expected = ort_answer(model, feed)["y"]
+    assert np.isinf(expected).any() and np.isnan(expected).any()
+    np.testing.assert_allclose(native.run(feed)["y"], expected, atol=0.01)
 
 
 @pytest.mark.parametrize(("features", "outputs"), [(64, 64), (48, 19), (5, 16)])

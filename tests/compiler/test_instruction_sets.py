@@ -10,10 +10,12 @@ from onnxkiln.compiler.llvm.code import Code, module_text
 from onnxkiln.compiler.llvm.isa import isa_for
 from onnxkiln.compiler.llvm.machine import assembly
 from onnxkiln.compiler.llvm.memory import SharedMemory
+from onnxkiln.compiler.llvm.microkernels.scaled import scaled
 from onnxkiln.compiler.llvm.microkernels.tile import TileCall
 from onnxkiln.compiler.tensor.expr import FLOAT16
 from onnxkiln.compiler.tensor.operands import Operands
 from onnxkiln.compiler.tensor.operations import BlockFormat
+from onnxkiln.compiler.tensor.scaled import ScaleGroup
 
 
 def mnemonics(function, isa):
@@ -66,6 +68,20 @@ def test_a_tile_for_blocks_spills_few_vectors(cpu, bits):
     tile.multiply(code, tile.rows)
     text = assembly(module_text([("f", code.finish())]), isa.cpu)
     assert "vpmadd" in text and len(re.findall(r"%[yz]mm\d+, \S*\(%rsp\)", text)) < 10
+
+
+@pytest.mark.parametrize("operands", [Operands.INT16, Operands.INT8])
+@pytest.mark.parametrize("cpu", ["x86-64-v3", "x86-64-v3-vnni", "x86-64-v4", "x86-64-v4-vnni"])
+def test_a_scaled_tile_spills_no_vector_and_keeps_its_dot_products_whole(cpu, operands):
+    isa = isa_for(resolve_cpu(cpu))
+    integers = isa.microkernel(operands)
+    for _, vectors in integers.shapes[-2:]:
+        tile = scaled(integers, ScaleGroup(operands, 64, integers.left)).tile(vectors)
+        code = Code(isa, len(TileCall._fields))
+        tile.multiply(code, tile.rows)
+        text = assembly(module_text([("f", code.finish())]), isa.cpu)
+        assert not re.findall(r"%[yz]mm\d+, \S*\(%rsp\)", text)
+        assert ("vpmadd" in text) != cpu.endswith("vnni")
 
 
 def test_operands_that_a_cpu_cannot_multiply_are_refused():

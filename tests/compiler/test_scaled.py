@@ -116,6 +116,13 @@ def test_no_input_overflows_a_sum(precision):
 
 
 @only_on_x86
+def test_most_weights_that_were_trained_in_bfloat16_are_not_rounded():
+    weights = (normal(128, 64).view(np.uint32) & 0xFFFF0000).view(np.float32)
+    stored = narrowed(matmul(weights), "int16").run({"x": np.eye(128, dtype=np.float32)})["y"]
+    assert np.isclose(stored, weights, rtol=1e-6, atol=0).mean() > 0.9
+
+
+@only_on_x86
 def test_nan_and_infinity_give_what_float32_gives():
     weights, x = normal(300, 40), normal(8, 300, seed=1)
     weights[7, :3] = 0, 1e-20, -1e-20

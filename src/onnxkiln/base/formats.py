@@ -36,6 +36,8 @@ class Format(_Name):
     INT8_BLOCKS = "int8-blocks"  # One for each block of 32, in kernels that are made for decoding.
 
 
+INT8_FORMATS = (Format.INT8, Format.INT8_BLOCKS)
+
 Formats = Mapping[str, Format]  # By the name of a node.
 
 

@@ -13,7 +13,6 @@ is then weighed by its own greatest score, as it is there, and merged into the s
 import math
 from collections.abc import Callable, Iterator, Mapping
 
-from onnxkiln.base.formats import Format
 from onnxkiln.compiler.kernels.decoding import (
     CHUNK,
     Rows,
@@ -27,10 +26,7 @@ from onnxkiln.compiler.kernels.kernel import Kernel, KernelCode
 from onnxkiln.compiler.kernels.statement import Statement
 from onnxkiln.compiler.llvm import maths
 from onnxkiln.compiler.llvm.code import Variable
-from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.llvm.memory import Memory
-from onnxkiln.compiler.llvm.microkernels.portable import bfloat16_pairs
-from onnxkiln.compiler.llvm.microkernels.scaled import scaled
 from onnxkiln.compiler.llvm.microkernels.tile import WORD, Tile, TileCall
 from onnxkiln.compiler.llvm.operators import across_lanes
 from onnxkiln.compiler.llvm.values import Number, Value, joined, transposed
@@ -40,7 +36,6 @@ from onnxkiln.compiler.tensor.expr import FLOAT32, INT32, Expr, MathFunction, Op
 from onnxkiln.compiler.tensor.movement import static
 from onnxkiln.compiler.tensor.operands import Operands
 from onnxkiln.compiler.tensor.operations import Attention, AttentionChunks
-from onnxkiln.compiler.tensor.scaled import LARGEST_NORM, ScaledRows
 from onnxkiln.sizes import dims
 
 # Queries and sums of this many features fit in scratch memory.
@@ -50,28 +45,9 @@ _LARGEST_VALUE_WITH_GAIN = 2.0**48
 _MONOTONIC = {Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.MIN, Op.MAX, Op.SELECT, MathFunction("tanh")}
 
 
-def attention_kernel(isa: Isa, attention: Attention, score: Statement) -> Kernel:
-    """`score` loops over the heads, the queries and the keys, and its body is a plain value."""
-    writers = {Format.F32: _Writer, Format.BF16: _Bfloat16Writer, Format.INT16: _Int16Writer}
-    writer = writers[attention.format](KernelCode(isa), attention, score)
-    writer.write()
-    heads, queries, keys = score.extents
-    features = writer.features + writer.outputs
-    cycles = writer.vectors * (keys + 16) * (features // 2 + 10)
-    if attention.chunks is not None:
-        _, few, chunks, _ = attention.chunks.shape
-        cycles = dims.choose(few, few * chunks * (features // 8 + 10), cycles)
-        queries = queries - few
-    return writer.code.kernel(
-        "attention",
-        heads * writer.blocks,
-        heads * cycles,
-        frozenset([*writer.tiles.values(), *writer.score_tiles.values()]),
-        flops=2 * heads * queries * keys * features,
-    )
+class AttentionWriter:
+    """Writes the kernel in float32. `attention_formats.py` has the other formats."""
 
-
-class _Writer:
     operands = Operands.F32
 
     def __init__(self, code: KernelCode, attention: Attention, score: Statement) -> None:
@@ -105,7 +81,24 @@ class _Writer:
             used += (self.outputs + self.lanes) * widest * self.lanes
         self.converted = Memory(code.scratch, FLOAT32).at(used)
 
-    def write(self) -> None:
+    def kernel(self) -> Kernel:
+        self._write()
+        heads, queries, keys = map(expr.extent, (self.head, self.query, self.key))
+        features = self.features + self.outputs
+        cycles = self.vectors * (keys + 16) * (features // 2 + 10)
+        if self.attention.chunks is not None:
+            _, few, chunks, _ = self.attention.chunks.shape
+            cycles = dims.choose(few, few * chunks * (features // 8 + 10), cycles)
+            queries = queries - few
+        return self.code.kernel(
+            "attention",
+            heads * self.blocks,
+            heads * cycles,
+            frozenset([*self.tiles.values(), *self.score_tiles.values()]),
+            flops=2 * heads * queries * keys * features,
+        )
+
+    def _write(self) -> None:
         code, chunks = self.code, self.attention.chunks
         if chunks is not None:
             with code.when(code.size(chunks.shape[1]) > 0):
@@ -122,7 +115,7 @@ class _Writer:
             self.count = (unit % blocks + 1) * vectors // blocks - self.first
             self.width = self.count * self.lanes
             queries, keys, values = (
-                rows_of(self.emitter, tensor, self.head) for tensor in self.attention.sources
+                rows_of(self.emitter, tensor, self.head) for tensor in self.attention.sources[:3]
             )
             # They are measured once for all the heads that share these keys and values.
             is_same = measured[0].get().equals(keys.start.address)
@@ -132,6 +125,7 @@ class _Writer:
                 largest_value.set(self._largest(values, self.keys))
                 if self.skips:
                     largest_key.set(self._largest(keys, self.keys))
+            self.has_finite_values = largest_value.get() < math.inf
             has_room = largest_value.get() < _LARGEST_VALUE_WITH_GAIN
             self.gain = has_room.select(code.constant(maths.WEIGHT_GAIN, FLOAT32), 1)
             if self.skips:
@@ -139,7 +133,7 @@ class _Writer:
                 query = self._largest(queries.at(top), (self.queries - top).min(self.width))
                 # No product exceeds this. The factor 2 allows for rounding.
                 self.bound = query * largest_key.get() * (2 * self.features)
-                self.is_finite = (self.bound < math.inf) & (largest_value.get() < math.inf)
+                self.is_finite = (self.bound < math.inf) & self.has_finite_values
             self._start()
             with code.loop(self.keys, step=CHUNK) as block:
                 first_key, end_key = self._visible(block, (block + CHUNK).min(self.keys))
@@ -201,16 +195,17 @@ class _Writer:
                     sums.set(values.at(key).load(feature).fma(0, sums.get()))
                 row.start.store(feature, sums.get(), row.mask(feature))
 
-    def _attend(self, first_key: Value, count: Value) -> None:
-        keys, values = (
-            rows_of(self.emitter, tensor, self.head).at(first_key)
-            for tensor in self.attention.sources[1:]
-        )
+    def _multiply_keys(self, first_key: Value, count: Value) -> None:
+        keys = rows_of(self.emitter, self.attention.sources[1], self.head).at(first_key)
         start, pitch = self._key_words(keys, count)
         steps = self.score_steps, self.step_bytes
         self._multiply(
             start, pitch, count, *steps, self.transposed_queries, self.scores, 0, self.score_tiles
         )
+
+    def _attend(self, first_key: Value, count: Value) -> None:
+        values = rows_of(self.emitter, self.attention.sources[2], self.head).at(first_key)
+        self._multiply_keys(first_key, count)
         if self.block_sums is not None:
             self._attend_apart(values, first_key, count, self.block_sums)
             return
@@ -270,12 +265,13 @@ class _Writer:
     def _weigh(self, scores: Memory, keys: Value, base: Value, total: Variable) -> None:
         """Replace one vector's scores by the words of their weights."""
         code, lanes, done = self.code, self.lanes, self.code.constant(0)
+        weigh = maths.attention_weights(self.gain)
         for together in dict.fromkeys([code.isa.interleaved_vectors, 1]):
             start, done = done, keys // together * together
             with code.loop(done * self.width, start * self.width, self.width * together) as first:
                 places = [first + self.width * key for key in range(together)]
                 exponents = joined([scores.load(place, lanes) - base for place in places])
-                weights = maths.attention_weight(exponents, self.gain)
+                weights = weigh(exponents)
                 for key, place in enumerate(places):
                     weight = weights.shuffle(weights, range(key * lanes, (key + 1) * lanes))
                     scores.store(place, weight)
@@ -354,11 +350,17 @@ class _Writer:
         code, tiles = self.code, tiles or self.tiles
         for vectors in code.cases(self.count, tiles):
             tile = tiles[vectors]
-            with code.loop(rows, step=tile.rows) as top:
+            cursor = code.variable(0)
+            with code.repeat() as leave_if:
+                top = cursor.get()
+                leave_if((left := top.like(rows) - top) <= 0)
+                # The last two tiles share their rows, since a low one waits for its own sums.
+                height = (left > tile.rows).select(((left + 1) // 2).min(tile.rows), left)
+                cursor.set(top + height)
                 for row in range(tile.rows):
                     self.table[row] = start + (top + row) * pitch
                 call = TileCall(
-                    height=(top.like(rows) - top).min(tile.rows),
+                    height=height,
                     rows=self.table.address,
                     taps=1,
                     skip=0,
@@ -418,79 +420,6 @@ class _Writer:
                     results.at(row).start.store(feature, values, mask)
         with code.loop((self.queries - top).min(lanes)) as lane:
             self._zero_weights_if_asked(self.emitter, top + lane, self.totals[column + lane])
-
-
-class _Bfloat16Writer(_Writer):
-    """A word is two features that lie a vector apart, or else two neighbouring keys."""
-
-    operands = Operands.BF16
-
-    def __init__(self, code: KernelCode, attention: Attention, score: Statement) -> None:
-        super().__init__(code, attention, score)
-        self.depth = self.score_steps = math.ceil(self.features / (2 * self.lanes)) * self.lanes
-
-    def _words(self, row: Rows, first: Number) -> Value:
-        row = row._replace(span=2 * self.lanes)
-        return bfloat16_pairs(row.load(first * 2), row.load(first * 2 + self.lanes))
-
-    def _key_words(self, rows: Rows, count: Value) -> tuple[Value, Number]:
-        return self._convert(count, self.depth, lambda at, first: self._words(rows.at(at), first))
-
-    def _value_words(self, rows: Rows, count: Value) -> tuple[Value, Number, Value]:
-        def vector(pair: Value, first: int) -> Value:
-            second = rows.at((pair * 2 + 1).min(count - 1)).load(first)
-            return bfloat16_pairs(
-                rows.at(pair * 2).load(first), (pair * 2 + 1 < count).select(second, 0)
-            )
-
-        pairs = (count + 1) // 2
-        return *self._convert(pairs, rows.features, vector), pairs
-
-    def _weigh(self, scores: Memory, keys: Value, base: Value, total: Variable) -> None:
-        with self.code.when((keys % 2).equals(1)):
-            scores.store(keys * self.width, base.like(-math.inf).spread(self.lanes))
-        with self.code.loop((keys + 1) // 2 * self.width, step=self.width) as place:
-            first, second = (
-                maths.attention_weight(scores.load(place * 2 + skip, self.lanes) - base, self.gain)
-                for skip in (0, self.width)
-            )
-            scores.store(place, bfloat16_pairs(first, second))
-            total.set(total.get() + (first + second))
-
-
-class _Int16Writer(_Writer):
-    """Queries and keys are `ScaledRows`. Transposed, a query's words are a column of a panel.
-
-    The product with the values stays in float32. It sums over keys, so one scale would span many of
-    them, and a masked key would change how the others are rounded.
-    """
-
-    def __init__(self, code: KernelCode, attention: Attention, score: Statement) -> None:
-        super().__init__(code, attention, score)
-        queries = attention.sources[0]
-        assert isinstance(queries, ScaledRows)
-        self.group, (self.score_steps,) = queries.group, static([queries.count])
-        self.features = self.score_steps * self.group.length
-        microkernel = scaled(code.isa.microkernel(Operands.INT16), self.group)
-        self.score_tiles = {vectors: microkernel.tile(vectors) for vectors in self.tiles}
-        self.step_bytes = microkernel.step_bytes
-
-    def _largest(self, rows: Rows, count: Value) -> Value:
-        if rows.start.dtype != INT32:
-            return super()._largest(rows, count)
-        most = self.code.variable(self.code.constant(0, INT32))
-        with self.code.loop(count) as position:
-            for scale in range(self.group.words - 1, self.depth, self.group.words):
-                most.set(most.get().max(rows.at(position).start[scale] & 0x7FFFFFFF))
-        return most.get().bits_as(FLOAT32) * LARGEST_NORM
-
-    def _words(self, row: Rows, first: Number) -> Value:
-        return row._replace(start=Memory(row.start.address, FLOAT32)).load(first)
-
-    def _key_words(self, rows: Rows, count: Value) -> tuple[Value, Number]:
-        if rows.start.dtype != INT32:
-            return super()._key_words(rows, count)
-        return rows.start.address, rows.pitch * WORD
 
 
 def _is_monotonic(score: Expr) -> bool:

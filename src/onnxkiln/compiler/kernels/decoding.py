@@ -216,9 +216,9 @@ class _Writer:
             weights.store(first, score)
             peaks.set(peaks.get().max(score))
         peak = across_lanes(Op.MAX, peaks.get())
-        base, gain = softmax_base(peak), self.gain.get()
+        base, weigh = softmax_base(peak), maths.attention_weights(self.gain.get())
         with code.loop(length, step=lanes) as first:
-            weights.store(first, maths.attention_weight(weights.load(first, lanes) - base, gain))
+            weights.store(first, weigh(weights.load(first, lanes) - base))
         return peak
 
     def _sum(self, values: Rows, length: Value, records: list[Memory], coming: Rows) -> Value:

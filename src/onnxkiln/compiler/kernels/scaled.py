@@ -12,10 +12,8 @@ from onnxkiln.compiler.llvm.memory import Memory
 from onnxkiln.compiler.llvm.operators import across_each
 from onnxkiln.compiler.llvm.values import Value
 from onnxkiln.compiler.tensor.expr import FLOAT32, INT32, Op
-from onnxkiln.compiler.tensor.scaled import LARGEST_NORM, SMALLEST_SCALE, ScaledRows
+from onnxkiln.compiler.tensor.scaled import LARGEST_NORM, ROUNDER, SMALLEST_SCALE, ScaledRows
 
-# Adding this leaves the nearest integer in a float's lowest bits.
-_ROUNDER = 1.5 * 2**23
 # A group's sum of squares neither underflows nor overflows if its peak lies between these.
 _LOWEST_PEAK, _HIGHEST_PEAK = 1e-15, 1e18
 
@@ -103,6 +101,6 @@ class _Writer:
             words = code.memory(self.scaled).at((first + slot) * group.words)
             levels, inverse = Memory(words.address, group.stored), self.inverses[slot]
             for start in range(0, group.length, span):
-                rounded = floats.load(start, span).fma(inverse, _ROUNDER + group.zero_level)
+                rounded = floats.load(start, span).fma(inverse, ROUNDER + group.zero_level)
                 levels.store(start, rounded.bits_as(INT32).to(group.stored))
             words[group.words - 1] = scale.bits_as(INT32)

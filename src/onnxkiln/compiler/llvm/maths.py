@@ -22,6 +22,7 @@ EXP_UNDERFLOW = -104.0
 WEIGHT_GAIN = 2.0**48
 
 _EXPM1_OVER_X = (0.999999707, 0.499991485, 0.166676373, 0.0418980632, 0.00829029006)
+_ROUGH_EXP2 = (0.999928074, 0.693260986, 0.242611122, 0.0551716691)
 _ATANH_TAIL = (0.666667771, 0.399774434, 0.298745981)
 _SINE_TAIL = (-0.166666596, 0.00833306624, -0.000198096028, 2.60578045e-06)
 _ATAN_TAIL = (
@@ -67,12 +68,32 @@ def sigmoid(x: Value) -> Value:
     return 1 / doubled.fma((word << 23).bits_as(FLOAT32), 1)
 
 
-def attention_weight(x: Value, gain: Value) -> Value:
-    """`exp(x) * gain` for `x <= 0`. The gain is 1 or `WEIGHT_GAIN`."""
+def attention_weights(gain: Value) -> Callable[[Value], Value]:
+    """The function `exp(x) * gain` for `x <= 0`. The gain is 1 or `WEIGHT_GAIN`.
+
+    Its coefficients are computed here, so make it before the loop that calls it.
+    """
     bias = 127 + round(math.log2(WEIGHT_GAIN))
-    rest, word = _split_exp((x < EXP_UNDERFLOW).select(-bias * math.log(2), x), bias)
     coefficients = [gain * (each / WEIGHT_GAIN) for each in (1.0, *_EXPM1_OVER_X)]
-    return _polynomial(rest, coefficients) * (word << 23).bits_as(FLOAT32)
+
+    def weight(x: Value) -> Value:
+        rest, word = _split_exp((x < EXP_UNDERFLOW).select(-bias * math.log(2), x), bias)
+        return _polynomial(rest, coefficients) * (word << 23).bits_as(FLOAT32)
+
+    return weight
+
+
+def rough_attention_weights(gain: Value) -> Callable[[Value], Value]:
+    """Likewise to within 8e-5, for weights that will be rounded. It gives 0 below -88."""
+    coefficients = [gain * each for each in _ROUGH_EXP2]
+
+    def weight(x: Value) -> Value:
+        x = x.max(-127 * math.log(2))
+        shifted = x.fma(1 / math.log(2), _ROUNDER + 127)
+        rest = x.fma(1 / math.log(2), (_ROUNDER + 127) - shifted)
+        return _polynomial(rest, coefficients) * (shifted.bits_as(INT32) << 23).bits_as(FLOAT32)
+
+    return weight
 
 
 def log(x: Value) -> Value:

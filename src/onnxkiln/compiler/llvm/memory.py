@@ -52,6 +52,11 @@ class Memory:
         call = f"call {result} @{name}({pointer}, i32 1, {mask}, {result} zeroinitializer)"
         return code.emit(call, stored, lanes).to(self.dtype)
 
+    def load_again(self, index: Number, lanes: int) -> Value:
+        """A load that LLVM may not replace by an earlier one, which would take up a register."""
+        text = f"load volatile {type_name(self.dtype, lanes)}, {self._pointer(index)}, align 1"
+        return self.address.code.emit(text, self.dtype, lanes)
+
     def load_every(self, index: Value, step: int, lanes: int, mask: Value | None = None) -> Value:
         """Elements that are `step` apart, with one wide load that skips those between them."""
         places, owners, wanted = self._spaced(step, lanes, mask)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 
-from onnxkiln.compiler.kernels.attention import attention_kernel
+from onnxkiln.compiler.kernels.attention_formats import attention_kernel
 from onnxkiln.compiler.kernels.chain import Layer, chain_kernel
 from onnxkiln.compiler.kernels.decoding import chunks_kernel
 from onnxkiln.compiler.kernels.depthwise import depthwise_kernel

@@ -14,7 +14,7 @@ from onnxkiln.compiler.kernels.decoding import CHUNK, most_queries
 from onnxkiln.compiler.select import formats
 from onnxkiln.compiler.select.masks import require_hidden
 from onnxkiln.compiler.select.products import target_isa
-from onnxkiln.compiler.select.scaled import scaled_rows
+from onnxkiln.compiler.select.scaled import scaled_rows, scaled_values
 from onnxkiln.compiler.tensor import expr, layout, scope
 from onnxkiln.compiler.tensor.cache import Appended, cache_behind
 from onnxkiln.compiler.tensor.core import (
@@ -186,9 +186,11 @@ def _build(
     is_streamed = isinstance(locate(k, [0] * k.rank)[0], Appended)
     format_ = formats.attention_format(static(q.shape[-1:])[0], is_decoding=chunks is not None)
     format_ = formats.record(Format.F32 if is_streamed else format_)
+    sources: tuple[Tensor, ...] = q, k, v
     if format_ is Format.INT16:
         q, k = (scaled_rows(operand, Operands.INT16) for operand in operands)
-    return Attention((q, k, v), loops, score, zero_rows, order, origins, chunks, format_, sinks)
+        sources = q, k, v, *scaled_values(v)
+    return Attention(sources, loops, score, zero_rows, order, origins, chunks, format_, sinks)
 
 
 def _window_start(*operands: Tensor) -> Dim:

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkiln.base.cpu import EMULATED_BF16, Cpu
-from onnxkiln.base.formats import Format, FormatPlan, Formats, Precision
+from onnxkiln.base.formats import INT8_FORMATS, Format, FormatPlan, Formats, Precision
 from onnxkiln.base.specs import Array, DType
 from onnxkiln.compiler.select.products import Geometry, is_bound_by_reading
 from onnxkiln.compiler.select.quantized import as_blocks
@@ -38,15 +38,14 @@ _FEATURES = {
 }
 # With one of these, int8 runs at four times the rate of float32, and twice that of int16.
 _BYTE_DOT_PRODUCTS = {"avxvnni", "avx512vnni", "dotprod"}
-_INT8 = (Format.INT8, Format.INT8_BLOCKS)
 # One layer in int8 errs by about this much, so `auto` does not try it for a tighter tolerance.
 _LEAST_TOLERANCE_FOR_INT8 = 5e-3
 # A convolution over fewer channels than this is an image's first layer: cheap, and sensitive.
 _FEWEST_NARROW_CHANNELS = 32
 # Rounding an activation costs about what integers save on 40 products with it, so it must be used
-# more often than that. A layer with few weights is also better off chained to its neighbours.
+# more often than that. A pointwise layer with few weights is better off chained to its neighbours.
 _FEWEST_USES, _MOST_SMALL_WEIGHTS = 64, 1 << 14
-_FEWEST_FEATURES_FOR_INT16 = 48  # Of a head of attention.
+_FEWEST_FEATURES_FOR_INT16 = 32  # Of a head of attention.
 
 
 def plan_formats(
@@ -78,10 +77,10 @@ def plan_formats(
         layers = dict.fromkeys(unfit(model, samples), Format.F32)
     layers |= {name: own for name, own in earlier.items() if not why_unavailable(own, cpu)}
     # A model with only small layers is narrowed all the same, or the request would be ignored.
-    is_choosy = precision is Precision.AUTO or (
+    only_where_faster = precision is Precision.AUTO or (
         default is not Format.BF16 and _has_a_large_layer(model, FormatPlan(default, layers))
     )
-    return FormatPlan(default, layers, is_choosy, bool(cpu.features & _BYTE_DOT_PRODUCTS))
+    return FormatPlan(default, layers, only_where_faster, bool(cpu.features & _BYTE_DOT_PRODUCTS))
 
 
 def format_in_16_bits(cpu: Cpu) -> Format:
@@ -142,7 +141,7 @@ def product_format(weights: Tensor, geometry: Geometry) -> Format:
         format_ = Format.INT8  # Blocks serve only a single matrix.
     if format_ is Format.INT8_BLOCKS:
         return format_
-    if _is_choosy() and not _is_faster(format_, weights, geometry):
+    if _only_where_faster() and not _is_faster(format_, weights, geometry):
         return Format.F32
     return format_ if format_ is Format.BF16 or np.isfinite(value(weights)).all() else Format.F32
 
@@ -154,34 +153,33 @@ def _is_first_layer(weights: Tensor) -> bool:
 def _is_faster(format_: Format, weights: Tensor, geometry: Geometry) -> bool:
     *taps, depth, columns = static(weights.shape)[geometry.summed_axes(weights).start :]
     uses = math.prod(taps) * columns
-    if (
-        uses < _FEWEST_USES
-        or depth < _FEWEST_NARROW_CHANNELS
-        or uses * depth <= _MOST_SMALL_WEIGHTS
-    ):
+    is_small = not taps and uses * depth <= _MOST_SMALL_WEIGHTS
+    if uses < _FEWEST_USES or depth < _FEWEST_NARROW_CHANNELS or is_small:
         return False
     # In float32, weights that came quantized stay smaller than they would be in 16 bits.
-    return format_ in _INT8 or not (is_bound_by_reading(weights, geometry) and as_blocks(weights))
+    return format_ in INT8_FORMATS or not (
+        is_bound_by_reading(weights, geometry) and as_blocks(weights)
+    )
 
 
 def allows_winograd() -> bool:
     """It saves three quarters of the products, but it is exact enough only in float32."""
     format_ = _planned()
-    is_as_fast = format_ in _INT8 and scope.current().settings.formats.has_fast_int8
-    return format_ is Format.F32 or (_is_choosy() and not is_as_fast)
+    is_as_fast = format_ in INT8_FORMATS and scope.current().settings.formats.has_fast_int8
+    return format_ is Format.F32 or (_only_where_faster() and not is_as_fast)
 
 
 def attention_format(features: int, is_decoding: bool) -> Format:
     """Attention has no int8 kernel, so a layer in int8 takes 16 bits, except in a language model.
 
-    In int16 the keys are rounded ahead, which a step of decoding would do again for its whole past.
+    In int16 keys and values are rounded ahead, which a step of decoding would repeat for its past.
     """
     format_, settings = _planned(), scope.current().settings
-    if format_ in _INT8:
+    if format_ in INT8_FORMATS:
         has_bf16 = not why_unavailable(Format.BF16, settings.cpu)
         format_ = Format.BF16 if has_bf16 else format_in_16_bits(settings.cpu)
         format_ = Format.F32 if settings.language_model else format_
-    is_slower = _is_choosy() and features < _FEWEST_FEATURES_FOR_INT16
+    is_slower = _only_where_faster() and features < _FEWEST_FEATURES_FOR_INT16
     return Format.F32 if format_ is Format.INT16 and (is_decoding or is_slower) else format_
 
 
@@ -190,14 +188,14 @@ def packed_format() -> Format:
 
     In 16 bits they would have to be unpacked, so only a request for bf16 by name does that.
     """
-    if (format_ := _planned()) in _INT8:
+    if (format_ := _planned()) in INT8_FORMATS:
         return Format.INT8_BLOCKS
-    return format_ if format_ is Format.BF16 and not _is_choosy() else Format.F32
+    return format_ if format_ is Format.BF16 and not _only_where_faster() else Format.F32
 
 
 def expert_format() -> Format:
     """For a product in which each row chooses its matrix. Only blocks have a kernel in integers."""
-    return Format.INT8_BLOCKS if _planned() in _INT8 else Format.F32
+    return Format.INT8_BLOCKS if _planned() in INT8_FORMATS else Format.F32
 
 
 def kv_cache_type(lowered: Formats) -> DType:
@@ -224,5 +222,5 @@ def _planned() -> Format:
     return Format.F32 if is_lacking else format_
 
 
-def _is_choosy() -> bool:
+def _only_where_faster() -> bool:
     return scope.current().settings.formats.only_where_faster

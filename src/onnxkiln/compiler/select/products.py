@@ -58,7 +58,7 @@ _BY_LEFT_TYPE = {
 }
 _BY_NARROW_WEIGHTS = {FLOAT16: Operands.F32_BY_F16, UINT16: Operands.F32_BY_BF16}
 _FEW_ROWS, _LARGE_WEIGHTS = 32, 1 << 16
-_BELOW_FLOAT16 = (1 << 13) - 1  # The bits of a float32 that neither 16-bit type has.
+BELOW_FLOAT16 = (1 << 13) - 1  # The bits of a float32 that neither 16-bit type has.
 
 
 @dataclass(frozen=True)
@@ -196,7 +196,7 @@ def _in_16_bits(packed: Tensor) -> Tensor:
     Widening bfloat16 takes two instructions, which pays off only in a language model's decoding.
     """
     floats, shape = value(packed), static(packed.shape)
-    if not (floats.view(UINT32) & _BELOW_FLOAT16).any():
+    if not (floats.view(UINT32) & BELOW_FLOAT16).any():
         with np.errstate(over="ignore"):
             if np.array_equal(floats.astype(FLOAT16), floats):
                 return Constant(FLOAT16, shape, lambda: value(packed).astype(FLOAT16))
@@ -233,7 +233,7 @@ def panel_width(columns: Dim, microkernel: Microkernel) -> int:
         loads_a_product = (vectors + rows) / (vectors * rows)
         return math.ceil(count / (vectors * isa.lanes)) * vectors * (1 + loads_a_product / 2)
 
-    return min(microkernel.shapes, key=time).vectors * isa.lanes
+    return min(reversed(microkernel.shapes), key=time).vectors * isa.lanes
 
 
 @scope.cached

@@ -16,21 +16,34 @@ from onnxkiln.compiler.llvm.microkernels.scaled import ScaledMicrokernel, scaled
 from onnxkiln.compiler.llvm.microkernels.tile import WORD
 from onnxkiln.compiler.select.blocks import hadamard
 from onnxkiln.compiler.select.embeddings import tie
-from onnxkiln.compiler.select.products import Geometry, panel_width, target_isa
+from onnxkiln.compiler.select.products import BELOW_FLOAT16, Geometry, panel_width, target_isa
 from onnxkiln.compiler.tensor import expr, scope
 from onnxkiln.compiler.tensor.core import Constant, Tensor
 from onnxkiln.compiler.tensor.evaluate import value
-from onnxkiln.compiler.tensor.expr import FLOAT32, INT16, INT32, Expr, Op
-from onnxkiln.compiler.tensor.movement import copy, expand, full, inside_all, locate, pad, static
+from onnxkiln.compiler.tensor.expr import FLOAT32, INT16, INT32, UINT32, Expr, Op
+from onnxkiln.compiler.tensor.maths import bitcast, maximum, reduce, where
+from onnxkiln.compiler.tensor.movement import (
+    copy,
+    expand,
+    full,
+    inside_all,
+    locate,
+    pad,
+    remap,
+    static,
+)
 from onnxkiln.compiler.tensor.operands import Operands
 from onnxkiln.compiler.tensor.operations import Product
 from onnxkiln.compiler.tensor.scaled import (
     LARGEST_NORM,
+    LARGEST_VALUE_LEVEL,
     LONGEST_GROUP,
+    ROUNDER,
     SMALLEST_SCALE,
     ScaledRows,
     ScaleGroup,
 )
+from onnxkiln.sizes import dims
 from onnxkiln.sizes.dims import Dim, Shape
 
 # Every instruction set's vectors divide this, so all cut a row alike.
@@ -55,6 +68,30 @@ def scaled_rows(x: Tensor, operands: Operands) -> ScaledRows:
     (depth,) = static(x.shape[-1:])
     group = scale_group(operands, depth)
     return ScaledRows(pad(x, [*[(0, 0)] * (x.rank - 1), (0, -depth % group.length)]), group)
+
+
+def scaled_values(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Attention's `[..., key, feature]` values in int16, as their levels and each key's scale.
+
+    A word of the levels holds one feature of two neighbouring keys. NaN and infinities count as 0.
+    """
+    keys = x.shape[-2]
+
+    def finite(part: Tensor) -> Tensor:
+        return where(abs(part) < math.inf, part, 0)
+
+    # Compared as integers, magnitudes keep their order.
+    peaks = bitcast(reduce(Op.MAX, bitcast(finite(abs(x)), INT32), [x.rank - 1]), FLOAT32)
+    scales = copy(maximum(peaks * (1 / LARGEST_VALUE_LEVEL), SMALLEST_SCALE), tuple(range(x.rank)))
+
+    def levels(half: int) -> Tensor:
+        def key(pair: Dim) -> Dim:
+            return dims.minimum(2 * pair + half, keys - 1)
+
+        part, scale = (remap(y, x.rank - 2, dims.ceil_divide(keys, 2), key) for y in (x, scales))
+        return bitcast(finite(part) * (1 / scale) + ROUNDER, INT32)
+
+    return copy(levels(0) & 0xFFFF | levels(1) << 16, tuple(range(x.rank))), scales
 
 
 def scaled_product(operands: Operands, left: Tensor, right: Tensor, geometry: Geometry) -> Tensor:
@@ -142,12 +179,14 @@ def _rounded(weights: Array, group: ScaleGroup) -> tuple[Array, Array]:
     levels = weights / scales
     if group.is_rotated:
         return np.rint(levels), scales
-    excess = np.sqrt(np.square(levels).sum(-2, keepdims=True)) / LARGEST_NORM
-    excess = np.maximum(excess, 1)
-    levels = np.rint(levels / excess)
+    scales *= np.maximum(np.sqrt(np.square(levels).sum(-2, keepdims=True)) / LARGEST_NORM, 1)
+    # Weights that were trained in 16 bits mostly need no rounding if their scale is a power of 2.
+    is_short = ~np.any(weights.view(UINT32) & BELOW_FLOAT16, -2, keepdims=True)
+    scales = np.where(is_short, np.ldexp(FLOAT32.type(1), np.frexp(scales)[1]), scales)
+    levels = np.rint(weights / scales)
     # Only a weight of 0 gets the level 0, because only that makes NaN of an infinity.
     np.sign(weights, out=levels, where=levels == 0)
-    return levels, scales * excess
+    return levels, scales
 
 
 def _weight(packed: Tensor, group: ScaleGroup, width: int, column: Dim, depth: Dim) -> Expr:

@@ -300,14 +300,14 @@ class Attention(Tensor):
     positions. `score` is in terms of the raw product and of `loops`: the leading axes as one, the
     query and the key. Keys and values may be float16. In a run in which `chunks` has queries, the
     result is joined from it. Otherwise the operands of both products are rounded as `format` says.
-    In int16 only the first product is, and queries and keys come as `ScaledRows`.
+    In int16, queries and keys come as `ScaledRows`, and the two `scaled_values` follow the values.
 
     `sinks` has a score for each head, which takes its share of the softmax but has no value.
     """
 
     def __init__(
         self,
-        operands: tuple[Tensor, Tensor, Tensor],
+        operands: tuple[Tensor, ...],
         loops: tuple[Symbol, ...],
         score: Expr,
         zero_rows: ZeroRows,
@@ -317,7 +317,7 @@ class Attention(Tensor):
         format_: Format,
         sinks: Tensor | None,
     ) -> None:
-        query, _, value = operands
+        query, _, value, *_ = operands
         super().__init__(FLOAT32, (*query.shape[:-1], value.shape[-1]), order, operands)
         self.loops, self.score, self.zero_rows, self.origins = loops, score, zero_rows, origins
         self.chunks, self.format, self.sinks = chunks, format_, sinks

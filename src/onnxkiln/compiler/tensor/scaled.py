@@ -13,6 +13,9 @@ from onnxkiln.sizes import dims
 # of 2**31, less room for rounding each level of a group by a whole step.
 LARGEST_NORM = 46_300
 LONGEST_GROUP = 128
+# Attention's values get fewer bits than 16, which leaves more for its weights.
+LARGEST_VALUE_LEVEL = 8191
+ROUNDER = 1.5 * 2**23  # Adding this leaves the nearest integer in a float's lowest bits.
 SMALLEST_SCALE = 2.0**-126  # It keeps a group of zeros from dividing by zero.
 
 

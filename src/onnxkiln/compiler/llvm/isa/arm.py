@@ -80,12 +80,11 @@ class _Mmla(Microkernel):
     def accumulator_count(self, height: int, vectors: int) -> int:
         return (height + 1) // 2 * 2 * vectors
 
-    def load_columns(self, panel: Value, vectors: int) -> list[Value]:
-        return [Memory(panel, INT32).load(4 * pair, 4) for pair in range(2 * vectors)]
-
     def accumulate(
-        self, totals: Sequence[Variable], rows: Sequence[Value], offset: Value, columns: list[Value]
+        self, totals: Sequence[Variable], rows: Sequence[Value], offset: Value, panel: Value
     ) -> None:
+        pairs = len(totals) // ((len(rows) + 1) // 2)
+        columns = [Memory(panel, INT32).load(4 * pair, 4) for pair in range(pairs)]
         for pair, first in enumerate(range(0, len(rows), 2)):
             # An odd last row is paired with itself.
             halves = [Memory(start + offset, INT32).load(0, 2) for start in rows[first : first + 2]]

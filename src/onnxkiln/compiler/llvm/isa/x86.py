@@ -1,5 +1,6 @@
 """x86-64, with AVX2 or AVX-512."""
 
+import dataclasses
 from collections.abc import Iterator
 
 import llvmlite.binding as llvm
@@ -19,6 +20,8 @@ from onnxkiln.compiler.tensor.operands import Operands
 # The sums, one row of a panel and one broadcast value must all fit in vector registers. Eight row
 # pointers are all that fit in the integer registers, beside the loop's own.
 _AVX2_SHAPES = tile_shapes(8, 6)
+# Without VNNI a step takes so many instructions that fewer broadcasts gain 8% on Zen 3.
+_AVX2_PAIR_SHAPES = tile_shapes(8, 6, 4, 3)
 _AVX512_SHAPES = tile_shapes(8, 8, 8, 6)
 _PC32, _PLT32 = 2, 4
 
@@ -54,7 +57,10 @@ class X86(Isa):
         if self._has_vnni:
             yield Microkernel("int8", Operands.INT8, shapes, UINT8, INT8, INT32, _vpdpbusd)
         step = _vpdpwssd if self._has_vnni else _add_pairs
-        yield Microkernel("int16", Operands.INT16, shapes, INT16, INT16, INT32, step)
+        int16 = Microkernel("int16", Operands.INT16, shapes, INT16, INT16, INT32, step)
+        if self.registers == 16 and not self._has_vnni:
+            int16 = dataclasses.replace(int16, shapes=_AVX2_PAIR_SHAPES, held_columns=(1, 2, 2, 1))
+        yield int16
         if not self._has_vnni:  # Its step needs one more register, for a vector of ones.
             small = (*shapes[:-1], shapes[-1]._replace(rows=5))
             operands = Operands.INT8_SMALL_PAIRS

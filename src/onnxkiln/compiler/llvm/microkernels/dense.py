@@ -24,7 +24,7 @@ class Microkernel:
     """An entry of an instruction set's table.
 
     By default each lane holds one column's sum, and a step broadcasts each row to all lanes. An
-    instruction that arranges its lanes otherwise overrides the last four methods.
+    instruction that arranges its lanes otherwise overrides the methods about accumulators.
     """
 
     name: str
@@ -38,6 +38,9 @@ class Microkernel:
     widen: Callable[[Memory, int, int], Value] | None = None
     step_bytes: int = WORD  # How much of a row one step takes.
     unrolled: int = 1  # How many steps a turn of the loop takes, where rows are contiguous.
+    # For each shape, how many vectors of a step stay in registers, if they do not all fit.
+    # Each row reads the others again.
+    held_columns: tuple[int, ...] = ()
 
     @property
     def per_step(self) -> int:
@@ -72,10 +75,6 @@ class Microkernel:
     def accumulator_count(self, height: int, vectors: int) -> int:
         return height * vectors
 
-    def load_columns(self, panel: Value, vectors: int) -> list[Value]:
-        """The step of the panel that starts at this address."""
-        return [self.column(panel, vector) for vector in range(vectors)]
-
     def column(self, panel: Value, vector: int) -> Value:
         """One vector of columns, counted from this address."""
         lanes = panel.code.isa.lanes
@@ -84,12 +83,17 @@ class Microkernel:
         return self.widen(Memory(panel, self.right), vector * lanes * self.per_step, lanes)
 
     def accumulate(
-        self, totals: Sequence[Variable], rows: Sequence[Value], offset: Value, columns: list[Value]
+        self, totals: Sequence[Variable], rows: Sequence[Value], offset: Value, panel: Value
     ) -> None:
-        """Take one step, whose elements lie `offset` bytes after the address of each row."""
+        """Take the step that lies at `panel`, and `offset` bytes after the address of each row."""
+        lanes, vectors = offset.code.isa.lanes, len(totals) // len(rows)
+        held = self.held_columns[vectors - 1] if self.held_columns else vectors
+        columns = [self.column(panel, vector) for vector in range(held)]
         for row, start in enumerate(rows):
-            left = Memory(start + offset, self.lane_type)[0].spread(offset.code.isa.lanes)
-            for total, column in zip(totals[row * len(columns) :], columns, strict=False):
+            left = Memory(start + offset, self.lane_type)[0].spread(lanes)
+            weights = Memory(panel, self.lane_type)
+            others = [weights.load_again(vector * lanes, lanes) for vector in range(held, vectors)]
+            for total, column in zip(totals[row * vectors :], columns + others, strict=False):
                 total.set(self.step(total.get(), left, column))
 
     def by_row(self, totals: list[Variable], height: int, vectors: int) -> list[Variable]:
@@ -123,11 +127,10 @@ class _DenseTile(Tile):
                 self._unrolled_steps(totals, starts, right, done)
                 done *= stride
             with code.loop(depth * stride, done, step=stride) as offset:
-                columns = microkernel.load_columns(right.get(), self.vectors)
                 if height > 1:  # One row is faster with the hardware's prefetcher alone.
                     for line in range(0, microkernel.prefetch_reach(width), CACHE_LINE):
                         Memory(coming.get() + line).prefetch()
-                microkernel.accumulate(totals, starts, offset, columns)
+                microkernel.accumulate(totals, starts, offset, right.get())
                 right.set(right.get() + width * microkernel.column_bytes)
                 coming.set(coming.get() + ahead_step)
 

@@ -9,7 +9,7 @@ unsigned, a row of int32 follows, which cancels their zero level.
 import math
 from dataclasses import dataclass, field
 
-from onnxkiln.compiler.llvm.code import Code
+from onnxkiln.compiler.llvm.code import Code, Variable
 from onnxkiln.compiler.llvm.memory import Memory
 from onnxkiln.compiler.llvm.microkernels.dense import Microkernel
 from onnxkiln.compiler.llvm.microkernels.tile import CACHE_LINE, WORD, Tile
@@ -65,7 +65,7 @@ class _ScaledTile(Tile):
         _, rows, taps, skip, depth, stride, panel, sums, resume, ahead, ahead_step = code.parameters
         integers, group, lanes = self.microkernel.integers, self.microkernel.group, code.isa.lanes
         width, steps = self.vectors * lanes, group.length // integers.per_step
-        results, zero = Memory(sums, FLOAT32), code.constant(0, INT32)
+        results = Memory(sums, FLOAT32)
         with code.when(resume.equals(0)):
             for place in range(height * self.vectors):
                 results.store(place * lanes, code.constant(0, FLOAT32).spread(lanes))
@@ -75,20 +75,28 @@ class _ScaledTile(Tile):
         with code.loop(taps) as tap:
             starts = [Memory(rows).at(tap * self.rows)[row] + skip for row in range(height)]
             with code.loop(depth * stride, step=stride) as first:
-                count = integers.accumulator_count(height, self.vectors)
-                totals = [code.variable(zero, lanes) for _ in range(count)]
+                totals = self._first_totals(right.get(), height)
                 end = first + steps * integers.step_bytes
                 with code.loop(end, first, integers.step_bytes) as offset:
-                    columns = integers.load_columns(right.get(), self.vectors)
                     if height > 1:  # One row is faster with the hardware's prefetcher alone.
                         for line in range(0, integers.prefetch_reach(width), CACHE_LINE):
                             Memory(coming.get() + line).prefetch()
-                    integers.accumulate(totals, starts, offset, columns)
+                    integers.accumulate(totals, starts, offset, right.get())
                     right.set(right.get() + width * integers.column_bytes)
                     coming.set(coming.get() + ahead_step)
                 exact = [total.get() for total in integers.by_row(totals, height, self.vectors)]
                 self._add(results, exact, [start + end for start in starts], right.get())
                 right.set(right.get() + width * WORD * (2 if group.zero_level else 1))
+
+    def _first_totals(self, panel: Value, height: int) -> list[Variable]:
+        """A group's sums start at 0, or at the number that cancels the rows' zero level."""
+        code, microkernel, lanes = panel.code, self.microkernel, panel.code.isa.lanes
+        if not microkernel.group.zero_level:
+            count = microkernel.integers.accumulator_count(height, self.vectors)
+            return [code.variable(code.constant(0, INT32), lanes) for _ in range(count)]
+        last_row = Memory(panel + self.vectors * lanes * (microkernel.column_bytes - WORD), INT32)
+        offsets = [last_row.load(vector * lanes, lanes) for vector in range(self.vectors)]
+        return [code.variable(offset) for offset in offsets * height]
 
     def _add(self, results: Memory, exact: list[Value], row_scales: list[Value], at: Value) -> None:
         """Add one group's integer sums to the results. The panel's scales are at `at`."""
@@ -97,11 +105,8 @@ class _ScaledTile(Tile):
             scale = Memory(address, FLOAT32)[0]
             for vector in range(self.vectors):
                 place = row * self.vectors + vector
-                total = exact[place]
-                if self.microkernel.group.zero_level:
-                    total = total + Memory(at, INT32).load((self.vectors + vector) * lanes, lanes)
                 # The product of the two scales could underflow, so they are applied one by one.
-                term = total.to(FLOAT32) * Memory(at, FLOAT32).load(vector * lanes, lanes)
+                term = exact[place].to(FLOAT32) * Memory(at, FLOAT32).load(vector * lanes, lanes)
                 results.store(place * lanes, term.fma(scale, results.load(place * lanes, lanes)))
 
     def finish(self, code: Code) -> None:
