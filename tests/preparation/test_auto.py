@@ -71,6 +71,14 @@ def test_each_layer_keeps_16_bits_if_the_tolerance_allows(tmp_path, tolerance, f
 
 @pytest.mark.slow
 @only_on_x86
+def test_auto_is_int16_throughout_if_that_only_just_holds_the_tolerance():
+    error = onnxkiln.prepare(BRANCHES, target="native", precision="int16").check.error
+    report = onnxkiln.prepare(BRANCHES, target="native", precision="auto", tolerance=1.15 * error)
+    assert report.formats == {"faint": "int16", "loud": "int16", "small": "f32"}
+
+
+@pytest.mark.slow
+@only_on_x86
 def test_with_samples_and_vnni_the_formats_mix_and_a_kiln_file_repeats_them(tmp_path):
     path, cpu = tmp_path / "model.kiln", "x86-64-v3-vnni"
     options = {"precision": "auto", "samples": [SAMPLE], "tolerance": 5e-3, "cpu": cpu}

@@ -3,14 +3,14 @@
 import dataclasses
 
 from onnxkiln.base.cpu import resolve_cpu
-from onnxkiln.base.formats import Format, Precision
+from onnxkiln.base.formats import INT8_FORMATS, Format, Precision
 from onnxkiln.base.options import Options
 from onnxkiln.preparation.checker import Attempt, Checker, free_memory
 from onnxkiln.preparation.sensitivity import QUICK, THOROUGH, fewest_to_keep, rank_layers
 from onnxkiln.targets.job import Built, Job
 
-_INT8 = (Format.INT8, Format.INT8_BLOCKS)
-# Errors vary with the input, so on generated inputs `auto` uses only this much of the tolerance.
+# A search fits its choice to the inputs at hand, and others err more. So if those are generated,
+# `auto` searches until it uses only this much of the tolerance.
 _SHARE_WITHOUT_SAMPLES = 0.8
 
 
@@ -24,6 +24,8 @@ def more_exact_until_passing(checker: Checker, job: Job, attempt: Attempt) -> At
         attempt = checker.with_default_tolerance(attempt)
     if attempt.has_failed and attempt.built.may_saturate:
         attempt = checker.attempt_exact_int8()
+    if not attempt.has_failed:
+        return attempt
     first, start = attempt, 0.0
     while attempt.built.narrowed and not _is_exact_enough(attempt, job.options):
         end = (1 + start) / 2
@@ -56,7 +58,7 @@ def _repeats_earlier_choices(job: Job, built: Built) -> bool:
 def _with_sensitive_layers_moved(checker: Checker, job: Job, failed: Attempt) -> Attempt:
     """Of the layers in the coarsest format, move those that err most to a more exact one."""
     plan, narrowed, options = failed.built.plan, failed.built.narrowed, job.options
-    in_int8 = [name for name in narrowed if plan.format_of(name) in _INT8]
+    in_int8 = [name for name in narrowed if plan.format_of(name) in INT8_FORMATS]
     # A user who names a precision and a tolerance gets only that precision and float32, after a
     # long search. In other cases, preparing should not take much longer than usual.
     is_named = options.precision is not Precision.AUTO and options.tolerance is not None
