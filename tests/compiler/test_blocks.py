@@ -86,6 +86,19 @@ def test_a_row_depends_on_no_other_row_thread_or_request():
     assert np.abs(whole[4:] - wanted).max() < 0.01 * np.abs(wanted).max()
 
 
+@pytest.mark.parametrize("form", [FORMATS[0], FORMATS[2]])
+def test_a_lone_row_that_reads_two_panels_at_once_gets_the_same_bits(form):
+    """The last panel is partly filled, and the threads' shares end in the middle of pairs."""
+    model, weights = block_product(*form, depth=96, columns=2 * 35 * 32 - 3)
+    native, x = Native(model), exact_rows(13, depth=96)
+    whole = native.run({"x": x})["y"]
+    assert_close({"y": whole}, {"y": (x @ weights).astype(np.float32)}, 2e-6)
+    for threads in (1, 3):
+        np.testing.assert_array_equal(whole[3:4], native.run({"x": x[3:4]}, threads)["y"])
+    beside = native.program.run_many([request({"x": x[3:4]}), request({"x": x})], 2)
+    np.testing.assert_array_equal(whole[3:4], beside[0]["y"])
+
+
 def test_a_four_bit_weight_takes_about_four_and_a_half_bits():
     model, weights = block_product(4, 32, None, depth=1024, columns=512)
     assert Native(model).compilation.weight_bytes * 8 / weights.size < 4.55

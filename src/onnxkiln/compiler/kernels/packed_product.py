@@ -2,6 +2,10 @@
 
 A step of decoding has one row, and unpacking the weights then costs as much as multiplying them. So
 when frames in lockstep have one tile each, one call of the kernel multiplies the rows of them all.
+
+A lone row is bound by memory, and a core reads that a quarter faster from two distant places at
+once than from one. So the panels are taken from the two halves of the matrix in turn, and a lone
+row takes one of each at the same time.
 """
 
 import contextlib
@@ -22,7 +26,7 @@ from onnxkiln.compiler.kernels.statement import Statement
 from onnxkiln.compiler.llvm.isa import Isa
 from onnxkiln.compiler.llvm.memory import Memory
 from onnxkiln.compiler.llvm.microkernels.blocks import PREFETCH_DISTANCE, dequantize, multiply_row
-from onnxkiln.compiler.llvm.microkernels.tile import WORD
+from onnxkiln.compiler.llvm.microkernels.tile import WORD, TileCall
 from onnxkiln.compiler.llvm.values import Value
 from onnxkiln.compiler.tensor import expr, layout
 from onnxkiln.compiler.tensor.expr import FLOAT32
@@ -34,6 +38,8 @@ from onnxkiln.sizes import dims
 _DEQUANTIZED_DEPTH = 128
 # The table of addresses is followed by each row's frame, and its number in that frame.
 _MOST_ROWS = 1024
+_STREAMS = 2  # Four were no faster.
+_LEAST_PANELS_IN_STREAMS = 32  # Threads could not share the pairs of fewer evenly.
 
 
 def packed_product_kernel(isa: Isa, product: PackedProduct, epilogue: Statement) -> Kernel:
@@ -87,7 +93,8 @@ class _JoiningWriter(ProductWriter):
 class _IntegerWriter(_JoiningWriter):
     def __init__(self, code: KernelCode, product: PackedProduct, epilogue: Statement) -> None:
         isa, (blocks, words) = code.isa, static(product.sources[0].shape[-2:])
-        tile = isa.block_microkernel(product.form.bits).tile(product.form)
+        microkernel = isa.block_microkernel(product.form.bits)
+        tile = microkernel.tile(product.form)
         # Quantized weights are cheap to read again, and small blocks keep each row on one thread.
         rows = min(isa.l2_bytes // 2 // (blocks * words * WORD), SMALL_BLOCK_ROWS)
         blocking = Blocking(
@@ -95,6 +102,57 @@ class _IntegerWriter(_JoiningWriter):
         )
         super().__init__(code, product, epilogue, blocking)
         self.words, self.elements = product.form.block // WORD, product.form.block
+        self.streams = _streams(isa, product, epilogue)
+        self.row_tile = microkernel.row_tile(product.form, self.streams)
+
+    def kernel(self) -> Kernel:
+        kernel = super().kernel()
+        more = {self.row_tile} if self.streams > 1 else set()
+        return dataclasses.replace(kernel, tiles=kernel.tiles | more)
+
+    def write(self, start: Value, stop: Value) -> None:
+        code = self.code
+        if self.streams > 1:
+            with code.when((code.size(expr.extent(self.row)) * code.frame_count).equals(1)):
+                self._multiply_lone_row(start, stop)
+                code.leave()
+        super().write(start, stop)
+
+    def _multiply_lone_row(self, start: Value, stop: Value) -> None:
+        """Of the units that go together, the first does the work of all."""
+        code, streams, zero = self.code, self.streams, self.code.constant(0)
+        emitter, sums = Emitter(code).nested({self.batch: zero}), Memory(code.scratch, FLOAT32)
+        self._list_rows(emitter, zero, zero + 1)
+        apart = code.size(self.strips) // streams
+        with code.loop((stop + (streams - 1)) // streams, (start + (streams - 1)) // streams) as n:
+            call = TileCall(
+                height=1,
+                rows=self.table.address,
+                taps=1,
+                skip=0,
+                depth=code.size(self.product.depth),
+                stride=self._panel(n + apart) - self._panel(n),
+                panel=self._panel(n),
+                sums=sums.address,
+                resume=0,
+                ahead=0,
+                ahead_step=0,
+            )
+            code.invoke(self.row_tile.name, *call)
+            with code.loop(streams) as stream:
+                own = sums.at(stream * self.product.width)
+                self._finish(emitter, own, zero, zero + 1, n + stream * apart)
+
+    def _in_turn(self, strip: Value) -> Value:
+        """The panel to take at this place in the order."""
+        apart = self.code.size(self.strips) // self.streams
+        return strip % self.streams * apart + strip // self.streams
+
+    def _multiply(
+        self, emitter: Emitter, strip: Value, top: Value, first: Value, end: Value
+    ) -> None:
+        self.next_panel = self._panel(self._stored(self._in_turn(strip + 1)))
+        super()._multiply(emitter, self._in_turn(strip), top, first, end)
 
     def _segment(self, start: Value, panel: Value, tap: Value, word: Value, words: Value) -> Value:
         return self._panel(panel)
@@ -105,7 +163,16 @@ class _IntegerWriter(_JoiningWriter):
     def _coming_weights(self, segment: Value, depth: Value, tile: Value, step: Value) -> Value:
         pitch = self.form.block_bytes * self.product.width
         # A single tile reads the weights straight from memory, so it prefetches just ahead.
-        return segment + step.equals(pitch).select(PREFETCH_DISTANCE, depth * (pitch + tile * step))
+        shared = self.next_panel + depth * tile * step
+        return step.equals(pitch).select(segment + PREFETCH_DISTANCE, shared)
+
+
+def _streams(isa: Isa, product: PackedProduct, epilogue: Statement) -> int:
+    """In how many places at once the weights are read."""
+    panels = static(product.sources[1].shape)[0]
+    is_one_matrix = epilogue.extents[0] == 1 and product.choices is None
+    is_even = panels % _STREAMS == 0 and panels >= _LEAST_PANELS_IN_STREAMS
+    return _STREAMS if is_one_matrix and is_even and not isa.cpu.is_wasm else 1
 
 
 class _FloatWriter(_JoiningWriter):

@@ -117,6 +117,10 @@ class BlockMicrokernel(ABC):
     def tile(self, form: BlockFormat) -> Tile:
         return _BlockTile(self.rows, self.vectors, form, self)
 
+    def row_tile(self, form: BlockFormat, panels: int) -> Tile:
+        """For one row and several panels, `stride` bytes apart. Its sums are `[panel, column]`."""
+        return _BlockTile(1, self.vectors, form, self, panels)
+
     @abstractmethod
     def block_sums(self, block: _Block, records: Sequence[Memory]) -> list[list[Variable]]:
         """For each row and vector of columns, the sum of `(level - middle) * activation`."""
@@ -216,46 +220,61 @@ def _nibbles(form: BlockFormat, words: Value, shift: int) -> Value:
 class _BlockTile(Tile):
     form: BlockFormat
     microkernel: BlockMicrokernel
+    panels: int = 1
 
     @property
     def name(self) -> str:
-        return f"tile_{'_'.join(map(str, self.form))}_{self.rows}x{self.vectors}"
+        return f"tile_{'_'.join(map(str, self.form))}_{self.rows}x{self.vectors}x{self.panels}"
 
     def multiply(self, code: Code, height: int) -> None:
-        _, rows, _, _, blocks, _, panel, sums, _, ahead, ahead_step = code.parameters
+        _, rows, _, _, blocks, stride, first_panel, sums, _, ahead, ahead_step = code.parameters
         form, lanes = self.form, code.isa.lanes
         width, tail = self.vectors * lanes, form.level_words(self.microkernel.activations)
         columns, starts = range(0, width, lanes), [Memory(rows)[row] for row in range(height)]
+        panels = [first_panel + stride * number for number in range(self.panels)]
         results, zeros = Memory(sums, FLOAT32), code.constant(0, FLOAT32).spread(lanes)
         # Each sum needs an integer and a float register. If there are too few, floats stay in L1.
         spills = 2 * height * self.vectors + _SPARE_REGISTERS > code.isa.registers
-        places = [[row * width + column for column in columns] for row in range(height)]
+        places = [
+            [row * width + column for column in columns] for row in range(len(panels) * height)
+        ]
         totals = [
             [_Stored(results.at(at), zeros) if spills else code.variable(zeros) for at in row]
             for row in places
         ]
         with code.loop(blocks) as number:
-            block = _block(form, width, panel, number)
             if height > 1:
                 with code.loop(ahead_step, step=CACHE_LINE) as line:
                     Memory(ahead + number * ahead_step + line).prefetch()
-            elif code.isa.prefetches_for_one_row:
-                block.prefetch(block.address + _ONE_ROW_DISTANCE, level=1)
             records = [Memory(start, INT32).at(number * (tail + 2)) for start in starts]
-            exact = self.microkernel.block_sums(block, records)
-            scales = [block.scales(column) for column in columns]
-            shifts = [block.zeros(column).fma(1 / form.middle, -1) for column in columns]
-            for record, row_sums, row_totals in zip(records, exact, totals, strict=True):
-                step, offset = record[tail].bits_as(FLOAT32), record[tail + 1]
-                for vector, total in enumerate(row_totals):
-                    term = row_sums[vector].get().to(FLOAT32)
-                    if form.zeros is not None:
-                        term = shifts[vector].fma(offset.to(FLOAT32), term)
-                    total.set(term.fma(scales[vector] * step, total.get()))
+            for index, panel in enumerate(panels):
+                block = _block(form, width, panel, number)
+                if height == 1 and code.isa.prefetches_for_one_row:
+                    block.prefetch(block.address + _ONE_ROW_DISTANCE, level=1)
+                self._add_block(block, records, totals[index * height :][:height])
         for row, row_totals in enumerate(totals):
             for column, total in zip(columns, row_totals, strict=True):
-                factor = Memory(panel, FLOAT32).load(column, lanes)
+                factor = Memory(panels[row // height], FLOAT32).load(column, lanes)
                 results.store(row * width + column, total.get() * factor)
+
+    def _add_block(
+        self,
+        block: _Block,
+        records: Sequence[Memory],
+        totals: Sequence[Sequence["Variable | _Stored"]],
+    ) -> None:
+        form, columns = self.form, range(0, block.width, block.address.code.isa.lanes)
+        tail = form.level_words(self.microkernel.activations)
+        exact = self.microkernel.block_sums(block, records)
+        scales = [block.scales(column) for column in columns]
+        shifts = [block.zeros(column).fma(1 / form.middle, -1) for column in columns]
+        for record, row_sums, row_totals in zip(records, exact, totals, strict=True):
+            step, offset = record[tail].bits_as(FLOAT32), record[tail + 1]
+            for vector, total in enumerate(row_totals):
+                term = row_sums[vector].get().to(FLOAT32)
+                if form.zeros is not None:
+                    term = shifts[vector].fma(offset.to(FLOAT32), term)
+                total.set(term.fma(scales[vector] * step, total.get()))
 
 
 class _Stored:
