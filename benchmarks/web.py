@@ -28,6 +28,7 @@ _WARMING_SECONDS = 1.0  # The browser optimizes the code only once it has run.
 _ROUND_SECONDS = 0.25  # Or one run, if that takes longer.
 # Where a run takes seconds, no further round starts after this many rounds and this much time.
 _FEWEST_ROUNDS, _ENOUGH_SECONDS = 3, 10.0
+_CLOSING_SECONDS = 0.3  # For the browser to free the last page's memory, and to start the next.
 _SPINNING_SECONDS = 0.1  # For the last contender's threads to go to sleep.
 
 
@@ -158,6 +159,7 @@ def _measure_start(quick: bool) -> list[Figure]:
             for _ in range(1 + contest.rounds(quick)):  # The first round fills the cache.
                 for name, options in race.options.items():
                     page, given = race.new_page(), options | {"threads": threads}
+                    time.sleep(_CLOSING_SECONDS)
                     times[name].append(
                         call(page, "timeStart", {"options": given, "inputs": inputs})
                     )
