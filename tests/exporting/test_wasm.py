@@ -149,6 +149,24 @@ def test_float16_is_converted_as_numpy_does():
         np.testing.assert_array_equal(got["narrow"], x.astype(np.float16))
 
 
+def test_weights_that_float16_holds_are_multiplied_exactly():
+    """Every finite number among many plain ones, and then a matrix with an infinity."""
+    every = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
+    finite = np.ones((8, 2**15), np.float32)
+    finite.flat[: 2**16] = np.where(np.isfinite(every), every, 0)
+    infinite = finite.copy()
+    infinite[0, 0] = np.inf
+    graph = build(
+        "(float[N,8] x) => (float[N,32768] y, float[N,32768] z)"
+        "{ y = MatMul(x, finite) z = MatMul(x, infinite) }",
+        {"finite": finite, "infinite": infinite},
+    )
+    with in_wasm(graph, "relaxed-simd") as model:
+        got = model.run_as_source({"x": np.eye(8, dtype=np.float32)})
+    np.testing.assert_array_equal(got["y"], finite)
+    assert got["z"][0, 0] == np.inf
+
+
 def test_a_failed_run_names_its_cause_and_spoils_nothing():
     with in_wasm(TINY, "relaxed-simd") as model:
         with pytest.raises(InputError, match='input "ids" is 77, outside'):

@@ -7,6 +7,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from onnxkiln.base.specs import Array
 from onnxkiln.compiler.tensor.expr import FLOAT16, FLOAT32, INT16, INT32, UINT16
 
 if TYPE_CHECKING:
@@ -25,6 +28,18 @@ def widened(half: Value) -> Value:
     subnormal = (normal + (1 << 23)).bits_as(FLOAT32) - _SMALLEST_NORMAL
     result = (size < 1 << 23).select(subnormal.bits_as(INT32), normal)
     return (result | bits & -(2**31)).bits_as(FLOAT32)
+
+
+def widened_weights(half: Value) -> Value:
+    """A third of the instructions of `widened`, for numbers that pass `are_plain_weights`."""
+    fields = half.bits_as(INT16).to(INT32) << 13 & ~(0b111 << 28)  # Clears the copies of the sign.
+    return fields.bits_as(FLOAT32) * 2.0 ** (127 - 15)
+
+
+def are_plain_weights(floats: Array) -> bool:
+    """All are finite and few are subnormal, as Intel's cores multiply those very slowly."""
+    subnormal = (floats != 0) & (np.abs(floats) < _SMALLEST_NORMAL)
+    return bool(np.isfinite(floats).all() and subnormal.mean() < 0.01)
 
 
 def narrowed(x: Value) -> Value:

@@ -11,6 +11,7 @@ from onnxkiln.base.errors import UnsupportedError
 from onnxkiln.base.options import NARROW_WEIGHTS
 from onnxkiln.base.specs import Array, DType
 from onnxkiln.compiler.kernels.product import MOST_TAPS
+from onnxkiln.compiler.llvm.halves import are_plain_weights
 from onnxkiln.compiler.llvm.isa import Isa, isa_for
 from onnxkiln.compiler.llvm.microkernels.dense import Microkernel
 from onnxkiln.compiler.llvm.microkernels.tile import TileShape
@@ -125,13 +126,13 @@ def product(left: Tensor, right: Tensor, geometry: Geometry, fill: Tensor | floa
     width = panel_width(columns, microkernel)
     rows_in_memory = _in_whole_steps(left, depth * per_step)
     packed = _packed(right, tap_axes, width, depth, per_step)
-    if right.fixed and right.rank == 2 and right.dtype == FLOAT32:
-        packed = _in_16_bits(packed) if is_bound_by_reading(right, geometry) else packed
-        operands = _BY_NARROW_WEIGHTS.get(packed.dtype, operands)
-        tie([right], functools.partial(_weight, packed), transposed=True)
-    elif right.fixed and right.dtype == FLOAT32 and geometry.choices:
-        packed = _in_16_bits(packed)
-        operands = _BY_NARROW_WEIGHTS.get(packed.dtype, operands)
+    if right.fixed and right.dtype == FLOAT32:
+        if is_bound_by_reading(right, geometry) if right.rank == 2 else geometry.choices:
+            operands = _BY_NARROW_WEIGHTS.get(_in_16_bits(packed).dtype, operands)
+            width = panel_width(columns, target_isa().microkernel(operands))
+            packed = _in_16_bits(_packed(right, tap_axes, width, depth, per_step))
+        if right.rank == 2:
+            tie([right], functools.partial(_weight, packed), transposed=True)
     starts = packed if geometry.choices else expand(packed, (*batch, *packed.shape[-5:]))
     filler = fill if isinstance(fill, Tensor) else constant(fill, left.dtype)
     padding = copy(expand(filler, [depth * per_step]))
@@ -198,8 +199,9 @@ def _in_16_bits(packed: Tensor) -> Tensor:
     floats, shape = value(packed), static(packed.shape)
     if not (floats.view(UINT32) & BELOW_FLOAT16).any():
         with np.errstate(over="ignore"):
-            if np.array_equal(floats.astype(FLOAT16), floats):
-                return Constant(FLOAT16, shape, lambda: value(packed).astype(FLOAT16))
+            fits = np.array_equal(floats.astype(FLOAT16), floats)
+        if fits and (target_isa().converts_float16 or are_plain_weights(floats)):
+            return Constant(FLOAT16, shape, lambda: value(packed).astype(FLOAT16))
         if scope.current().settings.language_model and not (floats.view(UINT32) & 0xFFFF).any():
             return Constant(
                 UINT16, shape, lambda: (value(packed).view(UINT32) >> 16).astype(UINT16)

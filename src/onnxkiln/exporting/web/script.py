@@ -16,6 +16,7 @@ from onnxkiln.engine.checksum import FACTOR, folded
 from onnxkiln.engine.header import Header
 from onnxkiln.exporting import weights
 from onnxkiln.exporting.layout import record_kinds, runtime_constants
+from onnxkiln.exporting.wrapper import MARK as WRAPPER_MARK
 from onnxkiln.targets.manifest import Interface
 
 MARK = "// A model that onnxkiln exported"
@@ -110,7 +111,7 @@ def _model(
         _spec(spec) | {"isState": number in feeding, "keys": interface.map_keys.get(spec.name)}
         for number, spec in enumerate(interface.outputs)
     ]
-    identifier = re.search(rb"onnxkiln-export:[0-9a-f]+", wrapper)
+    identifier = re.search(WRAPPER_MARK.encode() + rb"[0-9a-f]+", wrapper)
     assert identifier
     checksum = folded(summary.checksums)
     stored = f'size: {summary.size}, stamp: "{summary.stamp.hex()}", checksum: {checksum}n'

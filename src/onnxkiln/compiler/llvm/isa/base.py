@@ -38,7 +38,6 @@ class Isa(ABC):
     # Whether one row times weights in blocks gains from prefetch instructions. It gains an eighth
     # on Zen 3, while Zen 5 is faster with the hardware's prefetcher alone.
     prefetches_for_one_row = False
-    downloads_weights = False  # Then quantized weights stay small, even where larger are faster.
     cheap_masks = False  # Whether a masked access costs no more than a plain one.
     multiply_add = "fma"  # LLVM's intrinsic. "fmuladd" rounds twice where it must.
     fuses_multiply_add = True  # Whether that rounds once on today's CPUs.

@@ -33,7 +33,6 @@ class Wasm(Isa):
     left_bytes = UINT8
     multiply_add = "fmuladd"
     converts_float16 = False
-    downloads_weights = True
 
     def __init__(self, cpu: Cpu) -> None:
         super().__init__(cpu)
@@ -44,14 +43,16 @@ class Wasm(Isa):
         return LlvmTarget("wasm32-unknown-unknown", "mvp", features, "static")
 
     def microkernels(self) -> Iterator[Microkernel]:
-        int8 = Operands.INT8, _WIDENING_SHAPES, INT16, INT8, INT32, _add_pairs, _widened_bytes
+        int8 = Operands.INT8, _SHAPES, INT16, INT8, INT32, _add_pairs, _widened_bytes
         for entry in (
             *float_microkernels(_SHAPES),
             Microkernel("int16", Operands.INT16, _SHAPES, INT16, INT16, INT32, _add_pairs),
             Microkernel("int8_widened", *int8),
         ):
             # An address takes several instructions here, and every loop checks for interrupts.
-            yield dataclasses.replace(entry, unrolled=4) if entry.step_bytes == WORD else entry
+            unrolled = 4 if entry.step_bytes == WORD else 1
+            shapes = _WIDENING_SHAPES if entry.widen else entry.shapes
+            yield dataclasses.replace(entry, shapes=shapes, unrolled=unrolled)
 
     def block_microkernel(self, bits: int) -> BlockMicrokernel:
         return Dots(3, INT16, _add_pairs)

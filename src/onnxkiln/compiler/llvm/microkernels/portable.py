@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from onnxkiln.compiler.llvm.halves import widened_weights
 from onnxkiln.compiler.llvm.memory import Memory
 from onnxkiln.compiler.llvm.microkernels.dense import Microkernel
 from onnxkiln.compiler.llvm.microkernels.tile import TileShape
@@ -48,7 +49,8 @@ def _fma(total: Value, left: Value, right: Value) -> Value:
 
 
 def _widened_float16(weights: Memory, index: int, lanes: int) -> Value:
-    return weights.load(index, lanes).to(FLOAT32)
+    stored = weights.load(index, lanes)
+    return stored.to(FLOAT32) if stored.code.isa.converts_float16 else widened_weights(stored)
 
 
 def _widened_bfloat16(weights: Memory, index: int, lanes: int) -> Value:
