@@ -94,6 +94,19 @@ def test_a_lower_precision_keeps_the_cache_in_16_bits():
         assert_close(answer, {"logits": whole[:, at : at + 1]}, 0.05)
 
 
+def test_a_lower_precision_keeps_the_encoders_keys_in_16_bits_between_steps_in_place():
+    encoded = {"encoder_hidden_states": normal(2, 7, decoders.WIDTH)}
+    whole = decoders.decoder_without_past(cross=True)
+    expected = ort_answer(whole, step_inputs(TOKENS[:, :5]) | encoded)["logits"]
+    stepper = Stepper(decoders.merged_decoder(), "int8")
+    for at, in_place in enumerate([False, True, True, False, True]):
+        step = step_inputs(TOKENS[:, at : at + 1], at) | encoded | {"use_cache_branch": [at > 0]}
+        answer = stepper.step(step, in_place=in_place)
+        assert_close({"logits": answer["logits"]}, {"logits": expected[:, at : at + 1]}, 0.05)
+        types = {x.dtype.name for name, x in stepper.state.arrays().items() if "encoder" in name}
+        assert types == {"float16" if in_place else "float32"}
+
+
 def test_a_cache_of_halves_behind_casts_with_any_names():
     stepper = Stepper(
         build("""(float[N,3] x, float[P,3] memory) => (float[3] y, float[T,3] grown) {

@@ -52,16 +52,15 @@ def test_a_decoder_appends_in_place_and_leaks_nothing(tmp_path):
     assert under_valgrind(program, both.made.weights) == ""
 
 
-def test_a_merged_decoder_in_int8_keeps_the_encoders_keys_and_halves_its_own(tmp_path):
+def test_a_merged_decoder_in_int8_halves_the_encoders_keys_and_its_own(tmp_path):
     both = Both(decoders.merged_decoder(), tmp_path, "native", precision="int8", tolerance=1.0)
     encoded = {"encoder_hidden_states": normal(2, 7, decoders.WIDTH)}
     for start, stop in [(0, 3), (3, 4), (4, 5), (5, 50)]:
         branch = {"use_cache_branch": np.array([start > 0])}
         both.step(step_inputs(TOKENS[:, start:stop], start) | encoded | branch)
     state = both.python.state()
-    halved = {name for name, x in state.items() if np.array_equal(x, x.astype(np.float16))}
-    assert halved == {name for name in state if "encoder" not in name}
-    assert 0 < len(halved) < len(state)
+    assert any("encoder" in name for name in state)
+    assert all(x.any() and np.array_equal(x, x.astype(np.float16)) for x in state.values())
 
 
 def test_a_state_that_became_empty_is_empty(tmp_path):

@@ -61,6 +61,8 @@ class InPlace(NamedTuple):
     dtypes: Mapping[str, str]  # How each cache is stored, by the name of its input.
     growth: tuple[str, int]  # The input and axis whose size is the number of new positions.
     window: SlidingWindow | None = None
+    # The inputs, besides the caches, that it takes in float16: a merged decoder's encoder keys.
+    halved: Sequence[str] = ()
 
 
 def irreversible_states(pairs: Mapping[str, str], layout: StateLayout) -> list[str]:

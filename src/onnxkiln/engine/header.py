@@ -169,6 +169,7 @@ class StateTensor(Record):
     packed_item_size: int  # For a KV cache that the second entry point appends to, and else 0.
     axis: int  # The axis that a step appends to, or -1.
     has_window: bool  # It is one of the caches of `base.state.SlidingWindow`.
+    is_halved: bool  # It is no such cache, but that entry point takes it in float16.
     has_default: bool
     has_placeholder: bool  # An empty output leaves the state as it is.
     first_shape: tuple[AxisSize, ...]  # Of the zeros that it starts from.

@@ -107,7 +107,11 @@ def describe_stream(
     window = in_place.window if in_place else None
     bounded = window.axes if window and window.total else {}
     caches = {*axes, *(name for name in bounded if name in pairs.values())}
-    if in_place and (in_place.dtypes.keys() - caches or in_place.growth[0] in pairs.values()):
+    if in_place and (
+        in_place.dtypes.keys() - caches
+        or set(in_place.halved).difference(pairs.values())
+        or in_place.growth[0] in pairs.values()
+    ):
         in_place, window, bounded = None, None, {}
     axes |= bounded
     packed = in_place.dtypes if in_place else {}
@@ -128,6 +132,7 @@ def describe_stream(
             packed_item_size=np.dtype(packed[input.name]).itemsize if input.name in packed else 0,
             axis=axes.get(input.name, -1),
             has_window=window is not None and input.name in window.axes,
+            is_halved=in_place is not None and input.name in in_place.halved,
             has_default=input.optional,
             has_placeholder=output.name in state.placeholders,
             first_shape=tuple(

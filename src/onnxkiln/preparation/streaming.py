@@ -26,9 +26,11 @@ def run_in_place(
     assert isinstance(program, Program)
     pairs = {append.output: append.input for append in interface.state.appends}
     inputs, outputs = dict(request.inputs), interface.outputs
-    if interface.in_place and (window := interface.in_place.window):
-        usual = usual_pairs(interface.inputs, outputs, interface.state.appends)
-        pairs |= {output: name for output, name in usual.items() if name in window.axes}
+    halved = interface.in_place.halved if interface.in_place else ()
+    window = interface.in_place.window if interface.in_place else None
+    usual = usual_pairs(interface.inputs, outputs, interface.state.appends)
+    others = {*halved, *(window.axes if window else ())}
+    pairs |= {output: name for output, name in usual.items() if name in others}
     stream = program.open_stream(
         interface.inputs, outputs, pairs, interface.state, interface.in_place
     )
@@ -40,11 +42,14 @@ def run_in_place(
         answer = program.run(stream.begin(step, caches, may_append=True), threads)
     except InputError:
         return program.run(request, threads)
+    if halved:  # The stream keeps them, and drops the empty outputs that stand for them.
+        ordinary = program.run(request, threads)
+        answer |= {output: ordinary[output] for output, name in pairs.items() if name in halved}
     caches = stream.arrays()
     return {
-        spec.name: caches[pairs[spec.name]].astype(spec.dtype)
-        if spec.name in pairs
-        else answer[spec.name]
+        spec.name: answer[spec.name]
+        if spec.name in answer
+        else caches[pairs[spec.name]].astype(spec.dtype)
         for spec in outputs
     }
 

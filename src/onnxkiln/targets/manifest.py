@@ -61,8 +61,9 @@ def decode_manifest(fields: Mapping[str, Any]) -> Manifest:
         roles = {name: InputRole(role) for name, role in decoder.roles.items()}
         interface["decoder"] = decoder._replace(roles=roles)
     if in_place := interface.get("in_place"):
-        dtypes, growth, window = in_place
-        interface["in_place"] = InPlace(dtypes, growth, window and SlidingWindow._make(window))
+        dtypes, growth, window, halved = in_place
+        window = window and SlidingWindow._make(window)
+        interface["in_place"] = InPlace(dtypes, growth, window, halved)
     if padding := interface.get("padding"):
         interface["padding"] = Padding._make(padding)
     for kind in _LISTS_OF_REWRITES:

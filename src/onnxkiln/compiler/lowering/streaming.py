@@ -31,11 +31,11 @@ from onnxkiln.compiler.lowering.windows import WindowSearch, room_for, rows_of_w
 from onnxkiln.compiler.select.formats import kv_cache_type
 from onnxkiln.compiler.tensor.cache import Past, WindowRows, without_float_casts
 from onnxkiln.compiler.tensor.core import Input, Tensor
-from onnxkiln.compiler.tensor.expr import FLOAT32, UINT8
+from onnxkiln.compiler.tensor.expr import FLOAT16, FLOAT32, UINT8
 from onnxkiln.compiler.tensor.movement import replaced, take
 from onnxkiln.compiler.tensor.scope import Scope, Settings, guards
 from onnxkiln.compiler.tensor.sizes import size as size_in
-from onnxkiln.graph.analysis.appends import Found, branch_of
+from onnxkiln.graph.analysis.appends import Found, branch_of, find_placeholders
 from onnxkiln.graph.analysis.decoder import input_roles
 from onnxkiln.graph.analysis.tail import Shortened, row_wise_tail
 from onnxkiln.graph.conventions import usual_pairs
@@ -139,7 +139,10 @@ def _lower(
             model.opset_imports, collections.ChainMap(), {}, sides=sides, tail=tail, rows=rows
         )
         cache_type = kv_cache_type(whole.scope.formats)
-        inputs, pasts = _bind_inputs(model, walk, appends, outputs, length, cache_type, windows)
+        halved = _encoder_caches(model, appends, state) if cache_type == FLOAT16 else ()
+        inputs, pasts = _bind_inputs(
+            model, walk, appends, outputs, length, cache_type, windows, halved
+        )
         inputs.insert(0, Input(SIZES, UINT8, (length, rows, origin, 0), None))
 
         presents = [value for value in dict.fromkeys(model.graph.outputs) if value.name in cached]
@@ -157,7 +160,17 @@ def _lower(
         lowered = finished(scope, walk, inputs, dict(zip(values, results, strict=False)), {})
         dtypes = {past.buffer.name: past.dtype.name for past in pasts.values()}
         written = [present.source for present in appended]
-        return LoweredStep(lowered, written, InPlace(dtypes, growth, window), pasts)
+        return LoweredStep(lowered, written, InPlace(dtypes, growth, window, halved), pasts)
+
+
+def _encoder_caches(
+    model: ir.Model, appends: Sequence[Found], pairs: Mapping[str, str]
+) -> tuple[str, ...]:
+    """The float32 states that a merged decoder computes once, and then reads at every step."""
+    placeholders = find_placeholders(model, [found.append for found in appends])
+    names = {pairs.get(output) for output in placeholders}
+    specs = (spec for spec in input_specs(model) if spec.name in names)
+    return tuple(spec.name for spec in specs if spec.dtype == FLOAT32 and not spec.optional)
 
 
 def _bind_inputs(
@@ -168,6 +181,7 @@ def _bind_inputs(
     length: Dim,
     cache_type: DType,
     windows: Mapping[str, WindowRows],
+    halved: Sequence[str],
 ) -> tuple[list[Input], dict[str, Past]]:
     """The inputs, and each cache by the name of its input."""
     specs = {spec.name: spec for spec in input_specs(model)}
@@ -179,6 +193,10 @@ def _bind_inputs(
     inputs, pasts = [], {}
     for value, spec in zip(model.graph.inputs, specs.values(), strict=True):
         given = declared_input(value, spec, named_sizes)
+        if spec.name in halved:
+            inputs.append(Input(spec.name, FLOAT16, given.shape, None))
+            walk.bind(value, widened(inputs[-1]))
+            continue
         if (append := by_input.get(spec.name)) is None:
             inputs.append(given)
             walk.bind(value, given)

@@ -45,6 +45,8 @@ def functions(isa: Isa) -> list[tuple[str, Function]]:
         ("prefault_stream", _prefault_stream(isa)),
         ("make_room", _make_room(isa)),
         ("move_cache", _move_cache(isa)),
+        ("convert_floats", _convert_floats(isa)),
+        ("convert_halved", _convert_halved(isa)),
         ("reserve_block", _reserve_block(isa)),
         ("pack_caches", _pack_caches(isa)),
         ("unpack_caches", _unpack_caches(isa)),
@@ -152,14 +154,44 @@ def _move_cache(isa: Isa) -> Function:
             code.loop(size, 0, piece) as at,
         ):
             Memory(target + at, UINT8).copy_from(Memory(source + at, UINT8), piece.min(size - at))
-        for before, after in ((FLOAT32, FLOAT16), (FLOAT16, FLOAT32)):
-            converts = old_item_size.equals(before.itemsize) & item_size.equals(after.itemsize)
-            with code.when(converts), code.loop(count) as at:
-                Memory(target, after)[at] = Memory(source, before)[at].to(after)
+        code.invoke("convert_floats", target, item_size, source, old_item_size, count)
         Memory(start, UINT8).clear(zeros)
     Memory(tensor)[CacheWord.FIRST], Memory(tensor)[CacheWord.ORIGIN] = first, origin
     code.invoke("fill_slot", stream, address, tensor, owner, item_size, length)
     return code.finish()
+
+
+def _convert_floats(isa: Isa) -> Function:
+    """`convert_floats(target, item size, source, item size, count)`, if the two sizes differ."""
+    code = Code(isa, 5)
+    target, item_size, source, old_item_size, count = code.parameters
+    lanes = 4 * isa.lanes
+    for before, after in ((FLOAT32, FLOAT16), (FLOAT16, FLOAT32)):
+        old, new, whole = Memory(source, before), Memory(target, after), count & -lanes
+        with code.when(old_item_size.equals(before.itemsize) & item_size.equals(after.itemsize)):
+            with code.loop(whole, 0, lanes) as at:
+                new.store(at, old.load(at, lanes).to(after))
+            with code.loop(count, whole) as at:
+                new[at] = old[at].to(after)
+    return code.finish()
+
+
+def _convert_halved(isa: Isa) -> Function:
+    """`convert_halved(stream, in place)` gives those states the type that the entry point takes."""
+    code = Code(isa, 2)
+    stream, in_place = Memory(code.parameters[0]), code.parameters[1] > 0
+    for state, slot in states(stream):
+        item_size = in_place.select(FLOAT16.itemsize, state["item_size"])
+        with code.when((state["is_halved"] > 0) & ~slot[Slot.ITEM_SIZE].equals(item_size)):
+            old, shape = Memory(slot[Slot.TENSOR]), shape_of(slot[Slot.TENSOR]).address
+            new = Memory(new_tensor(stream, state, shape, item_size))
+            count = code.result_of("tensor_bytes", 1, state.count("first_shape"), shape)
+            source = old[TENSOR_DATA], slot[Slot.ITEM_SIZE]
+            code.invoke("convert_floats", new[TENSOR_DATA], item_size, *source, count)
+            new[CacheWord.FIRST] = new[CacheWord.ORIGIN] = 0
+            place = new.address, new.address, item_size, 0
+            code.invoke("fill_slot", stream.address, slot.address, *place)
+    return code.finish(0)
 
 
 def _reserve_block(isa: Isa) -> Function:

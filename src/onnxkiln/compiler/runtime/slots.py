@@ -40,9 +40,10 @@ def call_or_fail(code: Code, function: str, *arguments: Number) -> None:
     return_if(code, result < 0, result)
 
 
-def new_tensor(stream: Memory, state: View, shape: Value) -> Value:
-    """A tensor of the model's own type, which nothing refers to yet."""
-    code, described = shape.code, (state["item_size"], state.count("first_shape"), shape)
+def new_tensor(stream: Memory, state: View, shape: Value, item_size: Value | None = None) -> Value:
+    """A tensor that nothing refers to yet. By default it is of the model's own type."""
+    item_size = state["item_size"] if item_size is None else item_size
+    code, described = shape.code, (item_size, state.count("first_shape"), shape)
     tensor = code.result_of("new_tensor", stream[StreamWord.HOST], *described)
     length = code.result_of("tensor_bytes", *described)
     fail_if(tensor.equals(0), stream, StreamError.NO_MEMORY, length)

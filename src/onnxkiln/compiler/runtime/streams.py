@@ -211,6 +211,7 @@ def _begin_step(isa: Isa) -> Function:
     with code.when(~in_place.get() & layout["total"].equals(0)):
         fail_if(code.result_of("earliest_length", address) > 0, stream, StreamError.EVICTED, 0)
     call_or_fail(code, "unpack_caches", address, in_place.get().to(INT64))
+    call_or_fail(code, "convert_halved", address, in_place.get().to(INT64))
 
     sizes = stream.at(len(StreamWord))  # The input `base.state.SIZES`.
     sizes[TENSOR_SHAPE] = sizes.at(TENSOR_WORDS).address

@@ -72,7 +72,7 @@ def find_windows(model: ir.Model) -> dict[str, int]:
 
 def state_layout(model: ir.Model) -> StateLayout:
     appends = tuple(found.append for found in find_appends(model))
-    return StateLayout(appends, cache_sizes(model), _placeholders(model, appends))
+    return StateLayout(appends, cache_sizes(model), find_placeholders(model, appends))
 
 
 def cache_sizes(model: ir.Model) -> dict[str, list[int | None]]:
@@ -141,7 +141,7 @@ def _head_size(cache: _Cache, facts: FactTable) -> int | None:
     return op.input_width(1) if cache.node.op_type == "Concat" else op.head_size(cache.made)
 
 
-def _placeholders(model: ir.Model, appends: Sequence[Append]) -> tuple[str, ...]:
+def find_placeholders(model: ir.Model, appends: Sequence[Append]) -> tuple[str, ...]:
     """In a merged decoder, one branch computes a state. The other alone reads it, and gives none.
 
     Any other state that comes back empty is empty.
