@@ -7,7 +7,7 @@ import stat
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -80,7 +80,7 @@ def owned_by_stranger(status: os.stat_result) -> bool:
 
 
 _mappings: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictionary()
-_RELEASE_SECONDS = 0.05
+_RELEASE_SECONDS = 0.01
 
 
 def map_file(path: Path) -> memoryview:
@@ -176,6 +176,18 @@ def change_time(path: Path, status: os.stat_result) -> int:
             ctypes.WinDLL("kernel32").GetFileInformationByHandleEx(handle, 0, times, 40)
         return (times[3] - _WINDOWS_TICKS_BEFORE_1970) * 100 if times[3] else status.st_mtime_ns
     return status.st_ctime_ns
+
+
+def sync_in_background(paths: Sequence[Path]) -> None:
+    """Start what `sync` would wait for. Not on Windows, where open files hold their folder."""
+
+    def run() -> None:
+        for path in paths:
+            with suppress(OSError):
+                sync(path)
+
+    if sys.platform != "win32":
+        threading.Thread(target=run, name="onnxkiln-sync", daemon=True).start()
 
 
 def sync(path: Path) -> None:

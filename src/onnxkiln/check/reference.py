@@ -32,7 +32,7 @@ from onnxkiln.check.stopwatch import time_limit
 from onnxkiln.check.widen import widen_narrow_types
 from onnxkiln.check.windows import UnusedRows
 from onnxkiln.graph.io.read import restore_map_types
-from onnxkiln.graph.nodes import is_constant
+from onnxkiln.graph.nodes import is_constant, operands
 from onnxkiln.graph.operators import operator
 
 # Smaller tensors stay in the graph, where ORT's shape inference can read them.
@@ -62,6 +62,7 @@ class Reference:
         self._unused_rows = UnusedRows(model)
         self._narrow = widen_narrow_types(model)
         guard_divisions(model)
+        _reshape_weights_in_place(model)
         self._to_pack = to_pack = _detach_block_weights(model) if takes_files_in_memory() else {}
         self._weights = _turn_weights_into_inputs(model)
         self._outputs = list(dict.fromkeys(str(value.name) for value in model.graph.outputs))
@@ -106,6 +107,26 @@ def is_large_and_quantized(model: ir.Model) -> bool:
     stored = {op.optional(at) for op in map(operator, model.graph) for at in op.block_weights}
     tensors = (value.const_value for value in stored if value)
     return sum(tensor.nbytes for tensor in tensors if tensor) >= LARGE_MODEL_BYTES
+
+
+def _reshape_weights_in_place(model: ir.Model) -> None:
+    """Exporters reshape a tied table of embeddings, which ORT would copy whole in every run."""
+    graph = model.graph
+    for node in [node for node in graph if node.op_identifier()[:2] == ("", "Reshape")]:
+        result, tensors = node.outputs[0], [x.const_value for x in operands(node) if is_constant(x)]
+        match tensors:
+            case [ir.Tensor() as table, ir.Tensor() as shape] if _can_be_fed(table, 1 << 20):
+                sizes = shape.numpy().ravel()
+                if (
+                    np.all(sizes > 0)
+                    and sizes.prod() == table.size
+                    and not result.is_graph_output()
+                ):
+                    view = ir.Tensor(table.numpy().reshape(sizes), name=result.name)
+                    weight = ir.Value(name=result.name, const_value=view)
+                    result.replace_all_uses_with(weight)
+                    graph.remove(node, safe=True)
+                    graph.register_initializer(weight)
 
 
 def _detach_block_weights(model: ir.Model) -> dict[str, Array]:

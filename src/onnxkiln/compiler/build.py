@@ -2,18 +2,19 @@
 
 import mmap
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import BinaryIO
 
 import onnx_ir as ir
 
-from onnxkiln.base.cpu import Cpu, native_obstacle
+from onnxkiln.base.cpu import Cpu, native_obstacle, usable_cores
 from onnxkiln.base.errors import ModelError, UnsupportedError
 from onnxkiln.base.formats import FormatPlan, Formats, Precision
 from onnxkiln.base.options import IN_PLACE, SLIDING_WINDOW
-from onnxkiln.base.progress import counting
+from onnxkiln.base.progress import Progress, counting
 from onnxkiln.base.report import Rewrite
 from onnxkiln.base.specs import TensorSpec
 from onnxkiln.base.state import InPlace, StateLayout
@@ -33,6 +34,8 @@ from onnxkiln.graph.analysis.appends import find_appends, find_bounded_caches, s
 from onnxkiln.graph.conventions import usual_pairs
 from onnxkiln.graph.nodes import count_nodes
 from onnxkiln.graph.signature import input_specs
+
+_MOST_PACKERS = 4  # Each holds one whole weight, and they write one at a time.
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,21 @@ def _within_the_stack() -> Iterator[None]:
         ) from None
 
 
+@contextmanager
+def _writing_weights(image: ImageWriter, progress: Progress) -> Iterator[None]:
+    """Other threads pack the deferred weights meanwhile. NumPy and LLVM both give up the GIL."""
+    pool = ThreadPoolExecutor(min(usable_cores(), _MOST_PACKERS), "onnxkiln-pack")
+    try:
+        writes = [pool.submit(write) for write in image.deferred]
+        yield
+        after_write = counting(progress, len(writes))
+        for write in writes:
+            write.result()
+            after_write()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
 @_within_the_stack()
 def compile_model(
     model: ir.Model,
@@ -71,7 +89,7 @@ def compile_model(
     skip: frozenset[str] = frozenset(),
     delegates: bool = False,
     state: StateLayout | None = None,
-    progress: Callable[[float], None] | None = None,
+    progress: Progress | None = None,
 ) -> Compilation:
     if obstacle := native_obstacle(cpu):
         raise UnsupportedError(obstacle)
@@ -84,7 +102,7 @@ def compile_model(
     bounded = [] if SLIDING_WINDOW in skip else find_bounded_caches(model)
     appends = [] if IN_PLACE in skip else [*find_appends(model), *bounded]
     steps = 2 * count_nodes(model) * (2 if appends else 1)  # About one kernel for each node.
-    planner = Planner(library, image, counting(lambda share: report(0.1 + 0.6 * share), steps))
+    planner = Planner(library, image, counting(lambda share: report(0.1 + 0.5 * share), steps))
     entry_points = [plan_entry_point(planner, lowered)]
     rewrites, in_place = [*planner.rewrites, *lowered.scope.rewrites], None
     if appends:
@@ -99,10 +117,11 @@ def compile_model(
     inputs, state = input_specs(model), state or state_layout(model)
     pairs = usual_pairs(inputs, lowered.specs, state.appends)
     stream = describe_stream(entry_points[0], inputs, lowered.specs, pairs, state, in_place)
-    report(0.7)
+    report(0.6)
 
     weight_bytes = image.weight_bytes
-    code = library.linked(lambda share: report(0.7 + 0.3 * share)), linked_runtime(isa)
+    with _writing_weights(image, lambda share: report(0.8 + 0.2 * share)):
+        code = library.linked(lambda share: report(0.6 + 0.2 * share)), linked_runtime(isa)
     image.finish(header_of(planner, entry_points, stream, lowered.objects, *code))
     report(1.0)
     delegated = tuple(dict.fromkeys(lowered.scope.delegated))

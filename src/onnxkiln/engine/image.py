@@ -6,6 +6,8 @@ footer     the magic word, where the header starts, and its checksum
 """
 
 import struct
+import threading
+from collections.abc import Callable
 from typing import BinaryIO
 
 import numpy as np
@@ -23,25 +25,47 @@ _FOOTER = struct.Struct("<8sQQ")
 
 class ImageWriter:
     def __init__(self, file: BinaryIO) -> None:
-        self._file = file
+        self._file, self._start = file, file.tell()
         self.weight_bytes = 0
         self._offsets: dict[bytes, int] = {}
+        # For each weight that only has its place yet, a function that loads and writes it.
+        self.deferred: list[Callable[[], None]] = []
+        self._writing = threading.Lock()
 
     def add_weight(self, array: Array) -> int:
         """Store an array, once however often it is given, and return its offset."""
-        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+        data = _bytes_of(array)
         digest = xxhash.xxh3_128_digest(data)
         if digest not in self._offsets:
-            self._offsets[digest] = self.weight_bytes
-            padding = bytes(-len(data) % plan.ALIGNMENT)
-            self._file.writelines([data, padding])
-            self.weight_bytes += len(data) + len(padding)
+            self._offsets[digest] = self._reserve(len(data))
+            self._write(self._offsets[digest], data)
         return self._offsets[digest]
+
+    def defer_weight(self, nbytes: int, load: Callable[[], Array]) -> int:
+        """Return the offset of a weight that is slow to load. Any threads may run `deferred`."""
+        offset = self._reserve(nbytes)
+        self.deferred.append(lambda: self._write(offset, _bytes_of(load())))
+        return offset
 
     def finish(self, header: Header) -> None:
         encoded = encode(header)
         footer = _FOOTER.pack(_MAGIC, self.weight_bytes, xxhash.xxh3_64_intdigest(encoded))
+        self._file.seek(self._start + self.weight_bytes)
         self._file.writelines([encoded, footer])
+
+    def _reserve(self, nbytes: int) -> int:
+        offset = self.weight_bytes
+        self.weight_bytes += nbytes + -nbytes % plan.ALIGNMENT
+        return offset
+
+    def _write(self, offset: int, data: memoryview) -> None:
+        with self._writing:
+            self._file.seek(self._start + offset)
+            self._file.writelines([data, bytes(-len(data) % plan.ALIGNMENT)])
+
+
+def _bytes_of(array: Array) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 class Image:

@@ -32,9 +32,9 @@ class WeightsFile:
     """Builds for different CPUs share the weights that they pack alike."""
 
     def __init__(self, file: BinaryIO) -> None:
+        file.write(bytes(plan.ALIGNMENT))
         self._file, self._writer = file, ImageWriter(file)
         self._digest = xxhash.xxh3_128()
-        file.write(bytes(plan.ALIGNMENT))
 
     @property
     def size(self) -> int:

@@ -11,9 +11,11 @@ from onnxkiln.base.formats import Format, Formats
 from onnxkiln.base.options import Options
 from onnxkiln.base.padding import SKIP_PADDING
 from onnxkiln.base.report import Check, Report
+from onnxkiln.base.system import sync_in_background
+from onnxkiln.check.baseline import Baseline
 from onnxkiln.graph.io.read import read_model
 from onnxkiln.preparation.checker import Attempt, Checker, build_into
-from onnxkiln.preparation.head_start import HeadStart
+from onnxkiln.preparation.early_baseline import early_baseline
 from onnxkiln.preparation.padding import settle_padding
 from onnxkiln.preparation.search import may_search, more_exact_until_passing
 from onnxkiln.preparation.supervisor import Unchecked, Unreadable
@@ -28,18 +30,20 @@ def prepare_and_check(name: str, job: Job, folder: Path) -> Manifest:
     Under `auto`, machine code that was compared on nothing raises Unchecked.
     """
     target, cpu = target_named(name), resolve_cpu(job.options.cpu)
-    is_foreign = target.CAPABILITIES.machine_code and not cpu.runs_on(host_cpu())
+    is_native = target.CAPABILITIES.machine_code
+    is_foreign = is_native and not cpu.runs_on(host_cpu())
     built_at = 0.25 if may_search(job) or is_foreign else 0.65
     job.progress(0.05)
-    head_start = HeadStart(job) if target.CAPABILITIES.machine_code else None
     try:
-        built = build_into(target, job.between(0.05, built_at), folder)
+        early = early_baseline(job.between(0.05, built_at / 2)) if is_native else None
+        built = build_into(target, job.between(built_at / 2 if early else 0.05, built_at), folder)
     except ModelError:
         _require_readable(job.source)
         raise
     job.progress(built_at)
+    sync_in_background([*folder.iterdir()])  # Publishing will wait for the disk.
     settle = _settled_by_stand_in if is_foreign else _settled
-    attempt = settle(target, job.between(built_at, 0.95), built, folder, head_start)
+    attempt = settle(target, job.between(built_at, 0.95), built, folder, early)
     if attempt.has_failed:
         hint = ""
         if attempt.built.narrowed:
@@ -60,12 +64,12 @@ def _decided_from_samples(options: Options, attempt: Attempt) -> Formats | None:
 
 
 def _settled(
-    target: Target, job: Job, built: Built, folder: Path, head_start: HeadStart | None
+    target: Target, job: Job, built: Built, folder: Path, early: Baseline | None
 ) -> Attempt:
     """Check what is in `folder`, and leave there a more exact build if the check calls for one."""
     checked_at = 0.15 if may_search(job) else 1.0
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        checker = Checker(target, job.between(0.0, checked_at), built, Path(scratch), head_start)
+        checker = Checker(target, job.between(0.0, checked_at), built, Path(scratch), early)
         attempt = Attempt(job, built, checker.check(built, folder), folder)
         job.progress(checked_at)
         attempt = more_exact_until_passing(checker, job.between(checked_at, 1.0), attempt)
@@ -88,7 +92,7 @@ def _settled(
 
 
 def _settled_by_stand_in(
-    target: Target, job: Job, built: Built, folder: Path, head_start: HeadStart | None
+    target: Target, job: Job, built: Built, folder: Path, early: Baseline | None
 ) -> Attempt:
     """For code that this machine cannot run, check a build that it can, and use its formats."""
     cpu = resolve_cpu(job.options.cpu)
@@ -101,7 +105,7 @@ def _settled_by_stand_in(
         aside = Path(scratch, "built")
         aside.mkdir()
         first = build_into(target, ours.between(0.0, 0.4), aside)
-        checked = _settled(target, ours.between(0.4, 1.0), first, aside, head_start)
+        checked = _settled(target, ours.between(0.4, 1.0), first, aside, early)
     decided, check = checked.built, checked.check
     if check.status != "failed" and decided.plan != built.plan:
         shutil.rmtree(folder)

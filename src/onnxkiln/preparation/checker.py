@@ -27,7 +27,6 @@ from onnxkiln.check.stopwatch import time_limit
 from onnxkiln.graph.io.read import read_model
 from onnxkiln.graph.io.write import write_model
 from onnxkiln.preparation.delegation import require_minor_share
-from onnxkiln.preparation.head_start import HeadStart
 from onnxkiln.preparation.padding import check_padded, settle_padding
 from onnxkiln.preparation.streaming import is_cut_invariant, run_in_place
 from onnxkiln.scheduling.padding import RowSplitter
@@ -56,13 +55,12 @@ class Checker:
     """Compares any number of builds with the source's answers, which it computes only once."""
 
     def __init__(
-        self, target: Target, job: Job, first: Built, scratch: Path, head_start: HeadStart | None
+        self, target: Target, job: Job, first: Built, scratch: Path, early: Baseline | None
     ) -> None:
         """`job.progress` follows the runs of the first check, and no later ones."""
         self._target, self._scratch = target, scratch
         self._job = dataclasses.replace(job, progress=lambda _: None)
         self._after_run = counting(job.progress, _USUAL_RUNS)
-        early = head_start.baseline(self._after_run) if head_start else None
         self.baseline = early or Baseline(
             read_model(job.source),
             samples=_checked_samples(job, first),

@@ -7,6 +7,7 @@ known: its guards are checked, and its tensors get one block of memory.
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 from onnxkiln.base.report import Rewrite
+from onnxkiln.base.specs import Array
 from onnxkiln.compiler.kernels.kernel import Address, Kernel
 from onnxkiln.compiler.schedule import control
 from onnxkiln.compiler.schedule.arena import assign_slots
@@ -201,9 +202,16 @@ class Planner:
         )
 
     def _weight_offset(self, tensor: Tensor) -> int:
-        key = tensor.identify() if isinstance(tensor, Constant) and tensor.identify else tensor
-        if key not in self._weights:
-            self._weights[key] = self._image.add_weight(value(tensor).transpose(tensor.order))
+        identify = tensor.identify if isinstance(tensor, Constant) else None
+        key = identify() if identify else tensor
+
+        def load() -> Array:
+            return value(tensor).transpose(tensor.order)
+
+        if key not in self._weights and identify:
+            self._weights[key] = self._image.defer_weight(tensor.fixed_bytes, load)
+        elif key not in self._weights:
+            self._weights[key] = self._image.add_weight(load())
         return self._weights[key]
 
     def _call(self, fused: FusedKernel, name: str, kernel: Kernel) -> None:

@@ -52,6 +52,16 @@ class _SameMemory:
         return isinstance(other, _SameMemory) and self._place == other._place
 
 
+def _identity(array: Array) -> Hashable:
+    """An array in the model's file is known by its place. A computed one may be computed again."""
+    owner: object = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if owner is None:
+        return xxhash.xxh3_128_digest(np.ascontiguousarray(array).data)
+    return _SameMemory(array)
+
+
 @functools.cache
 def hadamard(size: int) -> Array:
     """The matrix of ones and minus ones by which `kernels.quantize.rotate` multiplies."""
@@ -103,9 +113,7 @@ def block_product(
 
     def identify() -> Hashable:
         levels, zeros, scales = parts()
-        small = [scales] if form.zeros is None else [scales, zeros]
-        digests = (xxhash.xxh3_128_digest(np.ascontiguousarray(x).data) for x in small)
-        return _SameMemory(levels), *digests
+        return tuple(map(_identity, [levels, scales, *([] if form.zeros is None else [zeros])]))
 
     packed = _packed(form, (matrices, columns, blocks), in_integers, parts, identify)
     if matrices == 1:
@@ -192,6 +200,7 @@ def _quantized_rows(x: Tensor, bits: int, block: int, rotated: bool) -> Tensor:
 
 
 def _zero_type(zeros: Array, bits: int) -> DType | None:
+    zeros = zeros[tuple(slice(None if step else 1) for step in zeros.strides)]  # No repeats.
     if zeros.min() == zeros.max() == 2 ** (bits - 1):
         return None
     return UINT8 if (zeros == np.rint(zeros).clip(0, 255)).all() else FLOAT32

@@ -206,8 +206,8 @@ class Input(Tensor):
 class Constant(Tensor):
     """A weight. `load` is called whenever it is needed, so that big ones do not pile up.
 
-    If loading is slow, `identify` gives a key that only constants with the same contents share.
-    Then the entry points of a model, which are lowered apart, load such a weight only once.
+    If loading is slow, `identify` gives a key that constants share if their contents are the same.
+    Such a weight is loaded once for all of a model's entry points, and only after they are planned.
     """
 
     def __init__(
