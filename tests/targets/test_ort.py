@@ -133,6 +133,17 @@ def test_a_model_that_only_the_optimizer_refuses_still_runs(tmp_path, monkeypatc
     assert_close(runner.run(Request(lookup_inputs()), 1), lookup_answer(lookup_inputs()))
 
 
+def test_without_weights_a_model_that_both_attempts_refuse_gets_their_reason(tmp_path, monkeypatch):
+    def refuse(model, options):
+        raise ModelError("it is refused")
+
+    monkeypatch.setattr("onnxkiln.targets.ort.build.open_session", refuse)
+    model = build("(float[N] x) => (float[N] y) { y = Relu(x) }")
+    (folder := tmp_path / "built").mkdir()
+    with pytest.raises(ModelError, match="it is refused"):
+        ort.prepare(Job(save(model, tmp_path), Options(), lambda _: None), folder)
+
+
 def test_messages_lose_their_codes_and_cpp_signatures():
     error = RuntimeError(
         "[ONNXRuntimeError] : 1 : FAIL : /src/core/ops.h:583 void "

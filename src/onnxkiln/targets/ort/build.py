@@ -162,6 +162,7 @@ def _save_prepacked(
     model: ir.Model, folder: Path, *, optimize: bool, exact_int8: bool = False
 ) -> dict[str, Any]:
     ours, saved = folder / "rewritten.onnx", folder / "saved.data"
+    data_path(ours).unlink(missing_ok=True)  # An attempt that failed leaves it behind.
     write_model(model, ours, external=True)
     weights = (tensor for graph in graphs(model.graph) for tensor in graph.initializers.tensors())
     largest = max((each.nbytes for each in weights if each.dtype != ir.DataType.STRING), default=0)
