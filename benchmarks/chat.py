@@ -15,6 +15,8 @@ from benchmarks import contest, generation_peers
 from benchmarks.contest import OURS
 from benchmarks.decoders import export_folder
 from benchmarks.figures import Figure
+from benchmarks.generation import race
+from benchmarks.generation_peers import LLAMA
 from onnxkiln.tasks.generation.generator import tokenizer_of
 from onnxkiln.tools.bench.rounds import alternate
 
@@ -169,14 +171,19 @@ def _sixteen(rounds: int, with_peer: bool = False) -> list[Figure]:
         def generate(number: int) -> None:
             list(generator.generate(text[number * length :][:length], count, stop=()))
 
-        ways = {OURS: lambda: list(pool.map(generate, range(calls))), "one": partial(generate, 0)}
-        times = alternate(ways, rounds)
+        def all_at_once() -> float:
+            start = time.perf_counter()
+            list(pool.map(generate, range(calls)))
+            return time.perf_counter() - start
+
+        if with_peer:
+            peer = generation_peers.llama_cpp_batched("Q4_0", calls, length, count)
+            runs = race({OURS: all_at_once, LLAMA: peer}, rounds)
+            ours, theirs = ([calls * count / t for t in runs[name]] for name in (OURS, LLAMA))
+            title, ratio = "Sixteen at once, against llama.cpp", _over(ours, theirs)
+            return _compared(title, "tokens/s", ours, theirs, "in llama.cpp", ratio, "at least 1.5")
+        times = alternate({OURS: all_at_once, "one": partial(generate, 0)}, rounds)
     ours = [calls * count / seconds for seconds in times[OURS]]
-    if with_peer:
-        run = generation_peers.llama_cpp_batched("Q4_0", calls, length, count)
-        peer = [calls * count / run() for _ in ours]
-        title, ratio = "Sixteen at once, against llama.cpp", _over(ours, peer)
-        return _compared(title, "tokens/s", ours, peer, "in llama.cpp", ratio, "at least 1.5")
     one = [count / seconds for seconds in times["one"]]
     return _compared("Sixteen at once", "tokens/s", ours, one, "for one", _over(ours, one), "")
 

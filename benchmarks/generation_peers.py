@@ -142,7 +142,11 @@ def llama_cpp(form: str, prompt: int, count: int) -> Contender:
 
 
 def llama_cpp_batched(form: str, calls: int, prompt: int, count: int) -> Callable[[], float]:
-    """The seconds for several prompts and their new tokens at once, with the faster attention."""
+    """The seconds for several prompts and their new tokens at once.
+
+    It chooses no tokens, which we do. Its first run tries with and without flash attention, and
+    later ones take the faster.
+    """
     programs, model = _llama_cpp_files(form)
     sizes = ["-npl", calls, "-npp", prompt, "-ntg", count, "-c", 2 * calls * (prompt + count)]
     bench = [programs / "llama-batched-bench", "-m", model, "-t", THREADS, "-tb", THREADS, *sizes]
@@ -152,7 +156,13 @@ def llama_cpp_batched(form: str, calls: int, prompt: int, count: int) -> Callabl
         lines = subprocess.run(command, check=True, capture_output=True).stdout.splitlines()
         return next(json.loads(line)["t"] for line in lines if line.startswith(b"{"))
 
-    return lambda: min(seconds("on"), seconds("off"))
+    def fastest() -> float:
+        best, flash = min((seconds(each), each) for each in ways)
+        ways[:] = [flash]
+        return best
+
+    ways = ["on", "off"]
+    return fastest
 
 
 def _llama_cpp_files(form: str) -> tuple[Path, Path]:
