@@ -130,6 +130,19 @@ def test_grouped_heads_read_keys_and_values_where_they_lie(cpu, sizes, stored):
     np.testing.assert_array_equal(alone, shared)
 
 
+@pytest.mark.parametrize("sizes", [(6, 2, 20), (7, 1, 16)])
+def test_one_query_gets_the_bits_that_it_gets_among_others(sizes):
+    """Only a chunk in the middle has values so large that it must be done again."""
+    feeds = [grouped_operands(*sizes, 3, keys) for keys in (3, 17, 96, 97, 333)]
+    feeds[-1]["v"][0, 0, 100:110] = 1e37
+    native = agrees(grouped(*sizes), *feeds)
+    for feed in feeds:
+        last = feed | {"q": feed["q"][:, :, -1:], "mask": feed["mask"][-1:]}
+        for threads in (1, 3):
+            alone = native.run(last, threads)["y"]
+            np.testing.assert_array_equal(alone, native.run(feed)["y"][:, :, -1:])
+
+
 @pytest.mark.parametrize("hidden", [-np.inf, np.finfo(np.float32).min])
 def test_one_query_may_see_no_key_of_a_chunk_or_none_at_all(hidden):
     mask = np.zeros((3, 300), np.float32)

@@ -10,7 +10,7 @@ from typing import TypeGuard
 
 from onnxkiln.base.formats import Format
 from onnxkiln.compiler.kernels.attention import MOST_FEATURES
-from onnxkiln.compiler.kernels.decoding import CHUNK, most_queries
+from onnxkiln.compiler.kernels.decoding import CHUNK, LARGEST_GROUP, most_queries
 from onnxkiln.compiler.select import formats
 from onnxkiln.compiler.select.masks import require_hidden
 from onnxkiln.compiler.select.products import target_isa
@@ -47,7 +47,6 @@ from onnxkiln.sizes.dims import Dim, Shape, Symbol
 
 # How many operators may lie between the scores and the softmax.
 _LONGEST_CHAIN = 24
-_LARGEST_GROUP = 128
 
 
 class _Declined(Exception):
@@ -218,7 +217,7 @@ def _group(x: Tensor) -> int:
     """How many neighbouring heads of `x` are the same memory."""
     if x.rank < 3 or not isinstance(heads := x.shape[-3], int):
         return 1
-    for size in range(min(heads, _LARGEST_GROUP), 1, -1):
+    for size in range(min(heads, LARGEST_GROUP), 1, -1):
         if heads % size == 0:
             group, member = expr.loops_over((heads // size, size))
             index = replaced(
