@@ -59,3 +59,6 @@ WORTH_THREADS = 12_000
 ALIGNMENT = 64
 # Every thread that runs kernels has this much memory of its own.
 SCRATCH_BYTES = 1 << 20
+# The word at this offset in it is 0 when a thread starts on a step. A kernel may set it, to tell
+# its next call that the scratch memory still holds what this call left there.
+SCRATCH_KEPT = SCRATCH_BYTES - 128

@@ -2,8 +2,9 @@
 
 The wide images between the layers are never stored whole. Only the few lines that the next layer
 still needs are kept, in a ring buffer in scratch memory, so they stay in the L2 cache. A call
-starts by recomputing the lines that its first window shares with the previous call. Lines too long
-for scratch memory are stored in the whole tensors, where two threads may write the same values.
+starts by recomputing the lines that its first window shares with the line before, unless the same
+thread has just made that one. Lines too long for scratch memory are stored in the whole tensors,
+where two threads may write the same values.
 """
 
 import copy
@@ -16,11 +17,12 @@ from onnxkiln.compiler.kernels.kernel import Kernel, KernelCode
 from onnxkiln.compiler.kernels.product import ProductWriter, blocking_of
 from onnxkiln.compiler.kernels.statement import Statement
 from onnxkiln.compiler.llvm.isa import Isa
+from onnxkiln.compiler.llvm.memory import Memory
 from onnxkiln.compiler.llvm.values import Value
 from onnxkiln.compiler.tensor import expr, layout
 from onnxkiln.compiler.tensor.core import Tensor
 from onnxkiln.compiler.tensor.operations import Depthwise, Product
-from onnxkiln.engine.plan import ALIGNMENT, SCRATCH_BYTES
+from onnxkiln.engine.plan import ALIGNMENT, SCRATCH_BYTES, SCRATCH_KEPT
 from onnxkiln.sizes import dims
 from onnxkiln.sizes.dims import Dim, Shape
 
@@ -78,7 +80,10 @@ def chain_kernel(isa: Isa, layers: Sequence[Layer]) -> Kernel:
 
     # A unit has enough lines that at most half of what it expands is recomputed.
     band = max((reach - window.stride) // window.stride, 1) if expand else 1
-    lines, expanded = images * height, code.variable(0)
+    # The frame and the last unit of this thread's previous call, and where its ring ended.
+    kept = Memory(code.scratch + SCRATCH_KEPT)
+    continues = kept[0].equals(code.frames[0]) & kept[1].equals(code.first)
+    lines, expanded = images * height, code.variable(continues.select(kept[2], 0))
     with code.loop((code.end * band).min(code.size(lines)), code.first * band) as line:
         if expand:
             rows = code.size(source_height)
@@ -91,6 +96,7 @@ def chain_kernel(isa: Isa, layers: Sequence[Layer]) -> Kernel:
         _write_line(middle, line)
         if project:
             _write_line(project, line)
+    kept[0], kept[1], kept[2] = code.frames[0], code.end, expanded.get()
 
     writers = [writer for writer in (expand, middle, project) if writer]
     return code.kernel(

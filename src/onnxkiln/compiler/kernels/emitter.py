@@ -324,14 +324,23 @@ def _is_power_of_two(dim: Dim) -> bool:
     return isinstance(dim, int) and dim.bit_count() == 1
 
 
+def _vector_quotient(dividend: Value, divisor: Value) -> Value:
+    """There is no vector division of integers, and float64 is exact for any index.
+
+    AVX2 cannot convert vectors of int64 either, so they go through the low bits of a large float.
+    """
+    large = dividend.code.constant(1.5 * 2**52, expr.FLOAT64)
+    bits = large.bits_as(expr.INT64)
+    a, b = ((x + bits).bits_as(expr.FLOAT64) - large for x in (dividend, divisor))
+    return ((a / b).intrinsic("floor") + large).bits_as(expr.INT64) - bits
+
+
 def _derive(atom: Derived, first: Value, *others: Value) -> Value:
     match atom.operation:
         case SizeOp.FLOOR:
             divisor = others[0].max(1)
             if first.lanes > 1 and not _is_power_of_two(atom.operands[1]):
-                # There is no vector division of integers, and float64 is exact for any index.
-                ratio = first.to(expr.FLOAT64) / divisor.to(expr.FLOAT64)
-                return ratio.intrinsic("floor").to(expr.INT64)
+                return _vector_quotient(first, divisor)
             positive = dims.at_most(0, atom.operands[0])
             return first // divisor if positive else first.floor_divide(divisor)
         case SizeOp.MIN:

@@ -1,7 +1,7 @@
 """The kernel of a quantized Winograd convolution: its products, and the transform of their sums.
 
 Transformed weights are up to 8 times as large as their levels, so they are never stored. Each unit
-makes those that it needs, a few at a time, and uses them while they are in L1. A unit is a block of
+makes those that it needs, a few at a time, and uses them while they are cached. A unit is a block of
 patches times one panel of filters. Its sums stay in scratch memory until they are transformed.
 """
 
@@ -26,10 +26,10 @@ PANEL_VECTORS = 2
 TRANSFORM_COST = 2
 # Enough patches to repay that, and few enough for their sums to stay in L2.
 _BLOCK_PATCHES = 54
-# The transformed weights of one point that are made at a time. Six points fit in L1.
-_SEGMENT_BYTES = 4096
+# How much of one point's panel is made at a time. Shorter calls of a tile are much slower.
+_SEGMENT_BYTES = 8192
 # Scratch memory holds a table of addresses, one patch's results, the weights and the sums.
-_RESULTS_START, _WEIGHTS_START, _SUMS_START = 1 << 10, 4 << 10, 64 << 10
+_RESULTS_START, _WEIGHTS_START, _SUMS_START = 1 << 10, 4 << 10, 128 << 10
 
 
 def integer_winograd_kernel(isa: Isa, conv: IntegerWinograd, epilogue: Statement) -> Kernel:
@@ -64,11 +64,11 @@ class _Writer:
                 row = code.memory(self.conv.sources[0]).at(patch * (2 * self.steps))
                 self.table[patch - top] = row.address
             tiles = EvenTiles.of(end - top, self.tile.rows)
-            for line in range(self.reach):
+            for turn in range(self.reach // 2):
                 with code.loop(self.steps, step=self.segment) as first:
                     steps = (self.steps - first).min(self.segment)
-                    self._transform_weights(panel, line, first, steps)
-                    self._multiply(tiles, line, first, steps)
+                    self._transform_weights(panel, turn, first, steps)
+                    self._multiply(tiles, turn, first, steps)
             with code.loop(end, top) as patch:
                 self._finish(panel, patch, self.sums.at((patch - top) * self.width))
         words = self.reach**2 * self.steps * self.panels * self.width
@@ -78,15 +78,19 @@ class _Writer:
         flops = 4 * self.patches * words
         return code.kernel("winograd", units, cycles // code.isa.lanes, tiles_used, flops)
 
-    def _transform_weights(self, panel: Value, line: int, first: Value, steps: Value) -> None:
-        """Make one segment of the panel, for each point in one line of a patch."""
+    def _lines(self, turn: int) -> list[int]:
+        """The two lines of a patch for the points p and -p, or for infinity and 0."""
+        return [(2 * turn + 1 + n) % self.reach for n in (0, 1)]
+
+    def _transform_weights(self, panel: Value, turn: int, first: Value, steps: Value) -> None:
+        """Make one segment of the panel, for each point in two lines of a patch."""
         code, conv, lanes = self.code, self.conv, 2 * self.code.isa.lanes
         vectors, vector_bytes = self.steps * PANEL_VECTORS, 9 * lanes
         levels = code.memory(conv.sources[1]).at(panel * (vectors * vector_bytes))
         with code.loop(steps * PANEL_VECTORS) as number:
             vector = first * PANEL_VECTORS + number
-            # The lines share the prefetching of the next panel.
-            share = (vector + line * vectors) * -(-vector_bytes // self.reach)
+            # The turns share the prefetching of the next panel.
+            share = (vector + turn * vectors) * -(-2 * vector_bytes // self.reach)
             levels.prefetch(share + vectors * vector_bytes)
             filters = levels.at(vector * vector_bytes)
             taps = [filters.load(tap * lanes, lanes).to(INT16) for tap in range(9)]
@@ -94,18 +98,19 @@ class _Writer:
                 at = (panel * PANEL_VECTORS + number % PANEL_VECTORS) * lanes
                 zeros = code.memory(conv.sources[2]).load(at, lanes)
                 taps = [tap - zeros for tap in taps]
-            columns = [times([conv.for_filter[line]], taps[x::3])[0] for x in range(3)]
+            factors = [conv.for_filter[line] for line in self._lines(turn)]
+            lines = zip(*(times(factors, taps[x::3]) for x in range(3)), strict=True)
             transformed = self.weights.at(number * code.isa.lanes)
-            for point, weights in enumerate(times(conv.for_filter, columns)):
+            for point, weights in enumerate(w for x in lines for w in times(conv.for_filter, x)):
                 transformed.store(point * self.weights_pitch, weights.bits_as(INT32))
 
-    def _multiply(self, tiles: EvenTiles, line: int, first: Value, steps: Value) -> None:
-        """Multiply by that segment, and prefetch as much of the next line's patches."""
+    def _multiply(self, tiles: EvenTiles, turn: int, first: Value, steps: Value) -> None:
+        """Multiply by that segment, and prefetch as much of the next turn's patches."""
         code, reach = self.code, self.reach
         point_bytes = code.size(self.patches * self.steps * WORD)
-        with code.loop(reach) as x, code.loop(tiles.total) as number:
-            (row, height), point = tiles.rows(number), x + line * reach
-            coming = self.table[row] + (x + (line + 1) % reach * reach) * point_bytes
+        with code.loop(2 * reach) as x, code.loop(tiles.total) as number:
+            (row, height), point = tiles.rows(number), (x + self._lines(turn)[0] * reach) % reach**2
+            coming = self.table[row] + (point + 2 * reach) % reach**2 * point_bytes
             call = TileCall(
                 height=height,
                 rows=self.table.at(row).address,

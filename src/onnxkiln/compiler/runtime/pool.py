@@ -125,6 +125,7 @@ class Team:
             for word, value in enumerate((*launch, parts, group)):
                 posted[word] = value
             if alone:
+                Memory(scratch + plan.SCRATCH_KEPT)[0] = 0
                 code.invoke("run_parts", posted.address, 0, parts * launch.requests, scratch)
             else:
                 self._share(
@@ -178,6 +179,7 @@ def _take_parts(isa: Isa) -> Function:
     address, rank, scratch = code.parameters
     queue, finished = SharedMemory(address), code.variable(0)
     threads = queue[_TEAM_SIZE]
+    Memory(scratch + plan.SCRATCH_KEPT)[0] = 0
     with code.loop(threads) as distance, code.repeat() as leave_if:
         place = _RANGES + (rank + distance) % threads * LINE
         both = queue[place]

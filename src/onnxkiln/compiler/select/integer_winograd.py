@@ -17,7 +17,7 @@ import numpy as np
 from onnxkiln.base.specs import Array
 from onnxkiln.compiler.kernels.integer_winograd import PANEL_VECTORS, TRANSFORM_COST
 from onnxkiln.compiler.select.products import target_isa
-from onnxkiln.compiler.select.quantized import per_filter, per_tensor
+from onnxkiln.compiler.select.quantized import is_zero, per_filter, per_tensor
 from onnxkiln.compiler.select.winograd import Matrices, is_wide_3x3, matrices_at, patches_of
 from onnxkiln.compiler.tensor.core import Constant, Quantized, Tensor, constant
 from onnxkiln.compiler.tensor.evaluate import value
@@ -93,8 +93,9 @@ def integer_winograd(
     shape = (x.shape[0], *(slide.count for slide in slides), weights.shape[0])
     sources = _transformed(image, slides, variant), *_packed(filters)
     sums = IntegerWinograd(shape, for_filter.tolist(), for_output.tolist(), sources)
-    offsets = cast(image.zero, INT32) * constant(centred.sum((1, 2, 3), INT32))
-    result = variant.without_gain(sums) - offsets
+    result = variant.without_gain(sums)
+    if not is_zero(image.zero):
+        result = result - cast(image.zero, INT32) * constant(centred.sum((1, 2, 3), INT32))
     if image.scale is None or filters.scale is None:
         return result
     return cast(result, FLOAT32) * (image.scale * reshape(filters.scale, [filters.scale.size]))

@@ -43,6 +43,11 @@ def is_quantized(x: Tensor) -> bool:
     return isinstance(x.known_as, Quantized)
 
 
+def is_zero(x: Tensor) -> bool:
+    """Whether every element is known to be 0 while preparing."""
+    return x.fixed and not value(x).any()
+
+
 def per_tensor(x: Tensor) -> Quantized | None:
     """The levels of `x`, if it is quantized with one zero and one scale. Those have rank 0."""
     found = _as_quantized(x, target_isa().left_bytes)
@@ -72,7 +77,7 @@ def in_whole_steps(weights: Tensor) -> Tensor | None:
     """Pad symmetric `[..., depth, column]` weights to whole steps, so that rows need no padding."""
     found = _as_quantized(weights, INT8)
     found = found and _constant_along(found, [weights.rank - 2])
-    if found is None or not found.zero.fixed or value(found.zero).any():
+    if found is None or not is_zero(found.zero):
         return None
     isa = target_isa()
     step = isa.microkernel(operands_for(isa.left_bytes, found.integers)).per_step
@@ -137,12 +142,14 @@ def integer_product(left: Quantized, right: Quantized, geometry: Geometry) -> Te
     fill = reshape(left.zero, ()) if geometry.tap_axes else 0
 
     def centred_times(weights: Tensor) -> Tensor:
+        if is_zero(left.zero):
+            return product(left.integers, weights, geometry, fill)
         totals = geometry.by_column(column_sums(weights, geometry))
         offsets = geometry.by_row(cast(left.zero, INT32)) * totals
         return product(left.integers, weights, geometry, fill) - offsets
 
     row_sums = None
-    if not right.zero.fixed or value(right.zero).any():
+    if not is_zero(right.zero):
         row_sums = centred_times(full([*right.integers.shape[:-1], 1], 1, INT8))
     result = centred_times(right.integers)
     if row_sums is not None:
