@@ -1,8 +1,8 @@
 """The kernel of a quantized Winograd convolution: its products, and the transform of their sums.
 
 Transformed weights are up to 8 times as large as their levels, so they are never stored. Each unit
-makes those that it needs, a few at a time, and uses them while they are cached. A unit is a block of
-patches times one panel of filters. Its sums stay in scratch memory until they are transformed.
+makes those that it needs, a few at a time, and uses them while they are cached. A unit is a block
+of patches times one panel of filters. Its sums stay in scratch memory until they are transformed.
 """
 
 from onnxkiln.compiler.kernels.emitter import Emitter
