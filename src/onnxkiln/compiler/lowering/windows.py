@@ -33,7 +33,7 @@ from onnxkiln.sizes import dims
 from onnxkiln.sizes.dims import Atom, Dim, Symbol
 
 _LONGEST_WINDOW = 1 << 17
-_MOST_TERMS = 1 << 24  # Of a reduction within a mask.
+_MOST_TERMS = 1 << 24  # Of a mask, or of a reduction within one.
 _FOLDS: Mapping[Op, Callable[..., Any]] = {
     Op.ADD: np.sum,
     Op.MUL: np.prod,
@@ -115,6 +115,9 @@ class WindowSearch:
         sizes, inputs = self._text(int(past), new)
         shape = [_Sample(sizes, {}).index(expr.extent(loop)) for loop in mask.loops]
         loops = dict(zip(mask.loops, np.indices(shape, sparse=True), strict=True))
+        varying = mask.hidden.symbols.union(mask.loops[-2:]).intersection(loops)
+        if math.prod(loops[loop].size for loop in varying) > _MOST_TERMS:
+            raise _Unknown
         sample = _Sample(sizes | loops, inputs)
         hidden, own = sample.value(mask.hidden), sample.index(mask.own_key)
         first = np.broadcast_arrays(hidden, own, loops[mask.loops[-1]])[0].argmin(-1)
