@@ -28,6 +28,7 @@ MODEL = build(
 # A fresh process runs START, then a definition of `step`, then MEASURE.
 MEASURE = """
 def measure():
+    time.sleep(0.2)  # The system still lists a thread for a moment after it was joined.
     process = psutil.Process()
     return {
         "bytes": process.memory_info().rss,
@@ -45,7 +46,7 @@ print(json.dumps({name: after - before[name] for name, after in measure().items(
 """
 
 START = """
-import json, sys
+import json, sys, time
 from pathlib import Path
 import numpy as np, psutil, onnxkiln
 

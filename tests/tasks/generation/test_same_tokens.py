@@ -238,7 +238,7 @@ def test_pieces_settle_at_a_few_steps_time(token_seconds):
         tokens = pace.prefill_tokens(1)
         pauses.append(1 + tokens * token_seconds)
         pace.record(pauses[-1], 1, 0, tokens)
-    assert 2.5 < max(pauses[3:]) < 4
+    assert 2 <= max(pauses[3:]) < 3
 
 
 @pytest.mark.parametrize("target", ["native", pytest.param("ort", marks=pytest.mark.slow)])

@@ -5,8 +5,9 @@ from onnxkiln.base.decoder import CHUNK
 # What one more row adds to a step, as a share of a step with one row. It is the larger the smaller
 # the weights are, and the slower the arithmetic is beside the memory.
 _FIRST_ROW_COST, _LEAST_ROW_COST, _MOST_ROW_COST = 0.25, 0.06, 0.35
-# Prefill may add this many steps' time to a step. That leaves a margin to a pause of 5 steps.
-_PREFILL_STEPS = 2.5
+# Prefill may add this many steps' time to a step. It also evicts weights from the CPU's caches and
+# so slows the steps themselves, and the pause must still stay under 5 undisturbed ones.
+_PREFILL_STEPS = 1.5
 _STEPS_BETWEEN_TIMINGS = 24
 _ENOUGH_GUESSES = 3  # The cost of fewer is lost in the noise of a step's time.
 

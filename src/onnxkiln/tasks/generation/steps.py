@@ -266,7 +266,8 @@ class Steps:
         for member in members:
             if member.stream and member.backlog == 1:
                 with contextlib.suppress(KilnError):  # If memory is short, its step will say so.
-                    member.prefault(member.stream, deadline)
+                    if not member.prefault(member.stream, deadline):
+                        return 0
                 if not has_room_for(member.stream, member.generation.progress.known):
                     return 0  # Its KV caches move in this step.
         self._start_some(members, prefill, deadline)
