@@ -20,6 +20,10 @@ MODELS = {
     "attribute and sinks": rotary_decoder(attributes=WINDOW, sinks=True),
     "bounded": rotary_decoder(attributes=WINDOW + ", sliding_window_cache = 1"),
 }
+FROM_A_TABLE = """known = Range(zero, window, one)
+    first = Unsqueeze(past, zero_axis)  end = Unsqueeze(total, zero_axis)
+    listed = Slice(known, first, end)  own = Unsqueeze(listed, axis)
+    near = LessOrEqual(keys, own)"""
 CACHES = [f"past.{layer}.{part}" for layer in range(2) for part in ("key", "value")]
 
 
@@ -134,8 +138,9 @@ def test_a_mask_that_looks_further_back_for_some_inputs_is_guarded():
             window_decoder("a = Div(keys, window)  b = Div(queries, window)  near = Equal(a, b)"),
             None,
         ),
+        (window_decoder(FROM_A_TABLE), None),
     ],
-    ids=["a mask of -1e9", "attention within blocks"],
+    ids=["a mask of -1e9", "attention within blocks", "a table that a long text outgrows"],
 )
 def test_what_is_no_window_keeps_its_whole_cache(model, reason):
     compilation = Native(model).compilation

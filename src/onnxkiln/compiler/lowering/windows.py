@@ -114,6 +114,8 @@ class WindowSearch:
         """`[head, query]`: how far back each query sees, counting its own key."""
         sizes, inputs = self._text(int(past), new)
         shape = [_Sample(sizes, {}).index(expr.extent(loop)) for loop in mask.loops]
+        if min(shape) < 1:  # The model cannot take such a step, as when a table of positions ends.
+            raise _Unknown
         loops = dict(zip(mask.loops, np.indices(shape, sparse=True), strict=True))
         varying = mask.hidden.symbols.union(mask.loops[-2:]).intersection(loops)
         if math.prod(loops[loop].size for loop in varying) > _MOST_TERMS:
