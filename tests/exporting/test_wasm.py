@@ -14,6 +14,7 @@ from onnx.backend.test.case.node import collect_testcases
 from onnxkiln import InputError, UnsupportedError
 from tests.backend.test_conformance import REFUSED, as_array, assert_same
 from tests.compiler.test_arm import TEMPLATES, integers, noise
+from tests.compiler.test_attention import grouped, grouped_operands
 from tests.compiler.test_blocks import FORMATS, block_product, exact_rows
 from tests.compiler.test_precision import MIXED
 from tests.differential.cases import seeded_case
@@ -76,6 +77,14 @@ def test_every_template_agrees_with_ort(name):
     with in_wasm(case.model, LEVELS[[*TEMPLATES].index(name) % 2]) as model:
         for feed in case.feeds:
             assert_close(model.run_as_source(feed), ort_answer(case.model, feed), case.tolerance)
+
+
+def test_decoding_more_queries_than_a_tile_is_wide_stays_within_its_tensors():
+    """The batch is so large that a second pass over the heads would leave the module's memory."""
+    source, feed = grouped(6, 2, 22), grouped_operands(6, 2, 22, 16, 20)
+    feed |= {name: np.tile(feed[name], (200, 1, 1, 1)) for name in "qkv"}
+    with in_wasm(source, "simd128") as model:
+        assert_close(model.run_as_source(feed), ort_answer(source, feed))
 
 
 def test_integer_products_are_exact_in_every_tile():

@@ -85,14 +85,14 @@ class AttentionWriter:
         self._write()
         heads, queries, keys = map(expr.extent, (self.head, self.query, self.key))
         features = self.features + self.outputs
-        cycles = self.vectors * (keys + 16) * (features // 2 + 10)
+        blocks, cycles = self.blocks, self.vectors * (keys + 16) * (features // 2 + 10)
         if self.attention.chunks is not None:
             _, few, chunks, _ = self.attention.chunks.shape
             cycles = dims.choose(few, few * chunks * (features // 8 + 10), cycles)
-            queries = queries - few
+            blocks, queries = dims.choose(few, 1, blocks), queries - few
         return self.code.kernel(
             "attention",
-            heads * self.blocks,
+            heads * blocks,
             heads * cycles,
             frozenset([*self.tiles.values(), *self.score_tiles.values()]),
             flops=2 * heads * queries * keys * features,
