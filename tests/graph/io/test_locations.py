@@ -1,7 +1,10 @@
+from unittest.mock import Mock
+
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from onnxkiln.graph.io import locations
 from onnxkiln.graph.io.locations import external_locations, external_locations_in
 
 
@@ -39,3 +42,13 @@ def test_every_place_of_a_tensor_is_searched_and_nothing_else(tmp_path):
     assert external_locations_in(path) == [*found, "z" * 5000]
     path.write_bytes(data[:9000])
     assert external_locations_in(path) == []
+
+
+def test_the_numbers_of_a_long_list_are_not_read_one_by_one(tmp_path, monkeypatch):
+    node = helper.make_node("Forest", [], [], values=list(range(100_000)))
+    path = tmp_path / "model.onnx"
+    path.write_bytes(helper.make_model(helper.make_graph([node], "", [], [])).SerializeToString())
+    reads = Mock(wraps=locations.read_at)
+    monkeypatch.setattr(locations, "read_at", reads)
+    assert external_locations_in(path) == []
+    assert 0 < reads.call_count < 100

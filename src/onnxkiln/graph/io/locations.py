@@ -22,6 +22,7 @@ _IS_EXTERNAL = b"\x70\x01"  # data_location = EXTERNAL
 _LOCATION = b"\x0a\x08location"  # key = "location"
 
 _QUICKER_TO_SEARCH = 4096  # Below this size, a byte search is faster than parsing the fields.
+_SEARCHED_AT_ONCE = 1 << 20
 
 
 def external_locations(model: memoryview) -> list[str]:
@@ -60,7 +61,8 @@ class _FileSlice:
 
 
 def _locations(message: memoryview, kind: str) -> Iterator[str]:
-    if _has_no_location(message):
+    # An attribute's list has a field for each number, and a forest's lists have millions.
+    if (kind == "attribute" or len(message) < _QUICKER_TO_SEARCH) and not _has_location(message):
         return
     if kind != "tensor":
         for number, _, payload in fields(message):
@@ -82,5 +84,7 @@ def _external_data(tensor: memoryview) -> dict[str, str]:
     return entries if is_external else {}
 
 
-def _has_no_location(message: memoryview) -> bool:
-    return len(message) < _QUICKER_TO_SEARCH and _LOCATION not in bytes(message)
+def _has_location(message: memoryview) -> bool:
+    starts = range(0, len(message), _SEARCHED_AT_ONCE)
+    pieces = (message[start : start + _SEARCHED_AT_ONCE + len(_LOCATION)] for start in starts)
+    return any(_LOCATION in bytes(piece) for piece in pieces)
