@@ -128,9 +128,11 @@ def product(left: Tensor, right: Tensor, geometry: Geometry, fill: Tensor | floa
     packed = _packed(right, tap_axes, width, depth, per_step)
     if right.fixed and right.dtype == FLOAT32:
         if is_bound_by_reading(right, geometry) if right.rank == 2 else geometry.choices:
-            operands = _BY_NARROW_WEIGHTS.get(_in_16_bits(packed).dtype, operands)
+            packed, first_width = _in_16_bits(packed), width
+            operands = _BY_NARROW_WEIGHTS.get(packed.dtype, operands)
             width = panel_width(columns, target_isa().microkernel(operands))
-            packed = _in_16_bits(_packed(right, tap_axes, width, depth, per_step))
+            if width != first_width:
+                packed = _in_16_bits(_packed(right, tap_axes, width, depth, per_step))
         if right.rank == 2:
             tie([right], functools.partial(_weight, packed), transposed=True)
     starts = packed if geometry.choices else expand(packed, (*batch, *packed.shape[-5:]))
